@@ -1,0 +1,130 @@
+"""`Builder`: declares a graph's inputs, constants and outputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.graph import Graph, Port
+from xgraph.ir import dims, dtypes
+from xgraph.ir.node import op_error
+from xgraph.ir.quant import Quant
+from xgraph.ops import Ops
+from xgraph.ops.method import DimLike, Operand, integer
+from xgraph.value import Value
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+MAX_EXTERNAL_ID = (1 << 32) - 2
+
+_Declared = dict[str, tuple[Value, int | None]]
+
+
+class Builder(Ops):
+    """Builds a graph. Every op is a method here, and of the values that it returns."""
+
+    def __init__(self) -> None:
+        self._inputs: _Declared = {}
+        self._outputs: _Declared = {}
+        self._ids: set[int] = set()
+        self._token = object()
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[DimLike],
+        dtype: npt.DTypeLike = np.float32,
+        *,
+        quant: Quant | None = None,
+        external_id: int | None = None,
+    ) -> Value:
+        """Declares an input. A string in `shape` names a dimension that may change between runs."""
+        try:
+            value = Value.new_input(
+                dims.as_shape(shape), dtypes.as_dtype(dtype), quant, self._token
+            )
+            self._declare(self._inputs, name, value, external_id)
+        except Error as error:
+            raise Error(f"input {name!r}: {error}") from None
+        return value
+
+    def constant(self, array: npt.ArrayLike, *, quant: Quant | None = None) -> Value:
+        """A snapshot of `array`. Python floats become float32, and Python integers int64."""
+        try:
+            return Value.lift(array, quant=quant)
+        except Error as error:
+            raise op_error("constant", error, (array,)) from None
+
+    def arange(self, start: DimLike, stop: DimLike | None = None, step: int = 1) -> Value:
+        """int64 numbers as from Python's `range`. The bounds may be dynamic dimensions."""
+        first, end = dims.as_shape((0, start) if stop is None else (start, stop))
+        if integer(step, "arange: step") == 0:
+            raise Error("arange: step cannot be 0")
+        count = dims.ceil_divide(
+            dims.maximum(end - first if step > 0 else first - end, 0), abs(step)
+        )
+        return Value.new_range(first, count, int(step))
+
+    def output(self, name: str, value: Operand, *, external_id: int | None = None) -> Self:
+        """Marks a value as an output, and returns the builder."""
+        try:
+            result = Value.lift(value)
+            if result.owner is not None and result.owner is not self._token:
+                raise Error("the value comes from another builder")
+            self._declare(self._outputs, name, result, external_id)
+        except Error as error:
+            raise Error(f"output {name!r}: {error}") from None
+        return self
+
+    def build(self) -> Graph:
+        """The graph so far, without the nodes that no output needs. The builder stays usable."""
+        free = (number for number in itertools.count() if number not in self._ids)
+        inputs, outputs = (
+            [
+                Port(name, value, next(free) if id is None else id)
+                for name, (value, id) in ports.items()
+            ]
+            for ports in (self._inputs, self._outputs)
+        )
+        return Graph.of(inputs, outputs)
+
+    def _declare(self, ports: _Declared, name: str, value: Value, external_id: int | None) -> None:
+        if not isinstance(name, str) or not name:
+            raise Error("the name must be a string that is not empty, and comes first")
+        if name in ports:
+            raise Error("the name is taken; choose another")
+        if external_id is not None:
+            external_id = integer(external_id, "external_id")
+            if external_id in self._ids or not 0 <= external_id <= MAX_EXTERNAL_ID:
+                raise Error(f"external id {external_id} is taken or outside 0..{MAX_EXTERNAL_ID}")
+            self._ids.add(external_id)
+        ports[name] = value, external_id
+
+    def _bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """An op as a builder method, whose first operand need not be a value yet."""
+
+        def call(first: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if type(first) is not Value:
+                try:
+                    first = _first_operand(function.__name__, first, [*args, *kwargs.values()])
+                except Error as error:
+                    raise op_error(function.__name__, error, (first, *args)) from None
+            return function(first, *args, **kwargs)
+
+        call.__wrapped__, call.__doc__ = function, function.__doc__  # type: ignore[attr-defined]
+        return call
+
+
+def _first_operand(op: str, first: Any, others: list[Any]) -> Value | list[Value]:
+    if op in ("concatenate", "stack") and isinstance(first, list | tuple):
+        if not first:
+            raise Error("there is nothing to join")
+        return [_first_operand("", item, list(first)) for item in first]  # type: ignore[misc]
+    like = next((other for other in others if isinstance(other, Value)), None)
+    takes_other_dtype = op in ("where", "take", "gather", "take_along_axis")
+    return Value.lift(first) if like is None or takes_other_dtype else like.operand(first)

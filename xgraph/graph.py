@@ -1,0 +1,150 @@
+"""`Graph`: an immutable set of nodes with named inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+
+from xgraph.errors import Error
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import CONSTANT, INPUT
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.value import Value
+
+
+@attrs.frozen(eq=False)
+class Port:
+    """An input or output of a graph."""
+
+    name: str
+    value: Value
+    external_id: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def quant(self) -> Quant | None:
+        return self.value.quant
+
+
+@attrs.frozen(eq=False)
+class Tensor:
+    """A value as XNNPACK describes it. A value with several ports has the id of the first."""
+
+    id: int
+    dims: Shape
+    dtype: DType
+    quant: Quant | None
+    external_id: int | None
+    is_input: bool
+    is_output: bool
+    data: Array | None
+
+
+@attrs.frozen(eq=False, repr=False)
+class Graph:
+    """What `Builder.build` and `load` return. Graphs are equal if they serialize alike."""
+
+    #: Both in the order of their external ids.
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    #: The inputs, then everything that the outputs need, each after its operands.
+    values: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, inputs: Iterable[Port], outputs: Iterable[Port]) -> Graph:
+        """The graph between these ports, checked."""
+        ins, outs = (
+            tuple(sorted(ports, key=lambda p: p.external_id)) for ports in (inputs, outputs)
+        )
+        _check_ports(ins, outs)
+        graph = cls(ins, outs, in_order([p.value for p in ins], [p.value for p in outs]))
+        _check_sources(graph)
+        return graph
+
+    @property
+    def nodes(self) -> tuple[Value, ...]:
+        """The values that ops compute, in an order that can run."""
+        return tuple(v for v in self.values if v.op is not INPUT and v.op is not CONSTANT)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """A description of each of `values`."""
+        ids = {port.value: port.external_id for port in reversed(self.inputs + self.outputs)}
+        outputs = {port.value for port in self.outputs}
+        return tuple(
+            Tensor(i, v.shape, v.dtype, v.quant, ids.get(v), v.op is INPUT, v in outputs, v.data)
+            for i, v in enumerate(self.values)
+        )
+
+    def __repr__(self) -> str:
+        ins, outs = (
+            ", ".join(f"{p.name!r}: {p.value.signature}" for p in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return f"<Graph ({ins}) -> ({outs}), {len(self.nodes)} nodes>"
+
+
+def in_order(inputs: list[Value], outputs: list[Value]) -> tuple[Value, ...]:
+    """A depth-first order, which does not depend on the order in which nodes were made."""
+    done = dict.fromkeys(inputs)
+    stack = outputs[::-1]
+    while stack:
+        value = stack[-1]
+        depth = len(stack)
+        for operand in reversed(value.inputs):
+            if operand not in done:
+                stack.append(operand)
+        if len(stack) == depth:
+            done[stack.pop()] = None
+    return tuple(done)
+
+
+def _check_ports(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
+    if not outputs:
+        raise Error("a graph needs an output; mark one with output(name, value)")
+    for kind, keys in (
+        ("input name", [port.name for port in inputs]),
+        ("output name", [port.name for port in outputs]),
+        ("external id", [port.external_id for port in inputs + outputs]),
+    ):
+        seen: set[object] = set()
+        for key in keys:
+            if key in seen:
+                raise Error(f"{kind} {key!r} is used twice")
+            seen.add(key)
+    if len({port.value for port in inputs if port.value.op is INPUT}) != len(inputs):
+        raise Error("each input must be a value of its own that no op computes")
+    for port in inputs:
+        if any(isinstance(dim, str) and dims.name_of(dim) is None for dim in port.shape):
+            raise Error(
+                f"input {port.name!r}: each dynamic size must be a plain name, not {port.shape}"
+            )
+    for port in outputs:
+        if port.quant is DYNAMIC or port.dtype.name == "int4":
+            raise Error(
+                f"output {port.name!r} cannot be int4 or quantize_dynamic(); dequantize() it"
+            )
+
+
+def _check_sources(graph: Graph) -> None:
+    known = {dim for port in graph.inputs for dim in port.shape if isinstance(dim, str)}
+    used: set[Any] = set()
+    for value in graph.values[len(graph.inputs) :]:
+        if value.op is INPUT:
+            raise Error("an output depends on an input of another builder")
+        if value.attrs:
+            used.update(dim for item in value.attrs.values() if type(item) is tuple for dim in item)
+    for dim in used:
+        if isinstance(dim, dims.Symbolic) and (unknown := dims.names_in(dim) - known):
+            raise Error(f"no input has the dynamic dimension {min(unknown)!r}")

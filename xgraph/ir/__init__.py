@@ -1,0 +1,1 @@
+"""What a graph is made of: dimensions, dtypes, quantization parameters and nodes."""

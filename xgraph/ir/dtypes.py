@@ -1,0 +1,74 @@
+"""The dtypes that a graph may hold."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from xgraph.errors import Error
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+INT64: DType = np.dtype(np.int64)
+INT32: DType = np.dtype(np.int32)
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
+INT4: DType = np.dtype(ml_dtypes.int4)
+BOOL: DType = np.dtype(np.bool_)
+
+FLOATS = frozenset({FLOAT32, FLOAT16, BFLOAT16})
+INTEGERS = frozenset({INT64, INT32, INT8, UINT8})
+NUMBERS = FLOATS | INTEGERS
+ANY = NUMBERS | {BOOL}
+QUANTIZED = frozenset({INT8, UINT8, INT4, INT32})
+
+BY_NAME = {dtype.name: dtype for dtype in sorted(ANY | {INT4}, key=str)}
+
+
+def as_dtype(dtype: Any) -> DType:
+    try:
+        name = dtype if isinstance(dtype, str) and dtype in BY_NAME else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        raise Error(f"{dtype!r} is not a dtype") from None
+    if name not in BY_NAME:
+        raise Error(f"dtype {name} is not supported; use one of {', '.join(BY_NAME)}")
+    return BY_NAME[name]
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    info = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
+    return int(info.min), int(info.max)
+
+
+def exactly(array: Array, dtype: DType) -> Array | None:
+    """`array` as `dtype`, or None if that would change a value."""
+    if array.dtype.kind not in "biuf" and array.dtype not in (BFLOAT16, INT4):
+        return None
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        unchanged = (converted.astype(array.dtype) == array) & ((converted < 0) == (array < 0))
+        return converted if np.all(unchanged | (converted != converted)) else None
+
+
+def from_python(data: Any, dtype: DType | None = None) -> Array:
+    """An array from Python numbers, which have no width of their own and so may round."""
+    try:
+        array = np.array(data)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise Error(f"cannot make an array of this {type(data).__name__}: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise Error(f"expected an array or numbers, not {data!r:.60}")
+    if dtype is None:
+        dtype = {"b": BOOL, "f": FLOAT32}.get(array.dtype.kind, INT64)
+    if dtype in FLOATS:
+        with np.errstate(over="ignore"):
+            return array.astype(dtype)
+    converted = exactly(array, dtype)
+    if converted is None:
+        raise Error(f"{data!r:.60} does not fit {dtype}; cast the other operand with astype()")
+    return converted

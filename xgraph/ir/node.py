@@ -1,0 +1,257 @@
+"""Core ops and the nodes that apply them. A node has one result, so it is also that value."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, Literal, Self, TypeAlias
+
+import attrs
+import numpy as np
+
+from xgraph.errors import Error, OpError
+from xgraph.ir import dtypes
+from xgraph.ir.dims import Shape, Symbolic
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.quant import DYNAMIC, Quant
+
+MAX_RANK = 8
+MAX_ELEMENTS = 1 << 40
+
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Typed: TypeAlias = tuple[Shape, DType]
+
+#: How an op treats quantized operands.
+#:   real     works on the real values; a float result needs `quant=`
+#:   keeps    likewise, but without `quant=` the result takes the first operand's parameters
+#:   moves    rearranges the stored bytes
+#:   sums     sums products of the stored integers; without `quant=` the result is float
+#:   converts reads or sets the parameters itself
+Quantized: TypeAlias = Literal["real", "keeps", "moves", "sums", "converts"]
+
+OPS: dict[str, Op] = {}
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Op:
+    """A core op: what files store and back ends implement.
+
+    `rule` takes the operand nodes, then the attributes by keyword. It checks them all and returns
+    the result's shape and dtype. `reference` takes arrays and the same attributes.
+    """
+
+    name: str
+    rule: Callable[..., Typed]
+    reference: Callable[..., Any]
+    quantized: Quantized = "real"
+    elementwise: bool = False
+
+    def __attrs_post_init__(self) -> None:
+        OPS[self.name] = self
+
+    @cached_property
+    def attributes(self) -> dict[str, str]:
+        """Each attribute's kind: int, float, bool, str, Ints, Floats or Shape."""
+        parameters = inspect.signature(self.rule).parameters.values()
+        return {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def arity(self) -> tuple[int, float]:
+        """The fewest and the most operands."""
+        parameters = inspect.signature(self.rule).parameters.values()
+        operands = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
+        return sum(p.default is p.empty for p in operands), math.inf if variadic else len(operands)
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _leaf(name: str) -> Op:
+    def refuse() -> Typed:
+        raise Error("this is not an op that can be applied")
+
+    return Op(name, refuse, refuse)
+
+
+INPUT = _leaf("input")
+CONSTANT = _leaf("constant")
+del OPS["input"], OPS["constant"]
+
+_NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
+_ATTRIBUTE_TYPES: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (float,),
+    "bool": (bool,),
+    "str": (str,),
+    "Ints": (int,),
+    "Floats": (float,),
+    "Shape": (int, Symbolic),
+}
+
+
+@attrs.frozen(eq=False, repr=False, weakref_slot=False)
+class Node:
+    """An input, a constant or the result of an op. Nodes hash by identity."""
+
+    op: Op
+    inputs: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    shape: Shape
+    dtype: DType
+    quant: Quant | None
+    #: A constant's read-only array, in any memory layout.
+    data: Array | None
+    #: Identifies the builder whose inputs this node depends on.
+    owner: object
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def real_dtype(self) -> DType:
+        """The dtype of the numbers that the value stands for."""
+        return self.dtype if self.quant is None else dtypes.FLOAT32
+
+    @property
+    def signature(self) -> str:
+        return f"{'q' * bool(self.quant)}{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name} {self.signature}>"
+
+    @classmethod
+    def new_input(cls, shape: Shape, dtype: DType, quant: Quant | None, owner: object) -> Self:
+        _check_size(shape)
+        if dtype == dtypes.INT4:
+            raise Error("int4 is for constant weights only")
+        return cls(
+            INPUT, (), _NO_ATTRS, shape, dtype, quant and quant.fitted(shape, dtype), None, owner
+        )
+
+    @classmethod
+    def new_constant(cls, array: Array, quant: Quant | None = None) -> Self:
+        """A constant that adopts `array` without a copy: nothing may write to it afterwards."""
+        array = np.asarray(array).view()
+        array.flags.writeable = False
+        shape, dtype = array.shape, array.dtype
+        if dtype not in dtypes.ANY and (dtype != dtypes.INT4 or quant is None):
+            raise Error(
+                f"a constant cannot be {dtype}" + " without quant=" * (dtype == dtypes.INT4)
+            )
+        _check_size(shape)
+        return cls(
+            CONSTANT, (), _NO_ATTRS, shape, dtype, quant and quant.fitted(shape, dtype), array, None
+        )
+
+    @classmethod
+    def apply(cls, op: Op, *inputs: Self, quant: Quant | None = None, **attributes: Any) -> Self:
+        """The result of a core op. Attributes must already be of the kinds that the op declares."""
+        owner, quantized = None, quant is not None
+        try:
+            for operand in inputs:
+                if operand.owner is not None:
+                    if owner is not None and operand.owner is not owner:
+                        raise Error("the operands come from different builders")
+                    owner = operand.owner
+                if operand.quant is not None:
+                    quantized = True
+            shape, dtype = op.rule(*inputs, **attributes)
+            if not inputs or shape is not inputs[0].shape:
+                _check_size(shape)
+            if quantized or op.quantized == "converts":
+                dtype, quant = _result_quant(op, inputs, shape, dtype, quant)
+        except Error as error:
+            raise op_error(op.name, error, inputs) from None
+        frozen = MappingProxyType(attributes) if attributes else _NO_ATTRS
+        return cls(op, inputs, frozen, shape, dtype, quant, None, owner)
+
+    @classmethod
+    def apply_untrusted(
+        cls, name: str, inputs: tuple[Self, ...], attributes: Mapping[str, Any], quant: Quant | None
+    ) -> Self:
+        """`apply` for what a file holds: checks the name, operand count and attribute kinds."""
+        op = OPS.get(name)
+        if op is None:
+            raise Error(f"unknown op {name!r:.60}")
+        if not op.arity[0] <= len(inputs) <= op.arity[1]:
+            raise Error(f"{name} cannot take {len(inputs)} operands")
+        if attributes.keys() != op.attributes.keys():
+            raise Error(f"{name} takes attributes {list(op.attributes)}, not {list(attributes)}")
+        for key, kind in op.attributes.items():
+            items = attributes[key] if kind[0].isupper() else (attributes[key],)
+            if type(items) is not tuple or any(
+                type(i) not in _ATTRIBUTE_TYPES[kind] for i in items
+            ):
+                raise Error(f"{name}: attribute {key} must be {kind}, not {attributes[key]!r:.60}")
+        return cls.apply(op, *inputs, quant=quant, **attributes)
+
+    def with_inputs(self, *inputs: Self, **changes: Any) -> Self:
+        """The same op on other operands, with any attributes changed."""
+        return self.apply(self.op, *inputs, quant=self.quant, **{**self.attrs, **changes})
+
+
+def op_error(name: str, error: Error, operands: Any) -> OpError:
+    """`error`, attributed to the op called `name`."""
+    signatures = [
+        operand.signature if isinstance(operand, Node) else f"{operand.dtype}{list(operand.shape)}"
+        for operand in operands
+        if isinstance(operand, Node | np.ndarray)
+    ]
+    cause = error.cause if isinstance(error, OpError) else str(error)
+    return OpError(name, cause, ", ".join(signatures))
+
+
+def _check_size(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise Error(f"rank {len(shape)} is above the limit of {MAX_RANK}")
+    count = 1
+    for dim in shape:
+        if isinstance(dim, int):
+            if dim < 0:
+                raise Error(f"shape {shape} has a negative size; name a dynamic one, as in 'batch'")
+            count *= dim or 1
+    if count > MAX_ELEMENTS:
+        raise Error(f"shape {shape} is above the limit of 2^40 elements")
+
+
+def _result_quant(
+    op: Op, inputs: tuple[Node, ...], shape: Shape, dtype: DType, quant: Quant | None
+) -> tuple[DType, Quant | None]:
+    if quant is not None and not isinstance(quant, Quant):
+        raise Error(f"quant= takes an xg.Quant, not {quant!r:.60}")
+    for position, operand in enumerate(inputs):
+        if operand.quant is DYNAMIC and (op.quantized != "sums" or position):
+            raise Error(
+                "only the input of a convolution or matrix product may be quantize_dynamic()"
+            )
+    if op.name == "quantize_dynamic":
+        return dtype, DYNAMIC
+    if op.quantized == "converts":
+        if (quant is None) == (op.name == "quantize"):
+            raise Error(
+                "quantization parameters are " + ("missing" if quant is None else "of no use")
+            )
+        return dtype, quant and quant.fitted(shape, dtype)
+
+    first = next((operand for operand in inputs if operand.quant), None)
+    if first is None:
+        raise Error("quant= needs a quantized operand; call quantize() on the result instead")
+    if quant is None:
+        if op.quantized in ("keeps", "moves"):
+            quant = first.quant
+        elif op.quantized == "sums" or dtype not in dtypes.FLOATS:
+            return dtype, None
+    if quant is None:
+        raise Error("pass the result's parameters as quant=, or dequantize() the operands")
+    if op.quantized == "moves" and quant != first.quant:
+        raise Error("this op cannot change quantization parameters")
+    stored = dtypes.QUANTIZED - {dtypes.INT4, dtypes.INT32}
+    if not quant.per_tensor or first.dtype not in stored or dtype not in dtypes.FLOATS:
+        raise Error("a quantized result is int8 or uint8 with one scale; dequantize() the operands")
+    return first.dtype, quant.fitted(shape, first.dtype)

@@ -1,0 +1,114 @@
+"""Quantization parameters: real = scale * (stored - zero_point)."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from xgraph.errors import Error
+from xgraph.ir import dtypes
+from xgraph.ir.dims import Shape
+from xgraph.ir.dtypes import Array, DType
+
+
+@attrs.frozen(init=False, eq=False, repr=False)
+class Quant:
+    """How stored integers map to real numbers.
+
+    Per tensor: one scale. Per channel: one scale for each index of `axis`. Per block: one scale
+    for every `block` elements of the last axis, so weights [out, in] take [out, in / block].
+    """
+
+    scale: Array
+    zero_point: Array
+    axis: int | None
+    block: int | None
+
+    def __init__(
+        self,
+        scale: npt.ArrayLike,
+        zero_point: npt.ArrayLike = 0,
+        axis: int | None = None,
+        block: int | None = None,
+    ) -> None:
+        scales = dtypes.from_python(np.asarray(scale).tolist(), dtypes.FLOAT32)
+        zeros = dtypes.from_python(np.asarray(zero_point).tolist(), dtypes.INT32)
+        if not np.all(np.isfinite(scales) & (scales > 0)):
+            raise Error("Quant: scales must be positive and finite in float32")
+        if block is not None:
+            block, axis = operator.index(block), None
+            if block < 1:
+                raise Error(f"Quant: block must be positive, not {block}")
+        elif axis is not None:
+            axis, scales = operator.index(axis), scales.reshape(-1)
+        elif scales.size != 1:
+            raise Error(f"Quant: {scales.size} scales need axis= or block=")
+        else:
+            scales = scales.reshape(())
+        if zeros.size not in (1, scales.size):
+            raise Error(f"Quant: {zeros.size} zero points do not match {scales.size} scales")
+        zeros = np.full(scales.shape, zeros.reshape(scales.shape if zeros.size != 1 else ()))
+        scales.flags.writeable = zeros.flags.writeable = False
+        self.__attrs_init__(scales, zeros, axis, block)
+
+    @property
+    def per_tensor(self) -> bool:
+        return self.axis is None and self.block is None and self is not DYNAMIC
+
+    def fitted(self, shape: Shape, dtype: DType) -> Quant:
+        """These parameters, checked against a tensor and with a non-negative axis."""
+        if dtype not in dtypes.QUANTIZED:
+            raise Error(f"{dtype} cannot be quantized; use int8, uint8, int4 or int32")
+        low, high = dtypes.integer_range(dtype)
+        if np.any((self.zero_point < low) | (self.zero_point > high)):
+            raise Error(f"a zero point is outside {low}..{high}, the range of {dtype}")
+        expected: Shape = ()
+        if self.block is not None:
+            if not shape or isinstance(shape[-1], str):
+                raise Error("blocks need a last axis of fixed size")
+            expected = (*shape[:-1], -(-shape[-1] // self.block))
+        elif self.axis is not None:
+            if not -len(shape) <= self.axis < len(shape):
+                raise Error(f"quantization axis {self.axis} is out of range for shape {shape}")
+            if self.axis < 0:
+                return attrs.evolve(self, axis=self.axis + len(shape)).fitted(shape, dtype)
+            expected = (shape[self.axis],)
+        if self.scale.shape != expected:
+            raise Error(f"shape {shape} needs scales of shape {expected}, not {self.scale.shape}")
+        return self
+
+    def spread(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """The scales and zero points, shaped to broadcast against a tensor."""
+        if self.block is not None:
+            blocks = np.arange(shape[-1]) // self.block
+            return self.scale[..., blocks], self.zero_point[..., blocks]
+        if self.axis is None:
+            return self.scale, self.zero_point
+        along = (-1,) + (1,) * (len(shape) - 1 - self.axis)
+        return self.scale.reshape(along), self.zero_point.reshape(along)
+
+    def _key(self) -> tuple[Any, ...]:
+        arrays = self.scale.shape, self.scale.tobytes(), self.zero_point.tobytes()
+        return *arrays, self.axis, self.block, self is DYNAMIC
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Quant) and self._key() == other._key())
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        if self is DYNAMIC:
+            return "Quant(dynamic)"
+        if self.per_tensor:
+            return f"Quant({self.scale!s}, {self.zero_point})"
+        where = f"axis={self.axis}" if self.block is None else f"block={self.block}"
+        return f"Quant({self.scale.size} scales, {where})"
+
+
+#: Marks the result of `quantize_dynamic`, whose parameters exist only at run time.
+DYNAMIC = Quant(1.0)

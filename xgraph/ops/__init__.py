@@ -1,0 +1,27 @@
+"""Every op, as a method of both `Builder` and `Value`."""
+
+from xgraph.ops.convolution import ConvolutionOps
+from xgraph.ops.elementwise import ElementwiseOps
+from xgraph.ops.indexing import IndexingOps
+from xgraph.ops.matrix import MatrixOps
+from xgraph.ops.normalization import NormalizationOps
+from xgraph.ops.pooling import PoolingOps
+from xgraph.ops.quantization import QuantizationOps
+from xgraph.ops.reduction import ReductionOps
+from xgraph.ops.resize import ResizeOps
+from xgraph.ops.shape import ShapeOps
+
+
+class Ops(
+    ConvolutionOps,
+    ElementwiseOps,
+    IndexingOps,
+    MatrixOps,
+    NormalizationOps,
+    PoolingOps,
+    QuantizationOps,
+    ReductionOps,
+    ResizeOps,
+    ShapeOps,
+):
+    __slots__ = ()

@@ -1,0 +1,223 @@
+"""Slices, gathers, ranges and NumPy's square brackets."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dtypes import Array
+from xgraph.ir.node import Ints, Node, Op, Typed
+from xgraph.ops.method import (
+    Axes,
+    DimLike,
+    Operand,
+    axes_of,
+    axis_of,
+    check_axis,
+    check_rank,
+    check_size,
+    integer,
+    method,
+)
+
+if TYPE_CHECKING:
+    from xgraph.value import Value
+
+OUT_OF_RANGE = "an index is out of range for the axis that it gathers from"
+
+
+def _slice_rule(x: Node, *, start: Shape, size: Shape, step: Ints) -> Typed:
+    if not len(start) == len(size) == len(step) == x.ndim or 0 in step:
+        raise Error(f"give a start, a size and a nonzero step for each of the {x.ndim} axes")
+    for axis, (first, count, stride, limit) in enumerate(
+        zip(start, size, step, x.shape, strict=True)
+    ):
+        if isinstance(count, int) and count > 0:
+            for index in first, first + (count - 1) * stride:
+                if dims.never_negative(-index - 1) or dims.never_negative(index - limit):
+                    raise Error(f"index {index} is out of range for axis {axis} of size {limit}")
+    return size, x.real_dtype
+
+
+def _slice(x: Array, *, start: Ints, size: Ints, step: Ints) -> Array:
+    if not x.ndim:
+        return x
+    return x[tuple(map(slice, start, [None] * x.ndim, step))][tuple(map(slice, size))]
+
+
+def _check_indices(x: Node, indices: Node, axis: int) -> None:
+    check_axis(axis, x.ndim)
+    if indices.dtype not in (dtypes.INT32, dtypes.INT64) or indices.quant:
+        raise Error(f"indices must be int32 or int64, not {indices.dtype}; cast with astype()")
+    limit = x.shape[axis]
+    if indices.data is not None and isinstance(limit, int):
+        _check_range(indices.data, limit)
+
+
+def _check_range(indices: Array, limit: int) -> None:
+    if indices.size and not -limit <= int(indices.min()) <= int(indices.max()) < limit:
+        raise Error(OUT_OF_RANGE)
+
+
+def _take_rule(x: Node, indices: Node, *, axis: int) -> Typed:
+    _check_indices(x, indices, axis)
+    return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.real_dtype
+
+
+def _take(x: Array, indices: Array, *, axis: int) -> Array:
+    _check_range(indices, x.shape[axis])
+    return x.take(indices, axis)
+
+
+def _take_along_rule(x: Node, indices: Node, *, axis: int) -> Typed:
+    _check_indices(x, indices, axis)
+    check_rank(indices, x.ndim, "the indices")
+    for i in set(range(x.ndim)) - {axis}:
+        check_size(indices.shape[i], x.shape[i], f"the indices' size on axis {i}")
+    return indices.shape, x.real_dtype
+
+
+def _take_along(x: Array, indices: Array, *, axis: int) -> Array:
+    _check_range(indices, x.shape[axis])
+    return np.take_along_axis(x, indices, axis)
+
+
+def _arange_rule(*, span: Shape) -> Typed:
+    """`span` is (start, count, step)."""
+    if len(span) != 3 or any(
+        isinstance(number, int) and not -(1 << 63) <= number < 1 << 63 for number in span
+    ):
+        raise Error(f"a range is three 64-bit integers (start, count, step), not {span}")
+    return (span[1],), dtypes.INT64
+
+
+SLICE = Op("slice", _slice_rule, _slice, "moves")
+TAKE = Op("take", _take_rule, _take, "moves")
+TAKE_ALONG_AXIS = Op("take_along_axis", _take_along_rule, _take_along, "moves")
+ARANGE = Op("arange", _arange_rule, lambda *, span: span[0] + np.arange(span[1]) * span[2])
+
+
+def _from_end(index: Dim, size: Dim) -> Dim:
+    """Negative indices count from the end. A dynamic one is negative if it cannot be positive."""
+    return index + size if index != 0 and dims.never_negative(-index) else index
+
+
+def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
+    """The start, count and step of a Python slice."""
+    step = 1 if key.step is None else integer(key.step, "a slice's step")
+    if step == 0:
+        raise Error("a slice's step cannot be 0")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def bound(given: Any, default: Dim) -> Dim:
+        if given is None:
+            return default
+        index = dims.as_dim(given)
+        # Exporters write "to the end" as a huge number.
+        if isinstance(index, int) and isinstance(size, str) and abs(index) >= (1 << 31) - 1:
+            return high if index > 0 else low
+        if dims.never_negative(index):
+            return dims.minimum(index, high)
+        return dims.minimum(dims.maximum(_from_end(index, size), low), high)
+
+    start, stop = (
+        (bound(key.start, low), bound(key.stop, high))
+        if step > 0
+        else (bound(key.start, high), bound(key.stop, low))
+    )
+    return (
+        start,
+        dims.ceil_divide(dims.maximum(stop - start if step > 0 else start - stop, 0), abs(step)),
+        step,
+    )
+
+
+def subscript(x: Value, key: Any) -> Value:
+    """x[key], for integers, slices, None, an ellipsis and at most one array of indices."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    given = sum(k is not None and k is not ... for k in keys)
+    ellipses = [i for i, k in enumerate(keys) if k is ...] or [len(keys)]
+    if given > x.ndim or len(ellipses) > 1:
+        raise Error(f"too many indices for rank {x.ndim}")
+    picks = [
+        i for i, k in enumerate(keys) if k is not None and k is not ... and not isinstance(k, slice)
+    ]
+    keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - given)
+
+    spans: list[tuple[Dim, Dim, int]] = []
+    shape: list[Dim] = []
+    arrays: list[tuple[int, Value]] = []
+    for k in keys:
+        if k is None:
+            shape.append(1)
+        elif isinstance(k, int | str | np.integer) and not isinstance(k, bool):
+            spans.append((_from_end(dims.as_dim(k), x.shape[len(spans)]), 1, 1))
+        else:
+            if not isinstance(k, slice):
+                arrays.append((len(shape), x.lift(k)))
+            spans.append(_span(k if isinstance(k, slice) else slice(None), x.shape[len(spans)]))
+            shape.append(spans[-1][1])
+    if len(arrays) > 1:
+        raise Error("only one array of indices is supported; use take() once for each")
+    result = x.slice(*([span[i] for span in spans] for i in range(3))).reshape(shape)  # type: ignore[arg-type]
+    for axis, indices in arrays:
+        result = result.take(indices, axis)
+        if picks[-1] - picks[0] >= len(picks):  # NumPy puts separated picks first.
+            moved = range(axis, axis + indices.ndim)
+            result = result.transpose([*moved, *(i for i in range(result.ndim) if i not in moved)])
+    return result
+
+
+class IndexingOps:
+    __slots__ = ()
+
+    @method
+    def slice(
+        x: Value,
+        start: Sequence[DimLike],
+        size: Sequence[DimLike],
+        step: Sequence[int] | None = None,
+    ) -> Value:
+        """`size` elements from `start` on each axis. Unlike `x[a:b]`, it never clips."""
+        steps = (1,) * x.ndim if step is None else tuple(integer(s, "a step") for s in step)
+        starts, sizes = dims.as_shape(start), dims.as_shape(size)
+        if (starts, sizes, steps) == ((0,) * x.ndim, x.shape, (1,) * x.ndim):
+            return x
+        return x.apply(SLICE, x, start=starts, size=sizes, step=steps)
+
+    @method
+    def flip(x: Value, axis: Axes = None) -> Value:
+        """Reverses the order along the given axes, or all of them."""
+        axes = axes_of(axis, x.ndim)
+        return x[tuple(builtins.slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
+
+    @method
+    def take(x: Value, indices: Operand, axis: int | None = None) -> Value:
+        """Picks along an axis, or from the flattened value. Negative indices count from the end."""
+        return x.flatten().gather(indices) if axis is None else x.gather(indices, axis)
+
+    @method
+    def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
+        """`take` with a default axis of 0, as for looking up embeddings."""
+        return x.apply(TAKE, x, x.lift(indices), axis=axis_of(axis, x.ndim))
+
+    @method
+    def take_along_axis(x: Value, indices: Operand, axis: int = -1) -> Value:
+        """Picks one element along an axis for each index. The other axes broadcast."""
+        chosen, axis = x.lift(indices), axis_of(axis, x.ndim)
+        check_rank(chosen, x.ndim, "the indices")
+        others = [
+            dims.broadcast(*two)
+            for i, two in enumerate(zip(x.shape, chosen.shape, strict=True))
+            if i != axis
+        ]
+        operands = (
+            v.broadcast_to([*others[:axis], v.shape[axis], *others[axis:]]) for v in (x, chosen)
+        )
+        return x.apply(TAKE_ALONG_AXIS, *operands, axis=axis)

@@ -1,0 +1,191 @@
+"""Matrix products and attention."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dtypes import FLOATS, Array, DType
+from xgraph.ir.node import Node, Op, Typed
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ops.method import Operand, check_rank, check_size, common_dtype, integer, method, real
+
+if TYPE_CHECKING:
+    from xgraph.value import Value
+
+
+def weights_and_bias(x: Value, weights: Operand, bias: Operand | None) -> tuple[Value, ...]:
+    if bias is None:
+        return (x.operand(weights),)
+    accumulated = x.quant and isinstance(bias, np.ndarray) and bias.dtype == dtypes.INT32
+    return x.operand(weights), x.lift(bias) if accumulated else x.operand(bias)
+
+
+def product_dtype(x: Node, weights: Node, bias: Node | None, channel_axis: int) -> DType:
+    """The result's dtype. Weights and bias may be narrower or wider floats, or quantized."""
+    dtype = common_dtype(FLOATS, x)
+    common_dtype(FLOATS, weights)
+    if x.quant and (
+        x.quant.axis is not None or x.quant.block or x.dtype.itemsize > 1 or x.dtype == dtypes.INT4
+    ):
+        raise Error("a quantized input must be int8 or uint8 with one scale; dequantize() it")
+    if weights.quant and (
+        weights.quant.axis not in (None, channel_axis) or weights.dtype == dtypes.INT32
+    ):
+        raise Error(
+            f"quantized weights must be 4 or 8 bits, with any channel scales on axis {channel_axis}"
+        )
+    if bias is not None:
+        check_rank(bias, 1, "the bias")
+        check_size(bias.shape[0], weights.shape[channel_axis], "the size of the bias")
+        # An int32 bias without parameters is in units of input scale times weight scale.
+        if not (
+            bias.dtype == dtypes.INT32 and sums_integers(x, weights) and x.quant is not DYNAMIC
+        ):
+            common_dtype(FLOATS, bias)
+    return dtype
+
+
+def sums_integers(x: Node, weights: Node) -> bool:
+    """Whether each result of a product is one exact integer sum, scaled."""
+    return bool(x.quant and weights.quant and not weights.quant.block)
+
+
+def _fully_connected_rule(x: Node, weights: Node, bias: Node | None = None) -> Typed:
+    check_rank(weights, 2, "the weights [out, in]")
+    if not x.shape or dims.differ(x.shape[-1], weights.shape[1]):
+        raise Error(f"the input's last size must be {weights.shape[1]}; weights are [out, in]")
+    return (*x.shape[:-1], weights.shape[0]), product_dtype(x, weights, bias, channel_axis=0)
+
+
+def _matmul_rule(x: Node, y: Node) -> Typed:
+    if x.ndim < 2 or y.ndim < 2:
+        raise Error("both operands must have rank 2 or more")
+    if dims.differ(x.shape[-1], y.shape[-2]):
+        raise Error(f"inner sizes {x.shape[-1]} and {y.shape[-2]} differ; transpose an operand")
+    if y.quant and y.quant.block:
+        raise Error("weights quantized per block are [out, in]; use fully_connected")
+    batch = dims.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return (*batch, x.shape[-2], y.shape[-1]), product_dtype(x, y, None, channel_axis=y.ndim - 1)
+
+
+def _attention_rule(
+    query: Node, key: Node, value: Node, mask: Node | None = None, *, scale: float, causal: bool
+) -> Typed:
+    for name, operand in ("query", query), ("key", key), ("value", value):
+        check_rank(operand, 4, f"the {name} [batch, heads, tokens, channels]")
+    batch, heads, queries, channels = query.shape
+    check_size(key.shape[0], batch, "the key's batch size")
+    check_size(key.shape[3], channels, "the key's channel count")
+    for axis, name in enumerate(("batch size", "head count", "token count")):
+        check_size(value.shape[axis], key.shape[axis], f"the value's {name}")
+    shared = key.shape[1]
+    if isinstance(heads, int) and isinstance(shared, int) and (not shared or heads % shared):
+        raise Error(f"the key's {shared} heads must divide the query's {heads}")
+    if mask is not None:
+        scores = (batch, heads, queries, key.shape[2])
+        pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+        if mask.ndim > 4 or any(size != 1 and dims.differ(size, full) for size, full in pairs):
+            raise Error(f"the mask must broadcast to [batch, heads, queries, keys], here {scores}")
+        common_dtype(FLOATS, mask)
+    return (batch, heads, queries, value.shape[3]), common_dtype(FLOATS, query, key, value)
+
+
+def _attention(
+    query: Array, key: Array, value: Array, mask: Any = 0, *, scale: float, causal: bool
+) -> Array:
+    key, value = (np.repeat(a, query.shape[1] // key.shape[1], axis=1) for a in (key, value))
+    scores = query @ key.swapaxes(2, 3) * scale + mask
+    if causal:
+        scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+    top = scores.max(axis=3, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+    total = weights.sum(axis=3, keepdims=True)
+    return weights / np.where(total == 0, 1, total) @ value
+
+
+FULLY_CONNECTED = Op(
+    "fully_connected", _fully_connected_rule, lambda x, w, b=0: x @ w.T + b, "sums"
+)
+MATMUL = Op("matmul", _matmul_rule, np.matmul, "sums")
+ATTENTION = Op("attention", _attention_rule, _attention)
+
+
+class MatrixOps:
+    __slots__ = ()
+
+    @method
+    def fully_connected(
+        x: Value, weights: Operand, bias: Operand | None = None, *, quant: Quant | None = None
+    ) -> Value:
+        """x @ weights.T + bias, for weights [out, in]."""
+        return x.apply(FULLY_CONNECTED, x, *weights_and_bias(x, weights, bias), quant=quant)
+
+    @method
+    def fully_connected_sparse(x: Value, weights: Any, bias: Operand | None = None) -> Value:
+        """`fully_connected` for weights that may be a SciPy sparse matrix. It runs dense."""
+        return x.fully_connected(
+            weights.toarray() if hasattr(weights, "toarray") else weights, bias
+        )
+
+    @method
+    def matmul(x: Value, y: Operand, *, quant: Quant | None = None) -> Value:
+        """The matrix product, as NumPy's: leading axes broadcast, and vectors are allowed."""
+        right = x.operand(y)
+        if right.ndim == 1:
+            return x.matmul(right.expand_dims(1), quant=quant).squeeze(-1)
+        if x.ndim == 1:
+            return x.expand_dims(0).matmul(right, quant=quant).squeeze(-2)
+        return x.apply(MATMUL, x, right, quant=quant)
+
+    batch_matrix_multiply = matmul
+
+    @method
+    def attention(
+        query: Value,
+        key: Operand,
+        value: Operand,
+        mask: Operand | None = None,
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+        quant: Quant | None = None,
+    ) -> Value:
+        """softmax(query @ key.T * scale + mask) @ value, on [batch, heads, tokens, channels].
+
+        Keys and values may have fewer heads than queries. A bool mask keeps the keys where it is
+        true. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+        `scale` defaults to 1 / sqrt(channels).
+        """
+        operands = [query, query.operand(key), query.operand(value)]
+        missing = tuple(range(4 - query.ndim)) if query.ndim >= 2 else ()
+        operands = [operand.expand_dims(missing) for operand in operands]
+        check_rank(operands[0], 4, "the query [batch, heads, tokens, channels]")
+        if mask is not None:
+            bias = query.lift(mask)
+            operands.append(bias.where(0.0, -math.inf) if bias.dtype == dtypes.BOOL else bias)
+        if scale is None:
+            scale = max(integer(query.shape[-1], "without scale=, the channel count"), 1) ** -0.5
+        result = query.apply(
+            ATTENTION, *operands, scale=real(scale, "scale"), causal=bool(causal), quant=quant
+        )
+        return result.squeeze(missing)
+
+    @method
+    def rope(x: Value, weights: Operand) -> Value:
+        """Rotary embedding of [batch, tokens, heads, channels], pairing the two halves of a head.
+
+        `weights` is [max tokens, channels]: cosines in its first half, sines in its second.
+        """
+        table = x.operand(weights)
+        check_rank(x, 4, "the input [batch, tokens, heads, channels]")
+        check_rank(table, 2, "the weights [max tokens, channels]")
+        check_size(table.shape[1], x.shape[3], "the weights' channel count")
+        rows = table.slice((0, 0), (x.shape[1], table.shape[1]))
+        cos, sin = rows.expand_dims(1).split(2, axis=-1)
+        first, second = x.split(2, axis=-1)
+        return (first * cos - second * sin).concatenate(first * sin + second * cos, axis=-1)

@@ -1,0 +1,102 @@
+"""Conversions between real and quantized values, and the arithmetic that defines them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dtypes
+from xgraph.ir.dtypes import FLOATS, Array, DType
+from xgraph.ir.node import Node, Op, Typed
+from xgraph.ir.quant import Quant
+from xgraph.ops.method import common_dtype, integer, method
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+
+    from xgraph.value import Value
+
+
+class Stored(NamedTuple):
+    """Quantized numbers, with parameters that broadcast against them."""
+
+    values: Array
+    scale: Array
+    zero_point: Array
+
+    def centered(self) -> Array:
+        return self.values.astype(np.int64) - self.zero_point
+
+    def real(self) -> Array:
+        return self.centered().astype(np.float32) * self.scale
+
+
+def saturate(scaled: Array, zero_point: Array, dtype: DType) -> Array:
+    """Rounds once, ties to even, then shifts and saturates. NaN becomes the zero point."""
+    shifted = np.rint(np.where(np.isnan(scaled), 0, scaled)).astype(np.float64) + zero_point
+    return np.asarray(np.clip(shifted, *dtypes.integer_range(dtype))).astype(np.int64).astype(dtype)
+
+
+def quantize_array(x: Array, quant: Quant, dtype: DType) -> Array:
+    scale, zero_point = quant.spread(x.shape)
+    with np.errstate(over="ignore"):
+        return saturate(x.astype(np.float32) / scale, zero_point, dtype)
+
+
+def _quantize_rule(x: Node, *, dtype: str) -> Typed:
+    common_dtype(FLOATS, x)
+    if dtype not in ("int8", "uint8"):
+        raise Error(f"the dtype must be int8 or uint8, not {dtype!r:.40}")
+    return x.shape, dtypes.BY_NAME[dtype]
+
+
+def _dequantize_rule(x: Node) -> Typed:
+    if not x.quant:
+        raise Error("the operand is not quantized")
+    return x.shape, dtypes.FLOAT32
+
+
+def _dynamic_rule(x: Node, *, axes: int) -> Typed:
+    common_dtype(FLOATS, x)
+    if x.quant or not 1 <= axes <= x.ndim:
+        raise Error(f"the operand must be a float with at least axes={axes} axes")
+    return x.shape, dtypes.INT8
+
+
+def _quantize_dynamic(x: Array, *, axes: int) -> Stored:
+    x, last = x.astype(np.float32), tuple(range(-axes, 0))
+    low, high = x.min(last, keepdims=True, initial=0), x.max(last, keepdims=True, initial=0)
+    scale = (high - low) / np.float32(255)
+    scale = np.where(scale < np.finfo(np.float32).tiny, np.float32(1), scale)
+    zero_point = saturate(-low / scale, np.array(-128), dtypes.INT8).astype(np.int32)
+    return Stored(saturate(x / scale, zero_point, dtypes.INT8), scale, zero_point)
+
+
+# The reference dequantizes operands and quantizes results for every op, so these two add nothing.
+QUANTIZE = Op("quantize", _quantize_rule, lambda x, *, dtype: x, "converts", elementwise=True)
+DEQUANTIZE = Op("dequantize", _dequantize_rule, lambda x: x, "converts", elementwise=True)
+QUANTIZE_DYNAMIC = Op("quantize_dynamic", _dynamic_rule, _quantize_dynamic, "converts")
+
+
+class QuantizationOps:
+    __slots__ = ()
+
+    @method
+    def quantize(x: Value, quant: Quant, dtype: npt.DTypeLike = np.int8) -> Value:
+        """round(x / scale) + zero_point, ties to even, saturated to int8 or uint8."""
+        return x.apply(QUANTIZE, x, dtype=dtypes.as_dtype(dtype).name, quant=quant)
+
+    @method
+    def dequantize(x: Value) -> Value:
+        """The float32 numbers that x stands for; x itself if it is not quantized."""
+        return x.apply(DEQUANTIZE, x) if x.quant else x
+
+    @method
+    def quantize_dynamic(x: Value, axes: int = 1) -> Value:
+        """int8 with parameters found at run time, one set for each block of the last `axes` axes.
+
+        The result feeds a convolution or matrix product. The block must cover what that sums over.
+        """
+        return x.apply(QUANTIZE_DYNAMIC, x, axes=integer(axes, "axes"))

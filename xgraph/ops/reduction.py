@@ -1,0 +1,120 @@
+"""Reductions and running sums along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dtypes
+from xgraph.ir.dtypes import FLOATS, NUMBERS, Array, DType
+from xgraph.ir.node import Ints, Node, Op, Quantized, Typed
+from xgraph.ir.quant import Quant
+from xgraph.ops.method import Axes, axes_of, axis_of, check_axis, common_dtype, method
+
+if TYPE_CHECKING:
+    from xgraph.value import Value
+
+
+def _reduced(x: Node, axes: Ints, keepdims: bool, needs_elements: bool) -> tuple[Any, ...]:
+    if axes != axes_of(axes, x.ndim):
+        raise Error(f"axes {axes} must be sorted and not negative")
+    if needs_elements and any(x.shape[axis] == 0 for axis in axes):
+        raise Error("an empty axis has no extreme")
+    return tuple(
+        1 if i in axes else dim for i, dim in enumerate(x.shape) if keepdims or i not in axes
+    )
+
+
+def _reduction(
+    name: str, reference: Callable[..., Any], allowed: frozenset[DType], quantized: Quantized
+) -> Op:
+    def rule(x: Node, *, axes: Ints, keepdims: bool) -> Typed:
+        return _reduced(x, axes, keepdims, name in ("max", "min")), common_dtype(allowed, x)
+
+    return Op(
+        name, rule, lambda x, *, axes, keepdims: reference(x, axes, keepdims=keepdims), quantized
+    )
+
+
+def _mean(x: Array, axes: Ints, keepdims: bool) -> Array:
+    return x.sum(axes, keepdims=keepdims) / np.prod([x.shape[axis] for axis in axes])
+
+
+def _position_rule(x: Node, *, axis: int, keepdims: bool) -> Typed:
+    common_dtype(NUMBERS, x)
+    return _reduced(x, (axis,), keepdims, needs_elements=True), dtypes.INT64
+
+
+def _cumsum_rule(x: Node, *, axis: int) -> Typed:
+    check_axis(axis, x.ndim)
+    return x.shape, common_dtype(NUMBERS, x)
+
+
+SUM = _reduction("sum", np.sum, NUMBERS, "real")
+PROD = _reduction("prod", np.prod, NUMBERS, "real")
+MEAN = _reduction("mean", _mean, FLOATS, "keeps")
+MAX = _reduction("max", np.max, NUMBERS, "keeps")
+MIN = _reduction("min", np.min, NUMBERS, "keeps")
+ARGMAX = Op("argmax", _position_rule, np.argmax)
+ARGMIN = Op("argmin", _position_rule, np.argmin)
+CUMSUM = Op("cumsum", _cumsum_rule, np.cumsum)
+
+
+def _reduce(
+    op: Op, x: Value, axis: Axes = None, *, keepdims: bool = False, quant: Quant | None = None
+) -> Value:
+    return x.apply(op, x, axes=axes_of(axis, x.ndim), keepdims=bool(keepdims), quant=quant)
+
+
+def _reduce_squares(
+    op: Op, x: Value, axis: Axes = None, *, keepdims: bool = False, quant: Quant | None = None
+) -> Value:
+    return _reduce(op, x.dequantize().square(), axis, keepdims=keepdims).quantized_like(x, quant)
+
+
+def _position(op: Op, x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    if axis is None:
+        return _position(op, x.flatten(), 0).reshape((1,) * x.ndim if keepdims else ())
+    return x.apply(op, x, axis=axis_of(axis, x.ndim), keepdims=bool(keepdims))
+
+
+class ReductionOps:
+    __slots__ = ()
+
+    sum = method.partial(_reduce, SUM, "sum", "The sum over axes, in the operand's dtype.")
+    prod = method.partial(_reduce, PROD, "prod", "The product over axes, in the operand's dtype.")
+    mean = method.partial(_reduce, MEAN, "mean", "The mean over axes.")
+    max = method.partial(_reduce, MAX, "max", "The maximum over axes, or NaN if there is one.")
+    min = method.partial(_reduce, MIN, "min", "The minimum over axes, or NaN if there is one.")
+    sum_squared = method.partial(
+        _reduce_squares, SUM, "sum_squared", "The sum of squares over axes."
+    )
+    mean_squared = method.partial(
+        _reduce_squares, MEAN, "mean_squared", "The mean square over axes."
+    )
+    argmax = method.partial(
+        _position, ARGMAX, "argmax", "The int64 index of the first maximum or NaN."
+    )
+    argmin = method.partial(
+        _position, ARGMIN, "argmin", "The int64 index of the first minimum or NaN."
+    )
+
+    @method
+    def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+        """Whether any element along the axes is nonzero."""
+        return x.astype(bool).astype(dtypes.FLOAT32).sum(axis, keepdims=keepdims) != 0
+
+    @method
+    def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+        """Whether every element along the axes is nonzero."""
+        return ~x.logical_not().any(axis, keepdims=keepdims)
+
+    @method
+    def cumsum(x: Value, axis: int | None = None, *, quant: Quant | None = None) -> Value:
+        """The running sum along an axis, or of the flattened value."""
+        if axis is None:
+            x, axis = x.flatten(), 0
+        return x.apply(CUMSUM, x, axis=axis_of(axis, x.ndim), quant=quant)

@@ -1,0 +1,133 @@
+"""Resizing NHWC images."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape
+from xgraph.ir.dtypes import ANY, FLOATS, Array
+from xgraph.ir.node import Floats, Ints, Node, Op, Typed
+from xgraph.ir.quant import Quant
+from xgraph.ops.method import DimLike, check_choice, check_rank, common_dtype, method, real
+
+if TYPE_CHECKING:
+    from xgraph.value import Value
+
+Coordinates: TypeAlias = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
+
+_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+}
+
+
+def sample_points(
+    source: int, target: int, scale: float, mode: str, coordinates: str
+) -> tuple[Array, Array, Array]:
+    """Along one axis, for each result: the two source indices and the weight of the second."""
+    index = np.arange(target, dtype=np.float64)
+    top, bottom = (1, scale) if scale else (source, max(target, 1))
+    if coordinates == "align_corners":
+        position = index * (source - 1) / max(target - 1, 1)
+    elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and target == 1):
+        position = index * top / bottom
+    else:
+        position = (index + 0.5) * top / bottom - 0.5
+    position = np.clip(
+        position if mode == "bilinear" else _ROUNDINGS[mode](position), 0, source - 1
+    )
+    first = np.floor(position).astype(np.int64)
+    return first, np.ceil(position).astype(np.int64), position - first
+
+
+def _rule(x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str) -> Typed:
+    """`mode` is "bilinear" or a nearest rounding. A `scale` of 0 is the ratio of the sizes."""
+    check_rank(x, 4, "the input [batch, height, width, channels]")
+    check_choice(mode, ["bilinear", *_ROUNDINGS], "the mode")
+    check_choice(coordinates, _COORDINATES, "coordinates")
+    if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
+        raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
+    if 0 in x.shape[1:3]:
+        raise Error("an image without pixels cannot be resized")
+    return (x.shape[0], *size, x.shape[3]), common_dtype(FLOATS if mode == "bilinear" else ANY, x)
+
+
+def _resize(x: Array, *, size: Ints, scale: Floats, mode: str, coordinates: str) -> Array:
+    for axis in (1, 2):
+        first, second, weight = sample_points(
+            x.shape[axis], size[axis - 1], scale[axis - 1], mode, coordinates
+        )
+        near, far, weight = (
+            x.take(first, axis),
+            x.take(second, axis),
+            weight.reshape(-1, *[1] * (3 - axis)),
+        )
+        x = (
+            np.where(weight == 0, near, near * (1 - weight) + far * weight)
+            if mode == "bilinear"
+            else near
+        )
+    return x
+
+
+RESIZE = Op("resize", _rule, _resize, "keeps")
+
+
+def _apply(
+    x: Value,
+    size: Sequence[DimLike],
+    scale: Sequence[float] | None,
+    mode: str,
+    coordinates: str,
+    quant: Quant | None,
+) -> Value:
+    factors = (0.0, 0.0) if scale is None else tuple(real(factor, "scale") for factor in scale)
+    return x.apply(
+        RESIZE,
+        x,
+        size=dims.as_shape(size),
+        scale=factors,
+        mode=mode,
+        coordinates=coordinates,
+        quant=quant,
+    )
+
+
+class ResizeOps:
+    __slots__ = ()
+
+    @method
+    def resize_bilinear(
+        x: Value,
+        size: Sequence[DimLike],
+        *,
+        coordinates: Coordinates = "half_pixel",
+        scale: Sequence[float] | None = None,
+        quant: Quant | None = None,
+    ) -> Value:
+        """Interpolates to `size` (height, width). `coordinates` and `scale` are as in ONNX."""
+        return _apply(x, size, scale, "bilinear", coordinates, quant)
+
+    resize_bilinear_2d = resize_bilinear
+
+    @method
+    def resize_nearest(
+        x: Value,
+        size: Sequence[DimLike],
+        *,
+        coordinates: Coordinates = "asymmetric",
+        rounding: Rounding = "floor",
+        scale: Sequence[float] | None = None,
+    ) -> Value:
+        """Repeats or drops pixels to reach `size` (height, width); by default as PyTorch does."""
+        check_choice(rounding, _ROUNDINGS, "rounding")
+        return _apply(x, size, scale, rounding, coordinates, None)

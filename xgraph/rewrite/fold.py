@@ -1,0 +1,152 @@
+"""Does ahead of time what depends on constants alone, and merges steps that compose."""
+
+from __future__ import annotations
+
+import math
+
+import attrs
+import numpy as np
+
+from xgraph import reference
+from xgraph.graph import Graph
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dtypes import Array
+from xgraph.ir.node import OPS, Op
+from xgraph.ir.quant import DYNAMIC
+from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
+from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
+from xgraph.ops.shape import PAD, RESHAPE, TRANSPOSE
+from xgraph.rewrite.engine import Rule, Uses, rewrite
+from xgraph.value import Value
+
+#: A folded constant may outgrow its operands up to this many elements.
+_SMALL = 1 << 16
+
+
+def fold(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
+    def rule(node: Value, uses: Uses) -> Value | None:
+        if node.owner is None and (folded := fold_constant(node)) is not None:
+            return folded
+        return _RULES[node.op](node, uses) if node.op in _RULES else None
+
+    return rewrite(graph, rule, origins)
+
+
+def fold_constant(node: Value) -> Value | None:
+    """The node as a constant, if its operands are constants and that wastes no memory."""
+    arrays = [operand.data for operand in node.inputs if operand.data is not None]
+    if len(arrays) < len(node.inputs) or node.quant is DYNAMIC or not dims.is_static(node.shape):
+        return None
+    if any(type(item) is tuple and not dims.is_static(item) for item in node.attrs.values()):
+        return None
+    if math.prod(map(int, node.shape)) > max(sum(array.size for array in arrays), _SMALL):
+        return None
+    return Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
+
+
+def _merge_reshapes(node: Value, uses: Uses) -> Value | None:
+    x = node.inputs[0]
+    # A dynamic reshape also checks the sizes, so it stays unless the check is sure to pass.
+    if x.op is RESHAPE and dims.product(x.inputs[0].shape) == dims.product(x.shape):
+        x = x.inputs[0]
+    return x.reshape(node.shape) if x is not node.inputs[0] or x.shape == node.shape else None
+
+
+def _merge_transposes(node: Value, uses: Uses) -> Value | None:
+    x = node.inputs[0]
+    if x.op is not TRANSPOSE:
+        return None
+    return x.inputs[0].transpose([x.attrs["axes"][axis] for axis in node.attrs["axes"]])
+
+
+def _matmul_by_constant(node: Value, uses: Uses) -> Value | None:
+    x, y = node.inputs
+    if y.data is None or y.ndim != 2:
+        return None
+    quant = y.quant if y.quant is None or y.quant.per_tensor else attrs.evolve(y.quant, axis=0)
+    return x.fully_connected(Value.new_constant(y.data.T, quant), quant=node.quant)
+
+
+def _absorb_padding(node: Value, uses: Uses) -> Value | None:
+    padded, *weights = node.inputs
+    if padded.op is not PAD or padded.quant != padded.inputs[0].quant:
+        return None
+    value, before, after = padded.inputs[1], padded.attrs["before"], padded.attrs["after"]
+    if (
+        value.data is None
+        or value.quant
+        or value.data != 0
+        or before[::3] != (0, 0)
+        or after[::3] != (0, 0)
+    ):
+        return None
+    extra = before[1], after[1], before[2], after[2]
+    padding = tuple(a + b for a, b in zip(node.attrs["padding"], extra, strict=True))
+    return node.with_inputs(padded.inputs[0], *weights, padding=padding)
+
+
+def _per_channel(constant: Value, like: Value) -> Array | None:
+    """The constant's value at each index of the last axis of `like`, if it varies on no other."""
+    data, channels = constant.data, like.shape[-1]
+    if (
+        data is None
+        or constant.dtype != dtypes.FLOAT32
+        or data.ndim > like.ndim
+        or not isinstance(channels, int)
+    ):
+        return None
+    if any(size != 1 for size in data.shape[:-1]) or data.size not in (1, channels):
+        return None
+    return np.broadcast_to(data.reshape(-1), channels)
+
+
+def _into_weights(node: Value, uses: Uses) -> Value | None:
+    """Moves a per-channel scale or offset into the convolution or fully connected before it."""
+    for layer, other in node.inputs, node.inputs[::-1]:
+        if layer.op not in (CONV2D, CONV_TRANSPOSE2D, FULLY_CONNECTED) or uses(layer) > 1:
+            continue
+        x, *parameters = layer.inputs
+        arrays = [
+            p.data
+            for p in parameters
+            if p.data is not None and (p.dtype == dtypes.FLOAT32 or p is parameters[0])
+        ]
+        vector = _per_channel(other, layer)
+        if vector is None or len(arrays) < len(parameters) or layer.dtype != dtypes.FLOAT32:
+            continue
+        weights, bias = parameters[0], arrays[1] if len(arrays) > 1 else np.zeros_like(vector)
+        if node.op is OPS["add"]:
+            return layer.with_inputs(x, weights, Value.new_constant(bias + vector))
+        # Extreme factors could overflow a weight, or turn a zero one into NaN.
+        if weights.dtype == dtypes.FLOAT32 and np.all((abs(vector) < 1e6) & (abs(vector) > 1e-12)):
+            scaled = arrays[0] * vector.reshape(-1, *[1] * (weights.ndim - 1))
+            return layer.with_inputs(
+                x, Value.new_constant(scaled), Value.new_constant(bias * vector)
+            )
+    return None
+
+
+def _power(node: Value, uses: Uses) -> Value | None:
+    x, exponent = node.inputs
+    if (
+        exponent.data is None
+        or exponent.data.size != 1
+        or exponent.ndim > x.ndim
+        or node.dtype != dtypes.FLOAT32
+    ):
+        return None
+    number = exponent.data.item()
+    return (
+        x if number == 1 else x.square() if number == 2 else x.square() * x if number == 3 else None
+    )
+
+
+_RULES: dict[Op, Rule] = {
+    RESHAPE: _merge_reshapes,
+    TRANSPOSE: _merge_transposes,
+    MATMUL: _matmul_by_constant,
+    CONV2D: _absorb_padding,
+    OPS["add"]: _into_weights,
+    OPS["multiply"]: _into_weights,
+    OPS["power"]: _power,
+}
