@@ -1,0 +1,18 @@
+"""Fixtures that every test file may use."""
+
+import pytest
+from devices import DEVICES
+
+
+@pytest.fixture(params=DEVICES, ids=str)
+def device(request):
+    """`device(graph, **options)` opens a Session on each device in turn; `-k avx2` selects one."""
+    request.param.require()
+    return request.param
+
+
+@pytest.fixture(params=[d for d in DEVICES if d.kind != "reference"], ids=str)
+def native_device(request):
+    """`device` without the reference, for tests that compare against the reference."""
+    request.param.require()
+    return request.param

@@ -1,0 +1,57 @@
+"""Every way to run a graph on this machine."""
+
+import functools
+import importlib.util
+import os
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+
+import xgraph as xg
+
+
+class Device(NamedTuple):
+    name: str
+    #: What `Session` takes as `device`: "reference", "cpu" or "vulkan".
+    kind: str
+
+    def __call__(self, graph, **options):
+        with mock.patch.dict(os.environ, {"XGRAPH_ISA": self.name} if self.kind == "cpu" else {}):
+            return xg.Session(graph, device=self.kind, **options)
+
+    def __str__(self):
+        return self.name
+
+    def missing(self):
+        """Why this device cannot be used, if it cannot."""
+        return _vulkan_problem() if self.kind == "vulkan" else None
+
+    def require(self):
+        if reason := self.missing():
+            required = os.environ.get("XGRAPH_REQUIRE_VULKAN") == "1"
+            (pytest.fail if required else pytest.skip)(reason)
+
+
+@functools.cache
+def _vulkan_problem():
+    if not importlib.util.find_spec("xgraph.backend"):
+        return "no Vulkan back end"
+    b = xg.Builder()
+    try:
+        xg.Session(b.output("y", b.input("x", (1,)).relu()).build(), device="vulkan")
+    except (xg.Error, ImportError) as error:
+        return f"no Vulkan: {error}"
+    return None
+
+
+def _isas():
+    try:
+        from xgraph.cpu import available_isas
+    except ImportError:
+        return []
+    return available_isas()
+
+
+REFERENCE = Device("reference", "reference")
+DEVICES = [REFERENCE, *(Device(isa, "cpu") for isa in _isas()), Device("vulkan", "vulkan")]
