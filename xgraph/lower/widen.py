@@ -1,0 +1,142 @@
+"""Spells out conversions, so that most kernels see only float32, int32 and int64."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xgraph import reference
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dtypes
+from xgraph.ir.dtypes import FLOAT32, INT32
+from xgraph.ir.quant import DYNAMIC
+from xgraph.lower.program import WIDE
+from xgraph.ops.convolution import CONV2D
+from xgraph.ops.elementwise import CLAMP
+from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL, sums_integers
+from xgraph.ops.quantization import QUANTIZE, QUANTIZE_DYNAMIC
+from xgraph.ops.resize import RESIZE
+from xgraph.ops.shape import CONCATENATE, PAD
+from xgraph.rewrite.engine import Uses, rewrite
+from xgraph.rewrite.fold import fold_constant
+from xgraph.value import Value
+
+#: Products of two centered bytes that are sure to fit int32.
+_SAFE_TERMS = (1 << 31) // (255 * 255)
+
+
+def widen(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
+    """Afterwards only these take narrow or quantized data: elementwise ops (quantized only for
+    conversions and a clamp that keeps its parameters), ops that move data, and products.
+    """
+    return rewrite(graph, _widen, origins)
+
+
+def _widen(node: Value, uses: Uses) -> Value | None:
+    op = node.op
+    for operand in node.inputs:
+        if operand.dtype.itemsize < 4 or operand.quant is not None:
+            break
+    else:
+        return None
+    if op.quantized == "sums":
+        return _product(node)
+    if op in (CONCATENATE, PAD) or (op is RESIZE and node.attrs["mode"] != "bilinear"):
+        if node.quant is None or node.quant.per_tensor:
+            return node.with_inputs(*[_stored_like(node, operand) for operand in node.inputs])
+    elif op is QUANTIZE or op is QUANTIZE_DYNAMIC:
+        return node.with_inputs(_wide(node.inputs[0]))
+    elif op.quantized == "converts":
+        x = node.inputs[0]
+        return _wide(x) if x.data is not None else None
+    elif op.quantized == "moves":
+        x, *indices = node.inputs
+        if x.dtype != dtypes.INT4:
+            return None
+        return node.with_inputs(_as_int8(x), *indices)
+    if op.elementwise and not any(operand.quant for operand in node.inputs):
+        return None
+    if op is CLAMP and node.quant == node.inputs[0].quant:
+        return None
+    operands = [x if x.dtype == dtypes.BOOL else _wide(x) for x in node.inputs]
+    return _stored_like(node, Value.apply(op, *operands, **node.attrs))
+
+
+def _as_int8(x: Value) -> Value:
+    assert x.data is not None
+    return Value.new_constant(x.data.astype(dtypes.INT8), x.quant)
+
+
+def _folded(value: Value) -> Value:
+    folded = fold_constant(value) if value.data is None and value.inputs else None
+    return value if folded is None else folded
+
+
+def _wide(x: Value) -> Value:
+    return _folded(x.dequantize() if x.quant else x.astype(WIDE[x.dtype]))
+
+
+def _stored_like(node: Value, x: Value) -> Value:
+    if (x.dtype, x.quant) == (node.dtype, node.quant):
+        return x
+    if node.quant is None:
+        return x.astype(node.dtype)
+    return _folded(_wide(x).quantize(node.quant, node.dtype))
+
+
+def _product(node: Value) -> Value:
+    x, weights, *bias = node.inputs
+    dynamic = x.quant is DYNAMIC
+    by_rows = node.op is FULLY_CONNECTED or node.op is MATMUL or _is_pointwise(node)
+    if sums_integers(x, weights) and (by_rows or not dynamic):
+        _check_sum_fits(node)
+        if not dynamic:
+            return node.with_inputs(x, weights, *[_integer_bias(node, b) for b in bias])
+        if node.op is CONV2D:
+            assert weights.data is not None
+            rows = Value.new_constant(weights.data[:, 0, 0], weights.quant)
+            return _stored_like(node, x.fully_connected(rows, *map(_wide, bias)))
+        return _stored_like(node, Value.apply(node.op, x, weights, *map(_wide, bias)))
+    blocks_of_rows = weights.quant is None or not weights.quant.block or node.op is FULLY_CONNECTED
+    kept = weights if weights.data is not None and blocks_of_rows else _wide(weights)
+    # Lowering dequantizes a dynamic input, since no op can.
+    operands = x if dynamic else _wide(x), kept, *map(_wide, bias)
+    return _stored_like(node, Value.apply(node.op, *operands, **node.attrs))
+
+
+def _is_pointwise(node: Value) -> bool:
+    return (
+        node.op is CONV2D
+        and node.inputs[1].data is not None
+        and node.inputs[1].shape[1:3] == node.attrs["stride"] == (1, 1)
+        and (node.attrs["padding"], node.attrs["groups"]) == ((0, 0, 0, 0), 1)
+    )
+
+
+def _integer_bias(node: Value, bias: Value) -> Value:
+    """A bias that joins the sum is plain int32; one that is added afterwards is float32."""
+    if not node.quant and bias.dtype != INT32:
+        return _wide(bias)
+    x, weights = node.inputs[0].quant, node.inputs[1].quant
+    assert x is not None and weights is not None
+    unit = x.scale * weights.scale.reshape(-1)
+    if bias.data is not None:
+        return Value.new_constant(reference.accumulator_bias(bias, bias.data, unit).astype(INT32))
+    if bias.dtype == INT32 and bias.quant is None:
+        return bias
+    return (_wide(bias) / unit.astype(FLOAT32)).rint().astype(INT32)
+
+
+def _check_sum_fits(node: Value) -> None:
+    weights = node.inputs[1]
+    axes = (weights.ndim - 2,) if node.op is MATMUL else tuple(range(1, weights.ndim))
+    terms = math.prod(size for i in axes if isinstance(size := weights.shape[i], int))
+    if terms <= _SAFE_TERMS:
+        return
+    if weights.data is not None:
+        centered = reference.stored(weights, weights.data).centered()
+        if np.abs(centered).sum(axes).max(initial=0) * 255 < 1 << 31:
+            return
+    raise Error(f"{node.op.name}: a sum of {terms} products could overflow int32; split the op")
