@@ -1,0 +1,126 @@
+"""The models that are benchmarked, and the input shapes at which they run."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A PyTorch module, from which each engine's file is exported."""
+
+    library: Literal["timm", "torchvision", "transformers"]
+    name: str
+    pretrained: bool = True
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file published on Hugging Face."""
+
+    repository: str
+    path: str
+
+
+@dataclass(frozen=True)
+class Images:
+    batch: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.size}x{self.size}"
+
+    def sample(self, seed: int = 0) -> Arrays:
+        shape = (self.batch, 3, self.size, self.size)
+        return {"image": np.random.default_rng(seed).standard_normal(shape, np.float32)}
+
+
+@dataclass(frozen=True)
+class Tokens:
+    batch: int
+    length: int
+    has_token_types: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.batch}x{self.length}"
+
+    def sample(self, seed: int = 0) -> Arrays:
+        # BERT's vocabulary keeps its first thousand ids for special and unused tokens.
+        ids = np.random.default_rng(seed).integers(1000, 30000, (self.batch, self.length), np.int64)
+        arrays = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if self.has_token_types:
+            arrays["token_type_ids"] = np.zeros_like(ids)
+        return arrays
+
+
+@dataclass(frozen=True)
+class Model:
+    """One row of the results: a network at one input shape."""
+
+    name: str
+    inputs: Images | Tokens
+    # Without a network, only the engines that read ONNX can run the model.
+    network: Network | None = None
+    # Where the ONNX file comes from, if it is not exported from the network.
+    published: HubFile | None = None
+    same_file_as: "Model | None" = None
+    quantized_from: "Model | None" = None
+
+
+def _timm(name: str, architecture: str, inputs: Images, *, pretrained: bool = True) -> Model:
+    return Model(name, inputs, Network("timm", architecture, pretrained))
+
+
+def _torchvision(name: str, architecture: str, inputs: Images) -> Model:
+    return Model(name, inputs, Network("torchvision", architecture, pretrained=False))
+
+
+_RESNET50 = _timm("resnet50", "resnet50.a1_in1k", Images(1, 224))
+_MOBILENETV2 = _timm("mobilenetv2", "mobilenetv2_100.ra_in1k", Images(1, 224))
+_MINILM = Model(
+    "minilm",
+    Tokens(1, 128),
+    Network("transformers", "sentence-transformers/all-MiniLM-L6-v2"),
+    published=HubFile("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+)
+
+SUITES: dict[str, tuple[Model, ...]] = {
+    "main": (
+        _timm("resnet18", "resnet18.a1_in1k", Images(1, 224)),
+        _RESNET50,
+        _MOBILENETV2,
+        _timm("efficientnet_b0", "efficientnet_b0.ra_in1k", Images(1, 224)),
+        _MINILM,
+    ),
+    "short": (Model("minilm_16", Tokens(1, 16), _MINILM.network, same_file_as=_MINILM),),
+    # Other architectures, sizes and batches, to show whether the speed carries over.
+    "others": (
+        _timm("deit_tiny", "deit_tiny_patch16_224", Images(2, 224), pretrained=False),
+        _timm("convnext_atto", "convnext_atto", Images(1, 288), pretrained=False),
+        _torchvision("squeezenet", "squeezenet1_1", Images(4, 227)),
+        _torchvision("densenet121", "densenet121", Images(1, 192)),
+        _torchvision("mobilenetv3", "mobilenet_v3_large", Images(2, 256)),
+        _torchvision("regnet_y_400mf", "regnet_y_400mf", Images(4, 160)),
+        _torchvision("shufflenetv2", "shufflenet_v2_x1_0", Images(1, 320)),
+        Model(
+            "distilbert",
+            Tokens(2, 48, has_token_types=False),
+            Network("transformers", "distilbert/distilbert-base-uncased"),
+        ),
+    ),
+    "int8": (
+        Model("resnet50_int8", _RESNET50.inputs, quantized_from=_RESNET50),
+        Model("mobilenetv2_int8", _MOBILENETV2.inputs, quantized_from=_MOBILENETV2),
+        Model(
+            "minilm_int8",
+            _MINILM.inputs,
+            published=HubFile("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+            quantized_from=_MINILM,
+        ),
+    ),
+}
+
+MODELS: dict[str, Model] = {model.name: model for suite in SUITES.values() for model in suite}

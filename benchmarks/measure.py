@@ -1,0 +1,162 @@
+"""Times several engines on one workload, taking turns so that they share the machine's noise."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from benchmarks import worker
+from benchmarks.catalog import Arrays
+from benchmarks.engines import Engine, Settings, XGraph
+from benchmarks.remote import RemoteWorker, WorkerError
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One computation, in the file of each engine that can run it."""
+
+    name: str
+    files: Mapping[type[Engine], Path]
+    samples: Sequence[Arrays]
+    expected: Sequence[np.ndarray]
+    # Beyond this relative error an engine has computed something else, and its time is void.
+    tolerance: float = 1e-4
+    # Whether the arrays are channels-last images, which channels-first engines get transposed.
+    images: bool = False
+
+
+@dataclass
+class Measurement:
+    """One engine's figures. After a failure they are incomplete."""
+
+    seconds: list[float] = field(default_factory=list)
+    # An engine that lacks the precision or the cap is shown, but left out of the ratio.
+    comparable: bool = True
+    error: float | None = None
+    peak_bytes: int = 0
+    import_bytes: int = 0
+    failure: str | None = None
+
+    @property
+    def median(self) -> float | None:
+        return None if self.failure else statistics.median(self.seconds)
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkerError as error:
+            self.failure = str(error)
+
+
+@dataclass
+class Comparison:
+    """One row of the results."""
+
+    name: str
+    threads: int
+    by_engine: dict[str, Measurement]
+
+    @property
+    def speedup(self) -> float | None:
+        """The fastest comparable peer's time over xgraph's."""
+        medians = {n: m.median for n, m in self.by_engine.items() if m.median and m.comparable}
+        ours = medians.pop(XGraph.name, None)
+        return min(medians.values()) / ours if ours and medians else None
+
+
+class Bench:
+    """Keeps a worker for each engine until it is closed."""
+
+    def __init__(self, engines: Sequence[type[Engine]], rounds: int, turn_seconds: float) -> None:
+        self._engines, self._rounds, self._turn_seconds = engines, rounds, turn_seconds
+        self._workers: dict[type[Engine], RemoteWorker] = {}
+
+    def compare(self, workload: Workload, settings: Settings) -> Comparison:
+        engines = [engine for engine in self._engines if engine in workload.files]
+        results = {engine: self._load(engine, workload, settings) for engine in engines}
+        for engine in _turns(engines, self._rounds):
+            if not (result := results[engine]).failure:
+                with result.noting_failure():
+                    remote = self._workers[engine]
+                    result.seconds += remote.call(worker.take_turn, self._turn_seconds)
+                    result.peak_bytes = remote.call(worker.peak_bytes)
+        return Comparison(workload.name, settings.threads, {e.name: results[e] for e in engines})
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def _load(self, engine: type[Engine], workload: Workload, settings: Settings) -> Measurement:
+        samples, expected = workload.samples, workload.expected
+        if workload.images and engine.channels_first:
+            samples = [{name: channels_first(a) for name, a in s.items()} for s in samples]
+            expected = [channels_first(array) for array in expected]
+        result = Measurement(comparable=engine.honours(settings))
+        with result.noting_failure():
+            if engine not in self._workers or not self._workers[engine].alive:
+                self._workers[engine] = RemoteWorker(engine, settings.isa)
+            remote = self._workers[engine]
+            result.import_bytes = remote.import_bytes
+            outputs = remote.call(worker.load, engine, workload.files[engine], samples, settings)
+            _check(result, outputs, expected, workload.tolerance)
+        return result
+
+
+# Runs in a worker, and returns the seconds that it measured and the result that it computed.
+Probe = Callable[[], tuple[float, np.ndarray]]
+
+
+def compare_first_runs(
+    name: str, probes: Mapping[type[Engine], Probe], expected: np.ndarray, threads: int, rounds: int
+) -> Comparison:
+    """Runs each probe in a new process every round, for work that happens only once."""
+    results = {engine.name: Measurement() for engine in probes}
+    for engine in _turns(list(probes), rounds):
+        if not (result := results[engine.name]).failure:
+            with result.noting_failure(), closing(RemoteWorker(engine)) as remote:
+                seconds, output = remote.call(probes[engine])
+                result.seconds.append(seconds)
+                _check(result, [output], [expected], Workload.tolerance)
+    return Comparison(name, threads, results)
+
+
+def outputs_of(engine: type[Engine], path: Path, samples: Sequence[Arrays]) -> list[np.ndarray]:
+    """The engine's results at its default precision, for others to be judged by."""
+    with closing(RemoteWorker(engine)) as remote:
+        return remote.call(worker.load, engine, path, samples, Settings())
+
+
+def channels_first(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(np.moveaxis(array, -1, 1))
+
+
+def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    # Engines differ in whether they keep axes of size one.
+    ours, theirs = (np.stack(arrays).squeeze().astype(np.float64) for arrays in (actual, expected))
+    if ours.shape != theirs.shape:
+        return float("inf")
+    return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1))
+
+
+def _check(
+    result: Measurement,
+    outputs: Sequence[np.ndarray],
+    expected: Sequence[np.ndarray],
+    tolerance: float,
+) -> None:
+    result.error = relative_error(outputs, expected)
+    if not result.error <= tolerance:  # Negated to catch NaN too.
+        result.failure = f"wrong result: relative error {result.error:.1e} exceeds {tolerance:g}"
+
+
+def _turns(items: list[Item], rounds: int) -> Iterator[Item]:
+    """Every item once a round, with another going first each time."""
+    for first in range(rounds):
+        yield from (items[(first + step) % len(items)] for step in range(len(items)))

@@ -1,0 +1,77 @@
+"""Downloads, exports or quantizes the file that an engine needs for a model, once."""
+
+import logging
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.catalog import HubFile, Model
+from benchmarks.paths import CACHE, CHECKOUT
+from benchmarks.torch_environment import torch_python
+
+_CALIBRATION_SEEDS = range(1, 9)
+
+
+class ExportError(Exception):
+    """A model could not be converted to an engine's format."""
+
+
+def model_file(model: Model, suffix: str) -> Path:
+    """Returns the model's file in the format that `suffix` names, making it if it is missing."""
+    if suffix == ".onnx" and model.same_file_as:
+        return model_file(model.same_file_as, suffix)
+    path = CACHE / f"{model.name}{suffix}"
+    if not path.exists():
+        logging.getLogger(__name__).info("Preparing %s", path)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        # Only a finished file reaches the cache, and the exporters' by-products never do.
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            draft = Path(scratch) / path.name
+            _make(model, draft)
+            draft.replace(path)
+    return path
+
+
+def _make(model: Model, path: Path) -> None:
+    if path.suffix == ".onnx" and model.published:
+        _download(model.published, path)
+    elif path.suffix == ".onnx" and model.quantized_from:
+        _quantize(model.quantized_from, path)
+    else:
+        _export(model, path)
+
+
+def _download(file: HubFile, path: Path) -> None:
+    import huggingface_hub
+
+    shutil.copyfile(huggingface_hub.hf_hub_download(file.repository, file.path), path)
+
+
+def _export(model: Model, path: Path) -> None:
+    command = [torch_python(), "-m", "benchmarks.export", model.name, path]
+    export = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
+    if export.returncode != 0:
+        raise ExportError(f"could not export {path.name}:\n{export.stderr[-3000:]}")
+
+
+def _quantize(model: Model, path: Path) -> None:
+    from onnxruntime import quantization
+
+    # Calibrated on the kind of input that is timed: these files measure speed and rounding
+    # error, not accuracy on photographs.
+    samples = (model.inputs.sample(seed) for seed in _CALIBRATION_SEEDS)
+
+    class Samples(quantization.CalibrationDataReader):
+        def get_next(self) -> dict | None:
+            return next(samples, None)
+
+    quantization.quantize_static(
+        model_file(model, ".onnx"),
+        path,
+        Samples(),
+        per_channel=True,
+        # Unsigned activations with signed weights are what x86's dot product instructions take.
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+    )
