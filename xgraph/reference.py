@@ -52,7 +52,7 @@ def evaluate(node: Node, operands: Sequence[Contents]) -> Contents:
                 return np.asarray(op.reference(*operands, **node.attrs))
             if op.quantized == "sums" and sums_integers(*node.inputs[:2]):
                 return _integer_product(node, operands)
-            result = op.reference(*map(_real, node.inputs, operands), **node.attrs)
+            result = op.reference(*map(real, node.inputs, operands), **node.attrs)
             return result if node.quant is DYNAMIC else _store(node, np.asarray(result))
     except Error as error:
         raise op_error(op.name, error, node.inputs) from None
@@ -65,7 +65,7 @@ def stored(node: Node, contents: Contents) -> Stored:
     return Stored(contents, *node.quant.spread(contents.shape))
 
 
-def _real(node: Node, contents: Contents) -> Array:
+def real(node: Node, contents: Contents) -> Array:
     array = stored(node, contents).real() if node.quant else np.asarray(contents)
     return array.astype(np.float64) if array.dtype in dtypes.FLOATS else array
 
@@ -85,7 +85,7 @@ def accumulator_bias(bias: Node, contents: Array, unit: Array) -> Array:
         bias.quant is None or np.allclose(bias.quant.scale, unit, 1e-5, 0)
     ):
         return contents.astype(np.int64) - (bias.quant.zero_point if bias.quant else 0)
-    return saturate(_real(bias, contents) / unit, np.array(0), dtypes.INT32).astype(np.int64)
+    return saturate(real(bias, contents) / unit, np.array(0), dtypes.INT32).astype(np.int64)
 
 
 def _integer_product(node: Node, operands: Sequence[Contents]) -> Array:
@@ -101,7 +101,7 @@ def _integer_product(node: Node, operands: Sequence[Contents]) -> Array:
         if node.inputs[0].quant is not DYNAMIC and (node.quant or bias.dtype == dtypes.INT32):
             total = total + accumulator_bias(bias, contents, unit)
         else:
-            real_bias = _real(bias, contents).astype(np.float32)
+            real_bias = real(bias, contents).astype(np.float32)
     if node.quant and node.inputs[0].quant is not DYNAMIC:
         return saturate(
             total.astype(np.float32) * (unit / node.quant.scale), node.quant.zero_point, node.dtype

@@ -45,9 +45,13 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
+def _is_numeric(array: Array) -> bool:
+    return array.dtype.kind in "biuf" or array.dtype in (BFLOAT16, INT4)
+
+
 def exactly(array: Array, dtype: DType) -> Array | None:
     """`array` as `dtype`, or None if that would change a value."""
-    if array.dtype.kind not in "biuf" and array.dtype not in (BFLOAT16, INT4):
+    if not _is_numeric(array):
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
@@ -58,10 +62,10 @@ def exactly(array: Array, dtype: DType) -> Array | None:
 def from_python(data: Any, dtype: DType | None = None) -> Array:
     """An array from Python numbers, which have no width of their own and so may round."""
     try:
-        array = np.array(data)
+        array = np.array(data, order="C")
     except (ValueError, TypeError, OverflowError) as error:
         raise Error(f"cannot make an array of this {type(data).__name__}: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if not _is_numeric(array):
         raise Error(f"expected an array or numbers, not {data!r:.60}")
     if dtype is None:
         dtype = {"b": BOOL, "f": FLOAT32}.get(array.dtype.kind, INT64)

@@ -35,8 +35,8 @@ class Quant:
         axis: int | None = None,
         block: int | None = None,
     ) -> None:
-        scales = dtypes.from_python(np.asarray(scale).tolist(), dtypes.FLOAT32)
-        zeros = dtypes.from_python(np.asarray(zero_point).tolist(), dtypes.INT32)
+        scales = dtypes.from_python(scale, dtypes.FLOAT32)
+        zeros = dtypes.from_python(zero_point, dtypes.INT32)
         if not np.all(np.isfinite(scales) & (scales > 0)):
             raise Error("Quant: scales must be positive and finite in float32")
         if block is not None:

@@ -1,0 +1,40 @@
+"""Every op case, on every device, against the reference. Select with `-k "avx2 and conv2d"`."""
+
+import functools
+
+import pytest
+from op_cases import CASES
+from promises import assert_kept, expect, results_of
+
+from xgraph.ir.node import OPS
+
+
+@functools.lru_cache(1)
+def prepared(name):
+    graph, arrays = CASES[name].build()
+    return graph, arrays, expect(graph, arrays)
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+def test_op(case, native_device):
+    graph, arrays, expected = prepared(case.name)
+    untouched = [array.tobytes() for array in arrays]
+    # Three threads split work unevenly, and the second run starts on a used arena.
+    for threads in (1, 3) if native_device.kind == "cpu" else (None,):
+        session = native_device(graph, threads=threads)
+        results = results_of(session, arrays)
+        assert_kept(results, expected, case.tolerance, case.pointwise)
+        again = results_of(session, arrays)
+        assert all(a.tobytes() == b.tobytes() for a, b in zip(results, again, strict=True))
+    assert untouched == [array.tobytes() for array in arrays], "an input was written to"
+
+
+def test_the_table_covers_every_core_op():
+    covered = {node.op.name for case in CASES.values() for node in case.build()[0].nodes}
+    assert {
+        op.name for op in OPS.values() if op.rule.__module__.startswith("xgraph.ops")
+    } <= covered
