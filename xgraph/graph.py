@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -86,6 +89,60 @@ class Graph:
             Tensor(i, v.shape, v.dtype, v.quant, ids.get(v), v.op is INPUT, v in outputs, v.data)
             for i, v in enumerate(self.values)
         )
+
+    # Formats and tools are built on graphs and are slow to import, so they load on first use.
+
+    def save(self, path: str | os.PathLike[str], format: str = "xgraph") -> None:
+        """Writes the graph to a file. A save that fails leaves the old file whole."""
+        from xgraph.formats import encode, storage
+
+        storage.write_file(Path(path), encode(self, format))
+
+    def to_bytes(self, format: str = "xgraph") -> bytes:
+        """The graph as a file's contents, in one of these formats: "xgraph", "text",
+        "executorch-xnnpack", "executorch-vulkan" or "torch-jit-xnnpack".
+        """
+        from xgraph.formats import encode
+
+        return b"".join(encode(self, format))
+
+    def to_text(self, *, brief: bool = False) -> str:
+        """One node a line. It loads back, unless `brief` has put digests for large constants."""
+        from xgraph.formats import text
+
+        return text.to_text(self, brief)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        from xgraph.tools import drawing
+
+        return drawing.to_dot(self)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        from xgraph.tools import drawing
+
+        return drawing.mimebundle(self)
+
+    @cached_property
+    def digest(self) -> str:
+        """The SHA-256 of `to_bytes()`, in hex."""
+        from xgraph.formats import arrays, encode
+
+        return arrays.sha256(encode(self, "xgraph"))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Graph):
+            return NotImplemented
+        return self is other or (hash(self) == hash(other) and self.digest == other.digest)
+
+    def __hash__(self) -> int:
+        # Leaves the constants out, which may be gigabytes that have not been read.
+        return hash((len(self.values), *(port.name for port in self.inputs + self.outputs)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from xgraph.formats import load
+
+        return load, (self.to_bytes(),)
 
     def __repr__(self) -> str:
         ins, outs = (

@@ -1,1 +1,103 @@
-"""Reading and writing graph files."""
+"""Reading and writing graph files. Each format's module loads on first use."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import struct
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from xgraph.errors import Error
+from xgraph.formats import storage
+
+if TYPE_CHECKING:
+    from xgraph.graph import Graph
+
+Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+#: The module that reads each file identifier, which is in bytes 4 to 7.
+_READERS = {
+    b"XGRF": "formats.binary",
+    b"TFL3": "formats.tflite",
+    **dict.fromkeys([b"ET12", b"XH00", b"XN00", b"XN01", b"VH00", b"VK00"], "formats.executorch"),
+}
+
+#: The module and function that write each format, as bytes or as an iterable of pieces.
+WRITERS = {
+    "xgraph": ("binary", "chunks"),
+    "text": ("text", "chunks"),
+    "executorch-xnnpack": ("executorch", "write_xnnpack"),
+    "executorch-vulkan": ("executorch", "write_vulkan"),
+    "torch-jit-xnnpack": ("torch_jit", "write"),
+}
+
+_TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\r\n]*+)*+xgraph\s")
+
+
+def load(source: Source) -> Graph:
+    """The graph in a file, in bytes, or in a string from `Graph.to_text`.
+
+    The content tells the formats apart: .xg, its text form, ONNX, TFLite, ExecuTorch programs,
+    and bare delegate payloads.
+    """
+    if isinstance(source, str) and re.search("[\r\n]", source):
+        source = source.encode(errors="surrogatepass")
+    if not isinstance(source, str | os.PathLike):
+        try:
+            data = storage.snapshot(source)
+        except TypeError:
+            raise Error(f"load takes a path or bytes, not {type(source).__name__}") from None
+        return _read(data, None)
+    path = Path(os.fsdecode(source))
+    data = storage.read_file(path)
+    try:
+        return _read(data, path)
+    except Error as error:
+        raise Error(f"{str(path)!r}: {error}") from None
+
+
+def encode(graph: Graph, format: str) -> storage.Chunks:
+    """The graph in one of `WRITERS`, in pieces."""
+    if format not in WRITERS:
+        raise Error(f"unknown format {format!r:.60}; use one of {', '.join(WRITERS)}")
+    storage.check_unchanged(graph)
+    module, function = WRITERS[format]
+    written = getattr(importlib.import_module(f"xgraph.formats.{module}"), function)(graph)
+    return [written] if isinstance(written, bytes) else written
+
+
+def _read(data: memoryview, path: Path | None) -> Graph:
+    return importlib.import_module(f"xgraph.{_reader_of(data)}").read(data, path)
+
+
+def _reader_of(data: memoryview) -> str:
+    identifier = bytes(data[4:8])
+    if not data:
+        raise Error("the file is empty")
+    if _TEXT_START.match(data):
+        return "formats.text"
+    if identifier in _READERS:
+        return _READERS[identifier]
+    if identifier == b"FT01":
+        raise Error("this is a .ptd file, which holds only weights; load the .pte beside it")
+    # A ModelProto starts with field 1, its IR version, which is small and not 0.
+    if len(data) > 8 and data[0] == 0x08 and 0 < data[1] < 0x80:
+        return "onnx.importer"
+    if _starts_with_table(data):
+        return "formats.torch_jit"
+    raise Error(
+        f"the file is truncated, or in no format that xgraph reads: it starts with "
+        f"{bytes(data[:40])!r}. The text form is UTF-8 and starts with the line 'xgraph 1'"
+    )
+
+
+def _starts_with_table(data: memoryview) -> bool:
+    """Whether `data` could be a FlatBuffer that has no identifier."""
+    try:
+        (root,) = struct.unpack_from("<I", data)
+        vtable = root - struct.unpack_from("<i", data, root)[0]
+        return root > 0 and vtable > 0 and 4 <= struct.unpack_from("<H", data, vtable)[0] < 64
+    except struct.error:
+        return False

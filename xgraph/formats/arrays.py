@@ -1,0 +1,86 @@
+"""How the graph file and the text form lay out an array's elements."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Shape
+from xgraph.ir.dtypes import Array, DType
+
+# Bounds the copy that an array in another layout needs. Even, so that int4 pairs stay together.
+_CHUNK_BYTES = 4 << 20
+
+
+def stored_size(shape: tuple[int, ...], dtype: DType) -> int:
+    return (
+        math.prod(_packed_shape(shape))
+        if dtype == dtypes.INT4
+        else math.prod(shape) * dtype.itemsize
+    )
+
+
+def bits(array: Array) -> Array:
+    """The elements as unsigned integers, which are equal only if they are stored alike."""
+    raw = array.view(f"u{array.itemsize}")
+    if array.dtype == dtypes.BOOL:
+        return np.asarray(np.minimum(raw, 1))
+    return np.asarray(raw & 15) if array.dtype == dtypes.INT4 else raw
+
+
+def stored_chunks(array: Array) -> Iterator[memoryview]:
+    """The stored bytes, a few megabytes at a time."""
+    if array.nbytes > _CHUNK_BYTES:
+        step = _CHUNK_BYTES // (array.nbytes // len(array))
+        pieces = (array[i : i + step] for i in range(0, len(array), step)) if step else array
+        for piece in pieces:
+            yield from stored_chunks(piece)
+    elif array.size:
+        raw = np.ascontiguousarray(bits(array))
+        if array.dtype == dtypes.INT4:
+            high, raw = raw[..., 1::2], raw[..., ::2].copy()
+            raw[..., : high.shape[-1]] |= high << 4
+        yield raw.data.cast("B")
+
+
+def digest(array: Array) -> str:
+    return sha256(stored_chunks(array))
+
+
+def sha256(chunks: Iterable[bytes | memoryview]) -> str:
+    sha = hashlib.sha256()
+    for chunk in chunks:
+        sha.update(chunk)
+    return sha.hexdigest()
+
+
+def fixed_shape(shape: Shape) -> tuple[int, ...]:
+    sizes = tuple(dim for dim in shape if isinstance(dim, int))
+    if len(sizes) != len(shape):
+        written = ", ".join(map(dims.expression, shape))
+        raise Error(f"stored data cannot have the dynamic shape [{written}]")
+    return sizes
+
+
+def from_stored(data: memoryview | bytes, shape: tuple[int, ...], dtype: DType) -> Array:
+    """The array that `data` holds: a view, unless it is unaligned or int4."""
+    if len(data) != (size := stored_size(shape, dtype)):
+        raise Error(f"{dtype}{list(shape)} takes {size} bytes, but {len(data)} are stored")
+    raw = np.frombuffer(data, np.uint8)
+    if dtype == dtypes.INT4:
+        packed, raw = raw.reshape(_packed_shape(shape)), np.empty(shape or 1, np.uint8)
+        np.bitwise_and(packed, 15, out=raw[..., ::2])
+        np.right_shift(packed[..., : raw.shape[-1] // 2], 4, out=raw[..., 1::2])
+    elif dtype == dtypes.BOOL and raw.max(initial=0) > 1:
+        raise Error("a stored bool is neither 0 nor 1")
+    array = raw.view(dtype).reshape(shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def _packed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-1], (shape[-1] + 1) // 2) if shape else (1,)

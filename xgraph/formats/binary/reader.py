@@ -1,0 +1,115 @@
+"""Reads a graph file. Constants are views of its bytes."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from xgraph.builder import Builder
+from xgraph.errors import Error
+from xgraph.formats import arrays, flatbuffer, replay
+from xgraph.formats.binary import container
+from xgraph.formats.flatbuffer import Member, Table
+from xgraph.formats.replay import TensorType
+from xgraph.formats.storage import ALIGNMENT
+from xgraph.graph import Graph
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Shape
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.value import Value
+
+
+def read(data: memoryview, path: Path | None = None) -> Graph:
+    tables, section = container.sections(data)
+    root = flatbuffer.read(flatbuffer.load_schema("xgraph"), tables)
+    decoder, builder = _Decoder(section), Builder()
+    try:
+        for port in root.inputs:
+            dtype, shape, _ = stated = decoder.type(port.type)
+            quant = stated.fixed_quant()
+            value = builder.input(
+                port.name, shape, dtype, quant=quant, external_id=port.external_id
+            )
+            decoder.values.append(value)
+        for node in root.nodes:
+            decoder.values.append(decoder.node(node))
+    except Error as error:
+        raise Error(f"value {len(decoder.values)}: {error}") from None
+    for port in root.outputs:
+        if port.value is None or port.value >= len(decoder.values):
+            raise Error(f"output {port.name!r} names the unknown value {port.value}")
+        builder.output(port.name, decoder.values[port.value], external_id=port.external_id)
+    return builder.build()
+
+
+class _Decoder:
+    def __init__(self, section: memoryview) -> None:
+        self.section = section
+        self.unclaimed = len(section)
+        self.values: list[Value] = []
+        self.types: dict[int, TensorType] = {}
+        self.parse_dim = functools.cache(dims.parse)
+
+    def node(self, node: Table) -> Value:
+        stated = self.type(node.type)
+        if node.op == "constant":
+            if node.data is None or node.operands or node.attributes:
+                raise Error("a constant has data, and neither operands nor attributes")
+            array = self.array(node.data, stated.shape, stated.dtype)
+            return Value.new_constant(array, stated.fixed_quant())
+        try:
+            operands = tuple([self.values[index] for index in node.operands])
+        except IndexError:
+            raise Error(
+                f"operand {max(node.operands)} is not an earlier value: "
+                "the id is unknown, or the graph has a cycle"
+            ) from None
+        attributes = {item.name: self.setting(item.setting) for item in node.attributes}
+        return replay.apply(node.op, operands, attributes, stated)
+
+    def setting(self, setting: Member | None) -> Any:
+        if setting is None or setting.value is None:
+            raise Error("an attribute is of an unknown kind")
+        return self.shape(setting.value.value) if setting.kind == "Shape" else setting.value.value
+
+    def shape(self, items: tuple[Table, ...]) -> Shape:
+        return tuple(
+            dim.size if dim.expression is None else self.parse_dim(dim.expression) for dim in items
+        )
+
+    def type(self, table: Table) -> TensorType:
+        stated = self.types.get(id(table))
+        if stated is None:
+            if table.dtype not in dtypes.BY_NAME:
+                raise Error(f"unknown dtype {table.dtype}")
+            stated = TensorType.checked(dtypes.BY_NAME[table.dtype], self.shape(table.shape))
+            if table.quantization is not None:
+                stated = stated._replace(quant=self.quant(*table.quantization, stated.shape))
+            self.types[id(table)] = stated
+        return stated
+
+    def quant(self, kind: str | int, table: Table | None, shape: Shape) -> Quant:
+        if table is None:
+            raise Error(f"unknown kind of quantization {kind}")
+        if kind == "Dynamic":
+            return DYNAMIC
+        if kind == "PerTensor":
+            return Quant(table.scale, table.zero_point)
+        axis, block = (table.axis, None) if kind == "PerChannel" else (None, table.block)
+        shape = replay.scales_shape(shape, axis, block)
+        scales = self.array(table.scales, shape, dtypes.FLOAT32)
+        if table.zero_points is None:
+            return Quant(scales, 0, axis, block)
+        return Quant(scales, self.array(table.zero_points, shape, dtypes.INT32), axis, block)
+
+    def array(self, extent: Table, shape: Shape, dtype: DType) -> Array:
+        stored = flatbuffer.span(self.section, extent.offset, extent.size, "its data")
+        if extent.offset % ALIGNMENT:
+            raise Error(f"its data, at offset {extent.offset}, is not aligned to {ALIGNMENT} bytes")
+        # Otherwise a small file could name its data often enough to fill any memory.
+        self.unclaimed -= extent.size
+        if self.unclaimed < 0:
+            raise Error("its data overlaps that of another value")
+        return arrays.from_stored(stored, arrays.fixed_shape(shape), dtype)

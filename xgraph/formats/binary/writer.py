@@ -1,0 +1,110 @@
+"""Writes a graph file. Equal things are stored once, whether or not they are one object."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from xgraph.formats import arrays, flatbuffer
+from xgraph.formats.attributes import exact_key, settings
+from xgraph.formats.binary import container
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape
+from xgraph.ir.dtypes import Array
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.value import Value
+
+_Table = dict[str, Any]
+
+
+def chunks(graph: Graph) -> Iterator[bytes | memoryview]:
+    """The file, piece by piece, with the constants straight from their arrays."""
+    encoder = _Encoder()
+    root = flatbuffer.write(flatbuffer.load_schema("xgraph"), encoder.graph(graph))
+    yield container.frame(root, encoder.data_size)
+    end = 0
+    for extent, array in encoder.data:
+        yield bytes(extent["offset"] - end)
+        yield from arrays.stored_chunks(array)
+        end = extent["offset"] + extent["size"]
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.data: list[tuple[_Table, Array]] = []
+        self.data_size = 0
+        self.types: dict[Any, _Table] = {}
+        self.attributes: dict[Any, _Table] = {}
+        self.dims: dict[str, _Table] = {}
+
+    def graph(self, graph: Graph) -> _Table:
+        ids = {value: index for index, value in enumerate(graph.values)}
+        return {
+            "inputs": [
+                {"name": port.name, "external_id": port.external_id, "type": self.type(port.value)}
+                for port in graph.inputs
+            ],
+            "nodes": [self.node(value, ids) for value in graph.values[len(graph.inputs) :]],
+            "outputs": [
+                {"name": port.name, "external_id": port.external_id, "value": ids[port.value]}
+                for port in graph.outputs
+            ],
+        }
+
+    def node(self, value: Value, ids: dict[Value, int]) -> _Table:
+        node: _Table = {"op": value.op.name, "type": self.type(value)}
+        if value.data is not None:
+            node["data"] = self.extent(value.data)
+        if value.inputs:
+            node["operands"] = [ids[operand] for operand in value.inputs]
+        if value.attrs:
+            node["attributes"] = [self.attribute(*setting) for setting in settings(value)]
+        return node
+
+    def attribute(self, name: str, kind: str, setting: Any) -> _Table:
+        key = name, kind, exact_key(kind, setting)
+        if key not in self.attributes:
+            stored = self.shape(setting) if kind == "Shape" else setting
+            self.attributes[key] = {"name": name, "setting": (kind.title(), {"value": stored})}
+        return self.attributes[key]
+
+    def type(self, value: Value) -> _Table:
+        key = value.dtype, exact_key("Shape", value.shape), value.quant
+        table = self.types.get(key)
+        if table is None:
+            table = self.types[key] = {
+                "dtype": value.dtype.name,
+                "shape": self.shape(value.shape),
+                "quantization": value.quant and self.quantization(value.quant),
+            }
+        return table
+
+    def shape(self, shape: Shape) -> list[_Table]:
+        texts = map(dims.expression, shape)
+        return [
+            self.dims.setdefault(text, {"size": dim} if type(dim) is int else {"expression": text})
+            for dim, text in zip(shape, texts, strict=True)
+        ]
+
+    def quantization(self, quant: Quant) -> tuple[str, _Table]:
+        if quant is DYNAMIC:
+            return "Dynamic", {}
+        if quant.per_tensor:
+            return "PerTensor", {"scale": float(quant.scale), "zero_point": int(quant.zero_point)}
+        stored = {
+            "scales": self.extent(quant.scale),
+            "zero_points": self.extent(quant.zero_point) if quant.zero_point.any() else None,
+        }
+        if quant.block is None:
+            return "PerChannel", {"axis": quant.axis, **stored}
+        return "PerBlock", {"block": quant.block, **stored}
+
+    def extent(self, array: Array) -> _Table:
+        offset, size = (
+            container.aligned(self.data_size),
+            arrays.stored_size(array.shape, array.dtype),
+        )
+        self.data.append(({"offset": offset, "size": size}, array))
+        self.data_size = offset + size
+        return self.data[-1][0]

@@ -1,0 +1,135 @@
+"""Gets bytes from files and callers so that they stay as they are, and saves atomically."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import shutil
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir.dtypes import Array
+
+if TYPE_CHECKING:
+    from xgraph.graph import Graph
+
+ALIGNMENT = 64
+#: Smaller files are read, which takes milliseconds and frees the graph from the file for good.
+MAP_FROM_SIZE = 32 << 20
+
+Chunks = Iterable[bytes | memoryview]
+
+
+class _Mapping(mmap.mmap):
+    path: Path
+    descriptor: int
+    stamp: tuple[int, int]
+
+
+_mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+
+
+def read_file(path: Path) -> memoryview:
+    """The file's contents, read-only and aligned. A large file is mapped."""
+    with _reporting("read", path), open(path, "rb") as file:
+        stamp = _stamp(file.fileno())
+        if stamp[0] < MAP_FROM_SIZE:
+            return _aligned_copy(file.read())
+        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping.path, mapping.descriptor, mapping.stamp = path, os.dup(file.fileno()), stamp
+        weakref.finalize(mapping, os.close, mapping.descriptor)
+        _mappings[id(mapping)] = mapping
+        return memoryview(mapping)
+
+
+def snapshot(buffer: Any) -> memoryview:
+    """The bytes of a caller's buffer, copied unless they can never change."""
+    view = memoryview(buffer)
+    if not view.c_contiguous or not view.nbytes:
+        return memoryview(view.tobytes())
+    return view.cast("B") if type(view.obj) is bytes else _aligned_copy(view.cast("B"))
+
+
+def is_mapped(array: Array) -> bool:
+    """Whether `array` is a view of a file. What must outlive the file's contents needs a copy."""
+    return any(_holds(mapping, array) for mapping in _live_mappings())
+
+
+def check_unchanged(graph: Graph) -> None:
+    """Refuses a graph whose mapped file has been written to. Call it before reading constants.
+
+    They would hold other numbers, and reading past the file's new end would kill the process.
+    """
+    for mapping in _live_mappings():
+        if _stamp(mapping.descriptor) != mapping.stamp and any(
+            value.data is not None and _holds(mapping, value.data) for value in graph.values
+        ):
+            raise Error(
+                f"{str(mapping.path)!r} was overwritten in place after this graph was loaded "
+                "from it; load it again"
+            )
+
+
+def write_file(path: Path, chunks: Chunks) -> None:
+    """Replaces the file in one step: whatever happens, it is the old one or the new one."""
+    with _reporting("save", path):
+        if path.exists() and not path.is_file():
+            # A pipe or a device has no contents to lose, and must not be replaced.
+            with open(path, "wb") as file:
+                file.writelines(chunks)
+            return
+        target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError("the file is read-only")
+        temporary = target.with_name(f".xgraph-{os.urandom(8).hex()}.tmp")
+        try:
+            with open(temporary, "xb") as file:
+                if target.exists():
+                    shutil.copymode(target, temporary)
+                _write_durably(file, chunks)
+            os.replace(temporary, target)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+def _write_durably(file: BinaryIO, chunks: Chunks) -> None:
+    for chunk in chunks:
+        file.write(chunk)
+    file.flush()
+    os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _reporting(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Error(f"cannot {verb} {str(path)!r:.300}: {cause}") from error
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def _live_mappings() -> list[_Mapping]:
+    # `valuerefs` takes a copy, so other threads may load files meanwhile.
+    return [mapping for ref in _mappings.valuerefs() if (mapping := ref()) is not None]
+
+
+def _holds(mapping: _Mapping, array: Array) -> bool:
+    return np.may_share_memory(np.frombuffer(mapping, np.uint8), array)
+
+
+def _aligned_copy(data: bytes | memoryview) -> memoryview:
+    room = np.empty(len(data) + ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % ALIGNMENT :][: len(data)].data
+    copy[:] = data
+    return copy.toreadonly()

@@ -1,0 +1,174 @@
+"""Reads the text form. Python's parser makes each line's syntax tree, which is only looked at."""
+
+from __future__ import annotations
+
+import ast
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xgraph.builder import Builder
+from xgraph.errors import Error
+from xgraph.formats import arrays, replay
+from xgraph.formats.replay import TensorType
+from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_array, parse_number
+from xgraph.formats.text.writer import HEADER
+from xgraph.graph import Graph
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim
+from xgraph.ir.node import OPS
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.value import Value
+
+_ITEM_KINDS = {"Ints": "int", "Floats": "float", "Shape": "dim"}
+
+
+def read(data: memoryview, path: Path | None = None) -> Graph:
+    parser, has_header = _Parser(), False
+    try:
+        lines = re.split(r"\r\n|\r|\n", str(data, "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        *above, start = (error.object[: error.start].decode() + "?").split("\n")
+        raise Error(f"line {len(above) + 1}, column {len(start)}: the text is not UTF-8") from None
+    for number, line in enumerate(lines, 1):
+        code = line.strip()
+        if not code or code.startswith("#"):
+            continue
+        try:
+            if has_header:
+                with np.errstate(all="ignore"):
+                    parser.line(code)
+            elif code.partition("#")[0].split() != HEADER.split():
+                raise Error(f"this xgraph reads the version {HEADER!r}, not {code[:40]!r}")
+            has_header = True
+        except (Error, SyntaxError) as error:
+            column = len(line) - len(line.lstrip()) + _column(error, code)
+            cause = error.msg if isinstance(error, SyntaxError) else error
+            raise Error(f"line {number}, column {column}: {cause}") from None
+    return parser.builder.build()
+
+
+def _column(error: Exception, code: str) -> int:
+    if isinstance(error, Misplaced):
+        # Syntax trees count UTF-8 bytes, and editors count characters.
+        return len(code.encode()[: error.where.col_offset].decode()) + 1
+    return max(error.offset or 1, 1) if isinstance(error, SyntaxError) else 1
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.variables: dict[str, Value] = {}
+
+    def line(self, code: str) -> None:
+        try:
+            for statement in ast.parse(code).body:
+                self.statement(statement)
+        except (RecursionError, MemoryError):
+            raise Error("the line nests too deeply") from None
+        except ValueError as error:  # A null byte, or an integer with thousands of digits.
+            raise Error(str(error)) from None
+
+    def statement(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.AnnAssign(ast.Name(name), annotation, ast.Call() as call):
+                self.variables[name] = self.value(call, _type(annotation))
+            case ast.Assign([ast.Name(name)], ast.Call() as call):
+                self.variables[name] = self.value(call, None)
+            case ast.Expr(ast.Call(ast.Name("output"), [ast.Constant(str(name)), value]) as call):
+                self.builder.output(name, self.operand(value), external_id=_external_id(call))
+            case _:
+                raise Misplaced(statement, "expected x: type = op(...) or output('name', x)")
+
+    def value(self, call: ast.Call, stated: TensorType | None) -> Value:
+        try:
+            match call, stated:
+                case ast.Call(ast.Name("input"), [ast.Constant(str(name))]), TensorType() as kind:
+                    quant, id = kind.fixed_quant(), _external_id(call)
+                    return self.builder.input(
+                        name, kind.shape, kind.dtype, quant=quant, external_id=id
+                    )
+                case ast.Call(ast.Name("constant"), [data], []), TensorType() as kind:
+                    array = parse_array(data, arrays.fixed_shape(kind.shape), kind.dtype)
+                    return Value.new_constant(array, kind.fixed_quant())
+                case ast.Call(ast.Name("input" | "constant")), _:
+                    raise Error("expected x: type = input('name') or x: type = constant(data)")
+                case ast.Call(ast.Name(op), operands), _:
+                    attributes = _keywords(call, OPS[op].attributes) if op in OPS else {}
+                    return replay.apply(op, tuple(map(self.operand, operands)), attributes, stated)
+            raise Error("expected the name of an op")
+        except Misplaced:
+            raise
+        except Error as error:
+            raise Misplaced(call, str(error)) from None
+
+    def operand(self, tree: ast.expr) -> Value:
+        if not isinstance(tree, ast.Name):
+            raise Misplaced(tree, "expected a variable; a constant takes a line of its own")
+        if tree.id not in self.variables:
+            raise Misplaced(tree, f"no earlier line sets {tree.id!r:.60}")
+        return self.variables[tree.id]
+
+
+def _external_id(call: ast.Call) -> int | None:
+    return _keywords(call, {"id": "int"}).get("id")
+
+
+def _keywords(call: ast.Call, kinds: dict[str, str]) -> dict[str, Any]:
+    settings = {}
+    for keyword in call.keywords:
+        if keyword.arg is None or keyword.arg not in kinds or keyword.arg in settings:
+            raise Misplaced(keyword, f"expected each of the attributes {list(kinds)} only once")
+        settings[keyword.arg] = _setting(keyword.value, kinds[keyword.arg])
+    return settings
+
+
+def _setting(tree: ast.expr, kind: str) -> Any:
+    match kind, tree:
+        case "int" | "float", _:
+            return parse_number(tree, FLOAT64 if kind == "float" else dtypes.INT64).item()
+        case "dim", _:
+            return _dim(tree)
+        case ("bool", ast.Constant(bool(setting))) | ("str", ast.Constant(str(setting))):
+            return setting
+        case _, ast.List(items) | ast.Tuple(items) if kind in _ITEM_KINDS:
+            return tuple(_setting(item, _ITEM_KINDS[kind]) for item in items)
+    raise Misplaced(tree, f"expected a {'list' if kind in _ITEM_KINDS else kind}")
+
+
+def _dim(tree: ast.expr) -> Dim:
+    try:
+        return dims.from_syntax(tree)
+    except Error as error:
+        raise Misplaced(tree, str(error)) from None
+
+
+def _type(tree: ast.expr) -> TensorType:
+    match tree:
+        case ast.BinOp(ast.Name() | ast.Subscript() as plain, ast.MatMult(), quant):
+            stated = _type(plain)
+            return stated._replace(quant=_quant(quant, stated))
+        case ast.Name(name):
+            sizes = []
+        case ast.Subscript(ast.Name(name), index):
+            sizes = index.elts if isinstance(index, ast.Tuple) else [index]
+        case _:
+            raise Misplaced(tree, "expected a type, such as float32[batch, 3]")
+    if name not in dtypes.BY_NAME:
+        raise Misplaced(tree, f"expected one of the dtypes {', '.join(dtypes.BY_NAME)}")
+    return TensorType.checked(dtypes.BY_NAME[name], tuple(map(_dim, sizes)))
+
+
+def _quant(tree: ast.expr, stated: TensorType) -> Quant:
+    match tree:
+        case ast.Name("dynamic"):
+            return DYNAMIC
+        case ast.Call(ast.Name("quant"), [scales, *rest]) if len(rest) < 2:
+            where = _keywords(tree, {"axis": "int", "block": "int"})
+            axis, block = where.get("axis"), where.get("block")
+            shape = arrays.fixed_shape(replay.scales_shape(stated.shape, axis, block))
+            zero_points = parse_array(rest[0], shape, dtypes.INT32) if rest else 0
+            return Quant(parse_array(scales, shape, dtypes.FLOAT32), zero_points, axis, block)
+    raise Misplaced(tree, "expected quant(scale, zero_point) or dynamic")

@@ -1,0 +1,121 @@
+"""Writes the text form.
+
+Variables are reused, as in `x0 = relu(x0)`. Were each node numbered, inserting one would rename
+all that follow it; this way, an edit changes only the lines that it concerns.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import keyword
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from xgraph.formats.attributes import settings
+from xgraph.formats.storage import check_unchanged
+from xgraph.formats.text.literals import array_text, number_text
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.node import Node
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.value import Value
+
+HEADER = "xgraph 1"
+
+
+def to_text(graph: Graph, brief: bool = False) -> str:
+    check_unchanged(graph)
+    return "".join(f"{line}\n" for line in _lines(graph, brief))
+
+
+def chunks(graph: Graph) -> Iterator[bytes]:
+    return (f"{line}\n".encode() for line in _lines(graph, brief=False))
+
+
+def shape_text(node: Node) -> str:
+    sizes = ", ".join(map(dims.expression, node.shape))
+    return f"{node.dtype.name}[{sizes}]" if node.shape else node.dtype.name
+
+
+def quant_text(quant: Quant, brief: bool) -> str:
+    if quant is DYNAMIC:
+        return "dynamic"
+    parts = [array_text(quant.scale, brief)]
+    if quant.zero_point.any():
+        parts.append(array_text(quant.zero_point, brief))
+    if not quant.per_tensor:
+        parts.append(f"axis={quant.axis}" if quant.block is None else f"block={quant.block}")
+    return f"quant({', '.join(parts)})"
+
+
+def setting_text(kind: str, setting: Any) -> str:
+    if kind == "float":
+        return number_text(np.float64(setting))
+    if kind == "Floats":
+        return f"[{', '.join(setting_text('float', item) for item in setting)}]"
+    if kind in ("Ints", "Shape"):
+        return f"[{', '.join(map(dims.expression, setting))}]"
+    return repr(setting)
+
+
+class _Variables:
+    """Hands out the lowest variable that is free."""
+
+    def __init__(self, prefix: str, taken: set[str]) -> None:
+        self.prefix = prefix
+        self.fresh = (n for n in itertools.count() if f"{prefix}{n}" not in taken)
+        self.free: list[int] = []
+
+    def take(self) -> str:
+        return f"{self.prefix}{heapq.heappop(self.free) if self.free else next(self.fresh)}"
+
+    def release(self, name: str) -> None:
+        heapq.heappush(self.free, int(name.removeprefix(self.prefix)))
+
+
+def _lines(graph: Graph, brief: bool) -> Iterator[str]:
+    taken = {port.name for port in graph.inputs}
+    inputs, constants, results = (_Variables(prefix, taken) for prefix in ("in", "c", "x"))
+    names: dict[Value, str] = {}
+    uses = Counter(operand for value in graph.values for operand in value.inputs)
+    uses.update(port.value for port in graph.inputs + graph.outputs)
+
+    def line(value: Value, name: str, *arguments: str) -> str:
+        names[value] = name
+        quant = f" @ {quant_text(value.quant, brief)}" if value.quant else ""
+        return f"{name}: {shape_text(value)}{quant} = {value.op.name}({', '.join(arguments)})"
+
+    def constants_among(*values: Value) -> Iterator[str]:
+        """Each constant stands right above its first user."""
+        for value in values:
+            if value.data is not None and value not in names:
+                yield line(value, constants.take(), array_text(value.data, brief))
+
+    yield HEADER
+    for port in graph.inputs:
+        plain = (
+            port.name.isascii() and port.name.isidentifier() and not keyword.iskeyword(port.name)
+        )
+        name = port.name if plain else inputs.take()
+        yield line(port.value, name, repr(str(port.name)), f"id={port.external_id}")
+    for node in graph.nodes:
+        yield from constants_among(*node.inputs)
+        uses.subtract(node.inputs)
+        ended = [operand for operand in dict.fromkeys(node.inputs) if not uses[operand]]
+        # The result takes over an operand's variable, so a chain keeps one name throughout.
+        heirs = sorted((names[v] for v in ended if v.data is None), key=lambda n: (len(n), n))
+        arguments = [names[operand] for operand in node.inputs]
+        arguments += [f"{name}={setting_text(*rest)}" for name, *rest in settings(node)]
+        yield line(node, heirs[0] if heirs else results.take(), *arguments)
+        for name in heirs[1:]:
+            results.release(name)
+        for operand in ended:
+            if operand.data is not None:
+                constants.release(names[operand])
+    for port in graph.outputs:
+        yield from constants_among(port.value)
+        yield f"output({str(port.name)!r}, {names[port.value]}, id={port.external_id})"
