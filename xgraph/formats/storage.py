@@ -61,6 +61,16 @@ def is_mapped(array: Array) -> bool:
     return any(_holds(mapping, array) for mapping in _live_mappings())
 
 
+def release_pages(array: Array) -> None:
+    """Takes a mapped array out of the resident size. It is read again when it is next used."""
+    for mapping in _live_mappings():
+        if _holds(mapping, array):
+            base = np.frombuffer(mapping, np.uint8).ctypes.data
+            start, end = (address - base for address in np.lib.array_utils.byte_bounds(array))
+            start -= start % mmap.PAGESIZE
+            mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
 def check_unchanged(graph: Graph) -> None:
     """Refuses a graph whose mapped file has been written to. Call it before reading constants.
 

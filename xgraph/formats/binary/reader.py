@@ -86,11 +86,12 @@ class _Decoder:
                 raise Error(f"unknown dtype {table.dtype}")
             stated = TensorType.checked(dtypes.BY_NAME[table.dtype], self.shape(table.shape))
             if table.quantization is not None:
-                stated = stated._replace(quant=self.quant(*table.quantization, stated.shape))
+                stated = stated._replace(quant=self.quant(table.quantization, stated.shape))
             self.types[id(table)] = stated
         return stated
 
-    def quant(self, kind: str | int, table: Table | None, shape: Shape) -> Quant:
+    def quant(self, member: Member, shape: Shape) -> Quant:
+        kind, table = member
         if table is None:
             raise Error(f"unknown kind of quantization {kind}")
         if kind == "Dynamic":
