@@ -19,6 +19,17 @@ Call = Callable[[], np.ndarray]
 # What runs the model, and what then fetches its first output.
 Bound = tuple[Callable[[], object], Call]
 
+_CACHE_LINE = 64
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that starts on a cache line, as the buffers do that engines allocate themselves."""
+    memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -88,7 +99,9 @@ class XGraph(Engine):
 
     def bound(self, inputs: Arrays) -> Bound:
         named = dict(zip(self.input_names, inputs.values(), strict=True))
-        outputs = {name: np.zeros_like(array) for name, array in self.session.run(named).items()}
+        outputs = {
+            name: aligned(np.zeros_like(array)) for name, array in self.session.run(named).items()
+        }
         return self.session.bind(named, outputs), lambda: next(iter(outputs.values()))
 
 
@@ -119,7 +132,7 @@ class OnnxRuntime(Engine):
         binding = self.session.io_binding()
         for name, array in inputs.items():
             binding.bind_cpu_input(name, array)
-        output = np.zeros_like(self.called(inputs)())
+        output = aligned(np.zeros_like(self.called(inputs)()))
         binding.bind_ortvalue_output(self.outputs[0], OrtValue.ortvalue_from_numpy(output))
         return partial(self.session.run_with_iobinding, binding), lambda: output
 
@@ -165,6 +178,8 @@ class Ncnn(Engine):
     name = module = "ncnn"
     suffix = ".ncnn"
     has_bfloat16 = True
+    # For results and for scratch. They must outlive everything that was allocated from them.
+    _pools: ClassVar[Any] = None
 
     def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
         import ncnn
@@ -176,6 +191,9 @@ class Ncnn(Engine):
         net.opt.use_bf16_packed = net.opt.use_bf16_storage = settings.precision == "bfloat16"
         if net.load_param(str(path / "model.param")) or net.load_model(str(path / "model.bin")):
             raise RuntimeError(f"ncnn cannot load {path.name}")
+        # Without pools of our own, it copies each result into newly allocated memory.
+        Ncnn._pools = Ncnn._pools or (ncnn.PoolAllocator(), ncnn.PoolAllocator())
+        net.opt.blob_allocator, net.opt.workspace_allocator = Ncnn._pools
 
     def called(self, inputs: Arrays) -> Call:
         # ncnn has no 64-bit integers.
@@ -188,7 +206,7 @@ class Ncnn(Engine):
 
     def _mats(self, arrays: list[np.ndarray]) -> list[Any]:
         # Its kernels need the alignment and padding of its own allocations.
-        return [self.mat(array, batch_index=0).clone() for array in arrays]
+        return [self.mat(array, batch_index=0).clone(self._pools[0]) for array in arrays]
 
     def _run(self, mats: list[Any]) -> Any:
         with self.net.create_extractor() as extractor:

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.catalog import Arrays
-from benchmarks.engines import Engine, Settings
+from benchmarks.engines import Engine, Settings, aligned
 
 _MIN_SAMPLES_PER_TURN = 3
 # Shorter calls are timed in batches, so that reading the clock does not count.
@@ -41,7 +41,7 @@ def load(
     outputs = []
     for inputs in samples:
         if settings.bound:
-            _run, fetch = model.bound(inputs)
+            _run, fetch = model.bound({name: aligned(a) for name, a in inputs.items()})
             _run()
         else:
             _run = fetch = model.called(inputs)
