@@ -124,7 +124,7 @@ def _first_operand(op: str, first: Any, others: list[Any]) -> Value | list[Value
     if op in ("concatenate", "stack") and isinstance(first, list | tuple):
         if not first:
             raise Error("there is nothing to join")
-        return [_first_operand("", item, list(first)) for item in first]  # type: ignore[misc]
+        return Value.lift_together(*first)
     like = next((other for other in others if isinstance(other, Value)), None)
-    takes_other_dtype = op in ("where", "take", "gather", "take_along_axis")
+    takes_other_dtype = op in ("where", "take", "gather", "take_along_axis", "unpool2d")
     return Value.lift(first) if like is None or takes_other_dtype else like.operand(first)

@@ -10,12 +10,14 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
-from xgraph.ir.dtypes import DType
-from xgraph.ir.node import Node, op_error
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import MAX_ELEMENTS, Node, check_limits, op_error
 from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
 from xgraph.ops.indexing import ARANGE, subscript
 from xgraph.ops.method import Operand
+
+_PYTHON_DATA = (float, int, list, tuple)
 
 
 def _operator(name: str) -> Callable[[Value, Operand], Value]:
@@ -31,6 +33,30 @@ def _reflected(name: str) -> Callable[[Value, Operand], Value]:
             raise op_error(name, error, (other, self)) from None
 
     return operator
+
+
+def _snapshot(array: Array, wanted: DType | None) -> Array:
+    """A copy in a dtype that graphs hold: its own if possible, else `wanted` if of its kind."""
+    if (own := dtypes.CANONICAL.get(array.dtype)) is not None:
+        return array.astype(own, "C")
+    if not dtypes.is_numeric(array):
+        shown = array.item() if array.ndim == 0 else array.dtype
+        raise Error(f"expected a value, an array or real numbers, not {shown!r:.60}")
+    if wanted is None or (array.dtype.kind == "f") != (wanted in dtypes.FLOATS):
+        wanted = dtypes.FLOAT32 if array.dtype.kind == "f" else dtypes.INT64
+    if (converted := dtypes.exactly(array, wanted)) is None:
+        raise Error(
+            f"{array.dtype} data would lose precision as {wanted}; convert it with astype()"
+        )
+    return np.asarray(converted, order="C")
+
+
+def _definiteness(operand: Any) -> tuple[bool, ...]:
+    """Ranks values above arrays, arrays above Python numbers, and floats above integers."""
+    if isinstance(operand, Value):
+        return (True, True, True)
+    dtype = dtypes.INT64 if isinstance(operand, str) else Value.lift(operand).dtype
+    return False, dtype in dtypes.FLOATS, not isinstance(operand, _PYTHON_DATA), dtype != np.bool_
 
 
 class Value(Node, Ops):
@@ -52,26 +78,27 @@ class Value(Node, Ops):
         Python numbers, and arrays of a dtype that graphs do not hold, become `dtype`.
         """
         if isinstance(operand, Value):
+            if quant is not None:
+                raise Error("this is already a value; call quantize() on it")
             return operand
         if isinstance(operand, str):
             size = cls.new_range(dims.as_dim(operand), 1, 1).reshape(())
             return size if dtype is None else size.astype(dtype)
-        if isinstance(operand, bool | int | float | list | tuple) or (
-            dtype and isinstance(operand, np.number)
-        ):
+        if isinstance(operand, _PYTHON_DATA) or (dtype and isinstance(operand, np.number)):
             return cls.new_constant(dtypes.from_python(operand, dtype), quant)
         array = np.asarray(operand)
-        known = dtypes.BY_NAME.get(array.dtype.name)
-        if known is not None:
-            return cls.new_constant(np.array(array, known, order="C"), quant)
-        if dtype is None or (array.dtype.kind == "f") != (dtype in dtypes.FLOATS):
-            dtype = dtypes.FLOAT32 if array.dtype.kind == "f" else dtypes.INT64
-        converted = dtypes.exactly(array, dtype)
-        if converted is None:
-            raise Error(
-                f"{array.dtype} data would lose precision as {dtype}; convert it with astype()"
-            )
-        return cls.new_constant(converted, quant)
+        if array.size > MAX_ELEMENTS:
+            check_limits(array.shape)
+        try:
+            return cls.new_constant(_snapshot(array, dtype), quant)
+        except MemoryError:
+            raise Error(f"there is no memory to copy {array.nbytes:,} bytes") from None
+
+    @classmethod
+    def lift_together(cls, *operands: Any) -> list[Value]:
+        """Operands that must share a dtype, which the most definite of them decides."""
+        like = cls.lift(max(operands, key=_definiteness))
+        return [like.operand(operand) for operand in operands]
 
     @classmethod
     def new_range(cls, start: Dim, count: Dim, step: Dim) -> Value:
@@ -81,13 +108,18 @@ class Value(Node, Ops):
         """`other` as a value to combine with this one: numbers take this one's dtype."""
         if type(other) is Value:
             return other
-        value = self.lift(other, self.real_dtype)
-        if isinstance(other, np.ndarray) and value.dtype != self.real_dtype:
+        dtype = self.real_dtype
+        value = self.lift(other, dtype)
+        if value.dtype is not dtype and value.dtype != dtype and isinstance(other, np.ndarray):
             assert value.data is not None
             if value.dtype not in dtypes.FLOATS and not self.quant:
                 converted = dtypes.exactly(value.data, self.dtype)
                 return value if converted is None else self.new_constant(converted)
         return value
+
+    def widened(self) -> Value:
+        """Quantized numbers and narrow floats as float32, in which composite ops compute."""
+        return self.astype(dtypes.FLOAT32) if self.dtype in dtypes.FLOATS else self.dequantize()
 
     def quantized_like(self, source: Value, quant: Quant | None) -> Value:
         """The result of a composite op on `source`, quantized if `source` is."""
@@ -124,6 +156,9 @@ class Value(Node, Ops):
 
     def __neg__(self) -> Value:
         return self.negative()
+
+    def __pos__(self) -> Value:
+        return self
 
     def __abs__(self) -> Value:
         return self.abs()

@@ -26,7 +26,7 @@ COMPARISONS = _each("equal not_equal less less_equal greater greater_equal", DTY
 BINARY = {
     **_each("add subtract multiply floor_divide remainder fmod power maximum minimum", NUMBERS),
     **_each("divide copysign arctan2 prelu scaled_elu", FLOATS),
-    **_each("squared_difference", ["float32", "int32"]),
+    **_each("squared_difference", NUMBERS),
     **_each("bitwise_and bitwise_or bitwise_xor", BITS),
     **_each("logical_and logical_or logical_xor", ["bool", "float32"]),
     **_each("left_shift right_shift", INTEGERS),

@@ -43,6 +43,11 @@ def dynamic_quantization_of_several_rows(t, axes):
     return t.dense(t.activations((3, 5, 33), "dyn_w8", axes), 17, "dyn_w8")
 
 
+@cases(axes=[1, 2, 4])
+def dynamic_quantization_of_pixels(t, axes):
+    return t.conv(t.activations((2, 3, 5, 33), "dyn_w8", axes), 17, 1, "dyn_w8")
+
+
 @cases()
 def mixed_constant_and_runtime_parameters(t):
     x = t.input((5, 33))

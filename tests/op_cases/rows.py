@@ -23,7 +23,7 @@ def reduce(t, op, axis):
 
 @cases(op=["sum", "max", "min", "prod", *ALONG_ONE_AXIS], dtype=NUMBERS)
 @cases(op=["mean"], dtype=FLOATS)
-@cases(op=["sum_squared", "mean_squared"], dtype=["float32"])
+@cases(op=["sum_squared", "mean_squared"], dtype=FLOATS)
 @cases(op=["any", "all"], dtype=DTYPES)
 def reduce_types(t, op, dtype):
     x = _operand(t, op, (5, 3, 37), dtype)

@@ -6,6 +6,7 @@ import ast
 import keyword
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from xgraph.errors import Error
@@ -32,14 +33,15 @@ class Symbolic(str):
     """
 
     terms: _Terms
+    __array_ufunc__ = None  # Or NumPy's integers would repeat the text.
 
     def __add__(self, other: Dim) -> Dim:  # type: ignore[override]
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, _ARITHMETIC):
             return NotImplemented
         return _from_terms([*self.terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Dim) -> Dim:  # type: ignore[override]
-        if not isinstance(other, int | Symbolic):
+        if not isinstance(other, _ARITHMETIC):
             return NotImplemented
         return _from_terms(
             (tuple(sorted(left + right)), a * b)
@@ -63,12 +65,16 @@ class Symbolic(str):
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return floor_divide(self, other)
+        if not isinstance(other, _ARITHMETIC):
+            return NotImplemented
+        return floor_divide(self, as_dim(other))
 
     def __rfloordiv__(self, other: int) -> Dim:
-        return floor_divide(other, self)
+        return floor_divide(as_dim(other), self)
 
     def __mod__(self, other: Dim) -> Dim:  # type: ignore[override]
+        if not isinstance(other, _ARITHMETIC):
+            return NotImplemented
         return self - self // other * other
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,6 +83,7 @@ class Symbolic(str):
 
 Dim: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Dim, ...]
+_ARITHMETIC = (int, Symbolic, Integral)
 
 
 def named(name: str) -> Symbolic:
@@ -255,7 +262,7 @@ _OPERATORS: dict[type, Callable[[Dim, Dim], Dim]] = {
 
 
 def _terms(dim: Dim) -> _Terms:
-    return {(): dim} if isinstance(dim, int) else dim.terms
+    return dim.terms if isinstance(dim, Symbolic) else {(): int(dim)}
 
 
 def _from_terms(items: Iterable[tuple[tuple[_Factor, ...], int]]) -> Dim:

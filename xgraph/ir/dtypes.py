@@ -28,6 +28,8 @@ ANY = NUMBERS | {BOOL}
 QUANTIZED = frozenset({INT8, UINT8, INT4, INT32})
 
 BY_NAME = {dtype.name: dtype for dtype in sorted(ANY | {INT4}, key=str)}
+#: Takes either byte order to the one object for its dtype; `dtype.name` is far slower.
+CANONICAL = {form: dtype for dtype in BY_NAME.values() for form in (dtype, dtype.newbyteorder())}
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -45,13 +47,13 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return int(info.min), int(info.max)
 
 
-def _is_numeric(array: Array) -> bool:
+def is_numeric(array: Array) -> bool:
     return array.dtype.kind in "biuf" or array.dtype in (BFLOAT16, INT4)
 
 
 def exactly(array: Array, dtype: DType) -> Array | None:
     """`array` as `dtype`, or None if that would change a value."""
-    if not _is_numeric(array):
+    if not is_numeric(array):
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
@@ -61,11 +63,13 @@ def exactly(array: Array, dtype: DType) -> Array | None:
 
 def from_python(data: Any, dtype: DType | None = None) -> Array:
     """An array from Python numbers, which have no width of their own and so may round."""
+    if dtype is FLOAT32 and type(data) in (float, int) and abs(data) < 1e38:
+        return np.array(data, dtype)
     try:
         array = np.array(data, order="C")
     except (ValueError, TypeError, OverflowError) as error:
         raise Error(f"cannot make an array of this {type(data).__name__}: {error}") from None
-    if not _is_numeric(array):
+    if not is_numeric(array):
         raise Error(f"expected an array or numbers, not {data!r:.60}")
     if dtype is None:
         dtype = {"b": BOOL, "f": FLOAT32}.get(array.dtype.kind, INT64)

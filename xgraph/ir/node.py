@@ -13,10 +13,10 @@ import attrs
 import numpy as np
 
 from xgraph.errors import Error, OpError
-from xgraph.ir import dtypes
-from xgraph.ir.dims import Shape, Symbolic
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim, Shape, Symbolic
 from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ir.quant import DYNAMIC, Quant, checked
 
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 40
@@ -114,6 +114,11 @@ class Node:
         return len(self.shape)
 
     @property
+    def size(self) -> Dim:
+        """The number of elements."""
+        return dims.product(self.shape)
+
+    @property
     def real_dtype(self) -> DType:
         """The dtype of the numbers that the value stands for."""
         return self.dtype if self.quant is None else dtypes.FLOAT32
@@ -127,27 +132,30 @@ class Node:
 
     @classmethod
     def new_input(cls, shape: Shape, dtype: DType, quant: Quant | None, owner: object) -> Self:
-        _check_size(shape)
+        check_limits(shape)
         if dtype == dtypes.INT4:
             raise Error("int4 is for constant weights only")
-        return cls(
-            INPUT, (), _NO_ATTRS, shape, dtype, quant and quant.fitted(shape, dtype), None, owner
-        )
+        if any(isinstance(dim, str) and dims.name_of(dim) is None for dim in shape):
+            raise Error(f"each dynamic size must be a plain name, not arithmetic as in {shape}")
+        if quant is not None:
+            quant = checked(quant).fitted(shape, dtype)
+        return cls(INPUT, (), _NO_ATTRS, shape, dtype, quant, None, owner)
 
     @classmethod
     def new_constant(cls, array: Array, quant: Quant | None = None) -> Self:
         """A constant that adopts `array` without a copy: nothing may write to it afterwards."""
         array = np.asarray(array).view()
-        array.flags.writeable = False
+        array.setflags(write=False)
         shape, dtype = array.shape, array.dtype
         if dtype not in dtypes.ANY and (dtype != dtypes.INT4 or quant is None):
             raise Error(
                 f"a constant cannot be {dtype}" + " without quant=" * (dtype == dtypes.INT4)
             )
-        _check_size(shape)
-        return cls(
-            CONSTANT, (), _NO_ATTRS, shape, dtype, quant and quant.fitted(shape, dtype), array, None
-        )
+        if len(shape) > MAX_RANK or not 0 < array.size <= MAX_ELEMENTS:
+            check_limits(shape)
+        if quant is not None:
+            quant = checked(quant).fitted(shape, dtype)
+        return cls(CONSTANT, (), _NO_ATTRS, shape, dtype, quant, array, None)
 
     @classmethod
     def apply(cls, op: Op, *inputs: Self, quant: Quant | None = None, **attributes: Any) -> Self:
@@ -163,7 +171,7 @@ class Node:
                     quantized = True
             shape, dtype = op.rule(*inputs, **attributes)
             if not inputs or shape is not inputs[0].shape:
-                _check_size(shape)
+                check_limits(shape)
             if quantized or op.quantized == "converts":
                 dtype, quant = _result_quant(op, inputs, shape, dtype, quant)
         except Error as error:
@@ -207,7 +215,7 @@ def op_error(name: str, error: Error, operands: Any) -> OpError:
     return OpError(name, cause, ", ".join(signatures))
 
 
-def _check_size(shape: Shape) -> None:
+def check_limits(shape: Shape) -> None:
     if len(shape) > MAX_RANK:
         raise Error(f"rank {len(shape)} is above the limit of {MAX_RANK}")
     count = 1
@@ -223,8 +231,8 @@ def _check_size(shape: Shape) -> None:
 def _result_quant(
     op: Op, inputs: tuple[Node, ...], shape: Shape, dtype: DType, quant: Quant | None
 ) -> tuple[DType, Quant | None]:
-    if quant is not None and not isinstance(quant, Quant):
-        raise Error(f"quant= takes an xg.Quant, not {quant!r:.60}")
+    if quant is not None and op.name != "quantize_dynamic":
+        checked(quant)
     for position, operand in enumerate(inputs):
         if operand.quant is DYNAMIC and (op.quantized != "sums" or position):
             raise Error(

@@ -35,16 +35,22 @@ class Quant:
         axis: int | None = None,
         block: int | None = None,
     ) -> None:
-        scales = dtypes.from_python(scale, dtypes.FLOAT32)
-        zeros = dtypes.from_python(zero_point, dtypes.INT32)
+        try:
+            scales = dtypes.from_python(scale, dtypes.FLOAT32)
+            zeros = dtypes.from_python(zero_point, dtypes.INT32)
+            axis, block = (None if n is None else operator.index(n) for n in (axis, block))
+        except (Error, TypeError):
+            raise Error(
+                "Quant: scales are numbers; zero points, axis and block, integers"
+            ) from None
         if not np.all(np.isfinite(scales) & (scales > 0)):
             raise Error("Quant: scales must be positive and finite in float32")
         if block is not None:
-            block, axis = operator.index(block), None
+            axis = None
             if block < 1:
                 raise Error(f"Quant: block must be positive, not {block}")
         elif axis is not None:
-            axis, scales = operator.index(axis), scales.reshape(-1)
+            scales = scales.reshape(-1)
         elif scales.size != 1:
             raise Error(f"Quant: {scales.size} scales need axis= or block=")
         else:
@@ -108,6 +114,13 @@ class Quant:
             return f"Quant({self.scale!s}, {self.zero_point})"
         where = f"axis={self.axis}" if self.block is None else f"block={self.block}"
         return f"Quant({self.scale.size} scales, {where})"
+
+
+def checked(quant: object) -> Quant:
+    """A caller's `quant=` argument."""
+    if not isinstance(quant, Quant) or quant is DYNAMIC:
+        raise Error(f"quant= takes an xg.Quant with fixed parameters, not {quant!r:.60}")
+    return quant
 
 
 #: Marks the result of `quantize_dynamic`, whose parameters exist only at run time.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +12,20 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints, Node, Op, Typed
-from xgraph.ir.quant import Quant
+from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops import window
 from xgraph.ops.matrix import product_dtype, weights_and_bias
-from xgraph.ops.method import DimLike, Operand, Pair, check_rank, check_size, integer, method, pair
+from xgraph.ops.method import (
+    DimLike,
+    Operand,
+    Pair,
+    both,
+    check_rank,
+    check_size,
+    integer,
+    method,
+    pair,
+)
 from xgraph.ops.window import Padding
 
 if TYPE_CHECKING:
@@ -36,6 +46,11 @@ def _check_channels(x: Node, filter: Node, bias: Node | None, groups: int) -> DT
     return product_dtype(x, filter, bias, channel_axis=0)
 
 
+def _check_dynamic(x: Node, pointwise: bool) -> None:
+    if x.quant is DYNAMIC and x.attrs["axes"] < 3 and not pointwise:
+        raise Error("the pixels of an image must share one scale; use quantize_dynamic(axes=3)")
+
+
 def _conv_rule(
     x: Node,
     filter: Node,
@@ -50,6 +65,7 @@ def _conv_rule(
     check_rank(x, 4, "the input [batch, height, width, channels]")
     dtype = _check_channels(x, filter, bias, groups)
     size = window.output_size(x, filter.shape[1:3], stride, dilation, padding)
+    _check_dynamic(x, pointwise=(*filter.shape[1:3], *stride) == (1,) * 4 and not any(padding))
     return (x.shape[0], *size, filter.shape[0]), dtype
 
 
@@ -79,6 +95,7 @@ def _transposed_rule(
 ) -> Typed:
     check_rank(filter, 4, _FILTER)
     window.check_window(x, filter.shape[1:3], stride, dilation, padding)
+    _check_dynamic(x, pointwise=False)
     if len(output_padding) != 2 or any(isinstance(e, int) and e < 0 for e in output_padding):
         raise Error(f"output_padding must be two sizes that are not negative, not {output_padding}")
     size = [
@@ -231,16 +248,14 @@ class ConvolutionOps:
         operands = weights_and_bias(x, filter, bias)
         check_rank(operands[0], 4, _FILTER)
         stride, dilation = pair(stride, "stride"), pair(dilation, "dilation")
-        extra = dims.as_shape(
-            output_padding if isinstance(output_padding, Iterable) else [output_padding] * 2
-        )
+        extra = dims.as_shape(both(output_padding))
         surplus = [
             window.extent(size, spacing) - step + more
             for size, spacing, step, more in zip(
                 operands[0].shape[1:3], dilation, stride, extra, strict=False
             )
         ]
-        if padding in ("same", "same_lower"):
+        if isinstance(padding, str) and padding != "valid":
             extra = tuple(
                 more + dims.maximum(-total, 0) for more, total in zip(extra, surplus, strict=False)
             )

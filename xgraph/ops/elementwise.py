@@ -13,7 +13,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
 from xgraph.ir.node import Node, Op, Quantized, Typed
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import Operand, P, common_dtype, method, real
+from xgraph.ops.method import Operand, P, common_dtype, method
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -135,6 +135,12 @@ def _where_rule(condition: Node, x: Node, y: Node) -> Typed:
     return dims.broadcast_shapes(condition.shape, _broadcast(x, y)), common_dtype(ANY, x, y)
 
 
+def _is_number(operand: Any) -> bool:
+    return isinstance(operand, int | float) or (
+        isinstance(operand, np.ndarray | np.generic) and not operand.ndim
+    )
+
+
 def _op(name: str, rule: Any, reference: Any, quantized: Quantized = "real") -> Op:
     return Op(name, rule, reference, quantized, elementwise=True)
 
@@ -225,16 +231,27 @@ class ElementwiseOps:
 
     @method
     def clip(
-        x: Value, min: float | None = None, max: float | None = None, *, quant: Quant | None = None
+        x: Value,
+        min: Operand | None = None,
+        max: Operand | None = None,
+        *,
+        quant: Quant | None = None,
     ) -> Value:
         """Limits x to [min, max]; None leaves a side open. NaN stays NaN."""
-        if x.real_dtype not in FLOATS:
-            x = x if min is None else x.maximum(min)
-            return x if max is None else x.minimum(max)
-        low = -math.inf if min is None else real(min, "min")
-        high = math.inf if max is None else real(max, "max")
-        low, high = dtypes.from_python([low, high], dtypes.FLOAT32).tolist()
-        return x.apply(CLAMP, x, min=low, max=high, quant=quant)
+        bounds = [-math.inf if min is None else min, math.inf if max is None else max]
+        if x.real_dtype in FLOATS and all(map(_is_number, bounds)):
+            low, high = dtypes.from_python(bounds, dtypes.FLOAT32).tolist()
+            return x.apply(CLAMP, x, min=low, max=high, quant=quant)
+        result = x.dequantize()
+        for limit, bound, open_end in zip(
+            (ElementwiseOps.maximum, ElementwiseOps.minimum),
+            bounds,
+            (-math.inf, math.inf),
+            strict=True,
+        ):
+            if not (_is_number(bound) and bound == open_end):
+                result = limit(result, result.operand(bound).dequantize())
+        return result.quantized_like(x, quant or x.quant)
 
     clamp = clip
 
@@ -261,7 +278,9 @@ class ElementwiseOps:
     @method
     def squared_difference(x: Value, y: Operand, *, quant: Quant | None = None) -> Value:
         """(x - y) squared."""
-        return (x.dequantize() - x.operand(y).dequantize()).square().quantized_like(x, quant)
+        other = x.operand(y)
+        squared = (x.widened() - other.widened()).square()
+        return squared.astype(common_dtype(NUMBERS, x, other)).quantized_like(x, quant)
 
     @method
     def reciprocal(x: Value, *, quant: Quant | None = None) -> Value:
@@ -276,12 +295,12 @@ class ElementwiseOps:
     @method
     def isinf(x: Value) -> Value:
         """Whether each element is infinite."""
-        return x.abs().equal(math.inf)
+        return x.dequantize().astype(np.float32).abs().equal(math.inf)
 
     @method
     def logical_not(x: Value) -> Value:
         """Whether each element is zero."""
-        return ~x.astype(BOOL)
+        return ~x.dequantize().astype(BOOL)
 
     @method
     def logical_and(x: Value, y: Operand) -> Value:
@@ -301,6 +320,4 @@ class ElementwiseOps:
     @method
     def where(condition: Value, x: Operand, y: Operand, *, quant: Quant | None = None) -> Value:
         """x where the condition holds, else y."""
-        typed = [item for item in (x, y) if isinstance(item, Node | np.ndarray)]
-        like = condition.lift(typed[0] if typed else [x, y])
-        return condition.apply(WHERE, condition, like.operand(x), like.operand(y), quant=quant)
+        return condition.apply(WHERE, condition, *condition.lift_together(x, y), quant=quant)

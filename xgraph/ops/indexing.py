@@ -53,6 +53,8 @@ def _slice(x: Array, *, start: Ints, size: Ints, step: Ints) -> Array:
 
 def _check_indices(x: Node, indices: Node, axis: int) -> None:
     check_axis(axis, x.ndim)
+    if indices.dtype == dtypes.BOOL:
+        raise Error("a mask would make the result's size depend on data; use where()")
     if indices.dtype not in (dtypes.INT32, dtypes.INT64) or indices.quant:
         raise Error(f"indices must be int32 or int64, not {indices.dtype}; cast with astype()")
     limit = x.shape[axis]
@@ -185,7 +187,8 @@ class IndexingOps:
         step: Sequence[int] | None = None,
     ) -> Value:
         """`size` elements from `start` on each axis. Unlike `x[a:b]`, it never clips."""
-        steps = (1,) * x.ndim if step is None else tuple(integer(s, "a step") for s in step)
+        given = (1,) * x.ndim if step is None else dims.as_shape(step)
+        steps = tuple(integer(stride, "a step") for stride in given)
         starts, sizes = dims.as_shape(start), dims.as_shape(size)
         if (starts, sizes, steps) == ((0,) * x.ndim, x.shape, (1,) * x.ndim):
             return x

@@ -39,6 +39,8 @@ def product_dtype(x: Node, weights: Node, bias: Node | None, channel_axis: int) 
         raise Error(
             f"quantized weights must be 4 or 8 bits, with any channel scales on axis {channel_axis}"
         )
+    if sums_integers(x, weights):
+        _check_accumulator(x, weights, channel_axis)
     if bias is not None:
         check_rank(bias, 1, "the bias")
         check_size(bias.shape[0], weights.shape[channel_axis], "the size of the bias")
@@ -48,6 +50,33 @@ def product_dtype(x: Node, weights: Node, bias: Node | None, channel_axis: int) 
         ):
             common_dtype(FLOATS, bias)
     return dtype
+
+
+def _largest_centered(operand: Node) -> int:
+    """The greatest distance that a stored number can have from its zero point."""
+    assert operand.quant is not None
+    low, high = dtypes.integer_range(operand.dtype)
+    zero = operand.quant.zero_point
+    if operand.quant is DYNAMIC or not zero.size:
+        return high - low
+    return max(high - int(zero.min()), int(zero.max()) - low)
+
+
+def _check_accumulator(x: Node, weights: Node, channel_axis: int) -> None:
+    """Refuses a product whose sums some input could drive out of 32 bits."""
+    summed = tuple(range(1, weights.ndim)) if channel_axis == 0 else (weights.ndim - 2,)
+    terms = dims.product(weights.shape[axis] for axis in summed)
+    if not isinstance(terms, int):
+        return
+    room = (2**31 - 1) // _largest_centered(x)
+    total = terms * _largest_centered(weights)
+    if total > room and weights.data is not None and weights.quant:
+        zero = weights.quant.spread(weights.data.shape)[1].astype(np.int16)
+        total = np.abs(weights.data.astype(np.int16) - zero).sum(summed).max(initial=0)
+    if total > room:
+        raise Error(
+            f"a sum of {terms} products could overflow 32 bits; split it, or dequantize() the input"
+        )
 
 
 def sums_integers(x: Node, weights: Node) -> bool:
@@ -185,7 +214,12 @@ class MatrixOps:
         check_rank(x, 4, "the input [batch, tokens, heads, channels]")
         check_rank(table, 2, "the weights [max tokens, channels]")
         check_size(table.shape[1], x.shape[3], "the weights' channel count")
+        if dims.differ(x.shape[3] % 2, 0):
+            raise Error("the channels must pair up; slice off the odd one")
+        if dims.never_negative(x.shape[1] - table.shape[0] - 1):
+            raise Error(f"the weights need a row for each of the {x.shape[1]} tokens")
         rows = table.slice((0, 0), (x.shape[1], table.shape[1]))
-        cos, sin = rows.expand_dims(1).split(2, axis=-1)
-        first, second = x.split(2, axis=-1)
-        return (first * cos - second * sin).concatenate(first * sin + second * cos, axis=-1)
+        cos, sin = rows.astype(np.float32).expand_dims(1).split(2, axis=-1)
+        first, second = x.astype(np.float32).split(2, axis=-1)
+        turned = (first * cos - second * sin).concatenate(first * sin + second * cos, axis=-1)
+        return turned.astype(common_dtype(FLOATS, x))

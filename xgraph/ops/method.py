@@ -83,10 +83,15 @@ def real(number: Any, what: str) -> float:
         raise Error(f"{what} must be a number, not {number!r:.60}") from None
 
 
+def both(setting: Any) -> tuple[Any, ...]:
+    """A (height, width) setting that may be given once for the two."""
+    single = isinstance(setting, str) or not isinstance(setting, Iterable)
+    return (setting, setting) if single else tuple(setting)
+
+
 def pair(numbers: Pair, what: str) -> tuple[int, int]:
     """A positive (height, width) setting, from one number or two."""
-    items = tuple(numbers) if isinstance(numbers, Iterable) else (numbers, numbers)
-    result = tuple(integer(item, what) for item in items)
+    result = tuple(integer(item, what) for item in both(numbers))
     check_pair(result, what)
     return result[0], result[1]
 
@@ -131,7 +136,7 @@ def check_size(actual: Dim, expected: Dim, what: str) -> None:
 
 
 def check_choice(choice: str, choices: Iterable[str], what: str) -> None:
-    if choice not in choices:
+    if not isinstance(choice, str) or choice not in choices:
         raise Error(f"{what} must be one of {', '.join(map(repr, choices))}, not {choice!r:.60}")
 
 

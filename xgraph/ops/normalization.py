@@ -122,8 +122,9 @@ class NormalizationOps:
         channels = integer(x.shape[-1], "the channel count") if x.ndim >= 2 else None
         if channels is None or integer(groups, "groups") < 1 or channels % groups:
             raise Error(f"the input must be [batch, ..., channels], in {groups} equal groups")
+        common_dtype(FLOATS, x)
         size = channels // groups
-        pixels = x.dequantize().astype(np.float32).expand_dims(1).fuse_dims(1, x.ndim - 1)
+        pixels = x.widened().expand_dims(1).fuse_dims(1, x.ndim - 1)
 
         def group_mean(values: Value) -> Value:
             means = values.mean(1).reshape(x.shape[0], 1, groups, size).mean(3, keepdims=True)

@@ -144,8 +144,9 @@ class PoolingOps:
         batch, rows, columns, channels = x.shape
         chosen = x.lift(indices)
         common_dtype(dtypes.INTEGERS, chosen)
-        positions = np.arange(height * width, dtype=chosen.dtype).reshape(height, 1, width, 1)
-        spread = (chosen.expand_dims((2, 4)) == positions).where(x.expand_dims((2, 4)), 0)
+        positions = x.new_range(0, height * width, 1).reshape(height, 1, width, 1)
+        hit = chosen.astype(dtypes.INT32).expand_dims((2, 4)) == positions.astype(dtypes.INT32)
+        spread = hit.where(x.expand_dims((2, 4)), 0, quant=x.quant)
         top, bottom, left, right = window.explicit_padding(padding, (0, 0))
         size = (batch, rows * height - top - bottom, columns * width - left - right, channels)
         return spread.reshape(batch, rows * height, columns * width, channels).slice(

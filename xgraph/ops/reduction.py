@@ -72,7 +72,8 @@ def _reduce(
 def _reduce_squares(
     op: Op, x: Value, axis: Axes = None, *, keepdims: bool = False, quant: Quant | None = None
 ) -> Value:
-    return _reduce(op, x.dequantize().square(), axis, keepdims=keepdims).quantized_like(x, quant)
+    total = _reduce(op, x.widened().square(), axis, keepdims=keepdims)
+    return total.astype(x.real_dtype).quantized_like(x, quant)
 
 
 def _position(op: Op, x: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
@@ -105,7 +106,7 @@ class ReductionOps:
     @method
     def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
         """Whether any element along the axes is nonzero."""
-        return x.astype(bool).astype(dtypes.FLOAT32).sum(axis, keepdims=keepdims) != 0
+        return x.dequantize().astype(bool).astype(dtypes.FLOAT32).sum(axis, keepdims=keepdims) != 0
 
     @method
     def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:

@@ -13,7 +13,7 @@ from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import ANY, FLOATS, Array
 from xgraph.ir.node import Floats, Ints, Node, Op, Typed
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import DimLike, check_choice, check_rank, common_dtype, method, real
+from xgraph.ops.method import DimLike, both, check_choice, check_rank, common_dtype, method, real
 
 if TYPE_CHECKING:
     from xgraph.value import Value
@@ -84,17 +84,19 @@ RESIZE = Op("resize", _rule, _resize, "keeps")
 
 def _apply(
     x: Value,
-    size: Sequence[DimLike],
-    scale: Sequence[float] | None,
+    size: DimLike | Sequence[DimLike],
+    scale: float | Sequence[float] | None,
     mode: str,
     coordinates: str,
     quant: Quant | None,
 ) -> Value:
-    factors = (0.0, 0.0) if scale is None else tuple(real(factor, "scale") for factor in scale)
+    factors = (
+        (0.0, 0.0) if scale is None else tuple(real(factor, "scale") for factor in both(scale))
+    )
     return x.apply(
         RESIZE,
         x,
-        size=dims.as_shape(size),
+        size=dims.as_shape(both(size)),
         scale=factors,
         mode=mode,
         coordinates=coordinates,
@@ -108,10 +110,10 @@ class ResizeOps:
     @method
     def resize_bilinear(
         x: Value,
-        size: Sequence[DimLike],
+        size: DimLike | Sequence[DimLike],
         *,
         coordinates: Coordinates = "half_pixel",
-        scale: Sequence[float] | None = None,
+        scale: float | Sequence[float] | None = None,
         quant: Quant | None = None,
     ) -> Value:
         """Interpolates to `size` (height, width). `coordinates` and `scale` are as in ONNX."""
@@ -122,11 +124,11 @@ class ResizeOps:
     @method
     def resize_nearest(
         x: Value,
-        size: Sequence[DimLike],
+        size: DimLike | Sequence[DimLike],
         *,
         coordinates: Coordinates = "asymmetric",
         rounding: Rounding = "floor",
-        scale: Sequence[float] | None = None,
+        scale: float | Sequence[float] | None = None,
     ) -> Value:
         """Repeats or drops pixels to reach `size` (height, width); by default as PyTorch does."""
         check_choice(rounding, _ROUNDINGS, "rounding")

@@ -23,6 +23,7 @@ from xgraph.ops.method import (
     check_axis,
     check_choice,
     check_rank,
+    check_size,
     common_dtype,
     integer,
     method,
@@ -92,6 +93,18 @@ CONCATENATE = Op(
 PAD = Op("pad", _pad_rule, _pad, "keeps")
 
 
+def _inferred(shape: Shape, count: Dim) -> Shape:
+    """`shape`, with its -1 replaced so that it holds `count` elements."""
+    if -1 not in shape:
+        return shape
+    known = dims.product(size for size in shape if size != -1)
+    if shape.count(-1) > 1 or known == 0:
+        raise Error(f"the -1 in {shape} could be any size; give that size")
+    if isinstance(count, int) and isinstance(known, int) and count % known:
+        raise Error(f"{count} elements cannot take shape {shape}: {known} does not divide them")
+    return tuple(count // known if size == -1 else size for size in shape)
+
+
 def _spread(items: tuple[Any, ...]) -> Any:
     """Arguments that may come as one sequence or one by one."""
     single = len(items) == 1 and isinstance(items[0], Iterable) and not isinstance(items[0], str)
@@ -100,7 +113,7 @@ def _spread(items: tuple[Any, ...]) -> Any:
 
 def _joined(x: Any, others: tuple[Any, ...], axis: int) -> tuple[list[Value], int]:
     """The operands and axis of f([a, b], axis), a.f(b, axis=axis) or a.f([b], axis)."""
-    if others and isinstance(others[-1], int):
+    if others and isinstance(others[-1], int | np.integer):
         *rest, axis = others
         others = tuple(rest)
     first, *items = (
@@ -117,12 +130,8 @@ class ShapeOps:
     @method
     def reshape(x: Value, *shape: DimLike | Sequence[DimLike]) -> Value:
         """The same elements in a new shape. One size may be -1, to be inferred."""
-        sizes = list(dims.as_shape(_spread(shape)))
-        if sizes.count(-1) == 1:
-            sizes[sizes.index(-1)] = dims.product(x.shape) // dims.product(
-                s for s in sizes if s != -1
-            )
-        return x if tuple(sizes) == x.shape else x.apply(RESHAPE, x, shape=tuple(sizes))
+        sizes = _inferred(dims.as_shape(_spread(shape)), x.size)
+        return x if sizes == x.shape else x.apply(RESHAPE, x, shape=sizes)
 
     @method
     def copy(x: Value) -> Value:
@@ -132,13 +141,13 @@ class ShapeOps:
     @method
     def flatten(x: Value) -> Value:
         """All the elements along one axis."""
-        return x.reshape([dims.product(x.shape)])
+        return x.reshape([x.size])
 
     @method
     def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
         """Inserts axes of size 1, at these positions of the result."""
-        shape = list(x.shape)
-        for position in axes_of(axis, x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)):
+        shape, axes = list(x.shape), list(_spread((axis,)))
+        for position in axes_of(axes, x.ndim + len(axes)):
             shape.insert(position, 1)
         return x.reshape(shape)
 
@@ -166,15 +175,10 @@ class ShapeOps:
     @method
     def split_dim(x: Value, axis: int, sizes: Sequence[DimLike]) -> Value:
         """Splits one axis into several. One size may be -1, to be inferred."""
-        index, parts = axis_of(axis, x.ndim), dims.as_shape(sizes)
-        inferred = (
-            x.shape[index] // dims.product(s for s in parts if s != -1)
-            if parts.count(-1) == 1
-            else -1
-        )
-        return x.reshape(
-            (*x.shape[:index], *(inferred if s == -1 else s for s in parts), *x.shape[index + 1 :])
-        )
+        index = axis_of(axis, x.ndim)
+        parts = _inferred(dims.as_shape(sizes), x.shape[index])
+        check_size(dims.product(parts), x.shape[index], f"the product of {parts}")
+        return x.reshape((*x.shape[:index], *parts, *x.shape[index + 1 :]))
 
     @method
     def transpose(x: Value, *axes: int | Sequence[int]) -> Value:
@@ -285,6 +289,7 @@ class ShapeOps:
     def depth_to_space(x: Value, block_size: int) -> Value:
         """[n, h, w, block * block * c] to [n, h * block, w * block, c]."""
         batch, height, width, channels = _image(x, block_size)
+        _check_multiple(channels, block_size**2, "the channel count")
         blocks = x.reshape(batch, height, width, block_size, block_size, channels // block_size**2)
         return blocks.swapaxes(2, 3).fuse_dims(1, 2).fuse_dims(2, 2)
 
@@ -292,6 +297,8 @@ class ShapeOps:
     def space_to_depth(x: Value, block_size: int) -> Value:
         """[n, h * block, w * block, c] to [n, h, w, block * block * c]."""
         batch, height, width, channels = _image(x, block_size)
+        _check_multiple(height, block_size, "the height")
+        _check_multiple(width, block_size, "the width")
         blocks = x.reshape(
             batch, height // block_size, block_size, width // block_size, block_size, channels
         )
@@ -303,6 +310,11 @@ def _image(x: Node, block_size: int) -> Shape:
     if integer(block_size, "block_size") < 1:
         raise Error(f"block_size must be positive, not {block_size}")
     return x.shape
+
+
+def _check_multiple(size: Dim, factor: int, what: str) -> None:
+    if isinstance(size, int) and size % factor:
+        raise Error(f"{what} must be a multiple of {factor}, not {size}; pad or slice the input")
 
 
 def _fold_positions(positions: Value, size: Dim, mode: str) -> Value:

@@ -12,7 +12,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints, Node
-from xgraph.ops.method import DimLike, check_pair, check_rank
+from xgraph.ops.method import DimLike, both, check_pair, check_rank
 
 #: "valid", "same" (the odd pixel goes last), "same_lower" (it goes first), one size for all sides,
 #: (vertical, horizontal), or ((top, bottom), (left, right)).
@@ -34,8 +34,7 @@ def explicit_padding(padding: Padding, same_totals: Iterable[Dim]) -> Shape:
             raise Error(f"padding must be 'valid', 'same', 'same_lower' or sizes, not {padding!r}")
         halves = [(total // 2, total - total // 2) for total in same_totals]
         return tuple(side for two in halves for side in two[:: 1 if padding == "same" else -1])
-    axes: Sequence[Any] = list(padding) if isinstance(padding, Iterable) else [padding] * 2
-    sides = [dims.as_shape(axis) for axis in axes]
+    sides = [dims.as_shape(axis) for axis in both(padding)]
     if len(sides) != 2 or not all(len(two) in (1, 2) for two in sides):
         raise Error(
             f"write padding {padding} as (vertical, horizontal) or ((top, bottom), (left, right))"
