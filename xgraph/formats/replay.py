@@ -22,7 +22,7 @@ class TensorType(NamedTuple):
     @classmethod
     def checked(cls, dtype: DType, shape: Shape) -> TensorType:
         """A type whose rank and size are within the limits, before anything is allocated."""
-        Node.new_input(shape, FLOAT32, None, None)
+        Node.new_input(tuple(1 if isinstance(d, str) else d for d in shape), FLOAT32, None, None)
         return cls(dtype, shape)
 
     def fixed_quant(self) -> Quant | None:
