@@ -1,0 +1,6 @@
+"""PyTorch's operators, as Vulkan payloads and a program's own instructions call them."""
+
+from xgraph.formats.executorch.aten import arithmetic, images, layers, shapes
+from xgraph.formats.executorch.aten.table import RULES, call, rule_for
+
+__all__ = ["RULES", "arithmetic", "call", "images", "layers", "rule_for", "shapes"]

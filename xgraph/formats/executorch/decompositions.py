@@ -1,0 +1,75 @@
+"""Ops that a payload lacks, in terms of ops that it has."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from xgraph.formats.foreign import require
+from xgraph.ir.dtypes import Array
+from xgraph.value import Value
+
+
+def scalar_operand(node: Value) -> float | None:
+    """A node's second operand, if that is one constant number."""
+    x, y = node.inputs
+    single = y.data is not None and y.data.size == 1 and y.ndim <= x.ndim and not y.quant
+    return float(y.data.reshape(())) if single and y.data is not None else None
+
+
+def silu(node: Value) -> Value:
+    return node.inputs[0] * node.inputs[0].sigmoid()
+
+
+def hardsigmoid(node: Value) -> Value:
+    return (node.inputs[0] / 6 + 0.5).clip(0, 1)
+
+
+def approx_gelu(node: Value) -> Value:
+    x = node.inputs[0]
+    return x * ((x.square() * 0.044715 + 1) * x * (2 * math.sqrt(2 / math.pi))).sigmoid()
+
+
+def _norm(center: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    def rule(node: Value) -> Value:
+        # Squares overflow float16 long before the result would.
+        x, *affine = (operand.astype(np.float32) for operand in node.inputs)
+        x = center(x)
+        x = x * (x.mean_squared(-1, keepdims=True) + node.attrs["eps"]).rsqrt()
+        for op, operand in zip((Value.multiply, Value.add), affine, strict=False):
+            x = op(x, operand)
+        return x.astype(node.dtype)
+
+    return rule
+
+
+layer_norm = _norm(lambda x: x - x.mean(-1, keepdims=True))
+rms_norm = _norm(lambda x: x)
+
+
+def causal_mask(node: Value) -> Array:
+    seen = np.tri(int(node.inputs[0].shape[2]), int(node.inputs[1].shape[2]), dtype=np.bool_)
+    return np.where(seen, 0, -np.inf).astype(node.dtype)
+
+
+def attention(node: Value) -> Value:
+    """Only without a mask, since softmax makes NaN of a query that sees no key."""
+    require(len(node.inputs) == 3, "attention with a mask has no equivalent")
+    query, key, value = node.inputs
+    grouped = query.split_dim(1, (key.shape[1], -1)).fuse_dims(2, 2)
+    scores = (grouped @ key.swapaxes(2, 3)) * node.attrs["scale"]
+    if node.attrs["causal"]:
+        scores += np.tile(causal_mask(node), (int(query.shape[1] // key.shape[1]), 1))
+    return (scores.softmax() @ value).reshape(node.shape)
+
+
+def padded_image(x: Value, sides: tuple[int, ...], fill: float = 0) -> Value:
+    """`sides` is (top, bottom, left, right)."""
+    return x.pad(((0, 0), sides[:2], sides[2:], (0, 0)), fill) if any(sides) else x
+
+
+def scales_follow_sizes(resize: Value) -> bool:
+    sizes = zip(resize.attrs["scale"], resize.inputs[0].shape[1:3], resize.shape[1:3], strict=True)
+    return all(scale == 0 or scale * old == new for scale, old, new in sizes)

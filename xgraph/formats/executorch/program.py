@@ -1,0 +1,201 @@
+"""Turns one method of a .pte program, with its delegates, into a graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from xgraph.builder import Builder
+from xgraph.errors import Error
+from xgraph.formats import flatbuffer as fb
+from xgraph.formats.executorch import vulkan_reader, xnnpack_reader, xnnpack_values
+from xgraph.formats.executorch.container import Container
+from xgraph.formats.executorch.frame import Frame, dtype_named
+from xgraph.formats.foreign import Refusals, array_of, entry, present, require
+from xgraph.graph import Graph
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim
+from xgraph.ir.dtypes import DType
+from xgraph.ir.node import Ints
+from xgraph.value import Value
+
+#: An input's position and one of its axes.
+_Axis = tuple[int, int]
+_MAX_DYNAMIC_AXES = 64
+
+
+def _memory_order(tensor: fb.Table) -> Ints:
+    order = tuple(tensor.dim_order)
+    require(sorted(order) == list(range(len(tensor.sizes))), f"{order} is not an order of axes")
+    return order
+
+
+def _logical(stored: Value, tensor: fb.Table) -> Value:
+    """Undoes a tensor's memory order."""
+    return stored.transpose(np.argsort(_memory_order(tensor)).tolist())
+
+
+class _Method(Frame):
+    TENSOR, INDEX_LISTS = "Tensor", ("IntList", "TensorList", "OptionalTensorList")
+
+    def __init__(self, container: Container, plan: fb.Table, sizes: dict[_Axis, Dim]) -> None:
+        """`sizes` replace those that the inputs declare."""
+        super().__init__([value.val for value in plan.values], Refusals())
+        self.container, self.plan, self.sizes = container, plan, sizes
+
+    def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
+        # Python's numbers become float64 scalars, which PyTorch narrows where they are used.
+        if tensor.scalar_type == "FLOAT64" and not tensor.sizes:
+            return (), dtypes.FLOAT32
+        return tensor.sizes, dtype_named(tensor.scalar_type)
+
+    def constant(self, tensor: fb.Table) -> Value | None:
+        extra = tensor.extra_tensor_info
+        external = extra is not None and extra.location == 1
+        if not external and not tensor.data_buffer_idx:
+            return None if all(tensor.sizes) else self._stored(tensor, memoryview(b""))
+        require(tensor.allocation_info is None, "state that lasts between runs is not supported")
+        if external:
+            name = present(extra.fully_qualified_name, "an external constant's name")
+            return self._stored(tensor, self.container.named(name))
+        return self._stored(tensor, self.container.constant(tensor.data_buffer_idx))
+
+    def _stored(self, tensor: fb.Table, data: memoryview) -> Value:
+        dtype = self.declared(tensor)[1]
+        wide = np.dtype(np.float64) if tensor.scalar_type == "FLOAT64" else dtype
+        array = array_of(data, wide, [tensor.sizes[axis] for axis in _memory_order(tensor)])
+        with np.errstate(all="ignore"):
+            return _logical(Value.new_constant(array.astype(dtype, copy=False)), tensor)
+
+    def graph(self) -> Graph:
+        builder = Builder()
+        for position, index in enumerate(self.plan.inputs):
+            with self.refusals.of("input", f"input {position}"):
+                # An input that is not a tensor was fixed at export.
+                if self.member(index).kind == self.TENSOR:
+                    tensor = self.tensor(index)
+                    shape = [self.sizes.get((position, i), n) for i, n in enumerate(tensor.sizes)]
+                    dtype = dtype_named(tensor.scalar_type)
+                    self.known[index] = builder.input(f"input{position}", shape, dtype)
+        instructions = entry(self.plan.chains, 0, "chain").instructions
+        for position, instruction in enumerate(instructions):
+            name, step = self._step(present(instruction.instr_args, f"instruction {position}"))
+            with self.refusals.of(name, f"instruction {position}"):
+                step()
+        for position, index in enumerate(self.plan.outputs):
+            with self.refusals.of("output", f"output {position}"):
+                dtype_named(self.tensor(index).scalar_type)
+                builder.output(f"output{position}", self.read_tensor(index))
+        self.refusals.check("cannot import this ExecuTorch program")
+        return builder.build()
+
+    def _step(self, instruction: fb.Member) -> tuple[object, Callable[[], None]]:
+        """An instruction's name, and what carries it out."""
+        kind, call = instruction
+        if kind == "KernelCall":
+            operator = entry(self.plan.operators, call.op_index, "operator")
+            name = f"{operator.name}.{operator.overload}".replace("::", ".")
+            return name, lambda: self._kernel(name, call.args)
+        if kind == "DelegateCall":
+            delegate = entry(self.plan.delegates, call.delegate_index, "delegate")
+            return delegate.id, lambda: self._delegate(delegate, call.args)
+        if kind == "MoveCall":
+            return kind, lambda: self.write(call.move_to, self.read(call.move_from))
+        return kind, lambda: require(kind == "FreeCall", "control flow is not supported")
+
+    def _kernel(self, name: str, args: Ints) -> None:
+        """Arguments end with any `out` parameters, and then the result, which repeats them."""
+        result = entry(args, len(args) - 1, "argument")
+        targets, end = self.spread(result), len(args) - 1
+        if end and self.spread(args[end - 1]) == targets:
+            end -= 1
+        elif args[end - len(targets) : end] == targets:
+            end -= len(targets)
+        self.call(name, args[:end], result)
+
+    def _delegate(self, delegate: fb.Table, args: Ints) -> None:
+        run = {"XnnpackBackend": self._xnnpack, "VulkanBackend": self._vulkan}.get(delegate.id)
+        if run is None:
+            raise Error("only the XNNPACK and Vulkan delegates are supported")
+        run(self.container.payload(present(delegate.processed, "the payload")), args)
+
+    def _xnnpack(self, data: memoryview, args: Ints) -> None:
+        """XNNPACK sees each tensor in its memory order."""
+        payload, inputs = xnnpack_values.Payload(data, self.container.named), {}
+        for external in payload.externals(xnnpack_values.IS_INPUT):
+            index = entry(args, external.external_id, "argument")
+            order = _memory_order(self.tensor(index))
+            inputs[external.external_id] = self.read_tensor(index).transpose(order)
+        for position, value in xnnpack_reader.run(payload, inputs, self.refusals).items():
+            tensor = self.tensor(entry(args, position, "argument"))
+            value = _logical(value, tensor) if tensor.sizes else value.reshape(())
+            self.write(args[position], value)
+
+    def _vulkan(self, data: memoryview, args: Ints) -> None:
+        payload = vulkan_reader.Payload(data, self.container.named, self.refusals)
+        count = len(payload.graph.input_ids)
+        expected = count + len(payload.graph.output_ids)
+        require(len(args) == expected, f"the payload takes {expected} arguments, not {len(args)}")
+        results = payload.run([self.read(index) for index in args[:count]])
+        for index, result in zip(args[count:], results, strict=True):
+            self.write(index, result)
+
+    def write(self, index: int, result: object) -> None:
+        if isinstance(result, Value) and not self.sizes and not self.refusals:
+            tensor = self.tensor(index)
+            require(
+                tensor.shape_dynamism or result.shape == tensor.sizes,
+                f"the result has shape {result.shape}, but the program expects {tensor.sizes}",
+            )
+        super().write(index, result)
+
+
+def _dynamic_axes(method: _Method) -> Iterator[_Axis]:
+    """The input axes that may change.
+
+    A program marks whole tensors as dynamic, so these are the axes that it can take shorter.
+    """
+    peers: dict[tuple[int, int], list[_Axis]] = defaultdict(list)
+    for position, index in enumerate(method.plan.inputs):
+        kind, tensor = method.member(index)
+        if kind == method.TENSOR and tensor.shape_dynamism:
+            for axis, bound in enumerate(tensor.sizes):
+                peers[axis, bound].append((position, axis))
+    count = sum(map(len, peers.values()))
+    require(count <= _MAX_DYNAMIC_AXES, f"dynamic inputs may have {_MAX_DYNAMIC_AXES} axes in all")
+
+    def can_shrink(axes: Sequence[_Axis], bound: int) -> bool:
+        for size in {bound - 1, bound // 2} - {0, -1}:
+            with contextlib.suppress(Error):
+                _Method(method.container, method.plan, dict.fromkeys(axes, size)).graph()
+                return True
+        return False
+
+    for (_, bound), axes in peers.items():
+        # Inputs that share a dimension can only shrink together.
+        if can_shrink(axes, bound):
+            yield from axes
+        elif len(axes) > 1:
+            yield from (axis for axis in axes if can_shrink([axis], bound))
+
+
+def read(container: Container, name: str | None) -> Graph:
+    """The method called `name`; by default "forward", or the only one."""
+    plans = {plan.name: plan for plan in container.root.execution_plan}
+    if name is None:
+        name = next(iter(plans)) if len(plans) == 1 else "forward"
+    if name not in plans:
+        raise Error(
+            f"the program has no method {name!r}, only {list(plans)};"
+            " choose one with xgraph.formats.executorch.load(path, method=...)"
+        )
+    method = _Method(container, plans[name], {})
+    graph = method.graph()
+    sizes: dict[_Axis, Dim] = {
+        (position, axis): dims.named(f"input{position}_dim{axis}")
+        for position, axis in _dynamic_axes(method)
+    }
+    return _Method(container, plans[name], sizes).graph() if sizes else graph

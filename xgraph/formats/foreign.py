@@ -1,0 +1,132 @@
+"""What the importers and exporters of other projects' FlatBuffer formats share."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import attrs
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.formats.arrays import from_stored, stored_size
+from xgraph.ir import dtypes
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import Ints
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.value import Value
+
+T = TypeVar("T")
+
+TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_PLACES_SHOWN = 8
+
+
+class Refusals:
+    """Collects everything that cannot be converted, so that one error lists it all."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[str, str], list[str]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    @contextlib.contextmanager
+    def of(self, name: object, place: str) -> Iterator[None]:
+        """Records an error in the block, and goes on after it."""
+        try:
+            yield
+        except Error as error:
+            shown = str(name) if str(name).isprintable() else repr(name)
+            self._places.setdefault((shown[:200], str(error)), []).append(place)
+
+    def check(self, heading: str) -> None:
+        lines = []
+        for (name, cause), places in self._places.items():
+            more = f" and {len(places) - _PLACES_SHOWN} more" * (len(places) > _PLACES_SHOWN)
+            lines.append(f"\n  {name} ({', '.join(places[:_PLACES_SHOWN])}{more}): {cause}")
+        if lines:
+            raise Error(f"{heading}:{''.join(lines)}")
+
+
+def require(condition: object, cause: str) -> None:
+    if not condition:
+        raise Error(cause)
+
+
+def present(field: T | None, what: str) -> T:
+    if field is None:
+        raise Error(f"{what} is missing")
+    return field
+
+
+def entry(items: Sequence[T], index: int, what: str) -> T:
+    """`items[index]` for an index that a file gives."""
+    if not 0 <= index < len(items):
+        raise Error(f"there is no {what} {index}, only {len(items)} in all")
+    return items[index]
+
+
+def stand_in(shape: Sequence[int], dtype: DType, quant: Quant | None = None) -> Value:
+    """Replaces the result of a refused operator, so that later ones can still be checked."""
+    if quant is DYNAMIC:
+        return stand_in(shape, dtypes.FLOAT32).quantize_dynamic()
+    return Value.new_input(tuple(shape), dtype, quant, None)
+
+
+def array_of(data: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
+    """The array at the start of `data`: a view, unless its alignment or dtype needs a copy."""
+    stand_in(shape, dtypes.UINT8)  # Refuses absurd shapes before NumPy sees them.
+    return from_stored(data[: stored_size(tuple(shape), dtype)], tuple(shape), dtype)
+
+
+def permuted(weights: Value, axes: Ints) -> Value:
+    """`transpose` that also takes constants with a scale for each channel."""
+    if weights.data is None or weights.ndim != len(axes):
+        return weights.transpose(axes)
+    quant = weights.quant
+    require(not (quant and quant.block), "weights quantized per block cannot be transposed")
+    if quant and quant.axis is not None:
+        quant = attrs.evolve(quant, axis=axes.index(quant.axis))
+    return Value.new_constant(weights.data.transpose(axes), quant)
+
+
+def relabelled(x: Value, quant: Quant | None) -> Value:
+    """The same stored integers under other quantization parameters, or under none."""
+    if x.quant == quant:
+        return x
+    require(x.dtype in dtypes.QUANTIZED, f"{x.signature} does not hold quantized numbers")
+    if x.data is not None:
+        return Value.new_constant(x.data, quant)
+    require(
+        all(q is None or q.per_tensor for q in (x.quant, quant)),
+        "only a constant can have more than one scale",
+    )
+    stored = x.astype(dtypes.FLOAT32) if x.quant is None else x.dequantize()
+    if x.quant:
+        stored = (stored / x.quant.scale).rint() + int(x.quant.zero_point)
+    if quant is None:
+        return stored.astype(x.dtype)
+    return ((stored - int(quant.zero_point)) * quant.scale).quantize(quant, x.dtype)
+
+
+def conformed(x: Value, dtype: DType, quant: Quant | None) -> Value:
+    """`x` converted to the type that a file declares for it."""
+    if quant is None:
+        return (x.dequantize() if dtype in dtypes.FLOATS else relabelled(x, None)).astype(dtype)
+    if x.real_dtype not in dtypes.FLOATS:
+        return relabelled(x.astype(dtype), quant)
+    return x if (x.dtype, x.quant) == (dtype, quant) else x.quantize(quant, dtype)
+
+
+def clamped(x: Value, low: float, high: float) -> Value:
+    """A fused activation. It takes no node where saturation already does its work."""
+    if x.quant and x.quant.per_tensor:
+        with np.errstate(all="ignore"):
+            steps = np.rint(np.array([low, high], np.float32) / x.quant.scale) + x.quant.zero_point
+        least, most = dtypes.integer_range(x.dtype)
+        if steps[0] <= least and steps[1] >= most:
+            return x
+    return x if (low, high) == (-math.inf, math.inf) else x.clip(low, high)

@@ -1,0 +1,146 @@
+"""Convolutions, matrix products, pooling, resizing and normalization."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from xgraph.formats.foreign import permuted, require
+from xgraph.formats.tflite.table import Call, rule
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Shape
+from xgraph.ops.method import check_pair, check_rank, integer
+from xgraph.value import Value
+
+
+def _window(c: Call) -> dict[str, Any]:
+    options = c.options
+    require(options.padding in ("SAME", "VALID"), f"the padding {options.padding} is unknown")
+    return {"stride": (options.stride_h, options.stride_w), "padding": options.padding.lower()}
+
+
+def ranged(x: Value, weights: Value, axes: int) -> Value:
+    """Float inputs meet quantized weights as int8, with a range found at run time."""
+    return x.quantize_dynamic(axes) if weights.quant and not x.quant else x
+
+
+def _convolution(c: Call, filter: Value) -> Value:
+    x = c[0]
+    check_rank(x, 4, "the input")
+    check_rank(filter, 4, "the filter")
+    channels, each = (integer(v.shape[3], "the channel count") for v in (x, filter))
+    return ranged(x, filter, 3).conv2d(
+        filter,
+        c.optional(2),
+        **_window(c),
+        dilation=(c.options.dilation_h, c.options.dilation_w),
+        groups=channels // max(each, 1),
+        quant=c.quant(x),
+    )
+
+
+@rule("CONV_2D", "Conv2D")
+def _conv(c: Call) -> Value:
+    return _convolution(c, c[1])
+
+
+@rule("DEPTHWISE_CONV_2D", "DepthwiseConv2D")
+def _depthwise(c: Call) -> Value:
+    return _convolution(c, permuted(c[1], (3, 1, 2, 0)))
+
+
+@rule("TRANSPOSE_CONV", "TransposeConv")
+def _transposed(c: Call) -> Value:
+    """The padding is that of the convolution which would take the result back to the input."""
+    shape, filter, x, window = c.sizes(0), c[1], c[2], _window(c)
+    require(len(shape) == filter.ndim == x.ndim == 4, "the tensors must have rank 4")
+    check_pair(window["stride"], "stride")
+    padding, extra = [], []
+    for size, kernel, given, stride in zip(
+        shape[1:3], filter.shape[1:3], x.shape[1:3], window["stride"], strict=True
+    ):
+        covered = (dims.ceil_divide(size, stride) - 1) * stride + kernel
+        before = dims.maximum(covered - size, 0) // 2 if window["padding"] == "same" else 0
+        surplus = (given - 1) * stride + kernel - before - size
+        padding.append((before, dims.maximum(surplus, 0)))
+        extra.append(dims.maximum(-surplus, 0))
+    window |= {"padding": padding, "output_padding": extra}
+    return ranged(x, filter, 3).conv_transpose2d(filter, c.optional(3), **window, quant=c.quant(x))
+
+
+@rule("FULLY_CONNECTED", "FullyConnected")
+def _fully_connected(c: Call) -> Value:
+    require(not c.options.weights_format, "shuffled weights are not supported")
+    x, weights = c[0], c[1]
+    check_rank(weights, 2, "the weights")
+    rows = x if c.options.keep_num_dims else x.reshape(-1, weights.shape[1])
+    return ranged(rows, weights, 1).fully_connected(weights, c.optional(2), quant=c.quant(x))
+
+
+@rule("BATCH_MATMUL", "BatchMatMul")
+def _matmul(c: Call) -> Value:
+    x, y = c[0], c[1]
+    require(min(x.ndim, y.ndim) >= 2, "both operands must have rank 2 or more")
+    x = x.swapaxes(-1, -2) if c.options.adj_x else x
+    y = permuted(y, (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2)) if c.options.adj_y else y
+    return ranged(x, y, 1).matmul(y, quant=c.quant(x))
+
+
+def _pool(c: Call, method: Any, x: Value) -> Value:
+    return method(x, (c.options.filter_h, c.options.filter_w), **_window(c), quant=c.quant(x))
+
+
+@rule("MAX_POOL_2D", "Pool2D")
+def _max_pool(c: Call) -> Value:
+    return _pool(c, Value.max_pool2d, c[0])
+
+
+@rule("AVERAGE_POOL_2D", "Pool2D")
+def _avg_pool(c: Call) -> Value:
+    return _pool(c, Value.avg_pool2d, c[0])
+
+
+@rule("L2_POOL_2D", "Pool2D")
+def _l2_pool(c: Call) -> Value:
+    return _pool(c, Value.avg_pool2d, c[0].dequantize().square()).sqrt()
+
+
+def _resizing(c: Call) -> tuple[Shape, Any]:
+    corners, centers = c.options.align_corners, c.options.half_pixel_centers
+    require(not (corners and centers), "align_corners and half_pixel_centers exclude each other")
+    return c.sizes(1), "align_corners" if corners else "half_pixel" if centers else "asymmetric"
+
+
+@rule("RESIZE_BILINEAR", "ResizeBilinear")
+def _resize_bilinear(c: Call) -> Value:
+    size, coordinates = _resizing(c)
+    return c[0].resize_bilinear(size, coordinates=coordinates, quant=c.quant(c[0]))
+
+
+@rule("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor")
+def _resize_nearest(c: Call) -> Value:
+    size, coordinates = _resizing(c)
+    rounding: Any = "floor" if coordinates == "asymmetric" else "round_prefer_ceil"
+    return c[0].resize_nearest(size, coordinates=coordinates, rounding=rounding)
+
+
+@rule("SOFTMAX", "Softmax")
+def _softmax(c: Call) -> Value:
+    x = c[0] if c.options.beta == 1 else c[0].dequantize() * c.options.beta
+    return x.softmax(quant=c.quant(x))
+
+
+@rule("L2_NORMALIZATION", "L2Norm")
+def _l2_normalize(c: Call) -> Value:
+    x = c[0].dequantize()
+    return x / x.sum_squared(-1, keepdims=True).sqrt().maximum(1e-6)
+
+
+@rule("LOCAL_RESPONSE_NORMALIZATION", "LocalResponseNormalization")
+def _local_response(c: Call) -> Value:
+    x, options = c[0].astype(dtypes.FLOAT32), c.options
+    check_rank(x, 4, "the input")
+    radius = min(options.radius, integer(x.shape[3], "the channel count"))
+    width = 2 * radius + 1
+    squares = x.square().fuse_dims(1, 2).expand_dims(3)
+    means = squares.avg_pool2d((1, width), stride=1, padding=(0, radius), count_include_pad=True)
+    return x * (means.reshape(x.shape) * (width * options.alpha) + options.bias) ** -options.beta

@@ -1,0 +1,67 @@
+"""The fused LSTM, unrolled over its steps."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from xgraph.formats.foreign import clamped, require
+from xgraph.formats.tflite.layers import ranged
+from xgraph.formats.tflite.table import ACTIVATIONS, Call, rule
+from xgraph.ir import dtypes
+from xgraph.ops.method import check_rank, integer
+from xgraph.value import Value
+
+_MAX_STEPS = 4096
+# Positions of inputs. The weights and biases come in fours: input, forget, cell and output gate.
+_INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION = 1, 5, 12, 16
+_PEEPHOLES = {0: 9, 1: 10, 3: 11}
+_LAYER_NORMS = range(20, 24)
+
+
+def _product(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return ranged(x, weights, 1).fully_connected(weights, bias)
+
+
+@rule("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM")
+def _lstm(c: Call) -> Value:
+    """Every run starts from a state of zeros, as LiteRT's first does."""
+    options, activation = c.options, c.options.cell_activation
+    require(c[0].dtype == dtypes.FLOAT32, "only a float32 input is supported")
+    require(not any(map(c.has, _LAYER_NORMS)), "layer normalization is not supported")
+    require(not options.diagonal_recurrent_tensors, "diagonal weights are not supported")
+    require(activation in ("TANH", *ACTIVATIONS), f"the activation {activation} is not supported")
+    check_rank(c[0], 3, "the input")
+    time = 0 if options.time_major else 1
+    steps = integer(c[0].shape[time], "the number of steps")
+    require(0 < steps <= _MAX_STEPS, f"there must be 1 to {_MAX_STEPS} steps, not {steps}")
+    # Without an input gate, what is not kept of the cell is replaced.
+    gates = range(0 if c.has(_INPUT_WEIGHTS) else 1, 4)
+    driven = {i: _product(c[0], c[_INPUT_WEIGHTS + i], c[_BIASES + i]) for i in gates}
+
+    def activated(x: Value) -> Value:
+        return x.tanh() if activation == "TANH" else clamped(x, *ACTIVATIONS[activation])
+
+    def limited(x: Value, bound: float) -> Value:
+        return x.clip(-bound, bound) if bound > 0 else x
+
+    def gate(i: int, cell: Value) -> Value:
+        terms = [driven[i][(slice(None),) * time + (len(states),)]]
+        if states:
+            terms.append(_product(states[-1], c[_STATE_WEIGHTS + i]))
+        if i in _PEEPHOLES and c.has(_PEEPHOLES[i]):
+            terms.append(cell * c[_PEEPHOLES[i]].dequantize())
+        return functools.reduce(operator.add, terms)
+
+    states: list[Value] = []
+    cell = Value.lift(0.0)
+    for _ in range(steps):
+        kept = gate(1, cell).sigmoid()
+        admitted = gate(0, cell).sigmoid() if 0 in gates else 1 - kept
+        cell = limited(kept * cell + admitted * activated(gate(2, cell)), options.cell_clip)
+        state = gate(3, cell).sigmoid() * activated(cell)
+        if c.has(_PROJECTION):
+            projected = _product(state, c[_PROJECTION], c.optional(_PROJECTION + 1))
+            state = limited(projected, options.projection_clip)
+        states.append(state)
+    return states[0].stack(*states[1:], axis=time)

@@ -1,0 +1,206 @@
+"""Operators that make, move or pick elements."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from xgraph.formats.foreign import entry, require
+from xgraph.formats.tflite.table import RULES, Call, Rule, rule
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dtypes import Array
+from xgraph.ops.method import axis_of, check_rank
+from xgraph.rewrite.sizes import from_sizes
+from xgraph.value import Value
+
+RULES |= {
+    "BROADCAST_ARGS": Rule(lambda c: from_sizes(dims.broadcast_shapes(c.sizes(0), c.sizes(1)))),
+    "BROADCAST_TO": Rule(lambda c: c[0].broadcast_to(c.sizes(1))),
+    "DEPTH_TO_SPACE": Rule(lambda c: c[0].depth_to_space(c.options.block_size), "DepthToSpace"),
+    "EXPAND_DIMS": Rule(lambda c: c[0].expand_dims(c.number(1))),
+    "FILL": Rule(lambda c: c[1].broadcast_to(c.sizes(0))),
+    "RANK": Rule(lambda c: Value.lift(c[0].ndim)),
+    "REVERSE_V2": Rule(lambda c: c[0].flip(c.ints(1))),
+    "SHAPE": Rule(lambda c: from_sizes(c[0].shape), "Shape"),
+    "SPACE_TO_DEPTH": Rule(lambda c: c[0].space_to_depth(c.options.block_size), "SpaceToDepth"),
+    "SQUEEZE": Rule(lambda c: c[0].squeeze(c.options.squeeze_dims or None), "Squeeze"),
+    "TILE": Rule(lambda c: c[0].tile(c.sizes(1))),
+    "TRANSPOSE": Rule(lambda c: c[0].transpose(c.ints(1))),
+    "ZEROS_LIKE": Rule(lambda c: c[0].operand(0).broadcast_to(c[0].shape)),
+}
+
+
+@rule("RESHAPE", "Reshape")
+def _reshape(c: Call) -> Value:
+    if c.has(1) and c[1].ndim == 1:
+        return c[0].reshape(c.sizes(1))
+    # Old converters write a scalar's shape as [0].
+    return c[0].reshape(() if c.options.new_shape == (0,) else c.options.new_shape)
+
+
+@rule("CONCATENATION", "Concatenation")
+def _concatenate(c: Call) -> Value:
+    first, *rest = c.operands()
+    return first.concatenate(*rest, axis=c.options.axis, quant=c.quant(first))
+
+
+@rule("PACK", "Pack")
+def _pack(c: Call) -> Value:
+    first, *rest = c.operands()
+    return first.stack(*rest, axis=c.options.axis)
+
+
+@rule("UNPACK", "Unpack")
+def _unpack(c: Call) -> list[Value]:
+    return [part.squeeze(c.options.axis) for part in c[0].split(len(c.outputs), c.options.axis)]
+
+
+@rule("SPLIT", "Split")
+def _split(c: Call) -> list[Value]:
+    return c[1].split(len(c.outputs), c.number(0))
+
+
+@rule("SPLIT_V", "SplitV")
+def _split_sizes(c: Call) -> list[Value]:
+    x, sizes, axis = c[0], c.sizes(1), axis_of(c.number(2), c[0].ndim)
+    rest = x.shape[axis] - sum(size for size in sizes if size != -1)
+    ends = itertools.accumulate(rest if size == -1 else size for size in sizes)
+    return x.split(list(ends)[:-1], axis)
+
+
+def _pairs(c: Call, position: int, count: int) -> Array:
+    pairs = c.array(position)
+    require(pairs.shape == (count, 2), f"input {position} must hold {count} pairs")
+    return pairs
+
+
+@rule("PAD")
+@rule("PADV2")
+def _pad(c: Call) -> Value:
+    return c[0].pad(_pairs(c, 1, c[0].ndim), c[2].dequantize().reshape(()) if c.has(2) else 0)
+
+
+@rule("MIRROR_PAD", "MirrorPad")
+def _mirror_pad(c: Call) -> Value:
+    return c[0].pad(_pairs(c, 1, c[0].ndim), mode="symmetric" if c.options.symmetric else "reflect")
+
+
+@rule("SLICE")
+def _slice(c: Call) -> Value:
+    x, starts, sizes = c[0], c.sizes(1), c.sizes(2)
+    require(len(starts) == len(sizes) == x.ndim, "each axis needs a start and a size")
+    spans = zip(x.shape, starts, sizes, strict=True)
+    return x.slice(starts, [whole - start if size == -1 else size for whole, start, size in spans])
+
+
+@rule("STRIDED_SLICE", "StridedSlice")
+def _strided_slice(c: Call) -> Value:
+    """Bit i of each mask says how to read entry i of the starts, ends and steps."""
+    options, spans = c.options, (c.sizes(1), c.sizes(2), c.ints(3))
+    require(len(set(map(len, spans))) == 1, "there must be as many starts as ends and steps")
+    keys: list[Any] = []
+    for i, (start, end, step) in enumerate(zip(*spans, strict=True)):
+        first = None if options.begin_mask >> i & 1 else start
+        last = None if options.end_mask >> i & 1 else start + end if options.offset else end
+        if options.ellipsis_mask >> i & 1:
+            keys.append(...)
+        elif options.new_axis_mask >> i & 1:
+            keys.append(None)
+        elif options.shrink_axis_mask >> i & 1:
+            keys.append(first or 0)
+        else:
+            keys.append(slice(first, last, step))
+    return c[0][tuple(keys)]
+
+
+def _take(x: Value, indices: Value, axis: int) -> Value:
+    """Also picks from constants with many scales, without widening them whole."""
+    quant = x.quant
+    if x.data is None or quant is None or (quant.per_tensor and x.dtype != dtypes.INT4):
+        return x.take(indices, axis)
+    if quant.block or quant.zero_point.any() or quant.axis not in (None, axis_of(axis, x.ndim)):
+        return x.dequantize().take(indices, axis)
+    stored = Value.new_constant(x.data.astype(dtypes.INT8, copy=False)).take(indices, axis)
+    scales = Value.new_constant(quant.spread(x.data.shape)[0])
+    return stored.astype(dtypes.FLOAT32) * (scales if quant.per_tensor else scales.take(indices, 0))
+
+
+@rule("EMBEDDING_LOOKUP")
+def _embedding(c: Call) -> Value:
+    return _take(c[1], c[0], 0)
+
+
+@rule("GATHER", "Gather")
+def _gather(c: Call) -> Value:
+    x, indices, axis = c[0], c[1], axis_of(c.options.axis, c[0].ndim)
+    batch = c.options.batch_dims + (indices.ndim if c.options.batch_dims < 0 else 0)
+    if not batch:
+        return _take(x, indices, axis)
+    require(0 < batch <= min(axis, indices.ndim), f"batch_dims cannot be {batch}")
+    picked = indices.shape[batch:]
+    spread = (*[1] * (axis - batch), dims.product(picked), *[1] * (x.ndim - 1 - axis))
+    result = x.take_along_axis(indices.reshape(*indices.shape[:batch], *spread), axis)
+    return result.reshape((*x.shape[:axis], *picked, *x.shape[axis + 1 :]))
+
+
+@rule("GATHER_ND")
+def _gather_nd(c: Call) -> Value:
+    x, indices = c[0], c[1]
+    depth = indices.shape[-1] if indices.ndim else 0
+    require(isinstance(depth, int) and 0 < depth <= x.ndim, "the indices' last size does not fit")
+    flat = indices[..., 0]
+    for axis in range(1, int(depth)):
+        flat = flat * x.shape[axis] + indices[..., axis]
+    return x.fuse_dims(0, int(depth)).take(flat, 0)
+
+
+@rule("ONE_HOT", "OneHot")
+def _one_hot(c: Call) -> Value:
+    depth = entry(c.sizes(1), 0, "depth")
+    hot = c[0].expand_dims(-1) == Value.new_range(0, depth, 1).astype(c[0].dtype)
+    return hot.moveaxis(-1, c.options.axis).where(c[2].reshape(()), c[3].reshape(()))
+
+
+@rule("RANGE")
+def _range(c: Call) -> Value:
+    if c.dtype in dtypes.INTEGERS:
+        step, bounds = c.number(2), c.sizes(0) + c.sizes(1)
+        require(step and len(bounds) == 2, "a start, an end and a step other than 0 are needed")
+        length = dims.maximum((bounds[1] - bounds[0]) * (1 if step > 0 else -1), 0)
+        return Value.new_range(bounds[0], dims.ceil_divide(length, abs(step)), step)
+    numbers = [x.data.reshape(()) for x in c.operands() if x.data is not None and x.data.size == 1]
+    require(len(numbers) == 3, "a range of floats needs a constant start, end and step")
+    start, end, delta = np.array(numbers, np.float32)
+    with np.errstate(all="ignore"):
+        count = np.ceil((end - start) / delta)
+    require(np.isfinite(count), "the range must be finite")
+    return Value.new_range(0, int(count), 1).astype(c.dtype) * delta + start
+
+
+def _blocks(c: Call) -> tuple[Value, int, int, Array]:
+    """An image, its block's height and width, and its margins. A sequence gets a height of 1."""
+    x, block = c[0], c.ints(1)
+    require(x.ndim == len(block) + 2 and min(block, default=0) > 0, "the block does not fit")
+    margins = _pairs(c, 2, len(block))
+    if x.ndim == 3:
+        x, block, margins = x.expand_dims(1), (1, *block), np.concatenate([[[0, 0]], margins])
+    check_rank(x, 4, "the input")
+    return x, block[0], block[1], margins
+
+
+@rule("SPACE_TO_BATCH_ND")
+def _space_to_batch(c: Call) -> Value:
+    x, height, width, padding = _blocks(c)
+    x = x.pad([(0, 0), *padding, (0, 0)]).split_dim(2, (-1, width)).split_dim(1, (-1, height))
+    return x.transpose(2, 4, 0, 1, 3, 5).fuse_dims(0, 3).squeeze([1] * (c[0].ndim == 3))
+
+
+@rule("BATCH_TO_SPACE_ND")
+def _batch_to_space(c: Call) -> Value:
+    x, height, width, ((top, bottom), (left, right)) = _blocks(c)
+    x = x.split_dim(0, (height, width, -1)).transpose(2, 3, 0, 4, 1, 5)
+    x = x.fuse_dims(3, 2).fuse_dims(1, 2)
+    size = x.shape[0], x.shape[1] - top - bottom, x.shape[2] - left - right, x.shape[3]
+    return x.slice((0, top, left, 0), size).squeeze([1] * (c[0].ndim == 3))
