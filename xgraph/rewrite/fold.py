@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from xgraph import reference
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import OPS, Op
 from xgraph.ir.quant import DYNAMIC
@@ -24,12 +26,14 @@ _SMALL = 1 << 16
 
 
 def fold(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
-    def rule(node: Value, uses: Uses) -> Value | None:
-        if node.owner is None and (folded := fold_constant(node)) is not None:
-            return folded
-        return _RULES[node.op](node, uses) if node.op in _RULES else None
+    return rewrite(graph, fold_node, origins)
 
-    return rewrite(graph, rule, origins)
+
+def fold_node(node: Value, uses: Uses) -> Value | None:
+    if node.owner is None and (folded := fold_constant(node)) is not None:
+        return folded
+    rule = _RULES.get(node.op)
+    return None if rule is None else rule(node, uses)
 
 
 def fold_constant(node: Value) -> Value | None:
@@ -44,19 +48,46 @@ def fold_constant(node: Value) -> Value | None:
     return Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
 
 
-def _merge_reshapes(node: Value, uses: Uses) -> Value | None:
-    x = node.inputs[0]
+def scalar(value: Value) -> float | None:
+    """The number in a constant of one element."""
+    if value.data is None or value.data.size != 1 or value.quant:
+        return None
+    return float(value.data.item())
+
+
+def reshaped(x: Value, shape: Shape) -> Value:
+    """`x.reshape(shape)`, merged with a reshape that made x."""
     # A dynamic reshape also checks the sizes, so it stays unless the check is sure to pass.
     if x.op is RESHAPE and dims.product(x.inputs[0].shape) == dims.product(x.shape):
         x = x.inputs[0]
-    return x.reshape(node.shape) if x is not node.inputs[0] or x.shape == node.shape else None
+    return x.reshape(shape)
+
+
+def transposed(x: Value, axes: Sequence[int]) -> Value:
+    """`x.transpose(axes)`, merged with a transpose that made x."""
+    if x.op is TRANSPOSE:
+        x, axes = x.inputs[0], [x.attrs["axes"][axis] for axis in axes]
+    return x.transpose(axes)
+
+
+def moves_elements(transpose: Value) -> bool:
+    """False for a transpose that only moves axes of size 1."""
+    pairs = zip(transpose.attrs["axes"], transpose.shape, strict=True)
+    order = [axis for axis, size in pairs if size != 1]
+    return order != sorted(order)
+
+
+def _merge_reshapes(node: Value, uses: Uses) -> Value | None:
+    x = node.inputs[0]
+    return reshaped(x, node.shape) if x.op is RESHAPE or x.shape == node.shape else None
 
 
 def _merge_transposes(node: Value, uses: Uses) -> Value | None:
-    x = node.inputs[0]
-    if x.op is not TRANSPOSE:
-        return None
-    return x.inputs[0].transpose([x.attrs["axes"][axis] for axis in node.attrs["axes"]])
+    if node.inputs[0].op is TRANSPOSE:
+        node = transposed(node.inputs[0], node.attrs["axes"])
+    if node.op is TRANSPOSE and not moves_elements(node):
+        return reshaped(node.inputs[0], node.shape)
+    return node
 
 
 def _matmul_by_constant(node: Value, uses: Uses) -> Value | None:
@@ -72,20 +103,14 @@ def _absorb_padding(node: Value, uses: Uses) -> Value | None:
     if padded.op is not PAD or padded.quant != padded.inputs[0].quant:
         return None
     value, before, after = padded.inputs[1], padded.attrs["before"], padded.attrs["after"]
-    if (
-        value.data is None
-        or value.quant
-        or value.data != 0
-        or before[::3] != (0, 0)
-        or after[::3] != (0, 0)
-    ):
+    if scalar(value) != 0 or before[::3] != (0, 0) or after[::3] != (0, 0):
         return None
     extra = before[1], after[1], before[2], after[2]
     padding = tuple(a + b for a, b in zip(node.attrs["padding"], extra, strict=True))
     return node.with_inputs(padded.inputs[0], *weights, padding=padding)
 
 
-def _per_channel(constant: Value, like: Value) -> Array | None:
+def per_channel(constant: Value, like: Value) -> Array | None:
     """The constant's value at each index of the last axis of `like`, if it varies on no other."""
     data, channels = constant.data, like.shape[-1]
     if (
@@ -111,7 +136,7 @@ def _into_weights(node: Value, uses: Uses) -> Value | None:
             for p in parameters
             if p.data is not None and (p.dtype == dtypes.FLOAT32 or p is parameters[0])
         ]
-        vector = _per_channel(other, layer)
+        vector = per_channel(other, layer)
         if vector is None or len(arrays) < len(parameters) or layer.dtype != dtypes.FLOAT32:
             continue
         weights, bias = parameters[0], arrays[1] if len(arrays) > 1 else np.zeros_like(vector)
@@ -126,19 +151,19 @@ def _into_weights(node: Value, uses: Uses) -> Value | None:
     return None
 
 
+_POWERS: dict[float | None, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: x.square(),
+    3: lambda x: x.square() * x,
+}
+
+
 def _power(node: Value, uses: Uses) -> Value | None:
     x, exponent = node.inputs
-    if (
-        exponent.data is None
-        or exponent.data.size != 1
-        or exponent.ndim > x.ndim
-        or node.dtype != dtypes.FLOAT32
-    ):
+    if x.shape != node.shape or node.dtype not in dtypes.FLOATS:
         return None
-    number = exponent.data.item()
-    return (
-        x if number == 1 else x.square() if number == 2 else x.square() * x if number == 3 else None
-    )
+    expand = _POWERS.get(scalar(exponent))
+    return None if expand is None else expand(x)
 
 
 _RULES: dict[Op, Rule] = {

@@ -1,0 +1,173 @@
+"""Slices, gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.node import Ints
+from xgraph.onnx.operands import Coded, constant
+from xgraph.onnx.rules.shape import along, positions
+from xgraph.onnx.table import choose, rule
+from xgraph.ops.method import axis_of, check_rank
+from xgraph.value import Value
+
+#: Scatters at run time and TopK compare all pairs, which is refused past this many.
+MAX_PAIRS = 1 << 28
+
+
+def check_pairs(shape: Shape) -> None:
+    if math.prod(dim for dim in shape if isinstance(dim, int)) > MAX_PAIRS:
+        raise Error(f"this would compare {list(shape)} pairs of elements, more than {MAX_PAIRS}")
+
+
+@rule("Slice")
+def slice_(
+    x: Coded, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    keys = [slice(None)] * x.ndim
+    axes = tuple(range(len(starts))) if axes is None else axes
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+        axis = axis_of(axis, x.ndim)
+        # Going backward from before the first element, ONNX starts at it; Python takes nothing.
+        if step < 0 and dims.never_negative(-start - x.shape[axis] - 1):
+            start = 0
+        keys[axis] = slice(start, end, step)
+    return x[tuple(keys)]
+
+
+@rule("Gather")
+def gather(x: Coded, indices: Value, *, axis: int) -> Value:
+    if indices.data is not None and not indices.shape and indices.dtype in dtypes.INTEGERS:
+        return along(x, axis, int(indices.data))
+    return x.gather(indices, axis)
+
+
+@rule("GatherElements")
+def gather_elements(x: Coded, indices: Value, *, axis: int) -> Value:
+    check_rank(indices, x.ndim, "the indices")
+    size = list(indices.shape)
+    size[axis] = x.shape[axis]
+    return x.slice([0] * x.ndim, size).take_along_axis(indices, axis)
+
+
+def _checked(indices: Value, size: Dim) -> Value:
+    """Indices with the negative ones counted from the end. Any out of range is an error."""
+    return positions(size).gather(indices)
+
+
+def _flat_indices(indices: Value, sizes: Shape, start: Value) -> Value:
+    """Positions in flattened axes of these sizes, from coordinates along the last axis."""
+    for i, size in enumerate(sizes):
+        start = start * size + _checked(indices[..., i], size)
+    return start
+
+
+def _tuple_length(indices: Value, limit: int) -> int:
+    length = indices.shape[-1]
+    if not isinstance(length, int) or length > limit:
+        raise Error(f"the last size of the indices must be fixed and at most {limit}, not {length}")
+    return length
+
+
+@rule("GatherND")
+def gather_nd(x: Coded, indices: Value, *, batch_dims: int = 0) -> Value:
+    end = batch_dims + _tuple_length(indices, x.ndim - batch_dims)
+    batch = x.shape[:batch_dims]
+    first = positions(dims.product(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims))
+    flat = _flat_indices(indices, x.shape[batch_dims:end], first)
+    return x.fuse_dims(0, end).gather(flat)
+
+
+def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
+    """Puts the rows of `updates` at these rows of x. Both are matrices."""
+    rows, count = x.shape[0], updates.shape[0]
+    if count == 0:
+        return x
+    if reduction == "none" and places.owner is None and dims.is_static((rows, count)):
+        sources = np.arange(int(rows))
+        sources[constant(places)] = np.arange(int(rows), int(rows + count))
+        return x.concatenate(updates).gather(sources)
+    hits = positions(rows, 1) == places
+    if reduction == "none":
+        check_pairs(hits.shape)
+        last = hits.where(positions(count), -1).max(1)
+        return (last >= 0).expand_dims(1).where(updates.gather(last), x)
+    hits = hits.expand_dims(2)
+    check_pairs((rows, *updates.shape))
+    if reduction in ("max", "min"):
+        candidates = hits.where(updates, x.expand_dims(1))
+        return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
+    if reduction == "mul":
+        return x * hits.where(updates, 1).prod(1)
+    total = x + hits.where(updates, 0).sum(1)
+    if choose({"add": True, "mean": False}, reduction, "reduction"):
+        return total
+    return total / (hits.astype(x.dtype).sum(1) + 1)
+
+
+@rule("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    end = _tuple_length(indices, x.ndim)
+    first = Value.lift(0).broadcast_to(indices.shape[:-1])
+    places = _flat_indices(indices, x.shape[:end], first).flatten()
+    width = dims.product(x.shape[end:])
+    rows = x.reshape(dims.product(x.shape[:end]), width)
+    return _scatter(rows, places, updates.reshape(*places.shape, width), reduction).reshape(x.shape)
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    check_rank(indices, x.ndim, "the indices")
+    places = Value.lift(0)
+    for i, size in enumerate(x.shape):
+        chosen = i == axis_of(axis, x.ndim)
+        index = indices if chosen else positions(indices.shape[i], x.ndim - 1 - i)
+        places = places * size + _checked(index, size)
+    column, changes = (v.flatten().expand_dims(1) for v in (x, updates.reshape(indices.shape)))
+    return _scatter(column, places.flatten(), changes, reduction).reshape(x.shape)
+
+
+@rule("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: int) -> Value:
+    axis, count = axis_of(axis, indices.ndim + 1), int(constant(depth).item())
+    wanted = indices.astype(dtypes.INT64).expand_dims(axis)
+    if opset >= 11:
+        wanted = (wanted < 0).where(wanted + count, wanted)
+    return (wanted == positions(count, indices.ndim - axis)).where(values[1], values[0])
+
+
+@rule("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
+    offset = positions(x.shape[-1]) - positions(x.shape[-2], 1)
+    diagonal = 0 if k is None else k.reshape(())
+    return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(x: Coded, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    choose({(0, 1): None, (1, 0): None}, (batch_axis, time_axis), "(batch_axis, time_axis)")
+    time = positions(x.shape[time_axis], x.ndim - 1 - time_axis)
+    ends = lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
+    return x.take_along_axis((time < ends).where(ends - 1 - time, time), time_axis)
+
+
+@rule("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Value:
+    axis = axis_of(axis, cache.ndim)
+    first = Value.lift(0) if starts is None else starts
+    offset = positions(cache.shape[axis], cache.ndim - 1 - axis) - first.reshape(
+        -1, *[1] * (cache.ndim - 1)
+    )
+    if choose({"linear": False, "circular": True}, mode, "mode"):
+        offset %= cache.shape[axis]
+    written = (offset >= 0) & (offset < update.shape[axis])
+    return written.where(update.take_along_axis(written.where(offset, 0), axis), cache)

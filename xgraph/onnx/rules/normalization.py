@@ -1,0 +1,162 @@
+"""Softmax and the normalizations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xgraph.ir import dims, dtypes
+from xgraph.onnx.operands import Wide
+from xgraph.onnx.rules.shape import positions
+from xgraph.onnx.table import choose, rule
+from xgraph.onnx.tensors import graph_dtype, stored_dtype
+from xgraph.ops.method import axis_of
+from xgraph.value import Value
+
+
+def along_axis(function: Callable[[Value, int], Value], x: Value, axis: int, opset: int) -> Value:
+    if opset >= 13:
+        return function(x, axis)
+    # Until then, all the axes from `axis` on counted as one.
+    first = axis_of(axis, x.ndim)
+    return function(x.fuse_dims(first, x.ndim - first), -1).reshape(x.shape)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    places = positions(x.shape[axis], x.ndim - 1 - axis_of(axis, x.ndim))
+    return (x.argmax(axis, keepdims=True) == places).astype(x.dtype)
+
+
+def _softmax(name: str, function: Callable[[Value, int], Value]) -> None:
+    @rule(name)
+    def apply(x: Value, *, axis: int, opset: int) -> Value:
+        return along_axis(function, x, axis, opset)
+
+
+_softmax("Softmax", Value.softmax)
+_softmax("LogSoftmax", Value.log_softmax)
+_softmax("Hardmax", _hardmax)
+
+
+def _channels(vector: Value, like: Value) -> Value:
+    """A vector, shaped to broadcast along the second axis."""
+    return vector.reshape(-1, *[1] * (like.ndim - 2))
+
+
+@rule("BatchNormalization")
+def batch_norm(
+    x: Wide,
+    scale: Wide,
+    bias: Wide,
+    mean: Wide,
+    variance: Wide,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: bool = False,
+) -> tuple[Value, ...]:
+    running: tuple[Value, ...] = ()
+    if training_mode:
+        others = (0, *range(2, x.ndim))
+        found = x.mean(others), (x - x.mean(others, keepdims=True)).square().mean(others)
+        running = tuple(
+            old * momentum + new * (1 - momentum)
+            for old, new in zip((mean, variance), found, strict=True)
+        )
+        mean, variance = found
+    factor = scale / (variance + epsilon).sqrt()
+    return x * _channels(factor, x) + _channels(bias - mean * factor, x), *running
+
+
+def _group_norm(x: Value, groups: int, scale: Value, bias: Value, epsilon: float) -> Value:
+    return x.moveaxis(1, -1).group_norm(groups, scale, bias, eps=epsilon).moveaxis(-1, 1)
+
+
+@rule("InstanceNormalization")
+def instance_norm(x: Wide, scale: Wide, bias: Wide, *, epsilon: float) -> Value:
+    if x.ndim == 3:  # As PyTorch exports group normalization.
+        return x.layer_norm(eps=epsilon) * _channels(scale, x) + _channels(bias, x)
+    return _group_norm(x, int(scale.shape[0]), scale, bias, epsilon)
+
+
+def _check_stash(stash_type: int) -> None:
+    """Statistics are computed in float32, so they can be no wider."""
+    graph_dtype(stored_dtype(stash_type))
+
+
+@rule("GroupNormalization")
+def group_norm(
+    x: Wide,
+    scale: Wide,
+    bias: Wide,
+    *,
+    epsilon: float,
+    num_groups: int,
+    stash_type: int = 1,
+    opset: int,
+) -> Value:
+    _check_stash(stash_type)
+    if opset < 21:  # The scale and the bias had one number for each group.
+        spread = num_groups, x.shape[1] // num_groups
+        scale, bias = (v.expand_dims(1).broadcast_to(spread).flatten() for v in (scale, bias))
+    return _group_norm(x, num_groups, scale, bias, epsilon)
+
+
+def _normalize(
+    norm: Callable[..., Value],
+    x: Value,
+    scale: Value,
+    bias: Value | None,
+    axis: int,
+    epsilon: float,
+) -> Value:
+    if all(v is None or v.ndim <= x.ndim - axis_of(axis, x.ndim) for v in (scale, bias)):
+        return norm(x, scale, bias, eps=epsilon, axis=axis)
+    scaled = norm(x, eps=epsilon, axis=axis) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@rule("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int,
+) -> tuple[Value, ...]:
+    stash = graph_dtype(stored_dtype(stash_type))
+    result = _normalize(Value.layer_norm, x, scale, bias, axis, epsilon)
+    if outputs < 2:
+        return (result,)
+    x, axes = x.astype(dtypes.FLOAT32), range(axis_of(axis, x.ndim), x.ndim)
+    mean = x.mean(axes, keepdims=True)
+    inverse_deviation = ((x - mean).square().mean(axes, keepdims=True) + epsilon).rsqrt()
+    return result, mean.astype(stash), inverse_deviation.astype(stash)
+
+
+@rule("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    _check_stash(stash_type)
+    if x.dtype != scale.dtype:
+        return x.rms_norm(eps=epsilon, axis=axis).astype(scale.dtype) * scale
+    return _normalize(Value.rms_norm, x, scale, None, axis, epsilon)
+
+
+@rule("LpNormalization")
+def lp_normalization(x: Wide, *, axis: int, p: int) -> Value:
+    total = choose({1: x.abs, 2: x.square}, p, "p")().sum(axis, keepdims=True)
+    norm = total if p == 1 else total.sqrt()
+    return x / (norm == 0).where(1, norm)
+
+
+@rule("LRN")
+def local_response_norm(x: Wide, *, alpha: float, beta: float, bias: float, size: int) -> Value:
+    squares = x.moveaxis(1, -1).square()
+    rows = squares.reshape(1, dims.product(squares.shape[:-1]), x.shape[1], 1)
+    padding = (0, 0), ((size - 1) // 2, size // 2)
+    means = rows.avg_pool2d((1, size), stride=1, padding=padding, count_include_pad=True)
+    return x * (means.reshape(squares.shape).moveaxis(-1, 1) * alpha + bias).power(-beta)

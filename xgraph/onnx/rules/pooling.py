@@ -1,0 +1,113 @@
+"""Pooling, over any number of spatial axes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from xgraph.errors import Error
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dtypes import FLOATS
+from xgraph.ir.node import Ints
+from xgraph.onnx.operands import Coded, Wide
+from xgraph.onnx.rules.shape import positions
+from xgraph.onnx.rules.window import Axis, keywords, on_image, window_axes
+from xgraph.onnx.table import rule
+from xgraph.value import Value
+
+
+def pool_axes(
+    x: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> list[Axis]:
+    return window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+
+
+def _pool(function: Callable[..., Value], x: Value, axes: list[Axis], **options: bool) -> Value:
+    if len(axes) <= 2:
+        kernel = [1, *(axis.kernel for axis in axes)][-2:]
+        return on_image(lambda image: function(image, kernel, **keywords(axes), **options), x)
+    # A window is a box, so its first axis can be pooled apart from the others.
+    planes = _pool(function, x.fuse_dims(1, 2), axes[1:], **options).split_dim(1, x.shape[1:3])
+    columns = _pool(function, planes.fuse_dims(3, x.ndim - 3), [axes[0], Axis()], **options)
+    return columns.split_dim(3, planes.shape[3:])
+
+
+@rule("AveragePool", also=[pool_axes])
+def average_pool(
+    x: Value, *, ceil_mode: bool = False, count_include_pad: bool = False, **window: Any
+) -> Value:
+    axes = pool_axes(x, **window)
+    return _pool(
+        Value.avg_pool2d, x, axes, ceil_mode=ceil_mode, count_include_pad=count_include_pad
+    )
+
+
+def _covering(x: Value, pooled: Value, axes: list[Axis], fill: float) -> Value:
+    """x with just the padding that the windows of `pooled` reach into."""
+    widths = [
+        (axis.before, dims.maximum((count - 1) * axis.stride + axis.reach - size - axis.before, 0))
+        for axis, size, count in zip(axes, x.shape[2:], pooled.shape[2:], strict=True)
+    ]
+    return x.pad([(0, 0), (0, 0), *widths], fill)
+
+
+@rule("LpPool", also=[pool_axes])
+def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
+    axes = pool_axes(x, **window)
+    powers = _covering(abs(x) ** p, _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode), axes, 0)
+    means = _pool(Value.avg_pool2d, powers, [axis._replace(before=0, after=0) for axis in axes])
+    return (means * math.prod(axis.kernel for axis in axes)) ** (1 / p)
+
+
+@rule("MaxPool", also=[pool_axes])
+def max_pool(
+    x: Coded, *, ceil_mode: bool = False, storage_order: bool = False, outputs: int, **window: Any
+) -> tuple[Value, ...]:
+    axes = pool_axes(x, **window)
+    real = x if x.real_dtype in FLOATS else x.astype(dtypes.FLOAT32)
+    maxima = _pool(Value.max_pool2d, real, axes, ceil_mode=ceil_mode)
+    result = maxima if real is x else maxima.astype(x.dtype)
+    if outputs < 2:
+        return (result,)
+    return result, _winners(real.dequantize(), maxima.dequantize(), axes, storage_order)
+
+
+def _winners(x: Value, maxima: Value, axes: list[Axis], column_major: bool) -> Value:
+    """The position in the flattened x of each window's first maximum."""
+    if math.prod(axis.kernel for axis in axes) > 1024:
+        raise Error("indices are not supported for windows of more than 1024 elements")
+    order = [0, 1, *range(2, x.ndim)[:: -1 if column_major else 1]]
+    places = positions(dims.product(x.shape)).reshape([x.shape[i] for i in order]).transpose(order)
+    padded = _covering(x, maxima, axes, -math.inf), _covering(places, maxima, axes, -1)
+    steps = [1, 1, *(axis.stride for axis in axes)]
+
+    def prefer(found: Value, start: tuple[int, ...]) -> Value:
+        seen, place = (v.slice((0, 0, *start), maxima.shape, steps) for v in padded)
+        return (((seen == maxima) | seen.isnan()) & (place >= 0)).where(place, found)
+
+    taps = itertools.product(*(range(0, int(axis.reach), axis.dilation) for axis in axes))
+    return functools.reduce(prefer, reversed(list(taps)), Value.lift(-1))
+
+
+@rule("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return x.mean(range(2, x.ndim), keepdims=True)
+
+
+@rule("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return x.max(range(2, x.ndim), keepdims=True)
+
+
+@rule("GlobalLpPool")
+def global_lp_pool(x: Wide, *, p: int) -> Value:
+    return (abs(x) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)

@@ -1,0 +1,91 @@
+"""The geometry that ONNX's convolutions and poolings share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xgraph.errors import Error
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.node import Ints
+from xgraph.onnx.table import choose
+from xgraph.ops.window import extent
+from xgraph.value import Value
+
+
+class Axis(NamedTuple):
+    """How a window slides along one spatial axis."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+
+    @property
+    def reach(self) -> Dim:
+        return extent(self.kernel, self.dilation)
+
+    def padded(self, total: Dim, auto_pad: str) -> Axis:
+        """With this much padding, split as `auto_pad` says."""
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return self._replace(before=before, after=total - before)
+
+
+def given_axes(x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints) -> list[Axis]:
+    rank = x.ndim - 2
+    strides, dilations, pads = (
+        strides or (1,) * rank,
+        dilations or (1,) * rank,
+        pads or (0, 0) * rank,
+    )
+    if rank < 1 or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise Error(f"the kernel, strides, dilations and pads must fit an input of rank {x.ndim}")
+    if not dims.is_static(kernel) or min(*map(int, kernel), *strides, *dilations) < 1:
+        raise Error("the kernel's size, strides and dilations must be fixed and positive")
+    return list(map(Axis, map(int, kernel), strides, dilations, pads[:rank], pads[rank:]))
+
+
+def is_same(auto_pad: str, pads: Ints) -> bool:
+    modes = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
+    if auto_pad != "NOTSET" and any(pads):
+        raise Error("pads and auto_pad cannot both be given")
+    return choose(modes, auto_pad, "auto_pad")
+
+
+def window_axes(
+    x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+) -> list[Axis]:
+    axes = given_axes(x, kernel, strides, dilations, pads)
+    if not is_same(auto_pad, pads):
+        return axes
+
+    def same(axis: Axis, size: Dim) -> Axis:
+        total = (dims.ceil_divide(size, axis.stride) - 1) * axis.stride + axis.reach - size
+        certain = dims.never_negative(axis.reach - axis.stride)
+        return axis.padded(total if certain else dims.maximum(total, 0), auto_pad)
+
+    return list(map(same, axes, x.shape[2:]))
+
+
+def keywords(axes: list[Axis]) -> dict[str, Any]:
+    """One or two axes, as the arguments of an op on images."""
+    height, width = [Axis(), *axes][-2:]
+    return {
+        "stride": (height.stride, width.stride),
+        "dilation": (height.dilation, width.dilation),
+        "padding": ((height.before, height.after), (width.before, width.after)),
+    }
+
+
+def as_image(x: Value) -> Value:
+    """[n, c, w] or [n, c, h, w] as [n, h, w, c]. The same turns ONNX's filters into xgraph's."""
+    last = x.moveaxis(1, -1)
+    return last.expand_dims(1) if x.ndim == 3 else last
+
+
+def on_image(function: Callable[[Value], Value], x: Value) -> Value:
+    """Applies an op on images to a channels-first value with one or two spatial axes."""
+    result = function(as_image(x))
+    return (result.squeeze(1) if x.ndim == 3 else result).moveaxis(-1, 1)
