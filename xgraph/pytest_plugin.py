@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,7 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture
 def xgraph_golden(request: pytest.FixtureRequest) -> Golden:
     """Call it with a graph, and optionally inputs, to compare with this test's golden files."""
-    test = request.node.nodeid.partition("::")[2].replace("::", ".")
+    test = request.node.nodeid.partition("::")[2]
     folder = request.path.parent / "golden" / request.path.stem
     return Golden(folder, test, request.config.getoption(UPDATE_FLAG))
 
@@ -44,7 +45,7 @@ def xgraph_golden(request: pytest.FixtureRequest) -> Golden:
 class Golden:
     def __init__(self, folder: Path, test: str, update: bool) -> None:
         self._folder, self._test, self._update = folder, test, update
-        self._calls: dict[str, int] = {}
+        self._calls: Counter[str | None] = Counter()
 
     def __call__(
         self,
@@ -63,9 +64,10 @@ class Golden:
         the graphs of one test, `format` is as for `Graph.save`, and the rest goes to `Session`.
         """
         __tracebackhide__ = True
-        stem = self._test if name is None else f"{self._test}.{name}"
-        count = self._calls[stem] = self._calls.get(stem, 0) + 1
-        stem = _file_name(stem if count == 1 else f"{stem}.{count}")
+        self._calls[name] += 1
+        stem = _file_name(self._test) + ("" if name is None else f"+{_file_name(name)}")
+        if self._calls[name] > 1:
+            stem += f"~{self._calls[name]}"
 
         path = self._folder / (stem + _SUFFIXES.get(format, f".{format}"))
         failures = [self._settle(path, graph, format, _graph_changes(path, graph, format))]
@@ -99,9 +101,9 @@ class Golden:
 
 
 def _file_name(test: str) -> str:
-    """A name that is safe everywhere, and that no other test has."""
-    name = test.replace("[", "-", 1).removesuffix("]")
-    safe = re.sub(r"[^a-z0-9_.-]", "_", name.lower())[:_MAX_NAME_LENGTH]
+    """A name that is safe everywhere, and that no other test has even if case is ignored."""
+    name = re.sub(r"^(\w+)\[(.*)\]$", r"\1-\2", test)
+    safe = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:_MAX_NAME_LENGTH]
     return name if safe == name else f"{safe}-{zlib.crc32(ascii(test).encode()):08x}"
 
 
@@ -129,5 +131,6 @@ def _forgiving(actual: Any, expected: Array | None, rtol: float, atol: float) ->
         return actual
     if actual.dtype not in dtypes.FLOATS:
         return actual
-    wide = actual.astype(np.float64), expected.astype(np.float64)
-    return np.where(np.isclose(*wide, rtol, atol, equal_nan=True), expected, actual)
+    with np.errstate(all="ignore"):
+        wide = actual.astype(np.float64), expected.astype(np.float64)
+        return np.where(np.isclose(*wide, rtol, atol, equal_nan=True), expected, actual)

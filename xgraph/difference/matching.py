@@ -16,6 +16,8 @@ from xgraph.value import Value
 
 Pair = tuple[Value, Value]
 
+_LOOKAHEAD = 8
+
 
 def match_ports(old: Iterable[Port], new: Iterable[Port]) -> dict[Port, Port]:
     """Pairs ports by name, and the rest, which were renamed, by external id."""
@@ -115,35 +117,37 @@ class Matching:
         return depths
 
     def _closest(self, a: Value, b: Value) -> Pair:
-        """Steps over nodes that only one side has, then pairs the two that it has come to."""
-        pair = [a, b]
-        while not self._if_equal(*pair) and (step := self._step(pair)):
-            pair[step[0]] = step[1]
-        return pair[0], pair[1]
+        """These two, or two that line up better once some nodes of one side are stepped over."""
+        surplus = self._depths[0][a] - self._depths[1][b]
+        if self._if_equal(a, b) or (a.op is b.op and not surplus):
+            return a, b
+        old, new = self._chain(a, 0), self._chain(b, 1)
 
-    def _step(self, pair: list[Value]) -> tuple[int, Value] | None:
-        """The side whose node looks inserted, and the operand to go on with."""
-        above = [
-            max(
-                (operand for operand in node.inputs if self._is_free(operand, side)),
-                key=self._depths[side].__getitem__,
-                default=None,
+        def edits(steps: tuple[int, int]) -> float:
+            i, j = steps
+            window = zip(old[i : i + _LOOKAHEAD], new[j:], strict=False)
+            changes = sum(
+                (self._labels[x] != self._labels[y]) + (x.op is not y.op) / 2 for x, y in window
             )
-            for side, node in enumerate(pair)
-        ]
-        same_op = pair[0].op is pair[1].op
-        aligned = above[0] is not None and above[1] is not None and above[0].op is above[1].op
-        deeper = int(self._depths[1][pair[1]] > self._depths[0][pair[0]])
-        for side in deeper, 1 - deeper:
-            operand, other = above[side], pair[1 - side]
-            if operand is None:
-                continue
-            longer = self._depths[side][pair[side]] > self._depths[1 - side][other]
-            if longer and (not same_op or self._labels[operand] == self._labels[other]):
-                return side, operand
-            if not same_op and not aligned and operand.op is other.op:
-                return side, operand
-        return None
+            return changes + i + j + abs(surplus - i + j)
+
+        # Only a better likeness than that of `a` and `b` is a reason to step.
+        likeness = self._labels.get if a.op is b.op else lambda node: node.op
+        options = [(0, 0)]
+        options += [(i, 0) for i, x in enumerate(old[:_LOOKAHEAD]) if likeness(x) == likeness(b)]
+        options += [(0, j) for j, y in enumerate(new[:_LOOKAHEAD]) if likeness(y) == likeness(a)]
+        i, j = min(options, key=edits)
+        return old[i], new[j]
+
+    def _chain(self, node: Value, side: int) -> list[Value]:
+        """`node` and the nearest of the longest unpaired chain that leads to it."""
+        chain = [node]
+        while len(chain) < 2 * _LOOKAHEAD:
+            free = [operand for operand in chain[-1].inputs if self._is_free(operand, side)]
+            if not free:
+                break
+            chain.append(max(free, key=self._depths[side].__getitem__))
+        return chain
 
 
 def _labels(*graphs: Graph) -> dict[Value, int]:

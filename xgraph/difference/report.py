@@ -11,7 +11,14 @@ from xgraph.difference.matching import Matching
 from xgraph.formats import Source, arrays, load, storage
 from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.text.literals import number_text
-from xgraph.formats.text.writer import quant_text, setting_text, shape_text
+from xgraph.formats.text.writer import (
+    call_text,
+    line_names,
+    quant_text,
+    setting_text,
+    shape_text,
+    type_text,
+)
 from xgraph.graph import Graph, Port
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
@@ -24,7 +31,7 @@ class Difference(NamedTuple):
     #: "inserted", "removed", "op", "attribute", "operand", "constant", "shape", "dtype",
     #: "quantization", "name" or "external id".
     kind: str
-    #: Nodes go by their index in `graph.nodes`: of the new graph, unless they were removed.
+    #: A node goes by its op and its line in `to_text()`: of the new graph, unless it was removed.
     where: str
     detail: str
 
@@ -96,7 +103,9 @@ class _Report:
         for kind, ports, paired in ("removed", old, pairs), ("inserted", new, set(pairs.values())):
             for port in ports:
                 if port not in paired:
-                    yield Difference(kind, f"{role} {port.name!r}", f"{kind} {_type(port.value)}")
+                    yield Difference(
+                        kind, f"{role} {port.name!r}", f"{kind} {type_text(port.value)}"
+                    )
         for a, b in pairs.items():
             where = f"{role} {b.name!r}"
             if a.name != b.name:
@@ -149,21 +158,13 @@ def _at(where: str, changes: Iterator[_Change]) -> Iterator[Difference]:
 
 
 def _names(graph: Graph) -> dict[Value, str]:
-    return {
-        **{v: f"constant {_type(v)}" for v in graph.values if v.data is not None},
-        **{port.value: f"input {port.name!r}" for port in graph.inputs},
-        **{node: f"node {index} ({node.op.name})" for index, node in enumerate(graph.nodes)},
-    }
-
-
-def _type(value: Value) -> str:
-    return shape_text(value) + (f" @ {quant_text(value.quant, brief=True)}" if value.quant else "")
+    names = line_names(graph)
+    names.update({v: f"constant {type_text(v)}" for v in graph.values if v.data is not None})
+    return names | {port.value: f"input {port.name!r}" for port in graph.inputs}
 
 
 def _call(node: Value, names: dict[Value, str]) -> str:
-    arguments = [names[operand] for operand in node.inputs]
-    arguments += [f"{name}={setting_text(*rest)}" for name, *rest in settings(node)]
-    return f"{node.op.name}({', '.join(arguments)}) giving {_type(node)}"
+    return f"{call_text(node, names)} giving {type_text(node)}"
 
 
 def _shape_key(value: Value) -> object:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
-from xgraph.ir.dtypes import FLOAT32, DType
-from xgraph.ir.node import Node
+from xgraph.ir.dtypes import DType
+from xgraph.ir.node import Node, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
 
@@ -22,7 +22,7 @@ class TensorType(NamedTuple):
     @classmethod
     def checked(cls, dtype: DType, shape: Shape) -> TensorType:
         """A type whose rank and size are within the limits, before anything is allocated."""
-        Node.new_input(tuple(1 if isinstance(d, str) else d for d in shape), FLOAT32, None, None)
+        check_limits(shape)
         return cls(dtype, shape)
 
     def fixed_quant(self) -> Quant | None:

@@ -10,7 +10,7 @@ import heapq
 import itertools
 import keyword
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,29 @@ def to_text(graph: Graph, brief: bool = False) -> str:
 
 def chunks(graph: Graph) -> Iterator[bytes]:
     return (f"{line}\n".encode() for line in _lines(graph, brief=False))
+
+
+def listed(graph: Graph) -> list[Value]:
+    """The values in the order of their lines. A constant stands right above its first user."""
+    order = [port.value for port in graph.inputs]
+    for node in graph.nodes:
+        order += [*node.inputs, node]
+    return list(dict.fromkeys(order + [port.value for port in graph.outputs]))
+
+
+def line_names(graph: Graph) -> dict[Value, str]:
+    """How messages name each value: by its op and its line in the text, as in "conv2d:12"."""
+    return {value: f"{value.op.name}:{line}" for line, value in enumerate(listed(graph), 2)}
+
+
+def call_text(node: Value, names: Mapping[Value, str]) -> str:
+    arguments = [names[operand] for operand in node.inputs]
+    arguments += [f"{name}={setting_text(*rest)}" for name, *rest in settings(node)]
+    return f"{node.op.name}({', '.join(arguments)})"
+
+
+def type_text(node: Node, brief: bool = True) -> str:
+    return shape_text(node) + (f" @ {quant_text(node.quant, brief)}" if node.quant else "")
 
 
 def shape_text(node: Node) -> str:
@@ -84,38 +107,29 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
     uses = Counter(operand for value in graph.values for operand in value.inputs)
     uses.update(port.value for port in graph.inputs + graph.outputs)
 
-    def line(value: Value, name: str, *arguments: str) -> str:
-        names[value] = name
-        quant = f" @ {quant_text(value.quant, brief)}" if value.quant else ""
-        return f"{name}: {shape_text(value)}{quant} = {value.op.name}({', '.join(arguments)})"
-
-    def constants_among(*values: Value) -> Iterator[str]:
-        """Each constant stands right above its first user."""
-        for value in values:
-            if value.data is not None and value not in names:
-                yield line(value, constants.take(), array_text(value.data, brief))
-
-    yield HEADER
-    for port in graph.inputs:
-        plain = (
-            port.name.isascii() and port.name.isidentifier() and not keyword.iskeyword(port.name)
-        )
-        name = port.name if plain else inputs.take()
-        yield line(port.value, name, repr(str(port.name)), f"id={port.external_id}")
-    for node in graph.nodes:
-        yield from constants_among(*node.inputs)
+    def result_name(node: Value) -> str:
         uses.subtract(node.inputs)
         ended = [operand for operand in dict.fromkeys(node.inputs) if not uses[operand]]
-        # The result takes over an operand's variable, so a chain keeps one name throughout.
-        heirs = sorted((names[v] for v in ended if v.data is None), key=lambda n: (len(n), n))
-        arguments = [names[operand] for operand in node.inputs]
-        arguments += [f"{name}={setting_text(*rest)}" for name, *rest in settings(node)]
-        yield line(node, heirs[0] if heirs else results.take(), *arguments)
-        for name in heirs[1:]:
-            results.release(name)
         for operand in ended:
             if operand.data is not None:
                 constants.release(names[operand])
+        # The result takes over an operand's variable, so a chain keeps one name throughout.
+        freed = sorted((names[v] for v in ended if v.data is None), key=lambda n: (len(n), n))
+        for name in freed[1:]:
+            results.release(name)
+        return freed[0] if freed else results.take()
+
+    yield HEADER
+    for port in graph.inputs:
+        value, name = port.value, str(port.name)
+        plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        names[value] = name if plain else inputs.take()
+        yield f"{names[value]}: {type_text(value, brief)} = input({name!r}, id={port.external_id})"
+    for value in listed(graph)[len(graph.inputs) :]:
+        if value.data is None:
+            call, names[value] = call_text(value, names), result_name(value)
+        else:
+            call, names[value] = f"constant({array_text(value.data, brief)})", constants.take()
+        yield f"{names[value]}: {type_text(value, brief)} = {call}"
     for port in graph.outputs:
-        yield from constants_among(port.value)
         yield f"output({str(port.name)!r}, {names[port.value]}, id={port.external_id})"

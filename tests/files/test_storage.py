@@ -1,0 +1,197 @@
+"""Saving is atomic, and a loaded graph does not depend on what happens to its source."""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from specimens import ramp, specimen
+
+import xgraph as xg
+from xgraph.formats import encode, storage
+
+
+def scaling(factor):
+    b = xg.Builder()
+    return b.output("y", b.input("x", (4096,)) * np.full(4096, factor, np.float32)).build()
+
+
+def factor_of(session):
+    return set(session(np.ones(4096, np.float32)).tolist())
+
+
+@pytest.fixture
+def path(tmp_path):
+    scaling(2).save(tmp_path / "net.xg")
+    return tmp_path / "net.xg"
+
+
+@pytest.fixture
+def mapped(monkeypatch):
+    monkeypatch.setattr(storage, "MAP_FROM_SIZE", 1)
+
+
+@contextlib.contextmanager
+def at_most_allocating(size):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < size
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: memoryview(data).toreadonly()])
+def test_the_callers_buffer_may_change(wrap, device):
+    data = bytearray(scaling(2).to_bytes())
+    graph = xg.load(wrap(data))
+    data[:] = bytes(len(data))
+    data.clear()
+    assert factor_of(device(graph)) == {2}
+
+
+def test_the_loaded_bytes_may_be_dropped_or_unaligned(device):
+    graph = xg.load(memoryview(b"?" + scaling(2).to_bytes())[1:])
+    gc.collect()
+    assert factor_of(device(graph)) == {2}
+
+
+def test_a_mapped_file_may_be_saved_over_or_deleted(path, mapped, device):
+    graph = xg.load(path)
+    assert storage.is_mapped(graph.values[1].data)
+    graph.save(path)
+    scaling(3).save(path)
+    assert factor_of(device(xg.load(path))) == {3}
+    path.unlink()
+    storage.release_pages(graph.values[1].data)
+    assert factor_of(device(graph)) == {2}
+
+
+def test_a_small_file_may_be_overwritten_in_place(path, device):
+    graph = xg.load(path)
+    path.write_bytes(b"")
+    assert factor_of(device(graph)) == {2}
+
+
+@pytest.mark.parametrize("contents", [b"", scaling(3).to_bytes()], ids=["cut", "replaced"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        xg.Graph.to_bytes,
+        xg.Graph.to_text,
+        lambda graph: xg.diff(graph, scaling(2)),
+        lambda graph: factor_of(xg.Session(graph)),
+    ],
+    ids=["to_bytes", "to_text", "diff", "session"],
+)
+def test_a_mapped_file_overwritten_in_place_is_an_error(path, mapped, contents, use):
+    os.utime(path, (0, 0))
+    graph = xg.load(path)
+    path.write_bytes(contents)
+    with pytest.raises(xg.Error, match="overwritten in place"):
+        use(graph)
+    assert factor_of(xg.Session(scaling(5))) == {5}
+
+
+def test_a_session_outlives_its_files_contents(path, mapped, native_device):
+    session = native_device(xg.load(path))
+    assert factor_of(session) == {2}
+    path.write_bytes(scaling(3).to_bytes())
+    assert factor_of(session) == {2}
+
+
+def test_mappings_leave_no_descriptors(path, mapped):
+    gc.collect()
+    before = len(os.listdir("/dev/fd"))
+    for _ in range(20):
+        xg.load(path)
+    gc.collect()
+    assert len(os.listdir("/dev/fd")) == before
+
+
+def test_constants_past_2_gib_are_neither_copied_nor_read(tmp_path):
+    zeros = xg.Value.new_constant(np.zeros((1 << 31) + 100, np.uint8))
+    graph = xg.Builder().output("zeros", zeros).output("marked", ramp((5,))).build()
+    with at_most_allocating(16 << 20):
+        # Holes in place of the zeros spare the disk.
+        with open(tmp_path / "big.xg", "wb") as file:
+            for chunk in encode(graph, "xgraph"):
+                if np.frombuffer(chunk, np.uint8).max(initial=0):
+                    file.write(chunk)
+                else:
+                    file.seek(len(chunk), os.SEEK_CUR)
+        big, marked = xg.load(tmp_path / "big.xg").values
+    assert big.shape == zeros.shape
+    assert np.array_equal(marked.data, ramp((5,)))
+
+
+def test_saving_another_layout_takes_no_second_copy(path):
+    weights = np.arange(1 << 23, dtype=np.int32).reshape(1 << 21, 4).T
+    graph = xg.Builder().output("y", xg.Value.new_constant(weights)).build()
+    with at_most_allocating(weights.nbytes // 2):
+        graph.save(path)
+    assert np.array_equal(xg.load(path).values[0].data, weights)
+
+
+def test_a_save_that_runs_out_of_room_leaves_the_old_file(path):
+    graph, limits = scaling(3), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+    try:
+        with pytest.raises(xg.Error, match=r"cannot save .* too large"):
+            graph.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(path.parent) == [path.name]
+    assert xg.load(path) == scaling(2)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
+def test_a_save_that_is_stopped_leaves_the_old_file(path, how):
+    code = f"""
+import pathlib, signal
+from xgraph.formats import storage
+
+def chunks():
+    yield bytes(100_000)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.raise_signal({int(how)})
+
+storage.write_file(pathlib.Path({str(path)!r}), chunks())
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == -how
+    assert xg.load(path) == scaling(2)
+    assert how == signal.SIGKILL or os.listdir(path.parent) == [path.name]
+
+
+def test_saving_keeps_links_and_permissions(path):
+    link = path.with_name("link.xg")
+    link.symlink_to(path.name)
+    path.chmod(0o640)
+    scaling(3).save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == 0o640
+    assert xg.load(path) == scaling(3)
+
+
+def test_a_graph_passes_through_a_pipe(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    writer = threading.Thread(target=scaling(2).save, args=[pipe])
+    writer.start()
+    assert xg.load(pipe) == scaling(2)
+    writer.join()
+    assert pipe.is_fifo()
+
+
+def test_a_save_that_cannot_start_says_why(path):
+    with pytest.raises(xg.Error, match="No such file or directory"):
+        specimen("add").save(path.parent / "missing" / "net.xg")
+    with pytest.raises(xg.Error, match="unknown format 'onnx'"):
+        specimen("add").save(path, "onnx")
+    assert xg.load(path) == scaling(2)
