@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+from guard_pages import run_guarded
 from op_cases import CASES
 from promises import assert_kept, expect, results_of
 
@@ -23,12 +24,12 @@ def case(request):
 def test_op(case, native_device):
     graph, arrays, expected = prepared(case.name)
     untouched = [array.tobytes() for array in arrays]
-    # Three threads split work unevenly, and the second run starts on a used arena.
+    # Three threads split work unevenly. The second run has a used arena, and must repeat the first.
     for threads in (1, 3) if native_device.kind == "cpu" else (None,):
         session = native_device(graph, threads=threads)
         results = results_of(session, arrays)
         assert_kept(results, expected, case.tolerance, case.pointwise)
-        again = results_of(session, arrays)
+        again = run_guarded(session, graph, arrays, results, at_end=threads != 3)
         assert all(a.tobytes() == b.tobytes() for a, b in zip(results, again, strict=True))
     assert untouched == [array.tobytes() for array in arrays], "an input was written to"
 

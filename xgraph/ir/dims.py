@@ -77,6 +77,9 @@ class Symbolic(str):
             return NotImplemented
         return self - self // other * other
 
+    def __rmod__(self, other: int) -> Dim:
+        return other - other // self * self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return parse, (expression(self),)
 
