@@ -7,6 +7,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import tracemalloc
 
@@ -105,6 +106,20 @@ def test_a_session_outlives_its_files_contents(path, mapped, native_device):
     assert factor_of(session) == {2}
     path.write_bytes(scaling(3).to_bytes())
     assert factor_of(session) == {2}
+
+
+@pytest.mark.parametrize("has_temporary_folder", [True, False])
+def test_a_large_file_of_another_format_may_be_overwritten_in_place(
+    path, mapped, monkeypatch, has_temporary_folder
+):
+    if not has_temporary_folder:
+        monkeypatch.setattr(tempfile, "tempdir", str(path.parent / "missing"))
+    path.write_bytes(b"weights" * 10_000)
+    array = np.frombuffer(storage.read_file(path), np.uint8)
+    path.write_bytes(b"")
+    storage.release_pages(array)
+    assert not storage.is_mapped(array)
+    assert array.tobytes() == b"weights" * 10_000
 
 
 def test_mappings_leave_no_descriptors(path, mapped):

@@ -19,7 +19,7 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 #: The module that reads each file identifier, which is in bytes 4 to 7.
 _READERS = {
-    b"XGRF": "formats.binary",
+    storage.GRAPH_IDENTIFIER: "formats.binary",
     b"TFL3": "formats.tflite",
     **dict.fromkeys([b"ET12", b"XH00", b"XN00", b"XN01", b"VH00", b"VK00"], "formats.executorch"),
 }

@@ -9,7 +9,7 @@ import shutil
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from xgraph.graph import Graph
 
 ALIGNMENT = 64
+GRAPH_IDENTIFIER = b"XGRF"
 #: Smaller files are read, which takes milliseconds and frees the graph from the file for good.
 MAP_FROM_SIZE = 32 << 20
 
@@ -27,7 +28,8 @@ Chunks = Iterable[bytes | memoryview]
 
 
 class _Mapping(mmap.mmap):
-    path: Path
+    #: None for a copy, which no other program can write to.
+    path: Path | None = None
     descriptor: int
     stamp: tuple[int, int]
 
@@ -36,15 +38,20 @@ _mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDiction
 
 
 def read_file(path: Path) -> memoryview:
-    """The file's contents, read-only and aligned. A large file is mapped."""
+    """The file's contents, read-only and aligned.
+
+    A large graph file is mapped: our saves replace it and never write into it. Other formats'
+    tools do write in place, so for those a temporary copy is mapped.
+    """
     with _reporting("read", path), open(path, "rb") as file:
         stamp = _stamp(file.fileno())
         if stamp[0] < MAP_FROM_SIZE:
             return _aligned_copy(file.read())
-        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
-        mapping.path, mapping.descriptor, mapping.stamp = path, os.dup(file.fileno()), stamp
+        if os.pread(file.fileno(), 4, 4) != GRAPH_IDENTIFIER:
+            return _private_copy(file)
+        mapping = _map(file)
+        mapping.descriptor, mapping.stamp, mapping.path = os.dup(file.fileno()), stamp, path
         weakref.finalize(mapping, os.close, mapping.descriptor)
-        _mappings[id(mapping)] = mapping
         return memoryview(mapping)
 
 
@@ -57,8 +64,8 @@ def snapshot(buffer: Any) -> memoryview:
 
 
 def is_mapped(array: Array) -> bool:
-    """Whether `array` is a view of a file. What must outlive the file's contents needs a copy."""
-    return any(_holds(mapping, array) for mapping in _live_mappings())
+    """Whether `array` is a view of a file that other programs could write to."""
+    return any(mapping.path and _holds(mapping, array) for mapping in _live_mappings())
 
 
 def release_pages(array: Array) -> None:
@@ -77,7 +84,8 @@ def check_unchanged(graph: Graph) -> None:
     They would hold other numbers, and reading past the file's new end would kill the process.
     """
     for mapping in _live_mappings():
-        if _stamp(mapping.descriptor) != mapping.stamp and any(
+        changed = mapping.path and _stamp(mapping.descriptor) != mapping.stamp
+        if changed and any(
             value.data is not None and _holds(mapping, value.data) for value in graph.values
         ):
             raise Error(
@@ -102,17 +110,12 @@ def write_file(path: Path, chunks: Chunks) -> None:
             with open(temporary, "xb") as file:
                 if target.exists():
                     shutil.copymode(target, temporary)
-                _write_durably(file, chunks)
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
             os.replace(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
-
-
-def _write_durably(file: BinaryIO, chunks: Chunks) -> None:
-    for chunk in chunks:
-        file.write(chunk)
-    file.flush()
-    os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -122,6 +125,25 @@ def _reporting(verb: str, path: Path) -> Iterator[None]:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise Error(f"cannot {verb} {str(path)!r:.300}: {cause}") from error
+
+
+def _map(file: IO[bytes]) -> _Mapping:
+    mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _mappings[id(mapping)] = mapping
+    return mapping
+
+
+def _private_copy(file: IO[bytes]) -> memoryview:
+    import tempfile  # Slow to import, and seldom needed.
+
+    try:
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy, 1 << 20)
+            copy.flush()
+            return memoryview(_map(copy))
+    except OSError:  # The temporary folder is full or read-only.
+        file.seek(0)
+        return _aligned_copy(file.read())
 
 
 def _stamp(descriptor: int) -> tuple[int, int]:
