@@ -68,6 +68,10 @@ class Model:
     published: HubFile | None = None
     same_file_as: "Model | None" = None
     quantized_from: "Model | None" = None
+    unconvertible: tuple[str, ...] = ()  # Formats whose exporters cannot handle the network.
+
+    def exists_as(self, suffix: str) -> bool:
+        return suffix == ".onnx" or (self.network is not None and suffix not in self.unconvertible)
 
 
 def _timm(name: str, architecture: str, inputs: Images, *, pretrained: bool = True) -> Model:
@@ -98,7 +102,12 @@ SUITES: dict[str, tuple[Model, ...]] = {
     "short": (Model("minilm_16", Tokens(1, 16), _MINILM.network, same_file_as=_MINILM),),
     # Other architectures, sizes and batches, to show whether the speed carries over.
     "others": (
-        _timm("deit_tiny", "deit_tiny_patch16_224", Images(2, 224), pretrained=False),
+        Model(
+            "deit_tiny",
+            Images(2, 224),
+            Network("timm", "deit_tiny_patch16_224", pretrained=False),
+            unconvertible=(".ncnn",),
+        ),
         _timm("convnext_atto", "convnext_atto", Images(1, 288), pretrained=False),
         _torchvision("squeezenet", "squeezenet1_1", Images(4, 227)),
         _torchvision("densenet121", "densenet121", Images(1, 192)),

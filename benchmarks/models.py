@@ -22,7 +22,7 @@ _TOLERANCE_FOR_NARROW_TYPES = 0.9
 
 def files_of(model: Model, engines: Sequence[type[Engine]]) -> dict[type[Engine], Path]:
     suffixes = {engine: ".onnx" if engine is XGraph else engine.suffix for engine in engines}
-    return {e: model_file(model, s) for e, s in suffixes.items() if s == ".onnx" or model.network}
+    return {e: model_file(model, s) for e, s in suffixes.items() if model.exists_as(s)}
 
 
 def workload_of(model: Model, engines: Sequence[type[Engine]], precision: str) -> Workload:
