@@ -60,25 +60,25 @@ def sha256(chunks: Iterable[bytes | memoryview]) -> str:
 
 
 def fixed_shape(shape: Shape) -> tuple[int, ...]:
-    sizes = tuple(dim for dim in shape if isinstance(dim, int))
-    if len(sizes) != len(shape):
+    if not dims.is_static(shape):
         written = ", ".join(map(dims.expression, shape))
         raise Error(f"stored data cannot have the dynamic shape [{written}]")
-    return sizes
+    return shape  # type: ignore[return-value]
 
 
 def from_stored(data: memoryview | bytes, shape: tuple[int, ...], dtype: DType) -> Array:
     """The array that `data` holds: a view, unless it is unaligned or int4."""
     if len(data) != (size := stored_size(shape, dtype)):
         raise Error(f"{dtype}{list(shape)} takes {size} bytes, but {len(data)} are stored")
-    raw = np.frombuffer(data, np.uint8)
     if dtype == dtypes.INT4:
-        packed, raw = raw.reshape(_packed_shape(shape)), np.empty(shape or 1, np.uint8)
+        packed = np.frombuffer(data, np.uint8).reshape(_packed_shape(shape))
+        raw = np.empty(shape or 1, np.uint8)
         np.bitwise_and(packed, 15, out=raw[..., ::2])
         np.right_shift(packed[..., : raw.shape[-1] // 2], 4, out=raw[..., 1::2])
-    elif dtype == dtypes.BOOL and raw.max(initial=0) > 1:
+        return raw.view(dtype).reshape(shape)
+    array = np.frombuffer(data, dtype).reshape(shape)
+    if dtype == dtypes.BOOL and array.view(np.uint8).max(initial=0) > 1:
         raise Error("a stored bool is neither 0 nor 1")
-    array = raw.view(dtype).reshape(shape)
     return array if array.flags.aligned else array.copy()
 
 

@@ -10,6 +10,7 @@ from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import arrays, flatbuffer, replay
 from xgraph.formats.binary import container
+from xgraph.formats.binary.collector import collector_paused
 from xgraph.formats.flatbuffer import Member, Table
 from xgraph.formats.replay import TensorType
 from xgraph.formats.storage import ALIGNMENT
@@ -21,6 +22,7 @@ from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
 
 
+@collector_paused()
 def read(data: memoryview, path: Path | None = None) -> Graph:
     tables, section = container.sections(data)
     root = flatbuffer.read(flatbuffer.load_schema("xgraph"), tables)

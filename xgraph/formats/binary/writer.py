@@ -8,6 +8,7 @@ from typing import Any
 from xgraph.formats import arrays, flatbuffer
 from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.binary import container
+from xgraph.formats.binary.collector import collector_paused
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
@@ -21,7 +22,8 @@ _Table = dict[str, Any]
 def chunks(graph: Graph) -> Iterator[bytes | memoryview]:
     """The file, piece by piece, with the constants straight from their arrays."""
     encoder = _Encoder()
-    root = flatbuffer.write(flatbuffer.load_schema("xgraph"), encoder.graph(graph))
+    with collector_paused():
+        root = flatbuffer.write(flatbuffer.load_schema("xgraph"), encoder.graph(graph))
     yield container.frame(root, encoder.data_size)
     end = 0
     for extent, array in encoder.data:

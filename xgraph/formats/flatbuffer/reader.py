@@ -76,7 +76,8 @@ class _Reader:
         self.depth = 0
         #: The fields that lead to an error, innermost first.
         self.path: list[str] = []
-        self.seen: dict[tuple[Type, int], tuple[Any, int]] = {}
+        #: The table or string at each position: its type, itself, and what it cost.
+        self.seen: dict[int, tuple[Type, Any, int]] = {}
         self.layouts: dict[tuple[TableType, int], list[tuple[str, Type, int, int]]] = {}
 
     def spend(self, items: int) -> None:
@@ -87,28 +88,30 @@ class _Reader:
     def follow(self, kind: Type, at: int) -> Any:
         """The object that the offset stored at `at` points to."""
         at += _U32(self.data, at)[0]
-        if known := self.seen.get((kind, at)):
-            self.spend(known[1])
-            return known[0]
+        if type(kind) is Vector:
+            return self.vector(kind.item, at)
+        known = self.seen.get(at)
+        if known and known[0] is kind:
+            self.spend(known[2])
+            return known[1]
         before = self.budget
-        value: Any
-        if type(kind) is TableType:
-            value = self.table(kind, at)
-        elif type(kind) is Vector:
-            value = self.vector(kind.item, at)
-        else:
-            text = self.vector(BYTE, at)
-            self.spend(len(text) // 8)
-            value = str(text, "utf-8")
-        self.seen[kind, at] = value, before - self.budget
+        value = self.table(kind, at) if type(kind) is TableType else self.string(at)
+        self.seen[at] = kind, value, before - self.budget
         return value
+
+    def string(self, at: int) -> str:
+        text = self.vector(BYTE, at)
+        self.spend(len(text) // 8)
+        return str(text, "utf-8")
 
     def table(self, kind: TableType, at: int) -> Table:
         self.spend(1)
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise _Damaged(f"tables nest deeper than {MAX_DEPTH}")
-        data, fields = self.data, kind.defaults.copy()
+        table = Table()
+        data, fields = self.data, table.__dict__
+        fields.update(kind.defaults)
         vtable = at - _I32(data, at)[0]
         layout = self.layouts.get((kind, vtable))
         if layout is None:
@@ -128,7 +131,7 @@ class _Reader:
                 self.path.append(name)
                 raise
         self.depth -= 1
-        return Table(**fields)
+        return table
 
     def member(self, union: Union, tag: int, at: int) -> Member:
         if tag not in union.members:
@@ -160,7 +163,7 @@ class _Reader:
     def vector(self, item: Scalar | Struct | String | TableType, at: int) -> Any:
         (count,) = _U32(self.data, at)
         start = at + 4
-        end = start + count * (item.layout.size if isinstance(item, Scalar | Struct) else 4)
+        end = start + count * (item.layout.size if isinstance(item, (Scalar, Struct)) else 4)
         if end > len(self.data):
             raise _Damaged(f"a vector of {count} items runs past the end")
         if item is BYTE:
@@ -177,4 +180,6 @@ class _Reader:
 
 
 def _record(kind: Struct, numbers: tuple[Any, ...]) -> Table:
-    return Table(**dict(zip(kind.fields, numbers, strict=True)))
+    record = Table()
+    record.__dict__.update(zip(kind.fields, numbers, strict=True))
+    return record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers  # type: ignore[import-untyped]
 
@@ -12,12 +12,12 @@ from xgraph.errors import Error
 from xgraph.formats.flatbuffer.reader import Table
 from xgraph.formats.flatbuffer.schema import (
     BYTE,
+    Field,
     Scalar,
     Schema,
     String,
     Struct,
     TableType,
-    Type,
     Union,
     Vector,
 )
@@ -42,89 +42,132 @@ def write(
     return bytes(memoryview(writer.builder.Bytes)[writer.builder.Head() :])
 
 
+class _Layout(NamedTuple):
+    """What all the tables of one type that have the same fields share."""
+
+    packing: struct.Struct
+    alignment: int
+    vtable: int
+    #: For each offset among the fields: its index, and its position in the table.
+    links: list[tuple[int, int]]
+
+
 class _Writer:
+    """Places each table and vector whole. The builder's own methods take one number at a time,
+    which is several times slower, and lay tables out differently from release to release.
+    """
+
     def __init__(self) -> None:
         self.builder = flatbuffers.Builder()
         self.strings: dict[str, int] = {}
+        self.layouts: dict[tuple[Field, ...], _Layout] = {}
         # Holds each table too, so that its id cannot pass to another object.
-        self.tables: dict[tuple[TableType, int], tuple[int, Any]] = {}
+        self.tables: dict[int, tuple[TableType, int, Any]] = {}
 
-    def child(self, kind: Type, value: Any) -> int:
-        if type(kind) is TableType:
-            return self.table(kind, value)
-        if type(kind) is Vector:
-            return self.vector(kind, value)
-        if value not in self.strings:
-            self.strings[value] = self.builder.CreateString(value)
-        return self.strings[value]
+    def string(self, text: str) -> int:
+        offset = self.strings.get(text)
+        if offset is None:
+            offset = self.strings[text] = self.builder.CreateString(text)
+        return offset
 
     def table(self, kind: TableType, table: Any) -> int:
-        if known := self.tables.get((kind, id(table))):
-            return known[0]
-        # A table's children must be complete before the table starts.
-        offsets: list[tuple[int, int]] = []
-        inline: list[tuple[int, int, bytes]] = []
-        slots = 0
+        known = self.tables.get(id(table))
+        if known and known[0] is kind:
+            return known[1]
+        present: list[Field] = []
+        contents: list[Any] = []
         for name, value in _fields(table).items():
             if value is None:
                 continue
             field = kind.fields[name]
-            item, slot = field.type, field.slot
-            slots = max(slots, slot + 1)
+            item = field.type
             try:
-                if type(item) is Scalar or type(item) is Struct:
-                    packed, default = _pack(item, value), kind.defaults[name]
-                    # Bytes are compared, since -0.0 == 0.0.
-                    if default is None or packed != _pack(item, default):
-                        inline.append((item.alignment, slot, packed))
+                if type(item) is TableType:
+                    contents.append(self.table(item, value))
+                elif type(item) is String:
+                    contents.append(self.string(value))
+                elif type(item) is Vector:
+                    contents.append(self.vector(item, value))
                 elif type(item) is Union:
                     tag = item.tags[value[0]]
-                    inline.append((1, slot - 1, bytes([tag])))
-                    offsets.append((slot, self.table(item.members[tag][1], value[1])))
-                else:
-                    offsets.append((slot, self.child(item, value)))
+                    contents += self.table(item.members[tag][1], value[1]), tag
+                elif isinstance(item, (Scalar, Struct)):
+                    packed, default = _pack(item, value), kind.defaults[name]
+                    # Bytes are compared, since -0.0 == 0.0.
+                    if default is not None and packed == _pack(item, default):
+                        continue
+                    contents.append(packed)
             except (struct.error, OverflowError, UnicodeEncodeError):
                 raise Error(f"{kind.name}.{name} cannot hold {value!r:.60}") from None
+            present.append(field)
 
-        builder = self.builder
-        builder.StartObject(slots)
-        for slot, offset in offsets:
-            builder.PrependUOffsetTRelative(offset)
-            builder.Slot(slot)
-        for alignment, slot, packed in sorted(inline, reverse=True):
-            builder.Prep(alignment, len(packed))
-            self.place(packed)
-            builder.Slot(slot)
-        offset = builder.EndObject()
-        self.tables[kind, id(table)] = offset, table
+        packing, alignment, vtable, links = self.layouts.get(key := tuple(present)) or self.layout(
+            key
+        )
+        offset = self.reserve(packing.size, alignment)
+        for index, position in links:
+            contents[index] = offset - position - contents[index]
+        packing.pack_into(self.builder.Bytes, -offset, vtable - offset, *contents)
+        self.tables[id(table)] = kind, offset, table
         return offset
 
+    def layout(self, fields: tuple[Field, ...]) -> _Layout:
+        """Lays the fields out in the order given, and writes the vtable that says so."""
+        cells: list[tuple[int, str, int]] = []
+        for field in fields:
+            if isinstance(field.type, Scalar | Struct):
+                cells.append((field.slot, f"{field.type.layout.size}s", field.type.alignment))
+            else:
+                cells.append((field.slot, "I", 4))
+            if isinstance(field.type, Union):
+                cells.append((field.slot - 1, "B", 1))
+        codes, positions = "<i", {}
+        for slot, code, alignment in cells:
+            codes += "x" * (-struct.calcsize(codes) % alignment)
+            positions[slot] = struct.calcsize(codes)
+            codes += code
+        packing = struct.Struct(codes)
+        entries = [positions.get(slot, 0) for slot in range(max(positions, default=-1) + 1)]
+        size = 4 + 2 * len(entries)
+        vtable = self.reserve(size, 2)
+        struct.pack_into(
+            f"<{size // 2}H", self.builder.Bytes, -vtable, size, packing.size, *entries
+        )
+        links = [(i, positions[slot]) for i, (slot, code, _) in enumerate(cells) if code == "I"]
+        alignment = max([4, *(cell[2] for cell in cells)])
+        return self.layouts.setdefault(fields, _Layout(packing, alignment, vtable, links))
+
     def vector(self, kind: Vector, values: Any) -> int:
-        item, builder = kind.item, self.builder
-        if isinstance(item, String | TableType):
-            offsets = [self.child(item, value) for value in values]
-            end = builder.StartVector(4, len(offsets), 4) + 4 * len(offsets)
-            relative = [end - 4 * index - offset for index, offset in enumerate(offsets)]
-            self.place(struct.pack(f"<{len(offsets)}I", *relative))
-            return builder.EndVector()
+        item, count = kind.item, len(values)
+        if isinstance(item, (String, TableType)):
+            targets = [
+                self.table(item, v) if type(item) is TableType else self.string(v) for v in values
+            ]
+            offset = self.reserve(4 + 4 * count, 4)
+            links = [offset - 4 * index - target for index, target in enumerate(targets, 1)]
+            struct.pack_into(f"<I{count}I", self.builder.Bytes, -offset, count, *links)
+            return offset
         packed: bytes | memoryview
         if item is BYTE:
             packed = bytes(values) if isinstance(values, list | tuple) else memoryview(values)
-            packed = memoryview(packed).cast("B") if len(packed) else b""
+            packed = memoryview(packed).cast("B") if count else b""
+            count = len(packed)
         elif type(item) is Scalar and not item.numbers:
-            packed = struct.pack(f"<{len(values)}{item.layout.format[1]}", *values)
+            packed = struct.pack(f"<{count}{item.layout.format[1]}", *values)
         else:
             packed = b"".join([_pack(item, value) for value in values])
-        size = item.layout.size
-        builder.StartVector(size, len(packed) // size, max(item.alignment, kind.force_align))
-        self.place(packed)
-        return builder.EndVector()
+        offset = self.reserve(4 + len(packed), max(4, item.alignment, kind.force_align), lead=4)
+        buffer, start = self.builder.Bytes, self.builder.head + 4
+        struct.pack_into("<I", buffer, -offset, count)
+        buffer[start : start + len(packed)] = packed
+        return offset
 
-    def place(self, packed: bytes | memoryview) -> None:
-        """Fills room that the builder has made. Its own methods take one number at a time."""
+    def reserve(self, size: int, alignment: int, lead: int = 0) -> int:
+        """Room that is aligned after `lead` bytes, as its distance from the buffer's end."""
         builder = self.builder
-        builder.Bytes[builder.head - len(packed) : builder.head] = packed
-        builder.head -= len(packed)
+        builder.Prep(alignment, size - lead)
+        builder.head -= size
+        return len(builder.Bytes) - builder.head
 
 
 def _fields(table: Any) -> Mapping[str, Any]:
