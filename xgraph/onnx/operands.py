@@ -96,8 +96,8 @@ def _floats(operand: Any) -> tuple[float, ...]:
 
 
 def shape(operand: Any) -> Shape:
-    dynamic = isinstance(operand, Value) and operand.data is None
-    sizes = sizes_in(operand) if dynamic else None
+    computed = isinstance(operand, Value) and (operand.data is None or operand.dtype.kind == "f")
+    sizes = sizes_in(operand) if computed else None
     return _integers(operand) if sizes is None else tuple(sizes.flat)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 from xgraph.errors import Error
-from xgraph.onnx import rules  # noqa: F401  (fills the table)
 from xgraph.onnx.dynamic_quantization import fuse_dynamic_quantization
 from xgraph.onnx.operands import NotConstant, Operand, lift
+from xgraph.onnx.operators import EXPANDED
 from xgraph.onnx.table import RULES
 from xgraph.onnx.tensors import TensorReader
 from xgraph.ops.quantization import DEQUANTIZE
@@ -76,9 +76,9 @@ def _schema(name: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
         schema = onnx.defs.get_schema(name, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         raise Error(f"opset {opset} has no such operator") from None
-    if not domain and opset < OLDEST_OPSET:
-        if schema.since_version != onnx.defs.get_schema(name, OLDEST_OPSET).since_version:
-            raise Error(f"opset {opset} is too old; convert the model with onnx.version_converter")
+    old = not domain and opset < OLDEST_OPSET
+    if old and schema.since_version != onnx.defs.get_schema(name, OLDEST_OPSET).since_version:
+        raise Error(f"opset {opset} is too old; convert the model with onnx.version_converter")
     return schema
 
 
@@ -152,6 +152,7 @@ class Translator:
             for a in node.attribute
             if not a.ref_attr_name or a.ref_attr_name in scope.attributes
         }
+        results: Sequence[Operand | Failed]
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             results = self._call(function, operands, attributes, scope)
         else:
@@ -170,12 +171,11 @@ class Translator:
         domain, rule = _domain(node.domain), RULES.get(_operator(node))
         opset = scope.opsets.get(domain, 1 if domain else 0)
         schema = _schema(node.op_type, domain, opset)
-        expands = schema and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
-        if not rule and not expands:
+        if not rule and not (schema and _operator(node) in EXPANDED):
             raise Error("this operator is not supported")
         defaults = _defaults(schema, attributes) if schema else {}
-        for name, attribute in attributes.items() if rule else ():
-            if name not in rule.parameters and not _same(attribute, defaults.get(name)):
+        for name, attribute in attributes.items():
+            if rule and name not in rule.parameters and not _same(attribute, defaults.get(name)):
                 raise Error(f"attribute {name!r:.60} is not supported")
         attributes = {**defaults, **attributes}
         known = _unblocked(operands)
@@ -260,7 +260,7 @@ def _unblocked(operands: list[Operand | Failed]) -> list[Operand]:
 
 def _defaults(schema: onnx.defs.OpSchema, attributes: Attributes) -> dict[str, onnx.AttributeProto]:
     """The operator's default attributes. Checks that it has those given."""
-    declared = schema.attributes
+    declared: dict[str, Any] = schema.attributes
     for name, attribute in attributes.items():
         if name not in declared or int(declared[name].type) != attribute.type:
             raise Error(

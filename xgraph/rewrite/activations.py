@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 
-from xgraph.ir import dtypes
 from xgraph.ir.node import OPS
+from xgraph.rewrite.engine import Uses
 from xgraph.rewrite.fold import scalar
 from xgraph.value import Value
 
@@ -45,10 +45,8 @@ _FORMS = (
 )
 
 
-def activation(node: Value) -> Value | None:
+def activation(node: Value, uses: Uses) -> Value | None:
     """The activation that ends in this product or quotient, as one op."""
-    if node.dtype not in dtypes.FLOATS:
-        return None
     # Exporters print constants to six or seven digits.
     tolerance = max(1e-6, 2 * float(ml_dtypes.finfo(node.dtype).eps))  # type: ignore[no-untyped-call]
 

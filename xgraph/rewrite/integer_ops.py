@@ -63,10 +63,10 @@ def _rearranged(weights: Value, node: Value) -> Value | None:
     assert quant is not None and weights.data is not None
     if quant.block or any(isinstance(dim, str) for dim in node.shape):
         return None
-    if quant.axis is not None:
+    if (axis := quant.axis) is not None:
         if node.op is TRANSPOSE:
-            quant = attrs.evolve(quant, axis=node.attrs["axes"].index(quant.axis))
-        elif node.shape[: quant.axis + 1] != weights.shape[: quant.axis + 1]:
+            quant = attrs.evolve(quant, axis=node.attrs["axes"].index(axis))
+        elif node.shape[: axis + 1] != weights.shape[: axis + 1]:
             return None
     return Value.new_constant(node.op.reference(weights.data, **node.attrs), quant)
 

@@ -123,7 +123,7 @@ def _along_rows(node: Value, uses: Uses) -> Value | None:
 
 
 def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The runs of old and new axes that a reshape turns into each other, without those of size 1."""
+    """The runs of old and new axes that a reshape turns into each other. Omits sizes of 1."""
     old_axes, new_axes = ([i for i, dim in enumerate(s) if dim != 1] for s in (old, new))
     new_ends = {dims.product(new[: axis + 1]): n for n, axis in enumerate(new_axes[:-1], 1)}
     cuts = [(0, 0)]

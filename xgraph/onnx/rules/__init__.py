@@ -10,7 +10,9 @@ from xgraph.onnx.rules import (  # noqa: F401
     pooling,
     quantization,
     quantized_ops,
+    recurrent,
     reduction,
     resize,
+    sampling,
     shape,
 )

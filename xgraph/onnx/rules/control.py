@@ -19,7 +19,7 @@ MAX_ITERATIONS = 10_000
 def check_iterations(count: dims.Dim) -> int:
     if not isinstance(count, int) or count > MAX_ITERATIONS:
         raise Error(
-            f"steps are unrolled, so there must be a fixed number up to {MAX_ITERATIONS}, not {count}"
+            f"cannot unroll {count!r} steps; it takes a fixed number up to {MAX_ITERATIONS}"
         )
     return count
 
@@ -41,7 +41,7 @@ def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[O
 def loop(
     count: int | None = None, condition: Operand = None, *carried: Operand, body: Body, outputs: int
 ) -> tuple[Operand, ...]:
-    going = Value.lift(True) if condition is None else condition
+    going: Operand = Value.lift(True) if condition is None else condition
     steps = []
     for step in itertools.count() if count is None else range(count):
         if condition is not None and not constant(going).item():

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
 from xgraph.ir import dims
-from xgraph.ir.dims import Shape
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
-from xgraph.onnx.rules.shape import along
+from xgraph.onnx.rules.shape import along, pad
 from xgraph.onnx.rules.window import (
     Axis,
     as_image,
@@ -31,9 +32,14 @@ def _kernel(filter: Value, kernel_shape: Ints) -> Shape:
     return filter.shape[2:]
 
 
-def _in_volume(x: Value, filter: Value, bias: Value | None, axes: list[Axis], groups: int) -> Value:
-    """Convolves more than two axes as a sum, over the first, of convolutions of the others."""
-    depth, *others = axes
+def _in_volume(
+    plane: Callable[[Value, Value, Value | None], Value],
+    x: Value,
+    filter: Value,
+    bias: Value | None,
+    depth: Axis,
+) -> Value:
+    """Convolves the first spatial axis as a sum of what `plane` makes of the others."""
     widths = [(depth.before, depth.after) if i == 2 else (0, 0) for i in range(x.ndim)]
     padded = x.pad(widths).swapaxes(1, 2)
     count = (padded.shape[1] - depth.reach) // depth.stride + 1
@@ -44,10 +50,7 @@ def _in_volume(x: Value, filter: Value, bias: Value | None, axes: list[Axis], gr
             [x.shape[0], count, *padded.shape[2:]],
             [1, depth.stride, *[1] * (x.ndim - 2)],
         )
-        weights = along(filter, 2, tap)
-        terms.append(
-            convolve(planes.fuse_dims(0, 2), weights, None if tap else bias, others, groups)
-        )
+        terms.append(plane(planes.fuse_dims(0, 2), along(filter, 2, tap), None if tap else bias))
     return sum(terms[1:], terms[0]).split_dim(0, (x.shape[0], count)).swapaxes(1, 2)
 
 
@@ -63,7 +66,8 @@ def convolve(
     if len(axes) > 2:
         if prepare:
             raise Error("at most two spatial axes are supported")
-        return _in_volume(x, filter, bias, axes, groups)
+        plane = functools.partial(convolve, axes=axes[1:], groups=groups)
+        return _in_volume(plane, x, filter, bias, axes[0])
 
     def convolution(image: Value) -> Value:
         image = prepare(image) if prepare else image
@@ -106,8 +110,6 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     axes = given_axes(x, _kernel(filter, kernel_shape), strides, dilations, pads)
-    if len(axes) > 2:
-        raise Error("at most two spatial axes are supported")
     extra = list(dims.as_shape(output_padding or (0,) * len(axes)))
     same = is_same(auto_pad, pads)
     for i, (axis, size) in enumerate(zip(axes, x.shape[2:], strict=True)):
@@ -121,11 +123,30 @@ def conv_transpose(
         weights = filter.swapaxes(0, 1)
     else:
         weights = filter.split_dim(0, (group, -1)).swapaxes(1, 2).fuse_dims(0, 2)
+    return _transposed(x, weights, bias, axes, extra, group)
+
+
+def _transposed(
+    x: Value, filter: Value, bias: Value | None, axes: list[Axis], extra: list[Dim], groups: int
+) -> Value:
+    if len(axes) > 2:
+        # Along the first axis it is a convolution, by the flipped filter, of x with zeros between.
+        depth = axes[0]
+        gaps = [(0, (depth.stride - 1) * (i == 3)) for i in range(x.ndim + 1)]
+        spread = x.expand_dims(3).pad(gaps).fuse_dims(2, 2)
+        margins: list[Dim] = [0] * (2 * x.ndim)
+        margins[2] = depth.reach - 1 - depth.before
+        margins[x.ndim + 2] = depth.reach - depth.stride - depth.after + extra[0]
+        plane = functools.partial(_transposed, axes=axes[1:], extra=extra[1:], groups=groups)
+        padded = pad(spread, tuple(margins), mode="constant")
+        return _in_volume(
+            plane, padded, filter.flip(2), bias, Axis(depth.kernel, 1, depth.dilation)
+        )
 
     def convolution(image: Value) -> Value:
         more: Any = [0, *extra][-2:]
         return image.conv_transpose2d(
-            as_image(weights), bias, output_padding=more, groups=group, **keywords(axes)
+            as_image(filter), bias, output_padding=more, groups=groups, **keywords(axes)
         )
 
     return on_image(convolution, x)

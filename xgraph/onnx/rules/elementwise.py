@@ -11,7 +11,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import FLOATS, DType
-from xgraph.onnx.operands import Operand, Wide, coded, constant, plain
+from xgraph.onnx.operands import Operand, Wide, coded, constant, lift, plain
 from xgraph.onnx.table import choose, rule
 from xgraph.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.rewrite.fold import scalar
@@ -101,10 +101,12 @@ def modulo(x: Value, y: Value, *, fmod: bool) -> Value:
 
 
 @rule("Pow")
-def power(x: Wide, y: Wide) -> Value:
-    if x.dtype not in FLOATS and y.dtype in FLOATS:
-        if y.owner is not None or dtypes.exactly(constant(y), x.dtype) is None:
-            return x.astype(y.dtype).power(y).astype(x.dtype)
+def power(x: Value, y: Value) -> Value:
+    held = y.dtype == x.dtype or (
+        y.data is not None and dtypes.exactly(y.data, x.dtype) is not None
+    )
+    if not held and (x.dtype in FLOATS or y.dtype in FLOATS):
+        return x.astype(dtypes.FLOAT32).power(y.astype(dtypes.FLOAT32)).astype(x.dtype)
     return x.power(y.astype(x.dtype))
 
 
@@ -126,11 +128,10 @@ def is_inf(x: Value, *, detect_negative: bool, detect_positive: bool) -> Value:
 def _cast(x: Operand, dtype: DType) -> Operand:
     """Constants may pass through dtypes that graphs lack, as float64 scalars often do."""
     foreign = isinstance(x, np.ndarray) or (dtype not in dtypes.ANY and coded(x).data is not None)
-    if (foreign and dtype.kind in "biuf" and dtype.isbuiltin == 1) or (foreign and dtype in FLOATS):
-        if (array := constant(x)).dtype.kind != "O":
-            with np.errstate(all="ignore"):
-                array = array.astype(dtype)
-            return Value.new_constant(array) if dtype in dtypes.ANY else array
+    numeric = dtype in dtypes.ANY or (dtype.kind in "iuf" and dtype.isbuiltin == 1)
+    if foreign and numeric and (array := constant(x)).dtype.kind not in "Oc":
+        with np.errstate(all="ignore"):
+            return lift(array.astype(dtype))
     return plain(x).astype(graph_dtype(dtype))
 
 

@@ -36,8 +36,15 @@ def slice_(
         # Going backward from before the first element, ONNX starts at it; Python takes nothing.
         if step < 0 and dims.never_negative(-start - x.shape[axis] - 1):
             start = 0
-        keys[axis] = slice(start, end, step)
+        keys[axis] = slice(_resolved(start, x.shape[axis]), _resolved(end, x.shape[axis]), step)
     return x[tuple(keys)]
+
+
+def _resolved(index: Dim, size: Dim) -> Dim:
+    """An index such as n - 5, counted from the end for the sizes that make it negative."""
+    if isinstance(index, int) or dims.never_negative(index + 1) or dims.never_negative(-index):
+        return index
+    return index + size * dims.minimum(dims.maximum(-index, 0), 1)
 
 
 @rule("Gather")
@@ -104,10 +111,12 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
         return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
     if reduction == "mul":
         return x * hits.where(updates, 1).prod(1)
-    total = x + hits.where(updates, 0).sum(1)
     if choose({"add": True, "mean": False}, reduction, "reduction"):
-        return total
-    return total / (hits.astype(x.dtype).sum(1) + 1)
+        return x + hits.where(updates, 0).sum(1)
+    dtype = dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.INT64
+    total = x.astype(dtype) + hits.where(updates, 0).astype(dtype).sum(1)
+    terms = hits.astype(dtype).sum(1) + 1
+    return (total / terms if x.dtype in dtypes.FLOATS else total // terms).astype(x.dtype)
 
 
 @rule("ScatterND")

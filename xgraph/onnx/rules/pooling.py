@@ -10,17 +10,20 @@ from typing import Any
 
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import FLOATS
 from xgraph.ir.node import Ints
 from xgraph.onnx.operands import Coded, Wide
+from xgraph.onnx.rules.indexing import scatter_elements
 from xgraph.onnx.rules.shape import positions
-from xgraph.onnx.rules.window import Axis, keywords, on_image, window_axes
+from xgraph.onnx.rules.window import Axis, given_axes, keywords, on_image, window_axes
 from xgraph.onnx.table import rule
 from xgraph.value import Value
 
 
 def pool_axes(
     x: Value,
+    ceil_mode: bool,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints = (),
@@ -28,7 +31,18 @@ def pool_axes(
     pads: Ints = (),
     strides: Ints = (),
 ) -> list[Axis]:
-    return window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if ceil_mode and auto_pad == "VALID" and _overhangs(x, axes):
+        raise Error("runtimes disagree on ceil_mode with auto_pad; give pads instead")
+    return axes
+
+
+def _overhangs(x: Value, axes: list[Axis]) -> bool:
+    """Whether ceil mode may add a window that runs past the padding."""
+    return any(
+        (size + axis.before + axis.after - axis.reach) % axis.stride != 0
+        for size, axis in zip(x.shape[2:], axes, strict=True)
+    )
 
 
 def _pool(function: Callable[..., Value], x: Value, axes: list[Axis], **options: bool) -> Value:
@@ -45,7 +59,14 @@ def _pool(function: Callable[..., Value], x: Value, axes: list[Axis], **options:
 def average_pool(
     x: Value, *, ceil_mode: bool = False, count_include_pad: bool = False, **window: Any
 ) -> Value:
-    axes = pool_axes(x, **window)
+    axes = pool_axes(x, ceil_mode, **window)
+    if (
+        ceil_mode
+        and count_include_pad
+        and max(a.dilation for a in axes) > 1
+        and _overhangs(x, axes)
+    ):
+        raise Error("runtimes disagree on ceil_mode with both count_include_pad and dilations")
     return _pool(
         Value.avg_pool2d, x, axes, ceil_mode=ceil_mode, count_include_pad=count_include_pad
     )
@@ -62,7 +83,7 @@ def _covering(x: Value, pooled: Value, axes: list[Axis], fill: float) -> Value:
 
 @rule("LpPool", also=[pool_axes])
 def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
-    axes = pool_axes(x, **window)
+    axes = pool_axes(x, ceil_mode, **window)
     powers = _covering(abs(x) ** p, _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode), axes, 0)
     means = _pool(Value.avg_pool2d, powers, [axis._replace(before=0, after=0) for axis in axes])
     return (means * math.prod(axis.kernel for axis in axes)) ** (1 / p)
@@ -72,7 +93,7 @@ def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value
 def max_pool(
     x: Coded, *, ceil_mode: bool = False, storage_order: bool = False, outputs: int, **window: Any
 ) -> tuple[Value, ...]:
-    axes = pool_axes(x, **window)
+    axes = pool_axes(x, ceil_mode, **window)
     real = x if x.real_dtype in FLOATS else x.astype(dtypes.FLOAT32)
     maxima = _pool(Value.max_pool2d, real, axes, ceil_mode=ceil_mode)
     result = maxima if real is x else maxima.astype(x.dtype)
@@ -96,6 +117,26 @@ def _winners(x: Value, maxima: Value, axes: list[Axis], column_major: bool) -> V
 
     taps = itertools.product(*(range(0, int(axis.reach), axis.dilation) for axis in axes))
     return functools.reduce(prefer, reversed(list(taps)), Value.lift(-1))
+
+
+@rule("MaxUnpool")
+def max_unpool(
+    x: Value,
+    places: Value,
+    output_shape: Shape = (),
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes = given_axes(x, kernel_shape, strides, (), pads)
+    sizes = [
+        (size - 1) * axis.stride + axis.kernel - axis.before - axis.after
+        for size, axis in zip(x.shape[2:], axes, strict=True)
+    ]
+    shape = output_shape or (*x.shape[:2], *sizes)
+    zeros = x.operand(0).broadcast_to([dims.product(shape)])
+    return scatter_elements(zeros, places.flatten(), x.flatten(), axis=0).reshape(shape)
 
 
 @rule("GlobalAveragePool")

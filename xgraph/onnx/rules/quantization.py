@@ -105,6 +105,7 @@ def _dequantize_weights(stored: Array, scale: Array, zero: Array, axis: int, blo
         zero = zero.swapaxes(axis, -1) if zero.ndim else zero
         moved = stored.swapaxes(axis, -1), scale.swapaxes(axis, -1), zero
         return quantized_weights(*moved, block=block).dequantize().swapaxes(axis, -1)
+    scale, zero = np.broadcast_arrays(scale.reshape(-1), zero.reshape(-1))
     along = None if scale.size == 1 else axis_of(axis, stored.ndim)
     return quantized_weights(stored, scale, zero, along).dequantize()
 

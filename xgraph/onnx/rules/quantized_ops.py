@@ -16,7 +16,7 @@ from xgraph.onnx.rules import pooling
 from xgraph.onnx.rules.convolution import conv_axes, convolve
 from xgraph.onnx.rules.matrix import gemm
 from xgraph.onnx.rules.normalization import along_axis
-from xgraph.onnx.rules.quantization import dequantize, quantize, quantized_weights
+from xgraph.onnx.rules.quantization import dequantize, dynamic_quantize, quantize, quantized_weights
 from xgraph.onnx.rules.shape import along
 from xgraph.onnx.table import choose, rule
 from xgraph.value import Value
@@ -186,7 +186,7 @@ def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Coded, axis: int) ->
 def _centered(x: Value, zero_point: Value | None, axis: int) -> Value:
     """x minus its zero point, as floats that `simplify` can trace back to the integers."""
     if zero_point is None or zero_point.ndim < 2:
-        ones = np.ones(() if zero_point is None else zero_point.shape, np.float32)
+        ones = np.ones(() if zero_point is None else int(zero_point.size), np.float32)
         return dequantize(x, Value.new_constant(ones), zero_point, axis=axis)
     return plain(x).astype(FLOAT32) - zero_point.astype(FLOAT32)
 
@@ -231,6 +231,11 @@ def conv_integer(
     return _exact_sum(product, channels, taps)
 
 
+def _are_constant_vectors(weights: Value, *parameters: Value | None) -> bool:
+    vectors = all(v is None or (v.data is not None and v.ndim < 2) for v in parameters)
+    return vectors and weights.data is not None and weights.ndim > 1
+
+
 @rule("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     x: Value,
@@ -239,9 +244,11 @@ def dynamic_quantize_matmul(
     zero_point: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    rows = x.expand_dims(0) if x.ndim == 1 else x
-    y = rows.quantize_dynamic(rows.ndim) @ _real(weights, scale, zero_point, -1)
-    y = y.squeeze(-2) if x.ndim == 1 else y
+    if x.ndim > 1 and _are_constant_vectors(weights, scale, zero_point):
+        y = x.quantize_dynamic(x.ndim) @ _real(weights, scale, zero_point, -1)
+    else:
+        stored, step, zero = dynamic_quantize(x)
+        y = matmul_integer(stored, weights, zero, zero_point).astype(FLOAT32) * (step * scale)
     return y if bias is None else y + bias
 
 

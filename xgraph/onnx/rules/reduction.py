@@ -10,7 +10,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOATS
 from xgraph.ir.node import Ints
-from xgraph.onnx.operands import Wide
+from xgraph.onnx.operands import Wide, wide
 from xgraph.onnx.rules.indexing import check_pairs
 from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.table import rule
@@ -55,8 +55,12 @@ def _in_floats(reduce: Reduce) -> Reduce:
     return lambda x, *how: reduce(x.astype(dtypes.FLOAT32), *how).astype(x.dtype)
 
 
+def _sum_of(term: Callable[[Value], Value]) -> Reduce:
+    return lambda x, *how: _sum(term(wide(x)), *how).astype(x.dtype)
+
+
 _REDUCTIONS: dict[str, Reduce] = {
-    "ReduceL1": lambda x, *how: _sum(abs(x), *how),
+    "ReduceL1": _sum_of(Value.abs),
     "ReduceL2": _in_floats(lambda x, *how: _sum(x.square(), *how).sqrt()),
     "ReduceLogSum": _in_floats(lambda x, *how: _sum(x, *how).log()),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
@@ -65,14 +69,14 @@ _REDUCTIONS: dict[str, Reduce] = {
     "ReduceMin": _extreme(largest=False),
     "ReduceProd": lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims),
     "ReduceSum": _sum,
-    "ReduceSumSquare": lambda x, *how: _sum(x.square(), *how),
+    "ReduceSumSquare": _sum_of(Value.square),
 }
 
 
 def _reduction(name: str, reduce: Reduce) -> None:
     @rule(name)
     def apply(
-        x: Wide, axes: Ints = (), *, keepdims: bool, noop_with_empty_axes: bool = False
+        x: Value, axes: Ints = (), *, keepdims: bool, noop_with_empty_axes: bool = False
     ) -> Value:
         chosen = axes_of(axes if axes or noop_with_empty_axes else None, x.ndim)
         # Over no axes, what comes before and after the sum still applies.

@@ -78,13 +78,11 @@ def _positions(axis: _Axis, coordinates: str) -> Array:
     source, target = int(axis.source), int(axis.target)
     top, bottom = (1, axis.scale) if axis.scale else (source, max(target, 1))
     index, (start, end) = np.arange(target, dtype=np.float64), axis.region
-    # With a scale, the standard spreads the corners over the length before it is rounded down.
-    length = source * axis.scale if axis.scale else target
     centers = (index + 0.5) * top / bottom - 0.5
-    spread = index * (source - 1) / (length - 1) if length > 1 else None
+    spread = index * (source - 1) / (target - 1) if target > 1 else None
     options = {
         "half_pixel": centers,
-        "half_pixel_symmetric": centers + source / 2 * (1 - target / (length or 1)),
+        "half_pixel_symmetric": centers + source / 2 * (1 - target * top / bottom / source),
         "pytorch_half_pixel": centers if target > 1 else index,
         "tf_half_pixel_for_nn": centers + 0.5,
         "asymmetric": index * top / bottom,
@@ -148,12 +146,7 @@ def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
 def _fits_op(axes: list[_Axis], method: _Method) -> bool:
     if len(axes) not in (3, 4) or axes[0].changes or axes[1].changes:
         return False
-    if method.mode == "cubic" or method.antialias or method.coordinates not in _OP_COORDINATES:
-        return False
-    return method.coordinates != "align_corners" or all(
-        isinstance(axis.source, str) or axis.source * axis.scale in (0, axis.target)
-        for axis in axes
-    )
+    return method.mode != "cubic" and not method.antialias and method.coordinates in _OP_COORDINATES
 
 
 def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:

@@ -56,12 +56,14 @@ def constant_of_shape(shape: Shape, *, value: Array | None = None) -> Value:
 
 @rule("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    if start.dtype in dtypes.FLOATS and all(x.data is not None for x in (start, limit, delta)):
-        first, end, step = (float(constant(x).item()) for x in (start, limit, delta))
+    bounds = start, limit, delta
+    dynamic = any(x.data is None and x.owner is None for x in bounds)
+    if start.dtype in dtypes.FLOATS and not dynamic:
+        first, end, step = (float(constant(x).item()) for x in bounds)
         steps = positions(max(math.ceil((end - first) / step), 0))
         dtype = dtypes.FLOAT32 if stash_type == 1 else graph_dtype(stored_dtype(stash_type))
         return (steps.astype(dtype) * step + first).astype(start.dtype)
-    low, high, stride = (operands.dim(x) for x in (start, limit, delta))
+    low, high, stride = map(operands.dim, bounds)
     if not isinstance(stride, int) or not stride:
         raise Error(f"delta must be fixed and not 0, but is {stride}")
     distance = dims.maximum(high - low if stride > 0 else low - high, 0)
@@ -187,9 +189,16 @@ def pad(
     sides = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
     added = [[dims.maximum(side, 0) for side in two] for two in sides]
     cut = [[dims.maximum(side, 0) - side for side in two] for two in sides]
-    x = x.slice([a for a, _ in cut], [n - a - b for n, (a, b) in zip(x.shape, cut, strict=True)])
     fill = value if constant_value is None else constant_value.reshape(())
-    return x.pad(added, fill, mode=mode) if any(map(any, added)) else x  # type: ignore[arg-type]
+
+    def cropped(x: Value) -> Value:
+        sizes = [size - before - after for size, (before, after) in zip(x.shape, cut, strict=True)]
+        return x.slice([before for before, _ in cut], sizes)
+
+    if not any(map(any, added)):
+        return cropped(x)
+    # A constant may be cut away again; the other modes repeat what the cut has left.
+    return cropped(x.pad(added, fill)) if mode == "constant" else cropped(x).pad(added, mode=mode)  # type: ignore[arg-type]
 
 
 #: How a channel's index splits into a pixel's row and column within its block, and a channel.

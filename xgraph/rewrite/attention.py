@@ -1,0 +1,137 @@
+"""Recognizes softmax(query @ key * scale + mask) @ value, in the forms that exporters write."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xgraph.errors import Error
+from xgraph.ir.node import OPS
+from xgraph.ops.elementwise import WHERE
+from xgraph.ops.matrix import MATMUL
+from xgraph.ops.normalization import SOFTMAX
+from xgraph.ops.reduction import MAX
+from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
+from xgraph.rewrite.engine import Uses
+from xgraph.rewrite.fold import scalar, transposed
+from xgraph.rewrite.match import ADD, DIVIDE, MULTIPLY, either_way, is_plain, with_scalar
+from xgraph.value import Value
+
+#: A score this low absorbs any real one, so adding it is the same as putting it in its place.
+_MASKED = -1e20
+
+
+class _Scores(NamedTuple):
+    """product * scale + mask."""
+
+    product: Value
+    scale: float = 1.0
+    mask: Value | None = None
+
+    def masked(self, mask: Value) -> _Scores:
+        mask = _unbroadcast(mask)
+        if mask.data is not None and not mask.data.any():
+            return self
+        return self._replace(mask=mask if self.mask is None else self.mask + mask)
+
+
+def _unbroadcast(value: Value) -> Value:
+    return value.inputs[0] if value.op is BROADCAST else value
+
+
+def _scaled(value: Value) -> tuple[Value, float] | None:
+    """x and c, if the value is x * c for a positive number c."""
+    for op, power in (MULTIPLY, 1), (DIVIDE, -1):
+        if (found := with_scalar(value, op)) and 0 < found[1] < math.inf:
+            return found[0], found[1] ** power
+    return None
+
+
+def _scores(value: Value, uses: Uses, steps: int = 4) -> _Scores | None:
+    if uses(value) > 1 or not steps:
+        return None
+    if is_plain(value, MATMUL):
+        return _Scores(value)
+    if scaled := _scaled(value):
+        x, factor = scaled
+        if inner := _scores(x, uses, steps - 1):
+            mask = None if inner.mask is None else inner.mask * factor
+            return _Scores(inner.product, inner.scale * factor, mask)
+    elif is_plain(value, ADD):
+        for x, mask in either_way(value):
+            if inner := _scores(x, uses, steps - 1):
+                return inner.masked(mask)
+    elif is_plain(value, WHERE):
+        condition, *choices = value.inputs
+        for x, fill in choices, choices[::-1]:
+            low = scalar(_unbroadcast(fill))
+            if low is not None and low <= _MASKED and (inner := _scores(x, uses, steps - 1)):
+                numbers = (x.operand(0 if choice is x else low) for choice in choices)
+                return inner.masked(_unbroadcast(condition).where(*numbers))
+    return None
+
+
+def _unscaled(value: Value) -> tuple[Value, float]:
+    """The query or key without the share of the scale that some exporters give it."""
+    if value.op is TRANSPOSE and (scaled := _scaled(value.inputs[0])):
+        return transposed(scaled[0], value.attrs["axes"]), scaled[1]
+    return _scaled(value) or (value, 1.0)
+
+
+def _shared_heads(value: Value) -> Value:
+    """The key or value before each of its heads was repeated for a group of queries."""
+    stored, axes = value, (0, 1, 2, 3)
+    if value.op is TRANSPOSE and value.ndim == 4:
+        stored, axes = value.inputs[0], value.attrs["axes"]
+    if stored.op is not RESHAPE or stored.ndim != 4 or stored.inputs[0].op is not BROADCAST:
+        return value
+    heads, repeated = axes[1], stored.inputs[0]
+    source = repeated.inputs[0]
+    front, back = stored.shape[:heads], stored.shape[heads + 1 :]
+    if (
+        repeated.ndim != 5
+        or (repeated.shape[:heads], repeated.shape[heads + 2 :]) != (front, back)
+        or source.shape != (*front, repeated.shape[heads], 1, *back)
+    ):
+        return value
+    return source.squeeze(heads + 1).transpose(axes)
+
+
+def _finds_blind_queries(test: Value, weights: Value, mask: Value | None) -> bool:
+    """Whether `test` holds just where a query sees no key. The attention op gives those zeros."""
+    if test.data is not None:
+        return not test.data.any()
+    if test.op is OPS["not_equal"]:  # PyTorch tests the weights for NaN.
+        return all(x is weights for x in test.inputs)
+    found = with_scalar(test, OPS["equal"])
+    if not found or found[1] != -math.inf or found[0].op is not MAX:
+        return False
+    best = found[0]
+    along_keys = best.attrs == {"axes": (best.ndim - 1,), "keepdims": True}
+    return along_keys and _unbroadcast(best.inputs[0]) is mask
+
+
+def attention(node: Value, uses: Uses) -> Value | None:
+    weights, value = node.inputs
+    test, readers = None, 1
+    if is_plain(weights, WHERE) and scalar(_unbroadcast(weights.inputs[1])) == 0:
+        test, _, weights = weights.inputs
+        readers += sum(x is weights for x in test.inputs)
+    if not is_plain(weights, SOFTMAX) or uses(weights) > readers or not 2 <= node.ndim <= 4:
+        return None
+    scores = _scores(weights.inputs[0], uses)
+    if not scores or (test is not None and not _finds_blind_queries(test, weights, scores.mask)):
+        return None
+    (query, query_scale), (key, key_scale) = map(_unscaled, scores.product.inputs)
+    if any(operand.shape[:-2] != node.shape[:-2] for operand in (query, key, value)):
+        return None
+    key = transposed(key, (*range(key.ndim - 2), key.ndim - 1, key.ndim - 2))
+    shared_key, shared_value = _shared_heads(key), _shared_heads(value)
+    if shared_key.shape[:-1] == shared_value.shape[:-1]:
+        key, value = shared_key, shared_value
+    scale = scores.scale * query_scale * key_scale
+    try:
+        result = query.attention(key, value, scores.mask, scale=scale)
+    except Error:  # The mask is larger than the scores, or the dtypes differ.
+        return None
+    return result if (result.dtype, result.shape) == (node.dtype, node.shape) else None
