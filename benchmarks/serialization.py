@@ -99,13 +99,15 @@ def many_bytes(path: Path, mib: int, rounds: int) -> list[list[str]]:
     graph = b.build()
 
     def plain_write() -> None:
-        with open(path.with_suffix(".raw"), "wb") as file:
+        with open(path.with_suffix(".new"), "wb") as file:
             file.writelines(value.data for value in graph.values)
             file.flush()
             os.fsync(file.fileno())
+        # Writing in place would reuse the old file's page cache, which no atomic save can.
+        os.replace(path.with_suffix(".new"), path.with_suffix(".raw"))
 
     jobs = {
-        "write and fsync the arrays": plain_write,
+        "write the arrays, fsync, rename": plain_write,
         "save": lambda: graph.save(path),
         "load": lambda: xg.load(path),
     }
