@@ -1,0 +1,47 @@
+"""Runs the Python blocks of each page, in order, as one program in an empty folder."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^ *```python\b.*\n((?:.*\n)*?) *```", re.MULTILINE)
+LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)")
+
+
+def program_of(text):
+    """The page with all but its Python blanked, so that a traceback has the page's line numbers."""
+    program = ""
+    for block in BLOCK.finditer(text):
+        program += "\n" * (text.count("\n", 0, block.start(1)) - program.count("\n"))
+        program += textwrap.dedent(block[1])
+    return program
+
+
+def test_a_program_keeps_the_line_numbers_of_its_page():
+    page = "# Title\n```python\na = 1\n```\n```sh\nls\n```\n- item\n  ```python\n  b = a\n  ```\n"
+    assert program_of(page) == "\n\na = 1\n\n\n\n\n\n\nb = a\n"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if program_of(page.read_text("utf-8"))], ids=lambda p: p.name
+)
+def test_snippets_run(page, tmp_path):
+    script, folder = tmp_path / f"page_{page.stem}.py", tmp_path / "empty"
+    script.write_text(program_of(page.read_text("utf-8")), "utf-8")
+    folder.mkdir()
+    result = subprocess.run(
+        [sys.executable, script], cwd=folder, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr.replace(str(script), str(page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []

@@ -1,0 +1,194 @@
+"""`compare`: finds the first node at which a device departs from the reference."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from xgraph import reference
+from xgraph.errors import Error
+from xgraph.formats.text.writer import line_names
+from xgraph.graph import Graph
+from xgraph.ir import dtypes
+from xgraph.ir.dtypes import Array
+from xgraph.ir.quant import DYNAMIC
+from xgraph.rewrite.specialize import sizes_of, specialize
+from xgraph.session import Session
+from xgraph.tools import display
+from xgraph.tools.inputs import random_inputs
+from xgraph.tools.probe import Probe, relative_error
+from xgraph.value import Value
+
+#: By the narrowest float that takes part.
+_TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+#: Rounding to 8 bits turns the last bit of a float into a whole step, and later nodes spread it.
+_QUANTIZED_DRIFT = 5e-2
+
+
+@attrs.frozen
+class Finding:
+    #: As "op:line" in the graph's text form.
+    node: str
+    #: "departs", "departs when fused" or "turns non-finite".
+    kind: str
+    error: float
+    tolerance: float
+
+    def __str__(self) -> str:
+        if self.kind == "turns non-finite":
+            return f"{self.node} {self.kind}, as it does in the reference"
+        if self.error == math.inf:
+            return f"{self.node} {self.kind}: its NaNs or infinities are not the reference's"
+        return f"{self.node} {self.kind}: error {self.error:.1e} is above {self.tolerance:g}"
+
+
+@attrs.frozen(repr=False)
+class Comparison:
+    """What `compare` found. Like a `diff`, it is falsy if that is nothing."""
+
+    device: str
+    #: In the order of the graph.
+    findings: tuple[Finding, ...]
+    #: Each node's own error, given the operands that the device computed.
+    errors: dict[str, float]
+    #: Each output's error when the graph runs whole.
+    outputs: dict[str, float]
+
+    @property
+    def first(self) -> Finding | None:
+        return self.findings[0] if self.findings else None
+
+    def __bool__(self) -> bool:
+        return bool(self.findings)
+
+    def __repr__(self) -> str:
+        verdict = str(self.first or f"all {len(self.errors)} nodes agree with the reference")
+        more = f" (and {len(self.findings) - 1} more)" * (len(self.findings) > 1)
+        rows = [(name, f"{error:.1e}") for name, error in self.outputs.items()]
+        outputs = display.table(("output", ">error"), rows)
+        return f"{display.printable(self.device)}: {verdict}{more}\n{outputs}"
+
+
+def compare(
+    graph: Graph,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Comparison:
+    """Checks every node on a device against the reference, on `inputs` or on random ones.
+
+    `options` are those of `Session`, such as `device`. `tolerance` bounds a node's relative error
+    by norm, and by default suits its precision. Plain integers must be equal, and quantized ones
+    within one step.
+    """
+    if tolerance is not None and not tolerance >= 0:
+        raise Error(f"compare: the tolerance must not be negative, but is {tolerance}")
+    with Session(graph, **options) as session:
+        given = random_inputs(graph) if inputs is None else inputs
+        results, device = session.run(given), session.backend.description
+        arrays = [np.asarray(array) for array in session.prepare(given)[1]]
+    fixed = specialize(graph, sizes_of(graph, [array.shape for array in arrays]))
+    names = dict(zip(line_names(fixed), line_names(graph).values(), strict=True))
+    check = _Check(fixed, arrays, names, tolerance, options)
+    errors, findings = check.each_node()
+    expected = reference.run(fixed, arrays)
+    outputs = {
+        port.name: _error(port.value, results[port.name], wanted)
+        for port, wanted in zip(fixed.outputs, expected, strict=True)
+    }
+    if not findings and max(outputs.values()) > check.drift:
+        findings = check.when_fused()
+    return Comparison(device, tuple(findings), errors, outputs)
+
+
+class _Check:
+    def __init__(
+        self,
+        graph: Graph,
+        arrays: list[Array],
+        names: dict[Value, str],
+        tolerance: float | None,
+        options: dict[str, Any],
+    ) -> None:
+        self.graph, self.names, self.tolerance = graph, names, tolerance
+        self.inputs = {port.name: array for port, array in zip(graph.inputs, arrays, strict=True)}
+        self.options: dict[str, Any] = options | {"cache": None}
+        #: Every value as the device computes it with nothing fused.
+        self.unfused: dict[Value, Any] = {p.value: self.inputs[p.name] for p in graph.inputs}
+        self.unfused |= self._read([*graph.nodes, graph.outputs[0].value])
+        self.drift = self._tolerance(*graph.values)
+        if tolerance is None and any(node.quant for node in graph.nodes):
+            self.drift = max(self.drift, _QUANTIZED_DRIFT)
+
+    def each_node(self) -> tuple[dict[str, float], list[Finding]]:
+        """The reference gets the device's operands, so no node is blamed for an earlier one."""
+        errors, findings, contents = {}, [], self.unfused
+        for value, name in self.names.items():
+            operands, error = [contents[operand] for operand in value.inputs], 0.0
+            if value not in contents:
+                contents[value] = reference.evaluate(value, operands)
+            elif value.inputs or value.owner is None:
+                expected = np.asarray(reference.evaluate(value, operands))
+                error = errors[name] = _error(value, contents[value], expected)
+            limit = self._tolerance(value, *value.inputs) if value.dtype in dtypes.FLOATS else 0
+            if error > limit:
+                findings.append(Finding(name, "departs", error, limit))
+            elif self._turns_non_finite(value):
+                findings.append(Finding(name, "turns non-finite", error, limit))
+        return errors, findings
+
+    def when_fused(self) -> list[Finding]:
+        """Reading a value keeps it from being fused, so this cuts the graph short instead."""
+        nodes = [node for node in self.graph.nodes if _can_be_output(node)]
+        position = {node: index for index, node in enumerate(self.graph.nodes)}
+        last_use = {operand: position[node] for node in position for operand in node.inputs}
+        last_use |= {port.value: len(position) for port in self.graph.outputs}
+
+        def error_after(last: Value) -> float:
+            live = [x for x in position if position[x] <= position[last] < last_use[x]]
+            live += [x.inputs[0] for x in live if not _can_be_output(x)]
+            return max(_error(x, array, self.unfused[x]) for x, array in self._read(live).items())
+
+        if not nodes or error_after(nodes[-1]) <= self.drift:
+            return []
+        node = nodes[bisect.bisect(nodes, False, key=lambda x: error_after(x) > self.drift)]
+        return [Finding(self.names[node], "departs when fused", error_after(node), self.drift)]
+
+    def _read(self, values: list[Value]) -> dict[Value, Array]:
+        with Probe(self.graph, filter(_can_be_output, values), **self.options) as probe:
+            return probe.read(self.inputs)
+
+    def _tolerance(self, *values: Value) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        kinds = {self.options.get("precision", "float32"), *(x.dtype.name for x in values)}
+        return max(_TOLERANCES.get(kind, 0) for kind in kinds)
+
+    def _turns_non_finite(self, value: Value) -> bool:
+        """Masks hold infinities on purpose, so those of inputs and constants do not count."""
+
+        def has(test: np.ufunc, *values: Value) -> bool:
+            return any(x.dtype in dtypes.FLOATS and test(self.unfused[x]).any() for x in values)
+
+        sources = [x.inputs[0] if x.quant is DYNAMIC else x for x in value.inputs]
+        if has(np.isnan, value):
+            return not has(np.isnan, *sources)
+        return bool(sources) and has(np.isinf, value) and not has(np.isinf, *sources)
+
+
+def _can_be_output(value: Value) -> bool:
+    return value.quant is not DYNAMIC and value.dtype != dtypes.INT4
+
+
+def _error(value: Value, actual: Array, expected: Array) -> float:
+    """For floats, the relative error by norm; for the rest, the part of them that is wrong."""
+    if value.dtype in dtypes.FLOATS:
+        return relative_error(actual, expected)
+    wrong = abs(actual.astype(np.int64) - expected) > 1 if value.quant else actual != expected
+    return float(np.count_nonzero(wrong) / max(actual.size, 1))

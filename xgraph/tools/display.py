@@ -1,0 +1,80 @@
+"""Tables, units and progress bars for people to read."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Item = TypeVar("Item")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name cannot steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Aligned columns. One whose heading starts with ">" is set flush right."""
+    cells = [[heading.removeprefix(">") for heading in header], *rows]
+    lines = [[printable(str(cell)) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if heading.startswith(">") else cell.ljust(width)
+            for cell, width, heading in zip(line, widths, header, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def figure(number: float) -> str:
+    """Three significant digits or more, without an exponent where that stays short."""
+    if not 1e-3 <= abs(number) < 1e7:
+        return f"{number:.3g}"
+    return f"{number:.{max(2 - math.floor(math.log10(abs(number))), 0)}f}"
+
+
+def _in_units(number: float, step: int, units: Sequence[str]) -> str:
+    power = sum(number >= step**power for power in range(1, len(units)))
+    scaled = figure(number / step**power) if power else f"{number:.0f}"
+    return f"{scaled} {units[power]}"
+
+
+def duration(seconds: float) -> str:
+    return _in_units(seconds * 1e9, 1000, ("ns", "us", "ms", "s"))
+
+
+def size(byte_count: int) -> str:
+    return _in_units(byte_count, 1024, ("B", "KiB", "MiB", "GiB"))
+
+
+def operations(count: int) -> str:
+    return _in_units(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
+
+
+def tracked(items: Iterable[Item], description: str, shown: bool) -> Iterable[Item]:
+    """The items, under a progress bar."""
+    if not shown or (screen := _screen()) is None:
+        return items
+    from rich.progress import track
+
+    # A thread that redraws the bar would disturb timings.
+    return track(items, description, console=screen, transient=True, auto_refresh=False)
+
+
+def waiting(description: str) -> contextlib.AbstractContextManager[object]:
+    """A spinner, for work that has no parts to count."""
+    return screen.status(description) if (screen := _screen()) else contextlib.nullcontext()
+
+
+def _screen() -> Console | None:
+    """Where progress shows: standard error if it is a terminal, or a notebook."""
+    from rich.console import Console
+
+    screen = Console(stderr=True)
+    return screen if screen.is_terminal or screen.is_jupyter else None

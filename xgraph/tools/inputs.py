@@ -1,0 +1,67 @@
+"""Made-up inputs, for when only their shapes matter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dtypes
+from xgraph.ir.dtypes import Array
+from xgraph.ops.elementwise import CAST
+from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS
+from xgraph.ops.method import integer
+from xgraph.rewrite.specialize import specialize
+from xgraph.value import Value
+
+
+def random_inputs(
+    graph: Graph, sizes: Mapping[str, int] | None = None, *, seed: int = 0
+) -> dict[str, Array]:
+    """An array for each input. Dynamic dimensions have the given `sizes`, or else 1.
+
+    Floats are standard normal, 8-bit integers span their range, indices span what they index,
+    and other integers are 0 or 1.
+    """
+    fixed = specialize(graph, all_sizes(graph, sizes or {}))
+    limits, generator = _index_limits(fixed), np.random.default_rng(seed)
+    arrays = {}
+    for port in fixed.inputs:
+        shape = tuple(map(int, port.shape))
+        if port.dtype in dtypes.FLOATS:
+            array: Array = generator.standard_normal(shape, np.float32)
+        elif port.value in limits:
+            array = generator.integers(0, max(limits[port.value], 1), shape)
+        elif port.dtype in (dtypes.INT8, dtypes.UINT8):
+            array = generator.integers(0, 256, shape, np.uint8)
+        else:
+            array = generator.integers(0, 2, shape, np.uint8)
+        arrays[port.name] = array.astype(port.dtype, copy=False)
+    return arrays
+
+
+def all_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
+    """The given sizes, checked, and 1 for each other dynamic dimension."""
+    sizes = {str(dim): 1 for port in graph.inputs for dim in port.shape if isinstance(dim, str)}
+    for name, size in given.items():
+        if name not in sizes:
+            known = ", ".join(map(repr, sizes)) or "none"
+            raise Error(f"the graph has no dynamic dimension {name!r}; it has {known}")
+        sizes[name] = integer(size, f"the size of {name!r}")
+    return sizes
+
+
+def _index_limits(graph: Graph) -> dict[Value, int]:
+    """For each value that is used as an index, the length of the shortest axis that it indexes."""
+    limits: dict[Value, int] = {}
+    for node in reversed(graph.nodes):
+        bounded = []
+        if node.op is TAKE or node.op is TAKE_ALONG_AXIS:
+            bounded.append((node.inputs[1], int(node.inputs[0].shape[node.attrs["axis"]])))
+        if node in limits and (node.op is CAST or node.op.quantized == "moves"):
+            bounded.append((node.inputs[0], limits[node]))
+        for value, limit in bounded:
+            limits[value] = min(limit, limits.get(value, limit))
+    return limits

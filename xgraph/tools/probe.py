@@ -1,0 +1,38 @@
+"""Looks at the values inside a graph, and measures how far arrays are apart."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from xgraph.graph import Graph, Port
+from xgraph.ir.dtypes import Array
+from xgraph.session import Session
+from xgraph.value import Value
+
+
+class Probe(Session):
+    """A session whose outputs are any values of a graph."""
+
+    def __init__(self, graph: Graph, values: Iterable[Value], **options: Any) -> None:
+        self._watched = list(dict.fromkeys(values))
+        inputs = [Port(port.name, port.value, i) for i, port in enumerate(graph.inputs)]
+        outputs = [Port(str(i), value, i) for i, value in enumerate(self._watched, len(inputs))]
+        super().__init__(Graph.of(inputs, outputs), **options)
+
+    def read(self, inputs: Mapping[str, Any]) -> dict[Value, Array]:
+        return dict(zip(self._watched, self.run(inputs).values(), strict=True))
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """By norm. It is infinite unless both have the same NaNs and infinities, in the same places."""
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    if not finite.all():
+        if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+            return math.inf
+        actual, expected = actual[finite], expected[finite]
+    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))

@@ -1,0 +1,166 @@
+"""What a session does for one set of inputs, step by step, and how long each step takes."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from xgraph.backend import Executable
+from xgraph.formats.text.writer import line_names, shape_text
+from xgraph.tools import display
+from xgraph.tools.roofline import RATE_HEADER, Timing, timing
+from xgraph.tools.saving import PathLike, save_text, to_json
+
+if TYPE_CHECKING:
+    from xgraph.session import Session
+
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 3, 200
+_NODES_SHOWN = 6
+
+
+@attrs.frozen
+class PlanStep:
+    kernel: str
+    #: The nodes of the user's graph that it computes, as "op:line" in the graph's text form.
+    nodes: tuple[str, ...]
+    #: The dtype and shape of its result.
+    result: str
+    flops: int
+    bytes: int
+
+    def nodes_text(self) -> str:
+        hidden = len(self.nodes) - _NODES_SHOWN
+        return " ".join(self.nodes[:_NODES_SHOWN]) + f" and {hidden} more" * (hidden > 0)
+
+
+@attrs.frozen(repr=False)
+class Plan:
+    """The steps that a session runs, in order."""
+
+    device: str
+    steps: tuple[PlanStep, ...]
+    #: The bytes that hold intermediate values.
+    arena_size: int
+
+    def to_json(self) -> str:
+        return to_json(attrs.asdict(self))
+
+    def __repr__(self) -> str:
+        rows = [
+            (i, s.kernel, s.result, display.operations(s.flops), display.size(s.bytes))
+            for i, s in enumerate(self.steps)
+        ]
+        body = display.table(
+            (">step", "kernel", "result", ">work", ">traffic", "nodes"),
+            [(*row, step.nodes_text()) for row, step in zip(rows, self.steps, strict=True)],
+        )
+        return f"{body}\n{self.summary()}"
+
+    def summary(self) -> str:
+        arena = display.size(self.arena_size)
+        return f"{len(self.steps)} steps on {display.printable(self.device)}, arena {arena}"
+
+
+@attrs.frozen(kw_only=True)
+class TimedStep(Timing):
+    #: These three are as in `PlanStep`.
+    kernel: str
+    nodes: tuple[str, ...]
+    result: str
+
+
+@attrs.frozen(repr=False)
+class Profile:
+    """The median time of each step of a plan."""
+
+    plan: Plan
+    steps: tuple[TimedStep, ...]
+    total: Timing
+
+    def table(self, top: int | None = None) -> str:
+        """Every step in order, or the `top` slowest."""
+        order = list(range(len(self.steps)))
+        if top is not None:
+            order = sorted(order, key=lambda index: -self.steps[index].seconds)[:top]
+
+        def cells(timed: Timing) -> list[str]:
+            share = timed.seconds / (self.total.seconds or 1)
+            return [display.duration(timed.seconds), f"{share:.1%}", *timed.rate_cells()]
+
+        rows = [
+            (index, step.kernel, step.result, *cells(self.steps[index]), step.nodes_text())
+            for index in order
+            for step in [self.plan.steps[index]]
+        ]
+        body = display.table(
+            (">step", "kernel", "result", ">time", ">share", *RATE_HEADER, "nodes"),
+            [*rows, ("all", "", "", *cells(self.total), "")],
+        )
+        return f"{body}\n{self.plan.summary()}"
+
+    def to_json(self) -> str:
+        steps = [step.record() for step in self.steps]
+        plan = {"device": self.plan.device, "arena_size": self.plan.arena_size}
+        return to_json(plan | {"total": self.total.record(), "steps": steps})
+
+    def save_trace(self, path: PathLike) -> None:
+        """Writes the steps end to end in the Trace Event format, which Perfetto opens."""
+        track = {"pid": 1, "tid": 1}
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "thread_name", "args": {"name": self.plan.device}, **track}
+        ]
+        # Whole nanoseconds, or rounding would make neighbours overlap.
+        lengths = [round(step.seconds * 1e9) for step in self.steps]
+        starts = itertools.accumulate(lengths, initial=0)
+        for step, start, length in zip(self.steps, starts, lengths, strict=False):
+            span = {"ts": start / 1e3, "dur": length / 1e3}
+            events.append({"ph": "X", "name": step.kernel, "args": step.record(), **span, **track})
+        save_text(path, to_json({"traceEvents": events, "displayTimeUnit": "ns"}))
+
+    def __repr__(self) -> str:
+        return self.table()
+
+
+def plan(session: Session, inputs: Mapping[str, Any]) -> Plan:
+    return _plan(session, session.prepare(inputs)[0])
+
+
+def profile(session: Session, inputs: Mapping[str, Any]) -> Profile:
+    executable, arrays, outputs = session.prepare(inputs)
+    executable.run(arrays, outputs)
+    runs: list[Sequence[float]] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
+        runs.append(executable.time_steps(arrays, outputs))
+    medians = np.median(runs, axis=0).tolist()
+    described, steps = _plan(session, executable), executable.steps()
+    roofline = session.backend.roofline()
+    timed = tuple(
+        TimedStep(**attrs.asdict(timing(seconds, [step], roofline)) | attrs.asdict(shown, False))
+        for seconds, step, shown in zip(medians, steps, described.steps, strict=True)
+    )
+    return Profile(described, timed, timing(sum(medians), steps, roofline))
+
+
+def _plan(session: Session, executable: Executable) -> Plan:
+    steps, origins = executable.steps(), session.origins(executable)
+    names = line_names(session.graph)
+    position = {value: index for index, value in enumerate(names)}
+    survivors = [[origins[node] for node in step.nodes if node in origins] for step in steps]
+    claimed = set(itertools.chain.from_iterable(survivors))
+    described = []
+    for step, nodes in zip(steps, survivors, strict=True):
+        # What no step computes was folded into its first reader, or is a view that this reads.
+        for node in nodes:
+            absorbed = [x for x in dict.fromkeys(node.inputs) if x.inputs and x not in claimed]
+            claimed.update(absorbed)
+            nodes += [x for x in absorbed if x.owner is not None]
+        labels = tuple(names[node] for node in sorted(set(nodes), key=position.__getitem__))
+        result = shape_text(step.nodes[-1]) if step.nodes else ""
+        described.append(PlanStep(step.kernel, labels, result, step.flops, step.bytes))
+    return Plan(session.backend.description, tuple(described), executable.arena_size)
