@@ -142,9 +142,10 @@ def test_graphs_compare_hash_and_pickle_by_content():
     assert graph != "conv2d"
 
 
-def test_a_deep_graph_needs_no_recursion():
+@pytest.mark.parametrize("shape", [(2,), ("n" * 500,) * 8], ids=["plain", "long names"])
+def test_a_deep_graph_loads_back(shape):
     b = xg.Builder()
-    x = b.input("x", (2,))
+    x = b.input("x", shape)
     for _ in range(3000):
         x = x.sin()
     graph = b.output("y", x).build()

@@ -55,6 +55,8 @@ def load(source: Source) -> Graph:
     try:
         return _read(data, path)
     except Error as error:
+        if type(error) is not Error:  # Callers may tell these apart.
+            raise
         raise Error(f"{str(path)!r}: {error}") from None
 
 

@@ -73,6 +73,7 @@ class _Reader:
     def __init__(self, data: memoryview) -> None:
         self.data = data
         self.budget = _FREE_ITEMS + _ITEMS_PER_BYTE * len(data)
+        self.text_budget = len(data)
         self.depth = 0
         #: The fields that lead to an error, innermost first.
         self.path: list[str] = []
@@ -100,8 +101,11 @@ class _Reader:
         return value
 
     def string(self, at: int) -> str:
+        # A string is decoded once however often it is shared, so only overlaps can run this out.
         text = self.vector(BYTE, at)
-        self.spend(len(text) // 8)
+        self.text_budget -= len(text)
+        if self.text_budget < 0:
+            raise _Damaged("strings overlap")
         return str(text, "utf-8")
 
     def table(self, kind: TableType, at: int) -> Table:
