@@ -1,0 +1,110 @@
+// What the runtime's own files share.
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "vulkan_core.h"
+#include "xv.h"
+
+#define XV_INSTANCE_FUNCTIONS(X)                                                                 \
+  X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties)                              \
+  X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2)   \
+  X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties)                 \
+  X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)                                             \
+  X(GetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV)                            \
+  X(CreateDebugUtilsMessengerEXT) X(CreateDevice) X(GetDeviceProcAddr)
+
+#define XV_DEVICE_FUNCTIONS(X)                                                                   \
+  X(DestroyDevice) X(GetDeviceQueue) X(QueueSubmit) X(AllocateMemory) X(FreeMemory) X(MapMemory) \
+  X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(BindBufferMemory)            \
+  X(GetBufferDeviceAddress) X(CreateImage) X(DestroyImage) X(GetImageMemoryRequirements)         \
+  X(BindImageMemory) X(CreateImageView) X(DestroyImageView) X(CreateDescriptorSetLayout)         \
+  X(DestroyDescriptorSetLayout) X(CreateDescriptorPool) X(DestroyDescriptorPool)                 \
+  X(AllocateDescriptorSets) X(UpdateDescriptorSets) X(CreatePipelineLayout)                      \
+  X(DestroyPipelineLayout) X(CreatePipelineCache) X(DestroyPipelineCache)                        \
+  X(GetPipelineCacheData) X(CreateShaderModule) X(DestroyShaderModule)                           \
+  X(CreateComputePipelines) X(DestroyPipeline) X(CreateCommandPool) X(DestroyCommandPool)        \
+  X(AllocateCommandBuffers) X(FreeCommandBuffers) X(BeginCommandBuffer) X(EndCommandBuffer)      \
+  X(CreateFence) X(DestroyFence) X(ResetFences) X(GetFenceStatus) X(WaitForFences)               \
+  X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdResetQueryPool)             \
+  X(CmdWriteTimestamp) X(CmdBindPipeline) X(CmdBindDescriptorSets) X(CmdPushConstants)           \
+  X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer)
+
+#define XV_DECLARE(name) PFN_vk##name name;
+#define XV_COUNT(array) (sizeof(array) / sizeof *(array))
+
+// The features that a device is created with, linked by xv_link_features.
+typedef struct {
+  VkPhysicalDeviceFeatures2 core;
+  VkPhysicalDeviceVulkan11Features v11;
+  VkPhysicalDeviceVulkan12Features v12;
+  VkPhysicalDeviceVulkan13Features v13;
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix;
+  VkPhysicalDeviceCooperativeMatrix2FeaturesNV matrix2;
+} xv_features;
+
+typedef struct {
+  VkPhysicalDevice handle;
+  xv_device_info info;
+  VkPhysicalDeviceMemoryProperties memory;
+  uint32_t queue_family;
+  bool portability_subset;
+} xv_adapter;
+
+typedef struct {
+  VkInstance handle;
+  XV_INSTANCE_FUNCTIONS(XV_DECLARE)
+  xv_adapter adapters[XV_MAX_DEVICES];
+  uint32_t adapter_count;
+} xv_instance;
+
+extern xv_instance xv_vulkan;
+
+struct xv_object {
+  xv_device *device;
+  void (*destroy)(void *self);
+};
+
+struct xv_device {
+  xv_object object;
+  const xv_adapter *adapter;
+  VkDevice handle;
+  XV_DEVICE_FUNCTIONS(XV_DECLARE)
+  pthread_mutex_t queue_lock, pool_lock;
+  VkQueue queue;
+  VkCommandPool pool;
+  VkDescriptorSetLayout texture_layout;
+  VkPipelineLayout layout;
+  atomic_uint_fast64_t references, allocations, allocated_bytes;
+  atomic_bool lost;
+};
+
+typedef struct {
+  VkDeviceMemory handle;
+  uint64_t size;
+} xv_memory;
+
+struct xv_texture {
+  xv_object object;
+  xv_memory memory;
+  VkImage image;
+  VkImageView view;
+  VkDescriptorPool pool;
+  VkDescriptorSet set;
+};
+
+// Both return false after setting the thread's error, so that calls chain with &&.
+bool xv_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
+bool xv_check(xv_device *device, VkResult result, const char *doing);
+// Whether this process is a fork of the one that opened the loader: drivers do not survive that.
+bool xv_forked(void);
+void xv_link_features(xv_features *features, bool v13, bool matrix, bool matrix2);
+
+// A zeroed object. Its `destroy` must cope with one that was only partly built.
+void *xv_new(xv_device *device, size_t size, void (*destroy)(void *self));
+// The object if it was `built`; otherwise releases it and returns NULL.
+void *xv_finish(void *object, bool built);
+
+typedef void xv_recorder(xv_device *device, VkCommandBuffer commands, const void *context);
+bool xv_run_once(xv_device *device, xv_recorder *record, const void *context);

@@ -1,0 +1,77 @@
+"""`VulkanBackend`: one session's use of a Vulkan device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xgraph.backend import Backend, Data, Executable, Options, Roofline
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir.dtypes import DType
+from xgraph.ir.node import Ints
+from xgraph.lower.context import shape_of
+from xgraph.lower.fuse import output_views
+from xgraph.lower.lower import lower
+from xgraph.lower.view import Buffer, View
+from xgraph.vulkan import roofline
+from xgraph.vulkan.constants import Constants, Residents
+from xgraph.vulkan.device import open_device
+from xgraph.vulkan.executable import VulkanExecutable, Workspace, transfer
+from xgraph.vulkan.kernel import Target
+from xgraph.vulkan.pipelines import Pipelines
+from xgraph.vulkan.plan import Plan
+from xgraph.vulkan.tensor import Tensor
+
+
+class VulkanBackend(Backend):
+    def __init__(self, index: int | None, options: Options) -> None:
+        self._device, self._options = open_device(index), options
+        info = self._device.info
+        self.description = f"vulkan:{info.index} ({info.name}, {info.tier})"
+        self._workspace: Workspace | None
+        self._workspace = Workspace(self._device, Pipelines(self._device, options.cache))
+        self._residents = Residents()
+        self._planned = False
+
+    def compile(self, graph: Graph) -> Executable:
+        workspace = self._workspace
+        if workspace is None:
+            raise Error("the session is closed")
+        # Most sessions see one set of shapes. From the second on, plans share their shaders.
+        half = self._options.precision == "float16"
+        target = Target(self._device.info, half, fixed_sizes=not self._planned)
+        constants = Constants(self._device, target, self._residents)
+        plan = Plan(target, lower(graph, self._options.optimize), constants)
+        views = [View.temporary(port.dtype, shape_of(port.value)) for port in graph.inputs]
+        views = [view._replace(buffer=Buffer("input", view.buffer.size)) for view in views]
+        ports = [
+            (view, transfer(target, view.buffer.size) if view.size else None)
+            for view in views + output_views(graph)
+        ]
+        dispatches = [dispatch for level in plan.levels for dispatch in level]
+        dispatches += constants.dispatches + [mover for _, mover in ports if mover]
+        with workspace.lock:
+            with workspace.pipelines.compiling(dispatch.shader for dispatch in dispatches):
+                constants.upload(plan.buffers)
+                workspace.reserve("arena", plan.arena_size)
+            constants.pack(workspace.pipelines)
+            self._planned = True
+            return VulkanExecutable(workspace, plan, constants.places, ports)
+
+    def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
+        """Results stay on the device if any input was there."""
+        for data in inputs:
+            if isinstance(data, Tensor):
+                return Tensor(self._device, shape, dtype, "buffer")
+        return super().new_output(shape, dtype, inputs)
+
+    def roofline(self) -> Roofline:
+        return roofline.measure(self._device)
+
+    def close(self) -> None:
+        workspace, self._workspace = self._workspace, None
+        if workspace is not None:
+            with workspace.lock:
+                for executable in list(workspace.recordings):
+                    executable.close()
+                workspace.memory.clear()

@@ -1,0 +1,91 @@
+// Attention for a block of queries and of output channels, with a running softmax over the keys.
+#version 450
+#include "library.h"
+
+layout(constant_id = 0) const int THREADS = 64;
+// Threads across. Each takes four keys of a block, then four channels of the output.
+layout(constant_id = 1) const int ACROSS = 8;
+layout(constant_id = 2) const int ROWS_EACH = 1;
+layout(local_size_x_id = 0) in;
+
+const int DOWN = THREADS / ACROSS, QUERIES = DOWN * ROWS_EACH, KEYS = 4 * ACROSS;
+// Queries and keys are staged this many chunks of four channels at a time.
+const int DEPTH = 8;
+
+// Hooks. `locate` gives the head, the first query, the first output channel and the keys in sight.
+// Loads give zeros out of range, and `score` gives -inf for a key that is hidden.
+int group_count() { return 0; }
+ivec4 locate(Int group) { return ivec4(0); }
+int channel_count() { return 0; }
+vec4 load_query(Int head, Int row, Int channel) { return vec4(0); }
+vec4 load_key(Int head, Int key, Int channel) { return vec4(0); }
+vec4 load_value(Int head, Int key, Int channel) { return vec4(0); }
+float score(Int head, Int row, Int key, Float product) { return product; }
+void store(Int head, Int row, Int channel, const vec4 values) {}
+
+shared vec4 queries[QUERIES][DEPTH + 1], keys[KEYS][DEPTH + 1], values[KEYS][ACROSS];
+shared vec4 weights[QUERIES][ACROSS + 1];
+shared float partial[QUERIES][ACROSS + 1];
+
+#define EACH(i, count) [[unroll]] for (int i = 0; i < count; i++)
+#define EACH_ROW [[unroll]] for (int i = 0, row = down; i < ROWS_EACH; i++, row += DOWN)
+#define EACH_CHUNK(height, width, statement)                                                \
+  EACH(n, (height * width + THREADS - 1) / THREADS) {                                       \
+    int y = quotient(thread, width) + n * (THREADS / width), x = leftover(thread, width);   \
+    if (height * width >= THREADS || y < height) statement;                                 \
+  }
+
+void main() {
+  if (group_index() >= group_count()) return;
+  ivec4 tile = locate(group_index());
+  int thread = int(gl_LocalInvocationID.x);
+  int across = leftover(thread, ACROSS), down = quotient(thread, ACROSS);
+  float top[ROWS_EACH], total[ROWS_EACH];
+  vec4 result[ROWS_EACH];
+  EACH_ROW top[i] = -INFINITY, total[i] = 0, result[i] = vec4(0);
+
+  [[dont_unroll]] for (int first = 0; first < tile.w; first += KEYS) {
+    vec4 scores[ROWS_EACH], fetched[KEYS / DOWN];
+    EACH_ROW scores[i] = vec4(0);
+    EACH_CHUNK(KEYS, ACROSS, fetched[n] = load_value(tile.x, first + y, tile.z + 4 * x))
+    [[dont_unroll]] for (int channel = 0; channel < channel_count(); channel += 4 * DEPTH) {
+      if (channel > 0) barrier();
+      EACH_CHUNK(QUERIES, DEPTH, queries[y][x] = load_query(tile.x, tile.y + y, channel + 4 * x))
+      EACH_CHUNK(KEYS, DEPTH, keys[y][x] = load_key(tile.x, first + y, channel + 4 * x))
+      barrier();
+      EACH(d, DEPTH) EACH(j, 4) {
+        vec4 key = keys[across + j * ACROSS][d];
+        EACH_ROW EACH(c, 4) scores[i][j] = fma(queries[row][d][c], key[c], scores[i][j]);
+      }
+    }
+
+    EACH_ROW {
+      EACH(j, 4) scores[i][j] = score(tile.x, tile.y + row, first + across + j * ACROSS, scores[i][j]);
+      partial[row][across] = max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w));
+    }
+    barrier();
+    EACH_ROW {
+      float before = top[i];
+      EACH(j, ACROSS) top[i] = max(top[i], partial[row][j]);
+      float shift = top[i] == -INFINITY ? 0 : top[i], decay = exp(before - shift);
+      vec4 weight = exp(scores[i] - shift);
+      weights[row][across] = weight;
+      total[i] = total[i] * decay + (weight.x + weight.y) + (weight.z + weight.w);
+      result[i] *= decay;
+    }
+    EACH_CHUNK(KEYS, ACROSS, values[y][x] = fetched[n])
+    barrier();
+    EACH(c, ACROSS) EACH(j, 4) {
+      vec4 value = values[c + j * ACROSS][across];
+      EACH_ROW result[i] = fma(vec4(weights[row][c][j]), value, result[i]);
+    }
+  }
+
+  EACH_ROW partial[row][across] = total[i];
+  barrier();
+  EACH_ROW {
+    float divisor = 0;
+    EACH(j, ACROSS) divisor += partial[row][j];
+    store(tile.x, tile.y + row, tile.z + 4 * across, result[i] / (divisor == 0 ? 1 : divisor));
+  }
+}

@@ -1,0 +1,206 @@
+// A tile of A x B, staged through shared memory in 16-byte chunks. A's chunks run along the sum
+// and B's along its rows. For int8, one step of the sum is a word of four bytes.
+#version 450
+$MATRIX = KIND == "float16"
+$if MATRIX:
+  #extension GL_KHR_cooperative_matrix : require
+  #extension GL_KHR_memory_scope_semantics : require
+  #extension GL_KHR_shader_subgroup_basic : require
+  #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+$if KIND == "int8_dot":
+  #extension GL_EXT_integer_dot_product : require
+#include "library.h"
+
+layout(constant_id = 0) const int THREADS = 1;
+layout(constant_id = 1) const int TILE_M = 16;
+layout(constant_id = 2) const int TILE_N = 16;
+layout(constant_id = 3) const int TILE_K = 16;
+// A worker is a thread, or with matrix units a subgroup. It holds this many fragments.
+layout(constant_id = 4) const int FRAGMENTS_M = 1;
+layout(constant_id = 5) const int FRAGMENTS_N = 1;
+// Teams of workers, each of which sums its own part of TILE_K.
+layout(constant_id = 6) const int TEAMS = 1;
+// Two copies of the staged tiles save a barrier in each round.
+layout(constant_id = 7) const int STAGES = 1;
+// Sums leave through shared memory, in this many bands of rows.
+layout(constant_id = 8) const int BANDS = 1;
+layout(constant_id = 9) const int SHARED_CHUNKS = 1;
+layout(constant_id = 10) const int FRAGMENT_M = 1;
+layout(constant_id = 11) const int FRAGMENT_N = 4;
+layout(constant_id = 12) const int FRAGMENT_K = 4;
+layout(local_size_x_id = 0) in;
+
+const int PER_CHUNK = ${8 if MATRIX else 4};
+const int WORKERS_M = TILE_M / (FRAGMENTS_M * FRAGMENT_M), WORKERS_N = TILE_N / (FRAGMENTS_N * FRAGMENT_N);
+const int A_WIDTH = TILE_K / PER_CHUNK, B_WIDTH = TILE_N / PER_CHUNK, SUM_WIDTH = TILE_N / 4;
+// Odd strides spread a column over the banks.
+const int A_STRIDE = A_WIDTH | 1, B_STRIDE = B_WIDTH | ${int(MATRIX)}, SUM_STRIDE = SUM_WIDTH | 1;
+const int B_START = TILE_M * A_STRIDE, STAGE_CHUNKS = B_START + TILE_K * B_STRIDE;
+const int A_LOADS = (TILE_M * A_WIDTH + THREADS - 1) / THREADS;
+const int B_LOADS = (TILE_K * B_WIDTH + THREADS - 1) / THREADS;
+const int BAND_ROWS = TILE_M / BANDS;
+
+#define Sums ${"ivec4" if "int8" in KIND else "vec4"}
+
+// Hooks. `locate` gives a workgroup's batch, first row, first column and first step of the sum.
+int group_count() { return 0; }
+ivec4 locate(Int group) { return ivec4(0); }
+int round_count(Int first) { return 0; }
+ivec4 load_a(Int batch, Int row, Int k) { return ivec4(0); }
+ivec4 load_b(Int batch, Int k, Int column) { return ivec4(0); }
+void finish(Int batch, Int row, Int column, Int first, const Sums sums) {}
+
+shared ivec4 staged[SHARED_CHUNKS];
+ivec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
+int worker_m, worker_n, team;
+
+#define EACH(i, count) [[unroll]] for (int i = 0; i < count; i++)
+// Shares the chunks of a block out among the threads.
+#define EACH_CHUNK(height, width, statement)                                   \
+  EACH(i, (height * width + THREADS - 1) / THREADS) {                          \
+    int thread = int(gl_LocalInvocationID.x);                                  \
+    int y = quotient(thread, width) + i * (THREADS / width), x = leftover(thread, width); \
+    if (height * width >= THREADS || y < height) { statement; }                \
+  }
+#define EACH_FRAGMENT EACH(i, FRAGMENTS_M) EACH(j, FRAGMENTS_N)
+
+int fragment_row(Int i) { return (i * WORKERS_M + worker_m) * FRAGMENT_M; }
+int fragment_column(Int j) { return (j * WORKERS_N + worker_n) * FRAGMENT_N; }
+
+$if MATRIX:
+  #define Fragment coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
+  const int ROW_MAJOR = gl_CooperativeMatrixLayoutRowMajor;
+  Fragment sums[FRAGMENTS_M][FRAGMENTS_N];
+
+  void multiply(Int a_start, Int b_start) {
+    coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA> a;
+    coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB> b[FRAGMENTS_N];
+    EACH(j, FRAGMENTS_N)
+      coopMatLoad(b[j], staged, b_start + quotient(fragment_column(j), 8), B_STRIDE, ROW_MAJOR);
+    EACH(i, FRAGMENTS_M) {
+      coopMatLoad(a, staged, a_start + fragment_row(i) * A_STRIDE, A_STRIDE, ROW_MAJOR);
+      EACH(j, FRAGMENTS_N) sums[i][j] = coopMatMulAdd(a, b[j], sums[i][j]);
+    }
+  }
+$else:
+  #define Fragment Sums
+  Fragment sums[FRAGMENTS_M][FRAGMENTS_N];
+
+$if KIND == "float32":
+  Sums product_added(Int a, const ivec4 b, const Sums total) {
+    return fma(vec4(intBitsToFloat(a)), intBitsToFloat(b), total);
+  }
+$elif not MATRIX:
+  // Hooks: the zero points. The sums beside them are dropped by the compiler where they are 0.
+  int a_zero(Int batch, Int row) { return 0; }
+  ivec4 b_zeros(Int batch, Int column) { return ivec4(0); }
+  const int ONES = 0x01010101;
+  int row_sums[FRAGMENTS_M];
+  ivec4 column_sums[FRAGMENTS_N];
+
+  int dot4(Int a, Int b) {
+    $if KIND == "int8_dot":
+      return dotPacked4x8EXT(a, b);
+    $else:
+      return ${" + ".join("signed_field(a, %d, 8) * signed_field(b, %d, 8)" % (s, s) for s in range(0, 32, 8))};
+  }
+
+  Sums product_added(Int a, const ivec4 b, const Sums total) {
+    return total + ivec4(dot4(a, b.x), dot4(a, b.y), dot4(a, b.z), dot4(a, b.w));
+  }
+
+$if not MATRIX:
+  void multiply(Int a_start, Int b_start) {
+    ivec4 a[FRAGMENTS_M], b[FRAGMENTS_N];
+    EACH(i, FRAGMENTS_M) a[i] = staged[a_start + fragment_row(i) * A_STRIDE];
+    EACH(k, 4) {
+      EACH(j, FRAGMENTS_N) b[j] = staged[b_start + k * B_STRIDE + j * WORKERS_N + worker_n];
+      EACH_FRAGMENT sums[i][j] = product_added(a[i][k], b[j], sums[i][j]);
+      $if "int8" in KIND:
+        EACH(i, FRAGMENTS_M) row_sums[i] += dot4(a[i][k], ONES);
+        EACH(j, FRAGMENTS_N) column_sums[j] = product_added(ONES, b[j], column_sums[j]);
+    }
+  }
+
+void find_worker() {
+  $if MATRIX:
+    int worker = int(gl_SubgroupID);
+    worker_n = leftover(worker, WORKERS_N);
+    worker_m = leftover(quotient(worker, WORKERS_N), WORKERS_M);
+  $else:
+    // Blocks of 2 x 8 neighbours read the fewest distinct chunks.
+    const int LOW_M = WORKERS_M < 2 ? 1 : 2, LOW_N = WORKERS_N < 8 ? WORKERS_N : 8;
+    int worker = int(gl_LocalInvocationID.x);
+    int block = quotient(leftover(worker, WORKERS_M * WORKERS_N), LOW_M * LOW_N);
+    worker_m = leftover(worker, LOW_M) + LOW_M * leftover(block, WORKERS_M / LOW_M);
+    worker_n = leftover(quotient(worker, LOW_M), LOW_N) + LOW_N * quotient(block, WORKERS_M / LOW_M);
+  team = TEAMS == 1 ? 0 : quotient(worker, WORKERS_M * WORKERS_N);
+}
+
+void fetch(const ivec4 tile, Int k) {
+  EACH_CHUNK(TILE_M, A_WIDTH, a_chunks[i] = load_a(tile.x, tile.y + y, k + x * PER_CHUNK))
+  EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[i] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
+}
+
+Sums team_total(Int y, Int x) {
+  Sums total = Sums(0);
+  EACH(t, TEAMS) total += ${"" if "int8" in KIND else "intBitsToFloat"}(staged[(t * BAND_ROWS + y) * SUM_STRIDE + x]);
+  return total;
+}
+
+void finish_through_shared(const ivec4 tile) {
+  for (int band = 0; band < BANDS; band++) {
+    barrier();
+    EACH_FRAGMENT if (i / (FRAGMENTS_M / BANDS) == band) {
+      int row = team * BAND_ROWS + fragment_row(i % (FRAGMENTS_M / BANDS));
+      int place = row * SUM_STRIDE + quotient(fragment_column(j), 4);
+      $if MATRIX:
+        coopMatStore(sums[i][j], staged, place, SUM_STRIDE, ROW_MAJOR);
+      $else:
+        staged[place] = ${"" if "int8" in KIND else "floatBitsToInt"}(sums[i][j]);
+    }
+    barrier();
+    EACH_CHUNK(BAND_ROWS, SUM_WIDTH,
+               finish(tile.x, tile.y + band * BAND_ROWS + y, tile.z + 4 * x, tile.w, team_total(y, x)))
+  }
+}
+
+void main() {
+  if (group_index() >= group_count()) return;
+  ivec4 tile = locate(group_index());
+  int rounds = round_count(tile.w);
+  fetch(tile, tile.w);
+  find_worker();
+  EACH_FRAGMENT sums[i][j] = Fragment(0);
+  $if "int8" in KIND:
+    EACH(i, FRAGMENTS_M) row_sums[i] = 0;
+    EACH(j, FRAGMENTS_N) column_sums[j] = ivec4(0);
+
+  // The next round's loads are in flight while this one multiplies.
+  [[dont_unroll]] for (int round = 0; round < rounds; round++) {
+    int stage = leftover(round, STAGES) * STAGE_CHUNKS;
+    if (STAGES == 1 && round > 0) barrier();
+    EACH_CHUNK(TILE_M, A_WIDTH, staged[stage + y * A_STRIDE + x] = a_chunks[i])
+    EACH_CHUNK(TILE_K, B_WIDTH, staged[stage + B_START + y * B_STRIDE + x] = b_chunks[i])
+    barrier();
+    if (round + 1 < rounds) fetch(tile, tile.w + (round + 1) * TILE_K);
+    int a_start = stage + team * (A_WIDTH / TEAMS);
+    int b_start = stage + B_START + team * (TILE_K / TEAMS * B_STRIDE);
+    EACH(step, TILE_K / TEAMS / FRAGMENT_K)
+      multiply(a_start + step * (FRAGMENT_K / PER_CHUNK), b_start + step * FRAGMENT_K * B_STRIDE);
+  }
+
+  $if "int8" in KIND:
+    int terms = rounds * (4 * TILE_K / TEAMS);
+    EACH_FRAGMENT {
+      int a = a_zero(tile.x, tile.y + fragment_row(i));
+      ivec4 b = b_zeros(tile.x, tile.z + fragment_column(j));
+      sums[i][j] -= a * column_sums[j] + b * (row_sums[i] - terms * a);
+    }
+  $if not MATRIX:
+    if (TEAMS == 1) {
+      EACH_FRAGMENT finish(tile.x, tile.y + fragment_row(i), tile.z + fragment_column(j), tile.w, sums[i][j]);
+      return;
+    }
+  finish_through_shared(tile);
+}

@@ -1,0 +1,54 @@
+// Loads and stores of 1 to 16 bytes by device address, and the encodings of narrow types.
+
+int64_t advance(Long address, Int elements, Int size) { return address + int64_t(elements) * size; }
+
+#define ACCESS(bytes, Stored, Value)                                                      \
+  layout(buffer_reference, buffer_reference_align = bytes) restrict readonly buffer       \
+      Source##bytes { Stored value; };                                                    \
+  layout(buffer_reference, buffer_reference_align = bytes) restrict writeonly buffer      \
+      Target##bytes { Stored value; };                                                    \
+  Value load##bytes(Long address, Bool valid) {                                           \
+    Value value = Value(0);                                                               \
+    if (valid) value = Value(Source##bytes(uint64_t(address)).value);                     \
+    return value;                                                                         \
+  }                                                                                       \
+  void store##bytes(Long address, Bool valid, const Value value) {                        \
+    if (valid) Target##bytes(uint64_t(address)).value = Stored(value);                    \
+  }
+
+ACCESS(1, int8_t, int)
+ACCESS(2, int16_t, int)
+ACCESS(4, int, int)
+ACCESS(8, ivec2, ivec2)
+ACCESS(16, ivec4, ivec4)
+
+int signed_field(Int word, Int start, Int bits) { return bitfieldExtract(word, start, bits); }
+int unsigned_field(Int word, Int start, Int bits) { return int(bitfieldExtract(uint(word), start, bits)); }
+int with_field(Int word, Int field, Int start, Int bits) { return bitfieldInsert(word, field, start, bits); }
+
+float decode_float32(Int bits) { return intBitsToFloat(bits); }
+int encode_float32(Float x) { return floatBitsToInt(x); }
+vec2 decode_float16(Int bits) { return unpackHalf2x16(uint(bits)); }
+vec2 decode_bfloat16(Int bits) { return intBitsToFloat(ivec2(bits << 16, bits & ~0xffff)); }
+
+// Vulkan lets a conversion round either way, so these round to even beforehand.
+float round_float16(Float x) {
+  int bits = floatBitsToInt(x);
+  // Adding this pushes out the bits that float16 has no room for.
+  float shifter = intBitsToFloat(clamp(bits & 0x7f800000, 113 << 23, 143 << 23) + (13 << 23));
+  precise float rounded = (abs(x) + shifter) - shifter;
+  return intBitsToFloat(floatBitsToInt(rounded > 65504.0 ? INFINITY : rounded) | (bits & 1 << 31));
+}
+
+float round_bfloat16(Float x) {
+  int bits = floatBitsToInt(x);
+  return intBitsToFloat((isnan(x) ? bits | 1 << 22 : bits + 0x7fff + (bits >> 16 & 1)) & ~0xffff);
+}
+
+int encode_float16(Float low, Float high) {
+  return int(packHalf2x16(vec2(round_float16(low), round_float16(high))));
+}
+
+int encode_bfloat16(Float low, Float high) {
+  return int(floatBitsToUint(round_bfloat16(low)) >> 16 | floatBitsToUint(round_bfloat16(high)));
+}

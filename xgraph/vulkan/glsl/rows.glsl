@@ -1,0 +1,103 @@
+// Finds statistics of each row, then rewrites it. SHARERS threads share a row, four lanes each.
+#version 450
+#include "library.h"
+
+layout(constant_id = 0) const int THREADS = 1;
+layout(constant_id = 1) const int SHARERS = 1;
+layout(constant_id = 2) const int UNROLL = 1;
+layout(local_size_x_id = 0) in;
+
+// Hooks. `load` gives zeros past the end of the row.
+int row_count() { return 0; }
+int row_length() { return 0; }
+float epsilon() { return 0; }
+vec4 load(Int row, Int column) { return vec4(0); }
+void store(Int row, Int column, const vec4 values) {}
+void store_parameters(Int row, Float scale, Float zero_point) {}
+
+shared vec2 partial[THREADS];
+
+#define MERGE_ROW(name, merge)                                               \
+  vec2 name(vec2 mine) {                                                     \
+    int thread = int(gl_LocalInvocationID.x), sharer = leftover(thread, SHARERS); \
+    [[unroll]] for (int span = 1; span < SHARERS; span *= 8) {               \
+      int fan = min(8, SHARERS / span);                                      \
+      barrier();                                                             \
+      partial[thread] = mine;                                                \
+      barrier();                                                             \
+      int first = thread - leftover(quotient(sharer, span), fan) * span;     \
+      mine = partial[first];                                                 \
+      [[unroll]] for (int i = 1; i < fan; i++) mine = merge(mine, partial[first + i * span]); \
+    }                                                                        \
+    return mine;                                                             \
+  }
+
+vec2 sums(const vec2 a, const vec2 b) { return a + b; }
+vec2 maxima(const vec2 a, const vec2 b) { return vec2(maximum_float(a.x, b.x), maximum_float(a.y, b.y)); }
+MERGE_ROW(row_sums, sums)
+MERGE_ROW(row_maxima, maxima)
+
+float sum(const vec4 x) { return (x.x + x.y) + (x.z + x.w); }
+float maximum(const vec4 x) { return maximum_float(maximum_float(x.x, x.y), maximum_float(x.z, x.w)); }
+
+#define EACH_CHUNK(statement)                                                   \
+  [[dont_unroll]] for (int first = 0; first < size; first += 4 * SHARERS * UNROLL) \
+    [[unroll]] for (int i = 0; i < UNROLL; i++) {                               \
+      int column = first + 4 * (i * SHARERS + sharer);                          \
+      vec4 x = load(row, column);                                               \
+      bvec4 inside = lessThan(column + ivec4(0, 1, 2, 3), ivec4(size));         \
+      statement;                                                                \
+    }
+#define OR_ELSE(values, filler) mix(vec4(filler), values, inside)
+
+void main() {
+  int thread = int(gl_LocalInvocationID.x), sharer = leftover(thread, SHARERS);
+  int mine = group_index() * (THREADS / SHARERS) + quotient(thread, SHARERS);
+  int row = min(mine, row_count() - 1), size = row_length();
+  vec2 total = vec2(0);
+
+  $if KIND in ("softmax", "log_softmax"):
+    float top = -INFINITY;
+    EACH_CHUNK(top = maximum_float(top, maximum(OR_ELSE(x, -INFINITY))))
+    top = row_maxima(vec2(top, 0)).x;
+    $if KIND == "softmax":
+      EACH_CHUNK(total.x += sum(OR_ELSE(exp(x - top), 0)))
+      float factor = 1 / row_sums(total).x;
+      if (mine != row) return;
+      EACH_CHUNK(store(row, column, exp(x - top) * factor))
+    $else:
+      // Maxima are counted apart, so that their 1 does not swallow a tiny rest.
+      EACH_CHUNK(vec4 d = OR_ELSE(x - top, -INFINITY); bvec4 tops = equal(d, vec4(0));
+                 total += vec2(sum(mix(exp(d), vec4(0), tops)), sum(vec4(tops))))
+      total = row_sums(total);
+      precise float rest = total.x + (total.y - 1);
+      float logarithm = rest < 1 ? log_ratio(rest / (rest + 2)) : log_float(rest + 1);
+      if (mine != row) return;
+      EACH_CHUNK(precise vec4 y = (x - top) - logarithm; store(row, column, y))
+  $elif KIND == "layer_norm":
+    float rough = 0;
+    EACH_CHUNK(rough += sum(x))
+    rough = divide_float(row_sums(vec2(rough, 0)).x, size);
+    // The second mean takes up the rounding error of the first.
+    EACH_CHUNK(vec4 d = OR_ELSE(x - rough, 0); total += vec2(sum(d), sum(d * d)))
+    total = row_sums(total) / size;
+    float factor = rsqrt_float(maximum_float(total.y - total.x * total.x, 0) + epsilon());
+    if (mine != row) return;
+    EACH_CHUNK(precise vec4 y = ((x - rough) - total.x) * factor; store(row, column, y))
+  $elif KIND == "rms_norm":
+    EACH_CHUNK(total.x += sum(x * x))
+    float factor = rsqrt_float(row_sums(total).x / size + epsilon());
+    if (mine != row) return;
+    EACH_CHUNK(store(row, column, x * factor))
+  $else:
+    EACH_CHUNK(total = maxima(total, vec2(maximum(x), maximum(-x))))
+    total = row_maxima(total);
+    float scale = divide_float(add_float(total.x, total.y), 255);
+    if (scale < 1.17549435e-38) scale = 1;
+    int zero_point = quantize(divide_float(total.y, scale), -128, -128, 127);
+    if (mine != row) return;
+    if (sharer == 0) store_parameters(row, scale, zero_point);
+    EACH_CHUNK(
+      [[unroll]] for (int j = 0; j < 4; j++) x[j] = quantize(divide_float(x[j], scale), zero_point, -128, 127);
+      store(row, column, x))
+}

@@ -1,0 +1,316 @@
+"""`Kernel`: one dispatch in the making, whose hooks read and write strided views."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from xgraph.errors import Error
+from xgraph.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, DType
+from xgraph.ir.node import Ints
+from xgraph.lower.view import Buffer, View, coalesce
+from xgraph.vulkan.device import DeviceInfo
+from xgraph.vulkan.spirv import Linker, Operand, Term
+
+PUSH_WORDS = 32
+#: Indices are int32, with room for a tile that hangs over the edge.
+MAX_ELEMENTS = (1 << 31) - (1 << 16)
+
+
+class Shader(NamedTuple):
+    spirv: bytes
+    whole_subgroups: bool
+
+
+@attrs.frozen(eq=False)
+class Dispatch:
+    name: str
+    #: As in `Step`.
+    arithmetic: str
+    shader: Shader
+    groups: tuple[int, int]
+    #: Push constants. Each of `pointers` is the word at which a buffer's address gets added.
+    words: list[int]
+    pointers: list[tuple[int, Buffer]]
+    reads: set[Buffer]
+    writes: set[Buffer]
+
+
+@attrs.define
+class Target:
+    """What the kernels of one plan are made for."""
+
+    info: DeviceInfo
+    #: Whether float32 products may multiply in float16.
+    half: bool = False
+    #: Whether sizes are compiled in, which is faster, or pushed, which lets shapes share shaders.
+    fixed_sizes: bool = True
+    #: Temporaries whose contents are really this dense view, of another dtype.
+    stand_ins: dict[Buffer, View] = attrs.Factory(dict)
+
+    def stored(self, view: View) -> View:
+        real = self.stand_ins.get(view.buffer)
+        if real is None:
+            return view
+        return View(real.buffer, real.dtype, real.offset + view.offset, view.shape, view.strides)
+
+    @property
+    def cores(self) -> int:
+        return self.info.cores or (4 if self.info.kind == "cpu" else 16)
+
+    def threads(self, wanted: int) -> int:
+        """A workgroup size, for kernels that need up to 32 bytes of shared memory for each thread."""
+        limit = min(self.info.max_threads, self.info.max_shared_bytes // 32)
+        return min(wanted, power_of_two(limit))
+
+
+class Place(NamedTuple):
+    """`lanes` neighbouring elements of a view.
+
+    Each coordinate is a row-major index into a run of axes, with the number of those axes. Lanes
+    advance the last one, which starts at a multiple of their count; those past its end are absent.
+    """
+
+    coordinates: Sequence[tuple[Operand, int]]
+    lanes: int = 1
+    #: False if the first lane is out of range, which the coordinates alone are never checked for.
+    valid: Operand = True
+
+
+class Kernel(Linker):
+    def __init__(self, target: Target, module: str, threads: int, **settings: int) -> None:
+        super().__init__(module, THREADS=threads, **settings)
+        self.target = target
+        self._sizes: dict[int, int] = {}
+        self._pointers: dict[Buffer, int] = {}
+        self._reads: set[Buffer] = set()
+        self._writes: set[Buffer] = set()
+
+    def dispatch(self, name: str, groups: int, arithmetic: str = "float32") -> Dispatch:
+        limit = self.target.info.max_groups
+        rows = -(-groups // limit)
+        if rows > limit:
+            raise Error(f"Vulkan: {name} needs {groups:,} workgroups, more than the device allows")
+        words = [0] * self._used_words
+        for value, position in self._sizes.items():
+            words[position] = value % (1 << 32)
+        shader = Shader(self.link(self.target.info.keeps_nan), arithmetic == "float16")
+        pointers = [(position, buffer) for buffer, position in self._pointers.items()]
+        grid = -(-groups // rows), rows
+        return Dispatch(name, arithmetic, shader, grid, words, pointers, self._reads, self._writes)
+
+    @property
+    def _used_words(self) -> int:
+        return len(self._sizes) + 2 * len(self._pointers)
+
+    def size(self, value: int) -> Operand:
+        """A number that may differ between plans of one graph."""
+        if abs(value) > MAX_ELEMENTS:
+            raise Error(f"Vulkan: a tensor cannot have more than {MAX_ELEMENTS:,} elements")
+        if self.target.fixed_sizes or value in (0, 1):
+            return value
+        if value not in self._sizes and self._used_words < PUSH_WORDS:
+            self._sizes[value] = self._used_words
+        return self.call("argument", self._sizes[value]) if value in self._sizes else value
+
+    def pointer(self, buffer: Buffer, writes: bool = False) -> Operand:
+        (self._writes if writes else self._reads).add(buffer)
+        if buffer not in self._pointers:
+            if self._used_words + 2 > PUSH_WORDS:
+                raise OutOfWords
+            self._pointers[buffer] = self._used_words
+        first = self._pointers[buffer]
+        return self.call("join_words", *[self.call("argument", first + i) for i in range(2)])
+
+    def below(self, index: Operand, limit: int, multiple: int = 0) -> Operand:
+        """Whether 0 <= index < limit. The index stays under `limit` rounded up to `multiple`."""
+        if not isinstance(index, Term):
+            return 0 <= index < limit
+        if multiple and limit % multiple == 0 and self.target.fixed_sizes:
+            return True
+        return self.call("below", index, self.size(limit))
+
+    def all(self, *conditions: Operand) -> Operand:
+        result = True
+        for condition in conditions:
+            if result is True or condition is False:
+                result = condition
+            elif result is not False and condition is not True:
+                result = self.call("both", result, condition)
+        return result
+
+    def select(self, condition: Operand, chosen: Operand, other: Operand) -> Operand:
+        if isinstance(condition, bool):
+            return chosen if condition else other
+        kinds = [x.kind for x in (chosen, other) if isinstance(x, Term)]
+        kind = kinds[0] if kinds else "float" if isinstance(chosen + other, float) else "int"
+        return self.call(f"select_{kind}", condition, chosen, other)
+
+    def split(self, index: Operand, sizes: Ints) -> list[Operand]:
+        """A row-major index as one coordinate for each size."""
+        parts = []
+        for axis in range(len(sizes) - 1, -1, -1):
+            if math.prod(sizes[:axis]) == 1:
+                return [0] * axis + [index, *parts[::-1]]
+            size = self.size(max(sizes[axis], 1))
+            parts.append(index % size)
+            index = index // size
+        return parts
+
+    def offset(self, view: View, coordinates: Sequence[tuple[Operand, int]]) -> Operand:
+        total, axis = self.size(view.offset), 0
+        for index, count in coordinates:
+            run = _run(view, axis, count)
+            for part, stride in zip(self.split(index, run.shape), run.strides, strict=True):
+                total = total + part * self.size(stride)
+            axis += count
+        return total
+
+    def address(self, view: View, offset: Operand, writes: bool = False) -> Operand:
+        if view.buffer.size > MAX_ELEMENTS * view.dtype.itemsize:
+            self.size(view.buffer.size)
+        return self.call("advance", self.pointer(view.buffer, writes), offset, view.dtype.itemsize)
+
+    def read(self, view: View, place: Place, shift: Operand = 0) -> list[Operand]:
+        """Each lane as a float, int or long; 0 where it is absent. `shift` adds to the offset."""
+        view = self.target.stored(view)
+        present = self._present(view, place)
+        if _is_vector(view, place):
+            words = self._load(view, self.offset(view, place.coordinates) + shift, place)
+            lanes = self._decode(view.dtype, words, place.lanes)
+        elif _last_run(view, place).strides[-1:] in ((), (0,)) and _stays_in_row(view, place):
+            lanes = self._read_one(view, place.coordinates, place.valid, shift) * place.lanes
+        else:
+            return [
+                self._read_one(view, _lane(place, i), self.all(place.valid, present[i]), shift)[0]
+                for i in range(place.lanes)
+            ]
+        return [self.select(inside, lane, 0) for inside, lane in zip(present, lanes, strict=True)]
+
+    def read_words(self, view: View, place: Place, dtype: DType) -> list[Operand]:
+        """The lanes as `dtype`, packed into 32-bit words."""
+        stored = self.target.stored(view)
+        whole = _last_run(stored, place).size % place.lanes == 0
+        if stored.dtype == dtype and whole and _is_vector(stored, place):
+            return self._load(stored, self.offset(stored, place.coordinates), place)
+        return self.encode(dtype, self.read(view, place))
+
+    def write(self, view: View, place: Place, lanes: Sequence[Operand]) -> None:
+        """Stores the lanes that are present, narrowed to the view's dtype."""
+        view = self.target.stored(view)
+        present, singly = self._present(view, place), place.valid
+        if _is_vector(view, place):
+            offset, whole = self.offset(view, place.coordinates), self.all(singly, present[-1])
+            self._store(view, offset, whole, lanes)
+            if present[-1] is True:
+                return
+            singly = self.all(singly, self.call("fails", present[-1]))
+            lanes = lanes[:-1]
+        for i, lane in enumerate(lanes):
+            offset = self.offset(view, _lane(place, i))
+            self._store(view, offset, self.all(singly, present[i]), [lane])
+
+    def encode(self, dtype: DType, lanes: Sequence[Operand]) -> list[Operand]:
+        if dtype == FLOAT32:
+            return [self.call("encode_float32", lane) for lane in lanes]
+        if dtype in (FLOAT16, BFLOAT16):
+            pairs = zip(lanes[::2], [*lanes[1::2], 0], strict=False)
+            return [self.call(f"encode_{dtype}", *pair) for pair in pairs]
+        if dtype == INT64:
+            return [word for lane in lanes for word in self.call("split_words", lane)]
+        return self.pack(lanes, 8 * dtype.itemsize)
+
+    def pack(self, fields: Sequence[Operand], bits: int) -> list[Operand]:
+        words: list[Operand] = []
+        for i, field in enumerate(fields):
+            start = i * bits % 32
+            words.append(
+                self.call("with_field", words.pop(), field, start, bits) if start else field
+            )
+        return words
+
+    def _decode(self, dtype: DType, words: Sequence[Operand], count: int) -> list[Operand]:
+        if dtype == FLOAT32:
+            return [self.call("decode_float32", word) for word in words]
+        if dtype in (FLOAT16, BFLOAT16):
+            return [lane for word in words for lane in self.call(f"decode_{dtype}", word)][:count]
+        if dtype == INT64:
+            return [self.call("join_words", *words[2 * i : 2 * i + 2]) for i in range(count)]
+        bits, field = 8 * dtype.itemsize, "signed_field" if dtype == INT8 else "unsigned_field"
+        if bits == 32:
+            return list(words)
+        return [self.call(field, words[i * bits // 32], i * bits % 32, bits) for i in range(count)]
+
+    def _present(self, view: View, place: Place) -> list[Operand]:
+        size, start = _last_run(view, place).size, place.coordinates[-1][0]
+        sure = size % place.lanes or place.lanes
+        return [i < sure or self.below(start + i, size) for i in range(place.lanes)]
+
+    def _read_one(
+        self, view: View, at: Sequence[tuple[Operand, int]], valid: Operand, shift: Operand
+    ) -> list[Operand]:
+        words = self._load(view, self.offset(view, at) + shift, Place(at, 1, valid))
+        return self._decode(view.dtype, words, 1)
+
+    def _load(self, view: View, offset: Operand, place: Place) -> list[Operand]:
+        size = place.lanes * view.dtype.itemsize
+        if place.valid is False or not view.size:
+            return [0] * -(-size // 4)
+        words = []
+        for start in range(0, size, 16):
+            address = self.address(view, offset + start // view.dtype.itemsize)
+            loaded = self.call(f"load{min(size, 16)}", address, place.valid)
+            words += loaded if size > 4 else [loaded]
+        return words
+
+    def _store(self, view: View, offset: Operand, valid: Operand, lanes: Sequence[Operand]) -> None:
+        size, words = len(lanes) * view.dtype.itemsize, self.encode(view.dtype, lanes)
+        for start in range(0, size if valid is not False else 0, 16):
+            address = self.address(view, offset + start // view.dtype.itemsize, writes=True)
+            chunk = words[start // 4 : start // 4 + 4] if size > 4 else words[0]
+            self.call(f"store{min(size, 16)}", address, valid, chunk)
+
+
+class OutOfWords(Exception):
+    """Pushed sizes left no room for a pointer."""
+
+
+def _run(view: View, axis: int, count: int) -> View:
+    part = slice(axis, axis + count)
+    run = view.restrided(view.shape[part], view.strides[part])
+    return coalesce([run])[0] if count > 1 else run
+
+
+def _last_run(view: View, place: Place) -> View:
+    count = place.coordinates[-1][1]
+    return _run(view, len(view.shape) - count, count)
+
+
+def _lane(place: Place, lane: int) -> list[tuple[Operand, int]]:
+    *outer, (start, count) = place.coordinates
+    return [*outer, (start + lane, count)]
+
+
+def _stays_in_row(view: View, place: Place) -> bool:
+    shape = _last_run(view, place).shape
+    return len(shape) <= 1 or shape[-1] % place.lanes == 0
+
+
+def _is_vector(view: View, place: Place) -> bool:
+    """Whether the lanes are one aligned run of memory."""
+    run, outer = _last_run(view, place), len(view.shape) - place.coordinates[-1][1]
+    if place.lanes == 1 or run.strides[-1:] != (1,) or not _stays_in_row(view, place):
+        return False
+    steps = [
+        stride for size, stride in zip(view.shape[:outer], view.strides, strict=False) if size > 1
+    ]
+    unit = min(place.lanes, 16 // view.dtype.itemsize)
+    return all(step % unit == 0 for step in (view.offset, *steps, *run.strides[:-1]))
+
+
+def power_of_two(limit: int) -> int:
+    """The largest one up to `limit`, and at least 1."""
+    return 1 << max(limit.bit_length() - 1, 0)

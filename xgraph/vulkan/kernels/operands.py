@@ -1,0 +1,244 @@
+"""Presents a convolution or a matrix product as one batched A x B, for every product kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
+from xgraph.lower.primitives import Conv, Product
+from xgraph.lower.view import View
+from xgraph.vulkan.kernel import Kernel, Place, Target
+from xgraph.vulkan.kernels.elementwise import evaluate
+from xgraph.vulkan.kernels.reduction import window_pixel
+from xgraph.vulkan.kernels.weights import Packing
+from xgraph.vulkan.spirv import Operand
+
+Lanes = list[Operand]
+
+
+class Operands:
+    """A is [batch, rows, terms] and B is [batch, terms, columns].
+
+    A convolution's groups are the batch. With `merge_groups` they are columns instead, each of
+    which then has a part of A to itself.
+    """
+
+    def __init__(
+        self, target: Target, product: Product, pack: Callable[[Packing], View], merge_groups: bool
+    ) -> None:
+        self.product, self.integer = product, product.integer
+        self._conv = product if isinstance(product, Conv) else None
+        self._groups = self._conv.groups if self._conv and not merge_groups else 1
+        self.merged = merge_groups and self._conv is not None and self._conv.groups > 1
+        self.output = self._arranged(product.output)
+        self._row_axes = 3 if self._conv else 1
+        self.batch_axes = len(self.output.shape) - self._row_axes - 1
+        self.batch = math.prod(self.output.shape[: self.batch_axes])
+        self.rows = math.prod(self.output.shape[self.batch_axes : -1])
+        self.columns = self.output.shape[-1]
+        self.a = self._first_operand()
+
+        weights = target.stored(product.weights)
+        rank, self._term_axes = len(weights.shape), 3 if self._conv else 1
+        columns_axis = rank - self._term_axes - 1
+        weights = weights.transpose(
+            [*range(columns_axis), *range(columns_axis + 1, rank), columns_axis]
+        )
+        narrowed = target.half and weights.dtype in FLOATS
+        packing = Packing(weights, self._term_axes, FLOAT16 if narrowed else weights.dtype)
+        self.terms, self._bits = packing.terms, packing.bits
+        #: The terms in one row of B.
+        self.depth = 32 // self._bits
+        self.b = self._second_operand(packing, pack)
+
+        quant = product.weight_quant
+        self._block = quant.block if quant else None
+        self._scales = self._zeros = None
+        if quant is not None and quant.block:
+            self._scales, self._zeros = (
+                self._by_block(a, pack) for a in (quant.scale, quant.zero_point)
+            )
+        elif quant is not None:
+            self._scales, self._zeros = map(self._by_column, (quant.scale, quant.zero_point))
+
+    def _arranged(self, view: View) -> View:
+        """A view of the output's shape, with the batch first."""
+        if not self._conv:
+            return view
+        columns, step = view.shape[3] // self._groups, view.strides[3]
+        return view.restrided(
+            (self._groups, *view.shape[:3], columns), (columns * step, *view.strides)
+        )
+
+    def _first_operand(self) -> View:
+        x = self.product.x
+        if not self._conv:
+            return x
+        groups, channels = self._conv.groups, self.product.weights.shape[3]
+        if self.merged:
+            shape = 1, *x.shape[:3], channels, groups, self.columns // groups
+            return x.restrided(shape, (0, *x.strides[:3], 1, channels, 0))
+        return x.restrided((groups, *x.shape[:3], channels), (channels, *x.strides[:3], 1))
+
+    def _second_operand(self, packing: Packing, pack: Callable[[Packing], View]) -> View:
+        view = packing.source
+        in_place = view.dtype in FLOATS and view.has_dense_rows and not view.is_constant
+        if view.size and not in_place:
+            distinct = view
+            for axis in range(len(view.shape) - 1 - self._term_axes):
+                distinct = distinct.slice(axis, 0, view.shape[axis] if view.strides[axis] else 1)
+            packed = pack(packing._replace(source=distinct))
+            view = packed.broadcast((*view.shape[: -1 - self._term_axes], *packed.shape[-2:]))
+            self._term_axes = 1
+        if self._conv:
+            columns = self.columns if self._groups > 1 else view.shape[-1]
+            shape = self._groups, *view.shape[:-1], columns
+            view = view.restrided(shape, (columns * view.strides[-1], *view.strides))
+        return view
+
+    def _by_column(self, numbers: Array) -> View | float:
+        if np.all(numbers == numbers.flat[0]):
+            return numbers.flat[0].item()
+        return self._arranged(View.constant(numbers).broadcast(self.product.output.shape))
+
+    def _by_block(self, numbers: Array, pack: Callable[[Packing], View]) -> View | float:
+        if numbers.dtype == INT32 and np.all(numbers == numbers.flat[0]):
+            return numbers.flat[0].item()
+        return pack(Packing(View.constant(numbers).transpose((1, 0)), 1, numbers.dtype))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each row of A is a row of x."""
+        conv = self._conv
+        return conv is None or (
+            conv.weights.shape[1:3] == conv.stride == (1, 1)
+            and conv.padding == (0, 0)
+            and conv.x.shape[1:3] == conv.output.shape[1:3]
+        )
+
+    @property
+    def run(self) -> int:
+        """How many terms of A lie side by side."""
+        return self.product.weights.shape[-1]
+
+    @property
+    def b_rows(self) -> int:
+        return -(-self.terms // self.depth)
+
+    def place(
+        self, batch: Operand, row: Operand, column: Operand, lanes: int, valid: Operand
+    ) -> Place:
+        """Of the output."""
+        return Place([(batch, self.batch_axes), (row, self._row_axes), (column, 1)], lanes, valid)
+
+    def a_place(
+        self, kernel: Kernel, batch: Operand, row: Operand, k: Operand, lanes: int, valid: Operand
+    ) -> Place:
+        """Lanes run along the terms, and must not leave their `run`."""
+        conv = self._conv
+        if conv is None or self.is_plain:
+            return self.place(batch, row, k, lanes, valid)
+        image, *output = kernel.split(row, conv.output.shape[:3])
+        tap, channel = k // max(self.run, 1), k % max(self.run, 1)
+        pixel, inside = window_pixel(kernel, conv, conv.weights.shape[1:3], output, tap)
+        return Place(
+            [(batch, 1), (image, 1), *pixel, (channel, 1)], lanes, kernel.all(valid, inside)
+        )
+
+    def a_zero(self, kernel: Kernel, batch: Operand, row: Operand, valid: Operand) -> Operand:
+        assert self.integer is not None
+        if self.integer.row_parameters is None:
+            return self.integer.zero_point
+        (zero,) = kernel.read(self.integer.row_parameters, self.place(batch, row, 1, 1, valid))
+        return kernel.call("cast_float_int", zero)
+
+    def b_place(
+        self, batch: Operand, row: Operand, column: Operand, lanes: int, valid: Operand
+    ) -> Place:
+        return Place([(batch, self.batch_axes), (row, self._term_axes), (column, 1)], lanes, valid)
+
+    def b_zeros(self, kernel: Kernel, batch: Operand, column: Operand, lanes: int) -> Lanes:
+        inside = kernel.below(column, self.columns)
+        return _lanes(kernel, self._zeros or 0, self.place(batch, 0, column, lanes, inside))
+
+    def b_fields(self, kernel: Kernel, words: Lanes, index: Operand) -> Lanes:
+        """Term number `index` of each word of packed integers."""
+        field = "unsigned_field" if self.product.weights.dtype == UINT8 else "signed_field"
+        return [kernel.call(field, word, index * self._bits, self._bits) for word in words]
+
+    def b_terms(
+        self,
+        kernel: Kernel,
+        batch: Operand,
+        row: Operand,
+        index: Operand,
+        column: Operand,
+        lanes: int,
+        valid: Operand,
+    ) -> Lanes:
+        """Term `row * depth + index` of some columns: centered integers, or floats."""
+        values = kernel.read(self.b, self.b_place(batch, row, column, lanes, valid))
+        if self.depth == 1:
+            return values
+        values = self.b_fields(kernel, values, index)
+        if not self._block:
+            zeros = self.b_zeros(kernel, batch, column, lanes)
+            centered = [value - zero for value, zero in zip(values, zeros, strict=True)]
+            return centered if self.integer else _floats(kernel, centered)
+        if self._block % self.depth:
+            block = (
+                kernel.call("minimum_int", row * self.depth + index, self.terms - 1) // self._block
+            )
+        else:
+            block = row // (self._block // self.depth)
+        at = Place([(block, 1), (column, 1)], lanes, valid)
+        zeros, scales = (_lanes(kernel, table, at) for table in (self._zeros, self._scales))
+        centered = [value - zero for value, zero in zip(values, zeros, strict=True)]
+        return _each(kernel, "multiply_float", _floats(kernel, centered), scales)
+
+    def b_bytes(
+        self, kernel: Kernel, batch: Operand, row: Operand, column: Operand, valid: Operand
+    ) -> Lanes:
+        """For four columns, terms `4 * row` to `4 * row + 3` as a word of bytes."""
+        if self.product.weights.dtype != INT4:
+            return kernel.read(self.b, self.b_place(batch, row, column, 4, valid))
+        words = kernel.read(self.b, self.b_place(batch, row // 2, column, 4, valid))
+        terms = [self.b_fields(kernel, words, row % 2 * 4 + i) for i in range(4)]
+        return [kernel.pack(fields, 8)[0] for fields in zip(*terms, strict=True)]
+
+    def results(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> Lanes:
+        """Takes the finished sums through the scales, the bias and the epilogue."""
+        product, integer, lanes = self.product, self.integer, list(sums)
+
+        def by_column(view: View) -> Lanes:
+            return kernel.read(self._arranged(view.broadcast(product.output.shape)), place)
+
+        if integer is not None:
+            if integer.bias is not None:
+                lanes = _each(kernel, "add_int", lanes, by_column(integer.bias))
+            scales = _lanes(kernel, self._by_column(integer.scale), place)
+            if integer.row_parameters is not None:
+                at = Place([*place.coordinates[:2], (0, 1)], 1, place.valid)
+                row_scale = kernel.read(integer.row_parameters, at) * place.lanes
+                scales = _each(kernel, "multiply_float", row_scale, scales)
+            lanes = _each(kernel, "multiply_float", _floats(kernel, lanes), scales)
+        elif self._scales is not None and not self._block:
+            lanes = _each(kernel, "multiply_float", lanes, _lanes(kernel, self._scales, place))
+        if product.bias is not None:
+            lanes = _each(kernel, "add_float", lanes, by_column(product.bias))
+        return evaluate(kernel, product.epilogue.with_views(self._arranged), place, lanes)
+
+
+def _lanes(kernel: Kernel, table: View | float | None, place: Place) -> Lanes:
+    return kernel.read(table, place) if isinstance(table, View) else [table] * place.lanes
+
+
+def _each(kernel: Kernel, name: str, *operands: Sequence[Operand]) -> Lanes:
+    return [kernel.call(name, *lane) for lane in zip(*operands, strict=True)]
+
+
+def _floats(kernel: Kernel, integers: Sequence[Operand]) -> Lanes:
+    return _each(kernel, "cast_int_float", integers)

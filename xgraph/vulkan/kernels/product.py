@@ -1,0 +1,276 @@
+"""Convolutions and matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8
+from xgraph.lower.primitives import Conv, Product
+from xgraph.lower.view import View
+from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
+from xgraph.vulkan.kernels import tiling
+from xgraph.vulkan.kernels.operands import Lanes, Operands
+from xgraph.vulkan.kernels.reduction import Fold, fold
+from xgraph.vulkan.kernels.weights import Packing
+from xgraph.vulkan.spirv import Operand
+
+#: Up to this many rows, staging B in shared memory costs more than it saves.
+_FEW_ROWS = 4
+#: A group with fewer outputs would leave most of a tile empty.
+_FEW_COLUMNS = 8
+
+
+def product(
+    target: Target, primitive: Product, pack: Callable[[Packing], View]
+) -> Iterator[Dispatch]:
+    groups = primitive.groups if isinstance(primitive, Conv) else 1
+    narrow = groups > 1 and primitive.output.shape[-1] < _FEW_COLUMNS * groups
+    operands = Operands(target, primitive, pack, merge_groups=narrow)
+    if narrow or operands.rows <= _FEW_ROWS or not operands.terms:
+        yield from fold(target, _direct(operands))
+        return
+    sizes = operands.batch, operands.rows, operands.columns, operands.terms
+    halves = {target.stored(view).dtype for view in (operands.a, operands.b)} == {FLOAT16}
+    if operands.integer:
+        arithmetic = "int8"
+    elif target.info.tier != "plain" and (target.half or halves):
+        arithmetic = "float16"
+    else:
+        arithmetic = "float32"
+    if halves and (matrices := _whole_matrices(target, operands)):
+        if tile := tiling.workgroup_tile(target, *sizes):
+            yield _workgroup_tiles(target, operands, matrices, tile)
+            return
+    yield from _Tiled(target, operands, tiling.choose(target, arithmetic, *sizes)).dispatches()
+
+
+def _direct(operands: Operands) -> Fold:
+    """Four columns of one row are an item, and nothing is staged."""
+    shape = operands.batch, operands.rows, -(-operands.columns // 4)
+    integer = operands.integer is not None
+
+    def accumulate(kernel: Kernel, total: Sequence[Operand], item: Operand, term: Operand) -> Lanes:
+        batch, row, chunk = kernel.split(item, shape)
+        for index in range(operands.depth):
+            k = term * operands.depth + index
+            inside = kernel.below(k, operands.terms, operands.depth)
+            place = operands.a_place(kernel, batch, row, k, 1, inside)
+            if operands.merged:
+                place = Place([*place.coordinates, (chunk * 4, 2)], 4, place.valid)
+            a = kernel.read(operands.a, place) * (4 // place.lanes)
+            if integer:
+                zero = operands.a_zero(kernel, batch, row, True)
+                a = [kernel.select(place.valid, kernel.call("subtract_int", x, zero), 0) for x in a]
+            b = operands.b_terms(kernel, batch, term, index, chunk * 4, 4, True)
+            total = [kernel.op("multiply_add", *lane) for lane in zip(a, b, total, strict=True)]
+        return list(total)
+
+    def finish(kernel: Kernel, item: Operand, total: Sequence[Operand]) -> None:
+        batch, row, chunk = kernel.split(item, shape)
+        place = operands.place(batch, row, chunk * 4, 4, True)
+        kernel.write(operands.output, place, operands.results(kernel, place, total))
+
+    name = "depthwise" if operands.merged else "gemv"
+    dtype = INT32 if integer else FLOAT32
+    return Fold(name, "sum", dtype, math.prod(shape), operands.b_rows, accumulate, finish)
+
+
+class _Tiled:
+    """The hooks of gemm.glsl. When the sum is split, a second dispatch adds the parts in order."""
+
+    def __init__(self, target: Target, operands: Operands, tile: tiling.Tiling) -> None:
+        self.target, self.operands, self.tile = target, operands, tile
+        self.dtype = FLOAT16 if tile.arithmetic == "float16" else FLOAT32
+        #: The terms in one step of the template's sum.
+        self.step = 4 if operands.integer else 1
+        self.steps = -(-operands.terms // self.step)
+        self.share = -(-self.steps // (tile.k * tile.splits)) * tile.k
+        self.splits = -(-self.steps // self.share)
+        self.whole = _direct(operands)
+        self.partials = View.temporary(self.whole.dtype, (self.splits, self.whole.items * 4))
+        dot = "_dot" if operands.integer and target.info.integer_dot else ""
+        settings = tile.settings(target.info)
+        self.kernel = Kernel(
+            target, f"gemm_{tile.arithmetic}{dot}", tile.threads(target.info), **settings
+        )
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        kernel, operands, tile = self.kernel, self.operands, self.tile
+        groups = _define_grid(kernel, operands, tile.m, tile.n, self.splits, self.share)
+        for hook in self.round_count, self.load_b, self.finish:
+            kernel.hook(hook)
+        kernel.define("load_a", self.load_bytes if operands.integer else self.load_a)
+        if operands.integer:
+            kernel.hook(self.a_zero)
+            kernel.hook(self.b_zeros)
+        name = f"gemm {tile.arithmetic} {tile.m}x{tile.n}" + f"/{self.splits}" * (self.splits > 1)
+        yield kernel.dispatch(name, groups, tile.arithmetic)
+        if self.splits > 1:
+            yield from fold(self.target, self.whole.of_partials(self.partials))
+
+    def round_count(self, first: Operand) -> Operand:
+        most, rounds = self.share // self.tile.k, -(-self.steps // self.tile.k)
+        if rounds % most == 0:
+            return self.kernel.size(most)
+        left = self.kernel.call("subtract_int", self.kernel.size(rounds), first // self.tile.k)
+        return self.kernel.call("minimum_int", left, self.kernel.size(most))
+
+    def _has_row(self, row: Operand) -> Operand:
+        return self.kernel.below(row, self.operands.rows, self.tile.m)
+
+    def _has_column(self, column: Operand) -> Operand:
+        return self.kernel.below(column, self.operands.columns, self.tile.n)
+
+    def _a_places(self, batch: Operand, row: Operand, k: Operand, count: int) -> list[Place]:
+        """Places that together hold `count` terms, each as wide as A allows."""
+        kernel, operands = self.kernel, self.operands
+        lanes = (
+            count if operands.is_plain and not operands.integer else math.gcd(count, operands.run)
+        )
+        places = []
+        for start in range(0, count, lanes):
+            inside = kernel.below(k + start, operands.terms, self.tile.k * self.step)
+            valid = kernel.all(self._has_row(row), inside)
+            places.append(operands.a_place(kernel, batch, row, k + start, lanes, valid))
+        return places
+
+    def load_a(self, batch: Operand, row: Operand, k: Operand) -> Lanes:
+        kernel, a = self.kernel, self.operands.a
+        places = self._a_places(batch, row, k, 16 // self.dtype.itemsize)
+        if places[0].lanes > 1:
+            return [word for place in places for word in kernel.read_words(a, place, self.dtype)]
+        return kernel.encode(self.dtype, [kernel.read(a, place)[0] for place in places])
+
+    def load_bytes(self, batch: Operand, row: Operand, k: Operand) -> Lanes:
+        """Absent terms are the zero point."""
+        kernel, a = self.kernel, self.operands.a
+        zero = self.operands.a_zero(kernel, batch, row, self._has_row(row))
+        places = self._a_places(batch, row, k * 4, 16)
+        if places[0].lanes >= 4:
+            zeros = kernel.call("bitwise_and_int", zero, 0xFF) * 0x01010101
+            words = [
+                kernel.select(p.valid, w, zeros)
+                for p in places
+                for w in kernel.read_words(a, p, a.dtype)
+            ]
+        else:
+            words = kernel.pack(
+                [kernel.select(p.valid, x, zero) for p in places for x in kernel.read(a, p)], 8
+            )
+        return self._signed(a, words)
+
+    def _signed(self, source: View, words: Lanes) -> Lanes:
+        """Unsigned bytes and their zero points both move down by 128."""
+        if source.dtype != UINT8:
+            return words
+        return [self.kernel.call("bitwise_xor_int", word, 0x80808080) for word in words]
+
+    def a_zero(self, batch: Operand, row: Operand) -> Operand:
+        zero = self.operands.a_zero(self.kernel, batch, row, self._has_row(row))
+        return zero - 128 * (self.operands.a.dtype == UINT8)
+
+    def b_zeros(self, batch: Operand, column: Operand) -> Lanes:
+        shift = 128 * (self.operands.product.weights.dtype == UINT8)
+        return [zero - shift for zero in self.operands.b_zeros(self.kernel, batch, column, 4)]
+
+    def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
+        kernel, operands, lanes = self.kernel, self.operands, 16 // self.dtype.itemsize
+        valid = kernel.all(kernel.below(k, self.steps, self.tile.k), self._has_column(column))
+        if operands.integer:
+            words = operands.b_bytes(kernel, batch, k, column, valid)
+            return self._signed(operands.product.weights, words)
+        if operands.depth == 1:
+            place = operands.b_place(batch, k, column, lanes, valid)
+            return kernel.read_words(operands.b, place, self.dtype)
+        at = k // operands.depth, k % operands.depth
+        return kernel.encode(self.dtype, operands.b_terms(kernel, batch, *at, column, lanes, valid))
+
+    def finish(
+        self, batch: Operand, row: Operand, column: Operand, first: Operand, sums: Lanes
+    ) -> None:
+        kernel, operands = self.kernel, self.operands
+        valid = kernel.all(self._has_row(row), self._has_column(column))
+        if self.splits == 1:
+            place = operands.place(batch, row, column, 4, valid)
+            kernel.write(operands.output, place, operands.results(kernel, place, sums))
+            return
+        width = -(-operands.columns // 4) * 4
+        at = (batch * kernel.size(operands.rows) + row) * kernel.size(width) + column
+        place = Place([(first // kernel.size(self.share), 1), (at, 1)], 4, valid)
+        kernel.write(self.partials, place, sums)
+
+
+def _define_grid(
+    kernel: Kernel, operands: Operands, height: int, width: int, splits: int = 1, share: int = 0
+) -> int:
+    """Workgroups walk down bands of tiles, so that those in flight share rows of A and of B."""
+    down, across = -(-operands.rows // height), -(-operands.columns // width)
+    band = math.gcd(down, 8) if across > 8 else 1
+    grid = operands.batch, splits, down // band, across, band
+
+    @kernel.hook
+    def locate(group: Operand) -> Lanes:
+        batch, split, outer, column, inner = kernel.split(group, grid)
+        return [batch, (outer * band + inner) * height, column * width, split * kernel.size(share)]
+
+    kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
+    return math.prod(grid)
+
+
+def _whole_matrices(target: Target, operands: Operands) -> list[View] | None:
+    """A, B and the output as [..., rows, columns], if tensor addressing can reach them."""
+    if target.info.tier != "cooperative_matrix2" or not operands.is_plain:
+        return None
+    matrices = []
+    for view, height in (
+        (operands.a, operands.rows),
+        (operands.b, operands.terms),
+        (operands.output, operands.rows),
+    ):
+        batch = view.shape[: operands.batch_axes]
+        matrix = target.stored(view).reshape((*batch, height, view.shape[-1]))
+        if matrix is None or matrix.dtype not in (FLOAT16, FLOAT32) or matrix.strides[-1] != 1:
+            return None
+        steps = [
+            step for size, step in zip(matrix.shape[:-1], matrix.strides, strict=False) if size > 1
+        ]
+        if (
+            any(step % 8 for step in (matrix.offset, *steps))
+            or matrix.strides[-2] < matrix.shape[-1]
+        ):
+            return None
+        matrices.append(matrix)
+    return matrices
+
+
+def _workgroup_tiles(
+    target: Target, operands: Operands, matrices: list[View], tile: tiling.WorkgroupTile
+) -> Dispatch:
+    sizes = operands.rows, operands.columns, operands.terms
+    ragged = sizes[0] % tile.m or sizes[1] % tile.n or sizes[2] % (tile.k * tile.unroll)
+    kernel = Kernel(
+        target,
+        "gemm_workgroup" if ragged else "gemm_workgroup_whole",
+        tile.threads,
+        TILE_M=tile.m,
+        TILE_N=tile.n,
+        TILE_K=tile.k,
+        UNROLL=tile.unroll,
+        HALF_OUTPUT=matrices[2].dtype == FLOAT16,
+    )
+    groups = _define_grid(kernel, operands, tile.m, tile.n)
+    kernel.define("sizes", lambda: list(map(kernel.size, sizes)))
+    kernel.define("strides", lambda: [kernel.size(matrix.strides[-2]) for matrix in matrices])
+
+    @kernel.hook
+    def addresses(batch: Operand) -> Lanes:
+        at = [(batch, operands.batch_axes)]
+        return [kernel.address(m, kernel.offset(m, at), writes=m is matrices[2]) for m in matrices]
+
+    @kernel.hook
+    def finish(batch: Operand, row: Operand, column: Operand, total: Operand) -> Operand:
+        valid = kernel.all(*map(kernel.below, (row, column), sizes, (tile.m, tile.n)))
+        return operands.results(kernel, operands.place(batch, row, column, 1, valid), [total])[0]
+
+    return kernel.dispatch(f"gemm float16 {tile.m}x{tile.n} workgroup", groups, "float16")

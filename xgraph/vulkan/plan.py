@@ -1,0 +1,118 @@
+"""From primitives to levels of dispatches."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+
+from xgraph.backend import Step
+from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS
+from xgraph.lower import primitives
+from xgraph.lower.arena import plan_arena
+from xgraph.lower.primitives import Attention, Map, Pool, Primitive, Product
+from xgraph.lower.view import Buffer, View
+from xgraph.vulkan.constants import Constants
+from xgraph.vulkan.device import ALIGNMENT
+from xgraph.vulkan.kernel import Dispatch, OutOfWords, Target
+from xgraph.vulkan.kernels.attention import attention
+from xgraph.vulkan.kernels.elementwise import elementwise, gather, resample
+from xgraph.vulkan.kernels.product import product
+from xgraph.vulkan.kernels.reduction import pool, reduce
+from xgraph.vulkan.kernels.rows import rows
+from xgraph.vulkan.kernels.weights import Packing
+
+_KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
+    Map: elementwise,
+    Pool: pool,
+    Attention: attention,
+    primitives.Reduce: reduce,
+    primitives.Normalize: rows,
+    primitives.QuantizeRows: rows,
+    primitives.Gather: gather,
+    primitives.Resample: resample,
+}
+
+
+class Plan:
+    """The dispatches of a level depend only on earlier levels, and so run together."""
+
+    def __init__(self, target: Target, steps: Sequence[Primitive], constants: Constants) -> None:
+        steps = _without_widening(target, steps)
+        if target.half:
+            _narrow_temporaries(target, steps)
+        self.steps = [(step, _dispatches(target, step, constants)) for step in steps]
+        self.levels: list[list[Dispatch]] = []
+        # Several dispatches may write a buffer, but never the same elements.
+        ready: dict[Buffer, int] = collections.defaultdict(int)
+        for _, dispatches in self.steps:
+            for dispatch in dispatches:
+                level = max((ready[buffer] for buffer in dispatch.reads), default=0)
+                self.levels += [[]] * (level == len(self.levels))
+                self.levels[level].append(dispatch)
+                for buffer in dispatch.writes:
+                    ready[buffer] = max(ready[buffer], level + 1)
+        used = [[buffer for d in level for _, buffer in d.pointers] for level in self.levels]
+        self.buffers = dict.fromkeys(buffer for level in used for buffer in level)
+        self.offsets, self.arena_size = plan_arena(used, ALIGNMENT)
+
+    def describe(self) -> list[Step]:
+        return [
+            Step.of(" + ".join(d.name for d in dispatches), [step], _arithmetic(dispatches))
+            for step, dispatches in self.steps
+        ]
+
+
+def _arithmetic(dispatches: Sequence[Dispatch]) -> str:
+    return next((d.arithmetic for d in dispatches if d.arithmetic != "float32"), "float32")
+
+
+def _dispatches(target: Target, step: Primitive, constants: Constants) -> list[Dispatch]:
+    packs: list[Dispatch] = []
+
+    def pack(packing: Packing) -> View:
+        if packing.source.is_constant:
+            return constants.packed(packing)
+        view = packing.new_view("temporary")
+        packs.append(packing.dispatch(target, view))
+        return view
+
+    try:
+        if isinstance(step, Product):
+            main = list(product(target, step, pack))
+            return packs + main
+        return list(_KERNELS[type(step)](target, step))
+    except OutOfWords:
+        assert not target.fixed_sizes
+        return _dispatches(attrs.evolve(target, fixed_sizes=True), step, constants)
+
+
+def _without_widening(target: Target, steps: Sequence[Primitive]) -> list[Primitive]:
+    """Kernels read any dtype, so a narrow float tensor can stand in for its float32 copy."""
+    kept: list[Primitive] = []
+    for step in steps:
+        if isinstance(step, Map) and step.program.is_load:
+            source, copy = step.program.operands[0], step.output
+            if (
+                (copy.buffer.kind, copy.dtype) == ("temporary", FLOAT32)
+                and source.dtype in FLOATS - {FLOAT32}
+                and copy.size * 4 == copy.buffer.size
+                and copy.is_dense
+                and source.is_dense
+            ):
+                target.stand_ins[copy.buffer] = source
+                continue
+        kept.append(step)
+    return kept
+
+
+def _narrow_temporaries(target: Target, steps: Sequence[Primitive]) -> None:
+    """Stores as float16 what products and pools read. The rest keeps float32's range."""
+    for step in steps:
+        views = [step.x] if isinstance(step, Product | Pool) else []
+        for view in views + ([step.weights] if isinstance(step, Product) else []):
+            buffer = view.buffer
+            if (buffer.kind, view.dtype) == ("temporary", FLOAT32):
+                target.stand_ins.setdefault(buffer, View.temporary(FLOAT16, (buffer.size // 4,)))

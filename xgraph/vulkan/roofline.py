@@ -1,0 +1,75 @@
+"""Measures a device's peak arithmetic and bandwidth."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from xgraph.backend import Roofline
+from xgraph.ir.dtypes import FLOAT32, INT32, Array
+from xgraph.lower.view import View
+from xgraph.vulkan import commands
+from xgraph.vulkan.device import Device, Memory
+from xgraph.vulkan.executable import transfer, transfers
+from xgraph.vulkan.kernel import Kernel, Place, Target
+from xgraph.vulkan.pipelines import Pipelines
+
+_CHAINS = 8
+
+
+@functools.cache
+def measure(device: Device) -> Roofline:
+    info, pipelines = device.info, Pipelines(device)
+    flops = dict.fromkeys(("float32", "float16", "int8"), _peak(device, pipelines, "float32"))
+    if info.tier != "plain":
+        flops["float16"] = _peak(device, pipelines, "float16")
+    if info.integer_dot:
+        flops["int8"] = _peak(device, pipelines, "int8")
+    largest = min(
+        info.max_buffer_bytes, info.memory_bytes // 8, 1 << (26 if info.kind == "cpu" else 30)
+    )
+    cached, streamed = (_bandwidth(device, pipelines, size) for size in (largest // 64, largest))
+    return Roofline(flops, ((largest / 32, max(cached, streamed)), (math.inf, streamed)))
+
+
+def _fastest(device: Device, work: Array, repeats: int) -> float:
+    """The seconds that the commands take at best."""
+    stopwatch = commands.Stopwatch(
+        device, commands.clock(), np.tile(work, repeats), commands.clock()
+    )
+    return min(float(stopwatch.laps()[0]) for _ in range(4)) / repeats
+
+
+def _peak(device: Device, pipelines: Pipelines, arithmetic: str) -> float:
+    info, target = device.info, Target(device.info)
+    threads, groups = target.threads(256), 8 * target.cores
+    rounds = 64 if info.kind == "cpu" else 8192
+    shape = dict(zip("MNK", info.matrix_shape, strict=True)) if arithmetic == "float16" else {}
+    kernel = Kernel(target, f"peak_{arithmetic}", threads, ROUNDS=rounds, CHAINS=_CHAINS, **shape)
+    seeds, results = View.temporary(INT32, (threads,)), View.temporary(FLOAT32, (threads,))
+    kernel.define("seed", lambda thread: kernel.read(seeds, Place([(thread, 1)]))[0])
+    kernel.define("keep", lambda thread, x: kernel.write(results, Place([(thread, 1)]), [x]))
+    dispatch = kernel.dispatch("peak", groups, arithmetic)
+    pipelines.compile([dispatch.shader])
+    memory = {view.buffer: Memory(device, view.buffer.size) for view in (seeds, results)}
+    device.upload(memory[seeds.buffer], [(0, np.zeros(seeds.buffer.size, np.uint8))])
+    work = commands.encode([[dispatch]], pipelines, lambda buffer: memory[buffer].address)
+    products = (
+        math.prod(shape.values()) / info.subgroup_size
+        if shape
+        else 4
+        if arithmetic == "int8"
+        else 1
+    )
+    return 2 * products * _CHAINS * rounds * threads * groups / _fastest(device, work, 2)
+
+
+def _bandwidth(device: Device, pipelines: Pipelines, size: int) -> float:
+    """Bytes read and written per second, by a copy within `size` bytes."""
+    source, target = Memory(device, size // 2), Memory(device, size // 2)
+    mover = transfer(Target(device.info), source.size)
+    pipelines.compile([mover.shader])
+    work = transfers(pipelines, [(mover, target.address, source.address)])
+    return 2 * source.size / _fastest(device, work, 1 if device.info.kind == "cpu" else 8)
