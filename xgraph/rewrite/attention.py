@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from xgraph.errors import Error
-from xgraph.ir.node import OPS
+from xgraph.ir.node import OPS, Ints
 from xgraph.ops.elementwise import WHERE
 from xgraph.ops.matrix import MATMUL
 from xgraph.ops.normalization import SOFTMAX
@@ -78,23 +78,33 @@ def _unscaled(value: Value) -> tuple[Value, float]:
     return _scaled(value) or (value, 1.0)
 
 
+def _untransposed(value: Value) -> tuple[Value, Ints]:
+    if value.op is TRANSPOSE:
+        return value.inputs[0], value.attrs["axes"]
+    return value, tuple(range(value.ndim))
+
+
 def _shared_heads(value: Value) -> Value:
     """The key or value before each of its heads was repeated for a group of queries."""
-    stored, axes = value, (0, 1, 2, 3)
-    if value.op is TRANSPOSE and value.ndim == 4:
-        stored, axes = value.inputs[0], value.attrs["axes"]
-    if stored.op is not RESHAPE or stored.ndim != 4 or stored.inputs[0].op is not BROADCAST:
+    merged, axes = _untransposed(value)
+    if merged.op is not RESHAPE or merged.ndim != 4:
         return value
-    heads, repeated = axes[1], stored.inputs[0]
-    source = repeated.inputs[0]
-    front, back = stored.shape[:heads], stored.shape[heads + 1 :]
+    heads, repeated = axes[1], merged.inputs[0]
+    spread, order = _untransposed(repeated)
+    if spread.op is not BROADCAST or spread.ndim != 5 or spread.inputs[0].ndim != 5:
+        return value
+    source = spread.inputs[0]
+    shared = (*merged.shape[:heads], repeated.shape[heads], *merged.shape[heads + 1 :])
     if (
-        repeated.ndim != 5
-        or (repeated.shape[:heads], repeated.shape[heads + 2 :]) != (front, back)
-        or source.shape != (*front, repeated.shape[heads], 1, *back)
+        tuple(source.shape[axis] for axis in order)
+        != (*shared[: heads + 1], 1, *shared[heads + 1 :])
+        or repeated.shape[:heads] + repeated.shape[heads + 2 :]
+        != shared[:heads] + shared[heads + 1 :]
     ):
         return value
-    return source.squeeze(heads + 1).transpose(axes)
+    copies = order[heads + 1]
+    kept = [axis - (axis > copies) for axis in order if axis != copies]
+    return transposed(source.squeeze(copies).transpose(kept), axes)
 
 
 def _finds_blind_queries(test: Value, weights: Value, mask: Value | None) -> bool:

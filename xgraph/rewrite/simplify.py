@@ -57,6 +57,8 @@ def _prepare(node: Value, uses: Uses) -> Value | None:
 def _finish(node: Value, uses: Uses) -> Value | None:
     if node.op is FULLY_CONNECTED and (reordered := _flatten_in_place(node)) is not None:
         return reordered
+    if node.op is RESHAPE and (direct := _keep_leading_axes(node, uses)) is not None:
+        return direct
     return _fold(node, uses)
 
 
@@ -93,3 +95,15 @@ def _flatten_in_place(node: Value) -> Value | None:
     )
     reordered = Value.new_constant(columns.reshape(weights.data.shape), weights.quant)
     return node.with_inputs(flat.with_inputs(image.inputs[0]), reordered, *bias)
+
+
+def _keep_leading_axes(node: Value, uses: Uses) -> Value | None:
+    """Drops the reshapes around a layer that was exported for matrices only."""
+    layer = node.inputs[0]
+    if layer.op is not FULLY_CONNECTED or uses(layer) > 1 or layer.inputs[0].op is not RESHAPE:
+        return None
+    flat, *parameters = layer.inputs
+    x = flat.inputs[0]
+    if x.shape != (*node.shape[:-1], flat.shape[-1]) or node.shape[-1:] != layer.shape[-1:]:
+        return None
+    return layer.with_inputs(x, *parameters)

@@ -154,6 +154,11 @@ def _evaluate(value: Value, known: dict[Value, Array], depth: int) -> Array:
         result = np.array([_Ratio(start + step * i) for i in range(count)], dtype=object)
     elif name in _ELEMENTWISE or name == "cast":
         result = _each(_ELEMENTWISE.get(name) or _CASTS[value.dtype], *operands)
+    elif name == "clamp":
+        result = operands[0]
+        for limit, bound in ("maximum", value.attrs["min"]), ("minimum", value.attrs["max"]):
+            if math.isfinite(bound):
+                result = _each(_ELEMENTWISE[limit], result, _from_number(bound))
     elif name == "take" and value.inputs[1].data is not None:
         result = value.op.reference(operands[0], value.inputs[1].data, **value.attrs)
     elif name in _REARRANGING and (operands[0].size or name not in ("sum", "prod")):

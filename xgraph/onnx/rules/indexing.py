@@ -29,22 +29,41 @@ def check_pairs(shape: Shape) -> None:
 def slice_(
     x: Coded, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
-    keys = [slice(None)] * x.ndim
     axes = tuple(range(len(starts))) if axes is None else axes
+    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.shape]
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
-        axis = axis_of(axis, x.ndim)
-        # Going backward from before the first element, ONNX starts at it; Python takes nothing.
-        if step < 0 and dims.never_negative(-start - x.shape[axis] - 1):
-            start = 0
-        keys[axis] = slice(_resolved(start, x.shape[axis]), _resolved(end, x.shape[axis]), step)
-    return x[tuple(keys)]
+        spans[axis] = _span(start, end, step, x.shape[axis_of(axis, x.ndim)])
+    return x.slice(*([span[i] for span in spans] for i in range(3)))  # type: ignore[arg-type]
 
 
-def _resolved(index: Dim, size: Dim) -> Dim:
-    """An index such as n - 5, counted from the end for the sizes that make it negative."""
-    if isinstance(index, int) or dims.never_negative(index + 1) or dims.never_negative(-index):
-        return index
-    return index + size * dims.minimum(dims.maximum(-index, 0), 1)
+def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
+    """The first index, the count and the step."""
+    if not step:
+        raise Error("a step cannot be 0")
+    if step > 0:
+        first, last = (_clamped(index, size, 0, size) for index in (start, end))
+    else:
+        first, last = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
+    distance = last - first if step > 0 else first - last
+    # A dynamic axis is taken not to be empty when all of it but one element is asked for.
+    if isinstance(size, int) or distance not in (size, size - 1):
+        distance = 0 if size == 0 else dims.maximum(distance, 0)
+    return first, dims.ceil_divide(distance, abs(step)), step
+
+
+def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    if isinstance(index, int) and isinstance(size, str):
+        if abs(index) >= (1 << 31) - 1:  # Exporters write "to the end" as a huge number.
+            return high if index > 0 else low
+        if index in (-1, 0) or (index == 1 and high == size):
+            return size - 1 if index < 0 else index
+    if isinstance(size, str) and index in (size, size - 1):
+        return dims.minimum(index, high)
+    if dims.never_negative(index):
+        return dims.minimum(index, high)
+    # An index such as -n counts from the end, and n - 5 does for the sizes that make it negative.
+    negative = 1 if dims.never_negative(-index) else dims.minimum(dims.maximum(-index, 0), 1)
+    return dims.minimum(dims.maximum(index + size * negative, low), high)
 
 
 @rule("Gather")

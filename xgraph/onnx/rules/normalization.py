@@ -10,6 +10,7 @@ from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.table import choose, rule
 from xgraph.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ops.method import axis_of
+from xgraph.ops.shape import RESHAPE
 from xgraph.value import Value
 
 
@@ -67,15 +68,30 @@ def batch_norm(
     return x * _channels(factor, x) + _channels(bias - mean * factor, x), *running
 
 
-def _group_norm(x: Value, groups: int, scale: Value, bias: Value, epsilon: float) -> Value:
+def _group_norm(
+    x: Value, groups: int, scale: Value | None, bias: Value | None, epsilon: float
+) -> Value:
     return x.moveaxis(1, -1).group_norm(groups, scale, bias, eps=epsilon).moveaxis(-1, 1)
+
+
+def _is_all(vector: Value, number: float) -> bool:
+    return vector.data is not None and bool((vector.data == number).all())
 
 
 @rule("InstanceNormalization")
 def instance_norm(x: Wide, scale: Wide, bias: Wide, *, epsilon: float) -> Value:
-    if x.ndim == 3:  # As PyTorch exports group normalization.
-        return x.layer_norm(eps=epsilon) * _channels(scale, x) + _channels(bias, x)
-    return _group_norm(x, int(scale.shape[0]), scale, bias, epsilon)
+    groups = int(scale.shape[0])
+    if x.ndim == 3:
+        image = x.inputs[0] if x.op is RESHAPE else x
+        channels = image.shape[1] if image.ndim > 3 and image.shape[0] == x.shape[0] else None
+        if isinstance(channels, int) and channels % groups == 0:
+            # PyTorch exports group normalization so. On the image, it needs no transposes.
+            x = _group_norm(image, groups, None, None, epsilon).reshape(x.shape)
+        else:
+            x = x.layer_norm(eps=epsilon)
+        x = x if _is_all(scale, 1) else x * _channels(scale, x)
+        return x if _is_all(bias, 0) else x + _channels(bias, x)
+    return _group_norm(x, groups, scale, bias, epsilon)
 
 
 def _check_stash(stash_type: int) -> None:

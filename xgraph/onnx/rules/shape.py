@@ -66,7 +66,11 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     low, high, stride = map(operands.dim, bounds)
     if not isinstance(stride, int) or not stride:
         raise Error(f"delta must be fixed and not 0, but is {stride}")
-    distance = dims.maximum(high - low if stride > 0 else low - high, 0)
+    distance = high - low if stride > 0 else low - high
+    # Counting from 0 up to a dynamic size needs no clipping, even if its sign is hard to prove.
+    distance = (
+        distance if low == 0 and stride > 0 and isinstance(high, str) else dims.maximum(distance, 0)
+    )
     return Value.new_range(low, dims.ceil_divide(distance, abs(stride)), stride).astype(start.dtype)
 
 
