@@ -1,12 +1,68 @@
 """Build, save and run tensor graphs on the CPU or on Vulkan."""
 
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# In a checkout, this finds the compiled extensions of the installed package.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.quant import Quant
-from xgraph.session import Session
 from xgraph.value import Value
+
+if TYPE_CHECKING:
+    from xgraph.difference import diff
+    from xgraph.formats import load
+    from xgraph.quantization import quantize, sensitivity
+    from xgraph.session import Session
+    from xgraph.tools.bench import bench
+    from xgraph.tools.compare import compare
+    from xgraph.tools.inputs import random_inputs
+    from xgraph.tools.results import Results
 
 __version__ = "0.1.0"
 
-__all__ = ["Builder", "Error", "Graph", "Quant", "Session", "Value"]
+__all__ = [
+    "Builder",
+    "Error",
+    "Graph",
+    "Quant",
+    "Results",
+    "Session",
+    "Value",
+    "bench",
+    "compare",
+    "diff",
+    "load",
+    "quantize",
+    "random_inputs",
+    "sensitivity",
+]
+
+#: Names whose modules load on first use.
+_LAZY = {
+    "Results": "tools.results",
+    "Session": "session",
+    "bench": "tools.bench",
+    "compare": "tools.compare",
+    "diff": "difference",
+    "load": "formats",
+    "quantize": "quantization",
+    "random_inputs": "tools.inputs",
+    "sensitivity": "quantization",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'xgraph' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"xgraph.{_LAZY[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,24 +1,253 @@
-"""TEMPORARY reference-only session."""
+"""`Session`: a graph, compiled for a device."""
 
-import numpy as np
+from __future__ import annotations
 
-from xgraph import reference
+import contextlib
+import functools
+import operator
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_args
+
+from xgraph import _cpu, feeds
+from xgraph.backend import Backend, Data, DeviceTensor, Executable, Options, Precision
+from xgraph.errors import Error
+from xgraph.formats import storage
+from xgraph.graph import Graph
+from xgraph.ir.node import Ints
+from xgraph.lower.context import shape_of
+from xgraph.lower.widen import widen
+from xgraph.rewrite.fold import fold
 from xgraph.rewrite.specialize import sizes_of, specialize
+from xgraph.value import Value
+
+if TYPE_CHECKING:
+    from xgraph.tools.profile import Plan, Profile
+
+#: A session keeps its plans for this many sets of input shapes.
+MAX_PLANS = 32
 
 
-class Session:
-    def __init__(self, graph, *, device="cpu", threads=None, precision="float32", cache=None):
-        self.graph = graph
+class _Compiled(NamedTuple):
+    executable: Executable
+    output_shapes: tuple[Ints, ...]
+    origins: dict[Value, Value]
 
-    def __call__(self, *arrays):
-        out = reference.run(
-            specialize(self.graph, sizes_of(self.graph, [np.shape(a) for a in arrays])),
-            [np.asarray(a) for a in arrays],
+
+class Session(_cpu.Caller):
+    """Runs a graph. `session(*arrays)` takes the inputs in order, and returns an array or a tuple.
+
+    `device` is "cpu", "vulkan", "vulkan:N" or "reference". `threads` defaults to the processors
+    that this process may use. A `precision` other than "float32" lets products round their
+    operands, where the device is faster that way. `cache` is a file for Vulkan's compiled state.
+    `isa` caps the CPU's instruction set, as XGRAPH_ISA does. Without `optimize`, nothing is
+    folded or fused. Threads may share a session.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        precision: Precision = "float32",
+        cache: str | os.PathLike[str] | None = None,
+        isa: str | None = None,
+        optimize: bool = True,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise Error(f"a Session takes a Graph, from build() or load(), not {graph!r:.60}")
+        if precision not in get_args(Precision):
+            raise Error(f"precision must be one of {get_args(Precision)}, not {precision!r:.40}")
+        options = Options(
+            _thread_count(threads), precision, Path(cache) if cache else None, optimize
         )
-        return out[0] if len(out) == 1 else tuple(out)
+        storage.check_unchanged(graph)
+        self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
+        self._options, self._isa = options, isa
+        self._plans: dict[tuple[Ints, ...], _Compiled] = {}
+        self._lock, self._closed = threading.Lock(), False
+        self._origins = {value: value for value in graph.values}
+        _sessions.add(self)
+        with _memory_errors():
+            if device != "reference":
+                graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
+            self._prepared = self.backend.prepare(graph, self._origins)
+        shapes = tuple(shape_of(port.value) for port in graph.inputs)
+        if all(type(size) is int for shape in shapes for size in shape):
+            self._compiled(shapes)
 
-    def run(self, inputs):
-        out = self(*[inputs[p.name] for p in self.graph.inputs])
-        return dict(
-            zip([p.name for p in self.graph.outputs], out if isinstance(out, tuple) else [out])
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes the inputs by name, and returns the outputs by name, in order."""
+        results = self(*feeds.by_name(self.graph.inputs, inputs, "input"))
+        ports = self.graph.outputs
+        if len(ports) == 1:
+            return {ports[0].name: results}
+        return {port.name: result for port, result in zip(ports, results, strict=True)}
+
+    def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Callable[[], None]:
+        """A callable that runs on these very arrays. On the CPU it allocates and copies nothing."""
+        ins, outs = (
+            [
+                feeds.shared(*pair, kind)
+                for pair in zip(ports, feeds.by_name(ports, given, kind), strict=True)
+            ]
+            for ports, given, kind in (
+                (self.graph.inputs, inputs, "input"),
+                (self.graph.outputs, outputs, "output"),
+            )
         )
+        self._check_residence(ins + outs)
+        compiled = self._compiled(tuple(data.shape for data in ins))
+        feeds.check_outputs(self.graph.outputs, compiled.output_shapes, outs, ins)
+        return compiled.executable.bind(ins, outs)
+
+    def profile(self, inputs: Mapping[str, Any]) -> Profile:
+        """The time that each step takes, and its share of the device's roofline."""
+        from xgraph.tools.profile import profile
+
+        return profile(self, inputs)
+
+    def plan(self, inputs: Mapping[str, Any]) -> Plan:
+        """The steps that run for inputs of these shapes, and the arena's size."""
+        from xgraph.tools.profile import plan
+
+        return plan(self, inputs)
+
+    def prepare(self, inputs: Mapping[str, Any]) -> tuple[Executable, list[Data], list[Data]]:
+        """What would run on these inputs, the inputs as it takes them, and room for the outputs."""
+        return self._prepare(feeds.by_name(self.graph.inputs, inputs, "input"))
+
+    def origins(self, executable: Executable) -> dict[Value, Value]:
+        """For nodes in the executable's steps, the equal values of this session's graph."""
+        plans = list(self._plans.values())
+        return next((plan.origins for plan in plans if plan.executable is executable), {})
+
+    def close(self) -> None:
+        """Releases memory and the device now, without waiting for the garbage collector."""
+        with self._lock:
+            self._closed, self._recent = True, None
+            self._plans.clear()
+            self.backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session travels as its graph and settings, and compiles again where it lands."""
+        options = self._options
+        settings = {
+            "threads": options.threads,
+            "precision": options.precision,
+            "cache": options.cache,
+        }
+        settings |= {"device": self.device, "isa": self._isa, "optimize": options.optimize}
+        return functools.partial(Session, **settings), (self.graph,)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"<Session on {self.backend.description}: {self.graph!r}>"
+
+    def _call(self, *arrays: Any, **named: Any) -> Any:
+        """Any call but one with the last call's shapes, which the base class runs by itself."""
+        if named:
+            raise Error("a session takes its inputs in order; to name them, use run({name: array})")
+        executable, inputs, outputs = self._prepare(arrays)
+        executable.run(inputs, outputs)
+        self._recent = None if self._closed else getattr(executable, "plan", None)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _prepare(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
+        ports = self.graph.inputs
+        if len(arrays) != len(ports):
+            names = [port.name for port in ports]
+            raise Error(f"the graph takes {len(ports)} inputs, {names}, not {len(arrays)}")
+        inputs = list(map(feeds.converted, ports, arrays))
+        self._check_residence(inputs)
+        executable, shapes, _ = self._compiled(tuple([data.shape for data in inputs]))
+        try:
+            pairs = zip(shapes, self.graph.outputs, strict=True)
+            return (
+                executable,
+                inputs,
+                [self.backend.new_output(s, p.dtype, inputs) for s, p in pairs],
+            )
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+
+    def _check_residence(self, tensors: list[Data]) -> None:
+        if self.device in ("cpu", "reference") and any(
+            isinstance(t, DeviceTensor) for t in tensors
+        ):
+            raise Error(f"a {self.device} session cannot use a device tensor; call its numpy()")
+
+    def _compiled(self, shapes: tuple[Ints, ...]) -> _Compiled:
+        with self._lock:
+            if self._closed:
+                raise Error("the session is closed")
+            compiled = self._plans.pop(shapes, None) or self._compile(shapes)
+            self._plans[shapes] = compiled
+            if len(self._plans) > MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            return compiled
+
+    def _compile(self, shapes: tuple[Ints, ...]) -> _Compiled:
+        storage.check_unchanged(self.graph)
+        sizes = sizes_of(self._prepared, shapes)
+        origins = dict(self._origins) if sizes else self._origins
+        graph = specialize(self._prepared, sizes, origins)
+        with _memory_errors():
+            executable = self.backend.compile(graph)
+        return _Compiled(executable, tuple(shape_of(port.value) for port in graph.outputs), origins)
+
+
+def _thread_count(threads: Any) -> int | None:
+    with contextlib.suppress(TypeError):
+        if threads is None or operator.index(threads) > 0:
+            return threads and operator.index(threads)
+    raise Error(f"threads must be a positive integer or None, not {threads!r:.40}")
+
+
+def _open(device: str, options: Options, isa: str | None) -> Backend:
+    # Back ends load on demand, which keeps `import xgraph` quick.
+    if device == "cpu":
+        from xgraph.cpu.backend import CpuBackend
+
+        return CpuBackend(options, isa)
+    if device == "reference":
+        from xgraph.reference_backend import ReferenceBackend
+
+        return ReferenceBackend()
+    if isinstance(device, str) and (match := re.fullmatch(r"vulkan(?::([0-9]{1,4}))?", device)):
+        from xgraph.vulkan.backend import VulkanBackend
+
+        return VulkanBackend(int(match[1]) if match[1] else None, options)
+    raise Error(f"device must be 'cpu', 'vulkan', 'vulkan:N' or 'reference', not {device!r:.40}")
+
+
+def _out_of_memory(error: MemoryError) -> Error:
+    return Error(f"out of memory: {error}")
+
+
+@contextlib.contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise _out_of_memory(error) from None
+
+
+def _renew_locks() -> None:
+    """A forked child would wait for ever on a lock that another thread held."""
+    for session in _sessions:
+        session._lock = threading.Lock()
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from xgraph import reference
-from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import FLOAT32, INT32
@@ -22,9 +17,6 @@ from xgraph.ops.shape import CONCATENATE, PAD
 from xgraph.rewrite.engine import Uses, rewrite
 from xgraph.rewrite.fold import fold_constant
 from xgraph.value import Value
-
-#: Products of two centered bytes that are sure to fit int32.
-_SAFE_TERMS = (1 << 31) // (255 * 255)
 
 
 def widen(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
@@ -91,7 +83,6 @@ def _product(node: Value) -> Value:
     dynamic = x.quant is DYNAMIC
     by_rows = node.op is FULLY_CONNECTED or node.op is MATMUL or _is_pointwise(node)
     if sums_integers(x, weights) and (by_rows or not dynamic):
-        _check_sum_fits(node)
         if not dynamic:
             return node.with_inputs(x, weights, *[_integer_bias(node, b) for b in bias])
         if node.op is CONV2D:
@@ -127,16 +118,3 @@ def _integer_bias(node: Value, bias: Value) -> Value:
     if bias.dtype == INT32 and bias.quant is None:
         return bias
     return (_wide(bias) / unit.astype(FLOAT32)).rint().astype(INT32)
-
-
-def _check_sum_fits(node: Value) -> None:
-    weights = node.inputs[1]
-    axes = (weights.ndim - 2,) if node.op is MATMUL else tuple(range(1, weights.ndim))
-    terms = math.prod(size for i in axes if isinstance(size := weights.shape[i], int))
-    if terms <= _SAFE_TERMS:
-        return
-    if weights.data is not None:
-        centered = reference.stored(weights, weights.data).centered()
-        if np.abs(centered).sum(axes).max(initial=0) * 255 < 1 << 31:
-            return
-    raise Error(f"{node.op.name}: a sum of {terms} products could overflow int32; split the op")

@@ -1,0 +1,27 @@
+add_library(xgraph_cpu STATIC check.c executor.c isa.c threads.c)
+target_link_libraries(xgraph_cpu PRIVATE Threads::Threads m)
+
+# Compiles kernel files for one instruction set. ISA ends the names of their symbols.
+function(add_kernels isa vectors flags)
+  list(TRANSFORM ARGN REPLACE ".+" "kernels/\\0.c" OUTPUT_VARIABLE sources)
+  add_library(kernels_${isa} OBJECT ${sources})
+  target_compile_definitions(kernels_${isa} PRIVATE ISA=${isa} USE_${vectors})
+  # Results must not depend on which products the compiler chooses to fuse with sums.
+  target_compile_options(kernels_${isa} PRIVATE
+    ${flags} -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wno-psabi)
+  target_sources(xgraph_cpu PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+set(all copy depthwise dot_float32 dot_int8 finish gemm map normalize reduce resample table winograd)
+add_kernels(generic GENERIC "" ${all})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_kernels(avx2 AVX2 "-mavx2;-mfma" ${all})
+  add_kernels(avx512 AVX512 "${avx512}" ${all})
+  add_kernels(vnni AVX512 "${avx512};-mavx512vnni" dot_int8)
+  add_kernels(avx512bf16 AVX512 "${avx512};-mavx512bf16" dot_bfloat16)
+  add_kernels(amx AVX512 "${avx512};-mamx-tile;-mamx-int8;-mamx-bf16" dot_amx)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon NEON "" ${all})
+  add_kernels(dotprod NEON "-march=armv8.2-a+dotprod" dot_int8)
+endif()

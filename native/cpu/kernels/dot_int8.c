@@ -1,0 +1,68 @@
+// Sums four products of an input byte and a signed weight in each lane, without saturation.
+#include "vector.h"
+
+#define DOT_NAME PER_ISA(dot_int8)
+#define DOT_DTYPE "int8"
+#define DOT_DEPTH 4
+#define DOT_IS_REAL false
+
+#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#define DOT_VECTORS 4
+#define DOT_ROWS(vectors) (vectors < 4 ? 8 : 6)
+
+typedef Ints Input, Weights;
+INLINE Input load_input(const char *from, Ints flip) { return splat_int(load_int(from)) ^ flip; }
+INLINE Weights load_weights(const char *from) { return (Ints)load(from); }
+
+#ifdef __AVX512VNNI__
+#define DOT_SIGNED false
+INLINE Floats accumulate(Floats sum, Input x, Weights w) {
+  // With the intrinsic, GCC copies each sum to another register and back.
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  return sum;
+}
+#else
+#define DOT_SIGNED true
+INLINE Floats accumulate(Floats sum, Input x, Weights w) {
+  return (Floats)vdotq_s32((int32x4_t)sum, (int8x16_t)x, (int8x16_t)w);
+}
+#endif
+
+#else
+#define DOT_SIGNED false
+#define DOT_VECTORS (REGISTERS == 32 ? 3 : 2)
+#define DOT_ROWS(vectors) (REGISTERS == 32 ? 6 : vectors == 1 ? 8 : 4)
+
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
+// The even and the odd bytes, widened to 16 bits.
+typedef struct {
+  Shorts even, odd;
+} Input, Weights;
+
+INLINE Input load_input(const char *from, Ints flip) {
+  UnsignedShorts x = (UnsignedShorts)(splat_int(load_int(from)) ^ flip);
+  return (Input){(Shorts)(x & 255), (Shorts)(x >> 8)};
+}
+INLINE Weights load_weights(const char *from) {
+  UnsignedShorts w = (UnsignedShorts)load(from);
+  return (Weights){(Shorts)(w << 8) >> 8, (Shorts)w >> 8};
+}
+
+INLINE Words multiply_pairs(Shorts a, Shorts b) {
+#if defined(USE_AVX512)
+  return (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(USE_AVX2)
+  return (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  // A byte times a signed byte fits in 16 bits.
+  Words products = (Words)(a * b);
+  return (Words)(((Ints)(products << 16) >> 16) + ((Ints)products >> 16));
+#endif
+}
+INLINE Floats accumulate(Floats sum, Input x, Weights w) {
+  return (Floats)((Words)sum + multiply_pairs(x.even, w.even) + multiply_pairs(x.odd, w.odd));
+}
+#endif
+
+#include "tile.h"

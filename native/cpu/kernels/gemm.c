@@ -1,0 +1,247 @@
+// Matrix products and convolutions. Each output pixel is a row, whose taps are read in place.
+#include "kernels.h"
+
+enum {
+  // Rows that share one pass over a panel of weights.
+  CHUNK = 256,
+  // Rows whose sums wait in L1 to be finished.
+  BATCH = 48,
+  // Steps in one pass, so that their weights and the next ones stay in L2.
+  BLOCK_STEPS = 512,
+  SUM_BYTES = 4 * MAX_PANEL,
+};
+
+typedef struct Chunk {
+  int64_t count;
+  const char *input[CHUNK], *residual[CHUNK];
+  char *out[CHUNK], *partial[CHUNK], *raw[CHUNK];
+  float row_scales[CHUNK];
+  int32_t row_zeros[CHUNK], row_sums[CHUNK];
+  // The input rows of a dot that needs them evenly spaced.
+  const char *gathered[CHUNK];
+  int64_t gathered_group;
+} Chunk;
+
+enum {
+  PARTIAL_OFFSET = 16 << 10,
+  RAW_OFFSET = PARTIAL_OFFSET + (CHUNK + 32) * SUM_BYTES,
+  GATHER_OFFSET = RAW_OFFSET + 64 * SUM_BYTES,
+};
+_Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET && GATHER_OFFSET + 32 * (GATHERED_BYTES + 64) <= KERNEL_SCRATCH,
+               "a chunk must fit in scratch");
+
+// The addresses of `count` pixels from (y, x) on, in an operand that is read with these strides.
+INLINE void list_pixels(const char **list, const char *data, int64_t row, int64_t pixel,
+                        int64_t width, int64_t y, int64_t x, int64_t count) {
+  if (width == 1 || row == width * pixel) {
+    data += y * row + x * pixel;
+    pixel = width == 1 ? row : pixel;
+    for (int64_t i = 0; i < count; i++, data += pixel) list[i] = data;
+    return;
+  }
+  for (int64_t run; count; count -= run, list += run, y++, x = 0) {
+    run = least(count, width - x);
+    const char *address = data + y * row + x * pixel;
+    for (int64_t i = 0; i < run; i++, address += pixel) list[i] = address;
+  }
+}
+
+static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
+  const Gemm *gemm = call->parameters;
+  const Operand *o = call->operands;
+  int64_t width = call->step->width, y = first / width, x = first % width, count = chunk->count;
+  list_pixels(chunk->input, call->data[INPUT], o[INPUT].row * gemm->stride_y,
+              o[INPUT].pixel * gemm->stride_x, width, y, x, count);
+  list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x, count);
+  if (call->data[RESIDUAL])
+    list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y, x, count);
+  for (int64_t i = 0; call->data[ROW_PARAMETERS] && i < count; i++) {
+    chunk->row_scales[i] = load_float(at(call, ROW_PARAMETERS, first + i, 0, 0));
+    chunk->row_zeros[i] = (int32_t)load_float(at(call, ROW_PARAMETERS, first + i, 0, 1));
+  }
+  chunk->gathered_group = -1;
+}
+
+INLINE int64_t tap_offset(const Call *call, int64_t y, int64_t x) {
+  const Gemm *gemm = call->parameters;
+  const Operand *input = &call->operands[INPUT];
+  return y * gemm->dilation_y * input->row + x * gemm->dilation_x * input->pixel;
+}
+
+// Lists where steps [step, end) are in a row, and returns how far it got.
+static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, int64_t base,
+                             int64_t step, int64_t end) {
+  const Gemm *gemm = call->parameters;
+  int64_t tap = step ? step / gemm->steps : 0, within = step - tap * gemm->steps, count = 0;
+  int64_t y = tap ? tap / gemm->tap_columns : 0, x = tap - y * gemm->tap_columns;
+  for (; step < end && count < MAX_SEGMENTS; within = 0) {
+    int64_t steps = least(gemm->steps - within, end - step);
+    int64_t begin = base + tap_offset(call, y, x) + 4 * within;
+    segments[count++] = (Segment){begin, begin + 4 * steps};
+    step += steps;
+    if (++x == gemm->tap_columns) x = 0, y++;
+  }
+  tiles->segment_count = count;
+  return step;
+}
+
+// Copies each row's taps together, and pads them with zeros.
+static void gather_rows(const Call *call, Chunk *chunk, int64_t base, int64_t stride) {
+  const Gemm *gemm = call->parameters;
+  char *first = call->scratch + GATHER_OFFSET;
+  int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->steps;
+  const int32_t flip = (int32_t)gemm->flip;
+  for (int64_t i = 0; i < most(chunk->count, 2); i++) chunk->gathered[i] = first + i * stride;
+  for (int64_t tap = 0; tap < taps; tap++) {
+    int64_t offset = base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
+    for (int64_t i = 0; i < chunk->count; i++) {
+      const char *from = chunk->input[i] + offset;
+      char *to = first + i * stride + tap * run;
+      for (int64_t k = 0; k < run; k += VECTOR_BYTES)
+        store(to + k, (Floats)((Ints)load_up_to(from + k, (run - k) / 4) ^ flip));
+      if (tap == taps - 1 && taps * run % VECTOR_BYTES) store(to + run, splat(0));
+    }
+  }
+}
+
+// Weights that have a zero point need the sum of each row's input, as the dot sees it.
+static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t base) {
+  const Gemm *gemm = call->parameters;
+  uint8_t bias = dot->signed_input ? 128 : 0, flip = (uint8_t)gemm->flip ^ bias;
+  for (int64_t i = 0; i < chunk->count; i++) {
+    uint32_t sum = 0;
+    for (int64_t tap = 0; tap < gemm->tap_rows * gemm->tap_columns; tap++) {
+      const uint8_t *bytes = (const uint8_t *)chunk->input[i] + base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
+      for (int64_t k = 0; k < gemm->run_bytes; k++) sum += (uint32_t)(bytes[k] ^ flip) - bias;
+    }
+    chunk->row_sums[i] = (int32_t)sum;
+  }
+}
+
+// sums[row][column] -= rows[row] * columns[column]
+static void subtract_outer(const Sums *sums, const int32_t *rows, const char *columns) {
+  for (int64_t c = 0; c < sums->columns; c += LANES) {
+    Words factors = (Words)load_up_to(columns + 4 * (sums->column + c), sums->columns - c);
+    char *values = (char *)sums->values + 4 * c;
+    for (int64_t i = 0; i < sums->rows; i++, values += sums->stride)
+      store(values, (Floats)((Words)load(values) - factors * (uint32_t)rows[i]));
+  }
+}
+
+static void load_start(const Call *call, char *start, int64_t column, int64_t columns) {
+  const Gemm *gemm = call->parameters;
+  for (int64_t c = 0; c < columns; c += LANES) {
+    int64_t offset = 4 * (column + c);
+    Floats x = call->data[START] ? load_up_to(call->data[START] + offset, columns - c) : splat(0);
+    if (call->data[COLUMN_SUMS])
+      x = (Floats)((Words)x - (Words)load_up_to(call->data[COLUMN_SUMS] + offset, columns - c) *
+                                  (uint32_t)gemm->input_zero);
+    store(start + 4 * c, x);
+  }
+}
+
+// The last pass over a panel, when the tiles cannot finish their own sums.
+static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, Chunk *chunk, int64_t column) {
+  char *raw = call->scratch + RAW_OFFSET;
+  int64_t columns = tiles->columns, stride = 4 * ((columns + LANES - 1) / LANES * LANES);
+  int64_t batches = (chunk->count + BATCH - 1) / BATCH;
+  int64_t batch = dot->whole ? dot->rows[0] : (chunk->count + batches - 1) / batches;
+  int64_t height = dot->rows[(columns - 1) / LANES];
+  batch = least((batch + height - 1) / height * height, BATCH);
+  tiles->columns = stride / 4;
+  tiles->out = chunk->raw;
+  for (int64_t row = 0; row < chunk->count; row += batch) {
+    int64_t rows = least(batch, chunk->count - row);
+    for (int64_t i = 0; i < rows; i++) chunk->raw[row + i] = raw + i * stride;
+    multiply_rows(dot, tiles, row, rows);
+    Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
+    if (call->data[ROW_PARAMETERS]) {
+      sums.row_scales = chunk->row_scales + row;
+      subtract_outer(&sums, chunk->row_zeros + row, call->data[COLUMN_SUMS]);
+    }
+    if (call->data[WEIGHT_ZEROS]) subtract_outer(&sums, chunk->row_sums + row, call->data[WEIGHT_ZEROS]);
+    finish_sums(call, &sums);
+  }
+}
+
+static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
+                           int64_t base, int64_t column, int64_t columns) {
+  const Gemm *gemm = call->parameters;
+  _Alignas(64) char start[SUM_BYTES];
+  load_start(call, start, column, columns);
+  Segment segments[MAX_SEGMENTS];
+  int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
+  int64_t height = dot->rows[(columns - 1) / LANES], passes = (chunk->count + height - 1) / height;
+  Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
+                 .segments = segments,
+                 .segment_count = 1,
+                 .weight_step = weight_step,
+                 .upcoming_step = least((weight_step + passes - 1) / passes, 64),
+                 .start = start,
+                 .out = chunk->partial,
+                 .columns = (columns + LANES - 1) / LANES * LANES,
+                 .flip = (uint32_t)gemm->flip};
+  int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS;
+  int64_t block = dot->whole ? total : (total + blocks - 1) / blocks;
+  for (int64_t step = 0;;) {
+    int64_t end = total;
+    if (dot->whole) segments[0] = (Segment){0, 4 * total};
+    else end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
+    tiles.weights = weights + step * weight_step;
+    tiles.upcoming = weights + end * weight_step;
+    if (end == total) break;
+    char *partial = call->scratch + PARTIAL_OFFSET;
+    for (int64_t i = 0; !step && i < chunk->count; i++) chunk->partial[i] = partial + i * 4 * tiles.columns;
+    multiply_rows(dot, &tiles, 0, chunk->count);
+    tiles.start = partial;
+    tiles.start_step = 4 * tiles.columns;
+    step = end;
+  }
+  tiles.columns = columns;
+  if (!finishes_simply(call)) {
+    multiply_and_finish(call, dot, &tiles, chunk, column);
+    return;
+  }
+  tiles.out = chunk->out;
+  tiles.residual = call->data[RESIDUAL] ? chunk->residual : NULL;
+  tiles.out_offset = tiles.residual_offset = 4 * column;
+  tiles.fetches_out = call->operands[OUT].space != SPACE_window;
+  tiles.clamps = clamps(call->parameters);
+  tiles.low = (float)gemm->low;
+  tiles.high = (float)gemm->high;
+  multiply_rows(dot, &tiles, 0, chunk->count);
+}
+
+// The weights operand is [panels, steps, columns]. Each group has panels of its own.
+KERNEL(gemm) {
+  const Gemm *gemm = call->parameters;
+  const Dot *dot = call->isa->dots[gemm->dot];
+  Chunk *chunk = (Chunk *)call->scratch;
+  int64_t first = call->y0 * call->step->width, left = (call->y1 - call->y0) * call->step->width;
+  int64_t group_columns = call->step->channels / gemm->groups;
+  int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
+  // An odd number of cache lines keeps gathered rows in different cache sets.
+  int64_t gather_stride = (4 * call->operands[WEIGHTS].width + 64) | 64, limit = CHUNK, unit = 24;
+  if (dot->whole) {
+    unit = dot->rows[0];
+    limit = least(CHUNK, (KERNEL_SCRATCH - GATHER_OFFSET) / gather_stride / unit * unit);
+  }
+  for (int64_t chunks = (left + limit - 1) / limit; left; chunks--) {
+    int64_t even = ((left + chunks - 1) / chunks + unit - 1) / unit * unit;
+    chunk->count = least(left, least(even, limit));
+    list_chunk(call, chunk, first);
+    for (int64_t column = call->c0, columns; column < call->c1; column += columns) {
+      int64_t group = gemm->groups > 1 ? column / group_columns : 0, within = column - group * group_columns;
+      int64_t base = group * gemm->group_bytes;
+      columns = least(gemm->panel, group_columns - within);
+      if (group != chunk->gathered_group) {
+        if (dot->whole) gather_rows(call, chunk, base, gather_stride);
+        if (call->data[WEIGHT_ZEROS]) sum_rows(call, dot, chunk, base);
+        chunk->gathered_group = group;
+      }
+      const char *weights = at(call, WEIGHTS, group * group_panels + within / gemm->panel, 0, 0);
+      multiply_panel(call, dot, chunk, weights, base, column, columns);
+    }
+    first += chunk->count, left -= chunk->count;
+  }
+}

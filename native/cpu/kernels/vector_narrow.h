@@ -1,0 +1,91 @@
+// The part of vector.h that is particular to AVX2, to NEON, or to the generic build.
+#pragma once
+
+#if defined(USE_AVX2)
+INLINE __m256i lanes_below(int64_t n) { return (__m256i)((Ints){0, 1, 2, 3, 4, 5, 6, 7} < (int)n); }
+INLINE Floats load_part(const void *from, int64_t n) {
+  return _mm256_maskload_ps(from, lanes_below(n));
+}
+INLINE Ints widen_bytes(Bytes x) { return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE Bytes narrow_to_bytes(Ints x) {
+  __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+  __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
+  return (Bytes)_mm_cvtsi128_si64(both);
+}
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats lower(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats higher(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats round_even(Floats x) { return _mm256_round_ps(x, 8); }
+INLINE Floats round_down(Floats x) { return _mm256_round_ps(x, 9); }
+INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+
+#else
+INLINE Floats load_part(const void *from, int64_t n) {
+  Ints x = {0};
+  UNROLL EACH_LANE(i) if (i < n) x[i] = load_int((const char *)from + 4 * i);
+  return (Floats)x;
+}
+INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
+INLINE Bytes narrow_to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+
+#if defined(USE_NEON)
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats lower(Floats a, Floats b) { return vminq_f32(a, b); }
+INLINE Floats higher(Floats a, Floats b) { return vmaxq_f32(a, b); }
+INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
+INLINE Floats round_down(Floats x) { return vrndmq_f32(x); }
+INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
+INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+
+#else
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats lower(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Floats higher(Floats a, Floats b) { return choose(a > b, a, b); }
+// From 2^23 up, floats are whole numbers.
+INLINE Floats round_even(Floats x) {
+  return choose(absolute(x) < 0x1p23f, with_sign(absolute(x) + 0x1p23f - 0x1p23f, x), x);
+}
+INLINE Floats round_down(Floats x) { return round_even(x) - to_floats(-(round_even(x) > x)); }
+INLINE Ints round_to_ints(Floats x) { return truncate_to_ints(round_even(x)); }
+INLINE Floats square_root(Floats x) {
+  EACH_LANE(i) x[i] = sqrtf(x[i]);
+  return x;
+}
+#endif
+#endif
+
+// For fewer than 32 bytes. AVX2's masked store is slower than this on AMD's cores.
+INLINE void copy_few(char *to, const char *from, int64_t bytes) {
+  UNROLL for (int piece = 16; piece; piece /= 2) {
+    if (piece < VECTOR_BYTES && bytes & piece) {
+      memcpy(to, from, (size_t)piece);
+      to += piece, from += piece;
+    }
+  }
+}
+
+INLINE void store_part(void *to, Floats x, int64_t n) {
+  n == LANES ? store(to, x) : copy_few(to, (const char *)&x, 4 * n);
+}
+INLINE Ints load_bytes(const void *from, int64_t n) {
+  Bytes x = {0};
+  n >= LANES ? (void)memcpy(&x, from, LANES) : copy_few((char *)&x, from, n & (LANES - 1));
+  return widen_bytes(x);
+}
+INLINE void store_bytes(void *to, Ints x, int64_t n) {
+  Bytes bytes = narrow_to_bytes(x);
+  n >= LANES ? (void)memcpy(to, &bytes, LANES) : copy_few(to, (const char *)&bytes, n & (LANES - 1));
+}
+
+INLINE Floats fraction(Floats x) {
+  x = lower(splat(0x1p23f), higher(splat(-0x1p23f), x));
+  return x - round_down(x);
+}
+// Exponent bits of 0 and 255 stand for zero and infinity, which is what underflow and overflow need.
+INLINE Floats times_power_of_two(Floats x, Floats n) {
+  Floats limited = lower(higher(n, splat(-127)), splat(128));
+  return x * (Floats)((Words)(truncate_to_ints(round_down(limited)) + 127) << 23);
+}

@@ -1,0 +1,107 @@
+// The records that make up a plan. Python reads these lists, so each is written only here.
+// I is an int64_t field and F a double.
+#pragma once
+
+#include <stdint.h>
+
+enum { ITEM_RANK = 6, MAX_OPERANDS = 10, MAX_CHAIN = 8 };
+// Elementwise programs work on blocks of this many elements, held in slots.
+enum { BLOCK = 512, MAX_SLOTS = 96 };
+// Each thread's scratch starts with this many bytes for kernels. Its windows follow.
+enum { KERNEL_SCRATCH = 512 << 10 };
+// Kernels may read this far past the end of a window.
+enum { WINDOW_SLACK = 256 };
+// The longest row of input for a dot that gathers its rows.
+enum { GATHERED_BYTES = 12 << 10 };
+
+#define SPACES(X) X(absent) X(external) X(constant) X(arena) X(window)
+
+// A tensor [items..., rows, width, channels] of elements of `size` bytes. Strides are in bytes.
+#define OPERAND_FIELDS(I, F)                                                                       \
+  I(space) I(index) I(offset) I(size) I(rows) I(width) I(channels) I(row) I(pixel) I(channel)      \
+  I(item0) I(item1) I(item2) I(item3) I(item4) I(item5)
+
+// A kernel over [items, rows, width, channels]. Its operands follow it, then its parameters.
+// Operand 0 is the output.
+//
+// With a `source`, operand 1 is a window: a few rows of that step's output, kept in scratch and
+// padded with `fill`. Output rows [a, b) need its rows [a * row_step, (b - 1) * row_step + reach).
+#define STEP_FIELDS(I, F)                                                                          \
+  I(kernel) I(operands) I(parameter_bytes) I(rows) I(width) I(channels)                            \
+  I(items0) I(items1) I(items2) I(items3) I(items4) I(items5)                                      \
+  I(source) I(row_step) I(reach) I(top) I(left) I(fill) I(channelwise)
+
+// Threads share out a stage's tiles, and meet when all are done. `step` is an offset in the plan.
+#define STAGE_FIELDS(I, F)                                                                         \
+  I(step) I(items) I(item_tile) I(row_parts) I(channel_tile) I(rows_innermost)
+
+#define ACTIVATIONS(X) X(none) X(silu) X(gelu) X(approx_gelu) X(hardswish) X(sigmoid) X(tanh)
+
+// What follows a sum of products. A real result is activation(clamp(sum + residual)).
+// One that `rounds` is rint(clamp(sum)) + zero_point; a quantized residual joins it by `first_*`,
+// `residual_*` and `output_scale`.
+#define FINISH_FIELDS(I, F)                                                                        \
+  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point)                                  \
+  F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)    \
+  F(output_scale)
+
+// The sum runs over taps, each a run of `steps` 4-byte steps, of which `run_bytes` count.
+#define GEMM_FIELDS(I, F)                                                                          \
+  FINISH_FIELDS(I, F)                                                                              \
+  I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
+  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero)
+
+#define SLIDE_FIELDS(I, F)                                                                         \
+  I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
+#define DEPTHWISE_FIELDS(I, F) FINISH_FIELDS(I, F) SLIDE_FIELDS(I, F)
+#define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F)
+
+#define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left)
+// With a `dot` of -1 the weights are transformed as they are used.
+#define WINOGRAD_FIELDS(I, F) FINISH_FIELDS(I, F) I(dot) I(panel) I(depth)
+
+#define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)
+#define REDUCE_FIELDS(I, F) I(kind) I(is_float) F(divisor)
+
+#define NORMS(X) X(softmax) X(log_softmax) X(attention) X(causal_attention) X(layer_norm) X(rms_norm)
+#define NORMALIZE_FIELDS(I, F) I(kind) F(scale) F(eps)
+
+#define GATHER_FIELDS(I, F) I(stride) I(limit)
+
+// A program's parameters are instructions, whose fields name slots. Slot 0 is the result.
+#define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(whole) F(x) F(y) F(z)
+
+#define RECORDS(X)                                                                                 \
+  X(Operand, OPERAND_FIELDS) X(Step, STEP_FIELDS) X(Stage, STAGE_FIELDS)                           \
+  X(Finish, FINISH_FIELDS) X(Gemm, GEMM_FIELDS) X(Depthwise, DEPTHWISE_FIELDS)                     \
+  X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
+  X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
+  X(Instruction, INSTRUCTION_FIELDS)
+
+#define KERNELS(X)                                                                                 \
+  X(copy) X(map) X(gemm) X(depthwise) X(winograd_input) X(winograd) X(winograd_weights) X(pool)    \
+  X(reduce) X(normalize) X(quantize_rows) X(gather) X(resample)
+
+#define INTEGER_FIELD(name) int64_t name;
+#define FLOAT_FIELD(name) double name;
+#define DECLARE_RECORD(name, FIELDS)                                                               \
+  typedef struct name {                                                                            \
+    FIELDS(INTEGER_FIELD, FLOAT_FIELD)                                                             \
+  } name;
+RECORDS(DECLARE_RECORD)
+
+#define SPACE_ID(name) SPACE_##name,
+#define ACTIVATION_ID(name) ACTIVATION_##name,
+#define REDUCTION_ID(name) REDUCE_##name,
+#define NORM_ID(name) NORM_##name,
+#define KERNEL_ID(name) KERNEL_##name,
+enum { SPACES(SPACE_ID) };
+enum { ACTIVATIONS(ACTIVATION_ID) };
+enum { REDUCTIONS(REDUCTION_ID) };
+enum { NORMS(NORM_ID) };
+enum { KERNELS(KERNEL_ID) KERNEL_COUNT };
+
+static inline const Operand *step_operands(const Step *step) { return (const Operand *)(step + 1); }
+static inline const void *step_parameters(const Step *step) {
+  return step_operands(step) + step->operands;
+}

@@ -1,0 +1,67 @@
+// The module xgraph._cpu: its types, and the names and numbers that Python needs to write plans.
+#define IMPORTS_NUMPY
+#include "binding.h"
+
+#include "../cpu/threads.h"
+
+static PyObject *describe_dot(const Dot *dot) {
+  if (!dot) Py_RETURN_NONE;
+  return Py_BuildValue("siiiOi", dot->dtype, dot->lanes, dot->vectors, dot->rows[dot->vectors - 1],
+                       dot->signed_input ? Py_True : Py_False, dot->step_multiple);
+}
+
+static PyObject *list_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+  int count;
+  const Isa *isas = xg_isas(&count);
+  PyObject *list = PyList_New(count);
+  for (int i = 0; list && i < count; i++) {
+    const Dot *const *dots = isas[i].dots;
+    PyObject *item = Py_BuildValue("sis(NNN)", isas[i].name, isas[i].set->lanes, isas[i].set->ops,
+                                   describe_dot(dots[0]), describe_dot(dots[1]), describe_dot(dots[2]));
+    if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
+  }
+  return list;
+}
+
+static PyObject *peak_rate(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  int isa, kind, count;
+  const Isa *isas = xg_isas(&count);
+  if (!PyArg_ParseTuple(arguments, "ii", &isa, &kind)) return NULL;
+  if (isa < 0 || isa >= count || kind < 0 || kind >= DOT_KINDS || !isas[isa].dots[kind])
+    return PyErr_SetString(PyExc_ValueError, "no such dot"), NULL;
+  double rate;
+  Py_BEGIN_ALLOW_THREADS
+  double began = xg_seconds(), multiply_adds = isas[isa].dots[kind]->spin();
+  rate = 2 * multiply_adds / (xg_seconds() - began);
+  Py_END_ALLOW_THREADS
+  return PyFloat_FromDouble(rate);
+}
+
+static PyMethodDef functions[] = {{"isas", list_isas, METH_NOARGS, NULL}, {"peak_rate", peak_rate, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._cpu", .m_size = -1, .m_methods = functions};
+
+#define WORD(name) #name " "
+#define INTEGER_WORD(name) "q" #name " "
+#define FLOAT_WORD(name) "d" #name " "
+#define RECORD_LINE(name, FIELDS) #name " " FIELDS(INTEGER_WORD, FLOAT_WORD) "\n"
+#define ADD_WORDS(LIST) PyModule_AddStringConstant(module, #LIST, LIST(WORD))
+#define ADD_NUMBER(name) PyModule_AddIntConstant(module, #name, name)
+
+static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
+  *type = (PyTypeObject *)PyType_FromSpec(spec);
+  return !*type || PyModule_AddType(module, *type);
+}
+
+PyMODINIT_FUNC PyInit__cpu(void) {
+  if (PyArray_ImportNumPyAPI() < 0) return NULL;
+  static PyTypeObject *caller_type;
+  PyObject *module = PyModule_Create(&definition);
+  if (!module || add_type(module, &plan_spec, &plan_type) || add_type(module, &workspace_spec, &workspace_type) ||
+      add_type(module, &bound_spec, &bound_type) || add_type(module, &caller_spec, &caller_type) ||
+      PyModule_AddStringConstant(module, "RECORDS", RECORDS(RECORD_LINE)) || ADD_WORDS(SPACES) ||
+      ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) ||
+      ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) || ADD_NUMBER(MAX_SLOTS) || ADD_NUMBER(MAX_THREADS) ||
+      ADD_NUMBER(KERNEL_SCRATCH) || ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES))
+    Py_CLEAR(module);
+  return module;
+}

@@ -1,0 +1,48 @@
+from collections.abc import Callable
+from typing import Any
+
+from xgraph.ir.dtypes import Array, DType
+
+RECORDS: str
+SPACES: str
+KERNELS: str
+ACTIVATIONS: str
+REDUCTIONS: str
+NORMS: str
+ITEM_RANK: int
+MAX_CHAIN: int
+MAX_SLOTS: int
+MAX_THREADS: int
+KERNEL_SCRATCH: int
+WINDOW_SLACK: int
+GATHERED_BYTES: int
+
+def isas() -> list[tuple[str, int, str, tuple[Any, ...]]]: ...
+def peak_rate(isa: int, dot: int, /) -> float: ...
+
+class Workspace:
+    def release(self) -> None: ...
+
+class Plan:
+    def __init__(
+        self,
+        isa: int,
+        threads: int,
+        code: bytes,
+        stages: int,
+        constants: tuple[Array, ...],
+        ports: tuple[tuple[DType, tuple[int, ...]], ...],
+        inputs: int,
+        arena_size: int,
+        scratch_size: int,
+        workspace: Workspace,
+        /,
+    ) -> None: ...
+    def run(
+        self, arrays: tuple[Any, ...], runs: int = 1, stage_seconds: Array | None = None, /
+    ) -> float: ...
+    def bind(self, arrays: tuple[Any, ...], /) -> Callable[[], None]: ...
+
+class Caller:
+    _recent: Plan | None
+    def __call__(self, *arrays: Any, **named: Any) -> Any: ...

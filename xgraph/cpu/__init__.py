@@ -1,0 +1,5 @@
+"""The CPU back end: it writes plans for the native library to run."""
+
+from xgraph.cpu.machine import available_isas, default_threads
+
+__all__ = ["available_isas", "default_threads"]

@@ -1,0 +1,111 @@
+"""`CpuBackend`: compiles graphs into native plans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from xgraph import _cpu
+from xgraph.backend import Backend, Data, Executable, Options, Roofline, Step
+from xgraph.cpu import machine
+from xgraph.cpu.chain import join_chains, straighten
+from xgraph.cpu.encode import PlanWriter
+from xgraph.cpu.packing import Work
+from xgraph.cpu.select import select_tasks
+from xgraph.cpu.target import Target
+from xgraph.cpu.task import Task
+from xgraph.cpu.weights import Weights
+from xgraph.graph import Graph
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import Ints
+from xgraph.lower.context import shape_of
+from xgraph.lower.lower import lower
+from xgraph.value import Value
+
+#: More than the caches that one core can fill.
+_EVICTION_BYTES = 256 << 20
+
+
+class CpuExecutable(Executable):
+    def __init__(self, plan: _cpu.Plan, stages: list[Task], arena_size: int) -> None:
+        self.plan, self.arena_size, self._stages = plan, arena_size, stages
+
+    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
+        self.plan.run((*inputs, *outputs))
+
+    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], None]:
+        return self.plan.bind((*inputs, *outputs))
+
+    def steps(self) -> list[Step]:
+        steps = []
+        for stage in self._stages:
+            chain = stage.chain()[::-1]
+            name = " > ".join(task.label or task.kernel for task in chain)
+            busiest = max(chain, key=lambda task: task.cycles)
+            primitives = [primitive for task in chain for primitive in task.primitives]
+            steps.append(Step.of(name, primitives, busiest.arithmetic))
+        return steps
+
+    def time(self, inputs: Sequence[Data], outputs: Sequence[Data], runs: int, cold: bool) -> float:
+        arrays = (*inputs, *outputs)
+        if not cold:
+            return self.plan.run(arrays, runs)
+        seconds, filler = 0.0, np.ones(_EVICTION_BYTES // 8)
+        for _ in range(runs):
+            filler += 1
+            seconds += self.plan.run(arrays)
+        return seconds
+
+    def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
+        seconds = np.zeros(len(self._stages))
+        self.plan.run((*inputs, *outputs), 1, seconds)
+        return seconds.tolist()
+
+
+def _compile(
+    target: Target,
+    work: Work,
+    ports: list[tuple[DType, Ints]],
+    input_count: int,
+    chains: bool = True,
+) -> CpuExecutable:
+    stages = select_tasks(target, work)
+    stages = join_chains(stages, target.threads) if chains else stages
+    for stage in stages:
+        straighten(stage)
+    writer = PlanWriter(target, stages, input_count)
+    return CpuExecutable(writer.plan(ports), stages, writer.arena_size)
+
+
+def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
+    ports = [(array.dtype, array.shape) for array in outputs]
+    _compile(target, work, ports, 0).run((), outputs)
+
+
+class CpuBackend(Backend):
+    def __init__(self, options: Options, isa: str | None = None) -> None:
+        chosen = machine.choose_isa(isa)
+        threads = min(options.threads or machine.default_threads(), _cpu.MAX_THREADS)
+        narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dots
+        self._target = Target(chosen, threads, narrow, Weights(), _cpu.Workspace(), _execute)
+        self._optimize = options.optimize
+        self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
+
+    def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
+        self._target.weights.adopt(value.data for value in graph.values if value.data is not None)
+        return graph
+
+    def compile(self, graph: Graph) -> CpuExecutable:
+        ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
+        work: Work = [*lower(graph, self._optimize)]
+        return _compile(self._target, work, ports, len(graph.inputs), self._optimize)
+
+    def roofline(self) -> Roofline:
+        from xgraph.cpu.roofline import measure
+
+        return measure(self._target.isa.name, self._target.threads)
+
+    def close(self) -> None:
+        self._target.weights.clear()
+        self._target.workspace.release()

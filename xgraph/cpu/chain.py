@@ -1,0 +1,131 @@
+"""Joins tasks into chains, whose intermediate values exist only as a few rows in cache."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from xgraph import _cpu
+from xgraph.cpu.depthwise import CENTER
+from xgraph.cpu.machine import l2_size
+from xgraph.cpu.records import RECORDS
+from xgraph.cpu.task import Task, as_images, as_rows, nbytes
+from xgraph.lower.view import Buffer, View, coalesce
+
+
+def stored_views(stage: Task) -> list[View]:
+    """The operands of a chain that are not windows."""
+    return [
+        view
+        for task in stage.chain()
+        for position, view in enumerate(task.operands)
+        if view is not None
+        and (position or task is stage)
+        and (position != 1 or task.source is None)
+    ]
+
+
+def join_chains(tasks: list[Task], threads: int) -> list[Task]:
+    """The last task of each chain, in an order that can run."""
+    uses = Counter(view.buffer for task in tasks for view in stored_views(task))
+    writers: dict[Buffer, Task] = {}
+    stages: dict[Task, None] = {}
+    for task in tasks:
+        head = task.chain()[-1]
+        producer = writers.get(head.input.buffer) if head.reach is not None else None
+        if producer and uses[head.input.buffer] == 2 and _join(producer, task, threads):
+            del stages[producer]
+        if task.feeds and task.output.buffer.kind == "temporary":
+            writers[task.output.buffer] = task
+        stages[task] = None
+    return list(stages)
+
+
+def _join(producer: Task, consumer: Task, threads: int) -> bool:
+    chain = consumer.chain()
+    head = chain[-1]
+    if len(chain) + len(producer.chain()) > _cpu.MAX_CHAIN or not _pays(producer, chain, threads):
+        return False
+    if not _line_up(producer, head, alone=head is consumer):
+        return False
+    head.source = producer
+    if len(chain) > 1 and (head.kernel == "copy" or _absorbs_centering(producer, head)):
+        # The head only filled a window, which the producer can do itself.
+        producer.operands[0], chain[-2].source = head.output, producer
+        producer.primitives += head.primitives
+    return True
+
+
+def _absorbs_centering(producer: Task, head: Task) -> bool:
+    """A kernel that rounds its sums can write them as floats, less the zero point."""
+    if head.label != CENTER or producer.kernel not in ("gemm", "depthwise"):
+        return False
+    return bool(RECORDS["Finish"].unpack(producer.parameters)["rounds"])
+
+
+def _pays(producer: Task, readers: list[Task], threads: int) -> bool:
+    """A chain runs band by band, and reads all its weights again for each band."""
+    weights = [t.weight_bytes for t in producer.chain() + readers if t.weight_bytes]
+    if all(task.reach is not None and task.reach.channelwise for task in readers):
+        fresh = sum(t.kernel == "gemm" for t in producer.chain()) <= 1
+        return fresh or sum(weights) < l2_size() // 4
+    if all(task.is_elementwise for task in producer.chain()):
+        return producer.cycles * threads < sum(task.cycles for task in readers) or not weights
+    per_item = nbytes(producer.output) // producer.items
+    return sum(weights) < min(l2_size() // 4, per_item) and per_item > threads * l2_size() // 4
+
+
+def _line_up(producer: Task, reader: Task, alone: bool) -> bool:
+    """Whether the reader takes just what the producer writes, if need be after a reshape."""
+    written, read = producer.output, reader.input
+    if written.same_elements(read):
+        return nbytes(written) == written.buffer.size
+    if not (written.is_dense and read.is_dense and written.size == read.size):
+        return False
+    if producer.is_elementwise and producer.source is None:
+        return _reshape(producer, read.shape)
+    return alone and reader.is_elementwise and _reshape(reader, written.shape)
+
+
+def _reshape(task: Task, shape: tuple[int, ...]) -> bool:
+    views = [view and view.reshape(shape) for view in task.operands]
+    if None in views:
+        return False
+    task.shape, task.operands = shape, views
+    return True
+
+
+def straighten(stage: Task) -> None:
+    """Gives a chain that treats all pixels alike the longest rows that it can have."""
+    chain = stage.chain()
+    if stage.is_elementwise and len(chain) == 1:
+        views: Any = stage.operands
+        stage.operands = [*as_images(_in_memory_order(views), keep_last=0)]
+        stage.shape = stage.output.shape
+        return
+    if stage.shape[-2] == 1 or any(task.pixelwise is None for task in chain):
+        return
+    places = [
+        (task, position, view)
+        for task in chain
+        for position, view in enumerate(task.operands)
+        if view is not None and position in (task.pixelwise or ())
+    ]
+    merged = [as_rows(view) for view in coalesce([view for *_, view in places], keep_last=1)]
+    if merged[0].shape[-3] >= stage.shape[-3] * stage.shape[-2]:
+        for (task, position, _), view in zip(places, merged, strict=True):
+            task.operands[position], task.shape = view, (*view.shape[:-1], task.shape[-1])
+
+
+def _in_memory_order(views: list[View]) -> list[View]:
+    """The output's densest axis last, and before it the input's if that is another."""
+    views = coalesce(views)
+    output, source = views[0], views[min(1, len(views) - 1)]
+    order = sorted(range(len(output.shape)), key=lambda axis: -abs(output.strides[axis]))
+    if len(order) > 1:
+        views = coalesce([view.transpose(order) for view in views])
+        source, order = views[min(1, len(views) - 1)], list(range(len(views[0].shape)))
+    if len(order) > 2 and source.strides[-1] not in (0, 1) and 1 in source.strides:
+        order.insert(-1, order.pop(source.strides.index(1)))
+        views = [view.transpose(order) for view in views]
+    return views

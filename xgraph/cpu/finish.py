@@ -1,0 +1,130 @@
+"""Splits an epilogue into what a product's kernel does itself, and a program for the rest."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xgraph.cpu.records import ACTIVATIONS
+from xgraph.ir.dtypes import FLOAT32, INT8, UINT8
+from xgraph.lower.program import WIDE, Instruction, Program, needed
+from xgraph.lower.view import View
+
+
+class Finish(NamedTuple):
+    #: Those of the native record.
+    fields: dict[str, float]
+    residual: View | None
+    #: What the kernel writes: the product's output, or else operand 0 of `rest`.
+    output: View
+    rest: Program | None
+
+    @property
+    def cycles_per_vector(self) -> int:
+        return 1 + 6 * bool(self.fields.get("activation")) + 2 * bool(self.fields.get("rounds"))
+
+
+class _Cursor:
+    """Follows the product's value through instructions that are its only reader."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.position = program, 0
+        self.readers: dict[int, list[int]] = {}
+        for position, instruction in enumerate(program.instructions):
+            for arg in instruction.args:
+                self.readers.setdefault(arg, []).append(position)
+
+    def peek(self) -> Instruction | None:
+        readers = self.readers.get(self.position, ())
+        return self.program.instructions[readers[0]] if len(readers) == 1 else None
+
+    def take(self, *ops: str) -> Instruction | None:
+        instruction = self.peek()
+        if instruction is None or instruction.op not in ops:
+            return None
+        self.position = self.readers[self.position][0]
+        return instruction
+
+    def addend(self) -> Instruction | None:
+        """What the next instruction adds to the value, if it is an addition."""
+        add = self.peek()
+        if add is None or add.op != "add":
+            return None
+        return self.program.instructions[add.args[add.args[0] == self.position]]
+
+    def loaded(self, instruction: Instruction | None, size: int) -> View | None:
+        if instruction is None or instruction.op != "load":
+            return None
+        view = self.program.operands[instruction.value]
+        return view if view.dtype.itemsize == size and view.has_dense_rows else None
+
+    def bounds(self) -> tuple[float, float]:
+        clamp = self.take("clamp")
+        return (-math.inf, math.inf) if clamp is None else clamp.value
+
+
+def split_epilogue(program: Program, output: View, sums_integers: bool) -> Finish:
+    cursor = _Cursor(program)
+    first = cursor.peek()
+    if sums_integers and first and first.op == "quantize" and first.value.scale == 1:
+        fields, residual = _rounded(cursor)
+        dtype = INT8 if fields["low"] + fields["zero_point"] < 0 else UINT8
+        fits = output.dtype.itemsize == 1
+    else:
+        fields, residual = _real(cursor)
+        dtype, fits = FLOAT32, output.dtype == FLOAT32
+    if fits and cursor.position == len(program.instructions) - 1:
+        return Finish(fields, residual, output, None)
+    between = View.temporary(dtype, output.shape)
+    # The rest reads it first, which makes it the operand that can be a window.
+    load = Instruction("load", WIDE[dtype], (), len(program.operands))
+    rewired = [
+        i._replace(args=tuple(0 if arg == cursor.position else arg for arg in i.args))
+        for i in program.instructions[1:]
+    ]
+    last = len(rewired) if cursor.position < len(rewired) else 0
+    rest = needed([load, *rewired], [*program.operands, between], last)
+    return Finish(fields, residual, between, rest)
+
+
+def _real(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
+    residual = cursor.loaded(cursor.addend(), 4)
+    if residual is not None:
+        cursor.take("add")
+    low, high = cursor.bounds()
+    activation = cursor.take(*ACTIVATIONS)
+    number = 0 if activation is None else ACTIVATIONS[activation.op]
+    return {"low": low, "high": high, "activation": number}, residual
+
+
+def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
+    def rounding(quantize: Instruction | None, *bounds: float) -> dict[str, float]:
+        assert quantize is not None
+        scale, zero, low, high = quantize.value
+        limits = (low - zero, high - zero)
+        if bounds:
+            low, high = (min(max(FLOAT32.type(b) / scale, limits[0]), limits[1]) for b in bounds)
+            limits = float(low), float(high)
+        return {"rounds": 1, "zero_point": zero, "low": limits[0], "high": limits[1]}
+
+    alone = rounding(cursor.take("quantize"))
+    start = cursor.position
+    own, other = cursor.take("dequantize"), cursor.addend()
+    if own and own.value[1] == alone["zero_point"] and other and other.op == "dequantize":
+        residual = cursor.loaded(cursor.program.instructions[other.args[0]], 1)
+        cursor.take("add")
+        bounds = cursor.bounds()
+        quantize = cursor.take("quantize")
+        if quantize and residual is not None and residual.dtype in (INT8, UINT8):
+            flip = 128 * (residual.dtype == INT8)
+            return rounding(quantize, *bounds) | {
+                "first_low": alone["low"],
+                "first_high": alone["high"],
+                "first_scale": own.value[0],
+                "residual_flip": flip,
+                "residual_zero": other.value[1] + flip,
+                "residual_scale": other.value[0],
+                "output_scale": quantize.value.scale,
+            }, residual
+    cursor.position = start
+    return alone, None

@@ -1,0 +1,101 @@
+"""What this processor offers, and how much of it this process may use."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from xgraph import _cpu
+from xgraph.errors import Error
+
+_KNOWN_ISAS = ("generic", "avx2", "avx512", "amx", "neon")
+
+
+class Dot(NamedTuple):
+    """A multiply-accumulate step of the matrix kernel."""
+
+    number: int
+    dtype: str
+    lanes: int
+    #: The largest register tile.
+    vectors: int
+    rows: int
+    signed_input: bool
+    #: Above 1, the dot gathers its rows and needs its steps padded to a multiple of this.
+    step_multiple: int
+
+    @property
+    def products_per_cycle(self) -> int:
+        depth = {"float32": 1, "bfloat16": 2, "int8": 4}[self.dtype]
+        return self.lanes * depth * (2 if self.step_multiple == 1 else 8)
+
+
+class Isa(NamedTuple):
+    number: int
+    name: str
+    lanes: int
+    ops: dict[str, int]
+    dots: dict[str, Dot]
+
+
+@functools.cache
+def isas() -> dict[str, Isa]:
+    return {
+        name: Isa(
+            number,
+            name,
+            lanes,
+            {op: code for code, op in enumerate(ops.split())},
+            {dot[0]: Dot(kind, *dot) for kind, dot in enumerate(dots) if dot},
+        )
+        for number, (name, lanes, ops, dots) in enumerate(_cpu.isas())
+    }
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that this machine can run, slowest first."""
+    return list(isas())
+
+
+def choose_isa(cap: str | None = None) -> Isa:
+    """The fastest instruction set that is not above `cap`, or else XGRAPH_ISA."""
+    cap = (cap or os.environ.get("XGRAPH_ISA", "")).strip().lower()
+    if cap and cap not in _KNOWN_ISAS:
+        raise Error(f"the instruction set must be one of {', '.join(_KNOWN_ISAS)}, not {cap!r:.40}")
+    return isas().get(cap) or isas()[available_isas()[-1]]
+
+
+def default_threads() -> int:
+    """The processors that affinity and the control groups' quota leave to this process."""
+    count = len(os.sched_getaffinity(0))
+    return max(min(count, _cpu.MAX_THREADS, math.ceil(min(_quota(Path("/")), count))), 1)
+
+
+def _quota(root: Path) -> float:
+    """The tightest quota, in processors, of this process's control group and its ancestors."""
+    quota = math.inf
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            for folder in Path(group), *Path(group).parents:
+                place = root / "sys/fs/cgroup" / controllers / folder.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):
+                    time, period = " ".join((place / name).read_text() for name in files).split()
+                    quota = min(quota, int(time) / int(period)) if int(time) > 0 else quota
+    return quota
+
+
+@functools.cache
+def l2_size() -> int:
+    """The bytes in a core's second-level cache."""
+    with contextlib.suppress(OSError):
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(int(text.rstrip("K\n")) << 10, 2 << 20)
+    return 512 << 10

@@ -1,0 +1,211 @@
+"""Chooses the kernels for each primitive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from xgraph.cpu import depthwise, winograd
+from xgraph.cpu.elementwise import map_task
+from xgraph.cpu.finish import split_epilogue
+from xgraph.cpu.gemm import gemm_task
+from xgraph.cpu.packing import Work, split
+from xgraph.cpu.records import NORMS, RECORDS, REDUCTIONS
+from xgraph.cpu.target import Target
+from xgraph.cpu.task import Reach, Task, as_images, as_rows
+from xgraph.ir.dtypes import FLOAT32
+from xgraph.lower import primitives
+from xgraph.lower.primitives import Conv, MatMul, Primitive, Reduce
+from xgraph.lower.program import PLAIN, copy_of
+from xgraph.lower.view import View
+
+#: Fewer elements than this are not worth sharing among threads.
+_LONG_REDUCTION = 1 << 16
+
+
+def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]:
+    tasks: list[Task] = []
+    for item in work:
+        if isinstance(item, Task):
+            tasks.append(item)
+            continue
+        *before, last = select_tasks(target, _RULES[type(item)](target, item))
+        for task in before:
+            task.primitives = [attrs.evolve(p, nodes=item.nodes) for p in task.primitives]
+        for task in last.chain():
+            task.primitives = [item] if task is last else []
+        tasks += [*before, last]
+    return tasks
+
+
+def _convolve(target: Target, work: Work, conv: Conv) -> Task:
+    """The last task of a convolution. What comes before it is appended to `work`."""
+    if not conv.weights.size:
+        conv = _without_terms(conv)
+    finish = split_epilogue(conv.epilogue, conv.output, conv.integer is not None)
+    if winograd.suits(target, conv):
+        task = winograd.winograd_task(target, work, conv, finish)
+    elif depthwise.suits(conv):
+        task = depthwise.depthwise_task(target, work, conv, finish)
+    else:
+        task = gemm_task(target, work, conv, finish)
+    if finish.rest is None:
+        return task
+    rest = map_task(target.isa, conv.output, finish.rest)
+    if task.feeds:
+        rest.source = task
+    else:
+        work.append(task)
+    return rest
+
+
+def _without_terms(conv: Conv) -> Conv:
+    """A sum over nothing, as one product of zeros."""
+    quant = conv.integer and conv.weight_quant
+    zeros = np.zeros((conv.output.shape[-1], 1, 1, 1), conv.weights.dtype if quant else FLOAT32)
+    if quant:
+        zeros[:, 0, 0, 0] = quant.zero_point
+    x = View.constant(np.zeros(1, conv.x.dtype)).broadcast((*conv.output.shape[:-1], 1))
+    plain = {"stride": (1, 1), "padding": (0, 0), "groups": 1}
+    return attrs.evolve(conv, x=x, weights=View.constant(zeros), weight_quant=quant, **plain)  # type: ignore[arg-type]
+
+
+def _conv(target: Target, conv: Conv) -> Work:
+    work: Work = []
+    task = _convolve(target, work, conv)
+    return [*work, task]
+
+
+def _as_conv(product: MatMul) -> Conv:
+    weights, integer = product.weights, product.integer
+    batch = weights.shape[:-2] if any(weights.strides[:-2]) else ()
+    shape = *batch, weights.shape[-2], 1, 1, weights.shape[-1]
+    strides = *weights.strides[: len(batch)], weights.strides[-2], 0, 0, weights.strides[-1]
+    if integer is not None and integer.row_parameters is not None:
+        integer = attrs.evolve(integer, row_parameters=as_rows(integer.row_parameters))
+    return Conv(
+        as_rows(product.output),
+        as_rows(product.x),
+        weights.restrided(shape, strides),
+        product.weight_quant,
+        product.bias,
+        integer,
+        product.epilogue.with_views(as_rows),
+        stride=(1, 1),
+        dilation=(1, 1),
+        padding=(0, 0),
+        groups=1,
+    )
+
+
+def _attention(target: Target, attention: primitives.Attention) -> Work:
+    """Scores exist only in windows, a band of queries at a time."""
+    shared = attention.key.shape[1]
+    sharing = attention.x.shape[1] // shared
+    query, output = (split(v, -3, shared, sharing) for v in (attention.x, attention.output))
+    key, value = (
+        split(v, -3, shared, 1).broadcast((*query.shape[:3], *v.shape[2:]))
+        for v in (attention.key, attention.value.transpose((0, 1, 3, 2)))
+    )
+    scores, chances = (View.temporary(FLOAT32, (*query.shape[:4], key.shape[3])) for _ in range(2))
+    work: Work = []
+    mask = attention.mask
+    if mask is not None and not mask.has_dense_rows:
+        for axis in range(3):
+            mask = mask if mask.strides[axis] else mask.slice(axis, 0, 1)
+        work.append(primitives.Map(View.temporary(FLOAT32, mask.shape), copy_of(mask)))
+        mask = work[0].output.broadcast((*attention.x.shape[:3], key.shape[3]))
+    first, last = (
+        _convolve(target, work, _as_conv(MatMul(*views, None, None, None, PLAIN)))
+        for views in ((scores, query, key), (output, chances, value))
+    )
+    kind = NORMS["causal_attention" if attention.causal else "attention"]
+    last.chain()[-1].source = Task(
+        "normalize",
+        first.shape,
+        [as_rows(chances), first.output, mask and as_rows(split(mask, -3, shared, sharing))],
+        RECORDS["Normalize"](kind=kind, scale=attention.scale),
+        scores.size / target.isa.lanes * 10,
+        reach=Reach(),
+        label="softmax",
+        source=first,
+    )
+    return [*work, last]
+
+
+def _normalize(target: Target, norm: primitives.Normalize) -> Work:
+    output, x = as_images([norm.output, norm.x], keep_last=1)
+    cycles = x.size / target.isa.lanes * 6 + x.size // x.shape[-1] * 40
+    parameters = RECORDS["Normalize"](kind=NORMS[norm.kind], eps=norm.eps)
+    operands = [output, x, norm.weight, norm.bias]
+    return [
+        Task(
+            "normalize", x.shape, operands, parameters, cycles, 0, Reach(), (0, 1), label=norm.kind
+        )
+    ]
+
+
+def _reduce(target: Target, reduce: Reduce) -> Work:
+    outer, length, inner = reduce.x.shape
+    unit = 4 * target.isa.lanes
+    starved = outer * -(-inner // unit) < target.threads and reduce.x.size >= _LONG_REDUCTION
+    parts = math.gcd(length, target.threads)
+    if starved and outer == 1 and 1 < parts < length and reduce.kind in ("sum", "max", "min"):
+        partial = View.temporary(reduce.x.dtype, (1, parts, inner))
+        pieces = split(reduce.x, -2, parts, length // parts)
+        pieces = pieces.restrided(pieces.shape[1:], pieces.strides[1:])
+        first = Reduce(partial.transpose((1, 0, 2)), pieces, reduce.kind)
+        return [_reduce_task(target, first), _reduce_task(target, attrs.evolve(reduce, x=partial))]
+    return [_reduce_task(target, reduce)]
+
+
+def _reduce_task(target: Target, reduce: Reduce) -> Task:
+    outer, _, inner = reduce.x.shape
+    is_float, lanes = reduce.x.dtype == FLOAT32, target.isa.lanes
+    parameters = RECORDS["Reduce"](
+        kind=REDUCTIONS[reduce.kind], is_float=is_float, divisor=reduce.divisor
+    )
+    cycles = reduce.x.size * (2 / lanes if is_float and reduce.kind != "cumsum" else 1) + 20 * outer
+    operands: list[View | None] = [reduce.output, reduce.x]
+    return Task("reduce", (outer, 1, inner), operands, parameters, cycles, 4 * lanes, feeds=False)
+
+
+def _quantize_rows(target: Target, rows: primitives.QuantizeRows) -> Work:
+    operands: list[Any] = [as_rows(view) for view in (rows.output, rows.x, rows.parameters)]
+    cycles = rows.x.size / target.isa.lanes * 6 + 60 * rows.x.shape[0]
+    shape = rows.x.shape[0], 1, 1
+    return [Task("quantize_rows", shape, operands, b"", cycles, feeds=False)]
+
+
+def _gather(target: Target, gather: primitives.Gather) -> Work:
+    operands: list[Any] = as_images([gather.output, gather.x, gather.indices], keep_last=0)
+    parameters = RECORDS["Gather"](
+        stride=gather.stride * gather.x.dtype.itemsize, limit=gather.limit
+    )
+    cycles = gather.output.size * (2 if operands[2].strides[-1] else 0.2)
+    return [Task("gather", operands[0].shape, operands, parameters, cycles, 64, feeds=False)]
+
+
+def _resample(target: Target, resample: primitives.Resample) -> Work:
+    operands: list[Any] = [resample.output, *resample.reads()]
+    shape, lanes = resample.output.shape, target.isa.lanes
+    cycles = math.prod(shape[:3]) * (4 + 4 * -(-shape[3] // lanes))
+    return [Task("resample", shape, operands, b"", cycles, lanes)]
+
+
+_RULES: dict[type, Callable[[Target, Any], Work]] = {
+    primitives.Map: lambda target, p: [map_task(target.isa, p.output, p.program)],
+    primitives.Conv: _conv,
+    primitives.MatMul: lambda target, p: _conv(target, _as_conv(p)),
+    primitives.Attention: _attention,
+    primitives.Pool: lambda target, p: [depthwise.pool_task(target, p)],
+    primitives.Normalize: _normalize,
+    primitives.Reduce: _reduce,
+    primitives.QuantizeRows: _quantize_rows,
+    primitives.Gather: _gather,
+    primitives.Resample: _resample,
+}

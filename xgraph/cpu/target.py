@@ -1,0 +1,26 @@
+"""`Target`: what the code that makes tasks needs to know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import attrs
+
+from xgraph import _cpu
+from xgraph.cpu.machine import Isa
+from xgraph.cpu.task import Task
+from xgraph.cpu.weights import Weights
+from xgraph.ir.dtypes import Array
+from xgraph.lower.primitives import Primitive
+
+
+@attrs.frozen
+class Target:
+    isa: Isa
+    threads: int
+    #: Whether products may round their operands to bfloat16.
+    bfloat16: bool
+    weights: Weights
+    workspace: _cpu.Workspace
+    #: Runs these at once. Their output buffers are the arrays.
+    execute: Callable[[Target, list[Primitive | Task], list[Array]], None]

@@ -1,0 +1,116 @@
+"""Cuts a chain into tiles that balance the threads and keep its windows in cache."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xgraph.cpu.machine import l2_size
+from xgraph.cpu.task import Task, nbytes
+
+#: Less work than this is not worth a thread, and less than twice this not worth a tile.
+_CYCLES_PER_THREAD = 2500
+#: What it costs to bring a byte from another core or from the shared cache.
+_CYCLES_PER_BYTE = 0.06
+#: Enough tiles that a thread that runs late can be helped.
+_TILES_PER_THREAD = 4
+
+
+class Tiling(NamedTuple):
+    item_tile: int
+    row_parts: int
+    channel_tile: int
+    rows_innermost: bool
+
+
+class Window(NamedTuple):
+    rows: int
+    width: int
+    channels: int
+    #: The elements from one pixel to the next.
+    pixel: int
+    size: int
+
+
+def windows(chain: list[Task], rows: int, channels: int) -> list[Window]:
+    """The window of each task that has one, for a tile of this size."""
+    found = []
+    for task in chain[:-1]:
+        reach, source = task.reach, task.source
+        assert reach is not None and source is not None
+        rows = (rows - 1) * reach.step + reach.rows
+        channels = min(channels, source.shape[-1]) if reach.channelwise else source.shape[-1]
+        width = max(reach.width, reach.left + source.shape[-2])
+        pixel = -(-channels // reach.alignment) * reach.alignment + reach.gap
+        found.append(
+            Window(rows, width, channels, pixel, rows * width * pixel * task.input.dtype.itemsize)
+        )
+    return found
+
+
+def _channelwise(chain: list[Task]) -> list[Task]:
+    """The tasks that compute only a tile's channels."""
+    count = 1
+    while count < len(chain) and chain[count - 1].reach.channelwise:  # type: ignore[union-attr]
+        count += 1
+    return chain[:count]
+
+
+def _ways(chain: list[Task], threads: int, units: int, unit: int) -> int:
+    """Among how many threads to split the channels; each part's rows go to the rest."""
+    stage, narrow = chain[0], _channelwise(chain)
+    rows, channels = stage.items * stage.shape[-3], stage.shape[-1]
+    shared = sum(task.cycles for task in chain[len(narrow) :])
+    own = sum(task.cycles for task in narrow)
+    weights = sum(task.weight_bytes for task in narrow)
+    head = narrow[-1]
+    read = 0 if head.reach is None or head.reach.channelwise else nbytes(chain[-1].input)
+    halo = 0.0 if len(chain) == 1 else sum(t.reach.rows - t.reach.step for t in chain[:-1]) / 2  # type: ignore[union-attr]
+
+    def cycles(ways: int) -> float:
+        row_share = min((-(-rows // (threads // ways)) + halo) / rows, 1)
+        channel_share = min(-(-units // ways) * unit / channels, 1)
+        traffic = weights * channel_share + read * row_share
+        return (own * channel_share + shared) * row_share + traffic * _CYCLES_PER_BYTE
+
+    return min((n for n in range(1, min(threads, units) + 1) if threads % n == 0), key=cycles)
+
+
+def choose_tiling(stage: Task, threads: int) -> Tiling:
+    chain, (rows, width, channels), items = stage.chain(), stage.shape[-3:], stage.items
+    cycles = sum(task.cycles for task in chain)
+    threads = max(min(threads, int(cycles / _CYCLES_PER_THREAD)), 1)
+    if threads == 1 and len(chain) == 1:
+        return Tiling(items, 1, channels, False)
+    narrow = _channelwise(chain)
+    unit = math.lcm(*(task.channel_unit for task in narrow)) or channels
+    if narrow[-1].kernel == "gemm":
+        unit = narrow[-1].channel_unit if all(task.channel_unit for task in narrow) else channels
+    units = -(-channels // unit)
+    ways = _ways(chain, threads, units, unit) if threads > 1 else 1
+    row_ways = threads // ways
+    weights = sum(task.weight_bytes for task in chain)
+
+    channel_tile = -(-units // ways) * unit
+    wanted = max(min(_TILES_PER_THREAD, int(cycles / threads / _CYCLES_PER_THREAD / 8)), 1)
+    if row_ways == 1 and (len(narrow) > 1 or ways > 1):
+        # Narrow tiles keep a panel of weights, and its window, in the nearest cache.
+        finest = len(narrow) > 1 and any(task.kernel == "gemm" for task in narrow)
+        if finest and len(narrow) == len(chain):
+            channel_tile = unit
+        elif ways > 1 and units % (ways * wanted) == 0:
+            channel_tile //= wanted
+
+    budget = max(l2_size() // 8, min(weights // 2, l2_size() * 5 // 8))
+    one, two = (sum(w.size for w in windows(chain, n, channel_tile)) for n in (1, 2))
+    band = max((budget - one) // (two - one) + 1, 1) if two > one else rows
+    # Each thread's share of the rows is a whole number of bands.
+    step = row_ways // math.gcd(row_ways, items) if items < 4 * row_ways else 1
+    parts = -(-rows // (band * step)) * step
+    if row_ways > 1 and ways == 1 and rows * width * items >= 96 * threads * wanted:
+        parts = max(parts, -(-row_ways * wanted // (items * step)) * step)
+    item_tile = max(items // (row_ways * wanted * 4), 1) if parts == 1 else 1
+    slides = len(narrow) == len(chain) and row_ways == 1
+    return Tiling(
+        item_tile, min(parts, rows), channel_tile, slides or (ways > 1 and len(chain) == 1)
+    )
