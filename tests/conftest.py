@@ -4,6 +4,14 @@ import pytest
 from devices import DEVICES
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_folder(tmp_path_factory):
+    """Keeps compiled pipelines out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=DEVICES, ids=str)
 def device(request):
     """`device(graph, **options)` opens a Session on each device in turn; `-k avx2` selects one."""

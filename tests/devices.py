@@ -1,7 +1,6 @@
 """Every way to run a graph on this machine."""
 
 import functools
-import importlib.util
 import os
 from typing import NamedTuple
 from unittest import mock
@@ -9,6 +8,10 @@ from unittest import mock
 import pytest
 
 import xgraph as xg
+
+VULKAN_REQUIRED = os.environ.get("XGRAPH_REQUIRE_VULKAN") == "1"
+if VULKAN_REQUIRED:
+    os.environ.setdefault("XGRAPH_VULKAN_VALIDATE", "1")
 
 
 class Device(NamedTuple):
@@ -29,18 +32,15 @@ class Device(NamedTuple):
 
     def require(self):
         if reason := self.missing():
-            required = os.environ.get("XGRAPH_REQUIRE_VULKAN") == "1"
-            (pytest.fail if required else pytest.skip)(reason)
+            (pytest.fail if VULKAN_REQUIRED else pytest.skip)(reason)
 
 
 @functools.cache
 def _vulkan_problem():
-    if not importlib.util.find_spec("xgraph.backend"):
-        return "no Vulkan back end"
     b = xg.Builder()
     try:
         xg.Session(b.output("y", b.input("x", (1,)).relu()).build(), device="vulkan")
-    except (xg.Error, ImportError) as error:
+    except xg.Error as error:
         return f"no Vulkan: {error}"
     return None
 

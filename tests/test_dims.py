@@ -42,6 +42,8 @@ def test_equal_sizes_get_one_form():
     assert A * B * 6 // (B * 2) == A * 3
     assert ((A + 1) // 2 + 1) // 2 == (A + 3) // 4
     assert A - A == 0
+    assert dims.maximum((A + 1) // 2 * 2, A) == (A + 1) // 2 * 2
+    assert dims.minimum(A % 7, 6) == A % 7
 
 
 def test_numpy_integers_are_numbers():

@@ -56,6 +56,8 @@ def evaluate(node: Node, operands: Sequence[Contents]) -> Contents:
             return result if node.quant is DYNAMIC else _store(node, np.asarray(result))
     except Error as error:
         raise op_error(op.name, error, node.inputs) from None
+    except MemoryError as error:
+        raise op_error(op.name, Error(f"out of memory: {error}"), node.inputs) from None
 
 
 def stored(node: Node, contents: Contents) -> Stored:

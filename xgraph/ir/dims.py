@@ -167,14 +167,26 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if never_negative(b - a) else _function("max", *sorted((a, b), key=expression))
 
 
-def never_negative(dim: Dim) -> bool:
+def never_negative(dim: Dim, effort: int = 6) -> bool:
     """True only if that is certain, given that names are sizes."""
     if isinstance(dim, int):
         return dim >= 0
-    return all(
-        weight > 0 and all(map(_factor_never_negative, factors))
-        for factors, weight in dim.terms.items()
-    )
+    terms = dim.terms.items()
+    if all(weight > 0 and all(map(_factor_never_negative, term)) for term, weight in terms):
+        return True
+    # Otherwise the outermost function that stands alone in a term gives way to its bounds.
+    alone = [term[0] for term in dim.terms if len(term) == 1 and term[0].function != "name"]
+    if not alone or effort <= 0:
+        return False
+    factor = max(alone, key=lambda factor: len(factor.text))
+    weight, rest = dim.terms[factor,], _from_terms(item for item in terms if item[0] != (factor,))
+    if factor.function == "floordiv" and isinstance(divisor := factor.args[1], int):
+        bound = factor.args[0] - (divisor - 1) * (weight > 0)
+        return never_negative(rest * divisor + bound * weight + divisor - 1, effort - 1)
+    if factor.function in ("min", "max"):
+        needed = any if (factor.function == "max") == (weight > 0) else all
+        return needed(never_negative(rest + arg * weight, effort - 2) for arg in factor.args)
+    return False
 
 
 def differ(a: Dim, b: Dim) -> bool:

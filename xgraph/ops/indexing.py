@@ -115,6 +115,8 @@ def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
     step = 1 if key.step is None else integer(key.step, "a slice's step")
     if step == 0:
         raise Error("a slice's step cannot be 0")
+    if key.start is None and key.stop is None and abs(step) == 1:
+        return 0 if step > 0 else size - 1, size, step
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def bound(given: Any, default: Dim) -> Dim:
