@@ -77,7 +77,7 @@ class Symbolic(str):
             return NotImplemented
         return self - self // other * other
 
-    def __rmod__(self, other: int) -> Dim:
+    def __rmod__(self, other: int) -> Dim:  # type: ignore[override]
         return other - other // self * self
 
     def __reduce__(self) -> tuple[Any, ...]:
