@@ -86,13 +86,14 @@ def rounding(quant: Quant, dtype: DType) -> Rounding:
 
 
 def needed(instructions: Sequence[Instruction], operands: Sequence[View], last: int) -> Program:
-    """The program that computes instruction number `last` and nothing else."""
+    """The program that computes instruction number `last` and nothing else.
+
+    Its operands are in the order of their loads.
+    """
     live = {last}
     for position in range(last, -1, -1):
         if position in live:
             live.update(instructions[position].args)
-    if len(live) == len(instructions):
-        return Program(tuple(instructions), tuple(operands))
     moved = {old: new for new, old in enumerate(sorted(live))}
     kept, views = [], []
     for position in moved:
