@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 import xgraph as xg
+from xgraph.cpu import available_isas
 
 VULKAN_REQUIRED = os.environ.get("XGRAPH_REQUIRE_VULKAN") == "1"
 if VULKAN_REQUIRED:
@@ -45,13 +46,5 @@ def _vulkan_problem():
     return None
 
 
-def _isas():
-    try:
-        from xgraph.cpu import available_isas
-    except ImportError:
-        return []
-    return available_isas()
-
-
 REFERENCE = Device("reference", "reference")
-DEVICES = [REFERENCE, *(Device(isa, "cpu") for isa in _isas()), Device("vulkan", "vulkan")]
+DEVICES = [REFERENCE, *(Device(isa, "cpu") for isa in available_isas()), Device("vulkan", "vulkan")]

@@ -259,6 +259,14 @@ def test_requantization_rounds_once(device, product, bias, scale, expected):
         equal(result, expected)
 
 
+def test_a_bias_that_dwarfs_its_channels_weights(device):
+    t = Sketch(0)
+    x = t.feed(np.full((1, 2), 10, "int8"), UNIT)
+    weights = constant(np.ones((2, 2), "int8"), xg.Quant([1, 1e-12], axis=0))
+    graph = t.build(x.fully_connected(weights, floats(1, 5), quant=UNIT))
+    equal(device(graph)(*t.arrays), [[21, 5]])
+
+
 @pytest.mark.parametrize("scheme", ["dyn_w8", "dyn_w4b32"])
 def test_dynamic_quantization_of_zeros_gives_the_bias_and_nan_stays(device, scheme):
     t = Sketch(0)

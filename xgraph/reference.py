@@ -12,7 +12,7 @@ from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Node, op_error
 from xgraph.ir.quant import DYNAMIC
-from xgraph.ops.matrix import sums_integers
+from xgraph.ops.matrix import may_overflow, sums_integers
 from xgraph.ops.quantization import Stored, quantize_array, saturate
 from xgraph.value import Value
 
@@ -90,6 +90,21 @@ def accumulator_bias(bias: Node, contents: Array, unit: Array) -> Array:
     return saturate(real(bias, contents) / unit, np.array(0), dtypes.INT32).astype(np.int64)
 
 
+def oversized_bias(node: Node) -> Array | None:
+    """For a product of integers with fixed scales: its constant bias as float32, if 32 bits have
+    no room for it beside the sum. That befalls a channel whose weights are all near zero.
+    """
+    x, weights, *rest = node.inputs
+    if not rest or (data := rest[0].data) is None or not x.quant or not weights.quant:
+        return None
+    unit = (x.quant.scale * weights.quant.scale.reshape(-1)).astype(np.float64)
+    plain = rest[0].dtype == dtypes.INT32 and rest[0].quant is None
+    bias = data * unit if plain else real(rest[0], data)
+    with np.errstate(all="ignore"):
+        steps = np.ceil(abs(bias / unit) * 1.0001)
+        return bias.astype(np.float32) if may_overflow(x, weights, bias=steps) else None
+
+
 def _integer_product(node: Node, operands: Sequence[Contents]) -> Array:
     x, weights = map(stored, node.inputs[:2], operands)
     # float64 holds these sums exactly, and NumPy multiplies it far faster than integers.
@@ -98,13 +113,16 @@ def _integer_product(node: Node, operands: Sequence[Contents]) -> Array:
     )
     unit = x.scale * weights.scale.reshape(-1)
     real_bias = np.zeros((), np.float32)
+    fixed = node.inputs[0].quant is not DYNAMIC
+    if fixed and (oversized := oversized_bias(node)) is not None:
+        return _store(node, total.astype(np.float32) * unit + oversized)
     if len(operands) == 3:
         bias, contents = node.inputs[2], np.asarray(operands[2])
-        if node.inputs[0].quant is not DYNAMIC and (node.quant or bias.dtype == dtypes.INT32):
+        if fixed and (node.quant or bias.dtype == dtypes.INT32):
             total = total + accumulator_bias(bias, contents, unit)
         else:
             real_bias = real(bias, contents).astype(np.float32)
-    if node.quant and node.inputs[0].quant is not DYNAMIC:
+    if node.quant and fixed:
         return saturate(
             total.astype(np.float32) * (unit / node.quant.scale), node.quant.zero_point, node.dtype
         )

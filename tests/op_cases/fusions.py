@@ -25,6 +25,7 @@ EPILOGUES = {
     "two_clamps": lambda t, y, x: y.clip(-1, 0.5).clip(0.75, 2) + y.clip(0, 1).clip(-1, 0.5),
     "broadcast_residual": lambda t, y, x: y + x[:, :1] + t.input((y.shape[0], 1, 1, 1)),
     "widening": lambda t, y, x: y + t.input((2, 1, 1, 1, 1)),
+    "computed_residual": lambda t, y, x: x * x + y + x,
     "subtracted": lambda t, y, x: x - y,
     "doubled": lambda t, y, x: y + y,
     "silu": lambda t, y, x: y * y.sigmoid(),

@@ -39,8 +39,8 @@ def product_dtype(x: Node, weights: Node, bias: Node | None, channel_axis: int) 
         raise Error(
             f"quantized weights must be 4 or 8 bits, with any channel scales on axis {channel_axis}"
         )
-    if sums_integers(x, weights):
-        _check_accumulator(x, weights, channel_axis)
+    if sums_integers(x, weights) and may_overflow(x, weights, channel_axis):
+        raise Error("sums this long could overflow 32 bits; split them, or dequantize() the input")
     if bias is not None:
         check_rank(bias, 1, "the bias")
         check_size(bias.shape[0], weights.shape[channel_axis], "the size of the bias")
@@ -62,21 +62,19 @@ def _largest_centered(operand: Node) -> int:
     return max(high - int(zero.min()), int(zero.max()) - low)
 
 
-def _check_accumulator(x: Node, weights: Node, channel_axis: int) -> None:
-    """Refuses a product whose sums some input could drive out of 32 bits."""
+def may_overflow(x: Node, weights: Node, channel_axis: int = 0, bias: Any = 0) -> bool:
+    """Whether some input could drive an integer sum, plus `bias`, out of 32 bits."""
     summed = tuple(range(1, weights.ndim)) if channel_axis == 0 else (weights.ndim - 2,)
     terms = dims.product(weights.shape[axis] for axis in summed)
     if not isinstance(terms, int):
-        return
-    room = (2**31 - 1) // _largest_centered(x)
-    total = terms * _largest_centered(weights)
-    if total > room and weights.data is not None and weights.quant:
-        zero = weights.quant.spread(weights.data.shape)[1].astype(np.int16)
-        total = np.abs(weights.data.astype(np.int16) - zero).sum(summed).max(initial=0)
-    if total > room:
-        raise Error(
-            f"a sum of {terms} products could overflow 32 bits; split it, or dequantize() the input"
-        )
+        return False
+    room = (2**31 - 1 - abs(bias)) // _largest_centered(x)
+    if np.all(terms * _largest_centered(weights) <= room):
+        return False
+    if weights.data is None or weights.quant is None:
+        return True
+    zero = weights.quant.spread(weights.data.shape)[1].astype(np.int16)
+    return not np.all(np.abs(weights.data.astype(np.int16) - zero).sum(summed) <= room)
 
 
 def sums_integers(x: Node, weights: Node) -> bool:
