@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from xgraph.errors import Error
 from xgraph.formats.foreign import Refusals
+from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
 from xgraph.rewrite.fold import fold_constant
 from xgraph.value import Value
@@ -80,15 +81,17 @@ class Exporter(abc.ABC, Generic[T]):
                 f"{self.FORMAT} stores fixed shapes, but the inputs have the dynamic dimensions"
                 f" {sorted(names)}; give each a size first with graph.specialize()"
             )
-        refusals = Refusals()
-        places = [(port.value, f"{port.name!r}") for port in self.graph.inputs]
-        places += [(node, f"node {i}") for i, node in enumerate(self.graph.nodes)]
-        for value, place in places:
-            with refusals.of(value.op.name, f"{place}: {value.signature}"):
-                if self.folded(value).data is None:
-                    self.written(value)
-            if self._folded.get(value, value) is value:
-                self._written.setdefault(value, placeholder)
+        refusals, labels = Refusals(), line_names(self.graph)
+        for value in self.graph.values:
+            with refusals.of(value.op.name, f"{labels.get(value)} {value.signature}"):
+                try:
+                    if (
+                        self.folded(value).data is None
+                    ):  # Constants are written where they are used.
+                        self.written(value)
+                except Error:
+                    self._written[value], self._folded[value] = placeholder, value
+                    raise
         for position, port in enumerate(self.graph.outputs):
             if self._written.get(port.value) is not placeholder:
                 with refusals.of("output", repr(port.name)):

@@ -13,6 +13,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.formats.arrays import from_stored, stored_size
 from xgraph.ir import dtypes
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import DYNAMIC, Quant
@@ -119,6 +120,14 @@ def conformed(x: Value, dtype: DType, quant: Quant | None) -> Value:
     if x.real_dtype not in dtypes.FLOATS:
         return relabelled(x.astype(dtype), quant)
     return x if (x.dtype, x.quant) == (dtype, quant) else x.quantize(quant, dtype)
+
+
+def ranges_each_pixel(filter: Value, stride: Ints, padding: Shape, groups: int) -> bool:
+    """Whether XNNPACK runs a convolution as a fully connected layer.
+
+    A dynamically quantized input then gets a range for each pixel, rather than for each image.
+    """
+    return (*filter.shape[1:3], *stride, groups) == (1,) * 5 and not any(padding)
 
 
 def clamped(x: Value, low: float, high: float) -> Value:

@@ -48,7 +48,7 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
         if id not in values:
             tensor = tensor_of(id)
             if index := tensor.constant_buffer_idx:
-                stored = memoryview(entry(root.constant_buffer, index, "constant").storage or b"")
+                stored = entry(root.constant_buffer, index, "constant").storage
                 values[id] = Value.new_constant(array_of(stored, _dtype(tensor), tensor.dims))
             else:
                 require(refusals, f"value {id} is read before any node writes it")

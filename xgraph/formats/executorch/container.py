@@ -90,4 +90,4 @@ class Container(_Segmented):
 
 
 def _inline(buffers: Sequence[fb.Table], index: int, what: str) -> memoryview:
-    return memoryview(entry(buffers, index, what).storage or b"")
+    return entry(buffers, index, what).storage

@@ -42,8 +42,8 @@ class Frame(abc.ABC):
         """A tensor's shape and dtype."""
 
     @abc.abstractmethod
-    def constant(self, tensor: fb.Table) -> Value | None:
-        """A tensor's stored contents, if it has any."""
+    def contents(self, tensor: fb.Table) -> Value | None:
+        """What a tensor holds before anything writes it, if anything."""
 
     def member(self, index: int) -> fb.Member:
         member = present(entry(self.members, index, "value"), f"the content of value {index}")
@@ -75,7 +75,7 @@ class Frame(abc.ABC):
             require(kind not in self.INDEX_LISTS, f"value {index} is a list within a list")
             if kind != self.TENSOR:  # Null has no field, and the other kinds have one.
                 return next(iter(vars(table).values()), None)
-            value = self.constant(table)
+            value = self.contents(table)
             if value is None:
                 require(self.refusals, f"value {index} is read before anything writes it")
                 value = stand_in(*self.declared(table))

@@ -33,6 +33,14 @@ def _memory_order(tensor: fb.Table) -> Ints:
     return order
 
 
+def _stored_shape(tensor: fb.Table) -> Ints:
+    return tuple(tensor.sizes[axis] for axis in _memory_order(tensor))
+
+
+def _address(tensor: fb.Table) -> Ints:
+    return tuple(vars(tensor.allocation_info).values()) if tensor.allocation_info else ()
+
+
 def _logical(stored: Value, tensor: fb.Table) -> Value:
     """Undoes a tensor's memory order."""
     return stored.transpose(np.argsort(_memory_order(tensor)).tolist())
@@ -45,6 +53,8 @@ class _Method(Frame):
         """`sizes` replace those that the inputs declare."""
         super().__init__([value.val for value in plan.values], Refusals())
         self.container, self.plan, self.sizes = container, plan, sizes
+        #: What was last written at each address of the memory plan, in its memory order.
+        self.memory: dict[Ints, Value] = {}
 
     def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
         # Python's numbers become float64 scalars, which PyTorch narrows where they are used.
@@ -52,21 +62,30 @@ class _Method(Frame):
             return (), dtypes.FLOAT32
         return tensor.sizes, dtype_named(tensor.scalar_type)
 
-    def constant(self, tensor: fb.Table) -> Value | None:
+    def contents(self, tensor: fb.Table) -> Value | None:
         extra = tensor.extra_tensor_info
         external = extra is not None and extra.location == 1
         if not external and not tensor.data_buffer_idx:
-            return None if all(tensor.sizes) else self._stored(tensor, memoryview(b""))
+            return (
+                self._view(tensor) if all(tensor.sizes) else self._stored(tensor, memoryview(b""))
+            )
         require(tensor.allocation_info is None, "state that lasts between runs is not supported")
         if external:
             name = present(extra.fully_qualified_name, "an external constant's name")
             return self._stored(tensor, self.container.named(name))
         return self._stored(tensor, self.container.constant(tensor.data_buffer_idx))
 
+    def _view(self, tensor: fb.Table) -> Value | None:
+        """A reshape of fixed sizes has no instruction: its result just shares an address."""
+        base = self.memory.get(_address(tensor))
+        if base is None or self.refusals or base.dtype != self.declared(tensor)[1]:
+            return None
+        return _logical(base.reshape(_stored_shape(tensor)), tensor)
+
     def _stored(self, tensor: fb.Table, data: memoryview) -> Value:
         dtype = self.declared(tensor)[1]
         wide = np.dtype(np.float64) if tensor.scalar_type == "FLOAT64" else dtype
-        array = array_of(data, wide, [tensor.sizes[axis] for axis in _memory_order(tensor)])
+        array = array_of(data, wide, _stored_shape(tensor))
         with np.errstate(all="ignore"):
             return _logical(Value.new_constant(array.astype(dtype, copy=False)), tensor)
 
@@ -79,7 +98,7 @@ class _Method(Frame):
                     tensor = self.tensor(index)
                     shape = [self.sizes.get((position, i), n) for i, n in enumerate(tensor.sizes)]
                     dtype = dtype_named(tensor.scalar_type)
-                    self.known[index] = builder.input(f"input{position}", shape, dtype)
+                    self.write(index, builder.input(f"input{position}", shape, dtype))
         instructions = entry(self.plan.chains, 0, "chain").instructions
         for position, instruction in enumerate(instructions):
             name, step = self._step(present(instruction.instr_args, f"instruction {position}"))
@@ -144,13 +163,18 @@ class _Method(Frame):
             self.write(index, result)
 
     def write(self, index: int, result: object) -> None:
-        if isinstance(result, Value) and not self.sizes and not self.refusals:
-            tensor = self.tensor(index)
-            require(
-                tensor.shape_dynamism or result.shape == tensor.sizes,
-                f"the result has shape {result.shape}, but the program expects {tensor.sizes}",
-            )
         super().write(index, result)
+        if not isinstance(result, Value) or self.refusals:
+            return
+        tensor = self.tensor(index)
+        require(
+            tensor.shape_dynamism
+            or result.shape == tensor.sizes
+            or not dims.is_static(result.shape),
+            f"the result has shape {result.shape}, but the program expects {tensor.sizes}",
+        )
+        if tensor.allocation_info and all(tensor.sizes):
+            self.memory[_address(tensor)] = self.known[index].transpose(_memory_order(tensor))
 
 
 def _dynamic_axes(method: _Method) -> Iterator[_Axis]:
@@ -168,7 +192,8 @@ def _dynamic_axes(method: _Method) -> Iterator[_Axis]:
     require(count <= _MAX_DYNAMIC_AXES, f"dynamic inputs may have {_MAX_DYNAMIC_AXES} axes in all")
 
     def can_shrink(axes: Sequence[_Axis], bound: int) -> bool:
-        for size in {bound - 1, bound // 2} - {0, -1}:
+        # A size of 1 would pass by broadcasting, so it is the last resort.
+        for size in {bound - 1, max(bound // 2, 2)} if bound > 2 else range(1, bound):
             with contextlib.suppress(Error):
                 _Method(method.container, method.plan, dict.fromkeys(axes, size)).graph()
                 return True

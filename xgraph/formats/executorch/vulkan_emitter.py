@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -26,7 +28,11 @@ def vulkan_payload(
     empty: dict[str, Any] = dict.fromkeys(
         ("chain", "values", "input_ids", "output_ids", "shaders"), ()
     )
-    places = [{"offset": offset, "length": size} for offset, size in header.places(constants)]
+    # ExecuTorch's Python decoder fails on a constant without a key, even an empty one.
+    places = [
+        {"offset": offset, "length": size, "named_key": ""}
+        for offset, size in header.places(constants)
+    ]
     root = {"version": "0", **empty, **(graph or {}), "constants": places}
     return header.join(
         header.VULKAN, fb.write(fb.load_schema("executorch_vulkan"), root), constants
@@ -112,6 +118,9 @@ class Emitter(Exporter[Forms]):
             return self.tensor(argument, nchw).index
         if argument is None:
             return self.add("Null").index
+        if type(argument) is float and math.isinf(argument):
+            # ExecuTorch's tools go through JSON, which has no infinity. This narrows to it.
+            argument = math.copysign(sys.float_info.max, argument)
         if type(argument) in _SCALARS:
             return self.add(_SCALARS[type(argument)], value=argument).index
         if all(type(item) is int for item in argument):

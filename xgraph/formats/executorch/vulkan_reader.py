@@ -47,7 +47,7 @@ class Payload(Frame):
         unset = tensor.staging_datatype == "UNSET"
         return dtype_named(tensor.datatype if unset else tensor.staging_datatype)
 
-    def constant(self, tensor: fb.Table) -> Value | None:
+    def contents(self, tensor: fb.Table) -> Value | None:
         if tensor.constant_id < 0:
             return None
         place = entry(self.graph.constants, tensor.constant_id, "constant")

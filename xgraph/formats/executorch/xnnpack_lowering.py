@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from xgraph.formats.foreign import conformed, require
+from xgraph.formats.foreign import conformed, permuted, ranges_each_pixel, require
 from xgraph.ir import dtypes
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.reference import accumulator_bias
@@ -33,6 +33,9 @@ def lowered(node: Value) -> Value | None:
         return None
     if name in _LAYERS:
         return _layer(node)
+    if name == "matmul" and node.inputs[1].ndim == 2 and node.inputs[1].data is not None:
+        return node.inputs[0].fully_connected(permuted(node.inputs[1], (1, 0)), quant=node.quant)
+    require(node.inputs[0].quant is not DYNAMIC, "the weights must be a constant matrix")
     values = [node, *node.inputs]
     if all(x.dtype == node.dtype != dtypes.BFLOAT16 and not x.quant for x in values):
         return None
@@ -112,7 +115,19 @@ def _dynamic_layer(node: Value) -> Value | None:
         not quant.block or quant.block % _BLOCK_MULTIPLE == 0 == weights.shape[1] % quant.block,
         f"blocks must be a multiple of {_BLOCK_MULTIPLE} and divide the input's size",
     )
-    require(x.attrs["axes"] == (1 if dense else 3), "the input must be quantized row by row")
+    a = node.attrs
+    if node.op.name == "conv2d" and ranges_each_pixel(
+        weights, a["stride"], a["padding"], a["groups"]
+    ):
+        if x.attrs["axes"] == 3:  # A column of padding keeps one range for each image.
+            return node.with_inputs(*node.inputs, padding=(0, 0, 0, 1))[:, :, :-1]
+        dense = True
+    require(
+        x.attrs["axes"] == (1 if dense else 3),
+        "the input must be quantized row by row or, for a convolution, image by image",
+    )
+    if weights.dtype == dtypes.INT4 and weights.shape[1] % 2:  # The runtime misreads half a byte.
+        return node.with_inputs(x, Value.new_constant(weights.data.astype(np.int8), quant), *bias)
     if not (node.quant or quant.per_tensor or any(b.dtype != dtypes.FLOAT32 for b in bias)):
         return None
     if quant.per_tensor:

@@ -15,6 +15,7 @@ from xgraph.formats.foreign import (
     conformed,
     permuted,
     present,
+    ranges_each_pixel,
     relabelled,
     require,
     stand_in,
@@ -136,6 +137,15 @@ def _convolution(v: _Values, n: fb.Table, method: Any, filter: Value, **more: An
     )
 
 
+def _conv(v: _Values, n: fb.Table) -> Value:
+    conv = _convolution(v, n, Value.conv2d, v[n.filter_id])
+    x, filter, *bias = conv.inputs
+    stride, padding = conv.attrs["stride"], conv.attrs["padding"]
+    if x.quant is DYNAMIC and ranges_each_pixel(filter, stride, padding, n.groups):
+        return conv.with_inputs(x.inputs[0].quantize_dynamic(), filter, *bias)
+    return conv
+
+
 def _depthwise(v: _Values, n: fb.Table) -> Value:
     return _convolution(v, n, Value.conv2d, permuted(v[n.filter_id], (3, 1, 2, 0)))
 
@@ -218,7 +228,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("XNNClamp", "XNNConvert", "XNNCopy"), lambda v, n: v[n.input_id]),
     "XNNELU": lambda v, n: v[n.input_id].elu(n.alpha, quant=v.quant(n)),
     "XNNLeakyReLU": lambda v, n: v[n.input_id].leaky_relu(n.negative_slope, quant=v.quant(n)),
-    "XNNConv2d": lambda v, n: _convolution(v, n, Value.conv2d, v[n.filter_id]),
+    "XNNConv2d": _conv,
     "XNNDepthwiseConv2d": _depthwise,
     "XNNConvTranspose2d": _transposed_convolution,
     "XNNFullyConnected": _fully_connected,

@@ -127,7 +127,7 @@ class Payload:
     def _buffer(self, index: int) -> memoryview:
         if self._section is None:
             storage = entry(self.graph.constant_buffer, index, "constant").storage
-            return memoryview(storage or b"")
+            return storage
         place = entry(self.graph.constant_data, index, "constant")
         if place.named_key:
             return self._named(place.named_key)

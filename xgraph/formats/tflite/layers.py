@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from xgraph.formats.foreign import permuted, require
+from xgraph.formats.foreign import permuted, ranges_each_pixel, require
 from xgraph.formats.tflite.table import Call, rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
@@ -28,12 +28,14 @@ def _convolution(c: Call, filter: Value) -> Value:
     check_rank(x, 4, "the input")
     check_rank(filter, 4, "the filter")
     channels, each = (integer(v.shape[3], "the channel count") for v in (x, filter))
-    return ranged(x, filter, 3).conv2d(
+    groups = channels // max(each, 1)
+    axes = 1 if ranges_each_pixel(filter, _window(c)["stride"], (), groups) else 3
+    return ranged(x, filter, axes).conv2d(
         filter,
         c.optional(2),
         **_window(c),
         dilation=(c.options.dilation_h, c.options.dilation_w),
-        groups=channels // max(each, 1),
+        groups=groups,
         quant=c.quant(x),
     )
 

@@ -80,4 +80,4 @@ class Tensors:
         buffer = entry(self._buffers, tensor.buffer, "buffer")
         if buffer.offset > 1:
             return fb.span(self._data, buffer.offset, buffer.size, f"buffer {tensor.buffer}")
-        return memoryview(buffer.data or b"")
+        return buffer.data

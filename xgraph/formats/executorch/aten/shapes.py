@@ -36,6 +36,23 @@ def _view(x: Labelled, shape: Shape) -> Value:
     return x.reshape(shape)
 
 
+@rule("as_strided_copy")
+def _as_strided(x: Labelled, shape: Ints, strides: Ints, offset: int | None) -> Value:
+    require(len(shape) == len(strides), "each axis needs a size and a stride")
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    sizes = [shape[axis] for axis in order]
+    dense = all(
+        n == 1 or strides[order[i]] == math.prod(sizes[i + 1 :]) for i, n in enumerate(sizes)
+    )
+    if dense:
+        run = x.flatten().slice([offset or 0], [math.prod(sizes)])
+        return run.reshape(sizes).transpose(sorted(range(len(order)), key=order.__getitem__))
+    positions = Value.lift(offset or 0)
+    for size, stride in zip(shape, strides, strict=True):
+        positions = positions.expand_dims(-1) + Value.new_range(0, size, stride)
+    return x.take(positions)
+
+
 @rule("permute_copy")
 def _permute(x: Labelled, axes: Ints) -> Value:
     return x.transpose(axes)

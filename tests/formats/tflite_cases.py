@@ -1,0 +1,393 @@
+"""Small models that between them reach every TFLite rule. Each takes a Model and gives outputs."""
+
+import functools
+import zlib
+
+import numpy as np
+from tflite_models import Model
+
+CASES = {}
+IMAGE = (2, 7, 6, 4)
+INT8, UINT8 = (0.05, -3), (0.05, 120)
+QUANTS = {"float32": None, "int8": INT8, "uint8": UINT8}
+
+
+def case(*rows):
+    def add(function):
+        for row in rows or [()]:
+            row = row if isinstance(row, tuple) else (row,)
+            name = "-".join([function.__name__, *map(str, row)]).replace(" ", "")
+            CASES[name] = functools.partial(lambda row, m: function(m, *row), row)
+        return function
+
+    return add
+
+
+def build(name):
+    """The model's bytes, and arrays for its inputs."""
+    m = Model(zlib.crc32(name.encode()))
+    return m.to_bytes(CASES[name](m)), m.arrays
+
+
+@case("ABS", "CEIL", "COS", "ELU", "EXP", "FLOOR", "HARD_SWISH", "LOGISTIC", "LOG_SOFTMAX", "NEG")
+@case("RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "ROUND", "SIGN", "SIN", "SQUARE", "TANH")
+@case("ZEROS_LIKE")
+def unary(m, name):
+    return m.op(name, m.input(m.random((3, 17)) * 4))
+
+
+@case("LOG", "SQRT", "RSQRT")
+def positive(m, name):
+    return m.op(name, m.input(abs(m.random((3, 17))) + 0.1))
+
+
+@case(
+    ("LOGISTIC", 1 / 256, -128),
+    ("TANH", 1 / 128, 0),
+    ("HARD_SWISH", 0.03, -90),
+    ("RELU6", 0.03, -128),
+)
+def quantized_unary(m, name, *quant):
+    return m.op(name, m.input((3, 70), "int8", INT8), quant=quant)
+
+
+@case(
+    ("GELU", "Gelu", "approximate", True),
+    ("GELU", "Gelu", "approximate", False),
+    ("LEAKY_RELU", "LeakyRelu", "alpha", 0.3),
+    ("SOFTMAX", "Softmax", "beta", 1.0),
+    ("SOFTMAX", "Softmax", "beta", 0.4),
+    ("L2_NORMALIZATION", "L2Norm", "activation", "NONE"),
+    ("SPACE_TO_DEPTH", "SpaceToDepth", "block_size", 2),
+    ("DEPTH_TO_SPACE", "DepthToSpace", "block_size", 2),
+    ("SQUEEZE", "Squeeze", "squeeze_dims", (0,)),
+    ("RESHAPE", "Reshape", "new_shape", (4, -1)),
+)
+def one_option(m, name, options, key, setting):
+    return m.op(name, m.input((1, 4, 6, 8)), options=options, **{key: setting})
+
+
+@case(("int8", -128), ("uint8", 0))
+def quantized_softmax(m, dtype, zero):
+    x = m.input((9, 5), dtype, QUANTS[dtype])
+    return m.op("SOFTMAX", x, options="Softmax", beta=1.0, quant=(1 / 256, zero))
+
+
+@case(*[(name, dtype) for name in ("ADD", "SUB", "MUL") for dtype in QUANTS], ("DIV", "float32"))
+def fused_binary(m, name, dtype):
+    x, y = (m.input(shape, dtype, QUANTS[dtype]) for shape in [(2, 1, 9), (5, 9)])
+    quant = QUANTS[dtype] and (0.08, 7)
+    return m.op(name, x, y, options=name.title(), activation="RELU6", quant=quant)
+
+
+@case("MAXIMUM", "MINIMUM", "PRELU", "SQUARED_DIFFERENCE", "FLOOR_DIV", "FLOOR_MOD")
+def binary(m, name):
+    return m.op(name, m.input((2, 3, 9)), m.input((3, 1)))
+
+
+@case("POW", "ATAN2")
+def same_shapes(m, name):
+    return m.op(name, m.input(abs(m.random((3, 9)))), m.input((3, 9)))
+
+
+@case("DIV", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT")
+def integers(m, name):
+    divisors = [1, 2, 3, 7] if name == "RIGHT_SHIFT" else [-7, -2, 3, 7]
+    return m.op(name, m.input((9, 4), "int32"), divisors)
+
+
+@case("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+def compare(m, name):
+    return m.op(name, m.input(np.int32([[1], [2], [3]])), [1, 2, 3], dtype="bool")
+
+
+@case()
+def logic(m):
+    p, q = m.input((4, 5), "bool"), m.input((4, 5), "bool")
+    reduced = [m.op(name, p, [0], options="Reducer") for name in ("REDUCE_ANY", "REDUCE_ALL")]
+    return [m.op("LOGICAL_AND", p, q), m.op("LOGICAL_OR", p, q), m.op("LOGICAL_NOT", p), *reduced]
+
+
+@case("SELECT", "SELECT_V2")
+def select(m, name):
+    condition = m.input(np.array([True, False, True]))
+    return m.op(name, condition, m.input((3, 3)), m.input((3, 3)), dtype="float32")
+
+
+@case()
+def add_many(m):
+    return m.op("ADD_N", *(m.input((3, 4)) for _ in range(3)))
+
+
+@case()
+def conversions(m):
+    x = m.input(m.random((5, 9)) * 4)
+    signed = m.op("QUANTIZE", x, dtype="int8", quant=INT8)
+    unsigned = m.op("QUANTIZE", signed, dtype="uint8", quant=(0.05, 125))
+    return [unsigned, m.op("DEQUANTIZE", unsigned, dtype="float32"), m.op("CAST", x, dtype="int32")]
+
+
+@case(
+    *[
+        (name, keep)
+        for name in ("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN")
+        for keep in (0, 1)
+    ]
+)
+def reduce(m, name, keep):
+    return m.op(name, m.input((2, 3, 4)), [0, -1, 2], options="Reducer", keep_dims=keep)
+
+
+@case("int8", "uint8")
+def quantized_mean(m, dtype):
+    x = m.input(IMAGE, dtype, QUANTS[dtype])
+    return m.op("MEAN", x, [1, 2], options="Reducer", keep_dims=True, quant=(0.02, 100))
+
+
+@case(("ARG_MAX", "ArgMax", "int32"), ("ARG_MIN", "ArgMin", "int64"))
+def position(m, name, options, dtype):
+    return m.op(
+        name, m.input((3, 9, 2)), [1], options=options, dtype=dtype, output_type=dtype.upper()
+    )
+
+
+@case((0, 0), (0, 1), (1, 0), (1, 1))
+def cumsum(m, exclusive, reverse):
+    return m.op(
+        "CUMSUM", m.input((3, 5)), -1, options="Cumsum", exclusive=exclusive, reverse=reverse
+    )
+
+
+def layer(m, kind, shape, filter, axis=0):
+    """An input, weights, a bias and the result's parameters, in one of TFLite's schemes."""
+    channels = filter[axis]
+    scales = np.linspace(0.004, 0.008, channels)
+    if kind in ("int8", "uint8"):
+        scales, zero = (scales, 0) if kind == "int8" else (0.004, 131)
+        weights = m.constant(m.random(filter, kind), (scales, zero, axis))
+        bias = m.constant(m.random(channels, "int32") * 40, (scales * 0.05, 0))
+        return m.input(shape, kind, QUANTS[kind]), weights, bias, (0.2, QUANTS[kind][1])
+    if kind == "float16":
+        narrow = m.constant(m.random(filter, kind))
+        weights = m.op("DEQUANTIZE", narrow, dtype="float32", shape=filter)
+    elif kind == "dynamic":
+        weights = m.constant(m.random(filter, "int8"), (scales, 0, axis))
+    else:
+        weights = m.random(filter)
+    return m.input(shape), weights, m.random(channels), None
+
+
+SCHEMES = ["float32", "float16", "int8", "uint8", "dynamic"]
+WINDOWS = [(kind, padding) for kind in SCHEMES for padding in ("SAME", "VALID")]
+
+
+@case(*WINDOWS)
+def conv(m, kind, padding):
+    *operands, quant = layer(m, kind, IMAGE, (5, 2, 3, 4))
+    window = {"padding": padding, "stride_h": 2, "stride_w": 1, "dilation_w": 2}
+    return m.op("CONV_2D", *operands, options="Conv2D", activation="RELU6", quant=quant, **window)
+
+
+@case()
+def grouped_conv(m):
+    operands = layer(m, "float32", IMAGE, (6, 3, 3, 2))[:3]
+    return m.op("CONV_2D", *operands, options="Conv2D", stride_h=1, stride_w=2)
+
+
+@case(*WINDOWS)
+def depthwise(m, kind, padding):
+    *operands, quant = layer(m, kind, IMAGE, (1, 3, 2, 8), axis=3)
+    window = {"padding": padding, "stride_h": 1, "stride_w": 2, "depth_multiplier": 2}
+    return m.op("DEPTHWISE_CONV_2D", *operands, options="DepthwiseConv2D", quant=quant, **window)
+
+
+@case(
+    *[(kind, "SAME", 8, 9) for kind in ("float32", "int8")],
+    ("float32", "SAME", 7, 7),
+    ("float32", "VALID", 9, 9),
+    ("float32", "VALID", 10, 10),
+)
+def transposed_conv(m, kind, padding, height, width):
+    x, weights, bias, quant = layer(m, kind, (2, 4, 3, 4), (5, 3, 2, 4))
+    window = {"padding": padding, "stride_h": 2, "stride_w": 3, "activation": "RELU"}
+    operands = [2, height, width, 5], weights, x, bias
+    return m.op(
+        "TRANSPOSE_CONV", *operands, options="TransposeConv", dtype=x.dtype, quant=quant, **window
+    )
+
+
+@case(*[(kind, keep) for kind in SCHEMES for keep in (0, 1)])
+def fully_connected(m, kind, keep):
+    *operands, quant = layer(m, kind, (2, 3, 16), (5, 16))
+    settings = {"keep_num_dims": keep, "asymmetric_quantize_inputs": True, "activation": "RELU"}
+    return m.op("FULLY_CONNECTED", *operands, options="FullyConnected", quant=quant, **settings)
+
+
+@case()
+def int4_weights(m):
+    weights = m.constant(m.random((5, 16), "int4"), (np.linspace(0.1, 0.2, 5), 0))
+    x = m.input((3, 16), "int8", INT8)
+    return m.op("FULLY_CONNECTED", x, weights, None, options="FullyConnected", quant=(0.2, 0))
+
+
+@case(("float32", 0, 0), ("float32", 1, 0), ("float32", 0, 1), ("int8", 1, 1))
+def batch_matmul(m, dtype, adj_x, adj_y):
+    x, y = (m.input(shape, dtype, QUANTS[dtype]) for shape in [(2, 3, 4, 4), (3, 4, 4)])
+    quant = QUANTS[dtype] and (0.5, 3)
+    return m.op("BATCH_MATMUL", x, y, options="BatchMatMul", adj_x=adj_x, adj_y=adj_y, quant=quant)
+
+
+@case(*[(name, dtype) for name in ("MAX", "AVERAGE") for dtype in QUANTS], ("L2", "float32"))
+def pool(m, name, dtype):
+    window = {"stride_h": 2, "stride_w": 1, "filter_h": 3, "filter_w": 2, "activation": "RELU6"}
+    x = m.input(IMAGE, dtype, QUANTS[dtype])
+    return m.op(f"{name}_POOL_2D", x, options="Pool2D", quant=QUANTS[dtype], **window)
+
+
+@case(
+    *[
+        (name, *flags)
+        for name in ("BILINEAR", "NEAREST_NEIGHBOR")
+        for flags in [(0, 0), (0, 1), (1, 0)]
+    ]
+)
+def resize(m, name, corners, centers):
+    options = "Resize" + name.title().replace("_", "")
+    flags = {"align_corners": corners, "half_pixel_centers": centers}
+    return m.op(f"RESIZE_{name}", m.input(IMAGE), [13, 3], options=options, **flags)
+
+
+@case(1, 9)
+def local_response(m, radius):
+    settings = {"radius": radius, "bias": 1.5, "alpha": 0.3, "beta": 0.75}
+    name, options = "LOCAL_RESPONSE_NORMALIZATION", "LocalResponseNormalization"
+    return m.op(name, m.input(IMAGE), options=options, **settings)
+
+
+@case("plain", "time_major", "coupled", "peepholes", "projected")
+def lstm(m, form):
+    cells, size = 5, 3 if form == "projected" else 5
+
+    def gates(shape):
+        return [None if form == "coupled" and not i else m.random(shape) for i in range(4)]
+
+    peepholes = [m.random(cells) if form == "peepholes" else None for _ in range(3)]
+    projection = [m.random((size, cells)), m.random(size)] if form == "projected" else [None] * 2
+    batch = 4 if form == "time_major" else 2
+    state = [m.tensor((batch, n), is_variable=True) for n in (size, cells)]
+    weights = *gates((cells, 6)), *gates((cells, size)), *peepholes, *gates(cells), *projection
+    return m.op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        *(m.input((2, 4, 6)), *weights, *state),
+        options="UnidirectionalSequenceLSTM",
+        cell_activation="TANH",
+        cell_clip=1.2,
+        projection_clip=0.9,
+        time_major=form == "time_major",
+    )
+
+
+@case(
+    ("RESHAPE", [-1, 12]),
+    ("TRANSPOSE", [2, 0, 3, 1]),
+    ("EXPAND_DIMS", -2),
+    ("TILE", [1, 2, 1, 3]),
+    ("BROADCAST_TO", [3, *IMAGE]),
+    ("REVERSE_V2", [1]),
+    ("SLICE", [0, 2, 1, 0], [-1, 3, -1, 2]),
+    ("PAD", [[0, 1], [2, 0], [1, 1], [0, 3]]),
+    ("PADV2", [[0, 1], [2, 0], [1, 1], [0, 3]], 2.5),
+    ("GATHER_ND", [[[1, 6], [0, 2]]]),
+    ("SPACE_TO_BATCH_ND", [2, 3], [[1, 0], [1, 2]]),
+    ("BATCH_TO_SPACE_ND", [1, 2], [[1, 0], [1, 2]]),
+)
+def move(m, name, *settings):
+    return m.op(name, m.input(IMAGE), *settings)
+
+
+@case("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def sequence_blocks(m, name):
+    return m.op(name, m.input((4, 5, 3)), [2], [[1, 2]])
+
+
+@case("int8", "uint8")
+def quantized_moves(m, dtype):
+    x, quant = m.input((3, 4), dtype, QUANTS[dtype]), QUANTS[dtype]
+    padded = m.op("PAD", m.op("TRANSPOSE", x, [1, 0], quant=quant), [[1, 0], [0, 1]], quant=quant)
+    return m.op("CONCATENATION", x, padded, options="Concatenation", axis=0, quant=quant)
+
+
+@case(0, 1)
+def mirror_pad(m, symmetric):
+    return m.op(
+        "MIRROR_PAD", m.input((3, 4)), [[2, 1], [0, 3]], options="MirrorPad", symmetric=symmetric
+    )
+
+
+@case(
+    ([0, 5, -1], [2, 1, -99], [1, -2, -1], "offset", 0),
+    ([1, 2, 3], [2, 4, 4], [1, 1, 1], "begin_mask", 5),
+    ([1, 2, 3], [2, 4, 4], [1, 1, -1], "end_mask", 6),
+    ([1, -2, 3], [2, -1, 4], [1, 1, 1], "shrink_axis_mask", 2),
+    ([1, 0, 1], [2, 0, 3], [1, 1, 1], "ellipsis_mask", 2),
+    ([1, 0, 1], [2, 0, 3], [1, 1, 1], "new_axis_mask", 2),
+    ([1, 2, 1, 0], [1, 3, 2, 4], [1, 1, 1, 1], "offset", 1),
+)
+def strided_slice(m, starts, ends, steps, key, setting):
+    x = m.input(IMAGE)
+    return m.op("STRIDED_SLICE", x, starts, ends, steps, options="StridedSlice", **{key: setting})
+
+
+@case()
+def split_and_join(m):
+    x = m.input(IMAGE)
+    thirds = m.op("SPLIT", 2, x, options="Split", num_splits=3, count=3, dtype="float32")
+    uneven = m.op("SPLIT_V", x, [2, -1, 1], -3, options="SplitV", num_splits=3, count=3)
+    unpacked = m.op("UNPACK", x, options="Unpack", num=4, axis=-1, count=4)
+    return [m.op("PACK", *thirds, options="Pack", values_count=3, axis=-2), *uneven, *unpacked]
+
+
+@case((0, 0), (2, 0), (1, 1), (2, 1))
+def gather(m, axis, batch_dims):
+    indices = m.input(np.int32([[[1, 0, 1]], [[0, 0, 1]]]))
+    return m.op(
+        "GATHER", m.input(IMAGE), indices, options="Gather", axis=axis, batch_dims=batch_dims
+    )
+
+
+@case(("float32", 0), ("int8", 1), ("int8", 6), ("int4", 6))
+def embedding(m, dtype, scales):
+    quant = (np.linspace(0.1, 0.2, scales), 0) if scales else None
+    table = m.constant(m.random((6, 8), dtype), quant)
+    return m.op("EMBEDDING_LOOKUP", m.input(np.int32([5, 0, 3, 3])), table, dtype="float32")
+
+
+@case(-1, 1)
+def one_hot(m, axis):
+    x = m.input(np.int32([[0, 3, -1], [2, 9, 1]]))
+    return m.op("ONE_HOT", x, 4, 2.0, -1.0, options="OneHot", axis=axis, dtype="float32")
+
+
+@case()
+def from_sizes(m):
+    x = m.input((3, 1, 4))
+    shape = m.op("SHAPE", x, options="Shape", out_type="INT32", dtype="int32")
+    return [
+        m.op("FILL", m.op("BROADCAST_ARGS", shape, [5, 1]), 1.5, dtype="float32"),
+        m.op("RANGE", 9, m.op("RANK", x, dtype="int32"), -2),
+        m.op("RANGE", 0.5, 2.0, 0.4),
+    ]
+
+
+@case()
+def open_sizes(m):
+    """As Keras flattens an image whose batch size is unknown."""
+    x = m.input((1, 3, 2), shape_signature=(-1, -1, 2))
+    m.arrays[0] = m.random((4, 5, 2))
+    shape = m.op("SHAPE", x, options="Shape", out_type="INT32", dtype="int32")
+    batch, rows = (
+        m.op("STRIDED_SLICE", shape, [i], [i + 1], [1], options="StridedSlice", shrink_axis_mask=1)
+        for i in range(2)
+    )
+    flat = m.op("PACK", batch, m.op("MUL", rows, 2), options="Pack", values_count=2)
+    return m.op("RESHAPE", x, flat)
