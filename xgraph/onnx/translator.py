@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 import numpy as np
 import onnx
+from onnx.shape_inference import InferenceError
 
 from xgraph.errors import Error
 from xgraph.onnx.dynamic_quantization import fuse_dynamic_quantization
@@ -132,12 +133,13 @@ class Translator:
             # The others come of lists of the wrong length, sizes of 0 and such in a damaged model.
             except (Error, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 cause = error if isinstance(error, Error) else f"the node is malformed ({error})"
-                self.refuse(
-                    f"{_operator(node)!r:.80}: {cause}", node.name or "".join(node.output[:1])
-                )
+                place = node.name or next(iter(node.output), "")
+                self.refuse(f"{_operator(node)!r:.80}: {cause}", place)
                 if isinstance(error, NotConstant):
                     self.needed.append(error.value)
-            scope.names.update(zip(node.output, results, strict=False))
+            for name, result in zip(node.output, results, strict=False):
+                again = name and name in scope.names.maps[0]
+                scope.names[name] = self.refuse("a value is made twice", name) if again else result
         return [self._lookup(name, scope) for name in outputs]
 
     def _lookup(self, name: str, scope: Scope) -> Operand | Failed:
@@ -282,6 +284,11 @@ def _definition(
     def latest(versions: list[int]) -> int:
         return max((version for version in versions if version <= opset), default=min(versions))
 
+    required = operands[: schema.min_input]
+    if not schema.min_input <= len(operands) <= schema.max_input or any(
+        x is None for x in required
+    ):
+        raise Error(f"it takes {schema.min_input} to {schema.max_input} inputs")
     if schema.has_function:
         body = schema.get_function_with_opset_version(latest(schema.function_opset_versions))
     else:
@@ -289,11 +296,14 @@ def _definition(
         for name, attribute in attributes.items():
             call.attribute.append(attribute)
             call.attribute[-1].name = name
-        body = schema.get_context_dependent_function_with_opset_version(
-            latest(schema.context_dependent_function_opset_versions),
-            call.SerializeToString(),
-            [_type_of(operand).SerializeToString() for operand in operands],
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                latest(schema.context_dependent_function_opset_versions),
+                call.SerializeToString(),
+                [_type_of(operand).SerializeToString() for operand in operands],
+            )
+        except (InferenceError, RuntimeError) as error:
+            raise Error(repr(str(error))[1:-1]) from None
     if not body:
         raise Error("this operator is not supported with these attributes and inputs")
     return onnx.FunctionProto.FromString(body)

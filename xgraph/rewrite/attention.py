@@ -133,9 +133,16 @@ def attention(node: Value, uses: Uses) -> Value | None:
     if not scores or (test is not None and not _finds_blind_queries(test, weights, scores.mask)):
         return None
     (query, query_scale), (key, key_scale) = map(_unscaled, scores.product.inputs)
-    if any(operand.shape[:-2] != node.shape[:-2] for operand in (query, key, value)):
+    if any(operand.shape[:-2] != query.shape[:-2] for operand in (key, value)):
         return None
     key = transposed(key, (*range(key.ndim - 2), key.ndim - 1, key.ndim - 2))
+    if query.shape[:-1] != node.shape[:-1]:
+        # The mask's dynamic sizes have other names than the query's, so it could be the larger.
+        pairs = zip(query.shape[:-1], node.shape[:-1], strict=False)
+        if query.ndim != node.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+            return None
+        query = query.broadcast_to((*node.shape[:-1], query.shape[-1]))
+        key, value = (x.broadcast_to(node.shape[:-2] + x.shape[-2:]) for x in (key, value))
     shared_key, shared_value = _shared_heads(key), _shared_heads(value)
     if shared_key.shape[:-1] == shared_value.shape[:-1]:
         key, value = shared_key, shared_value

@@ -17,7 +17,7 @@ from xgraph.ir.node import OPS, Op
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
-from xgraph.ops.shape import PAD, RESHAPE, TRANSPOSE
+from xgraph.ops.shape import BROADCAST, PAD, RESHAPE, TRANSPOSE
 from xgraph.rewrite.engine import Rule, Uses, rewrite
 from xgraph.value import Value
 
@@ -168,6 +168,7 @@ def _power(node: Value, uses: Uses) -> Value | None:
 
 _RULES: dict[Op, Rule] = {
     RESHAPE: _merge_reshapes,
+    BROADCAST: lambda node, uses: node.inputs[0] if node.inputs[0].shape == node.shape else None,
     TRANSPOSE: _merge_transposes,
     MATMUL: _matmul_by_constant,
     CONV2D: _absorb_padding,

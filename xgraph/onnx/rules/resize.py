@@ -55,12 +55,12 @@ class _Method(NamedTuple):
 def _scaled(size: Dim, scale: float) -> _Axis:
     if not 0 < scale < math.inf:
         raise Error(f"scales must be positive, not {scale}")
-    if isinstance(size, int):
-        return _Axis(size, int(np.float32(size) * np.float32(scale)), scale)
     # The fraction that the float32 scale was rounded from, if there is a simple one.
     ratio = Fraction(scale).limit_denominator(1000)
     ratio = ratio if np.float32(float(ratio)) == scale else Fraction(scale)
-    return _Axis(size, size * ratio.numerator // ratio.denominator, scale)
+    if isinstance(size, int):
+        return _Axis(size, int(np.float32(size) * np.float32(scale)), float(ratio))
+    return _Axis(size, size * ratio.numerator // ratio.denominator, float(ratio))
 
 
 def _sized(sources: list[Dim], sizes: Shape, policy: str) -> list[_Axis]:

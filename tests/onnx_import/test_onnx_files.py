@@ -1,0 +1,181 @@
+"""External data, files that change, damaged models and what cannot be imported."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+from fuzz_onnx import outcome
+from onnx_models import load, model, normal, weights
+
+import xgraph as xg
+from xgraph.formats import storage
+
+X, WEIGHTS = normal(2, 256), weights(256, 512)
+
+
+def dense(matrix=WEIGHTS):
+    return model("(float[n, 256] x) => (float y)", "y = MatMul(x, w)", w=matrix)
+
+
+def assert_right(session, x=X):
+    np.testing.assert_allclose(session(x), x @ WEIGHTS, atol=1e-5)
+
+
+def save_with_data(folder, location="weights.bin"):
+    """Saves the weights as weights.bin, in a model that looks for them at `location`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    proto = dense()
+    (tensor,) = proto.graph.initializer
+    (folder / "weights.bin").write_bytes(b"pad" + tensor.raw_data)
+    onnx.external_data_helper.set_external_data(tensor, location, 3, WEIGHTS.nbytes)
+    tensor.ClearField("raw_data")
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    return folder / "model.onnx"
+
+
+def test_large_weights_are_not_copied():
+    data = dense().SerializeToString()
+    xg.load(data)
+    tracemalloc.start()
+    graph = xg.load(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < WEIGHTS.nbytes / 4
+    assert np.shares_memory(graph.nodes[0].inputs[1].data, np.frombuffer(data, np.uint8))
+
+
+def test_the_loaded_bytes_may_be_dropped_or_changed(device):
+    data = bytearray(dense().SerializeToString())
+    graph = xg.load(data)
+    data[:] = bytes(len(data))
+    del data
+    gc.collect()
+    assert_right(device(graph))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("external", [False, True])
+def test_the_file_may_be_saved_over_in_place(device, tmp_path, monkeypatch, mapped, external):
+    monkeypatch.setattr(storage, "MAP_FROM_SIZE", 1 if mapped else 1 << 30)
+    path = save_with_data(tmp_path)
+    if not external:
+        onnx.save(dense(), path)
+    graph = xg.load(path)
+    earlier = device(graph)
+    onnx.save(dense(WEIGHTS[:, :1]), path)
+    (tmp_path / "weights.bin").write_bytes(b"")
+    assert_right(earlier, normal(7, 256))
+    assert_right(device(graph))
+
+
+def test_external_data_in_the_hugging_face_layout(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
+    save_with_data(blobs, "model.onnx_data")
+    snapshot.mkdir(parents=True)
+    (snapshot / "model.onnx").symlink_to("../../../blobs/model.onnx")
+    (snapshot / "model.onnx_data").symlink_to("../../../blobs/weights.bin")
+    assert_right(xg.Session(xg.load(snapshot / "model.onnx")))
+
+
+@pytest.mark.parametrize("location", ["../weights.bin", "absolute", "link.bin", "up/weights.bin"])
+def test_external_data_outside_the_folder_is_refused(tmp_path, location):
+    save_with_data(tmp_path)
+    outside = tmp_path / "weights.bin"
+    path = save_with_data(tmp_path / "inner", str(outside) if location == "absolute" else location)
+    (tmp_path / "inner" / "link.bin").symlink_to(outside)
+    (tmp_path / "inner" / "up").symlink_to(tmp_path)
+    with pytest.raises(xg.Error, match="outside the model's folder"):
+        xg.load(path)
+
+
+def test_external_data_that_is_missing_short_or_unreachable(tmp_path):
+    path = save_with_data(tmp_path)
+    with pytest.raises(xg.Error, match="load the model by its path"):
+        xg.load(path.read_bytes())
+    (tmp_path / "weights.bin").write_bytes(bytes(100))
+    with pytest.raises(xg.Error, match="not within the 100"):
+        xg.load(path)
+    (tmp_path / "weights.bin").unlink()
+    with pytest.raises(xg.Error, match=r"cannot find its data 'weights\.bin'"):
+        xg.load(path)
+
+
+def test_a_model_that_is_cut_anywhere_is_refused():
+    proto = dense(WEIGHTS[:, :5])
+    del proto.opset_import[1:]
+    data = proto.SerializeToString()
+    for end in [*range(100), *range(100, len(data) - 100, 97), *range(len(data) - 100, len(data))]:
+        with pytest.raises(xg.Error):
+            xg.load(data[:end])
+
+
+@pytest.mark.parametrize("dims", [[256, 513], [1 << 62, 1 << 62], [-256, -512], [1 << 39]])
+def test_a_tensor_whose_shape_does_not_match_its_bytes(dims):
+    proto = dense()
+    proto.graph.initializer[0].dims[:] = dims
+    with pytest.raises(xg.Error, match="tensor 'w'"):
+        load(proto)
+
+
+def test_one_error_lists_everything_that_is_unsupported():
+    proto = model(
+        "(float[4] x, double[4] wide, int64[1] shape) => (float y)",
+        """
+        a = NonZero(x)
+        b = NonZero(a)
+        c = local.Custom(b)
+        d = Add <alpha = 10.0> (c, x)
+        e = Reshape(x, shape)
+        y = Sum(d, e)
+        """,
+    )
+    with pytest.raises(xg.Error) as raised:
+        load(proto)
+    lines = str(raised.value).splitlines()[1:]
+    parts = "float64", "'NonZero'", "'local.Custom'", "'alpha'", "shape must be known", "'shape'"
+    assert [part in line for part, line in zip(parts, lines, strict=True)] == [True] * 6
+    assert "at 'a' and 1 more" in lines[1]
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "message"),
+    [
+        ("y = Add <alpha = 10.0> (x, x)", 14, "no attribute 'alpha'"),
+        ("y = com.microsoft.Gelu <alpha = 10.0> (x)", 14, "attribute 'alpha' is not supported"),
+        ("y = LeakyRelu <alpha = 1> (x)", 14, "no attribute 'alpha' of this type"),
+        ("y = Add <broadcast = 1> (x, x)", 6, "too old"),
+        ("y = Relu(x)", 99, "opset 99 is newer"),
+        ("y = Gelu(x)", 14, "opset 14 has no such operator"),
+        ('y = Gelu <approximate = "fast"> (x)', 20, "approximate 'fast' is not supported"),
+        ("y = Relu(x, x)", 14, "at most 1 inputs"),
+        ("y, z = Relu(x)", 14, "only the first 1 outputs"),
+        ("y = Add(x, z) z = Relu(y)", 14, "used before any node makes it"),
+        ("y = Relu(x) y = Neg(x)", 14, "made twice"),
+        ("y = Squeeze(x)", 14, "without axes"),
+    ],
+)
+def test_refusals_name_the_cause(body, opset, message):
+    with pytest.raises(xg.Error, match=message):
+        load(model("(float[n] x) => (float y)", body, opset))
+
+
+def test_endless_expansion_is_refused():
+    recursive = '<domain: "local", opset_import: ["local": 1]> F (a) => (b) { b = local.F(a) }'
+    with pytest.raises(xg.Error, match="nest more than"):
+        load(model("(float[1] x) => (float y)", "y = local.F(x)", functions=recursive))
+    loop = """y = Loop <body = b (int64 i, bool c, float[1] h) => (bool c, float[1] g) {
+        g = Neg(h) }> (, , x)"""
+    with pytest.raises(xg.Error, match="cannot unroll"):
+        load(model("(float[1] x) => (float y)", loop))
+
+
+def test_a_deep_chain_needs_no_recursion():
+    body = " ".join(f"x{i + 1} = Neg(x{i})" for i in range(3000))
+    graph = load(model("(float[2] x0) => (float x3000)", body))
+    assert xg.Session(graph)(np.ones(2, np.float32)).tolist() == [1, 1]
+
+
+def test_a_mutated_model_gives_a_result_or_an_error():
+    assert {outcome(seed) for seed in range(1500)} == {"ran", "refused"}
