@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import CONSTANT, INPUT
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ops.method import integer
 from xgraph.value import Value
 
 
@@ -90,7 +91,17 @@ class Graph:
             for i, v in enumerate(self.values)
         )
 
-    # Formats and tools are built on graphs and are slow to import, so they load on first use.
+    # Rewrites, formats and tools are built on graphs, so they load on first use.
+
+    def specialize(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> Graph:
+        """The graph with a size for each dynamic dimension, as in `graph.specialize(batch=1)`."""
+        from xgraph.rewrite.specialize import specialize
+
+        given = {name: integer(size, name) for name, size in {**(sizes or {}), **named}.items()}
+        names = {str(dim) for port in self.inputs for dim in port.shape if isinstance(dim, str)}
+        if given.keys() != names:
+            raise Error(f"specialize takes a size for each of {sorted(names)}, not {list(given)}")
+        return specialize(self, given)
 
     def save(self, path: str | os.PathLike[str], format: str = "xgraph") -> None:
         """Writes the graph to a file. A save that fails leaves the old file whole."""
@@ -182,11 +193,6 @@ def _check_ports(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
             seen.add(key)
     if len({port.value for port in inputs if port.value.op is INPUT}) != len(inputs):
         raise Error("each input must be a value of its own that no op computes")
-    for port in inputs:
-        if any(isinstance(dim, str) and dims.name_of(dim) is None for dim in port.shape):
-            raise Error(
-                f"input {port.name!r}: each dynamic size must be a plain name, not {port.shape}"
-            )
     for port in outputs:
         if port.quant is DYNAMIC or port.dtype.name == "int4":
             raise Error(

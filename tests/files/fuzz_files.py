@@ -71,20 +71,20 @@ def _mutate_file_bytes(rng, data):
     return bytes(data)
 
 
-def _thaw(item):
+def thaw(item):
     """Decoded tables as dicts and lists, which can be edited."""
     if isinstance(item, fb.Table):
-        return {name: _thaw(field) for name, field in vars(item).items()}
+        return {name: thaw(field) for name, field in vars(item).items()}
     if isinstance(item, fb.Member):
-        return item.kind, _thaw(item.value)
-    return [_thaw(element) for element in item] if isinstance(item, tuple) else item
+        return item.kind, thaw(item.value)
+    return [thaw(element) for element in item] if isinstance(item, tuple) else item
 
 
 def rewritten(data, edit):
     """The graph file `data` after `edit(root)`, with a sound header."""
     schema = fb.load_schema("xgraph")
     tables, section = container.sections(memoryview(data))
-    root = _thaw(fb.read(schema, tables))
+    root = thaw(fb.read(schema, tables))
     edit(root)
     return container.frame(fb.write(schema, root), len(section)) + section
 
@@ -196,7 +196,7 @@ def exercise(data, devices=("cpu",)):
     return "ran"
 
 
-def main():
+def main(damaged=damaged):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

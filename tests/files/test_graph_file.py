@@ -152,6 +152,14 @@ def test_a_deep_graph_loads_back(shape):
     assert pickle.loads(pickle.dumps(graph)) == graph == xg.load(graph.to_text())
 
 
+def test_specialize_takes_a_size_for_each_name():
+    graph = specimen("concatenate")
+    assert graph.specialize({"m, or more": 3}, n=np.int64(2)).outputs[0].shape == (6,)
+    for sizes in {}, {"m, or more": 3, "k": 1}, {"m, or more": -1}, {"m, or more": 1.5}:
+        with pytest.raises(xg.Error, match="m, or more"):
+            graph.specialize(sizes, n=2)
+
+
 def test_truncation_anywhere_is_named():
     data = specimen("fully_connected").to_bytes()
     for size in range(1, len(data)):
