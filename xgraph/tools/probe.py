@@ -29,10 +29,13 @@ class Probe(Session):
 
 def relative_error(actual: Array, expected: Array) -> float:
     """By norm. It is infinite unless both have the same NaNs and infinities, in the same places."""
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    actual, expected = (array.astype(np.float64).ravel() for array in (actual, expected))
     finite = np.isfinite(actual) & np.isfinite(expected)
     if not finite.all():
         if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
             return math.inf
         actual, expected = actual[finite], expected[finite]
-    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
+    # Devices flush subnormal numbers to zero.
+    apart = abs(actual - expected)
+    error = np.linalg.norm(apart[apart >= np.finfo(np.float32).tiny])
+    return float(error / (np.linalg.norm(expected) or 1))

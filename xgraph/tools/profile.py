@@ -141,7 +141,9 @@ def profile(session: Session, inputs: Mapping[str, Any]) -> Profile:
     described, steps = _plan(session, executable), executable.steps()
     roofline = session.backend.roofline()
     timed = tuple(
-        TimedStep(**attrs.asdict(timing(seconds, [step], roofline)) | attrs.asdict(shown, False))
+        TimedStep(
+            **attrs.asdict(timing(seconds, [step], roofline)) | attrs.asdict(shown, recurse=False)
+        )
         for seconds, step, shown in zip(medians, steps, described.steps, strict=True)
     )
     return Profile(described, timed, timing(sum(medians), steps, roofline))

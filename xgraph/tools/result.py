@@ -31,7 +31,7 @@ class Result(Timing):
     samples: int
     #: Reading the file, if there is one, and creating the session.
     load_seconds: float
-    #: The first call, which plans and packs.
+    #: The first call. With dynamic dimensions, this plans and packs.
     first_run_seconds: float
     #: What a call from Python adds to `seconds`: checks, new outputs, copies to and from a GPU.
     transfer_seconds: float

@@ -1,0 +1,19 @@
+import ops_page
+import pytest
+
+import xgraph as xg
+from xgraph.ir.node import OPS
+
+
+def test_the_page_is_current():
+    current = ops_page.PAGE.read_text("utf-8") == ops_page.page()
+    assert current, "docs/ops.md is out of date; run python tests/tools/ops_page.py"
+
+
+@pytest.mark.parametrize("kind", ops_page.TYPES)
+def test_what_the_page_lists_runs(kind):
+    graph = ops_page.graph_with(sorted(OPS), kind)
+    outputs = xg.Session(xg.load(graph.to_bytes())).run(xg.random_inputs(graph))
+    assert [(a.shape, a.dtype) for a in outputs.values()] == [
+        (port.shape, port.dtype) for port in graph.outputs
+    ]

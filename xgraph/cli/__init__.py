@@ -1,0 +1,43 @@
+"""The `xgraph` command."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import xgraph
+from xgraph.cli import files, running
+from xgraph.errors import Error
+from xgraph.tools.display import printable
+
+_INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    """Reports whatever goes wrong in one line."""
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:
+            context.exit(_INTERRUPTED)
+        except click.UsageError as error:
+            path = (error.ctx or context).command_path
+            cause, status = f"{error.format_message()} (see {path} --help)", error.exit_code
+        except (Error, MemoryError) as error:
+            cause = str(error) or "out of memory"
+            # These answer with 1 when they find a difference, as diff(1) does.
+            status = 2 if context.invoked_subcommand in ("diff", "compare") else 1
+        click.echo(f"xgraph: error: {printable(' '.join(cause.split()))}", err=True)
+        context.exit(status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(xgraph.__version__, prog_name="xgraph")
+def main() -> None:
+    """Run, time and convert graphs: .xg, its text form, ONNX, TFLite and ExecuTorch."""
+
+
+for _command in *running.COMMANDS, *files.COMMANDS:
+    main.add_command(_command)

@@ -1,0 +1,87 @@
+"""Options that several commands take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+
+from xgraph.backend import Precision
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+#: Not checked here: whatever opens it says what is wrong.
+FILE = click.Path(path_type=Path, readable=False)
+
+
+def _listed(kind: Any) -> Callable[..., list[Any] | None]:
+    """Reads "a,b", or the option given twice, as [a, b]."""
+
+    def convert(context: click.Context, option: click.Parameter, given: Any) -> list[Any] | None:
+        items = [item.strip() for text in given for item in text.split(",")]
+        return [kind.convert(item, option, context) for item in items] or None
+
+    return convert
+
+
+def session_options(sweep: bool = False) -> Callable[[Command], Command]:
+    """Those that are not given are None. In a sweep, the others are lists."""
+    declared = [
+        ("--device", click.STRING, "cpu (the default), vulkan, vulkan:1 or reference."),
+        ("--threads", click.IntRange(1), "CPU threads; by default, one a core."),
+        ("--isa", click.STRING, "Caps the CPU's instruction set, as in avx2."),
+        ("--precision", click.Choice(get_args(Precision)), "float32, bfloat16 or float16."),
+    ]
+
+    def decorate(command: Command) -> Command:
+        for flag, kind, text in reversed(declared):
+            how: Any = {"multiple": True, "callback": _listed(kind)} if sweep else {"type": kind}
+            metavar = flag[2:].upper() + ",..." * sweep
+            command = click.option(flag, help=text, metavar=metavar, **how)(command)
+        return command
+
+    return decorate
+
+
+def chosen(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def sizes_option(text: str, sweep: bool = False) -> Callable[[Command], Command]:
+    def sizes(context: click.Context, option: click.Parameter, given: Any) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for setting in given:
+            name, _, numbers = setting.rpartition("=")
+            if not name or name in result:
+                raise click.BadParameter(f"give each one once, as in batch=8, not {setting!r}")
+            size = click.IntRange(0)
+            if sweep:
+                result[name] = _listed(size)(context, option, [numbers])
+            else:
+                result[name] = size.convert(numbers, option, context)
+        return result
+
+    metavar = "NAME=SIZE" + ",..." * sweep
+    return click.option(
+        "-d", "--dim", "sizes", multiple=True, callback=sizes, metavar=metavar, help=text
+    )
+
+
+def input_options(sweep: bool = False) -> Callable[[Command], Command]:
+    """Adds `sources` and `sizes`."""
+    sources = click.option(
+        "-i",
+        "--input",
+        "sources",
+        multiple=True,
+        metavar="[NAME=]FILE",
+        help="An .npy file for one input, or an .npz file for several. Without, inputs are random.",
+    )
+    sizes: Any = sizes_option("A dynamic dimension of the random inputs; 1 by default.", sweep)
+    return lambda command: sources(sizes(command))
+
+
+model_argument = click.argument("model", type=FILE)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
