@@ -9,13 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("", "files")]
+sys.path.extend(str(Path(__file__).parents[1] / folder) for folder in ("", "files"))
 
 import fuzz_files
 import payload_cases
 import tflite_cases
-from fuzz_files import FLOATS, NUMBERS, mutate_bytes
-from fuzz_files import _thaw as thaw
+from fuzz_files import FLOATS, NUMBERS, mutate_bytes, thaw
 from operator_cases import CALLS, program_for
 from programs import data_file, needs_named_data, program_file
 
@@ -41,7 +40,7 @@ def _payloads(format, cases):
 @functools.cache
 def _originals():
     b = xg.Builder()
-    sums = b.output("y", [*b.input("a", (2, 3)), 1.0, 2.0, 3.0, *b.input("b", (1,))]).build()
+    sums = b.output("y", b.input("a", (2, 3)).add([1.0, 2.0, 3.0]) + b.input("b", (1,))).build()
     models = [tflite_cases.build(name)[0] for name in tflite_cases.CASES]
     calls = [program_for(*call)[0] for call in CALLS]
     return [
@@ -82,7 +81,7 @@ def _replacement(rng, old, type):
     if isinstance(type, Union):
         name, table = rng.choice(list(type.members.values()))
         kept = old[1].items() if old else ()
-        return name, {k: v for k, v in kept if k in table.fields and k not in ("value", "items")}
+        return name, {k: v for k, v in kept if k in table.fields and k not in ("value", "items", "scale")}
     if isinstance(type, Vector) and old:
         if type.item is BYTE:
             return mutate_bytes(rng, old)
@@ -144,5 +143,4 @@ def damaged(seed):
 
 
 if __name__ == "__main__":
-    fuzz_files.damaged = damaged
-    sys.exit(fuzz_files.main())
+    sys.exit(fuzz_files.main(damaged))

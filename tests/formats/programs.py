@@ -10,7 +10,7 @@ from xgraph.formats.executorch import header
 
 
 def _with_segments(schema, root, segments, make_header):
-    """`make_header(base)` makes the extended header, which goes after the FlatBuffer's identifier."""
+    """`make_header(base)` makes the extended header, which follows the file identifier."""
     offsets = np.cumsum([0] + [len(s) + -len(s) % 128 for s in segments]).tolist()
     root["segments"] = [
         {"offset": o, "size": len(s)} for o, s in zip(offsets, segments, strict=False)

@@ -42,7 +42,7 @@ def vulkan_payload(
 class Id(NamedTuple):
     """An argument that is already in the table of values."""
 
-    index: int
+    number: int
 
 
 #: A value's ids by layout: True for NCHW, False for the graph's own order. The first is the one
@@ -89,7 +89,7 @@ class Emitter(Exporter[Forms]):
         if value is None or (value := self.folded(value)).data is None:
             return None if value is None else self.tensor(value)
         id, data = self.new_tensor(value), b"".join(stored_chunks(value.data))
-        self.values[id.index][1]["constant_id"] = self.constants.setdefault(
+        self.values[id.number][1]["constant_id"] = self.constants.setdefault(
             data, len(self.constants)
         )
         return id
@@ -113,19 +113,19 @@ class Emitter(Exporter[Forms]):
 
     def argument(self, argument: Any, nchw: bool) -> int:
         if isinstance(argument, Id):
-            return argument.index
+            return argument.number
         if isinstance(argument, Value):
-            return self.tensor(argument, nchw).index
+            return self.tensor(argument, nchw).number
         if argument is None:
-            return self.add("Null").index
+            return self.add("Null").number
         if type(argument) is float and math.isinf(argument):
             # ExecuTorch's tools go through JSON, which has no infinity. This narrows to it.
             argument = math.copysign(sys.float_info.max, argument)
         if type(argument) in _SCALARS:
-            return self.add(_SCALARS[type(argument)], value=argument).index
+            return self.add(_SCALARS[type(argument)], value=argument).number
         if all(type(item) is int for item in argument):
-            return self.add("IntList", items=argument).index
-        return self.add("ValueList", items=[self.argument(item, nchw) for item in argument]).index
+            return self.add("IntList", items=argument).number
+        return self.add("ValueList", items=[self.argument(item, nchw) for item in argument]).number
 
     def call(
         self, name: str, result: Value, *arguments: Any, nchw: bool = False, more: Sequence[Id] = ()
@@ -141,9 +141,9 @@ class Emitter(Exporter[Forms]):
 
     def output(self, position: int, value: Value) -> None:
         id = self.tensor(value)
-        if id.index < len(self.graph.inputs) or id.index in self.output_ids:
+        if id.number < len(self.graph.inputs) or id.number in self.output_ids:
             id = self.call("clone", value, id, None)[False]
-        self.output_ids.append(id.index)
+        self.output_ids.append(id.number)
 
     def payload(self) -> bytes:
         self.write_graph(placeholder={False: Id(0)})

@@ -88,7 +88,7 @@ class _Writer(Exporter[int]):
         tensor = {"datatype": names[0], "num_dims": len(shape), "dims": shape, "id_out": id}
         tensor |= {"external_id": NONE, "flags": 0, "constant_buffer_idx": 0}
         self.tensors.append(tensor)
-        member = "XNNTensorValue", tensor
+        member: tuple[str, _Table] = "XNNTensorValue", tensor
         if kind:
             quantized = {"tensor_value": tensor, "quant_params": (kind, parameters)}
             member = "XNNQuantizedTensorValue", quantized

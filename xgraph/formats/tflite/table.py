@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
@@ -33,7 +33,7 @@ class Call:
     def __init__(self, tensors: Tensors, operator: fb.Table, options: str | None) -> None:
         self.tensors, self.inputs, self.outputs = tensors, operator.inputs, operator.outputs
         self.dtype = tensors.dtype(entry(self.outputs, 0, "output"))
-        self.options = fb.Table()
+        self.options: Any = fb.Table()
         if options:
             kind, table = operator.options or (None, None)
             defaults = fb.load_schema("tflite").types[f"{options}Options"].defaults
