@@ -207,6 +207,21 @@ def test_attention(fused, adjust):
     assert ops_after(simplify, function, *HEADS)["attention"] == fused
 
 
+@pytest.mark.parametrize("guarded", [False, True])
+def test_attention_through_products_with_one_batch_axis(guarded):
+    def function(q, k, v):
+        scores = (q.fuse_dims(0, 2) @ k.fuse_dims(0, 2).swapaxes(1, 2)).reshape(2, 3, 5, 5)
+        if guarded:
+            scores += np.where(np.tri(5, k=-1), 0, -np.inf).astype(np.float32)
+            blind = (scores == -math.inf).all(-1, keepdims=True)
+            weights = blind.where(0, scores.softmax()).fuse_dims(0, 2)
+        else:
+            weights = (scores + MASK).fuse_dims(0, 2).softmax()
+        return (weights @ v.fuse_dims(0, 2)).reshape(v.shape)
+
+    assert ops_after(simplify, function, *HEADS) == {"attention": 1}
+
+
 def test_attention_weights_that_are_an_output_are_kept():
     def function(q, k, v):
         weights = (q @ k.swapaxes(2, 3)).softmax()

@@ -171,6 +171,13 @@ def test_endless_expansion_is_refused():
         load(model("(float[1] x) => (float y)", loop))
 
 
+def test_a_constant_that_keeps_doubling_is_not_computed():
+    body = " ".join(f"c{i + 1} = Concat <axis = 0> (c{i}, c{i})" for i in range(36))
+    graph = load(model("() => (bool c36)", body, c0=[True]))
+    assert graph.outputs[0].shape == (1 << 36,)
+    assert sum(value.data.size for value in graph.values if value.data is not None) <= 1 << 24
+
+
 def test_a_deep_chain_needs_no_recursion():
     body = " ".join(f"x{i + 1} = Neg(x{i})" for i in range(3000))
     graph = load(model("(float[2] x0) => (float x3000)", body))

@@ -27,8 +27,8 @@ from xgraph.value import Value
 OLDEST_OPSET = 7
 #: A later version of an operator could mean anything.
 NEWEST_OPSET = 29
-#: Both count loops as unrolled and functions as expanded.
-MAX_NODES = 1_000_000
+#: The most nodes that subgraphs and functions may unroll to, in all.
+MAX_UNROLLED = 250_000
 MAX_NESTING = 32
 
 Attributes = Mapping[str, onnx.AttributeProto]
@@ -94,7 +94,7 @@ class Translator:
         self._tensors = tensors
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._settled: set[Value] = set()
-        self._budget = MAX_NODES
+        self._budget = MAX_UNROLLED
 
     def translate(self, graph: onnx.GraphProto, scope: Scope) -> list[Operand | Failed]:
         """The outputs of the main graph, whose inputs `scope` holds."""
@@ -119,9 +119,9 @@ class Translator:
     def _nodes(
         self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], scope: Scope
     ) -> list[Operand | Failed]:
-        self._budget -= len(nodes) + 1
+        self._budget -= len(nodes) + 1 if scope.depth else 0
         if self._budget < 0:
-            raise _TooLarge(f"the model unrolls to more than {MAX_NODES} nodes")
+            raise _TooLarge(f"loops and functions unroll to more than {MAX_UNROLLED} nodes")
         if scope.depth > MAX_NESTING:
             raise _TooLarge(f"the model's graphs and functions nest more than {MAX_NESTING} deep")
         for node in fuse_dynamic_quantization(nodes):

@@ -6,11 +6,11 @@ import math
 from typing import NamedTuple
 
 from xgraph.errors import Error
-from xgraph.ir.node import OPS, Ints
-from xgraph.ops.elementwise import WHERE
+from xgraph.ir.node import OPS, Ints, Op
+from xgraph.ops.elementwise import CAST, WHERE
 from xgraph.ops.matrix import MATMUL
 from xgraph.ops.normalization import SOFTMAX
-from xgraph.ops.reduction import MAX
+from xgraph.ops.reduction import MAX, SUM
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
 from xgraph.rewrite.engine import Uses
 from xgraph.rewrite.fold import scalar, transposed
@@ -19,6 +19,7 @@ from xgraph.value import Value
 
 #: A score this low absorbs any real one, so adding it is the same as putting it in its place.
 _MASKED = -1e20
+_NOT = OPS["bitwise_not"]
 
 
 class _Scores(NamedTuple):
@@ -113,12 +114,30 @@ def _finds_blind_queries(test: Value, weights: Value, mask: Value | None) -> boo
         return not test.data.any()
     if test.op is OPS["not_equal"]:  # PyTorch tests the weights for NaN.
         return all(x is weights for x in test.inputs)
-    found = with_scalar(test, OPS["equal"])
-    if not found or found[1] != -math.inf or found[0].op is not MAX:
-        return False
-    best = found[0]
-    along_keys = best.attrs == {"axes": (best.ndim - 1,), "keepdims": True}
-    return along_keys and _unbroadcast(best.inputs[0]) is mask
+    if _all_masked(test) is weights.inputs[0]:
+        return True
+    best = _tested_for(test, "equal", -math.inf)
+    return best is not None and _over_keys(best, MAX) and _unbroadcast(best.inputs[0]) is mask
+
+
+def _tested_for(test: Value, comparison: str, number: float) -> Value | None:
+    found = with_scalar(test, OPS[comparison])
+    return found[0] if found and found[1] == number else None
+
+
+def _over_keys(value: Value, op: Op) -> bool:
+    return value.op is op and value.attrs == {"axes": (value.ndim - 1,), "keepdims": True}
+
+
+def _all_masked(test: Value) -> Value | None:
+    """The scores, if the test is (scores == -inf).all(-1), as the builder spells it."""
+    if test.op is not _NOT:
+        return None
+    count = _tested_for(test.inputs[0], "not_equal", 0)
+    if count is None or not _over_keys(count, SUM) or count.inputs[0].op is not CAST:
+        return None
+    seen = count.inputs[0].inputs[0]
+    return _tested_for(seen.inputs[0], "equal", -math.inf) if seen.op is _NOT else None
 
 
 def attention(node: Value, uses: Uses) -> Value | None:
@@ -129,7 +148,8 @@ def attention(node: Value, uses: Uses) -> Value | None:
         readers += sum(x is weights for x in test.inputs)
     if not is_plain(weights, SOFTMAX) or uses(weights) > readers or not 2 <= node.ndim <= 4:
         return None
-    scores = _scores(weights.inputs[0], uses)
+    tested = None if test is None else _all_masked(test)
+    scores = _scores(weights.inputs[0], lambda x: uses(x) - (x is tested))
     if not scores or (test is not None and not _finds_blind_queries(test, weights, scores.mask)):
         return None
     (query, query_scale), (key, key_scale) = map(_unscaled, scores.product.inputs)

@@ -23,6 +23,8 @@ from xgraph.value import Value
 
 #: A folded constant may outgrow its operands up to this many elements.
 _SMALL = 1 << 16
+#: Constants may be joined up to this many, so that a few nodes cannot double one without end.
+_JOINED = 1 << 24
 
 
 def fold(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
@@ -43,7 +45,8 @@ def fold_constant(node: Value) -> Value | None:
         return None
     if any(type(item) is tuple and not dims.is_static(item) for item in node.attrs.values()):
         return None
-    if math.prod(map(int, node.shape)) > max(sum(array.size for array in arrays), _SMALL):
+    sizes = [array.size for array in arrays]
+    if math.prod(map(int, node.shape)) > max(*sizes, min(sum(sizes), _JOINED), _SMALL):
         return None
     return Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from xgraph.graph import Graph
 from xgraph.ir import dims
-from xgraph.ops.matrix import FULLY_CONNECTED
+from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
+from xgraph.ops.normalization import SOFTMAX
 from xgraph.ops.quantization import DEQUANTIZE
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
 from xgraph.rewrite.engine import Uses, rewrite
-from xgraph.rewrite.fold import fold_node
+from xgraph.rewrite.fold import fold_node, reshaped
 from xgraph.rewrite.integer_ops import use_integer_ops
 from xgraph.rewrite.patterns import recognize_patterns
 from xgraph.rewrite.transposes import sink_transposes
@@ -50,6 +51,8 @@ def merge_duplicates(graph: Graph) -> Graph:
 def _prepare(node: Value, uses: Uses) -> Value | None:
     if node.op.elementwise and any(operand.op is BROADCAST for operand in node.inputs):
         return _defer_broadcast(node)
+    if node.op is RESHAPE and (product := _unmerge_batch(node, uses)) is not None:
+        return product
     # A transpose that only moves axes of size 1 still tells the layout of what follows it.
     return None if node.op is TRANSPOSE and node.owner is not None else _fold(node, uses)
 
@@ -73,6 +76,25 @@ def _defer_broadcast(node: Value) -> Value | None:
         return None
     operands = (x.inputs[0] if x.op is BROADCAST else x for x in node.inputs)
     return node.with_inputs(*operands).broadcast_to(node.shape)
+
+
+def _unmerge_batch(node: Value, uses: Uses) -> Value | None:
+    """Drops the reshapes around a matrix product that was exported for one batch axis only."""
+    product = node.inputs[0]
+    if product.op is not MATMUL or uses(product) > 1 or node.shape[-2:] != product.shape[-2:]:
+        return None
+    if node.ndim <= product.ndim or any(x.shape[:-2] != product.shape[:-2] for x in product.inputs):
+        return None
+    if any(x.quant and not x.quant.per_tensor for x in product.inputs):
+        return None
+
+    def unmerged(x: Value) -> Value:
+        shape = node.shape[:-2] + x.shape[-2:]
+        if x.op is SOFTMAX and x.inputs[0].op is RESHAPE and uses(x) == 1:
+            return x.with_inputs(reshaped(x.inputs[0], shape))
+        return reshaped(x, shape)
+
+    return product.with_inputs(*map(unmerged, product.inputs))
 
 
 def _flatten_in_place(node: Value) -> Value | None:

@@ -10,6 +10,7 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
+from xgraph.onnx.rules.control import check_iterations
 from xgraph.onnx.rules.shape import along, pad
 from xgraph.onnx.rules.window import (
     Axis,
@@ -25,6 +26,8 @@ from xgraph.value import Value
 
 
 def _kernel(filter: Value, kernel_shape: Ints) -> Shape:
+    if filter.ndim > 5:
+        raise Error("at most three spatial axes are supported")
     if kernel_shape and kernel_shape != filter.shape[2:]:
         raise Error(
             f"kernel_shape {list(kernel_shape)} does not match the filter {filter.signature}"
@@ -44,7 +47,7 @@ def _in_volume(
     padded = x.pad(widths).swapaxes(1, 2)
     count = (padded.shape[1] - depth.reach) // depth.stride + 1
     terms = []
-    for tap in range(depth.kernel):
+    for tap in range(check_iterations(depth.kernel)):
         planes = padded.slice(
             [0, tap * depth.dilation, *[0] * (x.ndim - 2)],
             [x.shape[0], count, *padded.shape[2:]],

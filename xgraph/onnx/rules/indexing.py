@@ -115,6 +115,7 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
     if count == 0:
         return x
     if reduction == "none" and places.owner is None and dims.is_static((rows, count)):
+        check_pairs((rows,))
         sources = np.arange(int(rows))
         sources[constant(places)] = np.arange(int(rows), int(rows + count))
         return x.concatenate(updates).gather(sources)
