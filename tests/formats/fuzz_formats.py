@@ -81,7 +81,9 @@ def _replacement(rng, old, type):
     if isinstance(type, Union):
         name, table = rng.choice(list(type.members.values()))
         kept = old[1].items() if old else ()
-        return name, {k: v for k, v in kept if k in table.fields and k not in ("value", "items", "scale")}
+        return name, {
+            k: v for k, v in kept if k in table.fields and k not in ("value", "items", "scale")
+        }
     if isinstance(type, Vector) and old:
         if type.item is BYTE:
             return mutate_bytes(rng, old)

@@ -115,6 +115,15 @@ def test_data_files(tmp_path):
     assert xg.load(path) == chosen
 
 
+def test_a_payload_cannot_be_repeated_without_end():
+    p = Program()
+    x = p.input((2, 3))
+    p.delegate("XnnpackBackend", payload("xnnpack", lambda x: sum([x] * 100, x)), [x, x])
+    p.instructions *= 1000
+    with pytest.raises(xg.Error, match="far more nodes than the file holds"):
+        xg.load(p.to_bytes([x]))
+
+
 def test_methods(tmp_path):
     p = Program()
     to_bytes = functools.partial(p.to_bytes, [p.kernel("neg", [p.input((2, 3))], p.tensor((2, 3)))])

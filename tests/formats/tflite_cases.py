@@ -362,6 +362,22 @@ def embedding(m, dtype, scales):
     return m.op("EMBEDDING_LOOKUP", m.input(np.int32([5, 0, 3, 3])), table, dtype="float32")
 
 
+@case()
+def sparse_blocks(m):
+    """Blocks of 1 by 2, in the columns 0 and 2 of row 0 and the column 1 of row 2."""
+    stored = m.constant(m.random(6))
+    rows, block = {"dense_size": 3}, {"dense_size": 2}
+    columns = {"is_sparse": True, "segments": ("Uint16Vector", {"values": [0, 2, 2, 3]})}
+    columns["indices"] = "Uint8Vector", {"values": [0, 2, 1]}
+    layout = {
+        "traversal_order": [0, 1, 2],
+        "block_map": [1],
+        "dim_metadata": [rows, columns, block],
+    }
+    m.tensors[stored.index] |= {"shape": (3, 6), "sparsity": layout}
+    return m.op("ADD", m.op("DENSIFY", stored, shape=(3, 6)), m.input(6))
+
+
 @case(-1, 1)
 def one_hot(m, axis):
     x = m.input(np.int32([[0, 3, -1], [2, 9, 1]]))

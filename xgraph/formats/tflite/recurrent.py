@@ -12,7 +12,7 @@ from xgraph.ir import dtypes
 from xgraph.ops.method import check_rank, integer
 from xgraph.value import Value
 
-_MAX_STEPS = 4096
+_MAX_STEPS = 10_000
 # Positions of inputs. The weights and biases come in fours: input, forget, cell and output gate.
 _INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION = 1, 5, 12, 16
 _PEEPHOLES = {0: 9, 1: 10, 3: 11}
@@ -34,7 +34,11 @@ def _lstm(c: Call) -> Value:
     check_rank(c[0], 3, "the input")
     time = 0 if options.time_major else 1
     steps = integer(c[0].shape[time], "the number of steps")
-    require(0 < steps <= _MAX_STEPS, f"there must be 1 to {_MAX_STEPS} steps, not {steps}")
+    c.tensors.unrolled += steps
+    require(
+        steps and c.tensors.unrolled <= _MAX_STEPS,
+        f"a model may have 1 to {_MAX_STEPS} steps in all",
+    )
     # Without an input gate, what is not kept of the cell is replaced.
     gates = range(0 if c.has(_INPUT_WEIGHTS) else 1, 4)
     driven = {i: _product(c[0], c[_INPUT_WEIGHTS + i], c[_BIASES + i]) for i in gates}

@@ -18,6 +18,7 @@ from xgraph.value import Value
 RULES |= {
     "BROADCAST_ARGS": Rule(lambda c: from_sizes(dims.broadcast_shapes(c.sizes(0), c.sizes(1)))),
     "BROADCAST_TO": Rule(lambda c: c[0].broadcast_to(c.sizes(1))),
+    "DENSIFY": Rule(lambda c: c[0]),  # Every constant is read dense.
     "DEPTH_TO_SPACE": Rule(lambda c: c[0].depth_to_space(c.options.block_size), "DepthToSpace"),
     "EXPAND_DIMS": Rule(lambda c: c[0].expand_dims(c.number(1))),
     "FILL": Rule(lambda c: c[1].broadcast_to(c.sizes(0))),

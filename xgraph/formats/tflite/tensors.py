@@ -9,6 +9,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import Refusals, array_of, entry, require, stand_in
+from xgraph.formats.tflite.sparse import densified
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.quant import Quant
@@ -22,6 +23,8 @@ class Tensors:
         self._data, self._buffers, self._refusals = data, model.buffers, refusals
         self._tensors = entry(model.subgraphs, 0, "subgraph").tensors
         self.known: dict[int, Value] = {}
+        #: The steps of all the recurrent layers so far.
+        self.unrolled = 0
 
     def __getitem__(self, index: int) -> Value:
         if index not in self.known:
@@ -69,7 +72,8 @@ class Tensors:
 
     def _array(self, index: int) -> Array:
         tensor, dtype = self.table(index), self.dtype(index)
-        require(tensor.sparsity is None, "sparse tensors are not supported")
+        if tensor.sparsity is not None:
+            return densified(tensor, dtype, self._stored(tensor))
         if dtype != dtypes.INT4:
             return array_of(self._stored(tensor), dtype, tensor.shape)
         # Pairs of int4 numbers run on from one row to the next.

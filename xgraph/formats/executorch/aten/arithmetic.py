@@ -6,14 +6,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from xgraph.formats.executorch.aten.table import Labelled, Unused, rule
+from xgraph.formats.executorch.aten.table import Labelled, Unused, Values, rule
 from xgraph.formats.foreign import relabelled, require
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import check_choice
+from xgraph.ops.method import axes_of, check_choice
 from xgraph.value import Value
 
 
@@ -84,9 +84,9 @@ _FAMILIES: dict[Callable[[str, str], Any], str] = {
     _unary: "abs neg:negative sign sqrt rsqrt exp log sin cos tanh erf floor ceil round sigmoid"
     " silu relu hardsigmoid hardswish reciprocal bitwise_not logical_not",
     _binary: "mul:multiply pow minimum maximum remainder fmod floor_divide atan2 bitwise_and"
-    " bitwise_or bitwise_xor logical_and logical_or logical_xor",
+    " copysign bitwise_or bitwise_xor logical_and logical_or logical_xor",
     _comparison: "eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal",
-    _reduction: "sum mean amax:max amin:min any all",
+    _reduction: "sum prod mean amax:max amin:min any all",
     _position: "argmax argmin",
     _size_arithmetic: "add sub mul floordiv mod",
 }
@@ -125,6 +125,24 @@ def _div(x: Value, y: Value | float | Dim, rounding: str | None = None, *, dtype
     return (
         (x - x.fmod(y)) // y if dtype in dtypes.INTEGERS else (x / y).abs().floor().copysign(x / y)
     )
+
+
+def _extreme(name: str) -> None:
+    @rule(name)
+    def extreme(x: Value, axis: int | None = None, keepdims: bool = False) -> Values:
+        return tuple(getattr(x, op)(axis, keepdims=keepdims) for op in (name, f"arg{name}"))
+
+
+_extreme("max")
+_extreme("min")
+
+
+@rule("var")
+def _variance(x: Value, axes: Ints | None, correction: float | None, keepdims: bool) -> Value:
+    reduced = axes_of(axes or None, x.ndim)
+    count = typed(dims.product(x.shape[axis] for axis in reduced), x.dtype)
+    squares = (x - x.mean(reduced, keepdims=True)).sum_squared(reduced, keepdims=keepdims)
+    return squares / (count - (1 if correction is None else correction)).maximum(0)
 
 
 @rule("isnan")

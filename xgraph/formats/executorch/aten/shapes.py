@@ -110,6 +110,11 @@ def _split(x: Labelled, sizes: Shape, axis: int) -> list[Value]:
     return x.split(list(itertools.accumulate(sizes))[:-1], axis)
 
 
+@rule("stack")
+def _stack(parts: Values, axis: int, *, dtype: DType) -> Value:
+    return _cat(tuple(x.expand_dims(axis) for x in parts), axis, dtype=dtype)
+
+
 @rule("slice_copy")
 def _slice(x: Labelled, axis: int, start: Dim | None, end: Dim | None, step: int) -> Value:
     return _along(x, axis, slice(start, end, step))
@@ -150,11 +155,26 @@ def _embedding(table: Value, indices: Value, *_for_training: Unused) -> Value:
     return table.take(indices, 0)
 
 
+def _pairs(x: Value, pads: Shape) -> list[tuple[Dim, Dim]]:
+    """PyTorch's pairs start at the last axis."""
+    require(len(pads) % 2 == 0 and len(pads) <= 2 * x.ndim, f"the padding {pads} does not fit")
+    return [(0, 0)] * (x.ndim - len(pads) // 2) + [*zip(pads[::2], pads[1::2], strict=True)][::-1]
+
+
+@rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
+def _reflect(x: Value, pads: Shape) -> Value:
+    return x.pad(_pairs(x, pads), mode="reflect")
+
+
+@rule("replication_pad1d", "replication_pad2d", "replication_pad3d")
+def _replicate(x: Value, pads: Shape) -> Value:
+    return x.pad(_pairs(x, pads), mode="edge")
+
+
 @rule("constant_pad_nd")
 def _pad(x: Value, pads: Shape, fill: float) -> Value:
-    """Pairs start at the last axis, and negative ones crop."""
-    require(len(pads) % 2 == 0 and len(pads) <= 2 * x.ndim, f"the padding {pads} does not fit")
-    pairs = [(0, 0)] * (x.ndim - len(pads) // 2) + [*zip(pads[::2], pads[1::2], strict=True)][::-1]
+    """Negative padding crops."""
+    pairs = _pairs(x, pads)
     padded = x.pad([[dims.maximum(side, 0) for side in pair] for pair in pairs], fill)
     return padded.slice(
         [dims.maximum(-before, 0) for before, _ in pairs],
