@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 import numpy as np
 
-from xgraph.cpu import depthwise, winograd
+from xgraph.cpu import depthwise, rowwise, winograd
 from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import split_epilogue
 from xgraph.cpu.gemm import gemm_task
 from xgraph.cpu.packing import Work, split
-from xgraph.cpu.records import NORMS, RECORDS, REDUCTIONS
+from xgraph.cpu.records import NORMS, RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, as_images, as_rows
+from xgraph.cpu.task import Reach, Task, as_rows
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower import primitives
-from xgraph.lower.primitives import Conv, MatMul, Primitive, Reduce
+from xgraph.lower.primitives import Conv, MatMul, Primitive
 from xgraph.lower.program import PLAIN, copy_of
 from xgraph.lower.view import View
-
-#: Fewer elements than this are not worth sharing among threads.
-_LONG_REDUCTION = 1 << 16
 
 
 def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]:
@@ -137,75 +133,15 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
     return [*work, last]
 
 
-def _normalize(target: Target, norm: primitives.Normalize) -> Work:
-    output, x = as_images([norm.output, norm.x], keep_last=1)
-    cycles = x.size / target.isa.lanes * 6 + x.size // x.shape[-1] * 40
-    parameters = RECORDS["Normalize"](kind=NORMS[norm.kind], eps=norm.eps)
-    operands = [output, x, norm.weight, norm.bias]
-    return [
-        Task(
-            "normalize", x.shape, operands, parameters, cycles, 0, Reach(), (0, 1), label=norm.kind
-        )
-    ]
-
-
-def _reduce(target: Target, reduce: Reduce) -> Work:
-    outer, length, inner = reduce.x.shape
-    unit = 4 * target.isa.lanes
-    starved = outer * -(-inner // unit) < target.threads and reduce.x.size >= _LONG_REDUCTION
-    parts = math.gcd(length, target.threads)
-    if starved and outer == 1 and 1 < parts < length and reduce.kind in ("sum", "max", "min"):
-        partial = View.temporary(reduce.x.dtype, (1, parts, inner))
-        pieces = split(reduce.x, -2, parts, length // parts)
-        pieces = pieces.restrided(pieces.shape[1:], pieces.strides[1:])
-        first = Reduce(partial.transpose((1, 0, 2)), pieces, reduce.kind)
-        return [_reduce_task(target, first), _reduce_task(target, attrs.evolve(reduce, x=partial))]
-    return [_reduce_task(target, reduce)]
-
-
-def _reduce_task(target: Target, reduce: Reduce) -> Task:
-    outer, _, inner = reduce.x.shape
-    is_float, lanes = reduce.x.dtype == FLOAT32, target.isa.lanes
-    parameters = RECORDS["Reduce"](
-        kind=REDUCTIONS[reduce.kind], is_float=is_float, divisor=reduce.divisor
-    )
-    cycles = reduce.x.size * (2 / lanes if is_float and reduce.kind != "cumsum" else 1) + 20 * outer
-    operands: list[View | None] = [reduce.output, reduce.x]
-    return Task("reduce", (outer, 1, inner), operands, parameters, cycles, 4 * lanes, feeds=False)
-
-
-def _quantize_rows(target: Target, rows: primitives.QuantizeRows) -> Work:
-    operands: list[Any] = [as_rows(view) for view in (rows.output, rows.x, rows.parameters)]
-    cycles = rows.x.size / target.isa.lanes * 6 + 60 * rows.x.shape[0]
-    shape = rows.x.shape[0], 1, 1
-    return [Task("quantize_rows", shape, operands, b"", cycles, feeds=False)]
-
-
-def _gather(target: Target, gather: primitives.Gather) -> Work:
-    operands: list[Any] = as_images([gather.output, gather.x, gather.indices], keep_last=0)
-    parameters = RECORDS["Gather"](
-        stride=gather.stride * gather.x.dtype.itemsize, limit=gather.limit
-    )
-    cycles = gather.output.size * (2 if operands[2].strides[-1] else 0.2)
-    return [Task("gather", operands[0].shape, operands, parameters, cycles, 64, feeds=False)]
-
-
-def _resample(target: Target, resample: primitives.Resample) -> Work:
-    operands: list[Any] = [resample.output, *resample.reads()]
-    shape, lanes = resample.output.shape, target.isa.lanes
-    cycles = math.prod(shape[:3]) * (4 + 4 * -(-shape[3] // lanes))
-    return [Task("resample", shape, operands, b"", cycles, lanes)]
-
-
 _RULES: dict[type, Callable[[Target, Any], Work]] = {
     primitives.Map: lambda target, p: [map_task(target.isa, p.output, p.program)],
     primitives.Conv: _conv,
     primitives.MatMul: lambda target, p: _conv(target, _as_conv(p)),
     primitives.Attention: _attention,
     primitives.Pool: lambda target, p: [depthwise.pool_task(target, p)],
-    primitives.Normalize: _normalize,
-    primitives.Reduce: _reduce,
-    primitives.QuantizeRows: _quantize_rows,
-    primitives.Gather: _gather,
-    primitives.Resample: _resample,
+    primitives.Normalize: rowwise.normalize_tasks,
+    primitives.Reduce: rowwise.reduce_tasks,
+    primitives.QuantizeRows: rowwise.quantize_rows_tasks,
+    primitives.Gather: rowwise.gather_tasks,
+    primitives.Resample: rowwise.resample_tasks,
 }
