@@ -13,7 +13,7 @@ from xgraph.ops.normalization import SOFTMAX
 from xgraph.ops.reduction import MAX, SUM
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
 from xgraph.rewrite.engine import Uses
-from xgraph.rewrite.fold import scalar, transposed
+from xgraph.rewrite.fold import transposed
 from xgraph.rewrite.match import ADD, DIVIDE, MULTIPLY, either_way, is_plain, with_scalar
 from xgraph.value import Value
 
@@ -31,13 +31,21 @@ class _Scores(NamedTuple):
 
     def masked(self, mask: Value) -> _Scores:
         mask = _unbroadcast(mask)
-        if mask.data is not None and not mask.data.any():
+        if _fill(mask) == 0:
             return self
         return self._replace(mask=mask if self.mask is None else self.mask + mask)
 
 
 def _unbroadcast(value: Value) -> Value:
     return value.inputs[0] if value.op is BROADCAST else value
+
+
+def _fill(value: Value) -> float | None:
+    """The number in a constant whose elements are all alike."""
+    data = _unbroadcast(value).data
+    if data is None or not data.size or (data != data.flat[0]).any():
+        return None
+    return float(data.flat[0])
 
 
 def _scaled(value: Value) -> tuple[Value, float] | None:
@@ -65,7 +73,7 @@ def _scores(value: Value, uses: Uses, steps: int = 4) -> _Scores | None:
     elif is_plain(value, WHERE):
         condition, *choices = value.inputs
         for x, fill in choices, choices[::-1]:
-            low = scalar(_unbroadcast(fill))
+            low = _fill(fill)
             if low is not None and low <= _MASKED and (inner := _scores(x, uses, steps - 1)):
                 numbers = (x.operand(0 if choice is x else low) for choice in choices)
                 return inner.masked(_unbroadcast(condition).where(*numbers))
@@ -143,7 +151,7 @@ def _all_masked(test: Value) -> Value | None:
 def attention(node: Value, uses: Uses) -> Value | None:
     weights, value = node.inputs
     test, readers = None, 1
-    if is_plain(weights, WHERE) and scalar(_unbroadcast(weights.inputs[1])) == 0:
+    if is_plain(weights, WHERE) and _fill(weights.inputs[1]) == 0:
         test, _, weights = weights.inputs
         readers += sum(x is weights for x in test.inputs)
     if not is_plain(weights, SOFTMAX) or uses(weights) > readers or not 2 <= node.ndim <= 4:
