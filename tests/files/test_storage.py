@@ -37,6 +37,7 @@ def path(tmp_path):
 @pytest.fixture
 def mapped(monkeypatch):
     monkeypatch.setattr(storage, "MAP_FROM_SIZE", 1)
+    monkeypatch.setattr(storage, "COPY_FROM_SIZE", 1)
 
 
 @contextlib.contextmanager

@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 64
 GRAPH_IDENTIFIER = b"XGRF"
-#: Smaller files are read, which takes milliseconds and frees the graph from the file for good.
+#: Smaller graph files are read, which takes milliseconds and frees the graph from the file.
 MAP_FROM_SIZE = 32 << 20
+#: The same for a temporary copy. Unlike bytes that were read, its pages can be released.
+COPY_FROM_SIZE = 4 << 20
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -45,10 +47,10 @@ def read_file(path: Path) -> memoryview:
     """
     with _reporting("read", path), open(path, "rb") as file:
         stamp = _stamp(file.fileno())
+        if stamp[0] >= COPY_FROM_SIZE and os.pread(file.fileno(), 4, 4) != GRAPH_IDENTIFIER:
+            return _private_copy(file)
         if stamp[0] < MAP_FROM_SIZE:
             return _aligned_copy(file.read())
-        if os.pread(file.fileno(), 4, 4) != GRAPH_IDENTIFIER:
-            return _private_copy(file)
         mapping = _map(file)
         mapping.descriptor, mapping.stamp, mapping.path = os.dup(file.fileno()), stamp, path
         weakref.finalize(mapping, os.close, mapping.descriptor)
