@@ -5,8 +5,11 @@ python tests/fuzz.py --first 7 --count 1  one seed again
 """
 
 import argparse
+import contextlib
 import faulthandler
+import random
 import sys
+from unittest import mock
 
 import numpy as np
 from devices import DEVICES
@@ -14,42 +17,61 @@ from promises import WHOLE_MODEL, departure, describe, expect, results_of
 from random_graphs import generate
 
 import xgraph as xg
+import xgraph.cpu.backend  # Loaded now, so that l2_cache_of finds its modules.
 from xgraph import reference
 from xgraph.graph import Graph, Port
 from xgraph.ir.quant import DYNAMIC
 from xgraph.rewrite.specialize import sizes_of, specialize
 
+#: For each precision: the tolerance, and the size of one rounding error.
+ERRORS = {"float32": (WHOLE_MODEL, 3e-7), "bfloat16": (2e-2, 4e-3), "float16": (3e-3, 5e-4)}
+
 
 def options_for(seed, device):
-    """Five families of graphs, three thread counts and four rewrite settings meet in every way."""
-    threads = 1 + seed % 3 if device.kind == "cpu" else None
-    return {"threads": threads, "optimize": seed % 4 != 0}
+    pick = random.Random(f"options {seed}").choice
+    return {
+        "threads": pick([1, 1, 2, 2, 3, 4, 7, 16]) if device.kind == "cpu" else None,
+        "optimize": pick([True, True, True, False]),
+        "precision": pick(["float32"] * 7 + ["bfloat16" if device.kind == "cpu" else "float16"]),
+    }
+
+
+@contextlib.contextmanager
+def l2_cache_of(size):
+    """Plans as if for this cache: a tiny one makes small graphs take the paths of large ones."""
+    with contextlib.ExitStack() as patches:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("xgraph.cpu") and hasattr(module, "l2_size"):
+                patches.enter_context(mock.patch.object(module, "l2_size", lambda: size))
+        yield
 
 
 def failure(device, options, graph, runs):
     """What goes wrong when one session takes these runs in turn; None if nothing does."""
+    tolerance, noise = ERRORS[options.get("precision", "float32")]
     try:
         session = device(graph, **options)
         for arrays in runs:
             results = results_of(session, arrays)
             for index, expected in enumerate(expect(graph, arrays, results)):
-                problem = departure(results[index], expected, WHOLE_MODEL)
-                if problem and not _ill_conditioned(graph, arrays, results, index, expected):
+                problem = departure(results[index], expected, tolerance)
+                if problem and not _ill_conditioned(graph, arrays, results, index, noise):
                     return f"{describe(expected.value)}: {problem}"
     except Exception as error:
         return repr(error)
     return None
 
 
-def _ill_conditioned(graph, arrays, results, index, expected):
-    """Whether errors as small as float32's own move the reference about as far as the device."""
+def _ill_conditioned(graph, arrays, results, index, noise):
+    """Whether mere rounding errors move the reference about as far as the device."""
+    expected = expect(graph, arrays, results)[index]
     if expected.array.dtype != np.float32 or results[index].shape != expected.array.shape:
         return False
     rng = np.random.default_rng(0)
 
     def disturb(array):
-        noise = 3e-7 * np.sqrt(np.mean(array * array)) * rng.standard_normal(array.shape)
-        return (array + noise).astype(np.float32)
+        size = np.linalg.norm(array) / np.sqrt(max(array.size, 1))
+        return (array + noise * size * rng.standard_normal(array.shape)).astype(np.float32)
 
     def distance(array):
         return np.linalg.norm(array - expected.array)
@@ -111,6 +133,11 @@ def listing(graph):
 
 def report(seed, device):
     """An account of how this seed fails on this device; None if it passes."""
+    with l2_cache_of(4096 << 3 * (seed % 4)):
+        return _report(seed, device)
+
+
+def _report(seed, device):
     options, (graph, runs) = options_for(seed, device), generate(seed)
     if not (problem := failure(device, options, graph, runs)):
         return None

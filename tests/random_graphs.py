@@ -1,4 +1,4 @@
-"""Seeded random graphs: convolutional, transformer-like, mixed and quantized."""
+"""Seeded random graphs: convolutional, transformer-like, mixed, quantized and of every dtype."""
 
 import contextlib
 import math
@@ -6,9 +6,10 @@ import random
 
 import numpy as np
 from promises import is_rounded
-from sketch import SCHEMES, VIEWS, Sketch
+from sketch import DTYPES, FLOATS, SCHEMES, VIEWS, Sketch
 
 import xgraph as xg
+from xgraph.rewrite.specialize import specialize
 
 #: Ops whose result jumps, so that they must start from the same operands as the reference.
 JUMPS = {"less", "greater", "equal", "floor", "rint", "sign", "argmax", "cast", "quantize_dynamic"}
@@ -25,6 +26,7 @@ ACTIVATIONS = [
     "tanh",
 ]
 CHANNELS = [1, 3, 4, 8, 13, 16, 24, 32, 33, 48, 64, 67, 96]
+ARITHMETIC = ["add", "subtract", "multiply", "maximum", "minimum"]
 MOST_ELEMENTS = 200_000
 
 
@@ -68,8 +70,8 @@ class Generator(Sketch):
         sizes = [size if isinstance(size, int) or size in self.sizes else 1 for size in x.shape]
         shape = [self.pick([1, size]) for size in sizes[self.random.randint(0, x.ndim) :]]
         if self.chance(0.5) and self.fixed(shape) == tuple(shape):
-            return self.builder.constant(self.data(shape))
-        return self.input(shape)
+            return self.builder.constant(self.data(shape, x.real_dtype.name))
+        return self.input(shape, x.real_dtype.name)
 
     def fixed_size(self, x, axis):
         if not x.ndim or isinstance(x.shape[axis], str):
@@ -92,12 +94,22 @@ class Generator(Sketch):
         shared = [value for value in self.values if self.chance(0.12)]
         graph = self.build([self.values[-1], *shared])
         for index, value in enumerate(graph.values):
-            if is_rounded(value) or (value.inputs and value.dtype.itemsize == 2):
+            if _may_round_either_way(value):
                 self.builder.output(f"rounded{index}", value)
             if value.op.name in JUMPS:
                 for position, operand in enumerate(value.inputs):
-                    self.builder.output(f"operand{index}_{position}", operand)
+                    if operand.dtype == np.float32:
+                        self.builder.output(f"operand{index}_{position}", operand)
         return self.builder.build()
+
+
+def _may_round_either_way(value):
+    if not value.inputs or value.op.quantized == "moves":
+        return False
+    if value.quant:
+        picks = value.op.name in ("clamp", "max_pool2d", "pad")
+        return is_rounded(value) and not (picks and value.quant == value.inputs[0].quant)
+    return value.dtype.itemsize == 2 and value.op.name not in ARITHMETIC
 
 
 def activation(t, x):
@@ -304,7 +316,7 @@ def join(t, x):
 
 def pad(t, x):
     widths = [[t.pick([0, 0, 1, 2]) for _ in range(2)] for _ in range(x.ndim)]
-    return x.pad(widths or 0, 0.5, mode=t.pick(["constant", "constant", "edge", "reflect"]))
+    return x.pad(widths or 0, 1, mode=t.pick(["constant", "constant", "edge", "reflect"]))
 
 
 def repeat(t, x):
@@ -317,6 +329,17 @@ def gather(t, x):
     return x.take(
         t.pick([t.input, t.data])(shape, t.pick(["int32", "int64"]), (-size, size - 1)), axis
     )
+
+
+def arithmetic(t, x):
+    bits = ["floor_divide", "remainder", "bitwise_xor", "bitwise_and", "right_shift", "left_shift"]
+    return getattr(x, t.pick(ARITHMETIC + bits * (x.dtype.name not in FLOATS)))(t.partner(x))
+
+
+def convert(t, x):
+    # Narrow floats would overflow on the results of wide integer arithmetic.
+    dtype = t.pick(DTYPES)
+    return (x.clip(0, 9) if dtype in FLOATS and x.dtype != np.bool_ else x).astype(dtype)
 
 
 IMAGE_STEPS = [
@@ -353,14 +376,23 @@ def transformer(t):
     t.grow(x, [attention, attention, feed_forward, norm, norm, norm, dense, binary, activation])
 
 
-def mixed(t):
+def _tensor(t, dtype):
     rank = t.random.randint(0, 5)
     limit = [1, 3000, 130, 30, 12, 7][rank]
     t.view = t.pick([*VIEWS, *[None] * 20])
-    t.grow(t.input([t.size(f"n{axis}", 1, limit) for axis in range(rank)]), MIXED_STEPS)
+    return t.input([t.size(f"n{axis}", 1, limit) for axis in range(rank)], dtype)
 
 
-FAMILIES = [convolutional, transformer, mixed, quantized, mixed]
+def mixed(t):
+    t.grow(_tensor(t, "float32"), MIXED_STEPS)
+
+
+def typed(t):
+    steps = [*SHAPE_STEPS, *[arithmetic] * 6, *[convert, select] * 2, reduce, scan, activation]
+    t.grow(_tensor(t, t.pick(DTYPES)), steps)
+
+
+FAMILIES = [convolutional, transformer, mixed, quantized, typed, convolutional, mixed]
 
 
 def generate(seed):
@@ -368,9 +400,12 @@ def generate(seed):
     t = Generator(seed)
     FAMILIES[seed % len(FAMILIES)](t)
     graph, runs = t.finish(), [t.arrays]
-    if t.sizes:
-        t.sizes = {name: size + t.random.randint(1, 3) for name, size in t.sizes.items()}
-        runs.append(
-            [np.resize(a, t.fixed(p.shape)) for a, p in zip(t.arrays, graph.inputs, strict=True)]
-        )
+    for _ in range(2 if t.sizes else 0):
+        t.sizes = {name: t.pick([size, size + 1, size + 3, 1]) for name, size in t.sizes.items()}
+        if "batch" in t.sizes and t.chance(0.2):
+            t.sizes["batch"] = 0
+        with contextlib.suppress(xg.Error):
+            specialize(graph, t.sizes)
+            shapes = [t.fixed(port.shape) for port in graph.inputs]
+            runs.append(list(map(np.resize, t.arrays, shapes)))
     return graph, runs

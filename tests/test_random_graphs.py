@@ -28,7 +28,7 @@ def test_a_wrong_op_is_found_and_the_graph_shrunk_to_it():
     def fails(graph, runs):
         return fuzz.failure(faulty, {}, graph, runs)
 
-    trials = (generate(seed) for seed in range(0, 500, 5))
+    trials = (generate(seed) for seed in range(500))
     graph, runs = next(trial for trial in trials if len(trial[0].nodes) > 10 and fails(*trial))
     small, _ = fuzz.shrink(fails, graph, runs)
     assert [node.op.name for node in small.nodes] == ["conv2d"]

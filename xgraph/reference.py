@@ -97,10 +97,10 @@ def oversized_bias(node: Node) -> Array | None:
     x, weights, *rest = node.inputs
     if not rest or (data := rest[0].data) is None or not x.quant or not weights.quant:
         return None
-    unit = (x.quant.scale * weights.quant.scale.reshape(-1)).astype(np.float64)
     plain = rest[0].dtype == dtypes.INT32 and rest[0].quant is None
-    bias = data * unit if plain else real(rest[0], data)
     with np.errstate(all="ignore"):
+        unit = (x.quant.scale * weights.quant.scale.reshape(-1)).astype(np.float64)
+        bias = data * unit if plain else real(rest[0], data)
         steps = np.ceil(abs(bias / unit) * 1.0001)
         return bias.astype(np.float32) if may_overflow(x, weights, bias=steps) else None
 

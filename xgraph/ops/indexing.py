@@ -58,6 +58,8 @@ def _check_indices(x: Node, indices: Node, axis: int) -> None:
     if indices.dtype not in (dtypes.INT32, dtypes.INT64) or indices.quant:
         raise Error(f"indices must be int32 or int64, not {indices.dtype}; cast with astype()")
     limit = x.shape[axis]
+    if limit == 0 and dims.is_static(indices.shape) and indices.size:
+        raise Error(f"axis {axis} is empty, so every index is out of range")
     if indices.data is not None and isinstance(limit, int):
         _check_range(indices.data, limit)
 

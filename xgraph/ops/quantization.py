@@ -30,7 +30,8 @@ class Stored(NamedTuple):
         return self.values.astype(np.int64) - self.zero_point
 
     def real(self) -> Array:
-        return self.centered().astype(np.float32) * self.scale
+        with np.errstate(over="ignore"):
+            return self.centered().astype(np.float32) * self.scale
 
 
 def saturate(scaled: Array, zero_point: Array, dtype: DType) -> Array:
