@@ -40,7 +40,7 @@ def test_sweeps_every_combination(sweep):
 
 
 def test_threads_are_swept_on_the_cpu_alone():
-    results = xg.bench(dense(), device=["cpu", "reference"], threads=(1, 2), **QUICK)
+    results = xg.bench(dense(), device=["cpu", "reference"], threads=np.array([1, 2]), **QUICK)
     assert [(r.settings["device"], r.settings["threads"]) for r in results] == [
         *(("cpu", 1), ("cpu", 2), ("reference", None))
     ]

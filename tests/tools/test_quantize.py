@@ -1,12 +1,19 @@
 import io
 import sys
+import types
 
 import ml_dtypes
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from onnxruntime.quantization import quantize_static
+from random_graphs import generate
 from small_models import cnn, dense, graph_of, line_of, mlp, normal, samples
 
 import xgraph as xg
+from xgraph.quantization import calibration
+from xgraph.tools.probe import Probe
 
 SCHEMES = {"int8": 0.03, "dynamic-int8": 0.02, "int4": 0.15}
 
@@ -130,6 +137,15 @@ def test_calibration_data_of_any_size(size):
     assert error_of(xg.quantize(graph, "int8", [given]), graph, given) < 0.03
 
 
+def test_a_large_batch_is_calibrated_in_parts(monkeypatch):
+    given, batches, read = samples(mlp(), 1, batch=100), [], Probe.read
+    whole = xg.quantize(mlp(), "int8", given)
+    monkeypatch.setattr(calibration, "_MOST_ELEMENTS", 30 * (64 + 96))
+    monkeypatch.setattr(Probe, "read", lambda p, x: batches.append(len(x["x"])) or read(p, x))
+    assert error_of(xg.quantize(mlp(), "int8", given), whole, given[0]) < 1e-3
+    assert batches == [25] * 4
+
+
 def test_the_bias_takes_up_the_mean_error_of_the_weights():
     # Each small weight rounds to zero, and together they matter.
     weights = np.full((1, 64), 0.003, np.float32)
@@ -151,7 +167,7 @@ def test_one_wide_channel_does_not_drown_the_others(kind):
     }[kind]
     graph = graph_of(lambda x: layer(x.tanh() * spans), ("batch", 6, 6, 8))
     quantized = xg.quantize(graph, "int8", samples(graph))
-    assert error_of(quantized, graph, samples(graph, seed=9)[0]) < 0.06  # One scale gives 0.3.
+    assert error_of(quantized, graph, samples(graph, seed=9)[0]) < 0.06
 
 
 @pytest.mark.parametrize("inputs", [5, 32, 100])
@@ -206,6 +222,44 @@ def test_schemes_combine():
     both = xg.quantize(first, "int8", samples(first))
     assert [x.inputs[1].dtype.name for x in layers_of(both)] == ["int8"] * 3 + ["int4"]
     assert error_of(both, cnn(), samples(first)[0]) < SCHEMES["int4"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_stay_close(seed):
+    graph, runs = generate(seed)
+    given = [{p.name: array for p, array in zip(graph.inputs, run, strict=True)} for run in runs]
+    for scheme, bound in SCHEMES.items():
+        try:
+            quantized = xg.quantize(graph, scheme, given)
+        except xg.Error as error:
+            assert "with constant float weights" in str(error)
+        else:
+            assert error_of(quantized, graph, given[0]) < 5 * bound
+
+
+def test_int8_errs_no_more_than_onnx_runtimes_quantizer(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        net (float[batch, 3, 12, 12] x) => (float[batch, 10, 6, 6] y) {
+            a = Conv<pads=[1, 1, 1, 1]>(x, stem)
+            b = Relu(a)
+            c = Conv<pads=[1, 1, 1, 1], group=16>(b, depthwise)
+            d = Add(b, c)
+            e = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(d)
+            y = Conv(e, head)
+        }""")
+    shapes = {"stem": (16, 3, 3, 3), "depthwise": (16, 1, 3, 3), "head": (10, 16, 1, 1)}
+    for name, shape in shapes.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(normal(*shape), name))
+    graph = xg.load(model.SerializeToString())
+    *given, fresh = samples(graph, 5)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, fresh)[0]
+    remaining = iter(given)
+    reader = types.SimpleNamespace(get_next=lambda: next(remaining, None))
+    quantize_static(model, tmp_path / "peer.onnx", reader, per_channel=True)
+    theirs = onnxruntime.InferenceSession(tmp_path / "peer.onnx").run(None, fresh)[0]
+    ours = xg.Session(xg.quantize(graph, "int8", given))(fresh["x"])
+    assert np.linalg.norm(ours - expected) <= np.linalg.norm(theirs - expected)
 
 
 def test_a_quantized_network_exports_to_xnnpack():

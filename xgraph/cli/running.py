@@ -106,7 +106,7 @@ def bench(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Time graphs, in every combination of the settings given as lists."""
+    """Time graphs. Every combination of the settings given as lists runs."""
     earlier = None if baseline is None else Results.load(baseline)
     inputs = arrays.read_inputs(load(models[0]), sources) if sources else None
     subjects = {str(path): path for path in models} if len(models) > 1 else models[0]
@@ -167,7 +167,7 @@ def profile(
 def compare(
     model: Path, sources: list[str], sizes: dict[str, int], as_json: bool, **options: Any
 ) -> None:
-    """Find the first node at which a device departs from the reference."""
+    """Find the first node where a device departs from the reference."""
     with display.waiting("Comparing"):
         graph = load(model)
         found = compare_nodes(graph, arrays.inputs_for(graph, sources, sizes), **chosen(options))

@@ -7,10 +7,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from xgraph import feeds
 from xgraph.errors import Error
 from xgraph.graph import Graph
+from xgraph.ir import dims
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import Quant
+from xgraph.quantization.weights import SMALLEST_SCALE
+from xgraph.rewrite.specialize import sizes_of
 from xgraph.tools.probe import Probe
 from xgraph.value import Value
 
@@ -21,7 +25,8 @@ _SHIFT = 18
 _BINS = 1 << (32 - _SHIFT)
 #: The parts of each end of the observed range that are tried.
 _TRIALS = np.linspace(1, 0.3, 36)
-_SMALLEST_SCALE = 2.0**-60
+#: Of activations, held at once.
+_MOST_ELEMENTS = 1 << 27
 
 
 class Statistics:
@@ -83,7 +88,7 @@ class Statistics:
 
 
 def _spanning(low: float, high: float) -> Quant:
-    scale = max((high - low) / 255, _SMALLEST_SCALE) if high > low else 1
+    scale = max((high - low) / 255, float(SMALLEST_SCALE)) if high > low else 1
     return Quant(scale, round(-low / scale) - 128)
 
 
@@ -95,10 +100,9 @@ def observe(
     with Probe(graph, values) as probe:
         for count, sample in enumerate(samples, 1):
             try:
-                if not isinstance(sample, Mapping):
-                    raise Error(f"it must be a dict of inputs, not {type(sample).__name__}")
-                for value, array in probe.read(sample).items():
-                    statistics[value].add(array)
+                for part in _parts(graph, values, sample):
+                    for value, array in probe.read(part).items():
+                        statistics[value].add(array)
             except Error as error:
                 raise Error(f"calibration sample {count}: {error}") from None
     if not count:
@@ -106,6 +110,24 @@ def observe(
     if values and all(seen.is_empty for seen in statistics.values()):
         raise Error("the calibration samples are empty arrays")
     return statistics
+
+
+def _parts(graph: Graph, watched: Iterable[Value], sample: Mapping[str, Any]) -> Samples:
+    """The sample, cut along its dynamic first dimension if its activations would fill memory."""
+    ports = graph.inputs
+    arrays: list[Any] = list(map(feeds.converted, ports, feeds.by_name(ports, sample, "input")))
+    sizes = sizes_of(graph, [array.shape for array in arrays])
+    batch = next((p.shape[0] for p in ports if p.shape and isinstance(p.shape[0], str)), None)
+    if not isinstance(batch, str) or any(batch in port.shape[1:] for port in ports):
+        return [sample]
+    elements = sum(dims.evaluate(value.size, sizes) for value in watched)
+    count = max(min(-(-elements // _MOST_ELEMENTS), sizes[batch]), 1)
+    columns = [
+        np.array_split(array, count) if port.shape[:1] == (batch,) else [array] * count
+        for port, array in zip(ports, arrays, strict=True)
+    ]
+    names = [port.name for port in ports]
+    return [dict(zip(names, part, strict=True)) for part in zip(*columns, strict=True)]
 
 
 def checked(samples: Samples | None, what: str) -> Samples:

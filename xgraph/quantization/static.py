@@ -163,7 +163,7 @@ def _integer_layer(
 ) -> Value:
     kernel, *given = (np.asarray(operand.data, np.float32) for operand in layer.inputs[1:])
     bias = given[0].astype(np.float64) if given else np.zeros(len(kernel))
-    kernel = kernel / _under(kernel, gains)
+    kernel = (kernel / _under(kernel, gains)).astype(np.float32, copy=False)
     assert x.quant is not None
     # A channel with next to no weights gets a coarser scale, so that its bias still fits.
     rounded = weights.by_channel(kernel, abs(bias) / x.quant.scale / _LARGEST_BIAS)

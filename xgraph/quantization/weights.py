@@ -10,8 +10,8 @@ from xgraph.ir.quant import Quant
 from xgraph.value import Value
 
 BLOCK = 32
-#: The scale of weights that are all zero, or nearly. Its product with an input's is still normal.
-_SMALLEST_SCALE = np.float32(2.0**-60)
+#: For numbers that are all zero, or nearly. The product of two such scales is still normal.
+SMALLEST_SCALE = np.float32(2.0**-60)
 #: What a block's scale is tried at, in parts of the scale that clips nothing.
 _TRIALS = np.array([1, 1.07, 0.96, 0.92, 0.88, 0.84, 0.8], np.float32)
 #: Elements rounded at once: the search over scales then stays in cache.
@@ -21,7 +21,7 @@ _CHUNK = 1 << 16
 def by_channel(weights: Array, least_scale: Array | float = 0) -> Value:
     """int8 from -127 to 127, with a scale for each index of the first axis."""
     rows = weights.astype(np.float32, copy=False).reshape(len(weights), -1)
-    scale = np.maximum(abs(rows).max(1) / 127, np.maximum(least_scale, _SMALLEST_SCALE))
+    scale = np.maximum(abs(rows).max(1) / 127, np.maximum(least_scale, SMALLEST_SCALE))
     scale = scale.astype(np.float32)
     stored = np.rint(rows / scale[:, None]).astype(dtypes.INT8, order="C")
     return Value.new_constant(stored.reshape(weights.shape), Quant(scale, axis=0))
@@ -40,7 +40,7 @@ def by_block(weights: Array) -> Value:
 
 
 def _round_blocks(blocks: Array) -> tuple[Array, Array]:
-    whole = np.maximum(np.maximum(blocks.max(1) / 7, blocks.min(1) / -8), _SMALLEST_SCALE)
+    whole = np.maximum(np.maximum(blocks.max(1) / 7, blocks.min(1) / -8), SMALLEST_SCALE)
     # ExecuTorch keeps block scales in bfloat16; with these, an export changes no number.
     scales = (whole * _TRIALS[:, None]).astype(dtypes.BFLOAT16).astype(np.float32)
 

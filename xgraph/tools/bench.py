@@ -66,6 +66,7 @@ def bench(
     builds = list(itertools.product(subjects, _combinations(parameters, list | range | np.ndarray)))
     shapes = list(_combinations(sizes))
     setups = list({str(o): o for o in map(_applicable, _combinations(options))}.values())
+    named = [key for key, usual in _DEFAULTS.items() if any(s[key] != usual for s in setups)]
     cases = [(build, shape, setup) for build in builds for shape in shapes for setup in setups]
     if not cases:
         raise Error("bench: a sweep over an empty list has nothing to time")
@@ -78,7 +79,7 @@ def bench(
             if build is not built:
                 built, (current, read_seconds) = build, _graph_of(subjects[name], arguments)
             labels |= all_sizes(current, shape) if inputs is None else {}
-            labels |= {key: value for key, value in setup.items() if options[key] != _DEFAULTS[key]}
+            labels |= {key: setup[key] for key in named}
             arrays = random_inputs(current, shape) if inputs is None else inputs
             results.append(_measure(current, arrays, setup, seconds, _plain(labels), read_seconds))
         except Error as error:

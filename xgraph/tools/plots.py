@@ -65,10 +65,10 @@ def roofline(results: Sequence[Result], path: PathLike | None) -> Figure:
             limits = [result.flops / result.ideal_seconds / 1e9 for result in members]
             handles += axes.plot(intensities, limits, "_--", color=handles[-1].get_color())
             labels += [label or "measured", "its roofline"]
-        axes.set(xscale="log", yscale="log", xlabel="operations a byte", ylabel="GFLOP/s")
+        axes.loglog(base=2)
+        axes.set(xlabel="operations a byte", ylabel="GFLOP/s")
         for axis in axes.xaxis, axes.yaxis:
             axis.set_major_formatter("{x:g}")
-            axis.set_minor_formatter("")
         axes.legend(handles, labels)
     return figure
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from xgraph.session import Session
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 3, 200
-_NODES_SHOWN = 6
+_NODES_SHOWN = 12
+_STEP_HEADER = "result", "kernel", "nodes"
 
 
 @attrs.frozen
@@ -33,9 +34,10 @@ class PlanStep:
     flops: int
     bytes: int
 
-    def nodes_text(self) -> str:
+    def cells(self) -> tuple[str, str, str]:
         hidden = len(self.nodes) - _NODES_SHOWN
-        return " ".join(self.nodes[:_NODES_SHOWN]) + f" and {hidden} more" * (hidden > 0)
+        nodes = " ".join(self.nodes[:_NODES_SHOWN]) + f" and {hidden} more" * (hidden > 0)
+        return self.result, self.kernel, nodes
 
 
 @attrs.frozen(repr=False)
@@ -52,13 +54,10 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [
-            (i, s.kernel, s.result, display.operations(s.flops), display.size(s.bytes))
-            for i, s in enumerate(self.steps)
+            (index, display.operations(step.flops), display.size(step.bytes), *step.cells())
+            for index, step in enumerate(self.steps)
         ]
-        body = display.table(
-            (">step", "kernel", "result", ">work", ">traffic", "nodes"),
-            [(*row, step.nodes_text()) for row, step in zip(rows, self.steps, strict=True)],
-        )
+        body = display.table((">step", ">work", ">traffic", *_STEP_HEADER), rows)
         return f"{body}\n{self.summary()}"
 
     def summary(self) -> str:
@@ -92,14 +91,10 @@ class Profile:
             share = timed.seconds / (self.total.seconds or 1)
             return [display.duration(timed.seconds), f"{share:.1%}", *timed.rate_cells()]
 
-        rows = [
-            (index, step.kernel, step.result, *cells(self.steps[index]), step.nodes_text())
-            for index in order
-            for step in [self.plan.steps[index]]
-        ]
+        rows = [(i, *cells(self.steps[i]), *self.plan.steps[i].cells()) for i in order]
         body = display.table(
-            (">step", "kernel", "result", ">time", ">share", *RATE_HEADER, "nodes"),
-            [*rows, ("all", "", "", *cells(self.total), "")],
+            (">step", ">time", ">share", *RATE_HEADER, *_STEP_HEADER),
+            [*rows, ("all", *cells(self.total), "", "", "")],
         )
         return f"{body}\n{self.plan.summary()}"
 
