@@ -47,10 +47,11 @@ def read_file(path: Path) -> memoryview:
     """
     with _reporting("read", path), open(path, "rb") as file:
         stamp = _stamp(file.fileno())
-        if stamp[0] >= COPY_FROM_SIZE and os.pread(file.fileno(), 4, 4) != GRAPH_IDENTIFIER:
-            return _private_copy(file)
-        if stamp[0] < MAP_FROM_SIZE:
+        is_graph = file.peek(8)[4:8] == GRAPH_IDENTIFIER
+        if stamp[0] < (MAP_FROM_SIZE if is_graph else COPY_FROM_SIZE):
             return _aligned_copy(file.read())
+        if not is_graph:
+            return _private_copy(file)
         mapping = _map(file)
         mapping.descriptor, mapping.stamp, mapping.path = os.dup(file.fileno()), stamp, path
         weakref.finalize(mapping, os.close, mapping.descriptor)
