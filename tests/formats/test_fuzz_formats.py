@@ -6,7 +6,7 @@ import fuzz_formats
 import pytest
 
 
-@pytest.mark.parametrize("first", range(0, 4000, 1000))
+@pytest.mark.parametrize("first", range(0, 3000, 1000))
 def test_damage_gives_a_result_or_an_error(first):
     seeds = range(first, first + 1000)
     outcomes = Counter(

@@ -31,10 +31,11 @@ def round_trip(format, name):
 
 
 @pytest.mark.parametrize(("format", "name"), [(f, name) for f in CASES for name in CASES[f]])
-def test_round_trip(format, name, device):
+@pytest.mark.parametrize("kind", ["reference", "cpu"])
+def test_round_trip(format, name, kind):
     graph, loaded, arrays = round_trip(format, name)
     fed = [array.reshape(port.shape) for array, port in zip(arrays, loaded.inputs, strict=True)]
-    assert_near(results_of(device(loaded), fed), graph, arrays)
+    assert_near(results_of(xg.Session(loaded, device=kind), fed), graph, arrays)
 
 
 @pytest.mark.parametrize(

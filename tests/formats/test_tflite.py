@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from promises import results_of
-from tflite_cases import CASES, IMAGE, build, layer
+from tflite_cases import CASES, IMAGE, SCHEMES, build, layer
 from tflite_models import SCHEMA, Model, litert
 
 import xgraph as xg
@@ -28,14 +28,17 @@ def prepared(name):
     return xg.load(data), arrays, litert(data, arrays)
 
 
-@pytest.fixture(params=CASES)
-def case(request):
-    return request.param
+@pytest.mark.parametrize("kind", ["reference", "cpu"])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_litert(name, kind):
+    graph, arrays, expected = prepared(name)
+    assert_close(results_of(xg.Session(graph, device=kind), arrays), expected, graph)
 
 
-def test_matches_litert(case, device):
-    graph, arrays, expected = prepared(case)
-    assert_close(results_of(device(graph), arrays), expected, graph)
+@pytest.mark.parametrize("name", [f"depthwise-{scheme}-SAME" for scheme in SCHEMES])
+def test_each_scheme_on_every_device(name, native_device):
+    graph, arrays, expected = prepared(name)
+    assert_close(results_of(native_device(graph), arrays), expected, graph)
 
 
 def test_the_cases_reach_every_rule():
