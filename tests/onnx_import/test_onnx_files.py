@@ -58,7 +58,7 @@ def test_the_loaded_bytes_may_be_dropped_or_changed(device):
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("external", [False, True])
 def test_the_file_may_be_saved_over_in_place(device, tmp_path, monkeypatch, mapped, external):
-    monkeypatch.setattr(storage, "MAP_FROM_SIZE", 1 if mapped else 1 << 30)
+    monkeypatch.setattr(storage, "COPY_FROM_SIZE", 1 if mapped else 1 << 30)
     path = save_with_data(tmp_path)
     if not external:
         onnx.save(dense(), path)

@@ -174,6 +174,10 @@ def test_composed_functions_are_accurate_at_every_magnitude(device, name):
         ("Hardmax", [], {"opset": 11}),
         ("Clip", [], {"opset": 7, "min": -0.5}),
         ("Clip", [1.0, -1.0], {}),
+        ("SimplifiedLayerNormalization", [normal(6)], {"opset": 14, "epsilon": 0.1}),
+        ("BiasGelu", [normal(6)], {"domain": "com.microsoft"}),
+        ("FastGelu", [normal(6)], {"domain": "com.microsoft"}),
+        ("QuickGelu", [], {"domain": "com.microsoft", "alpha": 1.5}),
         ("Pad", [], {"opset": 7, "pads": [0, 0, 1, 2, 0, 1, 0, 3], "value": 2.0}),
         ("Pad", [[0, 0, -1, 2, 0, 0, 2, -3]], {"mode": "edge"}),
         ("Slice", [], {"opset": 9, "starts": [1], "ends": [-1], "axes": [2]}),
@@ -189,6 +193,16 @@ def test_composed_functions_are_accurate_at_every_magnitude(device, name):
 )
 def test_meaning_follows_the_opset_and_the_attributes(operator, constants, options):
     check_node(operator, image(2), *constants, **options)
+
+
+def test_clip_attributes_that_cross_give_the_maximum():
+    graph = load(one_node("Clip", normal(3), opset=7, min=1.0, max=-1.0))
+    assert xg.Session(graph)(normal(3)).tolist() == [-1] * 3
+
+
+def test_an_optional_is_resolved_on_import():
+    body = "maybe = Optional(x) there = OptionalHasElement(maybe) y = OptionalGetElement(maybe)"
+    check(model("(float[3] x) => (float y, bool there)", body), [normal(3)])
 
 
 def test_gemm_honours_alpha_and_beta():

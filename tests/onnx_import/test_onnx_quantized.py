@@ -114,6 +114,31 @@ def bytes_of(*shape, low=0):
     return np.random.default_rng(shape).integers(low, 256, shape).astype(np.uint8)
 
 
+@pytest.mark.parametrize(
+    "operator",
+    [
+        "QLinearLeakyRelu <alpha = 0.3>",
+        "QLinearSoftmax <axis = 1, opset = 11>",
+        "QLinearSoftmax <axis = 1, opset = 13>",
+        "QLinearGlobalAveragePool <channels_last = 1>",
+        "QLinearAveragePool <channels_last = 1, kernel_shape = [2, 3]>",
+    ],
+)
+def test_operators_on_an_integer_input(device, operator):
+    proto = model(
+        "(uint8[2, 3, 4, 5] x) => (uint8 y)",
+        f"y = com.microsoft.{operator} (x, scale, zero, y_scale, y_zero)",
+        scale=0.01,
+        zero=np.uint8(20),
+        y_scale=1 / 256,
+        y_zero=np.uint8(0),
+    )
+    x = bytes_of(2, 3, 4, 5)
+    actual, (wanted,) = device(load(proto))(x), oracle(proto, x)
+    assert actual.dtype == np.uint8
+    np.testing.assert_allclose(actual.astype(int), wanted, rtol=0, atol=1)
+
+
 def test_integer_sums_beyond_float32_are_exact(device):
     a, b, filter = (
         bytes_of(3, 2001, low=200),

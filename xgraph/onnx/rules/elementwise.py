@@ -162,8 +162,9 @@ def clip(
     last = max if high is None else scalar(high)
     if x.dtype in FLOATS and first is not None and last is not None and first <= last:
         return x.clip(first, last)
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
+    if first != -math.inf:
+        x = x.maximum(min if low is None else low)
+    return x if last == math.inf else x.minimum(max if high is None else high)
 
 
 @rule("LeakyRelu")

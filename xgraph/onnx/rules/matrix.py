@@ -153,6 +153,8 @@ def attention(
     q, k, v = map(_split_heads, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
     # The position among the keys of the first query.
     offset: Any = 0
+    if (past_key is None) != (past_value is None):
+        raise Error("past_key and past_value go together")
     if past_key is not None and past_value is not None:
         offset = past_key.shape[2]
         k, v = past_key.concatenate(k, axis=2), past_value.concatenate(v, axis=2)
