@@ -97,7 +97,7 @@ def ports(t):
     """An unused input, and outputs that are an input, a constant, repeated, or read again."""
     x, _, scalar = t.input(3), t.input(2), t.input(())
     total = x + scalar
-    return [x, t.builder.constant(t.data(2)), total, total, total.relu()]
+    return [x, t.builder.constant(t.data(2)), total, total, total.relu(), scalar.pad(1)]
 
 
 @case(SHARED)

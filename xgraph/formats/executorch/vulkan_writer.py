@@ -183,8 +183,10 @@ def _concatenate(w: Emitter, node: Value) -> Forms:
     return w.call("cat", node, node.inputs, TO_NHWC[axis] if nchw else axis, nchw=nchw)
 
 
-def _pad(w: Emitter, node: Value) -> Forms:
+def _pad(w: Emitter, node: Value) -> Forms | Value:
     x, fill = node.inputs
+    if not x.ndim:
+        return x.copy()
     nchw, number = w.is_nchw(x), present(fill.data, "a constant padding value").item()
     axes = TO_NCHW if nchw else range(x.ndim)
     pads = [node.attrs[side][axis] for axis in reversed(axes) for side in ("before", "after")]
