@@ -19,6 +19,8 @@ from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
 from xgraph.value import Value
 
+_FREE_ITEMS = 1 << 15
+
 
 def dtype_named(name: str | int) -> DType:
     """The dtype for a name from either schema. The quantized types are their stored integers."""
@@ -33,9 +35,11 @@ class Frame(abc.ABC):
     TENSOR: str
     INDEX_LISTS: tuple[str, ...]
 
-    def __init__(self, members: Sequence[fb.Member | None], refusals: Refusals) -> None:
+    def __init__(self, members: Sequence[fb.Member | None], refusals: Refusals, size: int) -> None:
+        """`size` is that of the file or payload, in bytes."""
         self.members, self.refusals = members, refusals
         self.known: dict[int, Any] = {}
+        self._budget = _FREE_ITEMS + size
 
     @abc.abstractmethod
     def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
@@ -45,9 +49,16 @@ class Frame(abc.ABC):
     def contents(self, tensor: fb.Table) -> Value | None:
         """What a tensor holds before anything writes it, if anything."""
 
+    def spend(self, items: int) -> None:
+        """Calls may share lists and payloads, so a small file could describe a vast graph."""
+        self._budget -= items
+        require(self._budget >= 0, "repeated calls describe far more nodes than the file holds")
+
     def member(self, index: int) -> fb.Member:
         member = present(entry(self.members, index, "value"), f"the content of value {index}")
         require(member.value is not None, f"value {index} is of the unknown kind {member.kind}")
+        if hasattr(member.value, "items"):
+            self.spend(len(member.value.items) // 4)
         return member
 
     def tensor(self, index: int) -> fb.Table:

@@ -25,7 +25,6 @@ from xgraph.value import Value
 #: An input's position and one of its axes.
 _Axis = tuple[int, int]
 _MAX_DYNAMIC_AXES = 64
-_FREE_ITEMS = 1 << 15
 
 
 def _memory_order(tensor: fb.Table) -> Ints:
@@ -52,9 +51,8 @@ class _Method(Frame):
 
     def __init__(self, container: Container, plan: fb.Table, sizes: dict[_Axis, Dim]) -> None:
         """`sizes` replace those that the inputs declare."""
-        super().__init__([value.val for value in plan.values], Refusals())
+        super().__init__([value.val for value in plan.values], Refusals(), len(container.data))
         self.container, self.plan, self.sizes = container, plan, sizes
-        self.budget = _FREE_ITEMS + len(container.data)
         #: What was last written at each address of the memory plan, in its memory order.
         self.memory: dict[Ints, Value] = {}
 
@@ -138,21 +136,16 @@ class _Method(Frame):
         self.call(name, args[:end], result)
 
     def _delegate(self, delegate: fb.Table, args: Ints) -> None:
-        self._spend(0)
+        self.spend(1)
         run = {"XnnpackBackend": self._xnnpack, "VulkanBackend": self._vulkan}.get(delegate.id)
         if run is None:
             raise Error("only the XNNPACK and Vulkan delegates are supported")
         run(self.container.payload(present(delegate.processed, "the payload")), args)
 
-    def _spend(self, items: int) -> None:
-        """Calls may share a payload, so a small file could describe a vast graph."""
-        self.budget -= items
-        require(self.budget >= 0, "repeated calls describe far more nodes than the file holds")
-
     def _xnnpack(self, data: memoryview, args: Ints) -> None:
         """XNNPACK sees each tensor in its memory order."""
         payload, inputs = xnnpack_values.Payload(data, self.container.named), {}
-        self._spend(len(payload.graph.xnodes) + len(payload.graph.xvalues))
+        self.spend(len(payload.graph.xnodes) + len(payload.graph.xvalues))
         for external in payload.externals(xnnpack_values.IS_INPUT):
             index = entry(args, external.external_id, "argument")
             order = _memory_order(self.tensor(index))
@@ -164,7 +157,7 @@ class _Method(Frame):
 
     def _vulkan(self, data: memoryview, args: Ints) -> None:
         payload = vulkan_reader.Payload(data, self.container.named, self.refusals)
-        self._spend(len(payload.graph.chain) + len(payload.graph.values))
+        self.spend(len(payload.graph.chain) + len(payload.graph.values))
         count = len(payload.graph.input_ids)
         expected = count + len(payload.graph.output_ids)
         require(len(args) == expected, f"the payload takes {expected} arguments, not {len(args)}")

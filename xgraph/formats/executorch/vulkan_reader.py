@@ -34,7 +34,7 @@ class Payload(Frame):
         if fb.identifier(data) != b"VK00":
             raise Error(f"a Vulkan graph is marked VK00, not {fb.identifier(data)!r}")
         self.graph = fb.read(fb.load_schema("executorch_vulkan"), data)
-        super().__init__([value.value for value in self.graph.values], refusals)
+        super().__init__([value.value for value in self.graph.values], refusals, len(data))
 
     def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
         # ExecuTorch's runtime narrows float64 too.

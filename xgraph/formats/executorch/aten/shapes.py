@@ -11,7 +11,7 @@ from xgraph.formats.foreign import present, require
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import DType
-from xgraph.ir.node import Ints
+from xgraph.ir.node import MAX_RANK, Ints
 from xgraph.ops.method import axes_of, axis_of
 from xgraph.value import Value
 
@@ -38,7 +38,9 @@ def _view(x: Labelled, shape: Shape) -> Value:
 
 @rule("as_strided_copy")
 def _as_strided(x: Labelled, shape: Ints, strides: Ints, offset: int | None) -> Value:
-    require(len(shape) == len(strides), "each axis needs a size and a stride")
+    require(
+        len(shape) == len(strides) <= MAX_RANK, f"give sizes and strides for up to {MAX_RANK} axes"
+    )
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     sizes = [shape[axis] for axis in order]
     dense = all(
