@@ -14,6 +14,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra $<$<BOOL:${XGRAPH_WERROR}>:-Werror>)
 if(XGRAPH_SANITIZE)
   add_compile_options(-fsanitize=${XGRAPH_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_compile_definitions(XG_SANITIZED)
   add_link_options(-fsanitize=${XGRAPH_SANITIZE})
 endif()
 

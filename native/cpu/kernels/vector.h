@@ -24,7 +24,12 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#ifdef XG_SANITIZED
+// With a check on every access, unrolled loops take minutes to compile.
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 64")
+#endif
 #define JOIN_NOW(a, b) a##b
 #define JOIN(a, b) JOIN_NOW(a, b)
 // Each instruction set has its own copy of a function that is not static.
