@@ -2,7 +2,6 @@
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "internal.h"
@@ -118,18 +117,21 @@ static bool has_workgroup_matrices(const xv_adapter *adapter) {
   return (sizes & 128) && (sizes & 256);
 }
 
+// A queue without graphics switches between pipelines sooner.
 static bool find_queue_family(xv_adapter *adapter) {
   VkQueueFamilyProperties families[16];
-  uint32_t count = XV_COUNT(families);
+  uint32_t count = XV_COUNT(families), best = 0;
   xv_vulkan.GetPhysicalDeviceQueueFamilyProperties(adapter->handle, &count, families);
   for (uint32_t i = 0; i < count; i++) {
     if (!(families[i].queueFlags & VK_QUEUE_COMPUTE_BIT)) continue;
-    if (getenv("XV_COMPUTE") && (families[i].queueFlags & VK_QUEUE_GRAPHICS_BIT)) continue;
+    uint32_t merit = 1 + !(families[i].queueFlags & VK_QUEUE_GRAPHICS_BIT) +
+                     2 * (families[i].timestampValidBits > 0);
+    if (merit <= best) continue;
+    best = merit;
     adapter->queue_family = i;
     adapter->info.timestamp_bits = families[i].timestampValidBits;
-    return true;
   }
-  return false;
+  return best;
 }
 
 static void describe_features(xv_adapter *adapter, bool matrix, bool matrix2) {

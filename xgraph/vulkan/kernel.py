@@ -109,7 +109,7 @@ class Kernel(Linker):
     def size(self, value: int) -> Operand:
         """A number that may differ between plans of one graph."""
         if abs(value) > MAX_ELEMENTS:
-            raise Error(f"Vulkan: a tensor cannot have more than {MAX_ELEMENTS:,} elements")
+            raise Error(f"Vulkan: a tensor is above the limit of {MAX_ELEMENTS:,} elements")
         if self.target.fixed_sizes or value in (0, 1):
             return value
         if value not in self._sizes and self._used_words < PUSH_WORDS:

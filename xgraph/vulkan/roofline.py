@@ -23,7 +23,8 @@ _CHAINS = 8
 def measure(device: Device) -> Roofline:
     info, pipelines = device.info, Pipelines(device)
     flops = dict.fromkeys(("float32", "float16", "int8"), _peak(device, pipelines, "float32"))
-    if info.tier != "plain":
+    # A software device has no matrix units, and would compute the repeated product only once.
+    if info.tier != "plain" and info.kind != "cpu":
         flops["float16"] = _peak(device, pipelines, "float16")
     if info.integer_dot:
         flops["int8"] = _peak(device, pipelines, "int8")

@@ -1,7 +1,8 @@
 // A tile of A x B, staged through shared memory in 16-byte chunks. A's chunks run along the sum
-// and B's along its rows. For int8, one step of the sum is a word of four bytes.
+// and B's along its rows. For int8, one step of the sum is a word of four bytes. With
+// float16_blocked, B is stored as whole fragments, which go straight into registers.
 #version 450
-$MATRIX = KIND == "float16"
+$MATRIX, BLOCKED = "float16" in KIND, "blocked" in KIND
 $if MATRIX:
   #extension GL_KHR_cooperative_matrix : require
   #extension GL_KHR_memory_scope_semantics : require
@@ -20,8 +21,8 @@ layout(constant_id = 4) const int FRAGMENTS_M = 1;
 layout(constant_id = 5) const int FRAGMENTS_N = 1;
 // Teams of workers, each of which sums its own part of TILE_K.
 layout(constant_id = 6) const int TEAMS = 1;
-// Two copies of the staged tiles save a barrier in each round.
-layout(constant_id = 7) const int STAGES = 1;
+// Whether one round covers the sum.
+layout(constant_id = 7) const bool ONE_ROUND = false;
 // Sums leave through shared memory, in this many bands of rows.
 layout(constant_id = 8) const int BANDS = 1;
 layout(constant_id = 9) const int SHARED_CHUNKS = 1;
@@ -35,7 +36,7 @@ const int WORKERS_M = TILE_M / (FRAGMENTS_M * FRAGMENT_M), WORKERS_N = TILE_N / 
 const int A_WIDTH = TILE_K / PER_CHUNK, B_WIDTH = TILE_N / PER_CHUNK, SUM_WIDTH = TILE_N / 4;
 // Odd strides spread a column over the banks.
 const int A_STRIDE = A_WIDTH | 1, B_STRIDE = B_WIDTH | ${int(MATRIX)}, SUM_STRIDE = SUM_WIDTH | 1;
-const int B_START = TILE_M * A_STRIDE, STAGE_CHUNKS = B_START + TILE_K * B_STRIDE;
+const int A_CHUNKS = TILE_M * A_STRIDE, STEPS = TILE_K / TEAMS / FRAGMENT_K;
 const int A_LOADS = (TILE_M * A_WIDTH + THREADS - 1) / THREADS;
 const int B_LOADS = (TILE_K * B_WIDTH + THREADS - 1) / THREADS;
 const int BAND_ROWS = TILE_M / BANDS;
@@ -48,6 +49,7 @@ ivec4 locate(Int group) { return ivec4(0); }
 int round_count(Int first) { return 0; }
 ivec4 load_a(Int batch, Int row, Int k) { return ivec4(0); }
 ivec4 load_b(Int batch, Int k, Int column) { return ivec4(0); }
+int64_t b_address(Int batch, Int k, Int column) { return 0; }
 void finish(Int batch, Int row, Int column, Int first, const Sums sums) {}
 
 shared ivec4 staged[SHARED_CHUNKS];
@@ -69,12 +71,14 @@ int fragment_column(Int j) { return (j * WORKERS_N + worker_n) * FRAGMENT_N; }
 
 $if MATRIX:
   #define Fragment coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
+  #define FragmentA coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
+  #define FragmentB coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB>
   const int ROW_MAJOR = gl_CooperativeMatrixLayoutRowMajor;
   Fragment sums[FRAGMENTS_M][FRAGMENTS_N];
 
   void multiply(Int a_start, Int b_start) {
-    coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA> a;
-    coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB> b[FRAGMENTS_N];
+    FragmentA a;
+    FragmentB b[FRAGMENTS_N];
     EACH(j, FRAGMENTS_N)
       coopMatLoad(b[j], staged, b_start + quotient(fragment_column(j), 8), B_STRIDE, ROW_MAJOR);
     EACH(i, FRAGMENTS_M) {
@@ -137,10 +141,74 @@ void find_worker() {
   team = TEAMS == 1 ? 0 : quotient(worker, WORKERS_M * WORKERS_N);
 }
 
-void fetch(const ivec4 tile, Int k) {
-  EACH_CHUNK(TILE_M, A_WIDTH, a_chunks[i] = load_a(tile.x, tile.y + y, k + x * PER_CHUNK))
-  EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[i] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
-}
+#define FETCH_A(k) EACH_CHUNK(TILE_M, A_WIDTH, a_chunks[i] = load_a(tile.x, tile.y + y, k + x * PER_CHUNK))
+#define STAGE_A(start) EACH_CHUNK(TILE_M, A_WIDTH, staged[start + y * A_STRIDE + x] = a_chunks[i])
+
+// In both forms, the next round's loads are in flight while this one multiplies.
+$if BLOCKED:
+  layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Block { ivec4 chunks[]; };
+
+  #define FETCH_B(k, step)                                                                     \
+    EACH(j, FRAGMENTS_N) {                                                                     \
+      int64_t address = b_address(tile.x, k + (step * TEAMS + team) * FRAGMENT_K, tile.z + fragment_column(j)); \
+      coopMatLoad(b[step][j], Block(uint64_t(address)).chunks, 0, FRAGMENT_K / 8,              \
+                  gl_CooperativeMatrixLayoutColumnMajor);                                      \
+    }
+  #define READ_A(step)                                                                         \
+    EACH(i, FRAGMENTS_M) {                                                                     \
+      int start = stage + fragment_row(i) * A_STRIDE + ((step) * TEAMS + team) * (FRAGMENT_K / 8); \
+      coopMatLoad(next[i], staged, start, A_STRIDE, ROW_MAJOR);                                \
+    }
+
+  // Two copies of A's tile alternate, and its fragments are read one step ahead.
+  void sum_rounds(const ivec4 tile, Int rounds) {
+    FragmentA a[FRAGMENTS_M], next[FRAGMENTS_M];
+    FragmentB b[STEPS][FRAGMENTS_N];
+    int stage = 0;
+    FETCH_A(tile.w)
+    EACH(step, STEPS) FETCH_B(tile.w, step)
+    STAGE_A(0)
+    barrier();
+    READ_A(0)
+    [[dont_unroll]] for (int round = 0; round < rounds; round++) {
+      int k = tile.w + min(round + 1, rounds - 1) * TILE_K;
+      if (!ONE_ROUND) FETCH_A(k)
+      EACH(step, STEPS) {
+        EACH(i, FRAGMENTS_M) a[i] = next[i];
+        if (step + 1 < STEPS) {
+          READ_A(step + 1)
+        } else if (!ONE_ROUND) {
+          stage = A_CHUNKS - stage;
+          STAGE_A(stage)
+          barrier();
+          READ_A(0)
+        }
+        EACH_FRAGMENT sums[i][j] = coopMatMulAdd(a[i], b[step][j], sums[i][j]);
+        if (!ONE_ROUND) FETCH_B(k, step)
+      }
+    }
+  }
+$else:
+  #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[i] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
+
+  void sum_rounds(const ivec4 tile, Int rounds) {
+    FETCH_A(tile.w)
+    FETCH_B(tile.w)
+    [[dont_unroll]] for (int round = 0; round < rounds; round++) {
+      if (round > 0) barrier();
+      STAGE_A(0)
+      EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[i])
+      barrier();
+      if (!ONE_ROUND && round + 1 < rounds) {
+        FETCH_A(tile.w + (round + 1) * TILE_K)
+        FETCH_B(tile.w + (round + 1) * TILE_K)
+      }
+      EACH(step, STEPS) {
+        int k = (team * STEPS + step) * FRAGMENT_K;
+        multiply(team * (A_WIDTH / TEAMS) + step * (FRAGMENT_K / PER_CHUNK), A_CHUNKS + k * B_STRIDE);
+      }
+    }
+  }
 
 Sums team_total(Int y, Int x) {
   Sums total = Sums(0);
@@ -169,26 +237,13 @@ void main() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
   int rounds = round_count(tile.w);
-  fetch(tile, tile.w);
   find_worker();
   EACH_FRAGMENT sums[i][j] = Fragment(0);
   $if "int8" in KIND:
     EACH(i, FRAGMENTS_M) row_sums[i] = 0;
     EACH(j, FRAGMENTS_N) column_sums[j] = ivec4(0);
 
-  // The next round's loads are in flight while this one multiplies.
-  [[dont_unroll]] for (int round = 0; round < rounds; round++) {
-    int stage = leftover(round, STAGES) * STAGE_CHUNKS;
-    if (STAGES == 1 && round > 0) barrier();
-    EACH_CHUNK(TILE_M, A_WIDTH, staged[stage + y * A_STRIDE + x] = a_chunks[i])
-    EACH_CHUNK(TILE_K, B_WIDTH, staged[stage + B_START + y * B_STRIDE + x] = b_chunks[i])
-    barrier();
-    if (round + 1 < rounds) fetch(tile, tile.w + (round + 1) * TILE_K);
-    int a_start = stage + team * (A_WIDTH / TEAMS);
-    int b_start = stage + B_START + team * (TILE_K / TEAMS * B_STRIDE);
-    EACH(step, TILE_K / TEAMS / FRAGMENT_K)
-      multiply(a_start + step * (FRAGMENT_K / PER_CHUNK), b_start + step * FRAGMENT_K * B_STRIDE);
-  }
+  sum_rounds(tile, rounds);
 
   $if "int8" in KIND:
     int terms = rounds * (4 * TILE_K / TEAMS);

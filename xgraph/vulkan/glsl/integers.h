@@ -59,6 +59,7 @@ INTEGER_OPS(int, int, uint, 32)
 INTEGER_OPS(long, int64_t, uint64_t, 64)
 
 int64_t cast_int_long(Int x) { return int64_t(x); }
+float exact_sum(Int x, Int y) { return float(int64_t(x) + y); }
 int cast_long_int(Long x) { return int(x); }
 
 UNARY(popcount_int, int, bitCount(x))

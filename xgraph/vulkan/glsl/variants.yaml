@@ -28,6 +28,7 @@ gemm:
       - VALUE: float16
       - VALUE: int8
       - VALUE: int8_dot
+      - VALUE: float16_blocked
   shader_variants:
     - NAME: gemm
 

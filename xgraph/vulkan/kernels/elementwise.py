@@ -93,7 +93,7 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
     return kernel.call(f"{op}_{source}", *args)
 
 
-def _bits(target: Target, views: Sequence[View]) -> list[View]:
+def as_bits(target: Target, views: Sequence[View]) -> list[View]:
     """Views of one dtype as integers, which move unchanged. Mixed dtypes stay as they are."""
     stored = [target.stored(view) for view in views]
     if len({view.dtype for view in stored}) > 1 or stored[0].dtype.itemsize != 2:
@@ -108,7 +108,7 @@ def _lane_count(target: Target, views: Sequence[View]) -> int:
 def elementwise(target: Target, primitive: Map) -> Iterator[Dispatch]:
     program, views = primitive.program, [primitive.output, *primitive.program.operands]
     views = [
-        at_least_rank(v, 1) for v in coalesce(_bits(target, views) if program.is_load else views)
+        at_least_rank(v, 1) for v in coalesce(as_bits(target, views) if program.is_load else views)
     ]
     lanes, rank = _lane_count(target, views), len(views[0].shape)
 
@@ -148,7 +148,7 @@ def copy(target: Target, output: View, source: View) -> Dispatch:
 
 
 def gather(target: Target, primitive: Gather) -> Iterator[Dispatch]:
-    data = _bits(target, [primitive.output, primitive.x])
+    data = as_bits(target, [primitive.output, primitive.x])
     output, x, indices = (at_least_rank(v, 1) for v in coalesce([*data, primitive.indices]))
     takes_rows = indices.strides[-1] == 0 and output.shape[-1] % 4 == primitive.stride % 4 == 0
     lanes = 4 if takes_rows else 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -42,27 +43,23 @@ class Operands:
         self.a = self._first_operand()
 
         weights = target.stored(product.weights)
-        rank, self._term_axes = len(weights.shape), 3 if self._conv else 1
-        columns_axis = rank - self._term_axes - 1
-        weights = weights.transpose(
-            [*range(columns_axis), *range(columns_axis + 1, rank), columns_axis]
-        )
+        rank, term_axes = len(weights.shape), 3 if self._conv else 1
+        columns_axis = rank - term_axes - 1
+        order = [*range(columns_axis), *range(columns_axis + 1, rank), columns_axis]
         narrowed = target.half and weights.dtype in FLOATS
-        packing = Packing(weights, self._term_axes, FLOAT16 if narrowed else weights.dtype)
-        self.terms, self._bits = packing.terms, packing.bits
+        self.packing = Packing(
+            weights.transpose(order), term_axes, FLOAT16 if narrowed else weights.dtype
+        )
+        self.terms, self._pack = self.packing.terms, pack
         #: The terms in one row of B.
-        self.depth = 32 // self._bits
-        self.b = self._second_operand(packing, pack)
+        self.depth = 32 // self.packing.bits
 
         quant = product.weight_quant
         self._block = quant.block if quant else None
         self._scales = self._zeros = None
-        if quant is not None and quant.block:
-            self._scales, self._zeros = (
-                self._by_block(a, pack) for a in (quant.scale, quant.zero_point)
-            )
-        elif quant is not None:
-            self._scales, self._zeros = map(self._by_column, (quant.scale, quant.zero_point))
+        if quant is not None and self.terms:
+            table = self._by_block if quant.block else self._by_column
+            self._scales, self._zeros = table(quant.scale), table(quant.zero_point)
 
     def _arranged(self, view: View) -> View:
         """A view of the output's shape, with the batch first."""
@@ -83,31 +80,46 @@ class Operands:
             return x.restrided(shape, (0, *x.strides[:3], 1, channels, 0))
         return x.restrided((groups, *x.shape[:3], channels), (channels, *x.strides[:3], 1))
 
-    def _second_operand(self, packing: Packing, pack: Callable[[Packing], View]) -> View:
+    @property
+    def b_in_place(self) -> bool:
+        """Whether B can be read where it lies. Constants are always packed."""
+        view = self.packing.source
+        return not view.size or (
+            view.dtype in FLOATS and view.has_dense_rows and not view.is_constant
+        )
+
+    @functools.cached_property
+    def b(self) -> View:
+        view = self.packing.source if self.b_in_place else self._packed(self.packing)
+        return self._by_group(view) if self._conv else view
+
+    def blocked_b(self, block: tuple[int, int]) -> View:
+        source = self._by_group(self.packing.source) if self._conv else self.packing.source
+        return self._packed(self.packing._replace(source=source, block=block))
+
+    def _by_group(self, view: View) -> View:
+        columns = self.columns if self._groups > 1 else view.shape[-1]
+        shape = self._groups, *view.shape[:-1], columns
+        return view.restrided(shape, (columns * view.strides[-1], *view.strides))
+
+    def _packed(self, packing: Packing) -> View:
+        """A matrix that the batch repeats is packed once."""
         view = packing.source
-        in_place = view.dtype in FLOATS and view.has_dense_rows and not view.is_constant
-        if view.size and not in_place:
-            distinct = view
-            for axis in range(len(view.shape) - 1 - self._term_axes):
-                distinct = distinct.slice(axis, 0, view.shape[axis] if view.strides[axis] else 1)
-            packed = pack(packing._replace(source=distinct))
-            view = packed.broadcast((*view.shape[: -1 - self._term_axes], *packed.shape[-2:]))
-            self._term_axes = 1
-        if self._conv:
-            columns = self.columns if self._groups > 1 else view.shape[-1]
-            shape = self._groups, *view.shape[:-1], columns
-            view = view.restrided(shape, (columns * view.strides[-1], *view.strides))
-        return view
+        batch = view.shape[: -1 - packing.term_axes]
+        for axis, size in enumerate(batch):
+            view = view.slice(axis, 0, size if view.strides[axis] else 1)
+        packed = self._pack(packing._replace(source=view))
+        return packed.broadcast((*batch, *packed.shape[len(batch) :]))
 
     def _by_column(self, numbers: Array) -> View | float:
         if np.all(numbers == numbers.flat[0]):
             return numbers.flat[0].item()
         return self._arranged(View.constant(numbers).broadcast(self.product.output.shape))
 
-    def _by_block(self, numbers: Array, pack: Callable[[Packing], View]) -> View | float:
+    def _by_block(self, numbers: Array) -> View | float:
         if numbers.dtype == INT32 and np.all(numbers == numbers.flat[0]):
             return numbers.flat[0].item()
-        return pack(Packing(View.constant(numbers).transpose((1, 0)), 1, numbers.dtype))
+        return self._pack(Packing(View.constant(numbers).transpose((1, 0)), 1, numbers.dtype))
 
     @property
     def is_plain(self) -> bool:
@@ -158,7 +170,8 @@ class Operands:
     def b_place(
         self, batch: Operand, row: Operand, column: Operand, lanes: int, valid: Operand
     ) -> Place:
-        return Place([(batch, self.batch_axes), (row, self._term_axes), (column, 1)], lanes, valid)
+        term_axes = len(self.b.shape) - self.batch_axes - 1
+        return Place([(batch, self.batch_axes), (row, term_axes), (column, 1)], lanes, valid)
 
     def b_zeros(self, kernel: Kernel, batch: Operand, column: Operand, lanes: int) -> Lanes:
         inside = kernel.below(column, self.columns)
@@ -167,7 +180,8 @@ class Operands:
     def b_fields(self, kernel: Kernel, words: Lanes, index: Operand) -> Lanes:
         """Term number `index` of each word of packed integers."""
         field = "unsigned_field" if self.product.weights.dtype == UINT8 else "signed_field"
-        return [kernel.call(field, word, index * self._bits, self._bits) for word in words]
+        bits = self.packing.bits
+        return [kernel.call(field, word, index * bits, bits) for word in words]
 
     def b_terms(
         self,
@@ -217,14 +231,16 @@ class Operands:
             return kernel.read(self._arranged(view.broadcast(product.output.shape)), place)
 
         if integer is not None:
-            if integer.bias is not None:
-                lanes = _each(kernel, "add_int", lanes, by_column(integer.bias))
+            if integer.bias is None:
+                lanes = _floats(kernel, lanes)
+            else:
+                lanes = _each(kernel, "exact_sum", lanes, by_column(integer.bias))
             scales = _lanes(kernel, self._by_column(integer.scale), place)
             if integer.row_parameters is not None:
                 at = Place([*place.coordinates[:2], (0, 1)], 1, place.valid)
                 row_scale = kernel.read(integer.row_parameters, at) * place.lanes
                 scales = _each(kernel, "multiply_float", row_scale, scales)
-            lanes = _each(kernel, "multiply_float", _floats(kernel, lanes), scales)
+            lanes = _each(kernel, "multiply_float", lanes, scales)
         elif self._scales is not None and not self._block:
             lanes = _each(kernel, "multiply_float", lanes, _lanes(kernel, self._scales, place))
         if product.bias is not None:

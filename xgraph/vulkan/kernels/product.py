@@ -19,6 +19,7 @@ from xgraph.vulkan.spirv import Operand
 _FEW_ROWS = 4
 #: A group with fewer outputs would leave most of a tile empty.
 _FEW_COLUMNS = 8
+_MANY_ROWS, _MANY_PRODUCTS = 1024, 1 << 32
 
 
 def product(
@@ -31,18 +32,22 @@ def product(
         yield from fold(target, _direct(operands))
         return
     sizes = operands.batch, operands.rows, operands.columns, operands.terms
-    halves = {target.stored(view).dtype for view in (operands.a, operands.b)} == {FLOAT16}
-    if operands.integer:
-        arithmetic = "int8"
-    elif target.info.tier != "plain" and (target.half or halves):
+    halves = target.stored(operands.a).dtype == operands.packing.source.dtype == FLOAT16
+    arithmetic = "int8" if operands.integer else "float32"
+    if not operands.integer and target.info.tier != "plain" and (target.half or halves):
         arithmetic = "float16"
-    else:
-        arithmetic = "float32"
-    if halves and (matrices := _whole_matrices(target, operands)):
+    # Blocks are the fastest layout, but a B that changes must be packed anew in every run.
+    repaid = operands.rows >= _MANY_ROWS and math.prod(sizes) >= _MANY_PRODUCTS
+    blocked = (
+        arithmetic == "float16" and operands.depth == 1 and (repaid or not operands.b_in_place)
+    )
+    if halves and not blocked and (matrices := _whole_matrices(target, operands)):
         if tile := tiling.workgroup_tile(target, *sizes):
             yield _workgroup_tiles(target, operands, matrices, tile)
             return
-    yield from _Tiled(target, operands, tiling.choose(target, arithmetic, *sizes)).dispatches()
+    yield from _Tiled(
+        target, operands, tiling.choose(target, arithmetic, blocked, *sizes)
+    ).dispatches()
 
 
 def _direct(operands: Operands) -> Fold:
@@ -52,7 +57,7 @@ def _direct(operands: Operands) -> Fold:
 
     def accumulate(kernel: Kernel, total: Sequence[Operand], item: Operand, term: Operand) -> Lanes:
         batch, row, chunk = kernel.split(item, shape)
-        for index in range(operands.depth):
+        for index in range(min(operands.depth, operands.terms)):
             k = term * operands.depth + index
             inside = kernel.below(k, operands.terms, operands.depth)
             place = operands.a_place(kernel, batch, row, k, 1, inside)
@@ -89,16 +94,15 @@ class _Tiled:
         self.splits = -(-self.steps // self.share)
         self.whole = _direct(operands)
         self.partials = View.temporary(self.whole.dtype, (self.splits, self.whole.items * 4))
-        dot = "_dot" if operands.integer and target.info.integer_dot else ""
-        settings = tile.settings(target.info)
-        self.kernel = Kernel(
-            target, f"gemm_{tile.arithmetic}{dot}", tile.threads(target.info), **settings
-        )
+        dot = operands.integer is not None and target.info.integer_dot
+        module = f"gemm_{tile.arithmetic}" + "_dot" * dot + "_blocked" * tile.blocked
+        settings = tile.settings(target.info) | {"ONE_ROUND": self.share == tile.k}
+        self.kernel = Kernel(target, module, tile.threads(target.info), **settings)
 
     def dispatches(self) -> Iterator[Dispatch]:
         kernel, operands, tile = self.kernel, self.operands, self.tile
         groups = _define_grid(kernel, operands, tile.m, tile.n, self.splits, self.share)
-        for hook in self.round_count, self.load_b, self.finish:
+        for hook in self.round_count, self.b_address if tile.blocked else self.load_b, self.finish:
             kernel.hook(hook)
         kernel.define("load_a", self.load_bytes if operands.integer else self.load_a)
         if operands.integer:
@@ -173,6 +177,25 @@ class _Tiled:
     def b_zeros(self, batch: Operand, column: Operand) -> Lanes:
         shift = 128 * (self.operands.product.weights.dtype == UINT8)
         return [zero - shift for zero in self.operands.b_zeros(self.kernel, batch, column, 4)]
+
+    def b_address(self, batch: Operand, k: Operand, column: Operand) -> Operand:
+        kernel, operands = self.kernel, self.operands
+        _, width, depth = self.target.info.matrix_shape
+        blocks, at = operands.blocked_b((width, depth)), [(batch, operands.batch_axes)]
+        axes = (
+            (column // width, operands.columns % self.tile.n),
+            (k // depth, operands.terms % self.tile.k),
+        )
+        for (index, overhang), count in zip(axes, blocks.shape[-4:], strict=False):
+            at.append(
+                (
+                    kernel.call("minimum_int", index, kernel.size(count - 1))
+                    if overhang
+                    else index,
+                    1,
+                )
+            )
+        return kernel.address(blocks, kernel.offset(blocks, at))
 
     def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
         kernel, operands, lanes = self.kernel, self.operands, 16 // self.dtype.itemsize

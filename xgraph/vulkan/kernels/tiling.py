@@ -19,7 +19,7 @@ class Tiling(NamedTuple):
     worker_m: int
     worker_n: int
     teams: int
-    stages: int = 1
+    blocked: bool = False
     splits: int = 1
 
     @property
@@ -32,10 +32,13 @@ class Tiling(NamedTuple):
 
     def settings(self, info: DeviceInfo) -> dict[str, int]:
         per_chunk, fragment = (8, info.matrix_shape) if self._matrix else (4, (1, 4, 4))
-        stage = self.m * (self.k // per_chunk | 1) + self.k * (self.n // per_chunk | self._matrix)
-        staged, bands = stage * self.stages, 1
+        a, b = self.m * (self.k // per_chunk | 1), self.k * (self.n // per_chunk | self._matrix)
+        staged, bands = a + (a if self.blocked else b), 1
         sums = self.teams * self.m * (self.n // 4 | 1) if self._matrix or self.teams > 1 else 0
-        while sums // bands > info.max_shared_bytes // 16 and bands < self.worker_m // fragment[0]:
+        while (
+            sums // bands > max(staged, info.max_shared_bytes // 40)
+            and bands < self.worker_m // fragment[0]
+        ):
             bands *= 2
         return {
             "TILE_M": self.m,
@@ -44,7 +47,6 @@ class Tiling(NamedTuple):
             "FRAGMENTS_M": self.worker_m // fragment[0],
             "FRAGMENTS_N": self.worker_n // fragment[1],
             "TEAMS": self.teams,
-            "STAGES": self.stages,
             "BANDS": bands,
             "SHARED_CHUNKS": max(staged, sums // bands),
             **dict(zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), fragment, strict=True)),
@@ -65,28 +67,31 @@ class WorkgroupTile(NamedTuple):
 
 
 _PLAIN = [
-    (128, 128, 16, 8, 8, 1, 2),
-    (64, 64, 32, 8, 8, 4, 2),
-    (64, 32, 32, 4, 4, 2, 2),
-    (32, 32, 64, 4, 4, 4, 2),
-    (32, 32, 32, 4, 4, 2, 1),
+    (64, 64, 32, 8, 4, 1),
+    (64, 32, 32, 4, 4, 2),
+    (32, 32, 64, 4, 4, 4),
+    (32, 32, 32, 4, 4, 2),
 ]
 _MATRIX = [
-    (128, 128, 32, 64, 32, 1, 2),
-    (64, 64, 64, 32, 32, 2, 2),
-    (64, 32, 64, 32, 32, 2, 2),
-    (32, 32, 128, 32, 32, 4, 2),
-    (32, 32, 32, 16, 16, 1, 1),
+    (128, 256, 64, 128, 32, 1),
+    (64, 64, 64, 32, 32, 1),
+    (32, 32, 128, 16, 16, 2),
+    (32, 32, 32, 16, 16, 1),
 ]
 
 
 def choose(
-    target: Target, arithmetic: str, batch: int, rows: int, columns: int, terms: int
+    target: Target, arithmetic: str, blocked: bool, batch: int, rows: int, columns: int, terms: int
 ) -> Tiling:
-    tiles = [Tiling(arithmetic, *tile) for tile in (_MATRIX if arithmetic == "float16" else _PLAIN)]
+    tiles = [
+        Tiling(arithmetic, *tile, blocked)
+        for tile in (_MATRIX if arithmetic == "float16" else _PLAIN)
+    ]
     tiles = [tile for tile in tiles if tile.fits(target.info)]
-    if not tiles:
-        raise Error(f"Vulkan: no matrix tile fits the limits of {target.info.name}")
+    if target.info.kind == "cpu":
+        # A software device spends longer on compiling a large tile than it could save.
+        worker = target.info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
+        tiles = [Tiling(arithmetic, 32, 32, 16, *worker, 1, blocked)]
     steps = -(-terms // 4) if arithmetic == "int8" else terms
 
     def cost(tile: Tiling) -> float:
@@ -106,6 +111,19 @@ def choose(
 def workgroup_tile(
     target: Target, batch: int, rows: int, columns: int, terms: int
 ) -> WorkgroupTile | None:
-    if batch * rows * columns >= 128 * 256 * target.cores and terms >= 512 and columns >= 256:
-        return WorkgroupTile(128, 256, 64, 256, 1)
+    """None if the product is so small and long that its sum had better be split."""
+    for m, n, k, threads in _WORKGROUP:
+        tiles, rounds = batch * -(-rows // m) * -(-columns // n), -(-terms // k)
+        if (
+            m <= rows
+            and n <= columns
+            and (4 * tiles >= 3 * target.cores or (m == 32 and rounds <= 8))
+        ):
+            # The driver overlaps loads and products only within straight-line code.
+            return WorkgroupTile(
+                m, n, k, threads, rounds if rounds <= 16 else 16 if rounds % 16 == 0 else 8
+            )
     return None
+
+
+_WORKGROUP = [(128, 256, 32, 256), (128, 64, 32, 128), (64, 64, 64, 128), (32, 32, 64, 128)]

@@ -1,0 +1,133 @@
+"""The engines that are compared on a GPU. Each call goes from host arrays to a host array."""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.catalog import MODELS, Arrays
+from benchmarks.engines import Call, Engine, Ncnn, OnnxRuntime, Settings, XGraph
+
+
+def open_device() -> float:
+    """Returns the seconds that it took xgraph."""
+    from xgraph import vulkan
+
+    start = time.perf_counter()
+    vulkan.memory_usage()
+    return time.perf_counter() - start
+
+
+class XGraphVulkan(XGraph):
+    module = "xgraph.vulkan.backend"
+    suffix = ".onnx"
+
+    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
+        import xgraph as xg
+
+        graph = xg.load(path)
+        self.has_one_output = len(graph.outputs) == 1
+        cache = settings.cache and settings.cache / self.name
+        self.session = xg.Session(graph, device="vulkan", precision=settings.precision, cache=cache)
+
+
+class NcnnVulkan(Ncnn):
+    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
+        import ncnn
+
+        if not ncnn.get_gpu_count():
+            raise RuntimeError("ncnn finds no GPU")
+        self.mat = ncnn.Mat
+        self.net = net = ncnn.Net()
+        half, options = settings.precision == "float16", net.opt
+        options.use_vulkan_compute, options.num_threads = True, settings.threads
+        options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = half
+        options.use_bf16_packed = options.use_bf16_storage = False
+        if net.load_param(str(path / "model.param")) or net.load_model(str(path / "model.bin")):
+            raise RuntimeError(f"ncnn cannot load {path.name}")
+        Ncnn._pools = Ncnn._pools or (ncnn.PoolAllocator(), ncnn.PoolAllocator())
+
+
+class WebGpu(OnnxRuntime):
+    """ONNX Runtime's WebGPU provider, which runs on Vulkan. The model stays float32."""
+
+    name = "webgpu"
+    _registered = False
+
+    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
+        import onnxruntime as ort
+        import onnxruntime_ep_webgpu as webgpu
+
+        if not WebGpu._registered:
+            ort.register_execution_provider_library("webgpu", webgpu.get_library_path())
+            WebGpu._registered = True
+        devices = [d for d in ort.get_ep_devices() if d.ep_name == webgpu.get_ep_name()]
+        options = ort.SessionOptions()
+        options.add_provider_for_devices(devices[:1], {})
+        self.session = ort.InferenceSession(path, options)
+        if webgpu.get_ep_name() not in self.session.get_providers():
+            raise RuntimeError("ONNX Runtime finds no GPU")
+        self.outputs = [output.name for output in self.session.get_outputs()]
+
+
+class TorchCuda(Engine):
+    """PyTorch, replaying a CUDA graph that holds the transfers too. Its weights are random."""
+
+    name = module = "torch"
+    suffix = ".onnx"
+
+    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
+        import torch
+
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False
+        torch.set_grad_enabled(False)
+        dtype = getattr(torch, settings.precision)
+        model = _untrained(path.stem.partition("@")[0]).eval().to("cuda", dtype)
+        # Each precision has its own best layout.
+        layout = torch.channels_last if dtype == torch.float16 else torch.contiguous_format
+        self.model = model.to(memory_format=layout)
+        self.inputs = [torch.from_numpy(array).pin_memory() for array in inputs.values()]
+
+        def forward() -> Any:
+            tensors = [tensor.to("cuda", non_blocking=True) for tensor in self.inputs]
+            tensors = [t.to(dtype, memory_format=layout) if t.ndim == 4 else t for t in tensors]
+            return model(*tensors).float()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                self.output = forward().cpu().pin_memory()
+        self.graph, self.wait = torch.cuda.CUDAGraph(), torch.cuda.synchronize
+        with torch.cuda.graph(self.graph):
+            self.output.copy_(forward(), non_blocking=True)
+
+    def called(self, inputs: Arrays) -> Call:
+        pairs = list(zip([tensor.numpy() for tensor in self.inputs], inputs.values(), strict=True))
+        return partial(self._run, pairs, self.output.numpy())
+
+    def _run(self, pairs: list[tuple[np.ndarray, np.ndarray]], output: np.ndarray) -> np.ndarray:
+        for pinned, array in pairs:
+            pinned[...] = array
+        self.graph.replay()
+        self.wait()
+        return output.copy()
+
+
+def _untrained(name: str) -> Any:
+    network = MODELS[name].network
+    assert network is not None
+    if network.library == "timm":
+        import timm
+
+        return timm.create_model(network.name)
+
+    import transformers
+
+    from benchmarks.networks import TextEncoder
+
+    config = transformers.AutoConfig.from_pretrained(network.name)
+    encoder = TextEncoder(transformers.AutoModel.from_config(config))
+    encoder.applies_mask = False  # Inspecting the mask would wait for the device.
+    return encoder
