@@ -129,6 +129,7 @@ def test_a_refused_declaration_leaves_nothing_behind(v):
         (lambda v: v.x.expand_dims(range(5)), "limit of 8"),
         (lambda v: v.b.input("y", (2**20, 2**20, 2)), r"2\^40"),
         (lambda v: v.b.input("y", (0, 2**70)), r"2\^40"),
+        (lambda v: v.x.reshape((-1,) + (2**31,) * 500_000), "limit of 8"),
         (lambda v: v.x.tile(2**38), r"2\^40"),
         (lambda v: v.x.pad(2**20), r"2\^40"),
         (lambda v: v.x.resize_nearest(2**20), r"2\^40"),

@@ -12,7 +12,7 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import ANY, Array
-from xgraph.ir.node import Ints, Node, Op, Typed
+from xgraph.ir.node import Ints, Node, Op, Typed, check_limits
 from xgraph.ir.quant import Quant
 from xgraph.ops.method import (
     Axes,
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 
 def _reshape_rule(x: Node, *, shape: Shape) -> Typed:
+    check_limits(shape)
     have, want = dims.product(x.shape), dims.product(shape)
     if dims.differ(have, want):
         raise Error(f"{have} elements cannot take shape {shape}; one size may be -1 to infer it")
@@ -95,6 +96,7 @@ PAD = Op("pad", _pad_rule, _pad, "keeps")
 
 def _inferred(shape: Shape, count: Dim) -> Shape:
     """`shape`, with its -1 replaced so that it holds `count` elements."""
+    check_limits(tuple(1 if size == -1 else size for size in shape))
     if -1 not in shape:
         return shape
     known = dims.product(size for size in shape if size != -1)
