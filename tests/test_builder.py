@@ -63,6 +63,7 @@ MISTAKES = [
     (lambda v: v.x @ v.x, f"matmul({X}, {X})", "transpose an operand"),
     (lambda v: v.x.attention(v.x[:, :4], v.x[:, :4]), f"attention({X}", "must divide"),
     (lambda v: v.x.rope(np.ones((3, 4), "f")), f"rope({X}", "a row for each of the 6 tokens"),
+    (lambda v: v.x[:, :0].max_pool2d(2, padding=1), "max_pool2d(float32[2, 0, 8, 4])", "no pixels"),
     (lambda v: v.x.group_norm(3), f"group_norm({X})", "equal groups"),
     (lambda v: v.x.reshape(5, 5), f"reshape({X})", "-1 to infer"),
     (lambda v: v.x.reshape(5, -1), f"reshape({X})", "5 does not divide"),

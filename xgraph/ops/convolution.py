@@ -106,7 +106,7 @@ def _transposed_rule(
         - padding[2 * i + 1]
         for i in range(2)
     ]
-    if any(isinstance(dim, int) and dim < 1 for dim in (*size, *x.shape[1:3])):
+    if any(isinstance(dim, int) and dim < 1 for dim in size):
         raise Error(f"the result would be {size[0]} by {size[1]} pixels; use less padding")
     return (x.shape[0], *size, filter.shape[0]), _check_channels(x, filter, bias, groups)
 

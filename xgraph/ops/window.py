@@ -58,6 +58,8 @@ def window_padding(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding
 
 def check_window(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Shape) -> None:
     check_rank(x, 4, "the input [batch, height, width, channels]")
+    if 0 in x.shape[1:3]:
+        raise Error("the image has no pixels; only the batch and the channels may be empty")
     if not dims.is_static(kernel):
         raise Error(f"the kernel's size must be fixed, not {kernel}")
     check_pair(kernel, "the kernel's size")  # type: ignore[arg-type]
