@@ -1,7 +1,7 @@
 """Fixtures that every test file may use."""
 
 import pytest
-from devices import DEVICES
+from devices import DEVICES, NATIVE
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,7 +19,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[d for d in DEVICES if d.kind != "reference"], ids=str)
+@pytest.fixture(params=NATIVE, ids=str)
 def native_device(request):
     """`device` without the reference, for tests that compare against the reference."""
     request.param.require()

@@ -27,6 +27,11 @@ class Device(NamedTuple):
     def __str__(self):
         return self.name
 
+    @property
+    def sampled(self):
+        """Software Vulkan compiles for each shape, so long lists are cut short unless asked for."""
+        return self.kind == "vulkan" and os.environ.get("XGRAPH_FULL_TESTS") != "1"
+
     def missing(self):
         """Why this device cannot be used, if it cannot."""
         return _vulkan_problem() if self.kind == "vulkan" else None
@@ -48,3 +53,5 @@ def _vulkan_problem():
 
 REFERENCE = Device("reference", "reference")
 DEVICES = [REFERENCE, *(Device(isa, "cpu") for isa in available_isas()), Device("vulkan", "vulkan")]
+NATIVE = DEVICES[1:]
+CPUS = [device for device in DEVICES if device.kind == "cpu"]

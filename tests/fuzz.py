@@ -12,7 +12,7 @@ import sys
 from unittest import mock
 
 import numpy as np
-from devices import DEVICES
+from devices import NATIVE
 from promises import WHOLE_MODEL, departure, describe, expect, results_of
 from random_graphs import generate
 
@@ -152,7 +152,7 @@ def _report(seed, device):
 
 
 def main():
-    usable = {device.name: device for device in DEVICES[1:] if not device.missing()}
+    usable = {device.name: device for device in NATIVE if not device.missing()}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

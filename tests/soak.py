@@ -10,7 +10,7 @@ import mmap
 from pathlib import Path
 
 import numpy as np
-from devices import DEVICES
+from devices import CPUS, DEVICES
 from sketch import Sketch
 
 import xgraph as xg
@@ -111,9 +111,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("check", choices=["leaks", "huge"])
-    parser.add_argument(
-        "--device", choices=devices, default=[d for d in DEVICES if d.kind == "cpu"][-1].name
-    )
+    parser.add_argument("--device", choices=devices, default=CPUS[-1].name)
     arguments = parser.parse_args()
     {"leaks": leaks, "huge": huge}[arguments.check](devices[arguments.device])
 

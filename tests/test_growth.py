@@ -20,6 +20,7 @@ from xgraph.session import MAX_PLANS
     ("make", "count"), [(soak.runs, 12_000), (soak.sessions, 60), (soak.shapes, 1000)]
 )
 def test_memory_levels_off(native_device, make, count):
+    count //= 10 if native_device.sampled else 1
     assert soak.growth(make(native_device), count) < soak.SLACK
 
 
@@ -69,12 +70,12 @@ def layers(t, size):
 
 def fan_out(t, size):
     x = t.input(4)
-    return [x + n for n in range(size)]
+    return [x + t.data(4) for _ in range(size)]
 
 
 def fan_in(t, size):
     x = t.input((2, 4))
-    return t.builder.concatenate([(x + n).softmax() for n in range(size // 2)])
+    return t.builder.concatenate([(x + t.data(4)).softmax() for _ in range(size // 2)])
 
 
 def growing_join(t, size):
@@ -100,4 +101,5 @@ def test_work_is_linear_and_depth_is_no_limit(device, shape):
         return np.sum([entry.callcount for entry in profile.getstats()])
 
     calls(8)
-    assert calls(1200) < 4.6 * calls(300)
+    size = 16 if device.sampled else 300
+    assert calls(4 * size) < 4.6 * calls(size)

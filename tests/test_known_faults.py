@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import CPUS
 from op_cases.table import TAILS
 from promises import WHOLE_MODEL, check, results_of
 from sketch import Sketch, evaluate, graph_of
@@ -107,7 +108,7 @@ def test_making_a_value_an_output_changes_nothing_else(device):
     t = Sketch(0)
     graph = t.build(_network(t))
     alone = device(graph)(*t.arrays)
-    for index in range(len(graph.values)):
+    for index in range(0, len(graph.values), 5 if device.sampled else 1):
         t = Sketch(0)
         last = _network(t)
         value = t.build(last).values[index]
@@ -137,7 +138,7 @@ def test_one_nan_at_each_position(device):
     for index, value in enumerate(pointwise + reduced):
         b.output(str(index), value)
     session = device(b.build())
-    for n in TAILS:
+    for n in TAILS[::32] if device.sampled else TAILS:
         diagonal = np.eye(n, dtype=bool)
         results = [np.isnan(y) for y in session(np.where(diagonal, np.nan, 2).astype("f"))]
         for result in results[:5]:
@@ -202,12 +203,11 @@ def test_tiny_weights_leave_the_callers_floating_point_mode_alone(device):
     assert (weights * np.float32(0.5)).view("int32").all()
 
 
-def test_subnormal_weights_count_as_zero_and_so_cost_nothing_extra(native_device):
-    if native_device.kind != "cpu":
-        pytest.skip("only CPUs slow down on subnormal numbers")
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
+def test_subnormal_weights_count_as_zero_and_so_cost_nothing_extra(cpu):
     weights = np.full((256, 256), 1e-40, "f")
     x = np.ones((256, 256), "f")
-    assert not evaluate(native_device, lambda x: x.fully_connected(weights), x, threads=2).any()
+    assert not evaluate(cpu, lambda x: x.fully_connected(weights), x, threads=2).any()
 
 
 @pytest.mark.parametrize(("weight", "total"), [(127, 2_072_640), (-128, -2_088_960)])

@@ -1,8 +1,12 @@
 """Every op case, on every device, against the reference. Select with `-k "avx2 and conv2d"`."""
 
 import functools
+import itertools
+import re
+import zlib
 
 import pytest
+from devices import NATIVE
 from guard_pages import run_guarded
 from op_cases import CASES
 from promises import assert_kept, expect, results_of
@@ -16,13 +20,27 @@ def prepared(name):
     return graph, arrays, expect(graph, arrays)
 
 
-@pytest.fixture(params=CASES)
-def case(request):
-    return CASES[request.param]
+def _sample():
+    """Each float32 elementwise op, and a few cases of every family but the tails."""
+    names = {name for name in CASES if re.fullmatch(r"(un|bin)ary_edges-\w+-float32", name)}
+    for family, members in itertools.groupby(CASES, lambda name: name.split("-")[0]):
+        if not family.endswith("tails"):
+            shuffled = sorted(members, key=lambda name: zlib.crc32(name.encode()))
+            names.update(shuffled[::25])
+    return names
 
 
-def test_op(case, native_device):
-    graph, arrays, expected = prepared(case.name)
+SAMPLE = _sample()
+
+
+@pytest.mark.parametrize(
+    ("name", "native_device"),
+    [(name, d) for name in CASES for d in NATIVE if name in SAMPLE or not d.sampled],
+    indirect=["native_device"],
+    ids=str,
+)
+def test_op(name, native_device):
+    case, (graph, arrays, expected) = CASES[name], prepared(name)
     untouched = [array.tobytes() for array in arrays]
     # Three threads split work unevenly. The second run has a used arena, and must repeat the first.
     for threads in (1, 3) if native_device.kind == "cpu" else (None,):

@@ -3,11 +3,16 @@
 import fuzz
 import numpy as np
 import pytest
-from devices import REFERENCE
+from devices import NATIVE, REFERENCE
 from random_graphs import generate
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize(
+    ("seed", "native_device"),
+    [(seed, device) for device in NATIVE for seed in range(14 if device.sampled else 210)],
+    indirect=["native_device"],
+    ids=str,
+)
 def test_random_graph(native_device, seed):
     if account := fuzz.report(seed, native_device):
         pytest.fail(account, pytrace=False)
