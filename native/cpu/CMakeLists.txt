@@ -12,11 +12,15 @@ function(add_kernels isa vectors flags)
   target_sources(xgraph_cpu PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 
-set(all copy depthwise dot_float32 dot_int8 finish gemm map normalize reduce resample table winograd)
+# By default GCC leaves independent chains of vector maths one after the other on x86.
+set_source_files_properties(kernels/map.c kernels/normalize.c PROPERTIES
+  COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
+set(all copy depthwise dot_float32 dot_int8 finish gather gemm map normalize reduce resample table winograd)
 add_kernels(generic GENERIC "" ${all})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-  add_kernels(avx2 AVX2 "-mavx2;-mfma" ${all})
+  add_kernels(avx2 AVX2 "-mavx2;-mfma;-mf16c" ${all})
   add_kernels(avx512 AVX512 "${avx512}" ${all})
   add_kernels(vnni AVX512 "${avx512};-mavx512vnni" dot_int8)
   add_kernels(avx512bf16 AVX512 "${avx512};-mavx512bf16" dot_bfloat16)

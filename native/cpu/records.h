@@ -6,7 +6,7 @@
 
 enum { ITEM_RANK = 6, MAX_OPERANDS = 10, MAX_CHAIN = 8 };
 // Elementwise programs work on blocks of this many elements, held in slots.
-enum { BLOCK = 512, MAX_SLOTS = 96 };
+enum { BLOCK = 512, MAX_SLOTS = 112 };
 // Each thread's scratch starts with this many bytes for kernels. Its windows follow.
 enum { KERNEL_SCRATCH = 512 << 10 };
 // Kernels may read this far past the end of a window.
@@ -60,7 +60,9 @@ enum { GATHERED_BYTES = 12 << 10 };
 // With a `dot` of -1 the weights are transformed as they are used.
 #define WINOGRAD_FIELDS(I, F) FINISH_FIELDS(I, F) I(dot) I(panel) I(depth)
 
-#define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)
+// The counts take bools, and give floats.
+#define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)                                                                                \
+  X(sum_squares) X(count_true) X(count_false)
 #define REDUCE_FIELDS(I, F) I(kind) I(is_float) F(divisor)
 
 #define NORMS(X) X(softmax) X(log_softmax) X(attention) X(causal_attention) X(layer_norm) X(rms_norm)
@@ -68,7 +70,7 @@ enum { GATHERED_BYTES = 12 << 10 };
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 
-// A program's parameters are instructions, whose fields name slots. Slot 0 is the result.
+// A program's parameters are instructions, whose fields name slots. The first are its operands.
 #define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(whole) F(x) F(y) F(z)
 
 #define RECORDS(X)                                                                                 \

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from xgraph.cpu.machine import Isa
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.task import Reach, Task
-from xgraph.ir.dtypes import FLOAT32, FLOATS, INT32, INT64, DType
+from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType
 from xgraph.lower.program import Instruction, Program, copy_of
 from xgraph.lower.view import View, at_least_rank
 
@@ -28,16 +27,34 @@ _CASTS = {
 #: Cycles for each vector, where that is much more than one.
 _CYCLES = {
     **dict.fromkeys(("divide", "sqrt", "rsqrt", "quantize", "sigmoid", "silu"), 5),
-    **dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf", "softplus", "scaled_elu"), 12),
-    **dict.fromkeys(("gelu", "approx_gelu"), 10),
-    **dict.fromkeys(("cbrt", "floor_divide", "remainder", "fmod", "arctan2"), 300),
-    "power": 25,
+    **dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "scaled_elu", "approx_gelu"), 7),
+    **dict.fromkeys(("gelu", "erf", "softplus", "floor_divide", "remainder", "fmod"), 10),
+    **dict.fromkeys(("cbrt", "arctan2", "power"), 20),
 }
+#: One native op for two: by the first, the second, and which of its arguments the first is.
+_PAIRS = {
+    ("multiply", "add", 0): "multiply_add",
+    ("multiply", "add", 1): "multiply_add",
+    ("multiply", "subtract", 0): "multiply_subtract",
+    ("multiply", "subtract", 1): "subtract_product",
+    ("subtract", "multiply", 0): "subtract_multiply",
+    ("subtract", "square", 0): "subtract_square",
+    ("add", "clamp", 0): "add_clamp",
+    ("widen_int8", "dequantize", 0): "dequantize_int8",
+    ("widen_uint8", "dequantize", 0): "dequantize_uint8",
+    ("quantize", "narrow_byte", 0): "quantize_byte",
+}
+_PAIR_STARTS = {first for first, _, _ in _PAIRS}
+#: The native ops that give bools, which are bytes.
+_TESTS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+_LOGIC = {f"bitwise_{name}_int32": f"bitwise_{name}_bool" for name in ("and", "or", "xor")}
 _LINE = 64
 
 #: A native op, the values that it reads, and its `whole`, `x`, `y` and `z`.
 _Op = tuple[str, Sequence[int], tuple[Any, ...]]
 _NOTHING = (0, 0.0, 0.0, 0.0)
+_OPERAND: _Op = "operand", (), _NOTHING
+_ONE: _Op = "constant32", [], (1, 0.0, 0.0, 0.0)
 
 
 def map_task(isa: Isa, output: View, program: Program) -> Task:
@@ -73,28 +90,70 @@ def _narrowing(dtype: DType) -> str:
 
 
 def _select(program: Program, stored: DType) -> list[_Op]:
-    """The native ops that compute a program. Each op's position names its value."""
-    ops: list[_Op] = []
+    """The native ops that compute a program. Each op's position names its value.
+
+    A bool is always followed by its widening, which is left unused if its readers take bytes.
+    """
+    ops = [_OPERAND] * (1 + len(program.operands))
     values: list[int] = []
     instructions = program.instructions
+
+    def emit(name: str, *args: int) -> int:
+        ops.append((name, args, _NOTHING))
+        return len(ops) - 1
+
+    def as_bool(value: int) -> int | None:
+        return ops[value][1][0] if ops[value][0] == "widen_bool" else None
+
     for instruction in instructions:
         op, _, arguments, value = instruction
         args = [values[arg] for arg in arguments]
         if op == "load":
-            ops.append(("load", (), (value + 1, 0.0, 0.0, 0.0)))
-            if (dtype := program.operands[value].dtype).itemsize < 4:
-                ops.append((f"widen_{dtype.name}", (len(ops) - 1,), _NOTHING))
-        elif op == "narrow":
-            ops.append((_narrowing(value), args, _NOTHING))
-            ops.append((f"widen_{value.name}", (len(ops) - 1,), _NOTHING))
-        else:
-            taken = instructions[arguments[-1]].dtype if arguments else instruction.dtype
-            name, numbers = _native(instruction, taken)
-            ops.append((name, args, numbers))
-        values.append(len(ops) - 1)
-    if stored.itemsize < 4:
-        ops.append((_narrowing(stored), (len(ops) - 1,), _NOTHING))
+            dtype = program.operands[value].dtype
+            values.append(
+                emit(f"widen_{dtype.name}", value + 1) if dtype.itemsize < 4 else value + 1
+            )
+            continue
+        if op == "narrow":
+            values.append(emit(f"widen_{value.name}", emit(_narrowing(value), *args)))
+            continue
+        taken = instructions[arguments[-1]].dtype if arguments else instruction.dtype
+        name, numbers = _native(instruction, taken)
+        gives_bool = name in _TESTS
+        if op == "where":
+            args[0] = as_bool(args[0]) or emit("nonzero", args[0])
+        elif name == "multiply" and args[0] == args[1]:
+            name, args = "square", args[:1]
+        elif name in _LOGIC and (left := as_bool(args[0])):
+            if right := as_bool(args[1]):
+                name, args, gives_bool = _LOGIC[name], [left, right], True
+            elif op == "bitwise_xor" and ops[args[1]] == _ONE:
+                name, args, gives_bool = "not_bool", [left], True
+        ops.append((name, args, numbers))
+        values.append(emit("widen_bool", len(ops) - 1) if gives_bool else len(ops) - 1)
+    if stored == BOOL and as_bool(-1):
+        ops.pop()
+    elif stored.itemsize < 4:
+        emit(_narrowing(stored), values[-1])
     return ops
+
+
+def _pair_up(ops: list[_Op]) -> list[int]:
+    """Merges pairs of ops in place. Returns how often each value is read."""
+    uses = [0] * (len(ops) - 1) + [1]
+    for position in reversed(range(len(ops))):
+        if uses[position]:
+            for arg in ops[position][1]:
+                uses[arg] += 1
+    for position, (name, args, numbers) in enumerate(ops):
+        for place, arg in enumerate(args):
+            first, inner, given = ops[arg]
+            if first in _PAIR_STARTS and uses[arg] == 1 and (first, name, place) in _PAIRS:
+                merged = [*inner, *args[:place], *args[place + 1 :]]
+                numbers = numbers if given is _NOTHING else given
+                ops[position], uses[arg] = (_PAIRS[first, name, place], merged, numbers), 0
+                break
+    return uses
 
 
 def _native(instruction: Instruction, taken: DType) -> tuple[str, tuple[Any, ...]]:
@@ -118,26 +177,29 @@ def _native(instruction: Instruction, taken: DType) -> tuple[str, tuple[Any, ...
 def _assemble(isa: Isa, program: Program, stored: DType) -> bytes:
     """Gives each value a slot, reusing few of them so that they stay in L1."""
     ops = _select(program, stored)
-    last_use: dict[int, float] = {arg: i for i, (_, args, _) in enumerate(ops) for arg in args}
+    uses = _pair_up(ops)
     constants, body = [], []
-    slots: list[int] = []
+    count = operands = len(program.operands)
+    slots = list(range(len(ops)))
     free: list[int] = []
-    count = 0
-    for position, (name, args, numbers) in enumerate(ops):
-        is_constant = name.startswith("constant")
+    for position in range(operands + 1, len(ops)):
+        if not uses[position]:
+            continue
+        name, args, numbers = ops[position]
         if position == len(ops) - 1:
             slot = 0
-        elif free and not is_constant:
+        elif free and args:
             slot = free.pop()
         else:
             slot = count = count + 1
-        slots.append(slot)
-        if is_constant:
-            last_use[position] = math.inf
-        read = [slots[arg] for arg in args] or [0]
-        a, b, c = (*read, read[0], read[0])[:3]
-        (constants if is_constant else body).append(
-            _INSTRUCTION.pack(isa.ops[name], slot, a, b, c, *numbers)
-        )
-        free += [slots[arg] for arg in set(args) if last_use[arg] == position]
+        slots[position] = slot
+        if not args:
+            constants.append(_INSTRUCTION.pack(isa.ops[name], slot, 0, 0, 0, *numbers))
+            continue
+        read = slots[args[0]], slots[args[len(args) > 1]], slots[args[-1]]
+        body.append(_INSTRUCTION.pack(isa.ops[name], slot, *read, *numbers))
+        for arg in args:
+            uses[arg] -= 1
+            if not uses[arg] and ops[arg][1]:
+                free.append(slots[arg])
     return b"".join(constants + body)

@@ -11,13 +11,23 @@ from xgraph.cpu.packing import Work, split
 from xgraph.cpu.records import NORMS, RECORDS, REDUCTIONS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_images, as_rows
-from xgraph.ir.dtypes import FLOAT32
+from xgraph.ir.dtypes import BOOL, FLOAT32, INT32, DType
 from xgraph.lower import primitives
 from xgraph.lower.primitives import Reduce
+from xgraph.lower.program import Instruction
 from xgraph.lower.view import View
 
 #: Fewer elements than this are not worth sharing among threads.
 _LONG_REDUCTION = 1 << 16
+
+_FLOAT, _BOOL = (Instruction("load", dtype, (), 0) for dtype in (FLOAT32, INT32))
+_NOT = Instruction("constant", INT32, (), 1), Instruction("bitwise_xor", INT32, (0, 1))
+#: By an operand's dtype and a program on it, the reduction that sums the program's results.
+_TERMS: dict[tuple[DType, tuple[Instruction, ...]], str] = {
+    (FLOAT32, (_FLOAT, Instruction("multiply", FLOAT32, (0, 0)))): "sum_squares",
+    (BOOL, (_BOOL, Instruction("cast", FLOAT32, (0,)))): "count_true",
+    (BOOL, (_BOOL, *_NOT, Instruction("cast", FLOAT32, (2,)))): "count_false",
+}
 
 
 def normalize_tasks(target: Target, norm: primitives.Normalize) -> Work:
@@ -52,16 +62,55 @@ def _reduce_task(target: Target, reduce: Reduce) -> Task:
     parameters = RECORDS["Reduce"](
         kind=REDUCTIONS[reduce.kind], is_float=is_float, divisor=reduce.divisor
     )
-    cycles = reduce.x.size * (2 / lanes if is_float and reduce.kind != "cumsum" else 1) + 20 * outer
+    cycles = (
+        reduce.x.size * ((2 + 3 * (reduce.kind == "cumsum")) / lanes if is_float else 1)
+        + 20 * outer
+    )
     operands: list[View | None] = [reduce.output, reduce.x]
     return Task("reduce", (outer, 1, inner), operands, parameters, cycles, 4 * lanes, feeds=False)
 
 
+def absorb_terms(producer: Task, reduction: Task) -> bool:
+    """Lets a sum square or count the producer's operand itself, if the producer only does that."""
+    if producer.kernel != "map" or producer.source is not None:
+        return False
+    *_, computed = None, *producer.primitives
+    if not isinstance(computed, primitives.Map) or len(computed.program.operands) != 1:
+        return False
+    fields, (x,) = RECORDS["Reduce"].unpack(reduction.parameters), computed.program.operands
+    kind, read = _TERMS.get((x.dtype, computed.program.instructions)), reduction.input
+    if kind is None or fields["kind"] != REDUCTIONS["sum"] or producer.output.dtype != FLOAT32:
+        return False
+    if x.dtype == BOOL and read.shape[-1] > 1:
+        return False
+    if not (x.is_dense and producer.output.is_dense and x.size == read.buffer.size // 4):
+        return False
+    reduction.operands[1] = read._replace(
+        buffer=x.buffer, dtype=x.dtype, offset=x.offset + read.offset
+    )
+    reduction.parameters = RECORDS["Reduce"](**fields | {"kind": REDUCTIONS[kind]})
+    reduction.cycles *= x.dtype.itemsize / 4
+    reduction.primitives = producer.primitives + reduction.primitives
+    return True
+
+
 def quantize_rows_tasks(target: Target, rows: primitives.QuantizeRows) -> Work:
-    operands: list[Any] = [as_rows(view) for view in (rows.output, rows.x, rows.parameters)]
-    cycles = rows.x.size / target.isa.lanes * 6 + 60 * rows.x.shape[0]
-    shape = rows.x.shape[0], 1, 1
-    return [Task("quantize_rows", shape, operands, b"", cycles, feeds=False)]
+    def task(output: View, x: View, parameters: View | None, extremes: View | None) -> Task:
+        operands = [view and as_rows(view) for view in (output, x, parameters, extremes)]
+        cycles = x.size / target.isa.lanes * (5 if parameters else 2) + 60 * x.shape[0]
+        return Task("quantize_rows", (x.shape[0], 1, 1), operands, b"", cycles, feeds=False)
+
+    count, length = rows.x.shape
+    parts = math.gcd(length, target.threads)
+    if count > 1 or parts == 1 or length < _LONG_REDUCTION // 4:
+        return [task(rows.output, rows.x, rows.parameters, None)]
+    shape, extremes = (parts, length // parts), View.temporary(FLOAT32, (parts, 2))
+    x, output = (view.restrided(shape, (shape[1], 1)) for view in (rows.x, rows.output))
+    shared = extremes.restrided((parts, 2 * parts), (0, 1))
+    return [
+        task(extremes, x, None, None),
+        task(output, x, rows.parameters.broadcast(extremes.shape), shared),
+    ]
 
 
 def gather_tasks(target: Target, gather: primitives.Gather) -> Work:

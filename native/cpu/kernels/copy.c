@@ -1,17 +1,24 @@
-// Strided copies, fills and transposes; and gathers.
+// Strided copies, fills and transposes.
+#include "copy.h"
 #include "kernels.h"
 
-INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
-  if (bytes >= 2048 || bytes % 4) {
-    memcpy(to, from, (size_t)bytes);
-    return;
+#define REVERSED(i, unused) (LANES - 1 - i)
+#define EVERY_OTHER(i, unused) (2 * i + (2 * i >= LANES))
+// A vector of words that are `step` words apart, for a step of -1, 0 or 2.
+INLINE Floats load_stepping(const char *from, const int step) {
+  if (step == 0) return (Floats)splat_int(load_int(from));
+  if (step == 2) return SHUFFLE(load(from), load(from + VECTOR_BYTES - 4), EVERY_OTHER, 0);
+  return SHUFFLE(load(from - VECTOR_BYTES + 4), splat(0), REVERSED, 0);
+}
+
+INLINE void copy_stepping(char *to, int64_t to_row, const char *from, int64_t from_row, int64_t rows,
+                          int64_t columns, const int step) {
+  for (; rows--; to += to_row, from += from_row) {
+    store(to, load_stepping(from, step));
+    for (int64_t i = LANES - (int64_t)((uintptr_t)to / 4 % LANES); i < columns - LANES; i += LANES)
+      store(to + 4 * i, load_stepping(from + 4 * step * i, step));
+    store(to + 4 * (columns - LANES), load_stepping(from + 4 * step * (columns - LANES), step));
   }
-  int64_t done = 0;
-  for (; done + VECTOR_BYTES <= bytes; done += VECTOR_BYTES) {
-    store(to + done, load(from + done));
-    __asm__ volatile(""); // Keeps the compiler from turning the loop back into a call.
-  }
-  if (done < bytes) store_part(to + done, load_part(from + done, (bytes - done) / 4), (bytes - done) / 4);
 }
 
 INLINE void copy_elements(char *to, Strides t, const char *from, Strides f, int64_t rows,
@@ -36,20 +43,32 @@ INLINE void transpose_block(char *to, int64_t to_row, const char *from, int64_t 
   UNROLL EACH_LANE(i) if (i < rows) store_up_to(to + i * to_row, block[i], columns);
 }
 
+// Where to start along `count` dense words, at 0 or before, so that vectors are aligned.
+INLINE int64_t first_block(const char *words, int64_t stride, int64_t count) {
+  return count > 4 * LANES && stride % VECTOR_BYTES == 0 ? -(int64_t)((uintptr_t)words / 4 % LANES) : 0;
+}
+
 // The target is dense along columns, and the source along rows.
 static void transpose_words(char *to, int64_t to_row, const char *from, int64_t from_column,
                             int64_t rows, int64_t columns) {
-  // Squares of this size use whole cache lines on both sides, and few pages.
-  enum { SQUARE = 32 };
-  for (int64_t top = 0; top < rows; top += SQUARE)
-    for (int64_t column = 0; column < columns; column += LANES)
-      for (int64_t row = top; row < least(top + SQUARE, rows); row += LANES) {
+  // A strip of this width writes whole cache lines, and reads few enough streams.
+  enum { STRIP = 64, AHEAD = 128 };
+  const int64_t top = first_block(from, from_column, rows);
+  for (int64_t left = first_block(to, to_row, columns); left < columns; left += STRIP)
+    for (int64_t r = top; r < rows; r += LANES)
+      for (int64_t c = left; c < least(left + STRIP, columns); c += LANES) {
+        // Blocks at the edges overlap their neighbours.
+        const int64_t row = most(least(r, rows - LANES), 0), column = most(least(c, columns - LANES), 0);
         char *target = to + row * to_row + 4 * column;
         const char *source = from + column * from_column + 4 * row;
-        if (rows - row >= LANES && columns - column >= LANES)
+        if (rows >= LANES && columns >= LANES) {
+          if ((r & 15) < LANES) UNROLL EACH_LANE(i) __builtin_prefetch(source + i * from_column + AHEAD);
           transpose_block(target, to_row, source, from_column, LANES, LANES);
-        else
-          transpose_block(target, to_row, source, from_column, rows - row, columns - column);
+        } else if (rows >= LANES) {
+          transpose_block(target, to_row, source, from_column, LANES, columns);
+        } else {
+          transpose_block(target, to_row, source, from_column, rows, columns);
+        }
       }
 }
 
@@ -85,6 +104,11 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
       return;
     }
   }
+  if (size == 4 && t.column == 4 && columns >= LANES) switch (f.column) {
+    case -4: copy_stepping(to, t.row, from, f.row, rows, columns, -1); return;
+    case 0: copy_stepping(to, t.row, from, f.row, rows, columns, 0); return;
+    case 8: copy_stepping(to, t.row, from, f.row, rows, columns, 2); return;
+    }
   if (columns < 8 && rows > columns) {
     // Short inner loops are slow, and whole columns would leave the cache.
     for (int64_t row = 0; row < rows; row += 256)
@@ -109,43 +133,18 @@ KERNEL(copy) {
                 call->y1 - call->y0, columns, to->size);
     return;
   }
+  if (to->channel == to->size && from->channel == to->size) {
+    const int64_t bytes = columns * to->size, to_pixel = to->pixel, from_pixel = from->pixel;
+    for (int64_t y = call->y0; y < call->y1; y++) {
+      char *target = at(call, 0, y, 0, call->c0);
+      const char *source = at(call, 1, y, 0, call->c0);
+      if (to_pixel == bytes && from_pixel == bytes) copy_bytes(target, source, width * bytes);
+      else for (int64_t x = 0; x < width; x++) copy_bytes(target + x * to_pixel, source + x * from_pixel, bytes);
+    }
+    return;
+  }
   for (int64_t y = call->y0; y < call->y1; y++)
     copy_matrix(at(call, 0, y, 0, call->c0), (Strides){to->pixel, to->channel},
                 at(call, 1, y, 0, call->c0), (Strides){from->pixel, from->channel}, width, columns,
                 to->size);
-}
-
-// How far the element is from its base, or 0 after noting that the index is out of range.
-INLINE int64_t gather_distance(const Call *call, Gather gather, const char *position, bool wide) {
-  int64_t index = load_int(position);
-  if (wide) memcpy(&index, position, 8);
-  if (index < 0) index += gather.limit;
-  if ((uint64_t)index < (uint64_t)gather.limit) return index * gather.stride;
-  *call->index_out_of_range = true;
-  return 0;
-}
-
-INLINE void gather_row(const Call *call, int64_t y, int64_t x, const size_t size) {
-  const Gather gather = *(const Gather *)call->parameters;
-  int64_t to_step = call->operands[0].channel, from_step = call->operands[1].channel;
-  int64_t index_step = call->operands[2].channel, columns = call->c1 - call->c0;
-  bool wide = call->operands[2].size == 8;
-  char *to = at(call, 0, y, x, call->c0);
-  const char *from = at(call, 1, y, x, call->c0), *index = at(call, 2, y, x, call->c0);
-  if (!index_step && to_step == (int64_t)size && from_step == to_step) {
-    copy_bytes(to, from + gather_distance(call, gather, index, wide), columns * to_step);
-    return;
-  }
-  for (; columns--; to += to_step, from += from_step, index += index_step)
-    memcpy(to, from + gather_distance(call, gather, index, wide), size);
-}
-
-KERNEL(gather) {
-  for (int64_t y = call->y0; y < call->y1; y++)
-    for (int64_t x = 0; x < call->step->width; x++) switch (call->operands[0].size) {
-      case 1: gather_row(call, y, x, 1); break;
-      case 2: gather_row(call, y, x, 2); break;
-      case 4: gather_row(call, y, x, 4); break;
-      default: gather_row(call, y, x, 8); break;
-      }
 }

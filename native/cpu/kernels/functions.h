@@ -15,9 +15,14 @@ INLINE Floats polynomial(Floats x, const float *coefficients, int count) {
   return sum;
 }
 
-INLINE Floats each_lane(float (*function)(float), Floats x) {
-  EACH_LANE(i) x[i] = function(x[i]);
-  return x;
+// Replaces the `rare` lanes of a result, which vector code cannot do well.
+static __attribute__((cold, noinline, unused)) Floats patched(Floats result, Ints rare, float (*exact)(float, float),
+                                                              Floats a, Floats b) {
+  EACH_LANE(i) if (rare[i]) result[i] = exact(a[i], b[i]);
+  return result;
+}
+INLINE Floats patch(Floats result, Ints rare, float (*exact)(float, float), Floats a, Floats b) {
+  return any(rare) ? patched(result, rare, exact, a, b) : result;
 }
 
 INLINE Floats power_of_two(Floats x) {
@@ -26,59 +31,108 @@ INLINE Floats power_of_two(Floats x) {
   return times_power_of_two(rest, x);
 }
 
-// exp(x) is (1 + the result) * 2^n.
-INLINE Floats exp_parts(Floats x, Floats *n) {
-  x = clamp(x, splat(-104), splat(104));
-  *n = round_even(x * LOG2_E);
+// x - n ln 2, for a whole n.
+INLINE Floats less_doublings(Floats x, Floats n) {
+  if (FUSES) return multiply_add(n, splat(-LN_2), x);
   // The first part of ln 2 has so few bits that its product is exact.
-  Floats r = multiply_add(*n, splat(2.12194440e-4f), multiply_add(*n, splat(-0.693359375f), x));
-  Floats taylor = POLYNOMIAL(r, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040);
-  return multiply_add(taylor, r * r, r);
+  return x - n * 0.693359375f + n * 2.12194440e-4f;
 }
 INLINE Floats exponential(Floats x) {
-  Floats n, rest = exp_parts(x, &n);
-  return times_power_of_two(multiply_add(rest, splat(2), splat(2)), n - 1);
+  x = clamp(x, splat(-104), splat(104));
+  Floats n = round_down(x * LOG2_E);
+  Floats rest = POLYNOMIAL(less_doublings(x, n), 1, 1.00000596f, 0.499870837f, 0.1675549f, 0.039062649f, 0.0116693666f);
+  return times_power_of_two(rest, n);
 }
 // For x below 88.
 INLINE Floats exp_minus_one(Floats x) {
-  Floats n, rest = exp_parts(x, &n), power = times_power_of_two(splat(1), n);
+  x = higher(splat(-104), x);
+  Floats n = round_even(x * LOG2_E), r = less_doublings(x, n), power = times_power_of_two(splat(1), n);
+  Floats rest = r * POLYNOMIAL(r, 1, 0.49999401f, 0.166668311f, 0.0418725982f, 0.00833807234f);
   return multiply_add(rest, power, power - 1);
 }
 
-// log((1 + s) / (1 - s)), for |s| up to 1/3.
+// log((1 + s) / (1 - s)) / s, for |s| up to 1/3.
 INLINE Floats log_ratio(Floats s) {
-  return s * POLYNOMIAL(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9, 2.f / 11, 2.f / 13);
+  return POLYNOMIAL(s * s, 2, 0.666734815f, 0.396359712f, 0.339835495f);
 }
 INLINE Floats logarithm(Floats x) {
-  enum { BITS_OF_ROOT_HALF = 0x3F3504F3 };
-  Ints exponent = (Ints)((Words)x - BITS_OF_ROOT_HALF) >> 23;
-  Floats mantissa = (Floats)((Words)x - ((Words)exponent << 23));
-  Floats y = multiply_add(to_floats(exponent), splat(LN_2), log_ratio((mantissa - 1) / (mantissa + 1)));
-  y = choose(x < INFINITY, y, x);
-  return choose(x < 0, splat(NAN), choose(x == 0, splat(-INFINITY), y));
+  Floats exponent, mantissa = split_exponent(x, &exponent), s = (mantissa - 1) / (mantissa + 1);
+  return multiply_add(s, log_ratio(s), exponent * LN_2);
 }
 
+INLINE Floats cube_root(Floats x) {
+  Floats size = absolute(x), guess = power_of_two(logarithm(size) * (LOG2_E / 3));
+  Floats root = multiply_add(size / (guess * guess) - guess, splat(1.f / 3), guess);
+  return with_sign(choose(root == root, root, size), x);
+}
+
+static inline float exact_sine(float x, float half_turns) { return half_turns ? cosf(x) : sinf(x); }
 // sin(x + half_turns * pi), where the offset is 0 or 1/2.
-INLINE Floats shifted_sine(Floats x, float half_turns, float (*exact)(float)) {
-  if (any(absolute(x) > 4096)) return each_lane(exact, x);
-  Floats n = round_even(multiply_add(x, splat(0.318309886f), splat(half_turns))), m = n - half_turns;
+INLINE Floats shifted_sine(Floats x, const float half_turns) {
+  // Adding this rounds to a whole number, and leaves that in the low bits.
+  const Floats rounder = splat(0x1.8p23f), per_pi = splat(0.318309886f);
+  Floats n = half_turns ? multiply_add(x, per_pi, splat(half_turns)) + rounder : multiply_add(x, per_pi, rounder);
+  Floats m = n - rounder - half_turns;
   Floats r = multiply_add(m, splat(-3.140625f), x);
   r = multiply_add(m, splat(-9.675025939941406e-4f), r);
   r = multiply_add(m, splat(-1.509957990978376e-7f), r);
-  Floats taylor = POLYNOMIAL(r * r, 1, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880,
-                             -1.f / 39916800, 1.f / 6227020800.f);
-  return (Floats)((Words)(r * taylor) ^ (Words)round_to_ints(n) << 31);
+  Floats sine = r * POLYNOMIAL(r * r, 1, -0.166666597f, 0.00833305623f, -0.00019808847f, 2.60402385e-6f);
+  return patch((Floats)((Words)sine ^ (Words)n << 31), absolute(x) > 4096, exact_sine, x, splat(half_turns));
+}
+
+// arctan2(y, x).
+INLINE Floats angle(Floats y, Floats x) {
+  Floats across = absolute(x), up = absolute(y);
+  Ints steep = up > across;
+  Floats ratio = choose(steep, across, up) / choose(steep, up, across);
+  // Two zeros and two infinities have no quotient.
+  ratio = choose(up == across, lower(up * 0x1p126f, splat(1)), ratio);
+  Floats result = ratio * POLYNOMIAL(ratio * ratio, 1, -0.333323926f, 0.199742138f, -0.140413269f, 0.0996847227f,
+                                     -0.0602031164f, 0.0247340519f, -0.00482253125f);
+  result = choose(steep, 1.57079633f - result, result);
+  return with_sign(choose((Ints)x < 0, 3.14159265f - result, result), y);
+}
+
+static inline float exact_remainder(float a, float b) {
+  float rest = fmodf(a, b);
+  return rest == 0 ? copysignf(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+// Agrees with the remainder, which the floor of a rounded quotient may not.
+static inline float exact_quotient(float a, float b) {
+  if (b == 0) return a / b;
+  double rest = fmodf(a, b), whole = rint(((double)a - rest) / b) - (rest && (rest < 0) != (b < 0));
+  return whole == 0 ? copysignf(0, a / b) : (float)whole;
+}
+// The floor of a / b, which is exact but for the `rare` lanes.
+INLINE Floats whole_quotient(Floats a, Floats b, Ints *rare) {
+  Floats whole = round_down(a / b), rest = multiply_add(-whole, b, a);
+  // The product with 0 is NaN if an operand is not finite.
+  *rare = FUSES ? ~(multiply_add(rest, splat(0), absolute(whole)) < 0x1p23f) : splat_int(-1);
+  // The quotient may have been rounded up to a whole number.
+  return choose(rest * with_sign(splat(1), b) < 0, whole - 1, whole);
+}
+INLINE Floats floor_quotient(Floats a, Floats b) {
+  Ints rare;
+  Floats whole = whole_quotient(a, b, &rare);
+  return patch(whole, rare, exact_quotient, a, b);
+}
+INLINE Floats floor_remainder(Floats a, Floats b) {
+  Ints rare;
+  Floats rest = multiply_add(-whole_quotient(a, b, &rare), b, a);
+  return patch(with_sign(rest, b), rare, exact_remainder, a, b);
 }
 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + power_of_two(x * -LOG2_E)); }
 INLINE Floats silu(Floats x) { return x / (1 + power_of_two(x * -LOG2_E)); }
 INLINE Floats hyperbolic_tangent(Floats x) {
-  Floats grown = exp_minus_one(lower(splat(20), 2 * absolute(x)));
-  return with_sign(grown / (grown + 2), x);
+  x = clamp(x, splat(-9.1f), splat(9.1f));
+  Floats above = POLYNOMIAL(x * x, 1, 0.128323391f, 0.00285146944f, 1.03797456e-5f);
+  Floats below = POLYNOMIAL(x * x, 1, 0.461654633f, 0.0234061331f, 2.24738425e-4f, 2.13101416e-7f);
+  return clamp(x * above / below, splat(-1), splat(1));
 }
 INLINE Floats softplus(Floats x) {
-  Floats small = exponential(-absolute(x));
-  return higher(splat(0), x) + log_ratio(small / (small + 2));
+  Floats small = exponential(-absolute(x)), s = small / (small + 2);
+  return multiply_add(s, log_ratio(s), higher(splat(0), x));
 }
 INLINE Floats hardsigmoid(Floats x) {
   return clamp(multiply_add(x, splat(1.f / 6), splat(0.5f)), splat(0), splat(1));
@@ -86,10 +140,10 @@ INLINE Floats hardsigmoid(Floats x) {
 INLINE Floats hardswish(Floats x) { return x * hardsigmoid(x); }
 
 // The chance that a standard normal number exceeds x >= 0, from a fit of its logarithm. The
-// relative error is 3e-6 up to 2, and 7e-5 at 6, where the chance is 1e-9.
+// relative error is 4e-6 up to 2, and 2e-4 at 6, where the chance is 1e-9.
 INLINE Floats normal_tail(Floats x) {
-  return power_of_two(POLYNOMIAL(x, -1, -1.15115084f, -0.458871181f, -0.0533331989f, 0.00804364292f,
-                                 -7.48114676e-4f, 2.27383451e-5f, 2.39467615e-6f, -1.83940563e-7f));
+  return power_of_two(POLYNOMIAL(x, -1, -1.151196f, -0.458625376f, -0.053770259f, 0.00840072893f,
+                                 -8.99965002e-4f, 5.7380701e-5f, -1.612201e-6f));
 }
 INLINE Floats gelu(Floats x) {
   Floats tail = normal_tail(absolute(x));
@@ -100,18 +154,15 @@ INLINE Floats approx_gelu(Floats x) {
   return x / (1 + power_of_two(x * POLYNOMIAL(x * x, linear, linear * 0.044715f)));
 }
 INLINE Floats error_function(Floats x) {
-  Floats taylor = POLYNOMIAL(x * x, 1, -1.f / 3, 1.f / 10, -1.f / 42, 1.f / 216, -1.f / 1320,
-                             1.f / 9360, -1.f / 75600, 1.f / 685440);
+  Floats near = x * POLYNOMIAL(x * x, 1.12837923f, -0.376106054f, 0.112594835f, -0.0259452723f, 0.0037996769f);
   Floats far = multiply_add(normal_tail(absolute(x) * 1.41421356f), splat(-2), splat(1));
-  return choose(absolute(x) < 0.9f, x * 1.12837917f * taylor, with_sign(far, x));
+  return choose(absolute(x) < 0.9f, near, with_sign(far, x));
 }
 
 INLINE Floats power(Floats x, Floats y) {
   Floats exponent = y * logarithm(x);
   // The error grows with the exponent. This test also catches every special case.
-  if (!any(~(absolute(exponent) < 16))) return exponential(exponent);
-  EACH_LANE(i) x[i] = powf(x[i], y[i]);
-  return x;
+  return patch(power_of_two(exponent * LOG2_E), ~(absolute(exponent) < 16), powf, x, y);
 }
 
 INLINE Floats activate(int64_t activation, Floats x) {

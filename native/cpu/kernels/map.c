@@ -2,124 +2,189 @@
 #include "kernels.h"
 #include "ops.h"
 
-// `count` is a multiple of LANES.
-typedef void Op(char *result, const char *const blocks[3], int64_t count, const Instruction *in);
+// Dense rows, `row` bytes apart. Positions in a row are masked, so that a constant need not fill it.
+typedef struct Slot {
+  char *data;
+  int64_t row, mask;
+} Slot;
+
+// Rows have at least LANES columns. Their last vector overlaps the one before, so none is partial.
+typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t columns);
 
 #define UNUSED __attribute__((unused))
-#define VECTOR_OP(name, expression)                                                                \
-  static void op_##name(char *result, const char *const blocks[3], int64_t count,                  \
-                        const Instruction *in) {                                                   \
-    const char *first = blocks[0], *second = blocks[1], *third = blocks[2];                        \
-    UNUSED Floats x = splat((float)in->x), y = splat((float)in->y), z = splat((float)in->z);       \
-    UNUSED Ints whole = splat_int((int32_t)in->whole);                                             \
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < 4 * count; i += VECTOR_BYTES) {                \
-      UNUSED Floats a = load(first + i), b = load(second + i), c = load(third + i);                \
-      store(result + i, (Floats)(expression));                                                     \
-    }                                                                                              \
+#define OP(name, setup, each_row)                                                                  \
+  static void op_##name(const Slot *slots, const Instruction *in, int64_t rows, int64_t columns) { \
+    Slot result = slots[in->result], first = slots[in->a];                                         \
+    UNUSED Slot second = slots[in->b], third = slots[in->c];                                       \
+    setup;                                                                                         \
+    do {                                                                                           \
+      each_row;                                                                                    \
+      result.data += result.row, first.data += first.row;                                          \
+      second.data += second.row, third.data += third.row;                                          \
+    } while (--rows);                                                                              \
   }
-VECTOR_OPS(VECTOR_OP)
 
-#define SCALAR_OP(name, From, To, expression)                                                      \
-  static void op_##name(char *restrict result, const char *const given[3], int64_t count,          \
-                        UNUSED const Instruction *in) {                                            \
-    const char *const blocks[3] = {given[0], given[1], given[2]};                                  \
-    for (size_t i = 0; i < (size_t)count / LANES * LANES; i++) {                                   \
+// Independent vectors, side by side, hide each other's latency.
+enum { TOGETHER = REGISTERS / 8 };
+
+#define VECTORS(count, start, From, To, expression)                                                \
+  Floats values[count];                                                                            \
+  UNROLL for (int v = 0; v < count; v++) {                                                         \
+    UNUSED Floats a = read_##From(first.data, (start & first.mask) + v * LANES);                   \
+    UNUSED Floats b = read_word(second.data, (start & second.mask) + v * LANES);                   \
+    UNUSED Floats c = read_word(third.data, (start & third.mask) + v * LANES);                     \
+    values[v] = (Floats)(expression);                                                              \
+  }                                                                                                \
+  UNROLL for (int v = 0; v < count; v++) write_##To(result.data, start + v * LANES, values[v]);
+
+#define STORED_OP(name, ...)                                                                       \
+  OP(name,                                                                                         \
+     UNUSED Floats x = splat((float)in->x);                                                        \
+     UNUSED Floats y = splat((float)in->y);                                                        \
+     UNUSED Floats z = splat((float)in->z);                                                        \
+     UNUSED Ints whole = splat_int((int32_t)in->whole),                                            \
+     int64_t i = 0;                                                                                \
+     for (; i + TOGETHER * LANES <= columns; i += TOGETHER * LANES) { VECTORS(TOGETHER, i, __VA_ARGS__) } \
+     _Pragma("GCC unroll 1") for (; i < columns; i += LANES) { VECTORS(1, least(i, columns - LANES), __VA_ARGS__) })
+#define VECTOR_OP(name, expression) STORED_OP(name, word, word, expression)
+
+#define GROUPS(group, From, To, expression)                                                        \
+  for (int64_t done = 0; done < columns; done += group) {                                          \
+    const int64_t start = least(done, columns - group);                                            \
+    const char *as = first.data + sizeof(From) * (size_t)(start & first.mask);                     \
+    const char *bs = second.data + sizeof(From) * (size_t)(start & second.mask);                   \
+    const char *cs = third.data + sizeof(From) * (size_t)(start & third.mask);                     \
+    char *results = result.data + sizeof(To) * (size_t)start;                                      \
+    _Pragma("GCC ivdep") _Pragma("GCC unroll 1") for (size_t i = 0; i < group; i++) {              \
       From a, b, c;                                                                                \
-      memcpy(&a, blocks[0] + i * (OP_##name == OP_where_int64 ? 0 : sizeof a), sizeof a);          \
-      memcpy(&b, blocks[1] + i * sizeof b, sizeof b);                                              \
-      memcpy(&c, blocks[2] + i * sizeof c, sizeof c);                                              \
+      memcpy(&a, as + i * sizeof a, sizeof a);                                                     \
+      memcpy(&b, bs + i * sizeof b, sizeof b);                                                     \
+      memcpy(&c, cs + i * sizeof c, sizeof c);                                                     \
       To value = (To)(expression);                                                                 \
-      memcpy(result + i * sizeof value, &value, sizeof value);                                     \
+      memcpy(results + i * sizeof value, &value, sizeof value);                                    \
     }                                                                                              \
   }
+#define SCALAR_OP(name, From, ...)                                                                 \
+  OP(name, ,                                                                                       \
+     if (sizeof(From) == 1 && columns >= VECTOR_BYTES) GROUPS(VECTOR_BYTES, From, __VA_ARGS__)     \
+     else GROUPS(LANES, From, __VA_ARGS__))
 
-#define OP_ID(name, ...) OP_##name,
-enum { OP_load, OP_constant32, OP_constant64, VECTOR_OPS(OP_ID) SCALAR_OPS(OP_ID) };
+VECTOR_OPS(VECTOR_OP)
+STORED_OPS(STORED_OP)
 SCALAR_OPS(SCALAR_OP)
 
+#define ALL_OPS(X) VECTOR_OPS(X) STORED_OPS(X) SCALAR_OPS(X)
 #define OP_FUNCTION(name, ...) op_##name,
-static Op *const ops[] = {NULL, NULL, NULL, VECTOR_OPS(OP_FUNCTION) SCALAR_OPS(OP_FUNCTION)};
 #define OP_NAME(name, ...) #name " "
-const char PER_ISA(op_names)[] = "load constant32 constant64 " VECTOR_OPS(OP_NAME) SCALAR_OPS(OP_NAME);
+enum { CONSTANT32, CONSTANT64 };
+static Op *const ops[] = {NULL, NULL, ALL_OPS(OP_FUNCTION)};
+const char PER_ISA(op_names)[] = "constant32 constant64 " ALL_OPS(OP_NAME);
 
 // The odd size keeps slots from sharing their low address bits.
-enum { SLOT_BYTES = 8 * BLOCK + 2 * 64 + 1024 };
+enum { SLOT_BYTES = 8 * BLOCK + 9 * 64 };
 _Static_assert(MAX_SLOTS * SLOT_BYTES <= KERNEL_SCRATCH, "the slots must fit in scratch");
 
-// A matrix of each operand, cut into blocks.
-typedef struct Matrices {
-  char *data[MAX_OPERANDS];
-  Strides strides[MAX_OPERANDS];
-} Matrices;
-
-static void run_block(const Call *call, const Instruction *in, const Matrices *m, char *slots[],
-                      int64_t row, int64_t rows, int64_t column, int64_t columns) {
-  const Instruction *end = (const Instruction *)((const char *)call->parameters + call->step->parameter_bytes);
-  int64_t count = (rows * columns + LANES - 1) / LANES * LANES;
-  char *places[MAX_OPERANDS];
+typedef struct Machine {
+  const Call *call;
+  const Instruction *program, *end;
+  // Whether blocks run down the rows of the image, not along its width.
+  bool down;
+  // Whether a block's rows are too short for ops, and are packed into one.
+  bool packs;
+  // Each operand has the slot of its number. One that ops cannot use in place is copied.
   bool in_place[MAX_OPERANDS];
-  for (int64_t i = 0; i < call->step->operands; i++) {
-    Strides strides = m->strides[i];
-    int64_t size = call->operands[i].size;
-    places[i] = m->data[i] + row * strides.row + column * strides.column;
-    in_place[i] = count == rows * columns && (columns == 1 || strides.column == size) &&
-                  (rows == 1 || strides.row == columns * size);
-  }
-  slots[0] = in_place[0] ? places[0] : call->scratch;
-  for (; in < end; in++) {
-    if (in->op != OP_load) {
-      if (in->result) slots[in->result] = call->scratch + in->result * SLOT_BYTES;
-      ops[in->op](slots[in->result], (const char *[]){slots[in->a], slots[in->b], slots[in->c]}, count, in);
-    } else if (in_place[in->whole]) {
-      slots[in->result] = places[in->whole];
-    } else {
-      int64_t size = call->operands[in->whole].size;
-      slots[in->result] = call->scratch + in->result * SLOT_BYTES;
-      // Stale lanes could send an op down its slow path, and change how its neighbours round.
-      if (count > rows * columns) memset(slots[in->result] + (count - LANES) * size, 0, (size_t)(LANES * size));
-      copy_matrix(slots[in->result], (Strides){columns * size, size}, places[in->whole],
-                  m->strides[in->whole], rows, columns, size);
-    }
-  }
-  int64_t size = call->operands[0].size;
-  if (!in_place[0])
-    copy_matrix(places[0], m->strides[0], slots[0], (Strides){columns * size, size}, rows, columns, size);
+  // The elements that such a copy holds. A broadcast operand repeats them for many blocks.
+  struct {
+    const char *place;
+    int64_t count;
+  } held[MAX_OPERANDS];
+  Slot slots[MAX_SLOTS];
+} Machine;
+
+INLINE Strides strides_of(const Machine *m, const Operand *operand) {
+  return (Strides){m->down ? operand->row : operand->pixel, operand->channel};
 }
 
-// Constants come first in a program, each with a slot of its own. Returns what follows them.
-static const Instruction *fill_constants(const Call *call, char *slots[], int64_t count) {
-  const Instruction *in = call->parameters;
-  for (; in->op == OP_constant32 || in->op == OP_constant64; in++) {
-    char *slot = slots[in->result] = call->scratch + in->result * SLOT_BYTES;
-    int32_t low = (int32_t)in->whole, high = in->op == OP_constant32 ? low : (int32_t)(in->whole >> 32);
-    Floats pattern = choose((lane_numbers() & 1) == 0, (Floats)splat_int(low), (Floats)splat_int(high));
-    for (int64_t i = 0; i < (count + LANES) * (in->op == OP_constant32 ? 4 : 8); i += VECTOR_BYTES)
-      store(slot + i, pattern);
+INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows, int64_t columns) {
+  const Call *call = m->call;
+  for (int i = 0; i < call->step->operands; i++) {
+    const Operand *operand = &call->operands[i];
+    char *place = at(call, i, y, x, c);
+    if (m->in_place[i]) {
+      m->slots[i].data = place;
+    } else if (i && (m->held[i].place != place || m->held[i].count < rows * columns)) {
+      m->held[i].place = place, m->held[i].count = rows * columns;
+      copy_matrix(m->slots[i].data, (Strides){m->slots[i].row, operand->size}, place,
+                  strides_of(m, operand), rows, columns, operand->size);
+    }
   }
-  return in;
+  const int64_t height = m->packs ? 1 : rows, length = m->packs ? most(rows * columns, LANES) : columns;
+  for (const Instruction *in = m->program; in < m->end; in++) ops[in->op](m->slots, in, height, length);
+  if (!m->in_place[OUT])
+    copy_matrix(at(call, OUT, y, x, c), strides_of(m, call->operands), m->slots[OUT].data,
+                (Strides){m->slots[OUT].row, call->operands[OUT].size}, rows, columns, call->operands[OUT].size);
+}
+
+static void fill_constant(char *slot, const Instruction *in) {
+  int32_t low = (int32_t)in->whole, high = in->op == CONSTANT32 ? low : (int32_t)(in->whole >> 32);
+  Floats pattern = choose((lane_numbers() & 1) == 0, (Floats)splat_int(low), (Floats)splat_int(high));
+  UNROLL for (int v = 0; v < TOGETHER; v++) store(slot + v * VECTOR_BYTES, pattern);
+}
+
+// Whether, in every operand, each run of `columns` elements follows the one before.
+INLINE bool runs_on(const Call *call, bool down, int64_t columns) {
+  bool follows = true;
+  for (const Operand *operand = call->operands; operand < call->operands + call->step->operands; operand++)
+    follows &= (down ? operand->row : operand->pixel) == columns * operand->channel;
+  return follows;
 }
 
 KERNEL(map) {
-  const Step *step = call->step;
-  int64_t columns = call->c1 - call->c0, rows = step->width > 1 ? step->width : call->y1 - call->y0;
-  Matrices m;
-  bool flat = true;
-  for (int64_t i = 0; i < step->operands; i++) {
-    const Operand *operand = &call->operands[i];
-    m.strides[i] = (Strides){step->width > 1 ? operand->pixel : operand->row, operand->channel};
-    flat &= m.strides[i].row == columns * operand->channel;
+  const Operand *operands = call->operands;
+  int64_t height = call->y1 - call->y0, width = call->step->width, columns = call->c1 - call->c0;
+  if (width > 1 && runs_on(call, false, columns)) columns *= width, width = 1;
+  if (height > 1 && width == 1 && runs_on(call, true, columns)) columns *= height, height = 1;
+
+  Machine m;
+  m.call = call, m.program = call->parameters;
+  m.end = (const Instruction *)((const char *)m.program + call->step->parameter_bytes);
+  m.packs = columns < LANES;
+  const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, BLOCK);
+  int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1, block_columns = BLOCK;
+  m.down = width < block_rows && width < height;
+  const int64_t rows = m.down ? height : width;
+  // A packed block that is used in place must fill a vector, even if it is the last.
+  const bool fills = !m.packs || (rows - 1) % block_rows * columns + columns >= LANES;
+  bool direct = !m.packs;
+  int widest = 0;
+  for (int i = 0; i < call->step->operands; i++) {
+    const Strides strides = strides_of(&m, &operands[i]);
+    const int64_t size = operands[i].size;
+    direct &= m.in_place[i] = fills && (strides.column == size || columns == 1) && (!m.packs || strides.row == columns * size);
+    m.slots[i] = (Slot){call->scratch + i * SLOT_BYTES, m.in_place[i] ? strides.row : pitch * size, -1};
+    m.held[i].place = NULL;
+    if (size > operands[widest].size) widest = i;
   }
-  if (flat) columns *= rows, rows = 1;
-  // Long rows are worth running in place, one at a time.
-  int64_t block_rows = columns < BLOCK / 2 ? BLOCK / columns : 1;
-  if (block_rows > LANES && columns % LANES) block_rows -= block_rows % LANES;
-  char *slots[MAX_SLOTS];
-  const Instruction *program = fill_constants(call, slots, least(BLOCK, rows * columns));
-  for (int64_t y = call->y0; y < call->y1; y = step->width > 1 ? y + 1 : call->y1) {
-    for (int i = 0; i < step->operands; i++) m.data[i] = at(call, i, y, 0, call->c0);
-    for (int64_t row = 0; row < rows; row += block_rows)
-      for (int64_t column = 0; column < columns; column += BLOCK)
-        run_block(call, program, &m, slots, row, least(block_rows, rows - row), column,
-                  least(BLOCK, columns - column));
+  for (const Instruction *in = m.program; in < m.end; in++) {
+    char *slot = call->scratch + in->result * SLOT_BYTES;
+    // Constants come first, each with a slot of its own.
+    if (in->op <= CONSTANT64) fill_constant(slot, m.program++), m.slots[in->result] = (Slot){slot, 0, 0};
+    else if (in->result) m.slots[in->result] = (Slot){slot, 8 * pitch, -1};
   }
+  // One op has no values to keep in L1.
+  if (direct && m.end - m.program == 1) block_columns = columns, block_rows = columns > BLOCK ? 1 : m.down && width > 1 ? block_rows : rows;
+
+  for (int64_t y = 0; y < height; y += m.down ? block_rows : 1)
+    for (int64_t x = 0; x < width; x += m.down ? 1 : block_rows) {
+      int64_t c = 0, count = block_columns;
+      if (columns > BLOCK) {
+        // After a short first block, vectors no longer straddle cache lines.
+        uintptr_t skew = -(uintptr_t)at(call, widest, call->y0 + y, x, call->c0) % VECTOR_BYTES;
+        if (skew) count = LANES + (int64_t)(skew >> __builtin_ctzll((uint64_t)operands[widest].size));
+      }
+      for (; c < columns; c += count, count = block_columns) {
+        if (!m.packs) c = least(c, columns - LANES);
+        run_block(&m, call->y0 + y, x, call->c0 + c, least(block_rows, rows - (m.down ? y : x)), least(count, columns - c));
+      }
+    }
 }

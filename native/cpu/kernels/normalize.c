@@ -3,18 +3,7 @@
 #include "kernels.h"
 #include "rows.h"
 
-enum { WEIGHT = 2, OFFSET, MASK = 2, PARAMETERS = 2 };
-
-// Runs `body` with `i` at each vector of a row, of which `left` lanes or more remain.
-#define ALONG_ROW(length, body)                                                                    \
-  do {                                                                                             \
-    int64_t i = 0;                                                                                 \
-    for (const int64_t left = LANES; i + LANES <= (length); i += LANES) body                       \
-    if (i < (length)) {                                                                            \
-      const int64_t left = (length) - i;                                                           \
-      body                                                                                         \
-    }                                                                                              \
-  } while (0)
+enum { WEIGHT = 2, OFFSET, MASK = 2, PARAMETERS = 2, EXTREMES };
 
 INLINE Floats difference(Floats x, Floats center) { return x - center; }
 INLINE Floats squared_difference(Floats x, Floats center) { return (x - center) * (x - center); }
@@ -135,20 +124,27 @@ INLINE Ints quantize(Floats x, float scale, float zero_point) {
   return round_to_ints(inside) + (int32_t)zero_point;
 }
 
+// A row that threads share goes in pieces, twice. Without parameters, the output is each piece's
+// extremes. Then all of those stand in for the row.
 KERNEL(quantize_rows) {
-  const int64_t length = call->operands[INPUT].channels;
+  const int ranged = call->data[EXTREMES] ? EXTREMES : INPUT;
+  const int64_t length = call->operands[INPUT].channels, count = call->operands[ranged].channels;
   for (int64_t y = call->y0; y < call->y1; y++) {
-    const char *row = at(call, INPUT, y, 0, 0);
+    const char *row = at(call, INPUT, y, 0, 0), *values = at(call, ranged, y, 0, 0);
     Floats lows = {0}, highs = {0};
-    ALONG_ROW(length, {
-      Floats x = load_up_to(row + 4 * i, left);
+    ALONG_ROW(count, {
+      Floats x = load_up_to(values + 4 * i, left);
       lows = lower(x, lows);
-      highs = maximum(highs, x);
+      highs = maximum(x, highs);
     });
-    float low = across(lower, lows)[0], scale = (across(maximum, highs)[0] - low) / 255;
-    if (scale < 0x1p-126f) scale = 1;
-    float zero_point = (float)quantize(splat(-low), scale, -128)[0];
-    memcpy(at(call, PARAMETERS, y, 0, 0), (float[]){scale, zero_point}, 8);
+    const float low = across(lower, lows)[0], high = across(maximum, highs)[0];
+    if (!call->data[PARAMETERS]) {
+      memcpy(at(call, OUT, y, 0, 0), (float[]){low, high}, 8);
+      continue;
+    }
+    const float scale = (high - low) / 255 < 0x1p-126f ? 1 : (high - low) / 255;
+    const float zero_point = (float)quantize(splat(-low), scale, -128)[0];
+    if (ranged == INPUT || y == 0) memcpy(at(call, PARAMETERS, y, 0, 0), (float[]){scale, zero_point}, 8);
     char *out = at(call, OUT, y, 0, 0);
     ALONG_ROW(length, { store_bytes(out + i, quantize(load_up_to(row + 4 * i, left), scale, zero_point), left); });
   }

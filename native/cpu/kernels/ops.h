@@ -9,13 +9,14 @@
   X(abs, absolute(a))                                                                              \
   X(negative, -a)                                                                                  \
   X(sign, choose(absolute(a) > 0, with_sign(splat(1), a), absolute(a)))                            \
+  X(square, a * a)                                                                                 \
   X(sqrt, square_root(a))                                                                          \
-  X(rsqrt, 1 / square_root(a))                                                                     \
-  X(cbrt, each_lane(cbrtf, a))                                                                     \
+  X(rsqrt, reciprocal_root(a))                                                                     \
+  X(cbrt, cube_root(a))                                                                            \
   X(exp, exponential(a))                                                                           \
   X(log, logarithm(a))                                                                             \
-  X(sin, shifted_sine(a, 0, sinf))                                                                 \
-  X(cos, shifted_sine(a, 0.5f, cosf))                                                              \
+  X(sin, shifted_sine(a, 0))                                                                       \
+  X(cos, shifted_sine(a, 0.5f))                                                                    \
   X(tanh, hyperbolic_tangent(a))                                                                   \
   X(erf, error_function(a))                                                                        \
   X(floor, round_down(a))                                                                          \
@@ -38,18 +39,48 @@
   X(copysign, with_sign(a, b))                                                                     \
   X(prelu, choose(a < 0, a * b, a))                                                                \
   X(scaled_elu, choose(a < 0, exp_minus_one(a) * b, a))                                            \
-  X(equal, -(a == b))                                                                              \
-  X(not_equal, -(a != b))                                                                          \
-  X(less, -(a < b))                                                                                \
-  X(less_equal, -(a <= b))                                                                         \
-  X(greater, -(a > b))                                                                             \
-  X(greater_equal, -(a >= b))                                                                      \
-  X(where, choose((Ints)a != 0, b, c))                                                             \
+  X(floor_divide, floor_quotient(a, b))                                                            \
+  X(remainder, floor_remainder(a, b))                                                              \
+  X(fmod, with_sign(floor_remainder(absolute(a), absolute(b)), a))                                 \
+  X(arctan2, angle(a, b))                                                                          \
   X(clamp, clamp(a, x, y))                                                                         \
-  X(dequantize, to_floats((Ints)((Words)a - (Words)whole)) * x)                                    \
-  X(quantize, round_to_ints(clamp(choose(a == a, a / x, splat(0)), y, z)) + whole)                 \
+  X(dequantize, DEQUANTIZED(a))                                                                    \
+  X(quantize, QUANTIZED(a))                                                                        \
   X(from_int32, to_floats((Ints)a))                                                                \
-  X(to_int32, saturated_ints(a))
+  X(to_int32, saturated_ints(a))                                                                   \
+  /* Common pairs, in one pass. They round as the two ops would. */                                \
+  X(multiply_add, a * b + c)                                                                       \
+  X(multiply_subtract, a * b - c)                                                                  \
+  X(subtract_product, c - a * b)                                                                   \
+  X(subtract_multiply, (a - b) * c)                                                                \
+  X(subtract_square, (a - b) * (a - b))                                                            \
+  X(add_clamp, clamp(a + b, x, y))
+
+// The same, with the forms in which `a` and the result are stored. A bool is a byte.
+#define STORED_OPS(X)                                                                              \
+  X(equal, word, byte, -(a == b))                                                                  \
+  X(not_equal, word, byte, -(a != b))                                                              \
+  X(less, word, byte, -(a < b))                                                                    \
+  X(less_equal, word, byte, -(a <= b))                                                             \
+  X(greater, word, byte, -(a > b))                                                                 \
+  X(greater_equal, word, byte, -(a >= b))                                                          \
+  X(nonzero, word, byte, -((Ints)a != 0))                                                          \
+  X(where, byte, word, choose((Ints)a != 0, b, c))                                                 \
+  X(widen_bool, byte, word, -((Ints)a != 0))                                                       \
+  X(widen_uint8, byte, word, a)                                                                    \
+  X(widen_int8, byte, word, sign_extended(a, 8))                                                   \
+  X(widen_int4, byte, word, sign_extended(a, 4))                                                   \
+  X(narrow_byte, word, byte, a)                                                                    \
+  X(widen_bfloat16, half, word, (Words)a << 16)                                                    \
+  X(narrow_bfloat16, word, half, bfloat16_bits(a))                                                 \
+  X(widen_float16, float16, word, a)                                                               \
+  X(narrow_float16, word, float16, a)                                                              \
+  X(dequantize_uint8, byte, word, DEQUANTIZED(a))                                                  \
+  X(dequantize_int8, byte, word, DEQUANTIZED(sign_extended(a, 8)))                                 \
+  X(quantize_byte, word, byte, QUANTIZED(a))
+
+#define DEQUANTIZED(stored) to_floats((Ints)((Words)stored - (Words)whole)) * x
+#define QUANTIZED(real) round_to_ints(clamp(choose(real == real, real / x, splat(0)), y, z)) + whole
 
 // T is int32_t or int64_t, and U its unsigned form, in which arithmetic wraps.
 #define INTEGER_OPS(X, name, T, U)                                                                 \
@@ -84,24 +115,15 @@
 #define SCALAR_OPS(X)                                                                              \
   INTEGER_OPS(X, int32, int32_t, uint32_t)                                                         \
   INTEGER_OPS(X, int64, int64_t, uint64_t)                                                         \
-  X(where_int64, int64_t, int64_t, load_int(blocks[0] + 4 * i) ? b : c)                            \
-  X(floor_divide, float, float, floor_quotient(a, b))                                              \
-  X(remainder, float, float, floor_remainder(a, b))                                                \
-  X(fmod, float, float, fmodf(a, b))                                                               \
-  X(arctan2, float, float, atan2f(a, b))                                                           \
+  X(where_int64, int64_t, int64_t, first.data[start + (int64_t)i] ? b : c)                         \
   X(from_int64, int64_t, float, a)                                                                 \
   X(to_int64, float, int64_t, a >= 0x1p63f ? INT64_MAX : a >= -0x1p63f ? (int64_t)a : a < 0 ? INT64_MIN : 0) \
   X(int32_to_int64, int32_t, int64_t, a)                                                           \
   X(int64_to_int32, int64_t, int32_t, a)                                                           \
-  X(widen_bool, uint8_t, int32_t, a != 0)                                                          \
-  X(widen_uint8, uint8_t, int32_t, a)                                                              \
-  X(widen_int8, int8_t, int32_t, a)                                                                \
-  X(widen_int4, uint8_t, int32_t, ((a & 15) ^ 8) - 8)                                              \
-  X(narrow_byte, int32_t, uint8_t, a)                                                              \
-  X(widen_bfloat16, uint16_t, uint32_t, (uint32_t)a << 16)                                         \
-  X(narrow_bfloat16, uint32_t, uint16_t, bfloat16_bits(a))                                         \
-  X(widen_float16, uint16_t, uint32_t, from_float16_bits(a))                                       \
-  X(narrow_float16, uint32_t, uint16_t, float16_bits(a))
+  X(bitwise_and_bool, uint8_t, uint8_t, (a != 0) & (b != 0))                                       \
+  X(bitwise_or_bool, uint8_t, uint8_t, (a | b) != 0)                                               \
+  X(bitwise_xor_bool, uint8_t, uint8_t, (a != 0) ^ (b != 0))                                       \
+  X(not_bool, uint8_t, uint8_t, a == 0)
 
 #define BITS(T) (8 * (int)sizeof(T))
 
@@ -118,35 +140,19 @@ INLINE uint64_t integer_power(int64_t base, int64_t exponent) {
   return result;
 }
 
-INLINE float floor_remainder(float a, float b) {
-  float rest = fmodf(a, b);
-  return rest == 0 ? copysignf(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+INLINE Ints sign_extended(Floats x, int bits) { return (Ints)((Words)x << (32 - bits)) >> (32 - bits); }
+
+INLINE Floats bfloat16_bits(Floats x) {
+  Words bits = (Words)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return choose(((Ints)x & INT32_MAX) > 0x7F800000, (Floats)(bits >> 16 | 0x40), (Floats)rounded);
 }
 
-// Agrees with the remainder, which the floor of a rounded quotient may not.
-INLINE float floor_quotient(float a, float b) {
-  if (b == 0) return a / b;
-  double rest = fmodf(a, b), whole = rint(((double)a - rest) / b) - (rest && (rest < 0) != (b < 0));
-  return whole == 0 ? copysignf(0, a / b) : (float)whole;
-}
-
-INLINE uint32_t bfloat16_bits(uint32_t x) {
-  return (x & INT32_MAX) > 0x7F800000 ? x >> 16 | 0x40 : (x + 0x7FFF + (x >> 16 & 1)) >> 16;
-}
-
-INLINE uint32_t bits_of(float x) { return (uint32_t)load_int(&x); }
-
-INLINE uint32_t from_float16_bits(uint32_t half) {
-  uint32_t size = half & 0x7FFF, subnormal = bits_of((float)(int32_t)size * 0x1p-24f);
-  uint32_t normal = (size << 13) + (size < 0x7C00 ? 112u << 23 : 224u << 23);
-  return (half & 0x8000) << 16 | (size < 0x400 ? subnormal : normal);
-}
-
-INLINE uint32_t float16_bits(uint32_t x) {
-  uint32_t size = x & INT32_MAX;
-  // Adding 1/2 leaves a float whose last place is float16's smallest number.
-  uint32_t subnormal = bits_of(load_float(&size) + 0.5f) - bits_of(0.5f);
-  uint32_t normal = (size - (112u << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
-  uint32_t finite = size < 113u << 23 ? subnormal : normal < 0x7C00 ? normal : 0x7C00;
-  return (x >> 16 & 0x8000) | (size > 0x7F800000 ? 0x7E00 : finite);
-}
+// A vector from element i on, in each stored form.
+INLINE Floats read_word(const char *row, int64_t i) { return load(row + 4 * i); }
+INLINE Floats read_half(const char *row, int64_t i) { return (Floats)load_halves(row + 2 * i); }
+INLINE Floats read_float16(const char *row, int64_t i) { return load_float16(row + 2 * i); }
+INLINE Floats read_byte(const char *row, int64_t i) { return (Floats)load_bytes(row + i, LANES); }
+INLINE void write_word(char *row, int64_t i, Floats x) { store(row + 4 * i, x); }
+INLINE void write_half(char *row, int64_t i, Floats x) { store_halves(row + 2 * i, (Ints)x); }
+INLINE void write_float16(char *row, int64_t i, Floats x) { store_float16(row + 2 * i, x); }
+INLINE void write_byte(char *row, int64_t i, Floats x) { store_bytes(row + i, (Ints)x, LANES); }

@@ -23,6 +23,12 @@
 #define REGISTERS 16
 #endif
 
+#if defined(USE_AVX512) || defined(USE_AVX2) || defined(USE_NEON)
+#define FUSES true
+#else
+#define FUSES false
+#endif
+
 #define INLINE static inline __attribute__((always_inline, unused))
 #ifdef XG_SANITIZED
 // With a check on every access, unrolled loops take minutes to compile.
@@ -52,12 +58,22 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Ints splat_int(int32_t x) { return x + (Ints){0}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Ints truncate_to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
-INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+INLINE Floats choose_bits(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+INLINE Floats choose(Ints mask, Floats yes, Floats no) {
+#if defined(USE_AVX512) && defined(__OPTIMIZE__)
+  // Only from a loop does GCC make one masked instruction.
+  Floats chosen;
+  _Pragma("GCC unroll 1") EACH_LANE(i) chosen[i] = mask[i] ? yes[i] : no[i];
+  return chosen;
+#else
+  return choose_bits(mask, yes, no);
+#endif
 }
 INLINE Floats absolute(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 INLINE Floats with_sign(Floats x, Floats sign) {
-  return choose(splat_int(INT32_MAX), x, sign);
+  return choose_bits(splat_int(INT32_MAX), x, sign);
 }
 
 INLINE Floats load(const void *from) {
@@ -80,11 +96,15 @@ INLINE int32_t load_int(const void *from) {
 // Each instruction set defines these:
 //   load_part, store_part   the first n lanes, for 0 < n <= LANES; the others load as 0
 //   load_bytes, store_bytes the same, with a byte for each lane
-//   multiply_add            a * b + c
+//   load_halves, store_halves, load_float16, store_float16
+//                           whole vectors, with 16 bits for each lane
+//   multiply_add            a * b + c, rounded once if FUSES
 //   lower, higher           min and max, or the second argument if that is NaN
-//   round_even, round_down, round_to_ints, square_root, any
+//   round_even, round_down, round_to_ints, square_root, reciprocal_root, any
 //   fraction                x - floor(x), or 0 for an infinity
 //   times_power_of_two      x * 2^floor(n)
+//   split_exponent          m in [0.75, 1.5) and e, with x = m * 2^e. For 0 and infinity, e is
+//                           infinite. For a negative x or NaN, one of them is NaN.
 #if defined(USE_AVX512)
 #include "vector_avx512.h"
 #else

@@ -20,6 +20,12 @@ INLINE Floats round_down(Floats x) { return _mm256_round_ps(x, 9); }
 INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+INLINE Ints load_halves(const void *from) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE void store_halves(void *to, Ints x) {
+  _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+}
+INLINE Floats load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void store_float16(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 
 #else
 INLINE Floats load_part(const void *from, int64_t n) {
@@ -31,6 +37,10 @@ INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
 INLINE Bytes narrow_to_bytes(Ints x) { return __builtin_convertvector(x, Bytes); }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(1)));
+INLINE Ints load_halves(const void *from) { return __builtin_convertvector(*(const Halves *)from, Ints); }
+INLINE void store_halves(void *to, Ints x) { *(Halves *)to = __builtin_convertvector(x, Halves); }
+
 #if defined(USE_NEON)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats lower(Floats a, Floats b) { return vminq_f32(a, b); }
@@ -39,6 +49,8 @@ INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
 INLINE Floats round_down(Floats x) { return vrndmq_f32(x); }
 INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+INLINE Floats load_float16(const void *from) { return vcvt_f32_f16((float16x4_t)*(const Halves *)from); }
+INLINE void store_float16(void *to, Floats x) { *(Halves *)to = (Halves)vcvt_f16_f32(x); }
 
 #else
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -53,6 +65,19 @@ INLINE Ints round_to_ints(Floats x) { return truncate_to_ints(round_even(x)); }
 INLINE Floats square_root(Floats x) {
   EACH_LANE(i) x[i] = sqrtf(x[i]);
   return x;
+}
+INLINE Floats load_float16(const void *from) {
+  Ints half = load_halves(from), size = half & 0x7FFF;
+  Ints normal = (size << 13) + (112 << 23) + ((size >= 0x7C00) & 112 << 23);
+  return with_sign(choose(size < 0x400, to_floats(size) * 0x1p-24f, (Floats)normal), (Floats)((Words)half << 16));
+}
+INLINE void store_float16(void *to, Floats x) {
+  Floats size = lower(splat(0x1p16f), absolute(x));
+  // Adding 1/2 leaves a float whose last place is float16's smallest number.
+  Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);
+  Words normal = ((Words)size - (112u << 23) + 0xFFF + ((Words)size >> 13 & 1)) >> 13;
+  Floats number = choose(size < 0x1p-14f, (Floats)subnormal, (Floats)normal);
+  store_halves(to, (Ints)choose(x == x, number, (Floats)splat_int(0x7E00)) | ((Ints)x >> 16 & 0x8000));
 }
 #endif
 #endif
@@ -88,4 +113,11 @@ INLINE Floats fraction(Floats x) {
 INLINE Floats times_power_of_two(Floats x, Floats n) {
   Floats limited = lower(higher(n, splat(-127)), splat(128));
   return x * (Floats)((Words)(truncate_to_ints(round_down(limited)) + 127) << 23);
+}
+INLINE Floats reciprocal_root(Floats x) { return 1 / square_root(x); }
+INLINE Floats split_exponent(Floats x, Floats *exponent) {
+  Ints whole = (Ints)((Words)x - (Words)splat(0.75f)) >> 23;
+  Floats special = choose(x == 0, splat(-INFINITY), (Floats)((Ints)x | (x < 0)));
+  *exponent = choose((x > 0) & (x < INFINITY), to_floats(whole), special);
+  return (Floats)((Words)x - ((Words)whole << 23));
 }
