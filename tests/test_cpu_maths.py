@@ -50,6 +50,11 @@ def test_functions_keep_their_relative_accuracy(op, exact, floor):
     np.testing.assert_allclose(run(getattr(xg.Value, op), x), wanted, rtol=1e-6, atol=floor)
 
 
+def test_whole_powers_are_exact():
+    x, y = (grid.astype(np.float32) for grid in np.meshgrid(range(-10, 11), range(8)))
+    np.testing.assert_array_equal(run(xg.Value.power, x, y), x.astype(np.float64) ** y)
+
+
 def test_arctan2():
     y, x = floats(1), floats(2)
     wanted = np.arctan2(y.astype(np.float64), x)

@@ -160,9 +160,16 @@ INLINE Floats error_function(Floats x) {
 }
 
 INLINE Floats power(Floats x, Floats y) {
+  // Small whole exponents go by squaring, which takes negative bases and keeps integers exact.
+  const Ints whole = (y == round_even(y)) & (y >= 0) & (y < 32);
+  Floats product = splat(1), square = x;
+  for (Ints bits = truncate_to_ints(choose(whole, y, splat(0))); any(bits != 0); bits >>= 1, square *= square)
+    product = choose((bits & 1) != 0, product * square, product);
+  if (!any(~whole)) return product;
   Floats exponent = y * logarithm(x);
   // The error grows with the exponent. This test also catches every special case.
-  return patch(power_of_two(exponent * LOG2_E), ~(absolute(exponent) < 16), powf, x, y);
+  Ints rare = ~(whole | (absolute(exponent) < 16));
+  return patch(choose(whole, product, power_of_two(exponent * LOG2_E)), rare, powf, x, y);
 }
 
 INLINE Floats activate(int64_t activation, Floats x) {
