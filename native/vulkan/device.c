@@ -70,6 +70,7 @@ static bool create_handle(xv_device *device) {
       .matrix.cooperativeMatrix = true,
       .matrix2 = {.cooperativeMatrixWorkgroupScope = true,
                   .cooperativeMatrixFlexibleDimensions = true,
+                  .cooperativeMatrixReductions = true,
                   .cooperativeMatrixConversions = true,
                   .cooperativeMatrixPerElementOperations = true,
                   .cooperativeMatrixTensorAddressing = true}};

@@ -150,7 +150,7 @@ static void describe_features(xv_adapter *adapter, bool matrix, bool matrix2) {
   info->workgroup_matrices =
       info->matrix_m && f.matrix2.cooperativeMatrixWorkgroupScope &&
       f.matrix2.cooperativeMatrixFlexibleDimensions && f.matrix2.cooperativeMatrixConversions &&
-      f.matrix2.cooperativeMatrixPerElementOperations &&
+      f.matrix2.cooperativeMatrixPerElementOperations && f.matrix2.cooperativeMatrixReductions &&
       f.matrix2.cooperativeMatrixTensorAddressing && has_workgroup_matrices(adapter);
 }
 

@@ -23,6 +23,7 @@ ALIGNMENT = 256
 _STAGING_BYTES = 8 << 20
 #: By VkPhysicalDeviceType.
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
+_NVIDIA, _MESA = 0x10DE, 0x10005
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 
 
@@ -55,6 +56,8 @@ class DeviceInfo:
     tick_seconds: float = attrs.field(repr=False)
     keeps_nan: bool = attrs.field(repr=False)
     matrix_shape: tuple[int, int, int] = attrs.field(repr=False)
+    #: Whether a lane is known to hold eight distinct elements of B, the same in every shader.
+    packs_fragments: bool = attrs.field(repr=False)
     #: Differs whenever compiled pipelines may.
     identity: str = attrs.field(repr=False)
     loader_index: int = attrs.field(repr=False)
@@ -85,6 +88,8 @@ def _devices(highest_tier: int) -> list[DeviceInfo]:
             integer_dot=bool(raw["integer_dot"]),
             keeps_nan=bool(raw["keeps_nan"]),
             matrix_shape=(raw["matrix_m"], raw["matrix_n"], raw["matrix_k"]),
+            packs_fragments=raw["vendor_id"] in (_NVIDIA, _MESA)
+            and raw["matrix_n"] * raw["matrix_k"] == 8 * raw["subgroup_size"],
             identity=repr([raw[key] for key in (*identifiers, "driver", "cache_uuid")]),
             loader_index=position,
         )

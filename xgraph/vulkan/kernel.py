@@ -174,8 +174,15 @@ class Kernel(Linker):
             self.size(view.buffer.size)
         return self.call("advance", self.pointer(view.buffer, writes), offset, view.dtype.itemsize)
 
-    def read(self, view: View, place: Place, shift: Operand = 0) -> list[Operand]:
-        """Each lane as a float, int or long; 0 where it is absent. `shift` adds to the offset."""
+    def read(
+        self, view: View, place: Place, shift: Operand = 0, fill: Operand = 0
+    ) -> list[Operand]:
+        """Each lane as a float, int or long. `shift` adds to the offset.
+
+        An invalid place gives `fill`, and a lane that is absent gives 0.
+        """
+        if fill != 0:
+            return [self.select(place.valid, lane, fill) for lane in self.read(view, place, shift)]
         view = self.target.stored(view)
         present = self._present(view, place)
         if _is_vector(view, place):

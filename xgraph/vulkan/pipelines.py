@@ -22,6 +22,8 @@ _MAGIC = b"xgraph pipelines"
 _DIGEST_BYTES = 32
 #: What a driver returns for a cache that holds nothing.
 _BARE_HEADER_BYTES = 32
+#: A damaged cache is replaced, but a model named by mistake must not be.
+_PRECIOUS = {".xg", ".onnx", ".tflite", ".pte", ".npy", ".npz", ".py"}
 _FOLDER_BYTES = 256 << 20
 
 
@@ -81,6 +83,8 @@ class Pipelines:
             contents = path.read_bytes() if path.is_file() else b""
         except OSError:
             contents = b""
+        if path.suffix.lower() in _PRECIOUS and not _MAGIC.startswith(contents[: len(_MAGIC)]):
+            raise Error(f"{str(path)!r} is not a cache file, so it was left alone; name another")
         body = contents[len(_MAGIC) + _DIGEST_BYTES :]
         sound = contents.startswith(_MAGIC + _digest(self._key, body))
         end = 4 + _DIGEST_BYTES * int.from_bytes(body[:4], "little") if sound else 0

@@ -21,7 +21,7 @@ from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.elementwise import elementwise, gather, resample
 from xgraph.vulkan.kernels.product import product
 from xgraph.vulkan.kernels.reduction import pool, reduce
-from xgraph.vulkan.kernels.rows import rows
+from xgraph.vulkan.kernels.rows import normalize, quantize_rows
 from xgraph.vulkan.kernels.weights import Packing
 
 _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
@@ -29,10 +29,16 @@ _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
     Pool: pool,
     Attention: attention,
     primitives.Reduce: reduce,
-    primitives.Normalize: rows,
-    primitives.QuantizeRows: rows,
+    primitives.Normalize: normalize,
+    primitives.QuantizeRows: quantize_rows,
     primitives.Gather: gather,
     primitives.Resample: resample,
+}
+_NARROWED: dict[type[Primitive], tuple[str, ...]] = {
+    primitives.Conv: ("x", "weights"),
+    primitives.MatMul: ("x", "weights"),
+    Attention: ("x", "key", "value"),
+    Pool: ("x",),
 }
 
 
@@ -109,10 +115,9 @@ def _without_widening(target: Target, steps: Sequence[Primitive]) -> list[Primit
 
 
 def _narrow_temporaries(target: Target, steps: Sequence[Primitive]) -> None:
-    """Stores as float16 what products and pools read. The rest keeps float32's range."""
+    """Stores as float16 what is multiplied or pooled. The rest keeps float32's range."""
     for step in steps:
-        views = [step.x] if isinstance(step, Product | Pool) else []
-        for view in views + ([step.weights] if isinstance(step, Product) else []):
+        for view in [getattr(step, name) for name in _NARROWED.get(type(step), ())]:
             buffer = view.buffer
             if (buffer.kind, view.dtype) == ("temporary", FLOAT32):
                 target.stand_ins.setdefault(buffer, View.temporary(FLOAT16, (buffer.size // 4,)))

@@ -154,6 +154,9 @@ class Term:
     def __mod__(self, other: Operand) -> Operand:
         return 0 if other == 1 else self.linker.call("leftover", self, other)
 
+    def __rsub__(self, other: int) -> Operand:
+        return self.linker.op("subtract", other, self)
+
     def __rfloordiv__(self, other: int) -> Operand:
         return other and self.linker.call("quotient", other, self)
 

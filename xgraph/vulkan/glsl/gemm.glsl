@@ -1,6 +1,6 @@
 // A tile of A x B, staged through shared memory in 16-byte chunks. A's chunks run along the sum
 // and B's along its rows. For int8, one step of the sum is a word of four bytes. With
-// float16_blocked, B is stored as whole fragments, which go straight into registers.
+// float16_blocked, B is stored as by pack_fragments.glsl, and goes straight into registers.
 #version 450
 $MATRIX, BLOCKED = "float16" in KIND, "blocked" in KIND
 $if MATRIX:
@@ -49,7 +49,7 @@ ivec4 locate(Int group) { return ivec4(0); }
 int round_count(Int first) { return 0; }
 ivec4 load_a(Int batch, Int row, Int k) { return ivec4(0); }
 ivec4 load_b(Int batch, Int k, Int column) { return ivec4(0); }
-int64_t b_address(Int batch, Int k, Int column) { return 0; }
+ivec4 load_fragment(Int batch, Int k, Int column, Int lane) { return ivec4(0); }
 void finish(Int batch, Int row, Int column, Int first, const Sums sums) {}
 
 shared ivec4 staged[SHARED_CHUNKS];
@@ -146,14 +146,9 @@ void find_worker() {
 
 // In both forms, the next round's loads are in flight while this one multiplies.
 $if BLOCKED:
-  layout(buffer_reference, buffer_reference_align = 16) restrict readonly buffer Block { ivec4 chunks[]; };
-
   #define FETCH_B(k, step)                                                                     \
-    EACH(j, FRAGMENTS_N) {                                                                     \
-      int64_t address = b_address(tile.x, k + (step * TEAMS + team) * FRAGMENT_K, tile.z + fragment_column(j)); \
-      coopMatLoad(b[step][j], Block(uint64_t(address)).chunks, 0, FRAGMENT_K / 8,              \
-                  gl_CooperativeMatrixLayoutColumnMajor);                                      \
-    }
+    EACH(j, FRAGMENTS_N) chunks[step][j] = load_fragment(                                      \
+        tile.x, k + (step * TEAMS + team) * FRAGMENT_K, tile.z + fragment_column(j), int(gl_SubgroupInvocationID));
   #define READ_A(step)                                                                         \
     EACH(i, FRAGMENTS_M) {                                                                     \
       int start = stage + fragment_row(i) * A_STRIDE + ((step) * TEAMS + team) * (FRAGMENT_K / 8); \
@@ -163,7 +158,8 @@ $if BLOCKED:
   // Two copies of A's tile alternate, and its fragments are read one step ahead.
   void sum_rounds(const ivec4 tile, Int rounds) {
     FragmentA a[FRAGMENTS_M], next[FRAGMENTS_M];
-    FragmentB b[STEPS][FRAGMENTS_N];
+    FragmentB b[FRAGMENTS_N];
+    ivec4 chunks[STEPS][FRAGMENTS_N];
     int stage = 0;
     FETCH_A(tile.w)
     EACH(step, STEPS) FETCH_B(tile.w, step)
@@ -183,7 +179,8 @@ $if BLOCKED:
           barrier();
           READ_A(0)
         }
-        EACH_FRAGMENT sums[i][j] = coopMatMulAdd(a[i], b[step][j], sums[i][j]);
+        EACH(j, FRAGMENTS_N) EACH(i, 8) b[j][i] = unpackFloat2x16(uint(chunks[step][j][i / 2]))[i % 2];
+        EACH_FRAGMENT sums[i][j] = coopMatMulAdd(a[i], b[j], sums[i][j]);
         if (!ONE_ROUND) FETCH_B(k, step)
       }
     }

@@ -17,7 +17,7 @@ const int ITEMS = THREADS / SHARERS;
 // Hooks.
 int item_count() { return 0; }
 int term_count() { return 0; }
-Lanes initial(Int item) { return Lanes(0); }
+Lanes initial() { return Lanes(0); }
 Lanes accumulate(const Lanes total, Int item, Int term) { return total; }
 Lanes combine(const Lanes x, const Lanes y) { return x; }
 void finish(Int item, const Lanes total) {}
@@ -32,7 +32,7 @@ void main() {
 
   // Spare threads repeat the last item or term, so that no branch stands between two loads.
   int item = min(mine, item_count() - 1), count = term_count();
-  Lanes total = initial(item);
+  Lanes total = initial();
   [[dont_unroll]] for (int first = 0; first < count; first += SHARERS * UNROLL) {
     [[unroll]] for (int i = 0; i < UNROLL; i++) {
       int term = first + i * SHARERS + sharer;

@@ -13,7 +13,10 @@ int row_length() { return 0; }
 float epsilon() { return 0; }
 vec4 load(Int row, Int column) { return vec4(0); }
 void store(Int row, Int column, const vec4 values) {}
-void store_parameters(Int row, Float scale, Float zero_point) {}
+// For quantization: numbers with the same extremes as the row, and a pair of results.
+int summary_length() { return 0; }
+vec4 load_summary(Int row, Int column) { return vec4(0); }
+void store_parameters(Int row, Float first, Float second) {}
 
 shared vec2 partial[THREADS];
 
@@ -39,15 +42,17 @@ MERGE_ROW(row_maxima, maxima)
 
 float sum(const vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 float maximum(const vec4 x) { return maximum_float(maximum_float(x.x, x.y), maximum_float(x.z, x.w)); }
+vec2 widened(const vec2 reach, const vec4 x) { return maxima(reach, vec2(maximum(x), maximum(-x))); }
 
-#define EACH_CHUNK(statement)                                                   \
-  [[dont_unroll]] for (int first = 0; first < size; first += 4 * SHARERS * UNROLL) \
-    [[unroll]] for (int i = 0; i < UNROLL; i++) {                               \
-      int column = first + 4 * (i * SHARERS + sharer);                          \
-      vec4 x = load(row, column);                                               \
-      bvec4 inside = lessThan(column + ivec4(0, 1, 2, 3), ivec4(size));         \
-      statement;                                                                \
+#define EACH_OF(source, count, statement)                                           \
+  [[dont_unroll]] for (int first = 0; first < count; first += 4 * SHARERS * UNROLL) \
+    [[unroll]] for (int i = 0; i < UNROLL; i++) {                                   \
+      int column = first + 4 * (i * SHARERS + sharer);                              \
+      vec4 x = source(row, column);                                                 \
+      bvec4 inside = lessThan(column + ivec4(0, 1, 2, 3), ivec4(count));            \
+      statement;                                                                    \
     }
+#define EACH_CHUNK(statement) EACH_OF(load, size, statement)
 #define OR_ELSE(values, filler) mix(vec4(filler), values, inside)
 
 void main() {
@@ -89,8 +94,12 @@ void main() {
     float factor = rsqrt_float(row_sums(total).x / size + epsilon());
     if (mine != row) return;
     EACH_CHUNK(store(row, column, x * factor))
+  $elif KIND == "range":
+    EACH_CHUNK(total = widened(total, x))
+    total = row_maxima(total);
+    if (mine == row && sharer == 0) store_parameters(row, total.x, -total.y);
   $else:
-    EACH_CHUNK(total = maxima(total, vec2(maximum(x), maximum(-x))))
+    EACH_OF(load_summary, summary_length(), total = widened(total, x))
     total = row_maxima(total);
     float scale = divide_float(add_float(total.x, total.y), 255);
     if (scale < 1.17549435e-38) scale = 1;

@@ -16,6 +16,7 @@ rows:
       - VALUE: log_softmax
       - VALUE: layer_norm
       - VALUE: rms_norm
+      - VALUE: range
       - VALUE: quantize
   shader_variants:
     - NAME: rows
@@ -33,10 +34,16 @@ gemm:
     - NAME: gemm
 
 gemm_workgroup:
-  parameter_names_with_default_values: {EDGES: Constant, VULKAN: "1.3"}
+  parameter_names_with_default_values: &workgroup {EDGES: Constant, VULKAN: "1.3"}
   shader_variants:
     - NAME: gemm_workgroup
     - {NAME: gemm_workgroup_whole, EDGES: Undefined}
+
+attention_workgroup:
+  parameter_names_with_default_values: *workgroup
+  shader_variants:
+    - NAME: attention_workgroup
+    - {NAME: attention_workgroup_whole, EDGES: Undefined}
 
 texture:
   parameter_names_with_default_values: {TO_TEXTURE: true}

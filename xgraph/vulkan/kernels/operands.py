@@ -147,15 +147,22 @@ class Operands:
         return Place([(batch, self.batch_axes), (row, self._row_axes), (column, 1)], lanes, valid)
 
     def a_place(
-        self, kernel: Kernel, batch: Operand, row: Operand, k: Operand, lanes: int, valid: Operand
+        self,
+        kernel: Kernel,
+        batch: Operand,
+        row: Operand,
+        k: Operand,
+        lanes: int,
+        valid: Operand,
+        slide: int = 0,
     ) -> Place:
-        """Lanes run along the terms, and must not leave their `run`."""
+        """Lanes run along the terms, and must not leave their `run`. See `window_pixel` too."""
         conv = self._conv
-        if conv is None or self.is_plain:
+        if conv is None or (self.is_plain and not slide):
             return self.place(batch, row, k, lanes, valid)
         image, *output = kernel.split(row, conv.output.shape[:3])
         tap, channel = k // max(self.run, 1), k % max(self.run, 1)
-        pixel, inside = window_pixel(kernel, conv, conv.weights.shape[1:3], output, tap)
+        pixel, inside = window_pixel(kernel, conv, conv.weights.shape[1:3], output, tap, slide)
         return Place(
             [(batch, 1), (image, 1), *pixel, (channel, 1)], lanes, kernel.all(valid, inside)
         )
@@ -222,6 +229,31 @@ class Operands:
         words = kernel.read(self.b, self.b_place(batch, row // 2, column, 4, valid))
         terms = [self.b_fields(kernel, words, row % 2 * 4 + i) for i in range(4)]
         return [kernel.pack(fields, 8)[0] for fields in zip(*terms, strict=True)]
+
+    def finish(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> None:
+        kernel.write(self.output, place, self.results(kernel, place, sums))
+
+    def define_grid(
+        self, kernel: Kernel, height: int, width: int, splits: int = 1, share: int = 0
+    ) -> int:
+        """Gives each workgroup a tile and a part of the sum, and returns their number."""
+        down, across = -(-self.rows // height), -(-self.columns // width)
+        # Walking down bands of tiles, the workgroups in flight share rows of both A and B.
+        band = math.gcd(down, 8) if across > 8 else 1
+        grid = self.batch, splits, down // band, across, band
+
+        @kernel.hook
+        def locate(group: Operand) -> Lanes:
+            batch, split, outer, column, inner = kernel.split(group, grid)
+            return [
+                batch,
+                (outer * band + inner) * height,
+                column * width,
+                split * kernel.size(share),
+            ]
+
+        kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
+        return math.prod(grid)
 
     def results(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> Lanes:
         """Takes the finished sums through the scales, the bias and the epilogue."""

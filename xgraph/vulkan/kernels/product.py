@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8
+from xgraph.ir.dtypes import FLOAT16, FLOAT32, UINT8
 from xgraph.lower.primitives import Conv, Product
 from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
 from xgraph.vulkan.kernels import tiling
+from xgraph.vulkan.kernels.direct import direct, sliding
 from xgraph.vulkan.kernels.operands import Lanes, Operands
-from xgraph.vulkan.kernels.reduction import Fold, fold
+from xgraph.vulkan.kernels.reduction import fold
 from xgraph.vulkan.kernels.weights import Packing
+from xgraph.vulkan.kernels.workgroup import workgroup_product
 from xgraph.vulkan.spirv import Operand
 
 #: Up to this many rows, staging B in shared memory costs more than it saves.
@@ -28,8 +30,11 @@ def product(
     groups = primitive.groups if isinstance(primitive, Conv) else 1
     narrow = groups > 1 and primitive.output.shape[-1] < _FEW_COLUMNS * groups
     operands = Operands(target, primitive, pack, merge_groups=narrow)
+    if narrow and (dispatch := sliding(target, operands)):
+        yield dispatch
+        return
     if narrow or operands.rows <= _FEW_ROWS or not operands.terms:
-        yield from fold(target, _direct(operands))
+        yield from fold(target, direct(operands))
         return
     sizes = operands.batch, operands.rows, operands.columns, operands.terms
     halves = target.stored(operands.a).dtype == operands.packing.source.dtype == FLOAT16
@@ -38,47 +43,13 @@ def product(
         arithmetic = "float16"
     # Blocks are the fastest layout, but a B that changes must be packed anew in every run.
     repaid = operands.rows >= _MANY_ROWS and math.prod(sizes) >= _MANY_PRODUCTS
-    blocked = (
-        arithmetic == "float16" and operands.depth == 1 and (repaid or not operands.b_in_place)
-    )
-    if halves and not blocked and (matrices := _whole_matrices(target, operands)):
-        if tile := tiling.workgroup_tile(target, *sizes):
-            yield _workgroup_tiles(target, operands, matrices, tile)
-            return
-    yield from _Tiled(
-        target, operands, tiling.choose(target, arithmetic, blocked, *sizes)
-    ).dispatches()
-
-
-def _direct(operands: Operands) -> Fold:
-    """Four columns of one row are an item, and nothing is staged."""
-    shape = operands.batch, operands.rows, -(-operands.columns // 4)
-    integer = operands.integer is not None
-
-    def accumulate(kernel: Kernel, total: Sequence[Operand], item: Operand, term: Operand) -> Lanes:
-        batch, row, chunk = kernel.split(item, shape)
-        for index in range(min(operands.depth, operands.terms)):
-            k = term * operands.depth + index
-            inside = kernel.below(k, operands.terms, operands.depth)
-            place = operands.a_place(kernel, batch, row, k, 1, inside)
-            if operands.merged:
-                place = Place([*place.coordinates, (chunk * 4, 2)], 4, place.valid)
-            a = kernel.read(operands.a, place) * (4 // place.lanes)
-            if integer:
-                zero = operands.a_zero(kernel, batch, row, True)
-                a = [kernel.select(place.valid, kernel.call("subtract_int", x, zero), 0) for x in a]
-            b = operands.b_terms(kernel, batch, term, index, chunk * 4, 4, True)
-            total = [kernel.op("multiply_add", *lane) for lane in zip(a, b, total, strict=True)]
-        return list(total)
-
-    def finish(kernel: Kernel, item: Operand, total: Sequence[Operand]) -> None:
-        batch, row, chunk = kernel.split(item, shape)
-        place = operands.place(batch, row, chunk * 4, 4, True)
-        kernel.write(operands.output, place, operands.results(kernel, place, total))
-
-    name = "depthwise" if operands.merged else "gemv"
-    dtype = INT32 if integer else FLOAT32
-    return Fold(name, "sum", dtype, math.prod(shape), operands.b_rows, accumulate, finish)
+    blocked = arithmetic == "float16" and target.info.packs_fragments and operands.depth == 1
+    blocked &= repaid or not operands.b_in_place
+    if not blocked and (dispatch := workgroup_product(target, operands)):
+        yield dispatch
+    else:
+        tile = tiling.choose(target, arithmetic, blocked, *sizes)
+        yield from _Tiled(target, operands, tile).dispatches()
 
 
 class _Tiled:
@@ -92,7 +63,7 @@ class _Tiled:
         self.steps = -(-operands.terms // self.step)
         self.share = -(-self.steps // (tile.k * tile.splits)) * tile.k
         self.splits = -(-self.steps // self.share)
-        self.whole = _direct(operands)
+        self.whole = direct(operands)
         self.partials = View.temporary(self.whole.dtype, (self.splits, self.whole.items * 4))
         dot = operands.integer is not None and target.info.integer_dot
         module = f"gemm_{tile.arithmetic}" + "_dot" * dot + "_blocked" * tile.blocked
@@ -101,8 +72,12 @@ class _Tiled:
 
     def dispatches(self) -> Iterator[Dispatch]:
         kernel, operands, tile = self.kernel, self.operands, self.tile
-        groups = _define_grid(kernel, operands, tile.m, tile.n, self.splits, self.share)
-        for hook in self.round_count, self.b_address if tile.blocked else self.load_b, self.finish:
+        groups = operands.define_grid(kernel, tile.m, tile.n, self.splits, self.share)
+        for hook in (
+            self.round_count,
+            self.load_fragment if tile.blocked else self.load_b,
+            self.finish,
+        ):
             kernel.hook(hook)
         kernel.define("load_a", self.load_bytes if operands.integer else self.load_a)
         if operands.integer:
@@ -178,7 +153,7 @@ class _Tiled:
         shift = 128 * (self.operands.product.weights.dtype == UINT8)
         return [zero - shift for zero in self.operands.b_zeros(self.kernel, batch, column, 4)]
 
-    def b_address(self, batch: Operand, k: Operand, column: Operand) -> Operand:
+    def load_fragment(self, batch: Operand, k: Operand, column: Operand, lane: Operand) -> Lanes:
         kernel, operands = self.kernel, self.operands
         _, width, depth = self.target.info.matrix_shape
         blocks, at = operands.blocked_b((width, depth)), [(batch, operands.batch_axes)]
@@ -186,7 +161,7 @@ class _Tiled:
             (column // width, operands.columns % self.tile.n),
             (k // depth, operands.terms % self.tile.k),
         )
-        for (index, overhang), count in zip(axes, blocks.shape[-4:], strict=False):
+        for (index, overhang), count in zip(axes, blocks.shape[-3:], strict=False):
             at.append(
                 (
                     kernel.call("minimum_int", index, kernel.size(count - 1))
@@ -195,7 +170,7 @@ class _Tiled:
                     1,
                 )
             )
-        return kernel.address(blocks, kernel.offset(blocks, at))
+        return kernel.read_words(blocks, Place([*at, (lane * 8, 1)], 8), FLOAT16)
 
     def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
         kernel, operands, lanes = self.kernel, self.operands, 16 // self.dtype.itemsize
@@ -215,85 +190,9 @@ class _Tiled:
         kernel, operands = self.kernel, self.operands
         valid = kernel.all(self._has_row(row), self._has_column(column))
         if self.splits == 1:
-            place = operands.place(batch, row, column, 4, valid)
-            kernel.write(operands.output, place, operands.results(kernel, place, sums))
+            operands.finish(kernel, operands.place(batch, row, column, 4, valid), sums)
             return
         width = -(-operands.columns // 4) * 4
         at = (batch * kernel.size(operands.rows) + row) * kernel.size(width) + column
         place = Place([(first // kernel.size(self.share), 1), (at, 1)], 4, valid)
         kernel.write(self.partials, place, sums)
-
-
-def _define_grid(
-    kernel: Kernel, operands: Operands, height: int, width: int, splits: int = 1, share: int = 0
-) -> int:
-    """Workgroups walk down bands of tiles, so that those in flight share rows of A and of B."""
-    down, across = -(-operands.rows // height), -(-operands.columns // width)
-    band = math.gcd(down, 8) if across > 8 else 1
-    grid = operands.batch, splits, down // band, across, band
-
-    @kernel.hook
-    def locate(group: Operand) -> Lanes:
-        batch, split, outer, column, inner = kernel.split(group, grid)
-        return [batch, (outer * band + inner) * height, column * width, split * kernel.size(share)]
-
-    kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
-    return math.prod(grid)
-
-
-def _whole_matrices(target: Target, operands: Operands) -> list[View] | None:
-    """A, B and the output as [..., rows, columns], if tensor addressing can reach them."""
-    if target.info.tier != "cooperative_matrix2" or not operands.is_plain:
-        return None
-    matrices = []
-    for view, height in (
-        (operands.a, operands.rows),
-        (operands.b, operands.terms),
-        (operands.output, operands.rows),
-    ):
-        batch = view.shape[: operands.batch_axes]
-        matrix = target.stored(view).reshape((*batch, height, view.shape[-1]))
-        if matrix is None or matrix.dtype not in (FLOAT16, FLOAT32) or matrix.strides[-1] != 1:
-            return None
-        steps = [
-            step for size, step in zip(matrix.shape[:-1], matrix.strides, strict=False) if size > 1
-        ]
-        if (
-            any(step % 8 for step in (matrix.offset, *steps))
-            or matrix.strides[-2] < matrix.shape[-1]
-        ):
-            return None
-        matrices.append(matrix)
-    return matrices
-
-
-def _workgroup_tiles(
-    target: Target, operands: Operands, matrices: list[View], tile: tiling.WorkgroupTile
-) -> Dispatch:
-    sizes = operands.rows, operands.columns, operands.terms
-    ragged = sizes[0] % tile.m or sizes[1] % tile.n or sizes[2] % (tile.k * tile.unroll)
-    kernel = Kernel(
-        target,
-        "gemm_workgroup" if ragged else "gemm_workgroup_whole",
-        tile.threads,
-        TILE_M=tile.m,
-        TILE_N=tile.n,
-        TILE_K=tile.k,
-        UNROLL=tile.unroll,
-        HALF_OUTPUT=matrices[2].dtype == FLOAT16,
-    )
-    groups = _define_grid(kernel, operands, tile.m, tile.n)
-    kernel.define("sizes", lambda: list(map(kernel.size, sizes)))
-    kernel.define("strides", lambda: [kernel.size(matrix.strides[-2]) for matrix in matrices])
-
-    @kernel.hook
-    def addresses(batch: Operand) -> Lanes:
-        at = [(batch, operands.batch_axes)]
-        return [kernel.address(m, kernel.offset(m, at), writes=m is matrices[2]) for m in matrices]
-
-    @kernel.hook
-    def finish(batch: Operand, row: Operand, column: Operand, total: Operand) -> Operand:
-        valid = kernel.all(*map(kernel.below, (row, column), sizes, (tile.m, tile.n)))
-        return operands.results(kernel, operands.place(batch, row, column, 1, valid), [total])[0]
-
-    return kernel.dispatch(f"gemm float16 {tile.m}x{tile.n} workgroup", groups, "float16")

@@ -14,6 +14,7 @@ from xgraph.lower.primitives import Conv, Pool, Reduce
 from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target, power_of_two
 from xgraph.vulkan.kernels.elementwise import KINDS
+from xgraph.vulkan.kernels.scan import running_sum
 from xgraph.vulkan.spirv import Operand
 
 Lanes = Sequence[Operand]
@@ -21,7 +22,6 @@ Lanes = Sequence[Operand]
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 #: A thread with more terms than this leaves some to other workgroups, if the device has room.
 _LONG_RUN = 32
-_SCAN_RUN = 32
 
 
 @attrs.frozen
@@ -98,16 +98,9 @@ def fold(target: Target, job: Fold) -> Iterator[Dispatch]:
     yield from fold(target, job.of_partials(partials))
 
 
-def _dispatch(
-    target: Target,
-    job: Fold,
-    threads: int,
-    sharers: int,
-    initial: Callable[[Kernel, Operand], Lanes] | None = None,
-) -> Dispatch:
+def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch:
     run = max(-(-job.terms // sharers), 1)
-    # A fold that stores as it goes must not repeat a term.
-    unroll = 1 if initial else run if run <= 9 else next((n for n in (8, 7, 5) if run % n == 0), 4)
+    unroll = run if run <= 9 else next((n for n in (8, 7, 5) if run % n == 0), 4)
     kernel = Kernel(
         target,
         f"reduce_{KINDS[job.dtype]}",
@@ -119,7 +112,7 @@ def _dispatch(
     )
     kernel.define("item_count", lambda: kernel.size(job.items))
     kernel.define("term_count", lambda: kernel.size(job.terms))
-    kernel.define("initial", lambda item: initial(kernel, item) if initial else [job.identity] * 4)
+    kernel.define("initial", lambda: [job.identity] * 4)
     for name in ("accumulate", "combine", "finish"):
         kernel.define(name, functools.partial(getattr(job, name), kernel))
     return kernel.dispatch(job.name, -(-job.items // (threads // sharers)))
@@ -128,7 +121,7 @@ def _dispatch(
 def reduce(target: Target, primitive: Reduce) -> Iterator[Dispatch]:
     x, output, kind = primitive.x, primitive.output, primitive.kind
     if kind == "cumsum":
-        return _running_sum(target, x, output)
+        return running_sum(target, x, output)
     if kind in ("argmax", "argmin"):
         return _position(target, x, output, kind.removeprefix("arg"))
     return _along_axis(target, x, output, kind, primitive.divisor)
@@ -187,53 +180,20 @@ def _position(target: Target, x: View, output: View, extreme: str) -> Iterator[D
     yield from _along_axis(target, x, output, "min", wanted=best)
 
 
-def _running_sum(target: Target, x: View, output: View) -> Iterator[Dispatch]:
-    """Short runs are summed in order, each from the running sum of the totals of those before."""
-    outer, length, inner = x.shape
-    busy = outer * inner >= 2048 * target.cores and length <= 4096
-    run = length if busy else min(length, _SCAN_RUN)
-    shape = outer, -(-length // run), -(-inner // 4)
-    totals, carried = (View.temporary(x.dtype, (*shape[:2], inner)) for _ in range(2))
-
-    def place(kernel: Kernel, item: Operand, step: int, shift: Operand, limit: int) -> Place:
-        first, part, chunk = kernel.split(item, shape)
-        at = part * kernel.size(step) + shift
-        return Place([(first, 1), (at, 1), (chunk * 4, 1)], 4, kernel.below(at, limit))
-
-    def add(kernel: Kernel, total: Lanes, item: Operand, term: Operand) -> Lanes:
-        return job.combine(kernel, total, kernel.read(x, place(kernel, item, run, term, length)))
-
-    def store_total(kernel: Kernel, item: Operand, total: Lanes) -> None:
-        kernel.write(totals, place(kernel, item, 1, 0, shape[1]), total)
-
-    def add_and_store(kernel: Kernel, total: Lanes, item: Operand, term: Operand) -> Lanes:
-        total = add(kernel, total, item, term)
-        kernel.write(output, place(kernel, item, run, term, length), total)
-        return total
-
-    def carry(kernel: Kernel, item: Operand) -> Lanes:
-        return kernel.read(carried, place(kernel, item, 1, -1, shape[1]))
-
-    job = Fold("cumsum", "sum", x.dtype, math.prod(shape), run, add, store_total)
-    if shape[1] > 1:
-        yield from fold(target, job)
-        yield from _running_sum(target, totals, carried)
-    last = attrs.evolve(job, accumulate=add_and_store, finish=lambda *_: None)
-    yield _dispatch(target, last, target.threads(128), 1, carry)
-
-
 def window_pixel(
-    kernel: Kernel, window: Pool | Conv, size: Ints, output: Lanes, tap: Operand
+    kernel: Kernel, window: Pool | Conv, size: Ints, output: Lanes, tap: Operand, slide: int = 0
 ) -> tuple[list[tuple[Operand, int]], Operand]:
-    """The input's row and column under a tap of an output's window, and whether they exist."""
+    """The input's row and column under a tap of an output's window, and whether they exist.
+
+    The window moves `slide` outputs to the right, which may be past the last.
+    """
     pixel, inside = [], True
-    for axis, step in enumerate((tap // size[1], tap % size[1])):
+    for axis, (step, moved) in enumerate([(tap // size[1], 0), (tap % size[1], slide)]):
         stride, dilation, padding = window.stride[axis], window.dilation[axis], window.padding[axis]
-        at = output[axis] * stride + step * dilation - kernel.size(padding)
+        at = output[axis] * stride - kernel.size(padding) + (step * dilation + moved * stride)
         pixel.append((at, 1))
-        extent = window.x.shape[1 + axis]
-        reach = (window.output.shape[1 + axis] - 1) * stride + (size[axis] - 1) * dilation
-        if padding or reach >= extent:
+        extent, last = window.x.shape[1 + axis], window.output.shape[1 + axis] - 1 + moved
+        if padding or last * stride + (size[axis] - 1) * dilation >= extent:
             inside = kernel.all(inside, kernel.below(at, extent))
     return pixel, inside
 
@@ -245,10 +205,8 @@ def pool(target: Target, primitive: Pool) -> Iterator[Dispatch]:
     def accumulate(kernel: Kernel, total: Lanes, item: Operand, term: Operand) -> Lanes:
         image, row, column, chunk = kernel.split(item, shape)
         pixel, inside = window_pixel(kernel, primitive, primitive.kernel, (row, column), term)
-        lanes = kernel.read(primitive.x, Place([(image, 1), *pixel, (chunk * 4, 1)], 4, inside))
-        if primitive.kind == "max":
-            lanes = [kernel.select(inside, lane, -math.inf) for lane in lanes]
-        return job.combine(kernel, total, lanes)
+        place = Place([(image, 1), *pixel, (chunk * 4, 1)], 4, inside)
+        return job.combine(kernel, total, kernel.read(primitive.x, place, fill=job.identity))
 
     def finish(kernel: Kernel, item: Operand, total: Lanes) -> None:
         image, row, column, chunk = kernel.split(item, shape)

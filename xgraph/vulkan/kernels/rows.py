@@ -5,47 +5,105 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower.primitives import Normalize, QuantizeRows
+from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target, power_of_two
 from xgraph.vulkan.spirv import Operand
 
+#: Rows too few to fill the device are quantized in parts of at least this length.
+_SHORTEST_PART = 1024
 
-def rows(target: Target, primitive: Normalize | QuantizeRows) -> Iterator[Dispatch]:
-    x = primitive.x
-    count, length = math.prod(x.shape[:-1]), x.shape[-1]
-    chunks = max(-(-length // 4), 1)
-    each = 1 if count * chunks <= 1024 * target.cores else 4
-    sharers = target.threads(min(power_of_two(2 * -(-chunks // each) - 1), 1024))
-    threads, unroll = target.threads(max(sharers, 128)), min(-(-chunks // sharers), 4)
-    kind = primitive.kind if isinstance(primitive, Normalize) else "quantize"
-    kernel = Kernel(target, f"rows_{kind}", threads, SHARERS=sharers, UNROLL=unroll)
 
-    def place(row: Operand, column: Operand) -> Place:
-        inside = kernel.below(column, length, 4 * sharers * unroll)
-        return Place([(row, len(x.shape) - 1), (column, 1)], 4, inside)
+class _Rows:
+    """A kernel of rows.glsl, which takes each of the `parts` of a row of x for a row."""
 
-    kernel.define("row_count", lambda: kernel.size(count))
-    kernel.define("row_length", lambda: kernel.size(length))
-    kernel.define("load", lambda row, column: kernel.read(x, place(row, column)))
+    def __init__(self, target: Target, kind: str, x: View, parts: int = 1) -> None:
+        self._kind, self._grid = kind, (math.prod(x.shape[:-1]), parts)
+        self._count, self._chunks = math.prod(self._grid), max(-(-x.shape[-1] // (4 * parts)), 1)
+        each = 1 if self._count * self._chunks <= 1024 * target.cores else 4
+        sharers = target.threads(min(power_of_two(2 * -(-self._chunks // each) - 1), 1024))
+        threads, unroll = target.threads(max(sharers, 128)), min(-(-self._chunks // sharers), 4)
+        self._per_group, self._round = threads // sharers, 4 * sharers * unroll
+        self.kernel = kernel = Kernel(
+            target, f"rows_{kind}", threads, SHARERS=sharers, UNROLL=unroll
+        )
+        self._length = x.shape[-1] if parts == 1 else 4 * self._chunks
+        kernel.define("row_count", lambda: kernel.size(self._count))
+        kernel.define("row_length", lambda: kernel.size(self._length))
+        kernel.define("load", lambda *at: kernel.read(x, self.place(x, *at)))
+
+    def split(self, index: Operand) -> list[Operand]:
+        """The row and the part."""
+        return self.kernel.split(index, self._grid)
+
+    def place(self, view: View, index: Operand, column: Operand) -> Place:
+        kernel, (row, part) = self.kernel, self.split(index)
+        inside = kernel.below(column, self._length, self._round)
+        if self._grid[1] > 1:
+            column = part * kernel.size(self._length) + column
+            inside = kernel.all(inside, kernel.below(column, view.shape[-1]))
+        return Place([(row, len(view.shape) - 1), (column, 1)], 4, inside)
+
+    def dispatch(self) -> Dispatch:
+        return self.kernel.dispatch(self._kind, -(-self._count // self._per_group))
+
+
+def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
+    rows = _Rows(target, primitive.kind, primitive.x)
+    kernel = rows.kernel
+    kernel.define("epsilon", lambda: primitive.eps)
 
     @kernel.hook
     def store(row: Operand, column: Operand, lanes: list[Operand]) -> None:
-        at = place(row, column)
-        if isinstance(primitive, QuantizeRows):
-            lanes = [kernel.call("cast_float_int", lane) for lane in lanes]
-        else:
-            for op, vector in ("multiply", primitive.weight), ("add", primitive.bias):
-                if vector is not None:
-                    operands = kernel.read(vector, at._replace(coordinates=[(column, 1)]))
-                    lanes = [kernel.op(op, *pair) for pair in zip(lanes, operands, strict=True)]
+        at = rows.place(primitive.output, row, column)
+        for op, vector in ("multiply", primitive.weight), ("add", primitive.bias):
+            if vector is not None:
+                operands = kernel.read(vector, at._replace(coordinates=[(column, 1)]))
+                lanes = [kernel.op(op, *pair) for pair in zip(lanes, operands, strict=True)]
         kernel.write(primitive.output, at, lanes)
 
-    if isinstance(primitive, Normalize):
-        kernel.define("epsilon", lambda: primitive.eps)
-    else:
+    yield rows.dispatch()
 
-        @kernel.hook
-        def store_parameters(row: Operand, *parameters: Operand) -> None:
-            kernel.write(primitive.parameters, Place([(row, 1), (0, 1)], 2), parameters)
 
-    yield kernel.dispatch(kind, -(-count // (threads // sharers)))
+def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]:
+    """A row's range comes from its summary: itself, or the extremes of each of its parts."""
+    x = summary = primitive.x
+    count, length = x.shape
+    parts = (
+        min(length // _SHORTEST_PART, 2 * target.cores // count)
+        if length > 8 * _SHORTEST_PART
+        else 1
+    )
+    if parts > 1:
+        summary, first = (
+            View.temporary(FLOAT32, (count, 2 * parts)),
+            _Rows(target, "range", x, parts),
+        )
+        first.kernel.define(
+            "store_parameters",
+            lambda index, *ends: first.kernel.write(summary, Place([(index * 2, 2)], 2), ends),
+        )
+        yield first.dispatch()
+    rows = _Rows(target, "quantize", x, max(parts, 1))
+    kernel = rows.kernel
+    kernel.define("summary_length", lambda: kernel.size(summary.shape[1]))
+
+    @kernel.hook
+    def load_summary(index: Operand, column: Operand) -> list[Operand]:
+        inside = kernel.below(column, summary.shape[1])
+        return kernel.read(summary, Place([(rows.split(index)[0], 1), (column, 1)], 4, inside))
+
+    @kernel.hook
+    def store(index: Operand, column: Operand, lanes: list[Operand]) -> None:
+        integers = [kernel.call("cast_float_int", lane) for lane in lanes]
+        kernel.write(primitive.output, rows.place(primitive.output, index, column), integers)
+
+    @kernel.hook
+    def store_parameters(index: Operand, *parameters: Operand) -> None:
+        row, part = rows.split(index)
+        kernel.write(
+            primitive.parameters, Place([(row, 1), (0, 1)], 2, kernel.below(part, 1)), parameters
+        )
+
+    yield rows.dispatch()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from xgraph.errors import Error
 from xgraph.vulkan.device import DeviceInfo
 from xgraph.vulkan.kernel import Target
 
@@ -58,14 +57,6 @@ class Tiling(NamedTuple):
         return widest <= self.threads(info) <= info.max_threads and shared <= info.max_shared_bytes
 
 
-class WorkgroupTile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    threads: int
-    unroll: int
-
-
 _PLAIN = [
     (64, 64, 32, 8, 4, 1),
     (64, 32, 32, 4, 4, 2),
@@ -80,18 +71,21 @@ _MATRIX = [
 ]
 
 
-def choose(
-    target: Target, arithmetic: str, blocked: bool, batch: int, rows: int, columns: int, terms: int
-) -> Tiling:
-    tiles = [
+def tiles(info: DeviceInfo, arithmetic: str, blocked: bool) -> list[Tiling]:
+    """Those that suit the device."""
+    listed = [
         Tiling(arithmetic, *tile, blocked)
         for tile in (_MATRIX if arithmetic == "float16" else _PLAIN)
     ]
-    tiles = [tile for tile in tiles if tile.fits(target.info)]
-    if target.info.kind == "cpu":
-        # A software device spends longer on compiling a large tile than it could save.
-        worker = target.info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
-        tiles = [Tiling(arithmetic, 32, 32, 16, *worker, 1, blocked)]
+    worker = info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
+    smallest = Tiling(arithmetic, 32, 32, 16, *worker, 1, blocked)
+    # A software device spends longer on compiling a large tile than it could save.
+    return [tile for tile in listed if info.kind != "cpu" and tile.fits(info)] or [smallest]
+
+
+def choose(
+    target: Target, arithmetic: str, blocked: bool, batch: int, rows: int, columns: int, terms: int
+) -> Tiling:
     steps = -(-terms // 4) if arithmetic == "int8" else terms
 
     def cost(tile: Tiling) -> float:
@@ -103,27 +97,10 @@ def choose(
         return rounds * max(work, 0.4) + waves * tile.m * tile.n / 8e3 + 2.5 * (tile.splits > 1)
 
     return min(
-        (tile._replace(splits=s) for tile in tiles for s in (1, 2, 3, 4, 6, 8, 12, 16, 32)),
+        (
+            tile._replace(splits=s)
+            for tile in tiles(target.info, arithmetic, blocked)
+            for s in (1, 2, 3, 4, 6, 8, 12, 16, 32)
+        ),
         key=cost,
     )
-
-
-def workgroup_tile(
-    target: Target, batch: int, rows: int, columns: int, terms: int
-) -> WorkgroupTile | None:
-    """None if the product is so small and long that its sum had better be split."""
-    for m, n, k, threads in _WORKGROUP:
-        tiles, rounds = batch * -(-rows // m) * -(-columns // n), -(-terms // k)
-        if (
-            m <= rows
-            and n <= columns
-            and (4 * tiles >= 3 * target.cores or (m == 32 and rounds <= 8))
-        ):
-            # The driver overlaps loads and products only within straight-line code.
-            return WorkgroupTile(
-                m, n, k, threads, rounds if rounds <= 16 else 16 if rounds % 16 == 0 else 8
-            )
-    return None
-
-
-_WORKGROUP = [(128, 256, 32, 256), (128, 64, 32, 128), (64, 64, 64, 128), (32, 32, 64, 128)]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from xgraph.ir.dtypes import FLOATS, INT4, INT32, UINT8, DType
+from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, DType
 from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
-from xgraph.vulkan.kernels.elementwise import as_bits, each_crosswise, each_item
+from xgraph.vulkan.kernels.elementwise import as_bits, each_crosswise
 from xgraph.vulkan.spirv import Operand
 
 
@@ -17,7 +18,8 @@ class Packing(NamedTuple):
     """Rearranges [..., *terms, columns] into dense [..., rows, columns], padded with zeros.
 
     A row holds one term of floats or int32. Narrower integers fill int32 words with several.
-    With a `block` of (columns, terms), the result is [..., column blocks, term blocks, *block].
+    With a `block` of (columns, terms), the result is [..., column blocks, term blocks, elements],
+    for matrix units.
     """
 
     source: View
@@ -40,59 +42,48 @@ class Packing(NamedTuple):
         if self.block:
             # Steps past the end of the sum read one more block, of zeros.
             counts = -(-columns // self.block[0]), -(-self.terms // self.block[1]) + 1
-            shape = (*batch, *counts, *self.block)
+            shape = (*batch, *counts, math.prod(self.block))
         dtype = self.dtype if self.dtype in FLOATS else INT32
         return View.dense(Buffer(kind, math.prod(shape) * dtype.itemsize), dtype, shape)  # type: ignore[arg-type]
 
     def dispatch(self, target: Target, packed: View) -> Dispatch:
         return (self._into_blocks if self.block else self._into_rows)(target, packed)
 
-    def _into_blocks(self, target: Target, packed: View) -> Dispatch:
-        """Each thread writes eight terms of one column, or of four if those lie side by side."""
-        source, output = as_bits(target, [self.source, packed])
-        batch_axes, columns = len(packed.shape) - 4, source.shape[-1]
-        *batch, column_blocks, term_blocks, width, depth = packed.shape
-        across = 4 if source.has_dense_rows else 1
-        grid = math.prod(batch), term_blocks, column_blocks, width // across, depth // 8
-
-        def compute(kernel: Kernel, item: Operand) -> None:
-            outer, term_block, column_block, inner, half = kernel.split(item, grid)
-            column, k = column_block * width + inner * across, term_block * depth + half * 8
-            inside = kernel.below(column, columns, width)
-            if across == 1:
-                rank = len(source.shape)
-                turned = source.transpose(
-                    [*range(batch_axes), rank - 1, *range(batch_axes, rank - 1)]
-                )
-                at = [(outer, batch_axes), (column, 1), (k, self.term_axes)]
-                lines = [
-                    kernel.read(
-                        turned, Place(at, 8, kernel.all(inside, kernel.below(k, self.terms)))
-                    )
-                ]
-            else:
-                terms = [self._term(kernel, source, outer, k + i, column, inside) for i in range(8)]
-                lines = [list(line) for line in zip(*terms, strict=True)]
-            for i, line in enumerate(lines):
-                block = [(outer, batch_axes), (column_block, 1), (term_block, 1)]
-                kernel.write(
-                    output, Place([*block, (inner * across + i, 1), (half * 8, 1)], 8), line
-                )
-
-        return each_item(target, "pack", math.prod(grid), compute)
-
-    def _term(
-        self,
-        kernel: Kernel,
-        source: View,
-        outer: Operand,
-        k: Operand,
-        column: Operand,
-        inside: Operand,
+    def _read(
+        self, kernel: Kernel, source: View, at: Sequence[Operand], lanes: int, valid: Operand
     ) -> list[Operand]:
-        """Term k of four columns."""
-        at = [(outer, len(source.shape) - 1 - self.term_axes), (k, self.term_axes), (column, 1)]
-        return kernel.read(source, Place(at, 4, kernel.all(inside, kernel.below(k, self.terms))))
+        """From a batch, a term and a column."""
+        counts = len(source.shape) - 1 - self.term_axes, self.term_axes, 1
+        valid = kernel.all(
+            valid, kernel.below(at[1], self.terms), kernel.below(at[2], source.shape[-1])
+        )
+        return kernel.read(source, Place(list(zip(at, counts, strict=True)), lanes, valid))
+
+    def _into_blocks(self, target: Target, packed: View) -> Dispatch:
+        (width, depth), count = self.block, math.prod(packed.shape[:-1])
+        grid = math.prod(packed.shape[:-3]), packed.shape[-2], packed.shape[-3]
+        source, _ = as_bits(target, [self.source, packed])
+        threads, repeats = target.threads(128), 4 if count > 256 * target.cores else 1
+        kernel = Kernel(
+            target, "pack_fragments", threads, FRAGMENT_N=width, FRAGMENT_K=depth, REPEATS=repeats
+        )
+
+        @kernel.hook
+        def load(fragment: Operand, k: Operand, column: Operand) -> Operand:
+            outer, down, across = kernel.split(fragment, grid)
+            at = outer, down * depth + k, across * width + column
+            lanes = self._read(kernel, source, at, 1, kernel.below(fragment, count))
+            return lanes[0] if source.dtype not in FLOATS else kernel.encode(FLOAT16, lanes)[0]
+
+        @kernel.hook
+        def store(fragment: Operand, lane: Operand, chunk: list[Operand]) -> None:
+            outer, down, across = kernel.split(fragment, grid)
+            at = [(outer, len(packed.shape) - 3), (across, 1), (down, 1), (lane * 8, 1)]
+            address = kernel.address(packed, kernel.offset(packed, at), writes=True)
+            kernel.call("store16", address, kernel.below(fragment, count), chunk)
+
+        each = threads // target.info.subgroup_size * repeats
+        return kernel.dispatch("pack", -(-count // each), "float16")
 
     def _into_rows(self, target: Target, packed: View) -> Dispatch:
         # An int4 array has a byte for each element.
@@ -103,9 +94,8 @@ class Packing(NamedTuple):
         def compute(
             kernel: Kernel, outer: Operand, row: Operand, chunk: Operand, valid: Operand
         ) -> None:
-            inside = kernel.below(chunk * 4, source.shape[-1], 8)
             terms = [
-                self._term(kernel, source, outer, row * depth + i, chunk * 4, inside)
+                self._read(kernel, source, (outer, row * depth + i, chunk * 4), 4, True)
                 for i in range(depth)
             ]
             lanes = [kernel.pack(fields, self.bits)[0] for fields in zip(*terms, strict=True)]

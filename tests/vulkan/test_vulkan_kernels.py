@@ -1,0 +1,179 @@
+"""Tiers, tiles and limits, which the size of a test would not choose by itself."""
+
+import numpy as np
+import pytest
+from op_cases import CASES
+from promises import ONE_OP, check
+from sketch import Sketch, graph_of
+
+import xgraph as xg
+from xgraph.vulkan.device import TIERS
+from xgraph.vulkan.kernels import tiling
+
+HALF = 2e-3
+
+
+def kernels_of(session, arrays):
+    inputs = dict(zip([port.name for port in session.graph.inputs], arrays, strict=True))
+    return " ".join(step.kernel for step in session.prepare(inputs)[0].steps())
+
+
+def check_kernel(gpu, graph, arrays, name, tolerance=ONE_OP, **options):
+    session = gpu(graph, **options)
+    check(lambda _: session, graph, arrays, tolerance)
+    assert name in kernels_of(session, arrays)
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(sum(shape)).standard_normal(shape).astype(dtype)
+
+
+def problem(build, *arrays):
+    return graph_of(build, *arrays), arrays
+
+
+def convolution(scheme):
+    t = Sketch(0)
+    y = t.conv(t.activations((2, 9, 8, 40), scheme), 72, 3, scheme, padding="same")
+    return t.build(y), t.arrays
+
+
+@pytest.fixture(params=TIERS)
+def tier(request, pretend):
+    if TIERS.index(request.param) > TIERS.index(pretend().tier):
+        pytest.skip(f"{pretend().name} has no {request.param}")
+    return pretend(tier=request.param).tier
+
+
+def test_float16_precision_uses_the_matrix_units(gpu, tier):
+    name = "gemm float32" if tier == "plain" else "gemm float16"
+    check_kernel(gpu, *convolution("f32"), name, HALF, precision="float16")
+    check_kernel(gpu, *convolution("f32"), "gemm float32")
+
+
+@pytest.mark.parametrize("sizes", [(64, 96, 128), (45, 40, 72)], ids=["whole", "ragged"])
+def test_products_of_float16_tensors(gpu, tier, sizes):
+    rows, columns, terms = sizes
+    shapes = (2, rows, terms), (2, terms, columns), (2, rows, columns)
+    case = problem(lambda x, y, z: (x @ y).relu() * z, *[normal(*s, dtype="f2") for s in shapes])
+    check_kernel(gpu, *case, "workgroup" if tier == "cooperative_matrix2" else "gemm", HALF)
+
+
+def test_float16_products_accumulate_in_float32(gpu, tier):
+    graph, arrays = problem(
+        lambda x: x.fully_connected(np.ones((8, 4096), "f4")), np.full((8, 4096), 32, "f4")
+    )
+    assert np.all(gpu(graph, precision="float16")(*arrays) == 4096 * 32)
+
+
+@pytest.mark.parametrize(("rows", "keys", "channels"), [(64, 128, 32), (37, 150, 40)])
+def test_float16_attention(gpu, tier, rows, keys, channels):
+    shapes = (2, 4, rows, channels), (2, 2, keys, channels), (2, 2, keys, channels)
+    mask = np.where(normal(rows, keys) > 1, -np.inf, normal(rows, keys)).astype("f4")
+    mask[3] = -np.inf
+    for causal in False, True:
+        case = problem(
+            lambda q, k, v, causal=causal: (q * 2).attention(k * 2, v * 2, mask, causal=causal),
+            *[normal(*shape) / 2 for shape in shapes],
+        )
+        name = "workgroup" if tier == "cooperative_matrix2" else "attention"
+        check_kernel(gpu, *case, name, HALF, precision="float16")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "precision", "blocked"),
+    [
+        ("f32", "float32", False),
+        ("u8", "float32", False),
+        ("f32", "float16", False),
+        ("f32", "float16", True),
+    ],
+)
+def test_tiles_with_teams_and_split_sums(gpu, pretend, monkeypatch, scheme, precision, blocked):
+    info = pretend(packs_fragments=blocked and pretend().packs_fragments)
+    half = precision == "float16"
+    arithmetic = (
+        "int8" if scheme == "u8" else "float16" if half and info.tier != "plain" else "float32"
+    )
+    tiles = tiling.tiles(info, arithmetic, arithmetic == "float16" and info.packs_fragments)
+    if info.kind == "cpu":  # It has one tile, and takes seconds to compile a large one.
+        tiles = [tiles[0]._replace(m=16, n=16, k=32, worker_m=2 * tiles[0].worker_m, teams=2)]
+    for position, tile in enumerate(tiles):
+        split = tile._replace(splits=1 if position % 2 else 3)
+        monkeypatch.setattr(tiling, "choose", lambda *_, tile=split: tile)
+        name, tolerance = f"gemm {arithmetic} {tile.m}x{tile.n}", HALF if half else ONE_OP
+        check_kernel(gpu, *convolution(scheme), name, tolerance, precision=precision)
+
+
+def test_integer_products_without_dot_instructions(gpu, pretend):
+    pretend(integer_dot=False)
+    check_kernel(gpu, *convolution("u8"), "gemm int8")
+
+
+@pytest.mark.parametrize("scheme", ["f32", "u8"])
+def test_sliding_depthwise_windows(gpu, pretend, scheme):
+    pretend(cores=1)
+    t = Sketch(0)
+    y = t.conv(
+        t.activations((2, 41, 37, 22), scheme),
+        22,
+        (2, 3),
+        scheme,
+        groups=22,
+        stride=(1, 2),
+        dilation=(2, 1),
+        padding=1,
+    )
+    check_kernel(gpu, t.build(y), t.arrays, "sliding")
+
+
+def test_dynamic_quantization_of_a_long_row(gpu):
+    t = Sketch(0)
+    y = t.dense(t.feed(normal(1, 301, 35)).quantize_dynamic(2), 5, "dyn_w8")
+    check_kernel(gpu, t.build(y), t.arrays, "range")
+
+
+SMALLEST_LIMITS = {"max_groups": 97, "max_threads": 128, "max_shared_bytes": 16384}
+FAMILIES = ["broadcasting-301x1021", "residual_network-f32", "transformer_layer-3", "long_rows"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_low_limits_give_the_same_results(gpu, pretend, family):
+    pretend(**SMALLEST_LIMITS)
+    case = next(case for name, case in CASES.items() if name.startswith(family))
+    check(gpu, *case.build(), case.tolerance)
+
+
+def test_what_exceeds_a_limit_is_refused(gpu, pretend):
+    graph, arrays = problem(lambda x: x.relu(), normal(1 << 18))
+    pretend(max_buffer_bytes=1 << 19)
+    with pytest.raises(xg.Error, match="allows 524,288"):
+        gpu(graph)(*arrays)
+    pretend(max_groups=3)
+    with pytest.raises(xg.Error, match="workgroups"):
+        gpu(graph)
+
+
+def test_weights_spread_over_several_buffers(gpu, pretend):
+    pretend(max_buffer_bytes=100_000)
+
+    def layers(x):
+        for i in range(4):
+            x = x.fully_connected(normal(128 + i + 1, 128 + i) / 10)
+        return x
+
+    check(gpu, *problem(layers, normal(2, 128)))
+
+
+def test_steps_are_timed_on_the_device(gpu):
+    graph, arrays = problem(lambda x: (x @ x).softmax(), normal(64, 64))
+    session = gpu(graph)
+    executable, *ports = session.prepare({"x0": arrays[0]})
+    seconds = executable.time_steps(*ports)
+    assert len(seconds) == len(executable.steps()) == 2
+    assert all(0 < step < 10 for step in seconds)
+    assert 0 < executable.time(*ports, 3, False) < 10
+    assert 0 < executable.time(*ports, 1, True) < 10
+    limits = session.backend.roofline()
+    assert min(limits.flops.values()) > 1e7
+    assert min(rate for _, rate in limits.bandwidths) > 1e7
