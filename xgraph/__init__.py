@@ -14,6 +14,7 @@ from xgraph.ir.quant import Quant
 from xgraph.value import Value
 
 if TYPE_CHECKING:
+    from xgraph import vulkan
     from xgraph.difference import diff
     from xgraph.formats import load
     from xgraph.quantization import quantize, sensitivity
@@ -40,6 +41,7 @@ __all__ = [
     "quantize",
     "random_inputs",
     "sensitivity",
+    "vulkan",
 ]
 
 #: Names whose modules load on first use.
@@ -58,6 +60,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "vulkan":
+            return importlib.import_module("xgraph.vulkan")
         if name not in _LAZY:
             raise AttributeError(f"module 'xgraph' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"xgraph.{_LAZY[name]}"), name)

@@ -4,10 +4,12 @@
 
 #include <pthread.h>
 
+#define DOTS(prefix, dtype, isa) prefix xg_dot_##dtype##_##isa, prefix xg_blocks_##dtype##_##isa
 #define DECLARE(isa)                                                                               \
   extern const KernelSet xg_kernels_##isa;                                                         \
-  extern const Dot xg_dot_float32_##isa, xg_dot_int8_##isa;
-#define PLAIN(isa) {#isa, &xg_kernels_##isa, {&xg_dot_float32_##isa, &xg_dot_int8_##isa, NULL}}
+  extern const Dot DOTS(, float32, isa), DOTS(, int8, isa);
+#define WITH_INT8(isa, int8_isa) {#isa, &xg_kernels_##isa, {DOTS(&, float32, isa), DOTS(&, int8, int8_isa)}}
+#define PLAIN(isa) WITH_INT8(isa, isa)
 
 DECLARE(generic)
 
@@ -21,7 +23,7 @@ static int isa_count = 1;
 
 DECLARE(avx2)
 DECLARE(avx512)
-extern const Dot xg_dot_int8_vnni, xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_bfloat16_amx;
+extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_bfloat16_amx;
 
 static bool has_amx(void) {
 #ifdef SYS_arch_prctl
@@ -41,13 +43,14 @@ static void detect(void) {
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl"))
     return;
-  Isa avx512 = PLAIN(avx512);
-  if (__builtin_cpu_supports("avx512vnni")) avx512.dots[DOT_INT8] = &xg_dot_int8_vnni;
-  if (__builtin_cpu_supports("avx512bf16")) avx512.dots[DOT_BFLOAT16] = &xg_dot_bfloat16_avx512bf16;
-  isas[isa_count++] = avx512;
-  if (has_amx())
-    isas[isa_count++] =
-        (Isa){"amx", avx512.set, {avx512.dots[DOT_FLOAT32], &xg_dot_int8_amx, &xg_dot_bfloat16_amx}};
+  Isa isa = __builtin_cpu_supports("avx512vnni") ? (Isa)WITH_INT8(avx512, vnni) : (Isa)PLAIN(avx512);
+  if (__builtin_cpu_supports("avx512bf16")) isa.dots[4] = &xg_dot_bfloat16_avx512bf16;
+  isas[isa_count++] = isa;
+  if (!isa.dots[4] || !has_amx()) return;
+  isa.name = "amx";
+  isa.dots[5] = &xg_dot_int8_amx;
+  isa.dots[6] = &xg_dot_bfloat16_amx;
+  isas[isa_count++] = isa;
 }
 
 #elif defined(__aarch64__)
@@ -56,12 +59,12 @@ static void detect(void) {
 #endif
 
 DECLARE(neon)
-extern const Dot xg_dot_int8_dotprod;
+extern const Dot DOTS(, int8, dotprod);
 
 static void detect(void) {
   Isa neon = PLAIN(neon);
 #ifdef __linux__
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) neon.dots[DOT_INT8] = &xg_dot_int8_dotprod;
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) neon = (Isa)WITH_INT8(neon, dotprod);
 #endif
   isas[isa_count++] = neon;
 }

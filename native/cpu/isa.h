@@ -29,11 +29,20 @@ typedef struct Segment {
   int64_t begin, end;
 } Segment;
 
-// out = clamp(start + input * weights + residual), for one panel of columns.
+// How a kernel stores sums that are still in registers.
+typedef struct Ending {
+  // With a scale for each column, sums are scaled, clamped and rounded.
+  const char *scale;
+  bool clamps;
+  float low, high;
+  // Elements of 1 byte get the zero point; those of 2 are bfloat16.
+  int size, zero_point;
+} Ending;
+
+// out = ending(start + input * weights + residual), for one panel of columns.
 typedef struct Tiles {
   const char *const *input;
-  const Segment *segments;
-  int64_t segment_count;
+  const Segment *segments, *segments_end;
   const char *weights;
   int64_t weight_step;
   // Weights that are needed next, and how far to read ahead in them for each step.
@@ -44,10 +53,12 @@ typedef struct Tiles {
   char *const *out;
   const char *const *residual;
   int64_t out_offset, residual_offset, columns;
-  bool clamps, fetches_out;
-  float low, high;
+  Ending ending;
+  bool fetches_out;
   // Flips the sign bits of input bytes.
   uint32_t flip;
+  // For 4-bit weights, the bytes of input that share a scale, and the columns in a whole panel.
+  int64_t block_bytes, panel;
 } Tiles;
 
 // Computes `count` register tiles from `row` on.
@@ -55,7 +66,9 @@ typedef void TileFunction(Tiles *, int64_t row, int64_t count);
 
 // A way to multiply and accumulate 4 bytes of input in each lane.
 typedef struct Dot {
+  // What it multiplies, and whether the weights are 4-bit blocks instead.
   const char *dtype;
+  bool blocks;
   int lanes, vectors;
   bool signed_input;
   // For each count of vectors: the most rows in a tile, and a function for each count of rows.
@@ -75,13 +88,13 @@ typedef struct KernelSet {
   const char *ops;
 } KernelSet;
 
-enum { DOT_FLOAT32, DOT_INT8, DOT_BFLOAT16, DOT_KINDS };
+enum { MAX_DOTS = 8 };
 
 typedef struct Isa {
   const char *name;
   const KernelSet *set;
-  // NULL where the instruction set has nothing faster than float32.
-  const Dot *dots[DOT_KINDS];
+  // A later dot for a dtype is faster, where it applies. The list ends with NULL.
+  const Dot *dots[MAX_DOTS];
 } Isa;
 
 // The instruction sets that this machine can run, slowest first.

@@ -38,23 +38,23 @@ enum { GATHERED_BYTES = 12 << 10 };
 #define ACTIVATIONS(X) X(none) X(silu) X(gelu) X(approx_gelu) X(hardswish) X(sigmoid) X(tanh)
 
 // What follows a sum of products. A real result is activation(clamp(sum + residual)).
-// One that `rounds` is rint(clamp(sum)) + zero_point; a quantized residual joins it by `first_*`,
-// `residual_*` and `output_scale`.
+// One that `rounds` is rint(clamp(sum)), stored as a byte with `zero_point` added, or as a float
+// times `unit`. With a quantized residual, what is rounded is
+// rint(first_clamp(sum)) * first_scale + (residual - residual_zero) * residual_scale.
 #define FINISH_FIELDS(I, F)                                                                        \
-  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point)                                  \
-  F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)    \
-  F(output_scale)
+  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit)                          \
+  F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)
 
 // The sum runs over taps, each a run of `steps` 4-byte steps, of which `run_bytes` count.
 #define GEMM_FIELDS(I, F)                                                                          \
   FINISH_FIELDS(I, F)                                                                              \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
-  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero)
+  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero) I(block_bytes)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
 #define DEPTHWISE_FIELDS(I, F) FINISH_FIELDS(I, F) SLIDE_FIELDS(I, F)
-#define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F)
+#define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left)
 
 #define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left)
 // With a `dot` of -1 the weights are transformed as they are used.
@@ -81,7 +81,7 @@ enum { GATHERED_BYTES = 12 << 10 };
   X(Instruction, INSTRUCTION_FIELDS)
 
 #define KERNELS(X)                                                                                 \
-  X(copy) X(map) X(gemm) X(depthwise) X(winograd_input) X(winograd) X(winograd_weights) X(pool)    \
+  X(copy) X(map) X(to_bfloat16) X(gemm) X(depthwise) X(winograd_input) X(winograd) X(winograd_weights) X(pool)    \
   X(reduce) X(normalize) X(quantize_rows) X(gather) X(resample)
 
 #define INTEGER_FIELD(name) int64_t name;

@@ -4,10 +4,15 @@
 
 #include "../cpu/threads.h"
 
-static PyObject *describe_dot(const Dot *dot) {
-  if (!dot) Py_RETURN_NONE;
-  return Py_BuildValue("siiiOi", dot->dtype, dot->lanes, dot->vectors, dot->rows[dot->vectors - 1],
-                       dot->signed_input ? Py_True : Py_False, dot->step_multiple);
+static PyObject *describe_dots(const Dot *const *dots) {
+  PyObject *list = PyList_New(0);
+  for (const Dot *dot; list && (dot = *dots++);) {
+    PyObject *item = Py_BuildValue("sNiiiNi", dot->dtype, PyBool_FromLong(dot->blocks), dot->lanes, dot->vectors,
+                                   dot->rows[dot->vectors - 1], PyBool_FromLong(dot->signed_input), dot->step_multiple);
+    if (!item || PyList_Append(list, item)) Py_CLEAR(list);
+    Py_XDECREF(item);
+  }
+  return list;
 }
 
 static PyObject *list_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -15,9 +20,7 @@ static PyObject *list_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argu
   const Isa *isas = xg_isas(&count);
   PyObject *list = PyList_New(count);
   for (int i = 0; list && i < count; i++) {
-    const Dot *const *dots = isas[i].dots;
-    PyObject *item = Py_BuildValue("sis(NNN)", isas[i].name, isas[i].set->lanes, isas[i].set->ops,
-                                   describe_dot(dots[0]), describe_dot(dots[1]), describe_dot(dots[2]));
+    PyObject *item = Py_BuildValue("sisN", isas[i].name, isas[i].set->lanes, isas[i].set->ops, describe_dots(isas[i].dots));
     if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
   }
   return list;
@@ -27,7 +30,7 @@ static PyObject *peak_rate(PyObject *Py_UNUSED(module), PyObject *arguments) {
   int isa, kind, count;
   const Isa *isas = xg_isas(&count);
   if (!PyArg_ParseTuple(arguments, "ii", &isa, &kind)) return NULL;
-  if (isa < 0 || isa >= count || kind < 0 || kind >= DOT_KINDS || !isas[isa].dots[kind])
+  if (isa < 0 || isa >= count || kind < 0 || kind >= MAX_DOTS || !isas[isa].dots[kind])
     return PyErr_SetString(PyExc_ValueError, "no such dot"), NULL;
   double rate;
   Py_BEGIN_ALLOW_THREADS

@@ -9,6 +9,7 @@ import numpy as np
 from xgraph import _cpu
 from xgraph.backend import Backend, Data, Executable, Options, Roofline, Step
 from xgraph.cpu import machine
+from xgraph.cpu.blocks import takes_blocks
 from xgraph.cpu.chain import join_chains, straighten
 from xgraph.cpu.encode import PlanWriter
 from xgraph.cpu.packing import Work
@@ -87,7 +88,7 @@ class CpuBackend(Backend):
     def __init__(self, options: Options, isa: str | None = None) -> None:
         chosen = machine.choose_isa(isa)
         threads = min(options.threads or machine.default_threads(), _cpu.MAX_THREADS)
-        narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dots
+        narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dtypes
         self._target = Target(chosen, threads, narrow, Weights(), _cpu.Workspace(), _execute)
         self._optimize = options.optimize
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
@@ -98,7 +99,7 @@ class CpuBackend(Backend):
 
     def compile(self, graph: Graph) -> CpuExecutable:
         ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
-        work: Work = [*lower(graph, self._optimize)]
+        work: Work = [*lower(graph, self._optimize, takes_blocks)]
         return _compile(self._target, work, ports, len(graph.inputs), self._optimize)
 
     def roofline(self) -> Roofline:

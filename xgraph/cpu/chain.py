@@ -52,18 +52,19 @@ def _join(producer: Task, consumer: Task, threads: int) -> bool:
     if not _line_up(producer, head, alone=head is consumer):
         return False
     head.source = producer
-    if len(chain) > 1 and (head.kernel == "copy" or _absorbs_centering(producer, head)):
+    if len(chain) > 1 and (head.kernel == "copy" or _converts_itself(producer, head)):
         # The head only filled a window, which the producer can do itself.
         producer.operands[0], chain[-2].source = head.output, producer
         producer.primitives += head.primitives
     return True
 
 
-def _absorbs_centering(producer: Task, head: Task) -> bool:
-    """A kernel that rounds its sums can write them as floats, less the zero point."""
-    if head.label != CENTER or producer.kernel not in ("gemm", "depthwise"):
+def _converts_itself(producer: Task, head: Task) -> bool:
+    """Whether the producer's finish can write what the head would make of its output."""
+    if producer.kernel not in ("gemm", "depthwise"):
         return False
-    return bool(RECORDS["Finish"].unpack(producer.parameters)["rounds"])
+    finish = RECORDS["Finish"].unpack(producer.parameters)
+    return head.label == CENTER if finish["rounds"] else head.kernel == "to_bfloat16"
 
 
 def _pays(producer: Task, readers: list[Task], threads: int) -> bool:

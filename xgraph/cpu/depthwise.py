@@ -10,7 +10,7 @@ from xgraph.cpu.finish import Finish
 from xgraph.cpu.packing import Layout, Work
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, nbytes, window_reach
+from xgraph.cpu.task import Task, nbytes, window_reach
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
@@ -22,7 +22,6 @@ from xgraph.lower.view import View
 CENTER = "center"
 
 _PANEL = 64
-_MINUS_INFINITY = 0xFF800000
 #: float32 holds every integer up to here.
 _EXACT = 1 << 24
 
@@ -37,13 +36,20 @@ def suits(conv: Conv) -> bool:
     bias = conv.integer.bias
     if not conv.weights.is_constant or (bias is not None and not bias.is_constant):
         return False
-    start = 0 if bias is None else np.abs(bias.array().astype(np.int64)).max()
-    return bool(start + height * width * 255 * 255 <= _EXACT)
+    return 256 + height * width * 255 * 255 <= _EXACT
 
 
-def _sliding(target: Target, layer: Conv | Pool, kernel: Ints) -> tuple[Reach, dict[str, int]]:
-    reach = window_reach(layer, kernel)._replace(channelwise=True, alignment=target.isa.lanes)
-    return reach, {
+def _split_bias(bias: View | None) -> tuple[View | None, View | None]:
+    """Two floats that sum to the bias. With the first, the sum of products stays exact."""
+    if bias is None:
+        return None, None
+    whole = bias.array().astype(np.int64)
+    large = whole & ~255
+    return View.constant((whole - large).astype(FLOAT32)), View.constant(large.astype(FLOAT32))
+
+
+def _geometry(layer: Conv | Pool, kernel: Ints) -> dict[str, int]:
+    return {
         f"{name}_{axis}": pair[i]
         for name, pair in (
             ("kernel", kernel),
@@ -66,8 +72,8 @@ def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Ta
         program = Program((Instruction("load", INT32, (), 0), center), (conv.x,))
         source = map_task(isa, View.temporary(FLOAT32, conv.x.shape), program)
         source.label = CENTER
-        start = integer.bias and View.constant(integer.bias.array().astype(FLOAT32))
-        extras = [View.constant(np.ascontiguousarray(integer.scale, FLOAT32)), conv.bias]
+        start, offset = _split_bias(integer.bias)
+        extras = [View.constant(np.ascontiguousarray(integer.scale, FLOAT32)), conv.bias, offset]
     layout = Layout("float32", min(_PANEL, channels + -channels % isa.lanes))
     (weights,) = packing.made_by(
         target,
@@ -77,30 +83,28 @@ def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Ta
         [layout.shape(conv.weights.shape)],
         lambda packed: packing.pack(packing.real_weights(conv.weights, quant), layout, packed),
     )
-    reach, geometry = _sliding(target, conv, (height, width))
     return Task(
         "depthwise",
         conv.output.shape,
         [finish.output, source.output, weights, start, finish.residual, *extras],
-        RECORDS["Depthwise"](**finish.fields, **geometry),
+        RECORDS["Depthwise"](**finish.fields, **_geometry(conv, (height, width))),
         conv.output.size / isa.lanes * (0.7 * height * width + finish.cycles_per_vector),
         isa.lanes,
-        reach,
+        window_reach(conv, (height, width))._replace(channelwise=True, alignment=isa.lanes),
         weight_bytes=nbytes(weights),
         source=source,
     )
 
 
 def pool_task(target: Target, pool: Pool) -> Task:
-    source = copy_task(target.isa, pool.x)
-    reach, geometry = _sliding(target, pool, pool.kernel)
+    (top, left), (rows, width) = pool.padding, pool.x.shape[1:3]
+    geometry = _geometry(pool, pool.kernel)
     return Task(
         "pool",
         pool.output.shape,
-        [pool.output, source.output, pool.row_counts, pool.column_counts],
-        RECORDS["Pool"](**geometry),
+        [pool.output, pool.x, pool.row_counts, pool.column_counts],
+        RECORDS["Pool"](**geometry, rows=rows, width=width, top=top, left=left),
         pool.flops / target.isa.lanes,
         target.isa.lanes,
-        reach._replace(fill=_MINUS_INFINITY if pool.kind == "max" else 0),
-        source=source,
+        window_reach(pool, pool.kernel)._replace(left=0, width=0, channelwise=True),
     )

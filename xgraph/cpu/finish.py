@@ -69,7 +69,10 @@ def split_epilogue(program: Program, output: View, sums_integers: bool) -> Finis
     if sums_integers and first and first.op == "quantize" and first.value.scale == 1:
         fields, residual = _rounded(cursor)
         dtype = INT8 if fields["low"] + fields["zero_point"] < 0 else UINT8
-        fits = output.dtype.itemsize == 1
+        if (real := cursor.peek()) and real.op == "dequantize" and real.value[1] == fields["zero_point"]:
+            cursor.take("dequantize")
+            fields["unit"], dtype = real.value[0], FLOAT32
+        fits = output.dtype == dtype or output.dtype.itemsize == dtype.itemsize == 1
     else:
         fields, residual = _real(cursor)
         dtype, fits = FLOAT32, output.dtype == FLOAT32
@@ -105,7 +108,7 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
         if bounds:
             low, high = (min(max(FLOAT32.type(b) / scale, limits[0]), limits[1]) for b in bounds)
             limits = float(low), float(high)
-        return {"rounds": 1, "zero_point": zero, "low": limits[0], "high": limits[1]}
+        return {"rounds": 1, "unit": 1, "zero_point": zero, "low": limits[0], "high": limits[1]}
 
     alone = rounding(cursor.take("quantize"))
     start = cursor.position
@@ -115,16 +118,17 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
         cursor.take("add")
         bounds = cursor.bounds()
         quantize = cursor.take("quantize")
-        if quantize and residual is not None and residual.dtype in (INT8, UINT8):
+        # The kernel multiplies by ratios of scales, which must not overflow.
+        tame = quantize and max(own.value[0], other.value[0]) < quantize.value.scale * 1e30
+        if quantize and tame and residual is not None and residual.dtype in (INT8, UINT8):
             flip = 128 * (residual.dtype == INT8)
             return rounding(quantize, *bounds) | {
                 "first_low": alone["low"],
                 "first_high": alone["high"],
-                "first_scale": own.value[0],
+                "first_scale": own.value[0] / quantize.value.scale,
                 "residual_flip": flip,
                 "residual_zero": other.value[1] + flip,
-                "residual_scale": other.value[0],
-                "output_scale": quantize.value.scale,
+                "residual_scale": other.value[0] / quantize.value.scale,
             }, residual
     cursor.position = start
     return alone, None

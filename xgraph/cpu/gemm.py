@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xgraph import _cpu
 from xgraph.cpu import packing
-from xgraph.cpu.elementwise import copy_task, map_task
+from xgraph.cpu.elementwise import copy_task
 from xgraph.cpu.finish import Finish
 from xgraph.cpu.machine import Dot
 from xgraph.cpu.packing import Layout, Work
@@ -17,11 +18,12 @@ from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, window_reach
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32
 from xgraph.lower.primitives import Conv
-from xgraph.lower.program import copy_of
 from xgraph.lower.view import View
 
 #: With fewer rows than this, packing weights that change on every run does not pay.
 _ROWS_WORTH_PACKING = 16
+#: A shorter row, in bytes, would leave the tile registers mostly empty.
+_FEWEST_GATHERED = 24
 
 
 class _Packed(NamedTuple):
@@ -44,12 +46,13 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
         stride, reach = (1, 1), Reach()
 
     merged = width > 1 and conv.dilation[1] == conv.groups == 1
-    dot = _choose_dot(target, conv)
+    dot = _choose_dot(target, conv, merged)
     layout, weights, column_sums = _pack(target, work, conv, dot, merged)
     source = None
     if dot.dtype == "bfloat16":
-        source = map_task(target.isa, View.temporary(BFLOAT16, x.shape), copy_of(x))
-        x = source.output
+        source = copy_task(target.isa, x)
+        x = source.operands[0] = View.temporary(BFLOAT16, x.shape)
+        source.kernel = "to_bfloat16"
     size = x.dtype.itemsize
     run_bytes = layout.run(shape) * size
     # Runs are read in whole steps, which must not pass the end of a caller's array.
@@ -104,15 +107,17 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
     )
 
 
-def _choose_dot(target: Target, conv: Conv) -> Dot:
-    dots, shape = target.isa.dots, conv.weights.shape
+def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
+    shape = conv.weights.shape
     if conv.integer is not None:
-        wanted = "int8"
+        dtype = "int8"
     elif target.bfloat16 and conv.weights.is_constant and shape[-1] % 2 == 0:
-        wanted = "bfloat16"
+        dtype = "bfloat16"
     else:
-        return dots["float32"]
-    return dots[wanted]
+        dtype = "float32"
+    row_bytes = 4 * Layout(dtype, 1, merged=merged).shape(shape)[-2]
+    wide = shape[-4] // conv.groups > 8
+    return target.isa.dot(dtype, gathers=wide and _FEWEST_GATHERED <= row_bytes <= _cpu.GATHERED_BYTES)
 
 
 def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Packed:

@@ -20,6 +20,8 @@ class Dot(NamedTuple):
 
     number: int
     dtype: str
+    #: Whether its weights are 4 bits, with a scale for each block.
+    blocks: bool
     lanes: int
     #: The largest register tile.
     vectors: int
@@ -39,7 +41,19 @@ class Isa(NamedTuple):
     name: str
     lanes: int
     ops: dict[str, int]
-    dots: dict[str, Dot]
+    dots: tuple[Dot, ...]
+
+    def dot(self, dtype: str, *, blocks: bool = False, gathers: bool = True) -> Dot:
+        """The fastest dot for a dtype, among those that read rows in place unless `gathers`."""
+        return next(
+            dot
+            for dot in reversed(self.dots)
+            if (dot.dtype, dot.blocks) == (dtype, blocks) and (gathers or dot.step_multiple == 1)
+        )
+
+    @property
+    def dtypes(self) -> set[str]:
+        return {dot.dtype for dot in self.dots}
 
 
 @functools.cache
@@ -50,7 +64,7 @@ def isas() -> dict[str, Isa]:
             name,
             lanes,
             {op: code for code, op in enumerate(ops.split())},
-            {dot[0]: Dot(kind, *dot) for kind, dot in enumerate(dots) if dot},
+            tuple(Dot(kind, *dot) for kind, dot in enumerate(dots)),
         )
         for number, (name, lanes, ops, dots) in enumerate(_cpu.isas())
     }

@@ -53,7 +53,7 @@ _STORED = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int8": INT8}
 def panel_width(dot: Dot, columns: int) -> int:
     """The widest panel, unless a slightly narrower one leaves no thin remainder."""
     vectors, widest = -(-columns // dot.lanes), dot.vectors
-    if widest > 3 and vectors % widest in (1, 2) and vectors % (widest - 1) == 0:
+    if widest > 3 and vectors > widest and (vectors % 3 or 3) > (vectors % 4 or 4):
         widest -= 1
     return min(vectors, widest) * dot.lanes
 

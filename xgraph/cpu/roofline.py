@@ -22,7 +22,7 @@ def peak_flops(threads: int = 1, dtype: str = "float32", isa: str | None = None)
     chosen = machine.choose_isa(isa)
 
     def typical_rate(_: int) -> float:
-        rates = [_cpu.peak_rate(chosen.number, chosen.dots[dtype].number) for _ in range(_SAMPLES)]
+        rates = [_cpu.peak_rate(chosen.number, chosen.dot(dtype).number) for _ in range(_SAMPLES)]
         return float(np.quantile(rates, 0.75))
 
     threads = min(threads, machine.default_threads())
@@ -46,7 +46,7 @@ def _bandwidth(isa: str, threads: int, size: int) -> float:
 
 @functools.cache
 def measure(isa: str, threads: int) -> Roofline:
-    flops = {dtype: peak_flops(threads, dtype, isa) for dtype in machine.isas()[isa].dots}
+    flops = {dtype: peak_flops(threads, dtype, isa) for dtype in machine.isas()[isa].dtypes}
     # (The largest set that a level holds, and a set well inside it.)
     l2 = machine.l2_size() * threads
     levels = (

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from xgraph.cpu import depthwise, rowwise, winograd
+from xgraph.cpu import blocks, depthwise, rowwise, winograd
 from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import split_epilogue
 from xgraph.cpu.gemm import gemm_task
@@ -42,8 +42,12 @@ def _convolve(target: Target, work: Work, conv: Conv) -> Task:
     """The last task of a convolution. What comes before it is appended to `work`."""
     if not conv.weights.size:
         conv = _without_terms(conv)
-    finish = split_epilogue(conv.epilogue, conv.output, conv.integer is not None)
-    if winograd.suits(target, conv):
+    integer = conv.integer
+    exact = integer is not None and integer.row_parameters is None and conv.bias is None
+    finish = split_epilogue(conv.epilogue, conv.output, exact)
+    if blocks.suits(conv):
+        task = blocks.blocks_task(target, conv, finish)
+    elif winograd.suits(target, conv):
         task = winograd.winograd_task(target, work, conv, finish)
     elif depthwise.suits(conv):
         task = depthwise.depthwise_task(target, work, conv, finish)

@@ -73,7 +73,7 @@ class Task:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.kernel in ("map", "copy")
+        return self.kernel in ("map", "copy", "to_bfloat16")
 
     def chain(self) -> list[Task]:
         """This task, then its source, and so on."""

@@ -27,14 +27,22 @@ def suits(target: Target, conv: Conv) -> bool:
         and min(outputs, depth) >= _FEWEST_CHANNELS
         and conv.integer is None
         and conv.weights.is_constant
-        and not (target.bfloat16 and target.isa.dots["bfloat16"].step_multiple > 1)
+        and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
     )
 
 
+def _transforms_ahead(filters: int) -> bool:
+    return 4 * _POINTS * filters <= _LARGEST_TRANSFORMED
+
+
+def _bfloat16_is_faster(target: Target, filters: int) -> bool:
+    return target.isa.dot("bfloat16").step_multiple > 1 or not _transforms_ahead(filters)
+
+
 def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
-    lanes, dot = target.isa.lanes, target.isa.dots["float32"]
+    lanes, dot = target.isa.lanes, target.isa.dot("float32")
     outputs, depth = conv.weights.shape[::3]
-    ahead = 4 * _POINTS * outputs * depth <= _LARGEST_TRANSFORMED
+    ahead = _transforms_ahead(outputs * depth)
     panel = packing.panel_width(dot, outputs) if ahead else lanes
     shape = -(-outputs // panel), _POINTS if ahead else 9, depth * panel
     (weights,) = packing.made_by(

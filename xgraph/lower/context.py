@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
+from xgraph.ir.quant import Quant
 from xgraph.lower.primitives import Map, Primitive
 from xgraph.lower.program import copy_of
 from xgraph.lower.view import View
 from xgraph.value import Value
+
+TakesBlocks = Callable[[View, Quant], bool]
 
 
 def shape_of(value: Value) -> Ints:
@@ -24,8 +28,8 @@ def table(numbers: Any, dtype: DType) -> View:
 
 
 class Context:
-    def __init__(self, views: dict[Value, View], places: dict[Value, View]) -> None:
-        self.views, self.places = views, places
+    def __init__(self, views: dict[Value, View], places: dict[Value, View], takes_blocks: TakesBlocks | None) -> None:
+        self.views, self.places, self.takes_blocks = views, places, takes_blocks
         self.primitives: list[Primitive] = []
         #: The scale and zero point of each row of a dynamically quantized value.
         self.row_parameters: dict[Value, View] = {}

@@ -6,7 +6,7 @@ import math
 
 from xgraph.graph import Graph
 from xgraph.lower import fuse
-from xgraph.lower.context import Context, shape_of
+from xgraph.lower.context import Context, TakesBlocks, shape_of
 from xgraph.lower.primitives import Map, Primitive
 from xgraph.lower.products import lower_product, start_epilogue
 from xgraph.lower.program import ProgramWriter
@@ -14,10 +14,11 @@ from xgraph.lower.rules import RULES
 from xgraph.lower.view import Buffer, View
 
 
-def lower(graph: Graph, optimize: bool = True) -> list[Primitive]:
+def lower(graph: Graph, optimize: bool = True, takes_blocks: TakesBlocks | None = None) -> list[Primitive]:
     """Primitives in an order that can run. Several may each write a part of one buffer.
 
-    Without `optimize`, every node has primitives and a buffer of its own.
+    Without `optimize`, every node has primitives and a buffer of its own. A back end that
+    multiplies dynamically quantized rows by weights in blocks says which with `takes_blocks`.
     """
     views = {}
     for index, port in enumerate(graph.inputs):
@@ -25,7 +26,7 @@ def lower(graph: Graph, optimize: bool = True) -> list[Primitive]:
         buffer = Buffer("input", math.prod(shape) * port.dtype.itemsize, index)
         views[port.value] = View.dense(buffer, port.dtype, shape)
     outputs = fuse.output_views(graph)
-    context = Context(views, fuse.place(graph, outputs) if optimize else {})
+    context = Context(views, fuse.place(graph, outputs) if optimize else {}, takes_blocks)
     groups = fuse.group_nodes(graph, optimize)
     for node in graph.nodes:
         group = groups.get(node)

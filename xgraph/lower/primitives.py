@@ -80,7 +80,8 @@ class Product(Primitive):
     """epilogue(sum(x * weights) + bias). The sum may be over nothing.
 
     With `integer`, x is int8 or uint8 and the weights are int8, uint8 or constant int4. Without,
-    x is float32, and weights are float32 or else constant and narrow or quantized.
+    x is float32, and weights are float32 or else constant and narrow or quantized. `integer` comes
+    with weights in blocks only where a back end asked for that; each block's sum takes its scale.
     """
 
     x: View

@@ -41,6 +41,8 @@ def lower_product(context: Context, node: Value, epilogue: Program, output: View
         joins_sum = bias is not None and bias.dtype == INT32
         integer = _integer_sum(node, bias if joins_sum else None)
         bias = None if joins_sum else bias
+    elif source.quant is DYNAMIC and _keeps_blocks(context, weights, weight_node.quant):
+        integer = IntegerSum(0, None, np.ones(weights.shape[0], FLOAT32))
     elif source.quant is DYNAMIC:
         x = _dequantized_rows(context, x, context.row_parameters[source])
         if weight_node.quant and not weights.is_constant:
@@ -62,6 +64,10 @@ def lower_product(context: Context, node: Value, epilogue: Program, output: View
             weights = weights.transpose([*range(rank - 2), rank - 1, rank - 2])
         parameters = context.row_parameters.get(source) if integer else None
         _matmul(context, output, x, weights, fixed, epilogue, parameters)
+
+
+def _keeps_blocks(context: Context, weights: View, quant: Quant | None) -> bool:
+    return bool(quant and quant.block and context.takes_blocks and context.takes_blocks(weights, quant))
 
 
 def _integer_sum(node: Value, bias: View | None) -> IntegerSum:

@@ -84,6 +84,9 @@ def _product(node: Value) -> Value:
     by_rows = node.op is FULLY_CONNECTED or node.op is MATMUL or _is_pointwise(node)
     if sums_integers(x, weights) and (by_rows or not dynamic):
         if not dynamic:
+            if (real := reference.oversized_bias(node)) is not None:
+                offset = Value.new_constant(real)
+                return _stored_like(node, Value.apply(node.op, x, weights, offset, **node.attrs))
             return node.with_inputs(x, weights, *[_integer_bias(node, b) for b in bias])
         if node.op is CONV2D:
             assert weights.data is not None

@@ -50,25 +50,35 @@ INLINE void multiply_block(Tiles *t, const char *input, int64_t stride, int64_t 
   if (tall && wide) _tile_stored(3, sums + SIDE * 2 * ROW_BYTES + ROW_BYTES, 2 * ROW_BYTES);
 }
 
+INLINE void end_row(const Tiles *t, const Ending *ending, int64_t row, const char *values, const bool real,
+                    const int vectors) {
+  Registers sums;
+  UNROLL for (int v = 0; v < vectors; v++) {
+    sums[0][v] = load(values + v * VECTOR_BYTES);
+    if (real && t->residual)
+      sums[0][v] += load_up_to(t->residual[row] + t->residual_offset + v * VECTOR_BYTES, t->columns - v * LANES);
+    if (!real && ending->scale) sums[0][v] = to_floats((Ints)sums[0][v]);
+  }
+  end_registers(ending, !real && ending->scale, sums, t->out + row, t->out_offset, t->columns - (vectors - 1) * LANES, 1, vectors);
+}
+
 // The matrix kernel has gathered the rows: they are evenly spaced, and padded to whole tiles.
 INLINE void multiply(Tiles *t, int64_t row, int64_t count, const bool real) {
   configure_tiles();
   _Alignas(64) char sums[ROWS * 2 * ROW_BYTES];
   const int64_t bytes = t->segments->end - t->segments->begin, stride = t->input[1] - t->input[0];
-  const Floats low = splat(t->low), high = splat(t->high);
+  const Ending ending = t->ending;
   for (int64_t end = row + count; row < end; row += ROWS) {
     const char *input = t->input[row] + t->segments->begin, *start = t->start + row * t->start_step;
     __asm__ volatile("" : : : "memory"); // GCC does not know that tile loads read memory.
     if (end - row > SIDE && t->columns > SIDE) multiply_block(t, input, stride, bytes, start, sums, real, true, true);
     else multiply_block(t, input, stride, bytes, start, sums, real, end - row > SIDE, t->columns > SIDE);
     __asm__ volatile("" : : "r"(sums) : "memory");
-    for (int64_t i = 0; i < least(ROWS, end - row); i++)
-      for (int64_t c = 0; c < t->columns; c += LANES) {
-        Floats x = load(sums + i * 2 * ROW_BYTES + 4 * c);
-        if (real && t->residual) x += load_up_to(t->residual[row + i] + t->residual_offset + 4 * c, t->columns - c);
-        if (real && t->clamps) x = clamp(x, low, high);
-        store_up_to(t->out[row + i] + t->out_offset + 4 * c, x, t->columns - c);
-      }
+    for (int64_t i = 0; i < least(ROWS, end - row); i++) {
+      const char *values = sums + i * 2 * ROW_BYTES;
+      if (t->columns > SIDE) end_row(t, &ending, row + i, values, real, 2);
+      else end_row(t, &ending, row + i, values, real, 1);
+    }
   }
 }
 

@@ -6,12 +6,13 @@
 #define DOT_SIGNED true
 #define DOT_DEPTH 2
 #define DOT_IS_REAL true
+#define DOT_FLIPS false
 #define DOT_VECTORS 4
 #define DOT_ROWS(vectors) (vectors < 4 ? 8 : 6)
 
 typedef __m512bh Input, Weights;
-INLINE Input load_input(const char *from, Ints flip) { return (void)flip, (Input)splat_int(load_int(from)); }
-INLINE Weights load_weights(const char *from) { return (Weights)load(from); }
+#define as_input (Input)
+#define as_weights (Weights)
 INLINE Floats accumulate(Floats sum, Input x, Weights w) { return _mm512_dpbf16_ps(sum, x, w); }
 
 #include "tile.h"

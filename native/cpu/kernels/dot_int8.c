@@ -5,14 +5,15 @@
 #define DOT_DTYPE "int8"
 #define DOT_DEPTH 4
 #define DOT_IS_REAL false
+#define DOT_FLIPS true
 
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 #define DOT_VECTORS 4
 #define DOT_ROWS(vectors) (vectors < 4 ? 8 : 6)
 
-typedef Ints Input, Weights;
-INLINE Input load_input(const char *from, Ints flip) { return splat_int(load_int(from)) ^ flip; }
-INLINE Weights load_weights(const char *from) { return (Ints)load(from); }
+typedef Floats Input, Weights;
+#define as_input
+#define as_weights
 
 #ifdef __AVX512VNNI__
 #define DOT_SIGNED false
@@ -40,12 +41,12 @@ typedef struct {
   Shorts even, odd;
 } Input, Weights;
 
-INLINE Input load_input(const char *from, Ints flip) {
-  UnsignedShorts x = (UnsignedShorts)(splat_int(load_int(from)) ^ flip);
+INLINE Input as_input(Floats bytes) {
+  UnsignedShorts x = (UnsignedShorts)bytes;
   return (Input){(Shorts)(x & 255), (Shorts)(x >> 8)};
 }
-INLINE Weights load_weights(const char *from) {
-  UnsignedShorts w = (UnsignedShorts)load(from);
+INLINE Weights as_weights(Floats bytes) {
+  UnsignedShorts w = (UnsignedShorts)bytes;
   return (Weights){(Shorts)(w << 8) >> 8, (Shorts)w >> 8};
 }
 
@@ -66,3 +67,12 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) {
 #endif
 
 #include "tile.h"
+
+#define BLOCKS_NAME PER_ISA(blocks_int8)
+typedef uint8_t AllBytes __attribute__((vector_size(4 * LANES)));
+INLINE Floats spread_zeros(Ints zeros) { return (Floats)(zeros * 0x01010101); }
+INLINE Weights unpack(Words packed, const int step, Floats zeros) {
+  return as_weights((Floats)((AllBytes)(packed >> 4 * step & 0x0F0F0F0F) - (AllBytes)zeros));
+}
+
+#include "block_tile.h"

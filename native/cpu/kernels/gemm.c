@@ -5,7 +5,7 @@ enum {
   // Rows that share one pass over a panel of weights.
   CHUNK = 256,
   // Rows whose sums wait in L1 to be finished.
-  BATCH = 48,
+  BATCH = 24,
   // Steps in one pass, so that their weights and the next ones stay in L2.
   BLOCK_STEPS = 512,
   SUM_BYTES = 4 * MAX_PANEL,
@@ -81,7 +81,7 @@ static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, 
     step += steps;
     if (++x == gemm->tap_columns) x = 0, y++;
   }
-  tiles->segment_count = count;
+  tiles->segments_end = segments + count;
   return step;
 }
 
@@ -118,14 +118,20 @@ static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t bas
   }
 }
 
-// sums[row][column] -= rows[row] * columns[column]
-static void subtract_outer(const Sums *sums, const int32_t *rows, const char *columns) {
+// sums[row][column] -= (rows[row] + shift) * columns[column], in floats for a dot of blocks.
+INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift, const char *columns, const bool real) {
   for (int64_t c = 0; c < sums->columns; c += LANES) {
-    Words factors = (Words)load_up_to(columns + 4 * (sums->column + c), sums->columns - c);
+    Floats factors = load_up_to(columns + 4 * (sums->column + c), sums->columns - c);
     char *values = (char *)sums->values + 4 * c;
-    for (int64_t i = 0; i < sums->rows; i++, values += sums->stride)
-      store(values, (Floats)((Words)load(values) - factors * (uint32_t)rows[i]));
+    for (int64_t i = 0, count = sums->rows, stride = sums->stride; i < count; i++, values += stride)
+      store(values, real ? multiply_add(factors, splat((float)-(rows[i] + shift)), load(values))
+                         : (Floats)((Words)load(values) - (Words)factors * (uint32_t)rows[i]));
   }
+}
+
+INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int64_t column, int64_t columns) {
+  for (int64_t i = 0; i < count; i++)
+    for (int64_t offset = size * column; offset < size * (column + columns); offset += 64) __builtin_prefetch(rows[i] + offset);
 }
 
 static void load_start(const Call *call, char *start, int64_t column, int64_t columns) {
@@ -144,22 +150,24 @@ static void load_start(const Call *call, char *start, int64_t column, int64_t co
 static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, Chunk *chunk, int64_t column) {
   char *raw = call->scratch + RAW_OFFSET;
   int64_t columns = tiles->columns, stride = 4 * ((columns + LANES - 1) / LANES * LANES);
-  int64_t batches = (chunk->count + BATCH - 1) / BATCH;
-  int64_t batch = dot->whole ? dot->rows[0] : (chunk->count + batches - 1) / batches;
-  int64_t height = dot->rows[(columns - 1) / LANES];
-  batch = least((batch + height - 1) / height * height, BATCH);
+  int64_t batch = dot->whole ? dot->rows[0] : BATCH;
   tiles->columns = stride / 4;
   tiles->out = chunk->raw;
-  for (int64_t row = 0; row < chunk->count; row += batch) {
-    int64_t rows = least(batch, chunk->count - row);
+  for (int64_t row = 0, rows; row < chunk->count; row += rows) {
+    // A short remainder joins the batch before it, so that no tile is very low.
+    rows = chunk->count - row < batch * 3 / 2 ? chunk->count - row : batch;
     for (int64_t i = 0; i < rows; i++) chunk->raw[row + i] = raw + i * stride;
+    if (call->operands[OUT].space != SPACE_window)
+      fetch_rows((const char *const *)chunk->out + row, rows, call->operands[OUT].size, column, columns);
+    if (call->data[RESIDUAL]) fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
     multiply_rows(dot, tiles, row, rows);
     Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
     if (call->data[ROW_PARAMETERS]) {
       sums.row_scales = chunk->row_scales + row;
-      subtract_outer(&sums, chunk->row_zeros + row, call->data[COLUMN_SUMS]);
+      if (dot->blocks) subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
+      else subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
     }
-    if (call->data[WEIGHT_ZEROS]) subtract_outer(&sums, chunk->row_sums + row, call->data[WEIGHT_ZEROS]);
+    if (call->data[WEIGHT_ZEROS]) subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
     finish_sums(call, &sums);
   }
 }
@@ -167,25 +175,29 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
-  _Alignas(64) char start[SUM_BYTES];
-  load_start(call, start, column, columns);
+  _Alignas(64) char start[SUM_BYTES], scale[SUM_BYTES];
+  if (!dot->blocks) load_start(call, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   int64_t height = dot->rows[(columns - 1) / LANES], passes = (chunk->count + height - 1) / height;
   Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
                  .segments = segments,
-                 .segment_count = 1,
+                 .segments_end = segments + 1,
                  .weight_step = weight_step,
                  .upcoming_step = least((weight_step + passes - 1) / passes, 64),
                  .start = start,
                  .out = chunk->partial,
                  .columns = (columns + LANES - 1) / LANES * LANES,
-                 .flip = (uint32_t)gemm->flip};
+                 .ending.size = 4,
+                 .flip = (uint32_t)gemm->flip,
+                 .block_bytes = gemm->block_bytes,
+                 .panel = gemm->panel};
+  if (dot->blocks) tiles.upcoming_step = passes > 1 ? weight_step / passes : 0;
   int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS;
-  int64_t block = dot->whole ? total : (total + blocks - 1) / blocks;
+  int64_t block = blocks > 1 ? (total + blocks - 1) / blocks : total;
   for (int64_t step = 0;;) {
     int64_t end = total;
-    if (dot->whole) segments[0] = (Segment){0, 4 * total};
+    if (dot->whole || dot->blocks) segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
     else end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
     tiles.weights = weights + step * weight_step;
     tiles.upcoming = weights + end * weight_step;
@@ -198,17 +210,16 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     step = end;
   }
   tiles.columns = columns;
-  if (!finishes_simply(call)) {
+  if (!ends_in_registers(call) || call->data[WEIGHT_ZEROS]) {
     multiply_and_finish(call, dot, &tiles, chunk, column);
     return;
   }
   tiles.out = chunk->out;
   tiles.residual = call->data[RESIDUAL] ? chunk->residual : NULL;
-  tiles.out_offset = tiles.residual_offset = 4 * column;
+  tiles.ending = ending_of(call, scale, column, columns);
+  tiles.out_offset = tiles.ending.size * column;
+  tiles.residual_offset = 4 * column;
   tiles.fetches_out = call->operands[OUT].space != SPACE_window;
-  tiles.clamps = clamps(call->parameters);
-  tiles.low = (float)gemm->low;
-  tiles.high = (float)gemm->high;
   multiply_rows(dot, &tiles, 0, chunk->count);
 }
 

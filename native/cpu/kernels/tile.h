@@ -3,80 +3,95 @@
 //   DOT_DEPTH                         the multiply-adds in each lane of a step
 //   DOT_VECTORS, DOT_ROWS(vectors)    the widest tile, and the height of each width
 //   DOT_IS_REAL                       whether sums are floats, which can be finished here
-//   Input, Weights, load_input(address, flip), load_weights(address), accumulate(sum, input, weights)
+//   DOT_FLIPS                         whether input bytes may need their sign bits flipped
+//   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
 #include "kernels.h"
 
-INLINE void store_tile(const Tiles *t, int64_t row, Floats sums[MAX_TILE_ROWS][MAX_TILE_VECTORS],
-                       const int rows, const int vectors, const bool full) {
-  const int64_t last = full ? LANES : t->columns - (vectors - 1) * LANES;
-  if (DOT_IS_REAL && t->residual) {
-    UNROLL for (int i = 0; i < rows; i++) {
-      const char *residual = t->residual[row + i] + t->residual_offset;
-      UNROLL for (int v = 0; v < vectors; v++, residual += VECTOR_BYTES)
-        sums[i][v] += full || v < vectors - 1 ? load(residual) : load_part(residual, last);
-    }
+INLINE Input load_input(const char *from, const bool flips, Ints flip) {
+  Ints bits = splat_int(load_int(from));
+  return as_input((Floats)(flips ? bits ^ flip : bits));
+}
+
+INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
+  const char *start = t->start;
+  if (!t->start_step) {
+    EACH_REGISTER(rows, vectors) sums[i][v] = load(start + v * VECTOR_BYTES);
+  } else {
+    start += row * t->start_step;
+    UNROLL for (int i = 0; i < rows; i++, start += t->start_step)
+      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = load(start + v * VECTOR_BYTES);
   }
-  if (DOT_IS_REAL && t->clamps) {
-    const Floats low = splat(t->low), high = splat(t->high);
+  const int64_t bytes = DOT_IS_REAL ? vectors * VECTOR_BYTES : vectors * LANES;
+  if (t->fetches_out)
     UNROLL for (int i = 0; i < rows; i++)
-      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = clamp(sums[i][v], low, high);
+      UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(t->out[row + i] + t->out_offset + offset);
+  if (DOT_IS_REAL && t->residual)
+    UNROLL for (int i = 0; i < rows; i++)
+      UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
+}
+
+INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool flips, const int rows, const int vectors) {
+  const char *input[MAX_TILE_ROWS], *weights = t->weights, *upcoming = t->upcoming;
+  UNROLL for (int i = 0; i < rows; i++) input[i] = t->input[row + i];
+  const Ints flip = flips ? (Ints)in_register((Floats)splat_int((int32_t)t->flip)) : splat_int(0);
+  const Segment *segment = t->segments;
+  do {
+    int64_t offset = segment->begin;
+    do {
+      Weights w[MAX_TILE_VECTORS];
+      UNROLL for (int v = 0; v < vectors; v++) w[v] = as_weights(load(weights + v * VECTOR_BYTES));
+      __builtin_prefetch(upcoming, 0, 2);
+      UNROLL for (int i = 0; i < rows; i++) {
+        Input x = load_input(input[i] + offset, flips, flip);
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = accumulate(sums[i][v], x, w[v]);
+      }
+      if (rows > 6) OPAQUE(t);
+      weights += t->weight_step, upcoming += t->upcoming_step;
+    } while ((offset += 4) < segment->end);
+  } while (++segment < t->segments_end);
+  t->upcoming = upcoming;
+}
+
+INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
+  const int64_t last = t->columns - (vectors - 1) * LANES;
+  if (DOT_IS_REAL && t->residual) {
+    const char *const *residual = t->residual + row;
+    const int64_t offset = t->residual_offset;
+    if (last == LANES) EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
+    else EACH_REGISTER(rows, vectors) sums[i][v] += load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
   }
-  char *const *outs = t->out + row;
-  const int64_t offset = t->out_offset;
-  UNROLL for (int i = 0; i < rows; i++) {
-    char *out = outs[i] + offset;
-    UNROLL for (int v = 0; v < vectors; v++, out += VECTOR_BYTES)
-      full || v < vectors - 1 ? store(out, sums[i][v]) : store_part(out, sums[i][v], last);
+  const Ending ending = t->ending;
+  if (DOT_IS_REAL) {
+    end_registers(&ending, false, sums, t->out + row, t->out_offset, last, rows, vectors);
+  } else if (ending.scale) {
+    EACH_REGISTER(rows, vectors) sums[i][v] = to_floats((Ints)sums[i][v]);
+    end_registers(&ending, true, sums, t->out + row, t->out_offset, last, rows, vectors);
+  } else {
+    store_registers(4, 0, sums, t->out + row, 0, LANES, rows, vectors);
   }
 }
 
 INLINE void run_tiles(Tiles *t, int64_t row, int64_t count, const int rows, const int vectors) {
-  for (; count--; row += rows) {
-    Floats sums[MAX_TILE_ROWS][MAX_TILE_VECTORS];
-    const char *input[MAX_TILE_ROWS];
-    UNROLL for (int i = 0; i < rows; i++) {
-      input[i] = t->input[row + i];
-      const char *start = t->start + (row + i) * t->start_step;
-      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = load(start + v * VECTOR_BYTES);
-    }
-    if (t->fetches_out) {
-      UNROLL for (int i = 0; i < rows; i++)
-        UNROLL for (int offset = 0; offset < vectors * VECTOR_BYTES; offset += 64) {
-          __builtin_prefetch(t->out[row + i] + t->out_offset + offset);
-          if (t->residual) __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
-        }
-    }
-    const char *weights = t->weights, *upcoming = t->upcoming;
-    const Ints flip = splat_int((int32_t)t->flip);
-    const Segment *segment = t->segments;
-    do {
-      int64_t offset = segment->begin;
-      do {
-        Weights w[MAX_TILE_VECTORS];
-        UNROLL for (int v = 0; v < vectors; v++) w[v] = load_weights(weights + v * VECTOR_BYTES);
-        __builtin_prefetch(upcoming, 0, 2);
-        UNROLL for (int i = 0; i < rows; i++) {
-          Input x = load_input(input[i] + offset, flip);
-          UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = accumulate(sums[i][v], x, w[v]);
-        }
-        weights += t->weight_step, upcoming += t->upcoming_step;
-      } while ((offset += 4) < segment->end);
-    } while (++segment < t->segments + t->segment_count);
-    t->upcoming = upcoming;
-    if (t->columns == vectors * LANES)
-      store_tile(t, row, sums, rows, vectors, true);
-    else
-      store_tile(t, row, sums, rows, vectors, false);
+  // In memory, these leave their registers to the rows' addresses.
+  volatile int64_t next = row, end = row + count * rows;
+  for (; (row = next) < end; next += rows) {
+    Registers sums;
+    OPAQUE(t);
+    start_tile(t, row, sums, rows, vectors);
+    if (DOT_FLIPS && t->flip) multiply_tile(t, row, sums, true, rows, vectors);
+    else multiply_tile(t, row, sums, false, rows, vectors);
+    OPAQUE(t);
+    end_tile(t, next, sums, rows, vectors);
   }
 }
 
-#define EACH_HEIGHT(X, v) X(v, 1) X(v, 2) X(v, 3) X(v, 4) X(v, 5) X(v, 6) X(v, 7) X(v, 8)
-#define EACH_TILE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2) EACH_HEIGHT(X, 3) EACH_HEIGHT(X, 4)
-#define TILE_FUNCTION(vectors, rows)                                                               \
-  static void tile_##rows##x##vectors(Tiles *t, int64_t row, int64_t count) {                      \
-    if (vectors <= DOT_VECTORS && rows <= DOT_ROWS(vectors)) run_tiles(t, row, count, rows, vectors); \
+#define EACH_HEIGHT(X, name, v) X(name, v, 1) X(name, v, 2) X(name, v, 3) X(name, v, 4) X(name, v, 5) X(name, v, 6) X(name, v, 7) X(name, v, 8)
+#define EACH_TILE(X, name) EACH_HEIGHT(X, name, 1) EACH_HEIGHT(X, name, 2) EACH_HEIGHT(X, name, 3) EACH_HEIGHT(X, name, 4)
+#define TILE_FUNCTION(name, vectors, rows)                                                         \
+  static void name##_##rows##x##vectors(Tiles *t, int64_t row, int64_t count) {                    \
+    if (vectors <= DOT_VECTORS && rows <= DOT_ROWS(vectors)) run_##name(t, row, count, rows, vectors); \
   }
-EACH_TILE(TILE_FUNCTION)
+EACH_TILE(TILE_FUNCTION, tiles)
 
 static double spin(void) {
   enum { ROUNDS = 100000, CHAINS = DOT_ROWS(DOT_VECTORS) * DOT_VECTORS };
@@ -84,22 +99,16 @@ static double spin(void) {
   Floats sums[CHAINS], zeros = memory[0];
   UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = memory[i];
   for (int round = 0; round < ROUNDS; round++) {
-    Input x = load_input((const char *)&zeros, (Ints)zeros);
-    Weights w = load_weights((const char *)&zeros);
+    Input x = as_input(zeros);
+    Weights w = as_weights(zeros);
     UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = accumulate(sums[i], x, w);
   }
   UNROLL for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
   return (double)ROUNDS * CHAINS * LANES * DOT_DEPTH + (sums[0][0] == 0.5f);
 }
 
-#define TILE_ENTRY(vectors, rows) [vectors - 1][rows - 1] = tile_##rows##x##vectors,
-const Dot DOT_NAME = {
-    .dtype = DOT_DTYPE,
-    .lanes = LANES,
-    .vectors = DOT_VECTORS,
-    .signed_input = DOT_SIGNED,
-    .rows = {DOT_ROWS(1), DOT_ROWS(2), DOT_ROWS(3), DOT_ROWS(4)},
-    .tiles = {EACH_TILE(TILE_ENTRY)},
-    .step_multiple = 1,
-    .spin = spin,
-};
+#define TILE_ENTRY(name, vectors, rows) [vectors - 1][rows - 1] = name##_##rows##x##vectors,
+#define DOT_FIELDS(name)                                                                           \
+  .dtype = DOT_DTYPE, .lanes = LANES, .vectors = DOT_VECTORS, .step_multiple = 1, .spin = spin,    \
+  .rows = {DOT_ROWS(1), DOT_ROWS(2), DOT_ROWS(3), DOT_ROWS(4)}, .tiles = {EACH_TILE(TILE_ENTRY, name)}
+const Dot DOT_NAME = {DOT_FIELDS(tiles), .signed_input = DOT_SIGNED};

@@ -157,10 +157,11 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
   Segment segment;
   Tiles tiles = {.input = chunk->input,
                  .segments = &segment,
-                 .segment_count = 1,
+                 .segments_end = &segment + 1,
                  .weight_step = 4 * panel,
                  .upcoming_step = least((4 * panel + passes - 1) / passes, 64),
                  .start = zeros,
+                 .ending.size = 4,
                  .out = chunk->products,
                  .columns = (columns + LANES - 1) / LANES * LANES};
   for (int64_t point = 0; point < POINTS; point++) {

@@ -1,0 +1,63 @@
+// Max and average pooling. Taps that fall outside the image are skipped.
+#include "kernels.h"
+
+enum { ROW_COUNTS = 2, COLUMN_COUNTS, MAX_VECTORS = 4 };
+
+// The taps, along one axis, that are inside the image.
+typedef struct Taps {
+  int64_t first, count;
+} Taps;
+
+INLINE Taps taps_inside(int64_t start, int64_t kernel, int64_t dilation, int64_t size) {
+  if (start >= 0 && start + (kernel - 1) * dilation < size) return (Taps){start, kernel};
+  int64_t skipped = start < 0 ? (dilation - 1 - start) / dilation : 0;
+  int64_t end = start < size ? least(kernel, (size - start + dilation - 1) / dilation) : 0;
+  return (Taps){start + skipped * dilation, most(end - skipped, 0)};
+}
+
+INLINE void pool_vectors(const char *input, Strides strides, int64_t rows, int64_t columns, char *out,
+                         int64_t last, float count, const bool mean, const int vectors) {
+  Floats totals[MAX_VECTORS];
+  UNROLL for (int v = 0; v < vectors; v++) totals[v] = splat(mean ? 0 : -INFINITY);
+  for (; rows-- && columns; input += strides.row) {
+    Floats parts[MAX_VECTORS];
+    const char *pixel = input;
+    UNROLL for (int v = 0; v < vectors; v++) parts[v] = load_up_to(pixel + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
+    for (int64_t x = 1; x < columns; x++) {
+      pixel += strides.column;
+      UNROLL for (int v = 0; v < vectors; v++)
+        parts[v] = (mean ? plus : maximum)(parts[v], load_up_to(pixel + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last));
+    }
+    UNROLL for (int v = 0; v < vectors; v++) totals[v] = (mean ? plus : maximum)(totals[v], parts[v]);
+  }
+  UNROLL for (int v = 0; v < vectors; v++)
+    store_up_to(out + v * VECTOR_BYTES, mean ? totals[v] / count : totals[v], v < vectors - 1 ? LANES : last);
+}
+
+INLINE void pool(const Call *call, const bool mean) {
+  const Pool p = *(const Pool *)call->parameters;
+  const Operand image = call->operands[INPUT];
+  const Strides strides = {image.row * p.dilation_y, image.pixel * p.dilation_x};
+  const int64_t channels = call->c1 - call->c0, width = call->step->width, out_pixel = call->operands[OUT].pixel;
+  for (int64_t y = call->y0; y < call->y1; y++) {
+    Taps rows = taps_inside(y * p.stride_y - p.top, p.kernel_y, p.dilation_y, p.rows);
+    // A window's rows start at the padding.
+    const char *row = at(call, INPUT, rows.first + (call->step->source ? p.top : 0), 0, call->c0);
+    char *out = at(call, OUT, y, 0, call->c0);
+    for (int64_t x = 0; x < width; x++, out += out_pixel) {
+      Taps columns = taps_inside(x * p.stride_x - p.left, p.kernel_x, p.dilation_x, p.width);
+      const char *input = row + columns.first * image.pixel;
+      float count = mean ? load_float(call->data[ROW_COUNTS] + 4 * y) * load_float(call->data[COLUMN_COUNTS] + 4 * x) : 1;
+      int64_t c = 0;
+      for (; c + MAX_VECTORS * LANES <= channels; c += MAX_VECTORS * LANES)
+        pool_vectors(input + 4 * c, strides, rows.count, columns.count, out + 4 * c, LANES, count, mean, MAX_VECTORS);
+      UNROLL for (int vectors = 1; vectors <= MAX_VECTORS; vectors++) {
+        int64_t last = channels - c - (vectors - 1) * LANES;
+        if (last > 0 && last <= LANES)
+          pool_vectors(input + 4 * c, strides, rows.count, columns.count, out + 4 * c, last, count, mean, vectors);
+      }
+    }
+  }
+}
+
+KERNEL(pool) { call->data[ROW_COUNTS] ? pool(call, true) : pool(call, false); }
