@@ -11,13 +11,15 @@ from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Node, op_error
-from xgraph.ir.quant import DYNAMIC
+from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.matrix import may_overflow, sums_integers
 from xgraph.ops.quantization import Stored, quantize_array, saturate
 from xgraph.value import Value
 
 #: A value's contents: only `quantize_dynamic` has parameters to carry along.
 Contents = Array | Stored
+#: A sum of this many products of bytes is below 2^29.
+_SHORT_SUM = 1 << 13
 
 
 def trace(graph: Graph, inputs: Sequence[Array]) -> Iterator[tuple[Value, Contents]]:
@@ -105,7 +107,35 @@ def oversized_bias(node: Node) -> Array | None:
         return bias.astype(np.float32) if may_overflow(x, weights, bias=steps) else None
 
 
+def with_room_for_bias(node: Node) -> Node:
+    """A quantized product with an oversized bias, with those channels in coarser units.
+
+    Their weights lose low bits, which add up to less than a 2^-9 part of the bias.
+    """
+    bias = oversized_bias(node) if node.quant else None
+    x, weights, *_ = node.inputs
+    if bias is None or weights.data is None or weights.data.size > len(bias) * _SHORT_SUM:
+        return node
+    assert x.quant is not None and weights.quant is not None
+    old = stored(weights, weights.data)
+    with np.errstate(all="ignore"):
+        unit = (x.quant.scale * old.scale.reshape(-1)).astype(np.float64)
+        steps = bias / unit
+        factor = np.where(abs(steps) > 1 << 30, 2 ** np.ceil(np.log2(abs(steps)) - 30), 1)
+        scale = (old.scale.reshape(-1) * factor).astype(np.float32)
+    if not np.isfinite(scale).all() or not np.isfinite(steps).all():
+        return node
+    rounded = np.rint(old.centered() / factor.reshape(-1, *[1] * (weights.ndim - 1)))
+    data = (rounded.astype(np.int32) + old.zero_point).astype(weights.dtype)
+    given = node.inputs[2]
+    whole = np.where(factor > 1, np.rint(steps / factor), accumulator_bias(given, given.data, unit.astype(np.float32)))  # type: ignore[arg-type]
+    coarser = node.new_constant(data, Quant(scale, weights.quant.zero_point, axis=0))
+    return node.with_inputs(x, coarser, node.new_constant(whole.astype(np.int32)))
+
+
 def _integer_product(node: Node, operands: Sequence[Contents]) -> Array:
+    if node.inputs[0].quant is not DYNAMIC and (roomy := with_room_for_bias(node)) is not node:
+        node, operands = roomy, [operands[0], *(evaluate(x, ()) for x in roomy.inputs[1:])]
     x, weights = map(stored, node.inputs[:2], operands)
     # float64 holds these sums exactly, and NumPy multiplies it far faster than integers.
     total = node.op.reference(

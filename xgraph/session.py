@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_args
 
+import numpy as np
+
 from xgraph import _cpu, feeds
 from xgraph.backend import Backend, Data, DeviceTensor, Executable, Options, Precision
 from xgraph.errors import Error
@@ -73,7 +75,7 @@ class Session(_cpu.Caller):
         self._lock, self._closed = threading.Lock(), False
         self._origins = {value: value for value in graph.values}
         _sessions.add(self)
-        with _memory_errors():
+        with _compiling():
             if device != "reference":
                 graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
             self._prepared = self.backend.prepare(graph, self._origins)
@@ -202,7 +204,7 @@ class Session(_cpu.Caller):
         sizes = sizes_of(self._prepared, shapes)
         origins = dict(self._origins) if sizes else self._origins
         graph = specialize(self._prepared, sizes, origins)
-        with _memory_errors():
+        with _compiling():
             executable = self.backend.compile(graph)
         return _Compiled(executable, tuple(shape_of(port.value) for port in graph.outputs), origins)
 
@@ -236,9 +238,11 @@ def _out_of_memory(error: MemoryError) -> Error:
 
 
 @contextlib.contextmanager
-def _memory_errors() -> Iterator[None]:
+def _compiling() -> Iterator[None]:
+    """Reports a lack of memory, and lets constants overflow quietly, as they would in a run."""
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     except MemoryError as error:
         raise _out_of_memory(error) from None
 

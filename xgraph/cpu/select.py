@@ -40,7 +40,7 @@ def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]
 
 def _convolve(target: Target, work: Work, conv: Conv) -> Task:
     """The last task of a convolution. What comes before it is appended to `work`."""
-    if not conv.weights.size:
+    if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
     integer = conv.integer
     exact = integer is not None and integer.row_parameters is None and conv.bias is None

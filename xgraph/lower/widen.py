@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from xgraph import reference
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
@@ -84,6 +86,8 @@ def _product(node: Value) -> Value:
     by_rows = node.op is FULLY_CONNECTED or node.op is MATMUL or _is_pointwise(node)
     if sums_integers(x, weights) and (by_rows or not dynamic):
         if not dynamic:
+            node = cast(Value, reference.with_room_for_bias(node))
+            x, weights, *bias = node.inputs
             if (real := reference.oversized_bias(node)) is not None:
                 offset = Value.new_constant(real)
                 return _stored_like(node, Value.apply(node.op, x, weights, offset, **node.attrs))
