@@ -29,3 +29,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon NEON "" ${all})
   add_kernels(dotprod NEON "-march=armv8.2-a+dotprod" dot_int8)
 endif()
+
+# GCC interleaves independent chains of instructions only when asked.
+set_source_files_properties(kernels/finish.c PROPERTIES
+  COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")

@@ -57,8 +57,9 @@ typedef struct Tiles {
   bool fetches_out;
   // Flips the sign bits of input bytes.
   uint32_t flip;
-  // For 4-bit weights, the bytes of input that share a scale, and the columns in a whole panel.
-  int64_t block_bytes, panel;
+  // For 4-bit weights: the bytes of input that share a scale, and how a block is laid out.
+  int64_t block_bytes, panel, scale_size;
+  bool has_zeros;
 } Tiles;
 
 // Computes `count` register tiles from `row` on.

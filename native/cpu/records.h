@@ -49,7 +49,8 @@ enum { GATHERED_BYTES = 12 << 10 };
 #define GEMM_FIELDS(I, F)                                                                          \
   FINISH_FIELDS(I, F)                                                                              \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
-  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero) I(block_bytes)
+  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero)  \
+  I(block_bytes) I(scale_size) I(has_zeros)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)

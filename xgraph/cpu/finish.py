@@ -69,7 +69,11 @@ def split_epilogue(program: Program, output: View, sums_integers: bool) -> Finis
     if sums_integers and first and first.op == "quantize" and first.value.scale == 1:
         fields, residual = _rounded(cursor)
         dtype = INT8 if fields["low"] + fields["zero_point"] < 0 else UINT8
-        if (real := cursor.peek()) and real.op == "dequantize" and real.value[1] == fields["zero_point"]:
+        if (
+            (real := cursor.peek())
+            and real.op == "dequantize"
+            and real.value[1] == fields["zero_point"]
+        ):
             cursor.take("dequantize")
             fields["unit"], dtype = real.value[0], FLOAT32
         fits = output.dtype == dtype or output.dtype.itemsize == dtype.itemsize == 1

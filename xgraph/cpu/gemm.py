@@ -117,7 +117,9 @@ def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
         dtype = "float32"
     row_bytes = 4 * Layout(dtype, 1, merged=merged).shape(shape)[-2]
     wide = shape[-4] // conv.groups > 8
-    return target.isa.dot(dtype, gathers=wide and _FEWEST_GATHERED <= row_bytes <= _cpu.GATHERED_BYTES)
+    return target.isa.dot(
+        dtype, gathers=wide and _FEWEST_GATHERED <= row_bytes <= _cpu.GATHERED_BYTES
+    )
 
 
 def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Packed:

@@ -85,7 +85,7 @@ def _zero(view: View) -> Map:
     return Map(view, copy_of(View.constant(np.zeros((), view.dtype)).broadcast(view.shape)))
 
 
-def _shifted(view: View, amount: int) -> Program:
+def shifted(view: View, amount: int) -> Program:
     load, constant = Instruction("load", INT32, (), 0), Instruction("constant", INT32, (), amount)
     return (
         Program((load, constant, Instruction("add", INT32, (0, 1))), (view,))
@@ -108,7 +108,7 @@ def _as_words(work: Work, weights: View, layout: Layout) -> View:
         work.append(_zero(padded))
     elements = padded.slice(-1, 0, layout.run(shape)).reshape(shape)
     assert elements is not None
-    work.append(Map(elements, _shifted(weights, signed_offset(weights.dtype))))
+    work.append(Map(elements, shifted(weights, signed_offset(weights.dtype))))
     return View.dense(padded.buffer, INT32, (*runs, 1, layout.steps(shape)))
 
 

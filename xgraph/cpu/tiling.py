@@ -101,7 +101,11 @@ def choose_tiling(stage: Task, threads: int) -> Tiling:
         elif ways > 1 and units % (ways * wanted) == 0:
             channel_tile //= wanted
 
-    budget = max(l2_size() // 8, min(weights // 2, l2_size() * 5 // 8))
+    budget = (
+        max(l2_size() - weights, l2_size() * 9 // 16) // 2
+        if weights < l2_size()
+        else l2_size() * 5 // 8
+    )
     one, two = (sum(w.size for w in windows(chain, n, channel_tile)) for n in (1, 2))
     band = max((budget - one) // (two - one) + 1, 1) if two > one else rows
     # Each thread's share of the rows is a whole number of bands.

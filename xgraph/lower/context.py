@@ -28,7 +28,9 @@ def table(numbers: Any, dtype: DType) -> View:
 
 
 class Context:
-    def __init__(self, views: dict[Value, View], places: dict[Value, View], takes_blocks: TakesBlocks | None) -> None:
+    def __init__(
+        self, views: dict[Value, View], places: dict[Value, View], takes_blocks: TakesBlocks | None
+    ) -> None:
         self.views, self.places, self.takes_blocks = views, places, takes_blocks
         self.primitives: list[Primitive] = []
         #: The scale and zero point of each row of a dynamically quantized value.

@@ -14,7 +14,9 @@ from xgraph.lower.rules import RULES
 from xgraph.lower.view import Buffer, View
 
 
-def lower(graph: Graph, optimize: bool = True, takes_blocks: TakesBlocks | None = None) -> list[Primitive]:
+def lower(
+    graph: Graph, optimize: bool = True, takes_blocks: TakesBlocks | None = None
+) -> list[Primitive]:
     """Primitives in an order that can run. Several may each write a part of one buffer.
 
     Without `optimize`, every node has primitives and a buffer of its own. A back end that

@@ -67,7 +67,9 @@ def lower_product(context: Context, node: Value, epilogue: Program, output: View
 
 
 def _keeps_blocks(context: Context, weights: View, quant: Quant | None) -> bool:
-    return bool(quant and quant.block and context.takes_blocks and context.takes_blocks(weights, quant))
+    return bool(
+        quant and quant.block and context.takes_blocks and context.takes_blocks(weights, quant)
+    )
 
 
 def _integer_sum(node: Value, bias: View | None) -> IntegerSum:

@@ -15,7 +15,7 @@ from xgraph.ops.elementwise import CLAMP
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL, sums_integers
 from xgraph.ops.quantization import QUANTIZE, QUANTIZE_DYNAMIC
 from xgraph.ops.resize import RESIZE
-from xgraph.ops.shape import CONCATENATE, PAD
+from xgraph.ops.shape import CONCATENATE, PAD, TRANSPOSE
 from xgraph.rewrite.engine import Uses, rewrite
 from xgraph.rewrite.fold import fold_constant
 from xgraph.value import Value
@@ -47,6 +47,9 @@ def _widen(node: Value, uses: Uses) -> Value | None:
         return _wide(x) if x.data is not None else None
     elif op.quantized == "moves":
         x, *indices = node.inputs
+        if op is TRANSPOSE and x.op is QUANTIZE and x.quant.per_tensor and uses(x) == 1:  # type: ignore[union-attr]
+            # Kernels transpose floats far faster than bytes.
+            return x.with_inputs(x.inputs[0].transpose(node.attrs["axes"]))
         if x.dtype != dtypes.INT4:
             return None
         return node.with_inputs(_as_int8(x), *indices)

@@ -1,55 +1,85 @@
 // The register tile for 4-bit weights with a scale for each block. Include it after tile.h, with:
-//   BLOCKS_NAME                    for the Dot
-//   spread_zeros(Ints)             each lane's zero point, as `unpack` wants it
-//   unpack(Words, step, zeros)     the weights of one step, less their zero points
+//   BLOCKS_NAME                          for the Dot
+//   spread_zeros(Ints)                   each lane's zero point, as `unpack` wants it
+//   unpack(Words, step, centers, zeros)  one step's weights, less their zero points if it `centers`
 //
-// A block of a panel is its float32 scales, a byte for each zero point, then a word for each column
-// and each 8 weights: byte b holds weight b in its low half and weight 4 + b in its high half.
-// The sums are floats, and must go to scratch. Integer inputs count as unsigned.
+// A block of a panel starts with a word for each column and each 8 weights: byte b holds weight b
+// in its low half and weight 4 + b in its high half. The scales follow, as float32 or bfloat16,
+// then a byte for each zero point. Integer dots may go without those: the weights are then signed,
+// and count 16 times over. The sums are floats, and must go to scratch.
+// A signed input byte counts 128 more than it is.
 
-enum { WORD_STEPS = 8 / DOT_DEPTH };
+enum { WORD_STEPS = 8 / DOT_DEPTH, READ_AHEAD = 4096 };
 
-INLINE void multiply_block(const char *weights, int64_t panel, const char *input[], int64_t offset, int64_t end,
-                           Registers parts, const int rows, const int vectors) {
-  const Ints flip = (Ints)in_register((Floats)splat_int(INT32_MIN | 0x808080));
-  Floats zeros[MAX_TILE_VECTORS], shifts[MAX_TILE_VECTORS] = {0};
-  UNROLL for (int v = 0; v < vectors; v++) zeros[v] = spread_zeros(load_bytes(weights + 4 * panel + v * LANES, LANES));
+INLINE void multiply_block(const Tiles *t, const char *weights, const char *input[], int64_t offset,
+                           Registers parts, const bool centers, const int rows, const int vectors) {
+  const Ints lowest = splat_int(INT32_MIN | 0x808080);
+  Floats zeros[MAX_TILE_VECTORS] = {0}, shifts[MAX_TILE_VECTORS] = {0};
+  if (centers)
+    UNROLL for (int v = 0; v < vectors; v++)
+      zeros[v] = spread_zeros(load_bytes(weights + t->weight_step - t->panel + v * LANES, LANES));
   EACH_REGISTER(rows, vectors) parts[i][v] = splat(0);
-  for (weights += 5 * panel; offset < end; offset += 4 * WORD_STEPS, weights += 4 * panel)
+  const int64_t end = offset + t->block_bytes, word_row = 4 * t->panel;
+  do {
+    // Few rows do not leave the time to read ahead into the next panel.
+    if (rows <= 2)
+      UNROLL for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch(weights + line + READ_AHEAD);
     UNROLL for (int step = 0; step < WORD_STEPS; step++) {
       Weights w[MAX_TILE_VECTORS];
       if (rows > 2) OPAQUE(weights);
-      UNROLL for (int v = 0; v < vectors; v++) w[v] = unpack((Words)load(weights + v * VECTOR_BYTES), step, zeros[v]);
+      UNROLL for (int v = 0; v < vectors; v++)
+        w[v] = unpack((Words)load(weights + v * VECTOR_BYTES), step, centers, zeros[v]);
       UNROLL for (int i = 0; i < rows; i++) {
-        Input x = load_input(input[i] + offset + 4 * step, DOT_FLIPS && !DOT_SIGNED, flip);
+        Input x = load_input(input[i] + offset + 4 * step, false, lowest);
         UNROLL for (int v = 0; v < vectors; v++) parts[i][v] = accumulate(parts[i][v], x, w[v]);
       }
-      if (DOT_FLIPS && DOT_SIGNED)
-        UNROLL for (int v = 0; v < vectors; v++) shifts[v] = accumulate(shifts[v], as_input((Floats)flip), w[v]);
+      if (!DOT_IS_REAL && DOT_SIGNED)
+        UNROLL for (int v = 0; v < vectors; v++) shifts[v] = accumulate(shifts[v], as_input((Floats)lowest), w[v]);
     }
+    weights += word_row;
+  } while ((offset += 4 * WORD_STEPS) < end);
   if (!DOT_IS_REAL) EACH_REGISTER(rows, vectors) parts[i][v] = to_floats((Ints)parts[i][v] - (Ints)shifts[v]);
 }
 
-INLINE void run_blocks(Tiles *t, int64_t row, int64_t count, const int rows, const int vectors) {
-  const int64_t panel = t->panel;
-  for (; count--; row += rows) {
-    const char *input[MAX_TILE_ROWS], *weights = t->weights;
-    char *sums = t->out[row];
-    UNROLL for (int i = 0; i < rows; i++) input[i] = t->input[row + i];
-    EACH_REGISTER(rows, vectors) store(sums + (i * vectors + v) * VECTOR_BYTES, splat(0));
-    for (int64_t offset = 0; offset < t->segments->end; offset += t->block_bytes, weights += t->weight_step) {
-      for (const char *end = t->upcoming + t->upcoming_step; t->upcoming < end; t->upcoming += 64)
-        __builtin_prefetch(t->upcoming, 0, 2);
-      Registers parts;
-      multiply_block(weights, panel, input, offset, offset + t->block_bytes, parts, rows, vectors);
-      if (rows > 2) OPAQUE(sums);
-      EACH_REGISTER(rows, vectors) {
-        char *sum = sums + (i * vectors + v) * VECTOR_BYTES;
-        store(sum, multiply_add(parts[i][v], load(weights + v * VECTOR_BYTES), load(sum)));
-      }
+INLINE Floats load_scales(const Tiles *t, const char *scales, int v) {
+  if (t->scale_size == 4) return load(scales + v * VECTOR_BYTES);
+  uint16_t halves[LANES];
+  memcpy(halves, scales + v * sizeof halves, sizeof halves);
+#ifdef USE_AVX512
+  return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((void *)halves)) << 16);
+#else
+  Words bits = {0};
+  EACH_LANE(i) bits[i] = (uint32_t)halves[i] << 16;
+  return (Floats)bits;
+#endif
+}
+
+INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows, const int vectors) {
+  const char *input[MAX_TILE_ROWS], *weights = t->weights;
+  char *sums = t->out[row];
+  UNROLL for (int i = 0; i < rows; i++) input[i] = t->input[row + i];
+  EACH_REGISTER(rows, vectors) store(sums + (i * vectors + v) * VECTOR_BYTES, splat(0));
+  for (int64_t offset = 0; offset < t->segments->end; offset += t->block_bytes, weights += t->weight_step) {
+    const char *upcoming = t->upcoming;
+    t->upcoming += t->upcoming_step;
+    for (; upcoming < t->upcoming; upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
+    Registers parts;
+    multiply_block(t, weights, input, offset, parts, centers, rows, vectors);
+    if (rows > 2) OPAQUE(sums);
+    const char *first_scale = weights + t->panel * t->block_bytes * DOT_DEPTH / 8;
+    Floats scales[MAX_TILE_VECTORS];
+    UNROLL for (int v = 0; v < vectors; v++) scales[v] = load_scales(t, first_scale, v);
+    EACH_REGISTER(rows, vectors) {
+      char *sum = sums + (i * vectors + v) * VECTOR_BYTES;
+      store(sum, multiply_add(parts[i][v], scales[v], load(sum)));
     }
   }
 }
 
+INLINE void run_blocks(Tiles *t, int64_t row, int64_t count, const int rows, const int vectors) {
+  for (; count--; row += rows)
+    DOT_IS_REAL || t->has_zeros ? sum_blocks(t, row, true, rows, vectors) : sum_blocks(t, row, false, rows, vectors);
+}
+
 EACH_TILE(TILE_FUNCTION, blocks)
-const Dot BLOCKS_NAME = {DOT_FIELDS(blocks), .blocks = true};
+const Dot BLOCKS_NAME = {DOT_FIELDS(blocks), .signed_input = DOT_SIGNED, .blocks = true};

@@ -1,7 +1,7 @@
 // Depthwise convolution. It reads a window, so it meets no border and no partial vector.
 #include "kernels.h"
 
-enum { BATCH = 32 };
+enum { BATCH = 48 };
 // What is added after the sum, because an integer bias is too large to start it exactly.
 enum { OFFSET = COLUMN_SUMS };
 
@@ -111,18 +111,15 @@ KERNEL(depthwise) {
     char *out[BATCH];
     const char *residual[BATCH];
     Sums sums = {call->scratch, strip.out_pixel, 0, column, columns, out, residual, NULL};
-    for (int64_t y = call->y0; y < call->y1; y++) {
-      strip.input = at(call, INPUT, y * p->stride_y, 0, column);
-      if (direct) {
-        strip.out = at(call, OUT, y, 0, column);
-        run(&strip, width);
-        continue;
-      }
-      for (int64_t x = 0, count; x < width; x += count) {
-        count = width - x > BATCH ? 28 : width - x;
+    // Going down a narrow column finds each row in L1 when it is needed again.
+    for (int64_t x = 0, count; x < width; x += count) {
+      count = width - x > 16 ? ((width - x) % 7 ? 16 : 14) : width - x;
+      for (int64_t y = call->y0; y < call->y1; y++) {
         if (sums.rows + count > BATCH) finish_sums(call, &sums), sums.rows = 0;
-        strip.out = call->scratch + sums.rows * sums.stride;
+        strip.input = at(call, INPUT, y * p->stride_y, x * p->stride_x, column);
+        strip.out = direct ? at(call, OUT, y, x, column) : call->scratch + sums.rows * sums.stride;
         run(&strip, count);
+        if (direct) continue;
         for (int64_t i = 0; i < count; i++) out[sums.rows + i] = at(call, OUT, y, x + i, 0);
         for (int64_t i = 0; call->data[RESIDUAL] && i < count; i++)
           residual[sums.rows + i] = at(call, RESIDUAL, y, x + i, 0);

@@ -71,7 +71,8 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) {
 #define BLOCKS_NAME PER_ISA(blocks_int8)
 typedef uint8_t AllBytes __attribute__((vector_size(4 * LANES)));
 INLINE Floats spread_zeros(Ints zeros) { return (Floats)(zeros * 0x01010101); }
-INLINE Weights unpack(Words packed, const int step, Floats zeros) {
+INLINE Weights unpack(Words packed, const int step, const bool centers, Floats zeros) {
+  if (!centers) return as_weights((Floats)(packed << 4 * (1 - step) & 0xF0F0F0F0));
   return as_weights((Floats)((AllBytes)(packed >> 4 * step & 0x0F0F0F0F) - (AllBytes)zeros));
 }
 

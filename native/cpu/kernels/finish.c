@@ -6,102 +6,116 @@ void store_tails(int size, char *const *to, const Floats *x, int count, int64_t 
   for (int i = 0; i < count; i++) store_as(size, to[i], x[i], n, zero_point);
 }
 
-typedef struct Scaling {
-  Floats scale[MAX_PANEL / LANES], bias[MAX_PANEL / LANES];
-} Scaling;
+// A few rows go through each stage together. One long chain of dependent instructions at a time
+// would fill the processor's queues and leave its units idle.
+enum { GROUP = REGISTERS == 32 ? 6 : 4 };
+#define EACH_ROW UNROLL for (int i = 0; i < GROUP; i++)
 
-INLINE void load_scaling(const Call *call, const Sums *sums, Scaling *scaling) {
-  for (int64_t c = 0; c < sums->columns; c += LANES) {
-    int64_t offset = 4 * (sums->column + c), left = sums->columns - c;
-    scaling->scale[c / LANES] = load_up_to(call->data[SCALE] + offset, left);
-    scaling->bias[c / LANES] = call->data[BIAS] ? load_up_to(call->data[BIAS] + offset, left) : splat(0);
+typedef struct Group {
+  const char *values[GROUP], *residual[GROUP];
+  char *out[GROUP];
+} Group;
+
+// A group that passes the last row repeats it.
+INLINE int64_t row_in_group(const Sums *sums, int64_t first, int i) { return least(first + i, sums->rows - 1); }
+
+INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
+  Group group;
+  EACH_ROW {
+    int64_t row = row_in_group(sums, first, i);
+    group.values[i] = sums->values + row * sums->stride - 4 * sums->column;
+    group.out[i] = sums->out[row];
+    group.residual[i] = adds ? sums->residual[row] : NULL;
   }
+  return group;
 }
 
-// Runs `body` for each vector of each row. A whole panel needs no loop, and whole vectors no masks.
-#define EACH_VECTOR(sums, row_setup, body)                                                         \
-  for (int64_t row = 0; row < (sums).rows; row++) {                                                \
-    const char *values = (sums).values + row * (sums).stride;                                      \
-    row_setup;                                                                                     \
-    int64_t c = 0, left = LANES;                                                                   \
-    if ((sums).columns == 4 * LANES) {                                                             \
-      UNROLL for (; c < 4 * LANES; c += LANES) body                                                \
-      continue;                                                                                    \
+// Whole vectors get instructions without masks.
+#define ALL_OR_PART(statement)                                                                     \
+  do {                                                                                             \
+    if (end - c >= LANES) {                                                                        \
+      const int64_t left = LANES;                                                                  \
+      EACH_ROW statement;                                                                          \
+    } else {                                                                                       \
+      const int64_t left = end - c;                                                                \
+      EACH_ROW statement;                                                                          \
     }                                                                                              \
-    for (; c + LANES <= (sums).columns; c += LANES) body                                           \
-    if ((left = (sums).columns - c)) body                                                          \
-  }
+  } while (0)
 
-INLINE void finish_real(const Call *call, const Sums sums, const int64_t activation, const bool bare) {
+INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
   const Finish *finish = call->parameters;
-  const bool scales = !bare && call->data[SCALE], integer = finish->integer;
+  const char *scales = bare ? NULL : call->data[SCALE], *biases = call->data[BIAS];
   const bool adds = !bare && call->data[RESIDUAL], limits = !bare && clamps(finish);
   const bool narrows = WRITES_BFLOAT16 && call->operands[OUT].size == 2;
+  const int64_t end = sums->column + sums->columns, activation = finish->activation;
   const Floats low = splat((float)finish->low), high = splat((float)finish->high);
-  Scaling scaling;
-  if (scales) load_scaling(call, &sums, &scaling);
-  EACH_VECTOR(
-      sums,
-      char *out = sums.out[row] + (narrows ? 2 : 4) * sums.column;
-      const char *residual = adds ? sums.residual[row] + 4 * sums.column : NULL;
-      Floats row_scale = splat(!bare && sums.row_scales ? sums.row_scales[row] : 1),
-      {
-        Floats x = load(values + 4 * c);
-        if (scales)
-          x = (integer ? to_floats((Ints)x) : x) * (row_scale * scaling.scale[c / LANES]) +
-              scaling.bias[c / LANES];
-        if (adds) x += load_up_to(residual + 4 * c, left);
-        if (limits) x = clamp(x, low, high);
-        x = activate(activation, x);
-        narrows ? store_bfloat16(out + 2 * c, x, left) : store_up_to(out + 4 * c, x, left);
-      })
+  for (int64_t first = 0; first < sums->rows; first += GROUP) {
+    const Group g = group_at(sums, first, adds);
+    for (int64_t c = sums->column; c < end; c += LANES) {
+      Floats x[GROUP];
+      EACH_ROW x[i] = load(g.values[i] + 4 * c);
+      if (scales) {
+        Floats scale = load_up_to(scales + 4 * c, end - c), bias = biases ? load_up_to(biases + 4 * c, end - c) : splat(0);
+        if (finish->integer) EACH_ROW x[i] = to_floats((Ints)x[i]);
+        if (sums->row_scales) EACH_ROW x[i] = x[i] * (sums->row_scales[row_in_group(sums, first, i)] * scale) + bias;
+        else EACH_ROW x[i] = x[i] * scale + bias;
+      }
+      if (adds) ALL_OR_PART(x[i] += load_up_to(g.residual[i] + 4 * c, left));
+      if (limits) EACH_ROW x[i] = clamp(x[i], low, high);
+      switch (activation) {
+#define ACTIVATION_CASE(name) case ACTIVATION_##name: EACH_ROW x[i] = activate(ACTIVATION_##name, x[i]); break;
+        ACTIVATIONS(ACTIVATION_CASE)
+      }
+      if (narrows) ALL_OR_PART(store_as(2, g.out[i] + 2 * c, x[i], left, 0));
+      else ALL_OR_PART(store_up_to(g.out[i] + 4 * c, x[i], left));
+    }
+  }
 }
 
-INLINE void finish_rounded(const Call *call, const Sums sums, const bool integer, const bool adds,
-                           const int64_t size) {
+// Adding this leaves the nearest integer in the low bits, where integer instructions can clamp it.
+#define ROUNDER 0x1.8p23f
+INLINE Ints round_between(Floats x, Ints low, Ints high) {
+  Ints bits = (Ints)(x + ROUNDER);
+  EACH_LANE(lane) bits[lane] = bits[lane] < low[lane] ? low[lane] : bits[lane];
+  EACH_LANE(lane) bits[lane] = bits[lane] > high[lane] ? high[lane] : bits[lane];
+  return bits;
+}
+INLINE Ints rounded_bound(double bound) { return (Ints)splat((float)bound + ROUNDER); }
+
+static void finish_rounded(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
-  const Floats low = splat((float)finish->low), high = splat((float)finish->high);
-  const Floats first_low = splat((float)finish->first_low), first_high = splat((float)finish->first_high);
+  const bool adds = call->data[RESIDUAL], integer = finish->integer, bytes = call->operands[OUT].size == 1;
+  const Ints low = rounded_bound(finish->low), high = rounded_bound(finish->high);
+  const Ints first_low = rounded_bound(finish->first_low), first_high = rounded_bound(finish->first_high);
+  const Ints residual_bits = rounded_bound((double)finish->residual_flip);
   const float first_scale = (float)finish->first_scale, unit = (float)finish->unit;
-  const float residual_scale = (float)finish->residual_scale;
-  const int32_t flip = (int32_t)finish->residual_flip, residual_zero = (int32_t)finish->residual_zero;
+  const float residual_scale = (float)finish->residual_scale, residual_zero = ROUNDER + (float)finish->residual_zero;
   const int32_t zero_point = (int32_t)finish->zero_point;
-  Scaling scaling;
-  load_scaling(call, &sums, &scaling);
-  EACH_VECTOR(
-      sums,
-      char *out = sums.out[row] + size * sums.column;
-      const char *residual = adds ? sums.residual[row] + sums.column : NULL,
-      {
-        Floats x = load(values + 4 * c);
-        x = (integer ? to_floats((Ints)x) : x) * scaling.scale[c / LANES];
-        if (adds) {
-          Floats other = to_floats((load_bytes(residual + c, left) ^ flip) - residual_zero);
-          x = round_even(clamp(x, first_low, first_high)) * first_scale + other * residual_scale;
-        }
-        x = clamp(x, low, high);
-        store_as(size, out + size * c, size == 1 ? x : round_even(x) * unit, left, zero_point);
-      })
+  const int64_t end = sums->column + sums->columns;
+  for (int64_t first = 0; first < sums->rows; first += GROUP) {
+    const Group g = group_at(sums, first, adds);
+    for (int64_t c = sums->column; c < end; c += LANES) {
+      Floats x[GROUP], other[GROUP], scale = load_up_to(call->data[SCALE] + 4 * c, end - c);
+      EACH_ROW x[i] = load(g.values[i] + 4 * c);
+      if (integer) EACH_ROW x[i] = to_floats((Ints)x[i]);
+      EACH_ROW x[i] *= scale;
+      if (adds) {
+        ALL_OR_PART(other[i] = (Floats)(load_bytes(g.residual[i] + c, left) ^ residual_bits) - residual_zero);
+        EACH_ROW x[i] = (Floats)round_between(x[i], first_low, first_high) - ROUNDER;
+        EACH_ROW x[i] = x[i] * first_scale + other[i] * residual_scale;
+      }
+      EACH_ROW x[i] = (Floats)round_between(x[i], low, high);
+      if (bytes) ALL_OR_PART(store_bytes(g.out[i] + c, (Ints)x[i] + zero_point, left));
+      else ALL_OR_PART(store_up_to(g.out[i] + 4 * c, (x[i] - ROUNDER) * unit, left));
+    }
+  }
 }
 
 void finish_sums(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
-  bool integer = finish->integer, adds = call->data[RESIDUAL];
-  if (finish->rounds) {
-    if (call->operands[OUT].size == 4) finish_rounded(call, *sums, integer, adds, 4);
-    else if (integer && adds) finish_rounded(call, *sums, true, true, 1);
-    else finish_rounded(call, *sums, integer, adds, 1);
-    return;
-  }
-  bool bare = !call->data[SCALE] && !adds && !clamps(finish);
-  switch (finish->activation) {
-#define ACTIVATION_CASE(name)                                                                      \
-  case ACTIVATION_##name:                                                                          \
-    bare ? finish_real(call, *sums, ACTIVATION_##name, true)                                       \
-         : finish_real(call, *sums, ACTIVATION_##name, false);                                     \
-    break;
-    ACTIVATIONS(ACTIVATION_CASE)
-  }
+  if (finish->rounds) finish_rounded(call, sums);
+  else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish)) finish_real(call, sums, true);
+  else finish_real(call, sums, false);
 }
 
 // Rounds the input of a product. Both operands have dense channels.

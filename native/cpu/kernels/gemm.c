@@ -138,6 +138,9 @@ static void load_start(const Call *call, char *start, int64_t column, int64_t co
   const Gemm *gemm = call->parameters;
   for (int64_t c = 0; c < columns; c += LANES) {
     int64_t offset = 4 * (column + c);
+    // The next panel's numbers were last used a whole run ago.
+    UNROLL for (int vector = START; vector <= COLUMN_SUMS; vector++)
+      if (vector != RESIDUAL && call->data[vector]) __builtin_prefetch(call->data[vector] + offset + 4 * gemm->panel);
     Floats x = call->data[START] ? load_up_to(call->data[START] + offset, columns - c) : splat(0);
     if (call->data[COLUMN_SUMS])
       x = (Floats)((Words)x - (Words)load_up_to(call->data[COLUMN_SUMS] + offset, columns - c) *
@@ -191,7 +194,9 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                  .ending.size = 4,
                  .flip = (uint32_t)gemm->flip,
                  .block_bytes = gemm->block_bytes,
-                 .panel = gemm->panel};
+                 .panel = gemm->panel,
+                 .scale_size = gemm->scale_size,
+                 .has_zeros = gemm->has_zeros};
   if (dot->blocks) tiles.upcoming_step = passes > 1 ? weight_step / passes : 0;
   int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS;
   int64_t block = blocks > 1 ? (total + blocks - 1) / blocks : total;

@@ -15,23 +15,34 @@ INLINE Taps taps_inside(int64_t start, int64_t kernel, int64_t dilation, int64_t
   return (Taps){start + skipped * dilation, most(end - skipped, 0)};
 }
 
+INLINE void fold_taps(Floats (*combine)(Floats, Floats), const char *input, Strides strides, int64_t rows,
+                      int64_t columns, int64_t last, Floats maxima[], Floats sums[], const int vectors) {
+  UNROLL for (int v = 0; v < vectors; v++) maxima[v] = splat(-INFINITY), sums[v] = splat(0);
+  for (; rows--; input += strides.row) {
+    // Summing each row apart keeps a large window accurate.
+    Floats parts[MAX_VECTORS] = {0};
+    const char *pixel = input;
+    for (int64_t x = 0; x < columns; x++, pixel += strides.column)
+      UNROLL for (int v = 0; v < vectors; v++) {
+        Floats tap = load_up_to(pixel + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
+        if (combine) maxima[v] = combine(maxima[v], tap), sums[v] = multiply_add(tap, splat(0x1p-20f), sums[v]);
+        else parts[v] += tap;
+      }
+    if (!combine) UNROLL for (int v = 0; v < vectors; v++) sums[v] += parts[v];
+  }
+}
+
 INLINE void pool_vectors(const char *input, Strides strides, int64_t rows, int64_t columns, char *out,
                          int64_t last, float count, const bool mean, const int vectors) {
-  Floats totals[MAX_VECTORS];
-  UNROLL for (int v = 0; v < vectors; v++) totals[v] = splat(mean ? 0 : -INFINITY);
-  for (; rows-- && columns; input += strides.row) {
-    Floats parts[MAX_VECTORS];
-    const char *pixel = input;
-    UNROLL for (int v = 0; v < vectors; v++) parts[v] = load_up_to(pixel + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
-    for (int64_t x = 1; x < columns; x++) {
-      pixel += strides.column;
-      UNROLL for (int v = 0; v < vectors; v++)
-        parts[v] = (mean ? plus : maximum)(parts[v], load_up_to(pixel + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last));
-    }
-    UNROLL for (int v = 0; v < vectors; v++) totals[v] = (mean ? plus : maximum)(totals[v], parts[v]);
+  Floats maxima[MAX_VECTORS], sums[MAX_VECTORS];
+  fold_taps(mean ? NULL : higher, input, strides, rows, columns, last, maxima, sums, vectors);
+  if (!mean) {
+    // The quick maximum can drop a NaN, but the sum cannot.
+    UNROLL for (int v = 1; v < vectors; v++) sums[0] += sums[v];
+    if (any(sums[0] != sums[0])) fold_taps(maximum, input, strides, rows, columns, last, maxima, sums, vectors);
   }
   UNROLL for (int v = 0; v < vectors; v++)
-    store_up_to(out + v * VECTOR_BYTES, mean ? totals[v] / count : totals[v], v < vectors - 1 ? LANES : last);
+    store_up_to(out + v * VECTOR_BYTES, mean ? sums[v] / count : maxima[v], v < vectors - 1 ? LANES : last);
 }
 
 INLINE void pool(const Call *call, const bool mean) {

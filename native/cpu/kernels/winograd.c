@@ -110,17 +110,23 @@ typedef struct Chunk {
   char *products[CHUNK];
 } Chunk;
 
+// The filters of this many input channels stay in L1 for all the strips.
+enum { FILTER_BLOCK = 48 };
 enum { STRIP = REGISTERS / 8, PRODUCT_BYTES = POINTS * 4 * MAX_PANEL + 64 };
 _Static_assert(CHUNK * PRODUCT_BYTES <= KERNEL_SCRATCH, "the products must fit in scratch");
 
-// Six points of a few tiles, for one vector of output channels.
-INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weights, int64_t depth,
+// Six points of a few tiles, for one vector of output channels and input channels [begin, end).
+INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weights, int64_t begin, int64_t end,
                            const char *upcoming, int64_t upcoming_step, const int point, const int tiles) {
   Floats sums[STRIP][6] = {0};
   const char *input[STRIP];
   const int64_t stride = chunk->point_bytes;
-  UNROLL for (int t = 0; t < tiles; t++) input[t] = chunk->input[first + t] + 6 * point * stride;
-  for (int64_t k = 0; k < 4 * depth; k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_step) {
+  UNROLL for (int t = 0; t < tiles; t++) {
+    input[t] = chunk->input[first + t] + 6 * point * stride;
+    if (begin) UNROLL for (int j = 0; j < 6; j++) sums[t][j] = load(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES);
+  }
+  weights += begin * 9 * VECTOR_BYTES;
+  for (int64_t k = 4 * begin; k < 4 * end; k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_step) {
     __builtin_prefetch(upcoming, 0, 2);
     __builtin_prefetch(upcoming + 64, 0, 2);
     Floats half[3];
@@ -143,11 +149,14 @@ INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weight
 static void multiply_transforming(const Chunk *chunk, const char *weights, int64_t depth) {
   int64_t passes = 6 * ((chunk->count + STRIP - 1) / STRIP), step = (9 * VECTOR_BYTES + passes - 1) / passes;
   const char *upcoming = weights + depth * 9 * VECTOR_BYTES;
-  for (int64_t first = 0; first < chunk->count; first += STRIP)
-    UNROLL for (int point = 0; point < 6; point++, upcoming += depth * step)
-      UNROLL for (int tiles = 1; tiles <= STRIP; tiles++)
-        if (tiles == least(STRIP, chunk->count - first))
-          multiply_strip(chunk, first, weights, depth, upcoming, step, point, tiles);
+  for (int64_t begin = 0, end; begin < depth; begin = end) {
+    end = least(begin + FILTER_BLOCK, depth);
+    for (int64_t first = 0; first < chunk->count; first += STRIP)
+      UNROLL for (int point = 0; point < 6; point++, upcoming += (end - begin) * step)
+        UNROLL for (int tiles = 1; tiles <= STRIP; tiles++)
+          if (tiles == least(STRIP, chunk->count - first))
+            multiply_strip(chunk, first, weights, begin, end, upcoming, step, point, tiles);
+  }
 }
 
 static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char *weights, int64_t depth,
