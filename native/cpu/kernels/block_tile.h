@@ -11,13 +11,17 @@
 
 enum { WORD_STEPS = 8 / DOT_DEPTH, READ_AHEAD = 4096 };
 
+INLINE const char *first_scale(const Tiles *t, const char *block) {
+  return block + t->panel * t->block_bytes * DOT_DEPTH / 8;
+}
+
 INLINE void multiply_block(const Tiles *t, const char *weights, const char *input[], int64_t offset,
                            Registers parts, const bool centers, const int rows, const int vectors) {
   const Ints lowest = splat_int(INT32_MIN | 0x808080);
   Floats zeros[MAX_TILE_VECTORS] = {0}, shifts[MAX_TILE_VECTORS] = {0};
   if (centers)
     UNROLL for (int v = 0; v < vectors; v++)
-      zeros[v] = spread_zeros(load_bytes(weights + t->weight_step - t->panel + v * LANES, LANES));
+      zeros[v] = spread_zeros(load_bytes(first_scale(t, weights) + t->panel * t->scale_size + v * LANES, LANES));
   EACH_REGISTER(rows, vectors) parts[i][v] = splat(0);
   const int64_t end = offset + t->block_bytes, word_row = 4 * t->panel;
   do {
@@ -66,9 +70,8 @@ INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows
     Registers parts;
     multiply_block(t, weights, input, offset, parts, centers, rows, vectors);
     if (rows > 2) OPAQUE(sums);
-    const char *first_scale = weights + t->panel * t->block_bytes * DOT_DEPTH / 8;
     Floats scales[MAX_TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) scales[v] = load_scales(t, first_scale, v);
+    UNROLL for (int v = 0; v < vectors; v++) scales[v] = load_scales(t, first_scale(t, weights), v);
     EACH_REGISTER(rows, vectors) {
       char *sum = sums + (i * vectors + v) * VECTOR_BYTES;
       store(sum, multiply_add(parts[i][v], scales[v], load(sum)));
