@@ -13,7 +13,7 @@ function(add_kernels isa vectors flags)
 endfunction()
 
 # By default GCC leaves independent chains of vector maths one after the other on x86.
-set_source_files_properties(kernels/map.c kernels/normalize.c PROPERTIES
+set_source_files_properties(kernels/finish.c kernels/map.c kernels/normalize.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 set(all copy depthwise dot_float32 dot_int8 finish gather gemm map normalize pool reduce resample table winograd)
@@ -29,7 +29,3 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon NEON "" ${all})
   add_kernels(dotprod NEON "-march=armv8.2-a+dotprod" dot_int8)
 endif()
-
-# GCC interleaves independent chains of instructions only when asked.
-set_source_files_properties(kernels/finish.c PROPERTIES
-  COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
