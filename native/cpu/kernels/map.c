@@ -48,6 +48,13 @@ enum { TOGETHER = REGISTERS / 8 };
      _Pragma("GCC unroll 1") for (; i < columns; i += LANES) { VECTORS(1, least(i, columns - LANES), __VA_ARGS__) })
 #define VECTOR_OP(name, expression) STORED_OP(name, word, word, expression)
 
+// No turn of the loop reads what another writes. Clang checks that at run time.
+#ifdef __clang__
+#define INDEPENDENT
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 #define GROUPS(group, From, To, expression)                                                        \
   for (int64_t done = 0; done < columns; done += group) {                                          \
     const int64_t start = least(done, columns - group);                                            \
@@ -55,7 +62,7 @@ enum { TOGETHER = REGISTERS / 8 };
     const char *bs = second.data + sizeof(From) * (size_t)(start & second.mask);                   \
     const char *cs = third.data + sizeof(From) * (size_t)(start & third.mask);                     \
     char *results = result.data + sizeof(To) * (size_t)start;                                      \
-    _Pragma("GCC ivdep") _Pragma("GCC unroll 1") for (size_t i = 0; i < group; i++) {              \
+    INDEPENDENT _Pragma("GCC unroll 1") for (size_t i = 0; i < group; i++) {                       \
       From a, b, c;                                                                                \
       memcpy(&a, as + i * sizeof a, sizeof a);                                                     \
       memcpy(&b, bs + i * sizeof b, sizeof b);                                                     \
