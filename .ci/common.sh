@@ -9,8 +9,8 @@ step() { printf '\n==== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*";
 install_variant() {
   local folder=$root/build/$1
   rm -rf "$folder/site"
-  python -m pip install --quiet --no-deps --no-build-isolation --target "$folder/site" \
-    -C build-dir="$folder/cmake" -C cmake.define.XGRAPH_WERROR=ON -C install.strip=false "${@:2}" .
+  SKBUILD_BUILD_DIR=$folder/cmake python -m pip install --quiet --no-deps --no-build-isolation \
+    --target "$folder/site" -C cmake.define.XGRAPH_WERROR=ON -C install.strip=false "${@:2}" .
   # The safe path keeps the checkout, and any extension in it, from coming first.
   export PYTHONPATH=$folder/site:$root/.ci PYTHONSAFEPATH=1
 }
