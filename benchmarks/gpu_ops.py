@@ -138,9 +138,9 @@ def main() -> None:
     for name, build in _cases():
         if not any(word in name for word in words):
             continue
-        inputs = _Inputs()
+        inputs, precision = _Inputs(), "float16" if "float16" in name else "float32"
         with xg.Session(
-            inputs.builder.output("y", build(inputs)).build(), device="vulkan"
+            inputs.builder.output("y", build(inputs)).build(), device="vulkan", precision=precision
         ) as session:
             limits = session.backend.roofline()
             executable, *ports = session.prepare(inputs.tensors)

@@ -191,7 +191,8 @@ def test_no_compiler(folder, monkeypatch):
 
 @needs_compiler
 def test_compiling(folder):
-    source = '#version 450\n$for i in range(3):\n  int v${i};\n#include "b.h"\nvoid main() { ${BODY}; }\n'
+    source = "#version 450\n$for i in range(3):\n  int v${i};\n"
+    source += '#include "b.h"\nvoid main() { ${BODY}; }\n'
     root = folder({"a.glsl": source, "b.h": "void helper() {}\n"})
     assert Generator(root, {"BODY": "helper()"}).spirv("a")[:8] == b"\x03\x02\x23\x07\0\0\1\0"
     with pytest.raises(ShaderError, match=r"(?s)a.glsl:5: variant a: .*nothing"):

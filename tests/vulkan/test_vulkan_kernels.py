@@ -1,5 +1,8 @@
 """Tiers, tiles and limits, which the size of a test would not choose by itself."""
 
+import shutil
+import subprocess
+
 import numpy as np
 import pytest
 from op_cases import CASES
@@ -7,8 +10,13 @@ from promises import ONE_OP, check
 from sketch import Sketch, graph_of
 
 import xgraph as xg
-from xgraph.vulkan.device import TIERS
+from xgraph.lower.lower import lower
+from xgraph.lower.widen import widen
+from xgraph.vulkan.constants import Constants, Residents
+from xgraph.vulkan.device import TIERS, open_device
+from xgraph.vulkan.kernel import Target
 from xgraph.vulkan.kernels import tiling
+from xgraph.vulkan.plan import Plan
 
 HALF = 2e-3
 
@@ -103,6 +111,31 @@ def test_tiles_with_teams_and_split_sums(gpu, pretend, monkeypatch, scheme, prec
         monkeypatch.setattr(tiling, "choose", lambda *_, tile=split: tile)
         name, tolerance = f"gemm {arithmetic} {tile.m}x{tile.n}", HALF if half else ONE_OP
         check_kernel(gpu, *convolution(scheme), name, tolerance, precision=precision)
+
+
+@pytest.mark.skipif(not shutil.which("spirv-val"), reason="no spirv-val on PATH")
+@pytest.mark.parametrize("tokens", [128, 45], ids=["whole", "ragged"])
+def test_shaders_of_the_third_tier_are_valid_even_where_they_cannot_run(pretend, tokens):
+    info = pretend(
+        tier="cooperative_matrix2",
+        kind="discrete",
+        cores=132,
+        subgroup_size=32,
+        matrix_shape=(16, 16, 16),
+        packs_fragments=True,
+    )
+    graph = graph_of(
+        lambda x, y: (x @ y).gelu().attention(x, x, causal=True).fully_connected(normal(48, 64)),
+        *[normal(1, 2, rows, 64, dtype="f2") for rows in (tokens, 64)],
+    )
+    target = Target(info, half=True)
+    constants = Constants(open_device(None), target, Residents())
+    plan = Plan(target, lower(widen(graph)), constants)
+    dispatches = [dispatch for level in plan.levels for dispatch in level] + constants.dispatches
+    assert sum("workgroup" in dispatch.name for dispatch in dispatches) == 2
+    for dispatch in dispatches:
+        command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
+        subprocess.run(command, input=dispatch.shader.spirv, check=True)
 
 
 def test_integer_products_without_dot_instructions(gpu, pretend):

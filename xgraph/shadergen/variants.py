@@ -27,7 +27,7 @@ class Table(dict[Any, Any]):
 
     def need(self, key: Any, kind: type) -> Any:
         if not isinstance(self.get(key), kind):
-            noun = {Table: "map", str: "string"}.get(kind, "list")
+            noun = "map" if kind is Table else "string" if kind is str else "list"
             raise self.error(f"{key} must be a {noun}", key)
         return self[key]
 
@@ -48,11 +48,12 @@ class _Loader(yaml.SafeLoader):
         table.update(self.construct_mapping(node, deep=True))
         return table
 
+    def items(self, node: yaml.SequenceNode) -> tuple[Any, ...]:
+        return tuple(self.construct_sequence(node, deep=True))
+
 
 _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.table)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node))
-)
+_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.items)
 
 
 def read(path: Path) -> Table | None:
@@ -61,7 +62,7 @@ def read(path: Path) -> Table | None:
         with path.open("rb") as file:
             document = yaml.load(file, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark and error.problem_mark.line + 1
+        line = error.problem_mark.line + 1 if error.problem_mark else None
         raise ShaderError(path, line, str(error.problem)) from None
     except (yaml.YAMLError, OSError) as error:
         raise ShaderError(path, None, str(error)) from None

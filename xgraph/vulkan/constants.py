@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -40,7 +41,7 @@ def _span(data: Array) -> tuple[Array, int]:
     """The bytes that an array of any layout covers, and where in them its first element is."""
     if not data.size:
         return np.empty(0, np.uint8), 0
-    backwards = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in data.strides)
+    backwards: Any = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in data.strides)
     bits = data.view(f"u{data.itemsize}")[(*backwards, ...)]
     low, high = np.lib.array_utils.byte_bounds(bits)
     flat = np.lib.stride_tricks.as_strided(bits, ((high - low) // data.itemsize,), (data.itemsize,))

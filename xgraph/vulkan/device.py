@@ -128,7 +128,7 @@ class Memory:
     @functools.cached_property
     def bytes(self) -> Array:
         """The contents of a host buffer."""
-        return np.frombuffer(self.handle, np.uint8)
+        return np.frombuffer(memoryview(self.handle), np.uint8)
 
 
 class Device:

@@ -39,7 +39,7 @@ def transfer(target: Target, size: int) -> Dispatch:
 
 def transfers(pipelines: Pipelines, moves: Sequence[tuple[Dispatch, int, int]]) -> Array:
     """One level of commands, from (a `transfer`, the address to write, the address to read)."""
-    addresses = {}
+    addresses: dict[Buffer, int] = {}
     for dispatch, *ends in moves:
         addresses.update(zip((*dispatch.writes, *dispatch.reads), ends, strict=True))
     return commands.encode([[move[0] for move in moves]], pipelines, addresses.__getitem__)

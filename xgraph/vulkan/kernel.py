@@ -62,7 +62,7 @@ class Target:
         return self.info.cores or (4 if self.info.kind == "cpu" else 16)
 
     def threads(self, wanted: int) -> int:
-        """A workgroup size, for kernels that need up to 32 bytes of shared memory for each thread."""
+        """A workgroup size, for kernels that share up to 32 bytes for each thread."""
         limit = min(self.info.max_threads, self.info.max_shared_bytes // 32)
         return min(wanted, power_of_two(limit))
 
@@ -151,7 +151,7 @@ class Kernel(Linker):
 
     def split(self, index: Operand, sizes: Ints) -> list[Operand]:
         """A row-major index as one coordinate for each size."""
-        parts = []
+        parts: list[Operand] = []
         for axis in range(len(sizes) - 1, -1, -1):
             if math.prod(sizes[:axis]) == 1:
                 return [0] * axis + [index, *parts[::-1]]
@@ -266,7 +266,7 @@ class Kernel(Linker):
         size = place.lanes * view.dtype.itemsize
         if place.valid is False or not view.size:
             return [0] * -(-size // 4)
-        words = []
+        words: list[Operand] = []
         for start in range(0, size, 16):
             address = self.address(view, offset + start // view.dtype.itemsize)
             loaded = self.call(f"load{min(size, 16)}", address, place.valid)

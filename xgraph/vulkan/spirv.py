@@ -20,8 +20,10 @@ _NAME, _EXECUTION_MODE, _CAPABILITY, _EXECUTION_MODE_ID = 5, 16, 17, 331
 _DEBUG = {3, 4, _NAME, 6, 7, 330}
 _VOID, _BOOL, _INT, _FLOAT, _VECTOR = 19, 20, 21, 22, 23
 _TRUE, _FALSE, _CONSTANT, _SPEC_TRUE, _SPEC_FALSE, _SPEC_CONSTANT = 41, 42, 43, 48, 49, 50
-_FUNCTION, _PARAMETER, _FUNCTION_END, _CALL, _PER_ELEMENT = 54, 55, 56, 57, 5369
+_FUNCTION, _PARAMETER, _FUNCTION_END, _CALL = 54, 55, 56, 57
 _DECORATE, _CONSTRUCT, _EXTRACT, _LABEL, _RETURN, _RETURN_VALUE = 71, 80, 81, 248, 253, 254
+#: Which word names the function in a call, and in a matrix reduction and per-element op.
+_CALLEE_WORD = {_CALL: 3, 5366: 5, 5369: 4}
 _PRESERVE_CAPABILITY, _PRESERVE_MODE = 4466, 4461  # SignedZeroInfNanPreserve
 
 Words: TypeAlias = Sequence[int]
@@ -121,8 +123,8 @@ class _Module:
             if opcode == _PARAMETER:
                 function.head += words
                 function.parameters.append((words[2], words[1]))
-            elif opcode in (_CALL, _PER_ELEMENT):
-                function.callees.add(words[3 if opcode == _CALL else 4])
+            elif opcode in _CALLEE_WORD:
+                function.callees.add(words[_CALLEE_WORD[opcode]])
             # After a type comes the result's id, whose decorations must go when the function does.
             if len(words) > 2 and words[2] in self._decorations and words[1] in self.types:
                 function.decorations += self._decorations.pop(words[2])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import NamedTuple
 
 from xgraph.vulkan.device import DeviceInfo
@@ -28,6 +30,13 @@ class Tiling(NamedTuple):
     def threads(self, info: DeviceInfo) -> int:
         workers = self.m // self.worker_m * (self.n // self.worker_n) * self.teams
         return workers * (info.subgroup_size if self._matrix else 1)
+
+    def residents(self, info: DeviceInfo) -> int:
+        """About how many workgroups a core has registers for."""
+        threads, words = self.threads(info), 0.5 if self._matrix else 1
+        held = self.m * self.n * self.teams + self.k * (self.m + self.n) * words
+        registers = 32 + held / threads + self.worker_m * (0.5 if self._matrix else 4)
+        return max(int(_REGISTERS_PER_CORE / threads / min(registers, 255)), 1)
 
     def settings(self, info: DeviceInfo) -> dict[str, int]:
         per_chunk, fragment = (8, info.matrix_shape) if self._matrix else (4, (1, 4, 4))
@@ -57,26 +66,67 @@ class Tiling(NamedTuple):
         return widest <= self.threads(info) <= info.max_threads and shared <= info.max_shared_bytes
 
 
-_PLAIN = [
-    (64, 64, 32, 8, 4, 1),
-    (64, 32, 32, 4, 4, 2),
-    (32, 32, 64, 4, 4, 4),
-    (32, 32, 32, 4, 4, 2),
-]
-_MATRIX = [
-    (128, 256, 64, 128, 32, 1),
-    (64, 64, 64, 32, 32, 1),
-    (32, 32, 128, 16, 16, 2),
-    (32, 32, 32, 16, 16, 1),
-]
+class _Costs(NamedTuple):
+    """Microseconds, fitted to about 11,000 timings of 50 products on an NVIDIA H100."""
+
+    #: What one workgroup waits for: to start, each round, and for each thread a thousand products
+    #: and a hundred results.
+    start: float
+    round: float
+    serial_products: float
+    serial_results: float
+    #: What occupies a core: a million products, a million reads of B, a thousand terms of A and of
+    #: B, and ten thousand results.
+    products: float
+    reads: float
+    a_terms: float
+    b_terms: float
+    results: float
+    #: A split sum: its second dispatch, and a thousand partial results for each core.
+    second_dispatch: float
+    partials: float
 
 
+#: By arithmetic, or "blocked": the costs, and tiles as (m, n, k, worker_m, worker_n, teams).
+# fmt: off
+_TUNED = {
+    "float32": (
+        _Costs(0.4, 0.28, 0.46, 15, 4.7, 2.8, 0.056, 0.026, 1.4, 3.2, 0.38),
+        [(128, 128, 32, 8, 8, 1), (128, 64, 32, 8, 4, 1), (64, 64, 32, 8, 4, 1),
+         (64, 32, 16, 4, 4, 1), (64, 16, 32, 2, 4, 1), (32, 32, 128, 4, 4, 8),
+         (16, 32, 64, 2, 4, 4), (16, 16, 128, 2, 4, 8), (16, 16, 64, 1, 4, 4)],
+    ),
+    "int8": (
+        _Costs(0.23, 0.4, 1.9, 11, 5.5, 7.4, 0.17, 0.076, 0.34, 3.2, 0.31),
+        [(128, 128, 32, 8, 8, 1), (64, 64, 32, 8, 4, 1), (64, 32, 16, 4, 4, 1),
+         (64, 16, 8, 2, 4, 1), (32, 32, 128, 4, 4, 8), (32, 32, 16, 2, 4, 1),
+         (16, 32, 64, 2, 4, 4), (16, 16, 256, 2, 4, 16), (16, 16, 128, 2, 4, 8)],
+    ),
+    "float16": (
+        _Costs(0.28, 0.45, 0.027, 6.5, 0, 0, 0.048, 0.052, 1.3, 2.5, 0.065),
+        [(128, 128, 64, 64, 64, 1), (128, 128, 64, 64, 32, 1), (64, 64, 64, 32, 32, 1),
+         (64, 32, 16, 16, 32, 1), (32, 64, 64, 16, 16, 1), (32, 32, 128, 16, 16, 2),
+         (16, 32, 128, 16, 16, 4), (16, 16, 256, 16, 16, 8)],
+    ),
+    "blocked": (
+        _Costs(0.6, 0.42, 0.09, 5.7, 0, 13, 0.027, 0, 2.0, 3.1, 0.11),
+        [(128, 256, 64, 128, 32, 1), (128, 128, 64, 128, 32, 1), (64, 64, 64, 32, 32, 1),
+         (64, 32, 16, 16, 32, 1), (32, 64, 128, 32, 16, 2), (32, 64, 64, 32, 16, 1),
+         (32, 32, 32, 16, 16, 1), (16, 64, 256, 16, 16, 2), (16, 32, 256, 16, 16, 4),
+         (16, 16, 512, 16, 16, 8), (16, 16, 128, 16, 16, 4)],
+    ),
+}
+# fmt: on
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 256)
+_SHORTEST_SHARE = 96
+_REGISTERS_PER_CORE = 1 << 16
+
+
+@functools.cache
 def tiles(info: DeviceInfo, arithmetic: str, blocked: bool) -> list[Tiling]:
     """Those that suit the device."""
-    listed = [
-        Tiling(arithmetic, *tile, blocked)
-        for tile in (_MATRIX if arithmetic == "float16" else _PLAIN)
-    ]
+    shapes = _TUNED["blocked" if blocked else arithmetic][1]
+    listed = [Tiling(arithmetic, *shape, blocked) for shape in shapes]
     worker = info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
     smallest = Tiling(arithmetic, 32, 32, 16, *worker, 1, blocked)
     # A software device spends longer on compiling a large tile than it could save.
@@ -86,21 +136,28 @@ def tiles(info: DeviceInfo, arithmetic: str, blocked: bool) -> list[Tiling]:
 def choose(
     target: Target, arithmetic: str, blocked: bool, batch: int, rows: int, columns: int, terms: int
 ) -> Tiling:
+    """By a model and not by trial, so that every run adds in the same order."""
+    costs = _TUNED["blocked" if blocked else arithmetic][0]
     steps = -(-terms // 4) if arithmetic == "int8" else terms
 
-    def cost(tile: Tiling) -> float:
-        groups = batch * -(-rows // tile.m) * -(-columns // tile.n) * tile.splits
-        rounds = -(-steps // (tile.k * tile.splits))
-        waves = -(-groups // target.cores)
-        rate = 1200e3 if arithmetic == "float16" else 140e3
-        work = tile.k * (tile.m * tile.n / rate + (tile.m + tile.n) / 25e3) * waves
-        return rounds * max(work, 0.4) + waves * tile.m * tile.n / 8e3 + 2.5 * (tile.splits > 1)
+    def microseconds(tile: Tiling) -> float:
+        m, n, k, threads = tile.m, tile.n, tile.k, tile.threads(target.info)
+        groups = batch * -(-rows // m) * -(-columns // n) * tile.splits
+        rounds, per_core = -(-steps // (k * tile.splits)), -(-groups // target.cores)
+        waves = -(-per_core // tile.residents(target.info))
+        waiting = costs.start + costs.serial_results * m * n / threads / 100
+        waiting += rounds * (costs.round + costs.serial_products * m * n * k / threads / 1e3)
+        step = (costs.products + costs.reads / tile.worker_m) * m * n / 1e6
+        step += (costs.a_terms * m + costs.b_terms * n) / 1e3
+        busy = rounds * k * step + costs.results * m * n * tile.teams / 1e4
+        partials = tile.splits * batch * rows * columns / target.cores / 1e3
+        second = costs.second_dispatch + costs.partials * partials if tile.splits > 1 else 0
+        return math.hypot(waves * waiting, per_core * busy) + second
 
-    return min(
-        (
-            tile._replace(splits=s)
-            for tile in tiles(target.info, arithmetic, blocked)
-            for s in (1, 2, 3, 4, 6, 8, 12, 16, 32)
-        ),
-        key=cost,
+    candidates = (
+        tile._replace(splits=splits)
+        for tile in tiles(target.info, arithmetic, blocked)
+        for splits in _SPLITS
+        if splits == 1 or (splits - 1) * tile.k < steps >= splits * _SHORTEST_SHARE
     )
+    return min(candidates, key=microseconds)

@@ -53,7 +53,7 @@ def define_matrices(kernel: Kernel, matrices: Sequence[View], sizes: Sequence[in
 
 
 def workgroup_product(target: Target, operands: Operands) -> Dispatch | None:
-    """None if the operands do not suit, or are so small and long that the sum had better be split."""
+    """None if the operands do not suit, or are so small and long that the sum needs splitting."""
     if not (operands.is_plain and operands.b_in_place):
         return None
     sizes = rows, columns, terms = operands.rows, operands.columns, operands.terms
