@@ -18,8 +18,7 @@ from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
 from xgraph.cpu.weights import Weights
 from xgraph.graph import Graph
-from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.node import Ints
+from xgraph.ir.dtypes import Array
 from xgraph.lower.context import shape_of
 from xgraph.lower.lower import lower
 from xgraph.value import Value
@@ -64,24 +63,17 @@ class CpuExecutable(Executable):
         return seconds.tolist()
 
 
-def _compile(
-    target: Target,
-    work: Work,
-    ports: list[tuple[DType, Ints]],
-    input_count: int,
-    chains: bool = True,
-) -> CpuExecutable:
+def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
     stages = select_tasks(target, work)
     stages = join_chains(stages, target.threads) if chains else stages
     for stage in stages:
         straighten(stage)
-    writer = PlanWriter(target, stages, input_count)
-    return CpuExecutable(writer.plan(ports), stages, writer.arena_size)
+    return stages
 
 
 def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
-    ports = [(array.dtype, array.shape) for array in outputs]
-    _compile(target, work, ports, 0).run((), outputs)
+    writer = PlanWriter(target, _stages(target, work, chains=False), 0, lasts=False)
+    writer.plan([(array.dtype, array.shape) for array in outputs]).run(tuple(outputs))
 
 
 class CpuBackend(Backend):
@@ -100,7 +92,9 @@ class CpuBackend(Backend):
     def compile(self, graph: Graph) -> CpuExecutable:
         ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
         work: Work = [*lower(graph, self._optimize, takes_blocks)]
-        return _compile(self._target, work, ports, len(graph.inputs), self._optimize)
+        stages = _stages(self._target, work, self._optimize)
+        writer = PlanWriter(self._target, stages, len(graph.inputs), lasts=True)
+        return CpuExecutable(writer.plan(ports), stages, writer.arena_size)
 
     def roofline(self) -> Roofline:
         from xgraph.cpu.roofline import measure
