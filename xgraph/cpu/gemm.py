@@ -22,8 +22,8 @@ from xgraph.lower.view import View
 
 #: With fewer rows than this, packing weights that change on every run does not pay.
 _ROWS_WORTH_PACKING = 16
-#: A shorter row, in bytes, would leave the tile registers mostly empty.
-_FEWEST_GATHERED = 24
+#: With fewer bytes in a row, moving sums out of the tile registers costs more than they save.
+_FEWEST_GATHERED = {"float32": 0, "bfloat16": 64, "int8": 512}
 
 
 class _Packed(NamedTuple):
@@ -118,7 +118,7 @@ def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
     row_bytes = 4 * Layout(dtype, 1, merged=merged).shape(shape)[-2]
     wide = shape[-4] // conv.groups > 8
     return target.isa.dot(
-        dtype, gathers=wide and _FEWEST_GATHERED <= row_bytes <= _cpu.GATHERED_BYTES
+        dtype, gathers=wide and _FEWEST_GATHERED[dtype] <= row_bytes <= _cpu.GATHERED_BYTES
     )
 
 

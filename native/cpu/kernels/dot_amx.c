@@ -30,7 +30,7 @@ INLINE void multiply_block(Tiles *t, const char *input, int64_t stride, int64_t 
   if (tall) _tile_loadd(2, start + SIDE * t->start_step, t->start_step);
   if (tall && wide) _tile_loadd(3, start + SIDE * t->start_step + ROW_BYTES, t->start_step);
   const char *weights = t->weights, *upcoming = t->upcoming;
-  const int64_t step = t->weight_step, ahead = t->upcoming_step * SIDE * 4;
+  const int64_t step = t->weight_step, ahead = t->upcoming_step * SIDE;
   for (int64_t offset = 0; offset < bytes; offset += ROW_BYTES, weights += SIDE * step) {
     _tile_loadd(4, input + offset, stride);
     _tile_loadd(6, weights, step);
@@ -40,7 +40,7 @@ INLINE void multiply_block(Tiles *t, const char *input, int64_t stride, int64_t 
     if (tall) _tile_loadd(5, input + SIDE * stride + offset, stride);
     if (tall) MULTIPLY(2, 5, 6);
     if (tall && wide) MULTIPLY(3, 5, 7);
-    for (const char *end = upcoming + least(ahead, SIDE * step); upcoming < end; upcoming += 64)
+    for (const char *end = upcoming + ahead; upcoming < end; upcoming += 64)
       __builtin_prefetch(upcoming, 0, 2);
   }
   t->upcoming = upcoming;
