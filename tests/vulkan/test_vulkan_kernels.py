@@ -177,6 +177,19 @@ def test_low_limits_give_the_same_results(gpu, pretend, family):
     check(gpu, *case.build(), case.tolerance)
 
 
+def test_many_similar_steps_share_their_shaders(gpu, monkeypatch):
+    monkeypatch.setattr("xgraph.vulkan.plan._MANY_SHADERS", 4)
+
+    def parts(x):
+        first, *rest = [(x * (i + 2.0)).softmax() for i in range(40)]
+        return first.concatenate(*rest, axis=0)
+
+    graph, arrays = problem(parts, normal(2, 4))
+    session = gpu(graph)
+    check(lambda _: session, graph, arrays)
+    assert len(session.backend._workspace.pipelines._compiled) < 20
+
+
 def test_what_exceeds_a_limit_is_refused(gpu, pretend):
     graph, arrays = problem(lambda x: x.relu(), normal(1 << 18))
     pretend(max_buffer_bytes=1 << 19)

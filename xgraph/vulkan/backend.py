@@ -17,7 +17,7 @@ from xgraph.vulkan import roofline
 from xgraph.vulkan.constants import Constants, Residents
 from xgraph.vulkan.device import open_device
 from xgraph.vulkan.executable import VulkanExecutable, Workspace, transfer
-from xgraph.vulkan.kernel import Target
+from xgraph.vulkan.kernel import PUSH_WORDS, Target
 from xgraph.vulkan.pipelines import Pipelines
 from xgraph.vulkan.plan import Plan
 from xgraph.vulkan.tensor import Tensor
@@ -39,7 +39,7 @@ class VulkanBackend(Backend):
             raise Error("the session is closed")
         # Most sessions see one set of shapes. From the second on, plans share their shaders.
         half = self._options.precision == "float16"
-        target = Target(self._device.info, half, fixed_sizes=not self._planned)
+        target = Target(self._device.info, half, pushed_sizes=PUSH_WORDS if self._planned else 0)
         constants = Constants(self._device, target, self._residents)
         plan = Plan(target, lower(graph, self._options.optimize), constants)
         views = [View.temporary(port.dtype, shape_of(port.value)) for port in graph.inputs]

@@ -15,7 +15,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.lower.view import Buffer, View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory, aligned
-from xgraph.vulkan.kernel import Dispatch, Target
+from xgraph.vulkan.kernel import PUSH_WORDS, Dispatch, Target
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.pipelines import Pipelines
 
@@ -66,7 +66,7 @@ class Constants:
         self._device, self._residents = device, residents
         self._limit = min(_BLOCK_BYTES, device.info.max_buffer_bytes)
         # Packing runs once, so its shaders had better be few than fast.
-        self._target = attrs.evolve(target, fixed_sizes=False)
+        self._target = Target(target.info, pushed_sizes=PUSH_WORDS - 4)
         self._views: dict[object, View] = {}
         self._unpacked: list[tuple[object, Buffer, Buffer, Dispatch]] = []
         self.places: dict[Buffer, Resident] = {}

@@ -34,7 +34,7 @@ _EVICTING_BYTES = 256 << 20
 def transfer(target: Target, size: int) -> Dispatch:
     """Copies whole 16-byte chunks. All sizes share a shader or two."""
     ends = [View.temporary(INT32, (aligned(size) // 4,)) for _ in range(2)]
-    return copy(Target(target.info, fixed_sizes=False), *ends)
+    return copy(Target(target.info, pushed_sizes=1), *ends)
 
 
 def transfers(pipelines: Pipelines, moves: Sequence[tuple[Dispatch, int, int]]) -> Array:

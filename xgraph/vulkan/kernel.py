@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, DType
@@ -46,8 +47,13 @@ class Target:
     info: DeviceInfo
     #: Whether float32 products may multiply in float16.
     half: bool = False
-    #: Whether sizes are compiled in, which is faster, or pushed, which lets shapes share shaders.
-    fixed_sizes: bool = True
+    #: How many sizes a kernel may push, which lets plans share it. The rest are compiled in, which
+    #: is faster.
+    pushed_sizes: int = 0
+    #: Whether the constants of elementwise programs are pushed like sizes.
+    pushes_numbers: bool = False
+    #: The dispatches that are expected to run side by side.
+    neighbours: int = 1
     #: Temporaries whose contents are really this dense view, of another dtype.
     stand_ins: dict[Buffer, View] = attrs.Factory(dict)
 
@@ -59,7 +65,8 @@ class Target:
 
     @property
     def cores(self) -> int:
-        return self.info.cores or (4 if self.info.kind == "cpu" else 16)
+        cores = self.info.cores or (4 if self.info.kind == "cpu" else 16)
+        return max(cores // self.neighbours, 1)
 
     def threads(self, wanted: int) -> int:
         """A workgroup size, for kernels that share up to 32 bytes for each thread."""
@@ -110,10 +117,18 @@ class Kernel(Linker):
         """A number that may differ between plans of one graph."""
         if abs(value) > MAX_ELEMENTS:
             raise Error(f"Vulkan: a tensor is above the limit of {MAX_ELEMENTS:,} elements")
-        if self.target.fixed_sizes or value in (0, 1):
+        return self._pushed(value)
+
+    def number(self, value: float) -> Operand:
+        """A float32 constant."""
+        if not self.target.pushes_numbers:
             return value
-        if value not in self._sizes and self._used_words < PUSH_WORDS:
-            self._sizes[value] = self._used_words
+        return self.call("decode_float32", self._pushed(int(np.float32(value).view(np.int32))))
+
+    def _pushed(self, value: int) -> Operand:
+        room = len(self._sizes) < self.target.pushed_sizes and self._used_words < PUSH_WORDS
+        if room and value not in (0, 1):
+            self._sizes.setdefault(value, self._used_words)
         return self.call("argument", self._sizes[value]) if value in self._sizes else value
 
     def pointer(self, buffer: Buffer, writes: bool = False) -> Operand:
@@ -129,7 +144,7 @@ class Kernel(Linker):
         """Whether 0 <= index < limit. The index stays under `limit` rounded up to `multiple`."""
         if not isinstance(index, Term):
             return 0 <= index < limit
-        if multiple and limit % multiple == 0 and self.target.fixed_sizes:
+        if multiple and limit % multiple == 0 and not self.target.pushed_sizes:
             return True
         return self.call("below", index, self.size(limit))
 

@@ -16,7 +16,7 @@ from xgraph.lower.primitives import Attention, Map, Pool, Primitive, Product
 from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.device import ALIGNMENT
-from xgraph.vulkan.kernel import Dispatch, OutOfWords, Target
+from xgraph.vulkan.kernel import PUSH_WORDS, Dispatch, OutOfWords, Shader, Target
 from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.elementwise import elementwise, gather, resample
 from xgraph.vulkan.kernels.product import product
@@ -40,6 +40,8 @@ _NARROWED: dict[type[Primitive], tuple[str, ...]] = {
     Attention: ("x", "key", "value"),
     Pool: ("x",),
 }
+#: Past this many, compiling more specialized shaders would cost more than they save.
+_MANY_SHADERS = 128
 
 
 class Plan:
@@ -49,7 +51,7 @@ class Plan:
         steps = _without_widening(target, steps)
         if target.half:
             _narrow_temporaries(target, steps)
-        self.steps = [(step, _dispatches(target, step, constants)) for step in steps]
+        self.steps = list(zip(steps, _each_dispatches(target, steps, constants), strict=True))
         self.levels: list[list[Dispatch]] = []
         # Several dispatches may write a buffer, but never the same elements.
         ready: dict[Buffer, int] = collections.defaultdict(int)
@@ -75,6 +77,21 @@ def _arithmetic(dispatches: Sequence[Dispatch]) -> str:
     return next((d.arithmetic for d in dispatches if d.arithmetic != "float32"), "float32")
 
 
+def _each_dispatches(
+    target: Target, steps: Sequence[Primitive], constants: Constants
+) -> Iterator[list[Dispatch]]:
+    readers = collections.Counter(step.x for step in steps if isinstance(step, Product))
+    shaders: set[Shader] = set()
+    for step in steps:
+        if len(shaders) > _MANY_SHADERS:
+            target = attrs.evolve(target, pushed_sizes=PUSH_WORDS, pushes_numbers=True)
+        # Products of one tensor run side by side, so each has only a part of the device to fill.
+        neighbours = readers[step.x] if isinstance(step, Product) else 1
+        dispatches = _dispatches(attrs.evolve(target, neighbours=neighbours), step, constants)
+        shaders.update(dispatch.shader for dispatch in dispatches)
+        yield dispatches
+
+
 def _dispatches(target: Target, step: Primitive, constants: Constants) -> list[Dispatch]:
     packs: list[Dispatch] = []
 
@@ -91,8 +108,9 @@ def _dispatches(target: Target, step: Primitive, constants: Constants) -> list[D
             return packs + main
         return list(_KERNELS[type(step)](target, step))
     except OutOfWords:
-        assert not target.fixed_sizes
-        return _dispatches(attrs.evolve(target, fixed_sizes=True), step, constants)
+        assert target.pushed_sizes
+        fewer = attrs.evolve(target, pushed_sizes=max(target.pushed_sizes - 4, 0))
+        return _dispatches(fewer, step, constants)
 
 
 def _without_widening(target: Target, steps: Sequence[Primitive]) -> list[Primitive]:

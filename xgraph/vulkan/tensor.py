@@ -21,7 +21,7 @@ from xgraph.ir.node import Ints
 from xgraph.lower.view import View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory, MemoryUsage, flat_bytes, open_device
-from xgraph.vulkan.kernel import Kernel, Place, Target
+from xgraph.vulkan.kernel import PUSH_WORDS, Kernel, Place, Target
 from xgraph.vulkan.pipelines import Pipelines
 from xgraph.vulkan.spirv import Operand
 
@@ -151,7 +151,7 @@ class Texture:
         view, grid, count = self._view, self._grid, math.prod(self._grid)
         if not count:
             return
-        target = Target(self._device.info, fixed_sizes=False)
+        target = Target(self._device.info, pushed_sizes=PUSH_WORDS - 2)
         kernel = Kernel(target, f"{direction}_texture_{view.dtype}", 128)
 
         def place(item: Operand) -> Place:

@@ -99,19 +99,15 @@ float cbrt_float(Float x) {
 }
 
 float power_float(Float x, Float y) {
-  if (y == 0 || x == 1 || (x == -1 && isinf(y))) return 1;
   bool whole = floor(y) == y, odd = whole && floor(y / 2) * 2 != y;
-  if (x < 0 && finite(x) && !whole) return NAN;
-  float size = 1;
-  if (whole && abs(y) <= 16) {  // Exact where the result can be.
-    float square = abs(x);
-    for (int rest = int(abs(y)); rest != 0; rest >>= 1, square *= square)
-      if ((rest & 1) != 0) size *= square;
-    if (y < 0) size = divide_float(1, size);
-  } else {
-    size = exp(y * log_float(abs(x)));
-  }
-  return odd ? copysign_float(size, x) : size;
+  // Small whole powers multiply out, so that they are exact where they can be.
+  int count = int(whole ? min(abs(y), 16) : 16);
+  float product = 1, square = abs(x);
+  [[unroll]] for (int bit = 1; bit < 16; bit *= 2, square *= square) product *= (count & bit) != 0 ? square : 1;
+  float size = count == 16 ? exp(y * log_float(abs(x))) : y < 0 ? divide_float(1, product) : product;
+  if (x < 0 && finite(x) && !whole) size = NAN;
+  if (x == 1 || (x == -1 && isinf(y))) size = 1;
+  return odd && sign_bit(x) ? -size : size;
 }
 
 float arctan2_float(Float y, Float x) {

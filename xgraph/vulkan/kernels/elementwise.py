@@ -61,7 +61,10 @@ def evaluate(
         elif instruction.op == "load":
             lanes = kernel.read(program.operands[instruction.value], place)
         elif instruction.op == "constant":
-            lanes = [instruction.value] * place.lanes
+            is_float = instruction.dtype == FLOAT32
+            lanes = [
+                kernel.number(instruction.value) if is_float else instruction.value
+            ] * place.lanes
         else:
             source = KINDS[program.instructions[instruction.args[-1]].dtype]
             operands = zip(*[values[position] for position in instruction.args], strict=True)
