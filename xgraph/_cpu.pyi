@@ -36,6 +36,7 @@ class Plan:
         arena_size: int,
         scratch_size: int,
         workspace: Workspace,
+        brief: bool,
         /,
     ) -> None: ...
     def run(

@@ -183,8 +183,12 @@ static void run_stages(void *context, int thread) {
                     divide_up(step->channels, stage->channel_tile);
     for (int depth = 0; depth < MAX_CHAIN; depth++) worker.held[depth].item = -1;
     int64_t done = 0;
-    if (threads == 1 || tiles == 1) {
-      for (; done < tiles && !thread; done++) run_tile(&worker, stage, step, done);
+    if (tiles == 1) {
+      for (Box all = {0, 0, step->rows, 0, step->channels}; all.item < stage->items && !thread; all.item++)
+        compute(&worker, step, 0, all, NULL);
+      done = !thread;
+    } else if (threads == 1) {
+      for (; done < tiles; done++) run_tile(&worker, stage, step, done);
     } else {
       for (int turn = 0; turn < threads; turn++) {
         int owner = (thread + turn) % threads;

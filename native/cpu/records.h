@@ -5,8 +5,9 @@
 #include <stdint.h>
 
 enum { ITEM_RANK = 6, MAX_OPERANDS = 10, MAX_CHAIN = 8 };
-// Elementwise programs work on blocks of this many elements, held in slots.
-enum { BLOCK = 512, MAX_SLOTS = 112 };
+// Elementwise programs work on blocks of this many elements, held in slots. A slot is a
+// variable or a constant.
+enum { BLOCK = 1024, MAX_SLOTS = 112, MAX_VARIABLES = 52 };
 // Each thread's scratch starts with this many bytes for kernels. Its windows follow.
 enum { KERNEL_SCRATCH = 512 << 10 };
 // Kernels may read this far past the end of a window.
@@ -64,7 +65,8 @@ enum { GATHERED_BYTES = 12 << 10 };
 // The counts take bools, and give floats.
 #define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)                                                                                \
   X(sum_squares) X(count_true) X(count_false)
-#define REDUCE_FIELDS(I, F) I(kind) I(is_float) F(divisor)
+// Each row but the last leaves the final `overlap` of its terms to the next.
+#define REDUCE_FIELDS(I, F) I(kind) I(is_float) I(overlap) F(divisor)
 
 #define NORMS(X) X(softmax) X(log_softmax) X(attention) X(causal_attention) X(layer_norm) X(rms_norm)
 #define NORMALIZE_FIELDS(I, F) I(kind) F(scale) F(eps)
@@ -72,7 +74,7 @@ enum { GATHERED_BYTES = 12 << 10 };
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 
 // A program's parameters are instructions, whose fields name slots. The first are its operands.
-#define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(whole) F(x) F(y) F(z)
+#define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(d) I(whole) F(x) F(y) F(z)
 
 #define RECORDS(X)                                                                                 \
   X(Operand, OPERAND_FIELDS) X(Step, STEP_FIELDS) X(Stage, STAGE_FIELDS)                           \

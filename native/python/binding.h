@@ -32,6 +32,8 @@ typedef struct PlanObject {
   PyObject_HEAD
   Plan plan;
   Port *ports;
+  // Whether a run is so short that letting go of the GIL would be a large part of it.
+  int brief;
   Workspace *workspace;
   // The code, the constants and the ports' dtypes.
   PyObject *kept;
@@ -43,7 +45,7 @@ extern PyType_Spec plan_spec, workspace_spec, bound_spec, caller_spec;
 // Whether a kernel can use this object's memory as the port's.
 bool fits_port(const Port *port, PyObject *object);
 
-// Runs `runs` times without the GIL. Returns false with an exception set.
+// Runs `runs` times, without the GIL unless that is brief. Returns false with an exception set.
 bool run_plan(PlanObject *self, char *const *externals, long runs, double *seconds, double *stage_seconds);
 
 void free_object(PyObject *self);

@@ -80,11 +80,11 @@ bool run_plan(PlanObject *self, char *const *externals, long runs, double *secon
   bool in_range = true, large = plan->arena_size + plan->scratch_size - KERNEL_SCRATCH > HUGE_PAGE / 16;
   Block *block = take_block(self->workspace, size, large);
   if (!block) return fail("out_of_memory", size);
-  Py_BEGIN_ALLOW_THREADS
+  PyThreadState *state = self->brief && runs == 1 ? NULL : PyEval_SaveThread();
   double began = seconds ? xg_seconds() : 0;
   while (runs-- > 0) in_range &= xg_run_plan(plan, externals, block_start(block), stage_seconds);
   if (seconds) *seconds = xg_seconds() - began;
-  Py_END_ALLOW_THREADS
+  if (state) PyEval_RestoreThread(state);
   block->next = self->workspace->spare;
   self->workspace->spare = block;
   return in_range || fail("index_out_of_range", 0);
@@ -159,9 +159,9 @@ static bool fill_plan(PlanObject *self, PyObject *arguments) {
   long long stages, inputs, arena, scratch;
   int isa, isa_count;
   const Isa *isas = xg_isas(&isa_count);
-  if (!PyArg_ParseTuple(arguments, "iiy#LO!O!LLLO!", &isa, &plan->threads, &plan->code, &code_size, &stages,
+  if (!PyArg_ParseTuple(arguments, "iiy#LO!O!LLLO!p", &isa, &plan->threads, &plan->code, &code_size, &stages,
                         &PyTuple_Type, &constants, &PyTuple_Type, &ports, &inputs, &arena, &scratch,
-                        workspace_type, &self->workspace))
+                        workspace_type, &self->workspace, &self->brief))
     return false;
   self->kept = Py_NewRef(arguments);
   plan->code_size = code_size, plan->stage_count = stages, plan->input_count = inputs;

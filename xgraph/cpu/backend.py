@@ -16,6 +16,7 @@ from xgraph.cpu.packing import Work
 from xgraph.cpu.select import select_tasks
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
+from xgraph.cpu.terms import absorb_terms
 from xgraph.cpu.weights import Weights
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array
@@ -91,7 +92,8 @@ class CpuBackend(Backend):
 
     def compile(self, graph: Graph) -> CpuExecutable:
         ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
-        work: Work = [*lower(graph, self._optimize, takes_blocks)]
+        primitives = lower(graph, self._optimize, takes_blocks)
+        work: Work = [*(absorb_terms(primitives) if self._optimize else primitives)]
         stages = _stages(self._target, work, self._optimize)
         writer = PlanWriter(self._target, stages, len(graph.inputs), lasts=True)
         return CpuExecutable(writer.plan(ports), stages, writer.arena_size)

@@ -9,7 +9,6 @@ from xgraph import _cpu
 from xgraph.cpu.depthwise import CENTER
 from xgraph.cpu.machine import l2_size
 from xgraph.cpu.records import RECORDS
-from xgraph.cpu.rowwise import absorb_terms
 from xgraph.cpu.task import Task, as_images, as_rows, nbytes
 from xgraph.lower.view import Buffer, View, coalesce
 
@@ -33,7 +32,7 @@ def join_chains(tasks: list[Task], threads: int) -> list[Task]:
     stages: dict[Task, None] = {}
     for task in tasks:
         head = task.chain()[-1]
-        producer = writers.get(head.input.buffer) if head.reach or head.kernel == "reduce" else None
+        producer = writers.get(head.input.buffer) if head.reach is not None else None
         if producer and uses[head.input.buffer] == 2 and _join(producer, task, threads):
             del stages[producer]
         if task.feeds and task.output.buffer.kind == "temporary":
@@ -45,8 +44,6 @@ def join_chains(tasks: list[Task], threads: int) -> list[Task]:
 def _join(producer: Task, consumer: Task, threads: int) -> bool:
     chain = consumer.chain()
     head = chain[-1]
-    if head.kernel == "reduce":
-        return absorb_terms(producer, head)
     if len(chain) + len(producer.chain()) > _cpu.MAX_CHAIN or not _pays(producer, chain, threads):
         return False
     if not _line_up(producer, head, alone=head is consumer):

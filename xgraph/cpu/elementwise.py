@@ -37,6 +37,8 @@ _PAIRS = {
     ("multiply", "add", 1): "multiply_add",
     ("multiply", "subtract", 0): "multiply_subtract",
     ("multiply", "subtract", 1): "subtract_product",
+    ("multiply", "multiply_add", 2): "add_products",
+    ("multiply", "multiply_subtract", 2): "subtract_products",
     ("subtract", "multiply", 0): "subtract_multiply",
     ("subtract", "square", 0): "subtract_square",
     ("add", "clamp", 0): "add_clamp",
@@ -146,13 +148,14 @@ def _pair_up(ops: list[_Op]) -> list[int]:
             for arg in ops[position][1]:
                 uses[arg] += 1
     for position, (name, args, numbers) in enumerate(ops):
-        for place, arg in enumerate(args):
-            first, inner, given = ops[arg]
-            if first in _PAIR_STARTS and uses[arg] == 1 and (first, name, place) in _PAIRS:
-                merged = [*inner, *args[:place], *args[place + 1 :]]
-                numbers = numbers if given is _NOTHING else given
-                ops[position], uses[arg] = (_PAIRS[first, name, place], merged, numbers), 0
-                break
+        place = 0
+        while place < len(args):
+            first, inner, given = ops[args[place]]
+            if first in _PAIR_STARTS and uses[args[place]] == 1 and (first, name, place) in _PAIRS:
+                name, uses[args[place]] = _PAIRS[first, name, place], 0
+                args = [*inner, *args[:place], *args[place + 1 :]]
+                ops[position] = name, args, numbers if given is _NOTHING else given
+            place += 1
     return uses
 
 
@@ -194,9 +197,9 @@ def _assemble(isa: Isa, program: Program, stored: DType) -> bytes:
             slot = count = count + 1
         slots[position] = slot
         if not args:
-            constants.append(_INSTRUCTION.pack(isa.ops[name], slot, 0, 0, 0, *numbers))
+            constants.append(_INSTRUCTION.pack(isa.ops[name], slot, 0, 0, 0, 0, *numbers))
             continue
-        read = slots[args[0]], slots[args[len(args) > 1]], slots[args[-1]]
+        read = ([slots[arg] for arg in args] * 4)[:4]
         body.append(_INSTRUCTION.pack(isa.ops[name], slot, *read, *numbers))
         for arg in args:
             uses[arg] -= 1

@@ -23,6 +23,8 @@ _ONE_ITEM = (1,) * _cpu.ITEM_RANK
 _LINE = 64
 #: A shorter run is over before a sleeping thread wakes.
 _CYCLES_WORTH_THREADS = 40_000
+#: A shorter run keeps the GIL.
+_BRIEF_CYCLES = 5000
 _LARGEST_WORKSPACE = 1 << 44
 
 
@@ -54,6 +56,7 @@ class PlanWriter:
             self.arena_size,
             self.scratch_size,
             self.target.workspace,
+            cycles < _BRIEF_CYCLES,
         )
 
     def _stage(self, stage: Task, threads: int) -> bytes:

@@ -5,29 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import attrs
-
-from xgraph.cpu.packing import Work, split
+from xgraph.cpu.packing import Work
 from xgraph.cpu.records import NORMS, RECORDS, REDUCTIONS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_images, as_rows
-from xgraph.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from xgraph.cpu.terms import SumOfTerms
+from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower import primitives
 from xgraph.lower.primitives import Reduce
-from xgraph.lower.program import Instruction
 from xgraph.lower.view import View
 
 #: Fewer elements than this are not worth sharing among threads.
 _LONG_REDUCTION = 1 << 16
-
-_FLOAT, _BOOL = (Instruction("load", dtype, (), 0) for dtype in (FLOAT32, INT32))
-_NOT = Instruction("constant", INT32, (), 1), Instruction("bitwise_xor", INT32, (0, 1))
-#: By an operand's dtype and a program on it, the reduction that sums the program's results.
-_TERMS: dict[tuple[DType, tuple[Instruction, ...]], str] = {
-    (FLOAT32, (_FLOAT, Instruction("multiply", FLOAT32, (0, 0)))): "sum_squares",
-    (BOOL, (_BOOL, Instruction("cast", FLOAT32, (0,)))): "count_true",
-    (BOOL, (_BOOL, *_NOT, Instruction("cast", FLOAT32, (2,)))): "count_false",
-}
+#: Threads share the rows of a reduction, not its columns, if a row has fewer elements than this.
+_WIDE_ROW = 4096
 
 
 def normalize_tasks(target: Target, norm: primitives.Normalize) -> Work:
@@ -43,55 +34,36 @@ def normalize_tasks(target: Target, norm: primitives.Normalize) -> Work:
 
 
 def reduce_tasks(target: Target, reduce: Reduce) -> Work:
-    outer, length, inner = reduce.x.shape
-    unit = 4 * target.isa.lanes
-    starved = outer * -(-inner // unit) < target.threads and reduce.x.size >= _LONG_REDUCTION
-    parts = math.gcd(length, target.threads)
-    if starved and outer == 1 and 1 < parts < length and reduce.kind in ("sum", "max", "min"):
-        partial = View.temporary(reduce.x.dtype, (1, parts, inner))
-        pieces = split(reduce.x, -2, parts, length // parts)
-        pieces = pieces.restrided(pieces.shape[1:], pieces.strides[1:])
-        first = Reduce(partial.transpose((1, 0, 2)), pieces, reduce.kind)
-        return [_reduce_task(target, first), _reduce_task(target, attrs.evolve(reduce, x=partial))]
-    return [_reduce_task(target, reduce)]
+    x, output, parts = reduce.x, reduce.output, target.threads
+    outer, length, inner = x.shape
+    kind, center = str(reduce.kind), None
+    if isinstance(reduce, SumOfTerms):
+        kind, center = reduce.native_kind, reduce.center
+    starved = outer == 1 < parts <= length // 8 and inner < _WIDE_ROW and x.size >= _LONG_REDUCTION
+    if not starved or reduce.kind not in ("sum", "max", "min"):
+        return [_reduce_task(target, kind, [output, x, center], divisor=reduce.divisor)]
+    partial, (size, extra) = View.temporary(output.dtype, (1, parts, inner)), divmod(length, parts)
+    pieces = x.restrided((parts, size + extra, inner), (size * x.strides[1], *x.strides[1:]))
+    first = [partial.transpose((1, 0, 2)), pieces, center and center.broadcast((parts, 1, inner))]
+    return [
+        _reduce_task(target, kind, first, overlap=extra),
+        _reduce_task(target, reduce.kind, [output, partial, None], divisor=reduce.divisor),
+    ]
 
 
-def _reduce_task(target: Target, reduce: Reduce) -> Task:
-    outer, _, inner = reduce.x.shape
-    is_float, lanes = reduce.x.dtype == FLOAT32, target.isa.lanes
+def _reduce_task(
+    target: Target, kind: str, operands: list[Any], divisor: int = 1, overlap: int = 0
+) -> Task:
+    x, lanes = operands[1], target.isa.lanes
+    outer, _, inner = x.shape
+    is_float = x.dtype.kind != "i"
     parameters = RECORDS["Reduce"](
-        kind=REDUCTIONS[reduce.kind], is_float=is_float, divisor=reduce.divisor
+        kind=REDUCTIONS[kind], is_float=is_float, divisor=divisor, overlap=overlap
     )
-    cycles = (
-        reduce.x.size * ((2 + 3 * (reduce.kind == "cumsum")) / lanes if is_float else 1)
-        + 20 * outer
-    )
-    operands: list[View | None] = [reduce.output, reduce.x]
-    return Task("reduce", (outer, 1, inner), operands, parameters, cycles, 4 * lanes, feeds=False)
-
-
-def absorb_terms(producer: Task, reduction: Task) -> bool:
-    """Lets a sum square or count the producer's operand itself, if the producer only does that."""
-    if producer.kernel != "map" or producer.source is not None:
-        return False
-    *_, computed = None, *producer.primitives
-    if not isinstance(computed, primitives.Map) or len(computed.program.operands) != 1:
-        return False
-    fields, (x,) = RECORDS["Reduce"].unpack(reduction.parameters), computed.program.operands
-    kind, read = _TERMS.get((x.dtype, computed.program.instructions)), reduction.input
-    if kind is None or fields["kind"] != REDUCTIONS["sum"] or producer.output.dtype != FLOAT32:
-        return False
-    if x.dtype == BOOL and read.shape[-1] > 1:
-        return False
-    if not (x.is_dense and producer.output.is_dense and x.size == read.buffer.size // 4):
-        return False
-    reduction.operands[1] = read._replace(
-        buffer=x.buffer, dtype=x.dtype, offset=x.offset + read.offset
-    )
-    reduction.parameters = RECORDS["Reduce"](**fields | {"kind": REDUCTIONS[kind]})
-    reduction.cycles *= x.dtype.itemsize / 4
-    reduction.primitives = producer.primitives + reduction.primitives
-    return True
+    per_vector = (5 if kind == "cumsum" else x.dtype.itemsize / 2) if is_float else lanes
+    cycles = x.size * per_vector / lanes + 20 * outer
+    unit = 0 if outer % target.threads == 0 else 4 * lanes
+    return Task("reduce", (outer, 1, inner), operands, parameters, cycles, unit, feeds=False)
 
 
 def quantize_rows_tasks(target: Target, rows: primitives.QuantizeRows) -> Work:

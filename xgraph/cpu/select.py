@@ -16,6 +16,7 @@ from xgraph.cpu.packing import Work, split
 from xgraph.cpu.records import NORMS, RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_rows
+from xgraph.cpu.terms import SumOfTerms
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower import primitives
 from xgraph.lower.primitives import Conv, MatMul, Primitive
@@ -145,6 +146,7 @@ _RULES: dict[type, Callable[[Target, Any], Work]] = {
     primitives.Pool: lambda target, p: [depthwise.pool_task(target, p)],
     primitives.Normalize: rowwise.normalize_tasks,
     primitives.Reduce: rowwise.reduce_tasks,
+    SumOfTerms: rowwise.reduce_tasks,
     primitives.QuantizeRows: rowwise.quantize_rows_tasks,
     primitives.Gather: rowwise.gather_tasks,
     primitives.Resample: rowwise.resample_tasks,

@@ -131,12 +131,17 @@ class NormalizationOps:
             return means.broadcast_to((x.shape[0], 1, groups, size)).fuse_dims(2, 2)
 
         # The second mean takes up the rounding error of the first, when it dwarfs the spread.
-        rough = pixels - group_mean(pixels)
-        centered = rough - group_mean(rough)
-        factor = (group_mean(centered.square()) + eps).rsqrt()
-        result = centered * (
-            factor if weight is None else factor * x.operand(weight).astype(np.float32)
-        )
+        rough = group_mean(pixels)
+        drift = group_mean(pixels - rough)
+        mean = rough + drift
+        rest = rough - mean + drift
+        # With its sign turned, this difference is not shared with the one below, nor stored.
+        variance = group_mean((mean - pixels).square()) - rest.square()
+        factor = (variance.abs() + eps).rsqrt()
+        if weight is not None:
+            factor *= x.operand(weight).astype(np.float32)
+        shift = -rest * factor
         if bias is not None:
-            result += x.operand(bias).astype(np.float32)
+            shift += x.operand(bias).astype(np.float32)
+        result = (pixels - mean) * factor + shift
         return result.reshape(x.shape).astype(x.real_dtype).quantized_like(x, quant)

@@ -6,7 +6,7 @@
 INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
   if (bytes < VECTOR_BYTES && bytes % 4 == 0) {
     store_part(to, load_part(from, bytes / 4), bytes / 4);
-  } else if (bytes < VECTOR_BYTES || bytes >= 2048) {
+  } else if (bytes < VECTOR_BYTES || bytes >= 8192) {
     memcpy(to, from, (size_t)bytes);
   } else {
     // The first and last vectors overlap the others, whose stores do not straddle cache lines.

@@ -6,6 +6,9 @@
 #define LOG2_E 1.44269504f
 #define LN_2 0.693147181f
 
+// This many independent vectors, side by side, hide each other's latency.
+enum { TOGETHER = REGISTERS / 8 };
+
 // Coefficients go from the constant term up.
 #define POLYNOMIAL(x, ...)                                                                         \
   polynomial(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))

@@ -15,17 +15,14 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
 #define OP(name, setup, each_row)                                                                  \
   static void op_##name(const Slot *slots, const Instruction *in, int64_t rows, int64_t columns) { \
     Slot result = slots[in->result], first = slots[in->a];                                         \
-    UNUSED Slot second = slots[in->b], third = slots[in->c];                                       \
+    UNUSED Slot second = slots[in->b], third = slots[in->c], fourth = slots[in->d];                \
     setup;                                                                                         \
     do {                                                                                           \
       each_row;                                                                                    \
       result.data += result.row, first.data += first.row;                                          \
-      second.data += second.row, third.data += third.row;                                          \
+      second.data += second.row, third.data += third.row, fourth.data += fourth.row;               \
     } while (--rows);                                                                              \
   }
-
-// Independent vectors, side by side, hide each other's latency.
-enum { TOGETHER = REGISTERS / 8 };
 
 #define VECTORS(count, start, From, To, expression)                                                \
   Floats values[count];                                                                            \
@@ -33,6 +30,7 @@ enum { TOGETHER = REGISTERS / 8 };
     UNUSED Floats a = read_##From(first.data, (start & first.mask) + v * LANES);                   \
     UNUSED Floats b = read_word(second.data, (start & second.mask) + v * LANES);                   \
     UNUSED Floats c = read_word(third.data, (start & third.mask) + v * LANES);                     \
+    UNUSED Floats d = read_word(fourth.data, (start & fourth.mask) + v * LANES);                   \
     values[v] = (Floats)(expression);                                                              \
   }                                                                                                \
   UNROLL for (int v = 0; v < count; v++) write_##To(result.data, start + v * LANES, values[v]);
@@ -88,8 +86,8 @@ static Op *const ops[] = {NULL, NULL, ALL_OPS(OP_FUNCTION)};
 const char PER_ISA(op_names)[] = "constant32 constant64 " ALL_OPS(OP_NAME);
 
 // The odd size keeps slots from sharing their low address bits.
-enum { SLOT_BYTES = 8 * BLOCK + 9 * 64 };
-_Static_assert(MAX_SLOTS * SLOT_BYTES <= KERNEL_SCRATCH, "the slots must fit in scratch");
+enum { SLOT_BYTES = 8 * BLOCK + 9 * 64, CONSTANT_BYTES = TOGETHER * VECTOR_BYTES };
+_Static_assert(MAX_VARIABLES * SLOT_BYTES + MAX_SLOTS * CONSTANT_BYTES <= KERNEL_SCRATCH, "the slots must fit in scratch");
 
 typedef struct Machine {
   const Call *call;
@@ -172,12 +170,15 @@ KERNEL(map) {
     m.held[i].place = NULL;
     if (size > operands[widest].size) widest = i;
   }
-  for (const Instruction *in = m.program; in < m.end; in++) {
-    char *slot = call->scratch + in->result * SLOT_BYTES;
-    // Constants come first, each with a slot of its own.
-    if (in->op <= CONSTANT64) fill_constant(slot, m.program++), m.slots[in->result] = (Slot){slot, 0, 0};
-    else if (in->result) m.slots[in->result] = (Slot){slot, 8 * pitch, -1};
+  // Constants come first, each with a slot of its own. Variables are numbered as they appear.
+  char *free = call->scratch + call->step->operands * SLOT_BYTES;
+  for (; m.program->op <= CONSTANT64; m.program++, free += CONSTANT_BYTES) {
+    fill_constant(free, m.program);
+    m.slots[m.program->result] = (Slot){free, 0, 0};
   }
+  int64_t last = 0;
+  for (const Instruction *in = m.program; in < m.end; in++)
+    if (in->result > last) m.slots[last = in->result] = (Slot){free, 8 * pitch, -1}, free += SLOT_BYTES;
   // One op has no values to keep in L1.
   if (direct && m.end - m.program == 1) block_columns = columns, block_rows = columns > BLOCK ? 1 : m.down && width > 1 ? block_rows : rows;
 

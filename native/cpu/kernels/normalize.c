@@ -5,103 +5,147 @@
 
 enum { WEIGHT = 2, OFFSET, MASK = 2, PARAMETERS = 2, EXTREMES };
 
-INLINE Floats difference(Floats x, Floats center) { return x - center; }
-INLINE Floats squared_difference(Floats x, Floats center) { return (x - center) * (x - center); }
-INLINE Floats exp_of_difference(Floats x, Floats top) { return power_of_two((x - top) * LOG2_E); }
+// Rows go pass by pass in groups that fit in L1. Each row's statistics have a lane of a vector.
+typedef struct Group {
+  int64_t y, x, count, length;
+  char *out;
+  const char *input;
+  int64_t out_row, row;
+} Group;
 
-// The largest element gives exactly 1. Summing the rest apart keeps their digits.
-INLINE Floats exp_below_top(Floats x, Floats top) { return choose(x - top == 0, splat(0), exp_of_difference(x, top)); }
-INLINE Floats is_top(Floats x, Floats top) { return choose(x == top, splat(1), splat(0)); }
+#define EACH_ROW(r, group) for (int r = 0; r < (group).count; r++)
+
+// `parts` has room for a vector from each row.
+INLINE void each_group(const Call *call, void (*work)(const Call *, Group, Floats *parts)) {
+  const Operand *out = &call->operands[OUT], *input = &call->operands[INPUT];
+  int64_t size = LANES;
+  while (size > 1 && size * input->channels > 3072) size /= 2;
+  Floats parts[LANES];
+  UNROLL EACH_LANE(r) parts[r] = splat(1);
+  for (int64_t y = call->y0; y < call->y1; y += size)
+    for (int64_t x = 0; x < call->step->width; x++) {
+      Group group = {y, x, least(size, call->y1 - y), input->channels,
+                     at(call, OUT, y, x, 0), at(call, INPUT, y, x, 0), out->row, input->row};
+      work(call, group, parts);
+    }
+}
 
 // A NaN that this misses still reaches the sum, and from there every result.
-INLINE float top_of(const char *row, int64_t length) {
-  return fold_row(higher, unchanged, splat(0), -INFINITY, row, length);
+INLINE Floats top_lanes(const char *row, int64_t length) {
+  return fold_lanes(higher, unchanged, splat(0), -INFINITY, row, length);
 }
 
-// Writes exp(x - top), and returns the sum of that.
-INLINE float exponentiate(char *out, const char *row, int64_t length, float top) {
-  double total = 0;
+// Writes 2^((x - top) * rate), and returns the sums of that.
+INLINE Floats exponentiate(char *out, const char *row, int64_t length, float top, float rate) {
+  Floats total = {0}, lost = {0};
   for (; length > 0; length -= SUM_BLOCK, out += 4 * SUM_BLOCK, row += 4 * SUM_BLOCK) {
-    Floats sum = {0};
-    ALONG_ROW(least(length, SUM_BLOCK), {
-      Floats x = exp_of_difference(load_up_to(row + 4 * i, left), splat(top));
-      store_up_to(out + 4 * i, x, left);
-      sum += left < LANES ? first_lanes(x, left, 0) : x;
-    });
-    total += across(plus, sum)[0];
+    // Each block starts with what rounding took from the total, as in Kahan's sum.
+    Floats sum = lost;
+    int64_t i = 0;
+    for (; i + TOGETHER * LANES <= least(length, SUM_BLOCK); i += TOGETHER * LANES) {
+      Floats x[TOGETHER];
+      UNROLL for (int v = 0; v < TOGETHER; v++) x[v] = power_of_two((load(row + 4 * (i + v * LANES)) - top) * rate);
+      UNROLL for (int v = 0; v < TOGETHER; v++) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
+    }
+    for (; i < least(length, SUM_BLOCK); i += LANES) {
+      Floats x = power_of_two((load_up_to(row + 4 * i, length - i) - top) * rate);
+      store_up_to(out + 4 * i, x, length - i);
+      sum += first_lanes(x, length - i, 0);
+    }
+    lost = sum - ((total + sum) - total);
+    total += sum;
   }
-  return (float)total;
+  return total;
 }
 
-// Rows go in groups, pass by pass, so that the waits of one overlap the work of the others.
-enum { GROUP = 8 };
+// Writes row * scale + mask, and returns the tops of that.
+INLINE Floats score(char *out, const char *row, const char *mask, int64_t length, float scale) {
+  Floats tops = splat(-INFINITY);
+  ALONG_ROW(length, {
+    Floats x = multiply_add(load_up_to(row + 4 * i, left), splat(scale), mask ? load_up_to(mask + 4 * i, left) : splat(0));
+    store_up_to(out + 4 * i, x, left);
+    tops = higher(left < LANES ? first_lanes(x, left, -INFINITY) : x, tops);
+  });
+  return tops;
+}
 
-static void softmax(const Call *call, int64_t y, int64_t x, int64_t count) {
+INLINE void softmax(const Call *call, Group g, Floats *parts) {
   const Normalize *p = call->parameters;
-  const int64_t length = call->step->channels;
   const bool attends = p->kind >= NORM_attention;
-  const float scale = (float)p->scale;
-  char *out[GROUP];
-  const char *rows[GROUP];
-  int64_t seen[GROUP];
-  float tops[GROUP], sums[GROUP];
-  for (int64_t r = 0; r < count; r++) {
-    out[r] = at(call, OUT, y + r, x, 0), rows[r] = at(call, INPUT, y + r, x, 0);
-    seen[r] = p->kind == NORM_causal_attention ? least(y + r + 1, length) : length;
-    if (attends) {
-      const char *mask = call->data[MASK] ? at(call, MASK, y + r, x, 0) : NULL, *row = rows[r];
-      char *scores = out[r];
-      const int64_t visible = seen[r];
-      ALONG_ROW(visible, {
-        Floats score = load_up_to(row + 4 * i, left) * scale;
-        store_up_to(scores + 4 * i, mask ? score + load_up_to(mask + 4 * i, left) : score, left);
-      });
-      if (visible < length) memset(scores + 4 * visible, 0, 4 * (size_t)(length - visible));
-      rows[r] = scores;
-    }
+  const float scale = attends ? (float)p->scale : 1;
+  // A positive scale keeps the order of the scores, and can wait for the exponent.
+  const bool scores = attends && (call->data[MASK] || !(scale > 0x1p-60f && scale < 0x1p60f));
+  // Row r sees this many elements, and r more.
+  const int64_t seen = p->kind == NORM_causal_attention ? g.y + 1 : g.length;
+  EACH_ROW(r, g) {
+    const char *row = g.input + r * g.row;
+    const int64_t length = least(seen + r, g.length);
+    parts[r] = !scores ? top_lanes(row, length)
+                       : score(g.out + r * g.out_row, row, call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL, length, scale);
   }
-  for (int64_t r = 0; r < count; r++) {
-    tops[r] = top_of(rows[r], seen[r]);
-    if (attends && tops[r] == -INFINITY) tops[r] = 0;
-  }
-  for (int64_t r = 0; r < count; r++)
-    sums[r] = p->kind == NORM_log_softmax ? (float)(sum_row(is_top, splat(tops[r]), rows[r], length) - 1 + sum_row(exp_below_top, splat(tops[r]), rows[r], length))
-                                          : exponentiate(out[r], rows[r], seen[r], tops[r]);
-  for (int64_t r = 0; r < count; r++) {
-    char *result = out[r];
-    const char *row = rows[r];
-    const int64_t visible = seen[r];
-    if (p->kind == NORM_log_softmax) {
-      const float top = tops[r], shift = log1pf(sums[r]);
-      ALONG_ROW(visible, { store_up_to(result + 4 * i, load_up_to(row + 4 * i, left) - top - shift, left); });
-    } else {
-      const float factor = attends && sums[r] == 0 ? 0 : 1 / sums[r];
-      ALONG_ROW(visible, { store_up_to(result + 4 * i, load_up_to(result + 4 * i, left) * factor, left); });
-    }
+  if (scores) g.input = g.out, g.row = g.out_row;
+  Floats tops = across_each(higher, parts);
+  if (attends) tops = choose(tops == -INFINITY, splat(0), tops);
+  const float rate = scores ? LOG2_E : LOG2_E * scale;
+  EACH_ROW(r, g) parts[r] = exponentiate(g.out + r * g.out_row, g.input + r * g.row, least(seen + r, g.length), tops[r], rate);
+  const Floats sums = across_each(plus, parts), factors = choose(sums == 0, splat(0), 1 / sums);
+  EACH_ROW(r, g) {
+    char *out = g.out + r * g.out_row;
+    const int64_t length = least(seen + r, g.length);
+    const float factor = factors[r];
+    ALONG_ROW(length, { store_up_to(out + 4 * i, load_up_to(out + 4 * i, left) * factor, left); });
+    if (length < g.length) memset(out + 4 * length, 0, 4 * (size_t)(g.length - length));
   }
 }
 
-static void normalize(const Call *call, int64_t y, int64_t x, int64_t count) {
+// The largest element gives exactly 1. Summing the rest apart keeps their digits.
+INLINE Floats exp_below_top(Floats x, Floats top) {
+  return choose(x - top == 0, splat(0), power_of_two((x - top) * LOG2_E));
+}
+INLINE Floats is_top(Floats x, Floats top) { return choose(x == top, splat(1), splat(0)); }
+
+INLINE void log_softmax(const Call *call, Group g, Floats *parts) {
+  (void)call;
+  EACH_ROW(r, g) parts[r] = top_lanes(g.input + r * g.row, g.length);
+  const Floats tops = across_each(higher, parts);
+  EACH_ROW(r, g) parts[r] = sum_lanes(exp_below_top, splat(tops[r]), g.input + r * g.row, g.length);
+  Floats rest = across_each(plus, parts);
+  EACH_ROW(r, g) parts[r] = sum_lanes(is_top, splat(tops[r]), g.input + r * g.row, g.length);
+  rest += across_each(plus, parts) - 1;
+  // log(1 + rest), with what the sum rounds away.
+  const Floats sums = 1 + rest, shifts = logarithm(sums) + (rest - (sums - 1)) / sums;
+  EACH_ROW(r, g) {
+    const char *row = g.input + r * g.row;
+    char *out = g.out + r * g.out_row;
+    const float top = tops[r], shift = shifts[r];
+    ALONG_ROW(g.length, { store_up_to(out + 4 * i, load_up_to(row + 4 * i, left) - top - shift, left); });
+  }
+}
+
+INLINE void normalize(const Call *call, Group g, Floats *parts) {
   const Normalize *p = call->parameters;
-  const int64_t length = call->step->channels;
-  const double share = 1.0 / (double)length;
+  const float share = 1 / (float)g.length;
   const char *weight = call->data[WEIGHT], *offset = call->data[OFFSET];
   // The mean in two parts, which keeps it exact when it dwarfs the spread.
-  float means[GROUP] = {0}, rests[GROUP] = {0}, factors[GROUP];
-  for (int64_t r = 0; p->kind == NORM_layer_norm && r < count; r++) {
-    const char *row = at(call, INPUT, y + r, x, 0);
-    double mean = load_float(row) + sum_row(difference, splat(load_float(row)), row, length) * share;
-    means[r] = (float)mean, rests[r] = (float)(mean - means[r]);
+  Floats means = {0}, rests = {0};
+  if (p->kind == NORM_layer_norm) {
+    Floats firsts = {0};
+    EACH_ROW(r, g) {
+      const Floats first = splat(load_float(g.input + r * g.row));
+      firsts = choose(lane_numbers() == r, first, firsts);
+      parts[r] = sum_lanes(difference, first, g.input + r * g.row, g.length);
+    }
+    const Floats beyond = across_each(plus, parts) * share;
+    means = firsts + beyond, rests = firsts - means + beyond;
   }
-  for (int64_t r = 0; r < count; r++) {
-    double squares = sum_row(squared_difference, splat(means[r]), at(call, INPUT, y + r, x, 0), length);
-    factors[r] = 1 / sqrtf((float)(fabs(squares * share - (double)rests[r] * rests[r]) + p->eps));
-  }
-  for (int64_t r = 0; r < count; r++) {
-    const char *row = at(call, INPUT, y + r, x, 0);
-    char *out = at(call, OUT, y + r, x, 0);
-    const Floats mean = splat(means[r]), factor = splat(factors[r]), shift = splat(-rests[r] * factors[r]);
-    ALONG_ROW(length, {
+  EACH_ROW(r, g) parts[r] = sum_lanes(squared_difference, splat(means[r]), g.input + r * g.row, g.length);
+  const Floats variances = absolute(across_each(plus, parts) * share - rests * rests);
+  const Floats factors = reciprocal_root(variances + (float)p->eps), shifts = -rests * factors;
+  EACH_ROW(r, g) {
+    const char *row = g.input + r * g.row;
+    char *out = g.out + r * g.out_row;
+    const Floats mean = splat(means[r]), factor = splat(factors[r]), shift = splat(shifts[r]);
+    ALONG_ROW(g.length, {
       Floats result = multiply_add(load_up_to(row + 4 * i, left) - mean, factor, shift);
       if (offset) result = multiply_add(result, load_up_to(weight + 4 * i, left), load_up_to(offset + 4 * i, left));
       else if (weight) result *= load_up_to(weight + 4 * i, left);
@@ -112,13 +156,12 @@ static void normalize(const Call *call, int64_t y, int64_t x, int64_t count) {
 
 KERNEL(normalize) {
   const Normalize *p = call->parameters;
-  int64_t group = call->step->channels <= 512 ? GROUP : call->step->channels <= 2048 ? 2 : 1;
-  for (int64_t y = call->y0; y < call->y1; y += group)
-    for (int64_t x = 0; x < call->step->width; x++)
-      (p->kind >= NORM_layer_norm ? normalize : softmax)(call, y, x, least(group, call->y1 - y));
+  if (p->kind >= NORM_layer_norm) each_group(call, normalize);
+  else if (p->kind == NORM_log_softmax) each_group(call, log_softmax);
+  else each_group(call, softmax);
 }
 
-INLINE Ints quantize(Floats x, float scale, float zero_point) {
+INLINE Ints quantize(Floats x, Floats scale, float zero_point) {
   x /= scale;
   Floats inside = clamp(choose(x == x, x, splat(0)), splat(-128 - zero_point), splat(127 - zero_point));
   return round_to_ints(inside) + (int32_t)zero_point;
@@ -126,26 +169,27 @@ INLINE Ints quantize(Floats x, float scale, float zero_point) {
 
 // A row that threads share goes in pieces, twice. Without parameters, the output is each piece's
 // extremes. Then all of those stand in for the row.
-KERNEL(quantize_rows) {
-  const int ranged = call->data[EXTREMES] ? EXTREMES : INPUT;
-  const int64_t length = call->operands[INPUT].channels, count = call->operands[ranged].channels;
-  for (int64_t y = call->y0; y < call->y1; y++) {
-    const char *row = at(call, INPUT, y, 0, 0), *values = at(call, ranged, y, 0, 0);
-    Floats lows = {0}, highs = {0};
-    ALONG_ROW(count, {
-      Floats x = load_up_to(values + 4 * i, left);
-      lows = lower(x, lows);
-      highs = maximum(x, highs);
-    });
-    const float low = across(lower, lows)[0], high = across(maximum, highs)[0];
-    if (!call->data[PARAMETERS]) {
-      memcpy(at(call, OUT, y, 0, 0), (float[]){low, high}, 8);
-      continue;
-    }
-    const float scale = (high - low) / 255 < 0x1p-126f ? 1 : (high - low) / 255;
-    const float zero_point = (float)quantize(splat(-low), scale, -128)[0];
-    if (ranged == INPUT || y == 0) memcpy(at(call, PARAMETERS, y, 0, 0), (float[]){scale, zero_point}, 8);
-    char *out = at(call, OUT, y, 0, 0);
-    ALONG_ROW(length, { store_bytes(out + i, quantize(load_up_to(row + 4 * i, left), scale, zero_point), left); });
+INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
+  const bool shared = call->data[EXTREMES];
+  const char *values = shared ? call->data[EXTREMES] : g.input;
+  const int64_t count = shared ? call->operands[EXTREMES].channels : g.length, step = shared ? 0 : g.row;
+  EACH_ROW(r, g) parts[r] = fold_lanes(maximum, unchanged, splat(0), 0, values + r * step, count);
+  const Floats highs = maximum(across_each(maximum, parts), splat(0));
+  EACH_ROW(r, g) parts[r] = fold_lanes(lower, unchanged, splat(0), 0, values + r * step, count);
+  const Floats lows = lower(across_each(lower, parts), splat(0));
+  if (!call->data[PARAMETERS]) {
+    EACH_ROW(r, g) memcpy(g.out + r * g.out_row, (float[]){lows[r], highs[r]}, 8);
+    return;
+  }
+  const Floats steps = (highs - lows) / 255, scales = choose(steps < 0x1p-126f, splat(1), steps);
+  const Floats zero_points = to_floats(quantize(-lows, scales, -128));
+  EACH_ROW(r, g) {
+    const char *row = g.input + r * g.row;
+    char *out = g.out + r * g.out_row;
+    const float scale = scales[r], zero_point = zero_points[r];
+    if (!shared || g.y + r == 0) memcpy(at(call, PARAMETERS, g.y + r, 0, 0), (float[]){scale, zero_point}, 8);
+    ALONG_ROW(g.length, { store_bytes(out + i, quantize(load_up_to(row + 4 * i, left), splat(scale), zero_point), left); });
   }
 }
+
+KERNEL(quantize_rows) { each_group(call, quantize_group); }

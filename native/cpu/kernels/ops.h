@@ -1,4 +1,4 @@
-// The ops of elementwise programs. Each maps blocks `a`, `b` and `c` to a block.
+// The ops of elementwise programs. Each maps blocks `a` to `d` to a block.
 // `in` is the instruction; see `Instruction` in xgraph/lower/program.py for the meanings.
 #pragma once
 
@@ -52,6 +52,8 @@
   X(multiply_add, a * b + c)                                                                       \
   X(multiply_subtract, a * b - c)                                                                  \
   X(subtract_product, c - a * b)                                                                   \
+  X(add_products, a * b + c * d)                                                                   \
+  X(subtract_products, c * d - a * b)                                                              \
   X(subtract_multiply, (a - b) * c)                                                                \
   X(subtract_square, (a - b) * (a - b))                                                            \
   X(add_clamp, clamp(a + b, x, y))

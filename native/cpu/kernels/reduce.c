@@ -2,7 +2,15 @@
 #include "kernels.h"
 #include "rows.h"
 
-typedef double Doubles __attribute__((vector_size(8 * LANES)));
+// Float sums subtract this operand, which is like the output, from each term.
+enum { CENTER = 2 };
+// The most columns that are reduced together.
+enum { COLUMNS = 1024 };
+
+INLINE int64_t length_of(const Call *call, int64_t y) {
+  const Reduce *p = call->parameters;
+  return call->operands[INPUT].width - (y + 1 < call->step->rows ? p->overlap : 0);
+}
 
 static int64_t position_of(float extreme, const char *row, int64_t length) {
   for (int64_t i = 0;; i += LANES) {
@@ -46,92 +54,120 @@ INLINE void running_sums(char *out, const char *row, int64_t length) {
   });
 }
 
-INLINE double count_true(const char *row, int64_t length) {
+INLINE Floats count_lanes(const bool wanted, const char *row, int64_t length) {
   typedef uint8_t Flags __attribute__((vector_size(VECTOR_BYTES)));
-  double count = 0;
+  typedef int64_t Longs __attribute__((vector_size(8 * LANES)));
+  Longs totals = {0};
   for (int64_t i = 0; i < length;) {
     // The four bytes of a lane must add up to less than 256.
     const int64_t end = least(i + 62 * VECTOR_BYTES, length);
     Flags counts = {0};
-    for (; i + VECTOR_BYTES <= end; i += VECTOR_BYTES) counts -= (Flags)((Flags)load(row + i) != 0);
+    for (; i + VECTOR_BYTES <= end; i += VECTOR_BYTES)
+      counts -= (Flags)(wanted ? (Flags)load(row + i) != 0 : (Flags)load(row + i) == 0);
     Ints sums = (Ints)((Words)counts * 0x01010101 >> 24);
-    for (; i < end; i += LANES) sums -= load_bytes(row + i, end - i) != 0;
-    count += across(plus, to_floats(sums))[0];
+    for (; i < end; i += LANES) {
+      Ints flags = load_bytes(row + i, end - i);
+      sums -= wanted ? flags != 0 : (flags == 0) & (lane_numbers() < (int32_t)(end - i));
+    }
+    if (length <= 62 * VECTOR_BYTES) return to_floats(sums);
+    totals += __builtin_convertvector(sums, Longs);
   }
-  return count;
+  return __builtin_convertvector(totals, Floats);
 }
 
-INLINE void reduce_row(const int kind, double share, char *out, const char *row, int64_t length) {
-  float result = 0;
-  switch (kind) {
-  case REDUCE_cumsum: running_sums(out, row, length); return;
-  case REDUCE_sum: result = (float)(sum_row(unchanged, splat(0), row, length) * share); break;
-  case REDUCE_sum_squares: result = (float)(sum_row(squared, splat(0), row, length) * share); break;
-  case REDUCE_count_true: result = (float)(count_true(row, length) * share); break;
-  case REDUCE_count_false: result = (float)(((double)length - count_true(row, length)) * share); break;
-  case REDUCE_prod: result = (float)row_product(row, length); break;
-  case REDUCE_max:
-  case REDUCE_argmax: result = fold_row(maximum, unchanged, splat(0), -INFINITY, row, length); break;
-  default: result = fold_row(minimum, unchanged, splat(0), INFINITY, row, length); break;
-  }
-  if (kind == REDUCE_argmax || kind == REDUCE_argmin) memcpy(out, &(int64_t){position_of(result, row, length)}, 8);
-  else memcpy(out, &result, 4);
-}
-
-static void reduce_rows(const Call *call) {
-  const Reduce *p = call->parameters;
-  const int64_t length = call->operands[INPUT].width, rows = call->y1 - call->y0;
-  const int64_t out_row = call->operands[OUT].row, row = call->operands[INPUT].row;
-  const double share = 1 / p->divisor;
-  char *out = at(call, OUT, call->y0, 0, 0);
-  const char *input = at(call, INPUT, call->y0, 0, 0);
-  switch (p->kind) {
-#define ROWS_CASE(name)                                                                            \
-  case REDUCE_##name:                                                                              \
-    for (int64_t y = 0; y < rows; y++) reduce_row(REDUCE_##name, share, out + y * out_row, input + y * row, length); \
-    break;
-    REDUCTIONS(ROWS_CASE)
-  }
-}
-
-INLINE void fold_columns(Floats (*combine)(Floats, Floats), Floats (*map)(Floats, Floats), float identity, const Reduce *p, char *out,
-                         const char *input, int64_t stride, int64_t length, int64_t left, const int vectors) {
-  enum { ROWS = 256 };
-  const bool in_blocks = combine == plus && length > ROWS;
-  Doubles totals[8] = {0};
-  Floats parts[8];
-  int64_t done = 0;
-  do {
-    UNROLL for (int v = 0; v < vectors; v++) parts[v] = splat(identity);
-    for (int64_t end = in_blocks ? least(done + ROWS, length) : length; done < end; done++, input += stride)
-      UNROLL for (int v = 0; v < vectors; v++)
-        parts[v] = combine(map(load_up_to(input + v * VECTOR_BYTES, vectors > 1 ? LANES : left), splat(0)), parts[v]);
-    if (in_blocks) UNROLL for (int v = 0; v < vectors; v++) totals[v] += __builtin_convertvector(parts[v], Doubles);
-  } while (done < length);
-  UNROLL for (int v = 0; v < vectors; v++) {
-    if (in_blocks) parts[v] = __builtin_convertvector(totals[v] / p->divisor, Floats);
-    else if (combine == plus) parts[v] /= (float)p->divisor;
-    store_up_to(out + v * VECTOR_BYTES, parts[v], left - v * LANES);
+// Rows go in groups, with a lane of the result for each.
+INLINE void reduce_rows(const Call *call, const int kind) {
+  const bool finds = kind == REDUCE_argmax || kind == REDUCE_argmin;
+  const bool highest = kind == REDUCE_max || kind == REDUCE_argmax;
+  const bool lowest = kind == REDUCE_min || kind == REDUCE_argmin;
+  const int64_t out_row = call->operands[OUT].row, stride = call->operands[INPUT].row;
+  // A search reads its row again, which should still be in L1.
+  const int64_t group = finds && call->operands[INPUT].width > 256 ? 1 : LANES;
+  const float divisor = (float)((const Reduce *)call->parameters)->divisor;
+  Floats parts[LANES];
+  UNROLL EACH_LANE(r) parts[r] = splat(0);
+  for (int64_t y = call->y0; y < call->y1; y += group) {
+    const int64_t count = least(group, call->y1 - y);
+    const char *input = at(call, INPUT, y, 0, 0);
+    char *out = at(call, OUT, y, 0, 0);
+    for (int64_t r = 0; r < count; r++) {
+      const char *row = input + r * stride;
+      const int64_t length = length_of(call, y + r);
+      const Floats center = splat(call->data[CENTER] ? load_float(at(call, CENTER, y + r, 0, 0)) : 0);
+      if (highest) parts[r] = fold_lanes(maximum, unchanged, center, -INFINITY, row, length);
+      else if (lowest) parts[r] = fold_lanes(minimum, unchanged, center, INFINITY, row, length);
+      else if (kind == REDUCE_sum) parts[r] = sum_lanes(difference, center, row, length);
+      else if (kind == REDUCE_sum_squares) parts[r] = sum_lanes(squared_difference, center, row, length);
+      else if (kind == REDUCE_cumsum) running_sums(out + r * out_row, row, length);
+      else if (kind == REDUCE_prod) memcpy(out + r * out_row, &(float){(float)row_product(row, length)}, 4);
+      else parts[r] = count_lanes(kind == REDUCE_count_true, row, length);
+    }
+    if (kind == REDUCE_cumsum || kind == REDUCE_prod) continue;
+    const Floats results = highest ? across_each(maximum, parts) : lowest ? across_each(minimum, parts) : across_each(plus, parts) / divisor;
+    if (!finds) store_up_to(out, results, count);
+    for (int64_t r = 0; finds && r < count; r++)
+      memcpy(out + 8 * r, &(int64_t){position_of(results[r], input + r * stride, length_of(call, y + r))}, 8);
   }
 }
 
-INLINE void reduce_columns(Floats (*combine)(Floats, Floats), Floats (*map)(Floats, Floats), float identity, const Reduce *p, char *out,
-                           const char *input, int64_t stride, int64_t length, int64_t columns) {
-  int64_t c = 0;
-  UNROLL for (int vectors = 8; vectors > 1; vectors /= 2)
-    for (; c + vectors * LANES <= columns; c += vectors * LANES)
-      fold_columns(combine, map, identity, p, out + 4 * c, input + 4 * c, stride, length, columns - c, vectors);
-  for (; c < columns; c += LANES)
-    fold_columns(combine, map, identity, p, out + 4 * c, input + 4 * c, stride, length, columns - c, 1);
+enum { STRIP = REGISTERS / 4 };
+
+// Folds `rows` rows into `totals`, for some vectors of columns. The last has `left` lanes or more.
+INLINE void fold_columns(Binary *combine, Binary *map, Floats *totals, const char *center, const char *input,
+                         int64_t stride, int64_t rows, int64_t left, const int vectors) {
+  Floats parts[STRIP], centers[STRIP];
+  UNROLL for (int v = 0; v < vectors; v++)
+    parts[v] = totals[v], centers[v] = center ? load_up_to(center + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left) : splat(0);
+  for (; rows--; input += stride)
+    UNROLL for (int v = 0; v < vectors; v++)
+      parts[v] = combine(map(load_up_to(input + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left), centers[v]), parts[v]);
+  UNROLL for (int v = 0; v < vectors; v++) totals[v] = parts[v];
+}
+
+INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const Call *call, int64_t y, int64_t first,
+                           int64_t columns) {
+  // Longer sums are added up as doubles, which keeps them accurate.
+  enum { FLOAT_ROWS = 256 };
+  const int64_t length = length_of(call, y), stride = call->operands[INPUT].pixel;
+  const int64_t vectors = (columns + LANES - 1) / LANES;
+  const bool in_blocks = combine == plus && length > FLOAT_ROWS;
+  const double divisor = ((const Reduce *)call->parameters)->divisor;
+  const char *center = call->data[CENTER] ? at(call, CENTER, y, 0, first) : NULL;
+  Floats parts[COLUMNS / LANES];
+  Doubles totals[COLUMNS / LANES];
+  for (int64_t v = 0; v < vectors; v++) {
+    parts[v] = splat(identity);
+    if (in_blocks) totals[v] = (Doubles){0};
+    __asm__ volatile(""); // A call of memset would cost more.
+  }
+  for (int64_t done = 0; done < length;) {
+    const char *input = at(call, INPUT, y, done, first);
+    const int64_t rows = least(FLOAT_ROWS, length - done);
+    for (int64_t c = 0; c < columns; c += STRIP * LANES) {
+      const int64_t count = least(vectors - c / LANES, STRIP);
+      UNROLL for (int known = 1; known <= STRIP; known++)
+        if (count == known)
+          fold_columns(combine, map, parts + c / LANES, center ? center + 4 * c : NULL, input + 4 * c, stride, rows,
+                       columns - c - (known - 1) * LANES, known);
+    }
+    done += rows;
+    if (in_blocks)
+      for (int64_t v = 0; v < vectors; v++) totals[v] += __builtin_convertvector(parts[v], Doubles), parts[v] = splat(0);
+  }
+  char *out = at(call, OUT, y, 0, first);
+  for (int64_t v = 0; v < vectors; v++) {
+    Floats result = in_blocks ? __builtin_convertvector(totals[v], Floats) : parts[v];
+    store_up_to(out + v * VECTOR_BYTES, combine == plus ? result / (float)divisor : result, columns - v * LANES);
+  }
 }
 
 // Any reduction of any type. Sums and products are kept in the type Total.
 #define PLAIN_REDUCTION(name, T, Total)                                                            \
   INLINE void name##_kind(const int kind, char *out, int64_t out_stride, const char *input,        \
                           int64_t stride, int64_t length, int64_t columns) {                       \
-    Total totals[BLOCK];                                                                           \
-    T best[BLOCK], x;                                                                              \
-    int64_t positions[BLOCK];                                                                      \
+    Total totals[COLUMNS];                                                                         \
+    T best[COLUMNS], x;                                                                            \
+    int64_t positions[COLUMNS];                                                                    \
     const bool finds = kind == REDUCE_argmax || kind == REDUCE_argmin;                             \
     const bool least = kind == REDUCE_min || kind == REDUCE_argmin;                                \
     const bool compares = finds || least || kind == REDUCE_max;                                    \
@@ -166,23 +202,23 @@ PLAIN_REDUCTION(reduce_int64, int64_t, uint64_t)
 KERNEL(reduce) {
   const Reduce *p = call->parameters;
   const Operand *source = &call->operands[INPUT];
-  const int64_t length = source->width, stride = source->pixel;
-  if (p->is_float && source->channels == 1) {
-    reduce_rows(call);
-    return;
-  }
   const int64_t kind = p->is_float ? p->kind : -1;
+  if (source->channels == 1) switch (kind) {
+#define ROWS_CASE(name) case REDUCE_##name: reduce_rows(call, REDUCE_##name); return;
+      REDUCTIONS(ROWS_CASE)
+    }
   for (int64_t y = call->y0; y < call->y1; y++)
-    for (int64_t c = call->c0; c < call->c1; c += BLOCK) {
-      char *out = at(call, OUT, y, 0, c);
-      const char *input = at(call, INPUT, y, 0, c);
-      int64_t columns = least(BLOCK, call->c1 - c);
-      if (kind == REDUCE_sum) reduce_columns(plus, unchanged, 0, p, out, input, stride, length, columns);
-      else if (kind == REDUCE_sum_squares) reduce_columns(plus, squared, 0, p, out, input, stride, length, columns);
-      else if (kind == REDUCE_max) reduce_columns(maximum, unchanged, -INFINITY, p, out, input, stride, length, columns);
-      else if (kind == REDUCE_min) reduce_columns(minimum, unchanged, INFINITY, p, out, input, stride, length, columns);
-      else
+    for (int64_t c = call->c0; c < call->c1; c += COLUMNS) {
+      const int64_t columns = least(COLUMNS, call->c1 - c);
+      switch (kind) {
+      case REDUCE_sum: reduce_columns(plus, difference, 0, call, y, c, columns); break;
+      case REDUCE_sum_squares: reduce_columns(plus, squared_difference, 0, call, y, c, columns); break;
+      case REDUCE_max: reduce_columns(maximum, unchanged, -INFINITY, call, y, c, columns); break;
+      case REDUCE_min: reduce_columns(minimum, unchanged, INFINITY, call, y, c, columns); break;
+      default:
         (p->is_float ? reduce_floats : source->size == 4 ? reduce_int32 : reduce_int64)(
-            p->kind, out, call->operands[OUT].pixel, input, stride, length, columns);
+            p->kind, at(call, OUT, y, 0, c), call->operands[OUT].pixel, at(call, INPUT, y, 0, c), source->pixel,
+            length_of(call, y), columns);
+      }
     }
 }
