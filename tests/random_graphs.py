@@ -396,16 +396,17 @@ FAMILIES = [convolutional, transformer, mixed, quantized, typed, convolutional, 
 
 
 def generate(seed):
-    """A graph, and a list of arrays for its inputs for each of one or more runs."""
+    """A graph, and a list of arrays for its inputs for each of up to three runs."""
     t = Generator(seed)
     FAMILIES[seed % len(FAMILIES)](t)
-    graph, runs = t.finish(), [t.arrays]
-    for _ in range(2 if t.sizes else 0):
-        t.sizes = {name: t.pick([size, size + 1, size + 3, 1]) for name, size in t.sizes.items()}
-        if "batch" in t.sizes and t.chance(0.2):
-            t.sizes["batch"] = 0
+    graph, runs = t.finish(), []
+    for _ in range(3 if t.sizes else 1):
+        # Some sizes suit no run: a window may outgrow its image.
         with contextlib.suppress(xg.Error):
             specialize(graph, t.sizes)
             shapes = [t.fixed(port.shape) for port in graph.inputs]
             runs.append(list(map(np.resize, t.arrays, shapes)))
+        t.sizes = {name: t.pick([size, size + 1, size + 3, 1]) for name, size in t.sizes.items()}
+        if "batch" in t.sizes and t.chance(0.2):
+            t.sizes["batch"] = 0
     return graph, runs

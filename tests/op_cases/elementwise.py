@@ -159,6 +159,19 @@ def cast_there_and_back(t, dtype):
     return (t.input(131, span=(-200, 200)).astype(dtype).astype("float32") * 3).abs()
 
 
+@cases(source=["float32", "int32", "int64"], through=DTYPES, pointwise=True)
+def cast_twice(t, source, through):
+    span = (-1000, 1000)
+    return [t.input(35, source, span).astype(through).astype(dtype) for dtype in DTYPES]
+
+
+@cases(dtype=["int8", "uint8", "float16", "bfloat16"], pointwise=True)
+def narrow_result_widened(t, dtype):
+    x = t.input((3, 35), dtype)
+    wide = "float32" if dtype in FLOATS else "int32"
+    return [(x * x).astype(wide), (x * x).max(1), (x + x.flip()).astype(wide).cumsum(1)]
+
+
 @cases(dtype=QUANTIZED, source=FLOATS + QUANTIZED)
 def quantize(t, dtype, source):
     return t.input((5, 67), source).quantize(t.quant(dtype), dtype[1:])

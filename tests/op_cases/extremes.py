@@ -27,6 +27,11 @@ def long_product_of_one_sign(t, length, constant):
     return t.input((2, length), span=(0, 1)) @ (weights if constant else t.feed(weights))
 
 
+@cases(scheme=["f32", "f32_runtime", "f16", "f32_w8", "f32_w4b32"])
+def long_fully_connected(t, scheme):
+    return t.dense(t.activations((2, 1, 70_001), scheme), 3, scheme)
+
+
 @cases(scheme=["u8", "dyn_w8"])
 def longest_integer_sum(t, scheme):
     return t.dense(t.activations((2, 33_025), scheme), 3, scheme)
