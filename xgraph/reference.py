@@ -128,11 +128,9 @@ def with_room_for_bias(node: Node) -> Node:
     rounded = np.rint(old.centered() / factor.reshape(-1, *[1] * (weights.ndim - 1)))
     data = (rounded.astype(np.int32) + old.zero_point).astype(weights.dtype)
     given = node.inputs[2]
-    whole = np.where(
-        factor > 1,
-        np.rint(steps / factor),
-        accumulator_bias(given, given.data, unit.astype(np.float32)),
-    )  # type: ignore[arg-type]
+    assert given.data is not None
+    unchanged = accumulator_bias(given, given.data, unit.astype(np.float32))
+    whole = np.where(factor > 1, np.rint(steps / factor), unchanged)
     coarser = node.new_constant(data, Quant(scale, weights.quant.zero_point, axis=0))
     return node.with_inputs(x, coarser, node.new_constant(whole.astype(np.int32)))
 
