@@ -93,9 +93,9 @@ static PyObject *open_device(PyObject *Py_UNUSED(module), PyObject *args) {
   return wrap(device, DEVICE);
 }
 
-static PyObject *usable(PyObject *Py_UNUSED(module), PyObject *given) {
+static PyObject *check(PyObject *Py_UNUSED(module), PyObject *given) {
   void *device;
-  return as_device(given, &device) ? PyBool_FromLong(xv_device_usable(device)) : NULL;
+  return as_device(given, &device) ? none_if(xv_device_usable(device)) : NULL;
 }
 
 static PyObject *usage(PyObject *Py_UNUSED(module), PyObject *given) {
@@ -195,7 +195,7 @@ static PyObject *timestamps(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyMethodDef functions[] = {
     {"devices", devices, METH_VARARGS, NULL},
     {"open_device", open_device, METH_VARARGS, NULL},
-    {"usable", usable, METH_O, NULL},
+    {"check", check, METH_O, NULL},
     {"usage", usage, METH_O, NULL},
     {"buffer", buffer, METH_VARARGS, NULL},
     {"copy", copy, METH_VARARGS, NULL},

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple, TypeAlias
 
 import attrs
@@ -21,6 +23,7 @@ TIERS: tuple[Tier, ...] = ("plain", "cooperative_matrix", "cooperative_matrix2")
 #: Buffers start and end on multiples of this, so an aligned vector never straddles their end.
 ALIGNMENT = 256
 _STAGING_BYTES = 8 << 20
+_PARALLEL_BYTES, _COPIERS = 4 << 20, 4
 #: By VkPhysicalDeviceType.
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
 _NVIDIA, _MESA = 0x10DE, 0x10005
@@ -140,11 +143,16 @@ class Device:
         self._staging = Memory(self, _STAGING_BYTES, host=True)
         self._staging_lock = threading.Lock()
 
+    def check(self) -> None:
+        """Call it before touching mapped memory, which a fork may lack or share with its parent."""
+        _vulkan.check(self.handle)
+
     def usage(self) -> MemoryUsage:
         return MemoryUsage(*_vulkan.usage(self.handle))
 
     def upload(self, target: Memory, pieces: Iterable[tuple[int, Array]]) -> None:
         """Writes runs of bytes at rising offsets. What lies between them becomes undefined."""
+        self.check()
         window = self._staging.bytes
         start = used = 0
         with self._staging_lock:
@@ -156,7 +164,7 @@ class Device:
                     part, data = np.split(data, [window.size - (offset - start)])
                     offset += part.size
                     used = offset - start
-                    window[used - part.size : used] = part
+                    copy_array(window[used - part.size : used], part)
             _vulkan.copy(target.handle, start, self._staging.handle, 0, used)
 
     def download(self, source: Memory, data: Array) -> None:
@@ -166,20 +174,33 @@ class Device:
             for start in range(0, data.size, window.size):
                 part = data[start : start + window.size]
                 _vulkan.copy(self._staging.handle, 0, source.handle, start, part.size)
-                part[:] = window[: part.size]
+                copy_array(part, window[: part.size])
 
 
 _open: dict[int, Device] = {}
 _open_lock = threading.Lock()
+_copiers = ThreadPoolExecutor(_COPIERS)
 
 
 def open_device(index: int | None) -> Device:
     """The shared `Device`, or a new one if that was lost."""
     info = describe(index)
     with _open_lock:
-        if info.index not in _open or not _vulkan.usable(_open[info.index].handle):
-            _open[info.index] = Device(info)
+        if info.index in _open:
+            with contextlib.suppress(Error):
+                _open[info.index].check()
+                return _open[info.index]
+        _open[info.index] = Device(info)
         return _open[info.index]
+
+
+def copy_array(target: Array, source: Array) -> None:
+    """Between C-contiguous arrays of one shape and dtype. One core cannot keep up with the bus."""
+    if target.nbytes < _PARALLEL_BYTES:
+        target[...] = source
+    else:
+        parts = (np.array_split(flat_bytes(array), _COPIERS) for array in (target, source))
+        list(_copiers.map(np.copyto, *parts))
 
 
 def flat_bytes(array: Array) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from xgraph.lower.view import Buffer, View
 from xgraph.ops.indexing import OUT_OF_RANGE
 from xgraph.vulkan import commands
 from xgraph.vulkan.constants import Resident
-from xgraph.vulkan.device import ALIGNMENT, Device, Memory, aligned
+from xgraph.vulkan.device import ALIGNMENT, Device, Memory, aligned, copy_array
 from xgraph.vulkan.kernel import Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import STATUS, copy
 from xgraph.vulkan.pipelines import Pipelines
@@ -97,18 +97,14 @@ class VulkanExecutable(Executable):
 
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
         with self._lock:
-            recording = self._prepare(inputs, outputs)
-            _vulkan.run(recording.program)
-            self._collect(recording, len(inputs), outputs)
+            self._run(inputs, outputs)
 
     def steps(self) -> list[Step]:
         return self._plan.describe()
 
     def time(self, inputs: Sequence[Data], outputs: Sequence[Data], runs: int, cold: bool) -> float:
         with self._lock:
-            recording = self._prepare(inputs, outputs)
-            _vulkan.run(recording.program)
-            self._collect(recording, len(inputs), outputs)
+            recording = self._run(inputs, outputs)
             before, work = recording.work[:0], recording.work
             batch = 1 if cold else max(min(runs, _TIMED_COMMANDS // max(work.size, 1)), 1)
             if cold:
@@ -122,9 +118,7 @@ class VulkanExecutable(Executable):
 
     def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
         with self._lock:
-            recording = self._prepare(inputs, outputs)
-            _vulkan.run(recording.program)
-            self._collect(recording, len(inputs), outputs)
+            recording = self._run(inputs, outputs)
             work = recording.work.copy()
             work["flags"] = commands.BARRIER | commands.TIMESTAMP
             laps = commands.Stopwatch(self._device, work, commands.clock()).laps()
@@ -137,15 +131,22 @@ class VulkanExecutable(Executable):
             raise Error("the session is closed")
         return self._workspace
 
+    def _run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Recording:
+        recording = self._prepare(inputs, outputs)
+        _vulkan.run(recording.program)
+        self._collect(recording, len(inputs), outputs)
+        return recording
+
     def _prepare(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Recording:
         """The recording for these ports, with the inputs where it expects them."""
+        self._device.check()
         homes = tuple(map(self._home, (*inputs, *outputs)))
         recording = self._recordings.get(homes) or self._record(homes, len(inputs))
         for data, staged, address in zip(
             inputs, recording.staged, recording.addresses, strict=False
         ):
             if staged is not None:
-                staged[...] = data
+                copy_array(staged, cast(Array, data))
             elif isinstance(data, Tensor) and isinstance(data.contents, Texture):
                 data.contents.convert("from", address)
         return recording
@@ -155,8 +156,8 @@ class VulkanExecutable(Executable):
             recording.status[0] = 0
             raise Error(OUT_OF_RANGE)
         for position, data in enumerate(outputs, first):
-            if isinstance(data, np.ndarray):
-                data[...] = recording.staged[position]
+            if (staged := recording.staged[position]) is not None:
+                copy_array(cast(Array, data), staged)
             elif isinstance(data, Tensor) and isinstance(data.contents, Texture):
                 data.contents.convert("to", recording.addresses[position])
 

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from xgraph.errors import Error
+
 # Opcodes and enumerants, from the SPIR-V specification.
 _NAME, _EXECUTION_MODE, _CAPABILITY, _EXECUTION_MODE_ID = 5, 16, 17, 331
 _DEBUG = {3, 4, _NAME, 6, 7, 330}
@@ -271,6 +273,8 @@ class Linker:
             bits = np.float32(operand).tobytes()
         else:
             size = 8 if type.kind == "long" else 4
+            if not -(1 << 8 * size - 1) <= operand < 1 << 8 * size:
+                raise Error(f"Vulkan: {operand:,} is above the limit of a shader's indices")
             bits = (int(operand) % (1 << 8 * size)).to_bytes(size, "little")
         id = self._constants.get((type.id, bits))
         if id is None:

@@ -55,7 +55,7 @@ class Operands:
         self.depth = 32 // self.packing.bits
 
         quant = product.weight_quant
-        self._block = quant.block if quant else None
+        self._block = min(quant.block, self.terms) if quant and quant.block else 0
         self._scales = self._zeros = None
         if quant is not None and self.terms:
             table = self._by_block if quant.block else self._by_column

@@ -118,7 +118,8 @@ _TUNED = {
 }
 # fmt: on
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 256)
-_SHORTEST_SHARE = 96
+#: The steps in one part of a sum. A longer float32 sum would gather too much rounding error.
+_SHORTEST_SHARE, _LONGEST_SHARE = 96, 1 << 14
 _REGISTERS_PER_CORE = 1 << 16
 
 
@@ -154,8 +155,9 @@ def choose(
         second = costs.second_dispatch + costs.partials * partials if tile.splits > 1 else 0
         return math.hypot(waves * waiting, per_core * busy) + second
 
+    fewest = -(-steps // _LONGEST_SHARE)
     candidates = (
-        tile._replace(splits=splits)
+        tile._replace(splits=max(splits, fewest))
         for tile in tiles(target.info, arithmetic, blocked)
         for splits in _SPLITS
         if splits == 1 or (splits - 1) * tile.k < steps >= splits * _SHORTEST_SHARE
