@@ -23,6 +23,7 @@ from xgraph.graph import Graph, Port
 from xgraph.ir.quant import DYNAMIC
 from xgraph.rewrite.specialize import sizes_of, specialize
 
+MOST_FAILURES = 10
 #: For each precision: the tolerance, and the size of one rounding error.
 ERRORS = {"float32": (WHOLE_MODEL, 3e-7), "bfloat16": (2e-2, 4e-3), "float16": (3e-3, 5e-4)}
 
@@ -169,6 +170,8 @@ def main():
             if account := report(seed, usable[name]):
                 failures += 1
                 print(account, end="\n\n", flush=True)
+        if failures >= MOST_FAILURES:
+            return f"stopped at seed {seed}, after {failures} failures"
     print(f"{arguments.count} graphs on {', '.join(names)}: {failures} failed")
     return bool(failures)
 

@@ -109,7 +109,7 @@ def _may_round_either_way(value):
     if value.quant:
         picks = value.op.name in ("clamp", "max_pool2d", "pad")
         return is_rounded(value) and not (picks and value.quant == value.inputs[0].quant)
-    return value.dtype.itemsize == 2 and value.op.name not in ARITHMETIC
+    return value.dtype.itemsize == 2 and value.op.name not in (*ARITHMETIC, "cast")
 
 
 def activation(t, x):
@@ -339,7 +339,7 @@ def arithmetic(t, x):
 def convert(t, x):
     # Narrow floats would overflow on the results of wide integer arithmetic.
     dtype = t.pick(DTYPES)
-    return (x.clip(0, 9) if dtype in FLOATS and x.dtype != np.bool_ else x).astype(dtype)
+    return (x.clip(0, 9) if dtype in FLOATS and x.dtype.kind == "i" else x).astype(dtype)
 
 
 IMAGE_STEPS = [
@@ -388,7 +388,7 @@ def mixed(t):
 
 
 def typed(t):
-    steps = [*SHAPE_STEPS, *[arithmetic] * 6, *[convert, select] * 2, reduce, scan, activation]
+    steps = [*SHAPE_STEPS, *[arithmetic] * 6, *[convert] * 5, select, reduce, scan, activation]
     t.grow(_tensor(t, t.pick(DTYPES)), steps)
 
 
