@@ -24,6 +24,7 @@ static int isa_count = 1;
 DECLARE(avx2)
 DECLARE(avx512)
 extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_bfloat16_amx;
+extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs, xg_dot_bfloat16_avx512bf16_pairs;
 
 static bool has_amx(void) {
 #ifdef SYS_arch_prctl
@@ -43,13 +44,16 @@ static void detect(void) {
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl"))
     return;
-  Isa isa = __builtin_cpu_supports("avx512vnni") ? (Isa)WITH_INT8(avx512, vnni) : (Isa)PLAIN(avx512);
-  if (__builtin_cpu_supports("avx512bf16")) isa.dots[4] = &xg_dot_bfloat16_avx512bf16;
+  bool vnni = __builtin_cpu_supports("avx512vnni"), bf16 = __builtin_cpu_supports("avx512bf16");
+  Isa isa = vnni ? (Isa)WITH_INT8(avx512, vnni) : (Isa)PLAIN(avx512);
+  const Dot **more = isa.dots + 4;
+  *more++ = &xg_dot_float32_avx512_pairs;
+  if (vnni) *more++ = &xg_dot_int8_vnni_pairs;
+  if (bf16) *more++ = &xg_dot_bfloat16_avx512bf16, *more++ = &xg_dot_bfloat16_avx512bf16_pairs;
   isas[isa_count++] = isa;
-  if (!isa.dots[4] || !has_amx()) return;
+  if (!bf16 || !has_amx()) return;
   isa.name = "amx";
-  isa.dots[5] = &xg_dot_int8_amx;
-  isa.dots[6] = &xg_dot_bfloat16_amx;
+  *more++ = &xg_dot_int8_amx, *more++ = &xg_dot_bfloat16_amx;
   isas[isa_count++] = isa;
 }
 

@@ -53,6 +53,8 @@ typedef struct Tiles {
   char *const *out;
   const char *const *residual;
   int64_t out_offset, residual_offset, columns;
+  // The vectors of weights in a step.
+  int vectors;
   Ending ending;
   bool fetches_out;
   // Flips the sign bits of input bytes.
@@ -65,19 +67,23 @@ typedef struct Tiles {
 // Computes `count` register tiles from `row` on.
 typedef void TileFunction(Tiles *, int64_t row, int64_t count);
 
+// What a dot's weights are: plain; two steps of each column side by side; 4 bits in scaled blocks;
+// or plain with the steps padded to a multiple of 16, for input rows that have been gathered.
+#define FORMS(X) X(plain) X(pairs) X(blocks) X(gathered)
+#define FORM_ID(name) FORM_##name,
+enum { FORMS(FORM_ID) };
+
 // A way to multiply and accumulate 4 bytes of input in each lane.
 typedef struct Dot {
-  // What it multiplies, and whether the weights are 4-bit blocks instead.
   const char *dtype;
-  bool blocks;
+  int form;
   int lanes, vectors;
   bool signed_input;
   // For each count of vectors: the most rows in a tile, and a function for each count of rows.
   int rows[MAX_TILE_VECTORS];
   TileFunction *tiles[MAX_TILE_VECTORS][MAX_TILE_ROWS];
-  // Or one function for any count of rows. It needs them gathered, and the steps padded.
+  // Or one function for any count of rows.
   TileFunction *whole;
-  int step_multiple;
   // Does a fixed count of multiply-adds in registers alone, and returns that count.
   double (*spin)(void);
 } Dot;
@@ -89,12 +95,12 @@ typedef struct KernelSet {
   const char *ops;
 } KernelSet;
 
-enum { MAX_DOTS = 8 };
+enum { MAX_DOTS = 12 };
 
 typedef struct Isa {
   const char *name;
   const KernelSet *set;
-  // A later dot for a dtype is faster, where it applies. The list ends with NULL.
+  // The list ends with NULL.
   const Dot *dots[MAX_DOTS];
 } Isa;
 

@@ -4,11 +4,14 @@
 
 #include "../cpu/threads.h"
 
+#define NAME(name) #name,
+
 static PyObject *describe_dots(const Dot *const *dots) {
+  static const char *const forms[] = {FORMS(NAME)};
   PyObject *list = PyList_New(0);
   for (const Dot *dot; list && (dot = *dots++);) {
-    PyObject *item = Py_BuildValue("sNiiiNi", dot->dtype, PyBool_FromLong(dot->blocks), dot->lanes, dot->vectors,
-                                   dot->rows[dot->vectors - 1], PyBool_FromLong(dot->signed_input), dot->step_multiple);
+    PyObject *item = Py_BuildValue("ssiiiN", dot->dtype, forms[dot->form], dot->lanes, dot->vectors,
+                                   dot->rows[dot->vectors - 1], PyBool_FromLong(dot->signed_input));
     if (!item || PyList_Append(list, item)) Py_CLEAR(list);
     Py_XDECREF(item);
   }

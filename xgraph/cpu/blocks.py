@@ -50,7 +50,7 @@ def suits(conv: Conv) -> bool:
 def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
     quant, integer, (outputs, depth) = conv.weight_quant, conv.integer, conv.weights.shape[::3]
     assert quant is not None
-    dot = target.isa.dot("float32" if integer is None else "int8", blocks=True)
+    dot = target.isa.dot("float32" if integer is None else "int8", "blocks")
     panel, block, size = (
         packing.panel_width(dot, outputs),
         _block_size(quant, depth),

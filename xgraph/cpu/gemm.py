@@ -24,6 +24,8 @@ from xgraph.lower.view import View
 _ROWS_WORTH_PACKING = 16
 #: With fewer bytes in a row, moving sums out of the tile registers costs more than they save.
 _FEWEST_GATHERED = {"float32": 0, "bfloat16": 64, "int8": 512}
+#: With fewer steps, adding up the pairs costs more than they save.
+_FEWEST_PAIRED_STEPS = 16
 
 
 class _Packed(NamedTuple):
@@ -97,7 +99,7 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
             run_bytes=run_bytes,
         ),
         vectors * (per_vector + finish.cycles_per_vector),
-        layout.panel if conv.groups == 1 else shape[-4] // conv.groups,
+        layout.panel if conv.groups == 1 and dot.form != "pairs" else shape[-4] // conv.groups,
         reach,
         (0, 1, 4, 9) if pointwise and len(shape) == 4 else None,
         weight_bytes=4 * math.prod(weights.shape[-3:]),
@@ -115,19 +117,20 @@ def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
         dtype = "bfloat16"
     else:
         dtype = "float32"
-    row_bytes = 4 * Layout(dtype, 1, merged=merged).shape(shape)[-2]
-    wide = shape[-4] // conv.groups > 8
-    return target.isa.dot(
-        dtype, gathers=wide and _FEWEST_GATHERED[dtype] <= row_bytes <= _cpu.GATHERED_BYTES
-    )
+    layout, columns = Layout(dtype, 1, merged=merged), shape[-4] // conv.groups
+    steps, half = layout.shape(shape)[-2], target.isa.lanes // 2
+    forms = []
+    if columns > half and _FEWEST_GATHERED[dtype] <= 4 * steps <= _cpu.GATHERED_BYTES:
+        forms.append("gathered")
+    if columns <= 3 * half and layout.steps(shape) % 2 == 0 and steps >= _FEWEST_PAIRED_STEPS:
+        forms += ["pairs"] * conv.weights.is_constant
+    return target.isa.dot(dtype, *forms)
 
 
 def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Packed:
     weights, quant = conv.weights, conv.weight_quant
     columns, batch = weights.shape[-4] // conv.groups, weights.shape[:-4]
-    layout = Layout(
-        dot.dtype, packing.panel_width(dot, columns), conv.groups, merged, dot.step_multiple
-    )
+    layout = Layout(dot.dtype, packing.panel_width(dot, columns), conv.groups, merged, dot.form)
     in_place = (
         dot.dtype == "float32"
         and not weights.is_constant

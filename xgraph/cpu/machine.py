@@ -20,20 +20,18 @@ class Dot(NamedTuple):
 
     number: int
     dtype: str
-    #: Whether its weights are 4 bits, with a scale for each block.
-    blocks: bool
+    #: "plain", "pairs", "blocks" or "gathered", as native/cpu/isa.h explains.
+    form: str
     lanes: int
     #: The largest register tile.
     vectors: int
     rows: int
     signed_input: bool
-    #: Above 1, the dot gathers its rows and needs its steps padded to a multiple of this.
-    step_multiple: int
 
     @property
     def products_per_cycle(self) -> int:
         depth = {"float32": 1, "bfloat16": 2, "int8": 4}[self.dtype]
-        return self.lanes * depth * (2 if self.step_multiple == 1 else 8)
+        return self.lanes * depth * (4 if self.form == "gathered" else 2)
 
 
 class Isa(NamedTuple):
@@ -43,13 +41,10 @@ class Isa(NamedTuple):
     ops: dict[str, int]
     dots: tuple[Dot, ...]
 
-    def dot(self, dtype: str, *, blocks: bool = False, gathers: bool = True) -> Dot:
-        """The fastest dot for a dtype, among those that read rows in place unless `gathers`."""
-        return next(
-            dot
-            for dot in reversed(self.dots)
-            if (dot.dtype, dot.blocks) == (dtype, blocks) and (gathers or dot.step_multiple == 1)
-        )
+    def dot(self, dtype: str, *forms: str) -> Dot:
+        """The dot in the first of these forms that there is one for, or else the plain one."""
+        by_form = {dot.form: dot for dot in self.dots if dot.dtype == dtype}
+        return next(by_form[form] for form in (*forms, "plain") if form in by_form)
 
     @property
     def dtypes(self) -> set[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from xgraph.cpu.machine import Dot
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, UINT8, DType
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, DType
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
 from xgraph.lower.primitives import Map, Primitive, Reduce
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     groups: int = 1
     #: Whether the taps of a filter's row follow each other in the input, as one run.
     merged: bool = False
-    step_multiple: int = 1
+    form: str = "plain"
 
     def run(self, shape: Ints) -> int:
         """The elements in a run."""
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     def shape(self, shape: Ints) -> Ints:
         steps = self.steps(shape) * shape[-3] * (1 if self.merged else shape[-2])
         panels = -(-(shape[-4] // self.groups) // self.panel)
-        padded = -(-steps // self.step_multiple) * self.step_multiple
+        padded = steps + -steps % 16 if self.form == "gathered" else steps
         return *shape[:-4], self.groups * panels, padded, self.panel
 
 
@@ -52,6 +52,8 @@ _STORED = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int8": INT8}
 
 def panel_width(dot: Dot, columns: int) -> int:
     """The widest panel, unless a slightly narrower one leaves no thin remainder."""
+    if dot.form == "pairs":
+        return columns + -columns % (dot.lanes // 2)
     vectors, widest = -(-columns // dot.lanes), dot.vectors
     if widest > 3 and vectors > widest and (vectors % 3 or 3) > (vectors % 4 or 4):
         widest -= 1
@@ -100,7 +102,7 @@ def signed_offset(dtype: DType) -> int:
 
 
 def _as_words(work: Work, weights: View, layout: Layout) -> View:
-    """Narrow elements, dense and padded to whole steps, as [..., out, runs, 1, steps] of int32."""
+    """The elements, dense and padded to whole steps, as [..., out, runs, 1, steps] of int32."""
     stored, shape = _STORED[layout.dtype], weights.shape
     runs = (*shape[:-3], shape[-3] * (1 if layout.merged else shape[-2]))
     padded = View.temporary(stored, (*runs, layout.steps(shape) * 4 // stored.itemsize))
@@ -114,11 +116,17 @@ def _as_words(work: Work, weights: View, layout: Layout) -> View:
 
 def pack(weights: View, layout: Layout, packed: View) -> Work:
     work: Work = []
-    source = weights if layout.dtype == "float32" else _as_words(work, weights, layout)
+    in_place = layout.dtype == "float32" and layout.form != "pairs"
+    source = weights if in_place else _as_words(work, weights, layout)
+    if layout.form == "pairs":
+        source = View.dense(source.buffer, INT64, (*source.shape[:-1], source.shape[-1] // 2))
+        packed = View.dense(
+            packed.buffer, INT64, (*packed.shape[:-2], packed.shape[-2] // 2, layout.panel)
+        )
     *_, outputs, height, width, depth = source.shape
     packed = packed._replace(dtype=source.dtype)
     columns = outputs // layout.groups
-    if packed.buffer.kind != "output" and (columns % layout.panel or layout.step_multiple > 1):
+    if packed.buffer.kind != "output" and (columns % layout.panel or layout.form == "gathered"):
         work.append(_zero(packed))
     source = split(source, -4, layout.groups, columns)
     target = split(packed, -3, layout.groups, packed.shape[-3] // layout.groups)

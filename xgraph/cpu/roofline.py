@@ -22,7 +22,10 @@ def peak_flops(threads: int = 1, dtype: str = "float32", isa: str | None = None)
     chosen = machine.choose_isa(isa)
 
     def typical_rate(_: int) -> float:
-        rates = [_cpu.peak_rate(chosen.number, chosen.dot(dtype).number) for _ in range(_SAMPLES)]
+        rates = [
+            _cpu.peak_rate(chosen.number, chosen.dot(dtype, "gathered").number)
+            for _ in range(_SAMPLES)
+        ]
         return float(np.quantile(rates, 0.75))
 
     threads = min(threads, machine.default_threads())

@@ -36,7 +36,7 @@ def _transforms_ahead(filters: int) -> bool:
 
 
 def _bfloat16_is_faster(target: Target, filters: int) -> bool:
-    return target.isa.dot("bfloat16").step_multiple > 1 or not _transforms_ahead(filters)
+    return target.isa.name == "amx" or not _transforms_ahead(filters)
 
 
 def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:

@@ -34,7 +34,7 @@ INLINE void multiply_block(const Tiles *t, const char *weights, const char *inpu
       UNROLL for (int v = 0; v < vectors; v++)
         w[v] = unpack((Words)load(weights + v * VECTOR_BYTES), step, centers, zeros[v]);
       UNROLL for (int i = 0; i < rows; i++) {
-        Input x = load_input(input[i] + offset + 4 * step, false, lowest);
+        Input x = load_input(input[i] + offset + 4 * step, false, false, lowest);
         UNROLL for (int v = 0; v < vectors; v++) parts[i][v] = accumulate(parts[i][v], x, w[v]);
       }
       if (!DOT_IS_REAL && DOT_SIGNED)
@@ -85,4 +85,4 @@ INLINE void run_blocks(Tiles *t, int64_t row, int64_t count, const int rows, con
 }
 
 EACH_TILE(TILE_FUNCTION, blocks)
-const Dot BLOCKS_NAME = {DOT_FIELDS(blocks), .signed_input = DOT_SIGNED, .blocks = true};
+const Dot BLOCKS_NAME = {DOT_FIELDS(blocks), .form = FORM_blocks};

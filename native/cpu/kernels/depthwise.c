@@ -57,9 +57,11 @@ INLINE void run_strip(const Strip *s, const int pixels, const int kernel_x, cons
 // Strips of 8 and 7 pixels keep the multipliers busy, and together fit most widths.
 INLINE void run_pixels(Strip *strip, int64_t count, const int kernel_x, const int stride) {
   while (count) {
-    int pixels = count >= 8 && count % 7 ? 8 : count >= 7 ? 7 : count >= 3 ? 3 : 1;
+    int pixels = count >= 8 && count % 7 ? 8 : count >= 7 ? 7 : count == 5 ? 5 : count >= 3 ? 3 : 1;
+    if (count == 10 || count == 12) pixels = 5;
     if (pixels == 8) run_strip(strip, 8, kernel_x, stride);
     else if (pixels == 7) run_strip(strip, 7, kernel_x, stride);
+    else if (pixels == 5) run_strip(strip, 5, kernel_x, stride);
     else if (pixels == 3) run_strip(strip, 3, kernel_x, stride);
     else run_strip(strip, 1, kernel_x, stride);
     strip->input += pixels * strip->pixel;

@@ -98,6 +98,6 @@ INLINE double spin(const bool real) {
   static void multiply_##name(Tiles *t, int64_t row, int64_t count) { multiply(t, row, count, real); } \
   static double spin_##name(void) { return spin(real); }                                           \
   const Dot PER_ISA(dot_##name) = {.dtype = #name, .lanes = LANES, .vectors = 2, .rows = {ROWS, ROWS}, \
-                                   .whole = multiply_##name, .step_multiple = SIDE, .spin = spin_##name};
+                                   .whole = multiply_##name, .form = FORM_gathered, .spin = spin_##name};
 AMX_DOT(int8, false)
 AMX_DOT(bfloat16, true)

@@ -167,7 +167,7 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
     Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
     if (call->data[ROW_PARAMETERS]) {
       sums.row_scales = chunk->row_scales + row;
-      if (dot->blocks) subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
+      if (dot->form == FORM_blocks) subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
       else subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
     }
     if (call->data[WEIGHT_ZEROS]) subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
@@ -179,10 +179,11 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
   _Alignas(64) char start[SUM_BYTES], scale[SUM_BYTES];
-  if (!dot->blocks) load_start(call, start, column, columns);
+  if (dot->form != FORM_blocks) load_start(call, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
-  int64_t height = dot->rows[(columns - 1) / LANES], passes = (chunk->count + height - 1) / height;
+  int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
+  int64_t height = dot->rows[vectors - 1], passes = (chunk->count + height - 1) / height;
   Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
                  .segments = segments,
                  .segments_end = segments + 1,
@@ -191,18 +192,19 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                  .start = start,
                  .out = chunk->partial,
                  .columns = (columns + LANES - 1) / LANES * LANES,
+                 .vectors = vectors,
                  .ending.size = 4,
                  .flip = (uint32_t)gemm->flip,
                  .block_bytes = gemm->block_bytes,
                  .panel = gemm->panel,
                  .scale_size = gemm->scale_size,
                  .has_zeros = gemm->has_zeros};
-  if (dot->blocks) tiles.upcoming_step = passes > 1 ? weight_step / passes : 0;
+  if (dot->form == FORM_blocks) tiles.upcoming_step = passes > 1 ? weight_step / passes : 0;
   int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS;
-  int64_t block = blocks > 1 ? (total + blocks - 1) / blocks : total;
+  int64_t block = blocks > 1 ? (total / blocks + 2) & ~1 : total;
   for (int64_t step = 0;;) {
     int64_t end = total;
-    if (dot->whole || dot->blocks) segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
+    if (dot->whole || dot->form == FORM_blocks) segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
     else end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
     tiles.weights = weights + step * weight_step;
     tiles.upcoming = weights + end * weight_step;

@@ -128,7 +128,7 @@ INLINE void multiply_rows(const Dot *dot, Tiles *tiles, int64_t row, int64_t row
     dot->whole(tiles, row, rows);
     return;
   }
-  int vectors = (int)((tiles->columns - 1) / LANES);
+  int vectors = tiles->vectors - 1;
   int count = ((int)rows + dot->rows[vectors] - 1) / dot->rows[vectors];
   int height = (int)rows / count, taller = (int)rows % count;
   if (taller) dot->tiles[vectors][height](tiles, row, taller);

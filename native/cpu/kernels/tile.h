@@ -7,8 +7,13 @@
 //   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
 #include "kernels.h"
 
-INLINE Input load_input(const char *from, const bool flips, Ints flip) {
-  Ints bits = splat_int(load_int(from));
+// In pairs, a vector holds half as many columns, each for two steps. That fills the lanes and halves
+// the loads of input when there are few columns.
+INLINE Input load_input(const char *from, const bool pairs, const bool flips, Ints flip) {
+  typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
+  int64_t both = 0;
+  if (pairs) memcpy(&both, from, 8);
+  Ints bits = pairs ? (Ints)(both + (Longs){0}) : splat_int(load_int(from));
   return as_input((Floats)(flips ? bits ^ flip : bits));
 }
 
@@ -21,6 +26,9 @@ INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int ro
     UNROLL for (int i = 0; i < rows; i++, start += t->start_step)
       UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = load(start + v * VECTOR_BYTES);
   }
+}
+
+INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
   const int64_t bytes = DOT_IS_REAL ? vectors * VECTOR_BYTES : vectors * LANES;
   if (t->fetches_out)
     UNROLL for (int i = 0; i < rows; i++)
@@ -30,7 +38,7 @@ INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int ro
       UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
 }
 
-INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool flips, const int rows, const int vectors) {
+INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips, const int rows, const int vectors) {
   const char *input[MAX_TILE_ROWS], *weights = t->weights, *upcoming = t->upcoming;
   UNROLL for (int i = 0; i < rows; i++) input[i] = t->input[row + i];
   const Ints flip = flips ? (Ints)in_register((Floats)splat_int((int32_t)t->flip)) : splat_int(0);
@@ -42,12 +50,12 @@ INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool flip
       UNROLL for (int v = 0; v < vectors; v++) w[v] = as_weights(load(weights + v * VECTOR_BYTES));
       __builtin_prefetch(upcoming, 0, 2);
       UNROLL for (int i = 0; i < rows; i++) {
-        Input x = load_input(input[i] + offset, flips, flip);
+        Input x = load_input(input[i] + offset, pairs, flips, flip);
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = accumulate(sums[i][v], x, w[v]);
       }
       if (rows > 6) OPAQUE(t);
-      weights += t->weight_step, upcoming += t->upcoming_step;
-    } while ((offset += 4) < segment->end);
+      weights += pairs ? vectors * VECTOR_BYTES : t->weight_step, upcoming += t->upcoming_step;
+    } while ((offset += pairs ? 8 : 4) < segment->end);
   } while (++segment < t->segments_end);
   t->upcoming = upcoming;
 }
@@ -71,19 +79,33 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const int rows
   }
 }
 
-INLINE void run_tiles(Tiles *t, int64_t row, int64_t count, const int rows, const int vectors) {
+#define EVERY_OTHER(i, first) (2 * i + first)
+INLINE void add_pairs(Registers sums, Registers pairs, const int rows, const int vectors) {
+  EACH_REGISTER(rows, (vectors + 1) / 2) {
+    Floats a = pairs[i][2 * v], b = pairs[i][least(2 * v + 1, vectors - 1)];
+    Floats even = SHUFFLE(a, b, EVERY_OTHER, 0), odd = SHUFFLE(a, b, EVERY_OTHER, 1);
+    sums[i][v] = DOT_IS_REAL ? sums[i][v] + (even + odd) : (Floats)((Words)sums[i][v] + (Words)even + (Words)odd);
+  }
+}
+
+INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, const int rows, const int vectors) {
+  const int results = pairs ? (vectors + 1) / 2 : vectors;
   // In memory, these leave their registers to the rows' addresses.
   volatile int64_t next = row, end = row + count * rows;
   for (; (row = next) < end; next += rows) {
-    Registers sums;
+    Registers sums, halves = {0};
     OPAQUE(t);
-    start_tile(t, row, sums, rows, vectors);
-    if (DOT_FLIPS && t->flip) multiply_tile(t, row, sums, true, rows, vectors);
-    else multiply_tile(t, row, sums, false, rows, vectors);
+    fetch_ahead(t, row, rows, results);
+    if (!pairs) start_tile(t, row, sums, rows, results);
+    if (DOT_FLIPS && t->flip) multiply_tile(t, row, pairs ? halves : sums, pairs, true, rows, vectors);
+    else multiply_tile(t, row, pairs ? halves : sums, pairs, false, rows, vectors);
     OPAQUE(t);
-    end_tile(t, next, sums, rows, vectors);
+    if (pairs) start_tile(t, next, sums, rows, results), add_pairs(sums, halves, rows, vectors);
+    end_tile(t, next, sums, rows, results);
   }
 }
+#define run_tiles(t, row, count, rows, vectors) run_either(t, row, count, false, rows, vectors)
+#define run_pairs(t, row, count, rows, vectors) if (vectors < 4) run_either(t, row, count, true, rows, vectors)
 
 #define EACH_HEIGHT(X, name, v) X(name, v, 1) X(name, v, 2) X(name, v, 3) X(name, v, 4) X(name, v, 5) X(name, v, 6) X(name, v, 7) X(name, v, 8)
 #define EACH_TILE(X, name) EACH_HEIGHT(X, name, 1) EACH_HEIGHT(X, name, 2) EACH_HEIGHT(X, name, 3) EACH_HEIGHT(X, name, 4)
@@ -109,6 +131,11 @@ static double spin(void) {
 
 #define TILE_ENTRY(name, vectors, rows) [vectors - 1][rows - 1] = name##_##rows##x##vectors,
 #define DOT_FIELDS(name)                                                                           \
-  .dtype = DOT_DTYPE, .lanes = LANES, .vectors = DOT_VECTORS, .step_multiple = 1, .spin = spin,    \
+  .dtype = DOT_DTYPE, .lanes = LANES, .vectors = DOT_VECTORS, .signed_input = DOT_SIGNED, .spin = spin,    \
   .rows = {DOT_ROWS(1), DOT_ROWS(2), DOT_ROWS(3), DOT_ROWS(4)}, .tiles = {EACH_TILE(TILE_ENTRY, name)}
-const Dot DOT_NAME = {DOT_FIELDS(tiles), .signed_input = DOT_SIGNED};
+const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain};
+
+#if LANES == 16 && DOT_VECTORS == 4
+EACH_TILE(TILE_FUNCTION, pairs)
+const Dot JOIN(DOT_NAME, _pairs) = {DOT_FIELDS(pairs), .form = FORM_pairs};
+#endif

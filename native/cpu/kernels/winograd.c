@@ -171,6 +171,7 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
                  .upcoming_step = least((4 * panel + passes - 1) / passes, 64),
                  .start = zeros,
                  .ending.size = 4,
+                 .vectors = (int)((columns - 1) / LANES + 1),
                  .out = chunk->products,
                  .columns = (columns + LANES - 1) / LANES * LANES};
   for (int64_t point = 0; point < POINTS; point++) {
