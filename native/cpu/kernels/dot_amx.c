@@ -66,7 +66,7 @@ INLINE void end_row(const Tiles *t, const Ending *ending, int64_t row, const cha
 INLINE void multiply(Tiles *t, int64_t row, int64_t count, const bool real) {
   configure_tiles();
   _Alignas(64) char sums[ROWS * 2 * ROW_BYTES];
-  const int64_t bytes = t->segments->end - t->segments->begin, stride = t->input[1] - t->input[0];
+  const int64_t bytes = t->segments->end - t->segments->begin, stride = count > 1 ? t->input[1] - t->input[0] : 0;
   const Ending ending = t->ending;
   for (int64_t end = row + count; row < end; row += ROWS) {
     const char *input = t->input[row] + t->segments->begin, *start = t->start + row * t->start_step;

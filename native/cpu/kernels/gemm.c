@@ -14,7 +14,7 @@ enum {
 typedef struct Chunk {
   int64_t count;
   const char *input[CHUNK], *residual[CHUNK];
-  char *out[CHUNK], *partial[CHUNK], *raw[CHUNK];
+  char *out[CHUNK], *partial[CHUNK], *raw[2 * BATCH];
   float row_scales[CHUNK];
   int32_t row_zeros[CHUNK], row_sums[CHUNK];
   // The input rows of a dot that needs them evenly spaced.
@@ -91,7 +91,7 @@ static void gather_rows(const Call *call, Chunk *chunk, int64_t base, int64_t st
   char *first = call->scratch + GATHER_OFFSET;
   int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->steps;
   const int32_t flip = (int32_t)gemm->flip;
-  for (int64_t i = 0; i < most(chunk->count, 2); i++) chunk->gathered[i] = first + i * stride;
+  for (int64_t i = 0; i < chunk->count; i++) chunk->gathered[i] = first + i * stride;
   for (int64_t tap = 0; tap < taps; tap++) {
     int64_t offset = base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
     for (int64_t i = 0; i < chunk->count; i++) {
@@ -129,6 +129,12 @@ INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift,
   }
 }
 
+// Whether an operand is too large to still be near, so that asking for its lines early pays.
+INLINE bool is_far(const Call *call, int index) {
+  const Operand *operand = &call->operands[index];
+  return operand->space != SPACE_window && operand->rows * operand->row > 64 << 10;
+}
+
 INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int64_t column, int64_t columns) {
   for (int64_t i = 0; i < count; i++)
     for (int64_t offset = size * column; offset < size * (column + columns); offset += 64) __builtin_prefetch(rows[i] + offset);
@@ -156,14 +162,15 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
   int64_t batch = dot->whole ? dot->rows[0] : BATCH;
   tiles->columns = stride / 4;
   tiles->out = chunk->raw;
+  for (int64_t i = 0; i < 2 * BATCH; i++) chunk->raw[i] = raw + i * stride;
   for (int64_t row = 0, rows; row < chunk->count; row += rows) {
     // A short remainder joins the batch before it, so that no tile is very low.
     rows = chunk->count - row < batch * 3 / 2 ? chunk->count - row : batch;
-    for (int64_t i = 0; i < rows; i++) chunk->raw[row + i] = raw + i * stride;
-    if (call->operands[OUT].space != SPACE_window)
+    if (is_far(call, OUT))
       fetch_rows((const char *const *)chunk->out + row, rows, call->operands[OUT].size, column, columns);
-    if (call->data[RESIDUAL]) fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
-    multiply_rows(dot, tiles, row, rows);
+    if (is_far(call, RESIDUAL)) fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
+    multiply_rows(dot, tiles, 0, rows);
+    tiles->input += rows, tiles->start += rows * tiles->start_step;
     Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
     if (call->data[ROW_PARAMETERS]) {
       sums.row_scales = chunk->row_scales + row;
@@ -226,7 +233,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   tiles.ending = ending_of(call, scale, column, columns);
   tiles.out_offset = tiles.ending.size * column;
   tiles.residual_offset = 4 * column;
-  tiles.fetches_out = call->operands[OUT].space != SPACE_window;
+  tiles.fetches_out = is_far(call, OUT);
   multiply_rows(dot, &tiles, 0, chunk->count);
 }
 
