@@ -28,4 +28,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon NEON "" ${all})
   add_kernels(dotprod NEON "-march=armv8.2-a+dotprod" dot_int8)
+  # Its tiles call a function of finish.c, which is compiled for NEON alone.
+  target_compile_definitions(kernels_dotprod PRIVATE xg_store_tails_dotprod=xg_store_tails_neon)
 endif()
