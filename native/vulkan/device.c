@@ -96,6 +96,7 @@ static bool create_handle(xv_device *device) {
   VkResult result = xv_vulkan.CreateDevice(adapter->handle, &info, NULL, &handle);
   if (!xv_check(NULL, result, "creating the device")) return false;
   device->handle = handle;
+  xv_skip_driver_exit_in_forks();
 #define X(name) device->name = (PFN_vk##name)xv_vulkan.GetDeviceProcAddr(handle, "vk" #name);
   XV_DEVICE_FUNCTIONS(X)
 #undef X

@@ -1,8 +1,11 @@
 // The loader, the instance, errors, and what each physical device can do.
+#define _DEFAULT_SOURCE
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "internal.h"
 
@@ -43,6 +46,17 @@ bool xv_check(xv_device *device, VkResult result, const char *doing) {
 bool xv_forked(void) { return forked; }
 
 static void note_fork(void) { forked = true; }
+
+#ifdef __GLIBC__
+static void leave_if_forked(int status, void *unused) {
+  (void)unused;
+  if (forked) fflush(NULL), _exit(status);
+}
+
+void xv_skip_driver_exit_in_forks(void) { on_exit(leave_if_forked, NULL); }
+#else
+void xv_skip_driver_exit_in_forks(void) {}
+#endif
 
 static VkBool32 note_invalid_usage(VkDebugUtilsMessageSeverityFlagBitsEXT severity,
                                    VkDebugUtilsMessageTypeFlagsEXT types,
@@ -283,6 +297,7 @@ static bool find_adapters(void) {
     describe(&xv_vulkan.adapters[i]);
   }
   xv_vulkan.adapter_count = count;
+  xv_skip_driver_exit_in_forks();
   return true;
 }
 

@@ -99,6 +99,9 @@ bool xv_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 bool xv_check(xv_device *device, VkResult result, const char *doing);
 // Whether this process is a fork of the one that opened the loader: drivers do not survive that.
 bool xv_forked(void);
+// A driver's exit handlers may wait for threads that a fork does not have. Handlers run in reverse,
+// so call this after anything that may have added some.
+void xv_skip_driver_exit_in_forks(void);
 void xv_link_features(xv_features *features, bool v13, bool matrix, bool matrix2);
 
 // A zeroed object. Its `destroy` must cope with one that was only partly built.

@@ -160,6 +160,16 @@ def test_sliding_depthwise_windows(gpu, pretend, scheme):
     check_kernel(gpu, t.build(y), t.arrays, "sliding")
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_few_queries_share_the_keys_out(gpu, causal):
+    mask = np.zeros((3, 801), np.float32)
+    mask[0, :500] = mask[1] = -np.inf
+    arrays = normal(1, 2, 3, 10), normal(1, 1, 801, 10), normal(1, 1, 801, 70)
+    check_kernel(
+        gpu, *problem(lambda q, k, v: q.attention(k, v, mask, causal=causal), *arrays), "merge"
+    )
+
+
 def test_dynamic_quantization_of_a_long_row(gpu):
     t = Sketch(0)
     y = t.dense(t.feed(normal(1, 301, 35)).quantize_dynamic(2), 5, "dyn_w8")

@@ -14,7 +14,7 @@ from xgraph.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, DType
 from xgraph.ir.node import Ints
 from xgraph.lower.view import Buffer, View, coalesce
 from xgraph.vulkan.device import DeviceInfo
-from xgraph.vulkan.spirv import Linker, Operand, Term
+from xgraph.vulkan.spirv import Lanes, Linker, Operand, Term
 
 PUSH_WORDS = 32
 #: Indices are int32, with room for a tile that hangs over the edge.
@@ -164,9 +164,9 @@ class Kernel(Linker):
         kind = kinds[0] if kinds else "float" if isinstance(chosen + other, float) else "int"
         return self.call(f"select_{kind}", condition, chosen, other)
 
-    def split(self, index: Operand, sizes: Ints) -> list[Operand]:
+    def split(self, index: Operand, sizes: Ints) -> Lanes:
         """A row-major index as one coordinate for each size."""
-        parts: list[Operand] = []
+        parts: Lanes = []
         for axis in range(len(sizes) - 1, -1, -1):
             if math.prod(sizes[:axis]) == 1:
                 return [0] * axis + [index, *parts[::-1]]
@@ -189,9 +189,7 @@ class Kernel(Linker):
             self.size(view.buffer.size)
         return self.call("advance", self.pointer(view.buffer, writes), offset, view.dtype.itemsize)
 
-    def read(
-        self, view: View, place: Place, shift: Operand = 0, fill: Operand = 0
-    ) -> list[Operand]:
+    def read(self, view: View, place: Place, shift: Operand = 0, fill: Operand = 0) -> Lanes:
         """Each lane as a float, int or long. `shift` adds to the offset.
 
         An invalid place gives `fill`, and a lane that is absent gives 0.
@@ -212,7 +210,7 @@ class Kernel(Linker):
             ]
         return [self.select(inside, lane, 0) for inside, lane in zip(present, lanes, strict=True)]
 
-    def read_words(self, view: View, place: Place, dtype: DType) -> list[Operand]:
+    def read_words(self, view: View, place: Place, dtype: DType) -> Lanes:
         """The lanes as `dtype`, packed into 32-bit words."""
         stored = self.target.stored(view)
         whole = _last_run(stored, place).size % place.lanes == 0
@@ -235,7 +233,7 @@ class Kernel(Linker):
             offset = self.offset(view, _lane(place, i))
             self._store(view, offset, self.all(singly, present[i]), [lane])
 
-    def encode(self, dtype: DType, lanes: Sequence[Operand]) -> list[Operand]:
+    def encode(self, dtype: DType, lanes: Sequence[Operand]) -> Lanes:
         if dtype == FLOAT32:
             return [self.call("encode_float32", lane) for lane in lanes]
         if dtype in (FLOAT16, BFLOAT16):
@@ -245,8 +243,8 @@ class Kernel(Linker):
             return [word for lane in lanes for word in self.call("split_words", lane)]
         return self.pack(lanes, 8 * dtype.itemsize)
 
-    def pack(self, fields: Sequence[Operand], bits: int) -> list[Operand]:
-        words: list[Operand] = []
+    def pack(self, fields: Sequence[Operand], bits: int) -> Lanes:
+        words: Lanes = []
         for i, field in enumerate(fields):
             start = i * bits % 32
             words.append(
@@ -254,7 +252,7 @@ class Kernel(Linker):
             )
         return words
 
-    def _decode(self, dtype: DType, words: Sequence[Operand], count: int) -> list[Operand]:
+    def _decode(self, dtype: DType, words: Sequence[Operand], count: int) -> Lanes:
         if dtype == FLOAT32:
             return [self.call("decode_float32", word) for word in words]
         if dtype in (FLOAT16, BFLOAT16):
@@ -266,22 +264,22 @@ class Kernel(Linker):
             return list(words)
         return [self.call(field, words[i * bits // 32], i * bits % 32, bits) for i in range(count)]
 
-    def _present(self, view: View, place: Place) -> list[Operand]:
+    def _present(self, view: View, place: Place) -> Lanes:
         size, start = _last_run(view, place).size, place.coordinates[-1][0]
         sure = size % place.lanes or place.lanes
         return [i < sure or self.below(start + i, size) for i in range(place.lanes)]
 
     def _read_one(
         self, view: View, at: Sequence[tuple[Operand, int]], valid: Operand, shift: Operand
-    ) -> list[Operand]:
+    ) -> Lanes:
         words = self._load(view, self.offset(view, at) + shift, Place(at, 1, valid))
         return self._decode(view.dtype, words, 1)
 
-    def _load(self, view: View, offset: Operand, place: Place) -> list[Operand]:
+    def _load(self, view: View, offset: Operand, place: Place) -> Lanes:
         size = place.lanes * view.dtype.itemsize
         if place.valid is False or not view.size:
             return [0] * -(-size // 4)
-        words: list[Operand] = []
+        words: Lanes = []
         for start in range(0, size, 16):
             address = self.address(view, offset + start // view.dtype.itemsize)
             loaded = self.call(f"load{min(size, 16)}", address, place.valid)

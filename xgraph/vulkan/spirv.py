@@ -31,6 +31,7 @@ _PRESERVE_CAPABILITY, _PRESERVE_MODE = 4466, 4461  # SignedZeroInfNanPreserve
 Words: TypeAlias = Sequence[int]
 #: A `Term`, a Python number, or a list of those for a vector.
 Operand: TypeAlias = Any
+Lanes: TypeAlias = list[Operand]
 
 
 def _instruction(opcode: int, *operands: int) -> tuple[int, ...]:

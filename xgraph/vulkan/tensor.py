@@ -23,7 +23,7 @@ from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory, MemoryUsage, flat_bytes, open_device
 from xgraph.vulkan.kernel import PUSH_WORDS, Kernel, Place, Target
 from xgraph.vulkan.pipelines import Pipelines
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 Storage: TypeAlias = Literal["buffer", "texture"]
 
@@ -159,7 +159,7 @@ class Texture:
             return Place([*((at, 1) for at in pixel), (block * 4, 1)], 4)
 
         @kernel.hook
-        def texel(item: Operand) -> list[Operand]:
+        def texel(item: Operand) -> Lanes:
             image, y, x, block = kernel.split(item, grid)
             return [x, y, image * kernel.size(grid[3]) + block]
 

@@ -12,16 +12,18 @@ const int DOWN = THREADS / ACROSS, QUERIES = DOWN * ROWS_EACH, KEYS = 4 * ACROSS
 // Queries and keys are staged this many chunks of four channels at a time.
 const int DEPTH = 8;
 
-// Hooks. `locate` gives the head, the first query, the first output channel and the keys in sight.
-// Loads give zeros out of range, and `score` gives -inf for a key that is hidden.
+// Hooks. `locate` gives the head, the first query, the first output channel and the end of the
+// keys. Loads give zeros out of range, and `score` gives -inf for a key that is hidden. When
+// workgroups share the keys out, `store` needs the greatest score and the total weight to merge them.
 int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
+int first_key(Int group) { return 0; }
 int channel_count() { return 0; }
 vec4 load_query(Int head, Int row, Int channel) { return vec4(0); }
 vec4 load_key(Int head, Int key, Int channel) { return vec4(0); }
 vec4 load_value(Int head, Int key, Int channel) { return vec4(0); }
 float score(Int head, Int row, Int key, Float product) { return product; }
-void store(Int head, Int row, Int channel, const vec4 values) {}
+void store(Int head, Int row, Int channel, const vec4 values, Int key, const vec2 softmax) {}
 
 shared vec4 queries[QUERIES][DEPTH + 1], keys[KEYS][DEPTH + 1], values[KEYS][ACROSS];
 shared vec4 weights[QUERIES][ACROSS + 1];
@@ -38,13 +40,13 @@ shared float partial[QUERIES][ACROSS + 1];
 void main() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
-  int thread = int(gl_LocalInvocationID.x);
+  int thread = int(gl_LocalInvocationID.x), start = first_key(group_index());
   int across = leftover(thread, ACROSS), down = quotient(thread, ACROSS);
   float top[ROWS_EACH], total[ROWS_EACH];
   vec4 result[ROWS_EACH];
   EACH_ROW top[i] = -INFINITY, total[i] = 0, result[i] = vec4(0);
 
-  [[dont_unroll]] for (int first = 0; first < tile.w; first += KEYS) {
+  [[dont_unroll]] for (int first = start; first < tile.w; first += KEYS) {
     vec4 scores[ROWS_EACH], fetched[KEYS / DOWN];
     EACH_ROW scores[i] = vec4(0);
     EACH_CHUNK(KEYS, ACROSS, fetched[n] = load_value(tile.x, first + y, tile.z + 4 * x))
@@ -86,6 +88,7 @@ void main() {
   EACH_ROW {
     float divisor = 0;
     EACH(j, ACROSS) divisor += partial[row][j];
-    store(tile.x, tile.y + row, tile.z + 4 * across, result[i] / (divisor == 0 ? 1 : divisor));
+    vec4 mean = result[i] / (divisor == 0 ? 1 : divisor);
+    store(tile.x, tile.y + row, tile.z + 4 * across, mean, start, vec2(top[i], divisor));
   }
 }

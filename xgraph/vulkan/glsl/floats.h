@@ -27,6 +27,9 @@ float clamp_float(Float x, Float low, Float high) { return x < low ? low : x > h
 
 float interpolate(Float x, Float y, Float t) { return t == 0 ? x : x * (1 - t) + y * t; }
 
+// What part of a softmax weighs, given its greatest score and that of all parts.
+float part_weight(Float top, Float total, Float overall) { return total == 0 ? 0 : total * exp(top - overall); }
+
 float top_bits(Float x) { return intBitsToFloat(floatBitsToInt(x) & ~0xfff); }
 
 // The built-in may be 2.5 ulp off. Products of 12-bit halves are exact, and so is the residual.

@@ -6,17 +6,19 @@ import functools
 import math
 from collections.abc import Iterator
 
-from xgraph.ir.dtypes import FLOAT16
+from xgraph.ir.dtypes import FLOAT16, FLOAT32
 from xgraph.lower.primitives import Attention
 from xgraph.lower.view import View
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
+from xgraph.vulkan.kernels.elementwise import each_item
 from xgraph.vulkan.kernels.workgroup import addressable, define_matrices
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
 _MOST_MATRIX_CHANNELS = 128
+_FEWEST_KEYS, _MOST_PARTS = 256, 16
 
 
 def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
@@ -30,9 +32,13 @@ def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
     narrow = max(view.shape[-1] for view in views) <= _MOST_MATRIX_CHANNELS
     # Matrix units round the softmax's weights to float16, so the precision must allow that.
     matrices = addressable(target, views) if narrow and target.half else None
-    yield (
-        _by_matrices(target, primitive, matrices) if matrices else _staged(target, primitive, views)
-    )
+    # Few queries leave the device idle, unless workgroups share the keys out.
+    busy = batch * heads * -(-primitive.x.shape[2] // 8)
+    parts = min(4 * target.cores // busy, primitive.key.shape[2] // _FEWEST_KEYS, _MOST_PARTS)
+    if matrices and parts <= 1:
+        yield _by_matrices(target, primitive, matrices)
+    else:
+        yield from _staged(target, primitive, views, max(parts, 1))
 
 
 def _by_matrices(target: Target, primitive: Attention, matrices: list[View]) -> Dispatch:
@@ -62,7 +68,9 @@ def _shared_bytes(across: int, rows_each: int) -> int:
     return 16 * (9 * (queries + keys) + keys * across) + 20 * queries * (across + 1)
 
 
-def _staged(target: Target, primitive: Attention, views: list[View]) -> Dispatch:
+def _staged(
+    target: Target, primitive: Attention, views: list[View], parts: int
+) -> Iterator[Dispatch]:
     query, key, value, output = views
     layouts = (16, 4), (16, 2), (16, 1), (8, 1)
     fits = [layout for layout in layouts if _shared_bytes(*layout) <= target.info.max_shared_bytes]
@@ -71,7 +79,7 @@ def _staged(target: Target, primitive: Attention, views: list[View]) -> Dispatch
     block, span = _THREADS // across * each, 4 * across
     kernel = Kernel(target, "attention", _THREADS, ACROSS=across, ROWS_EACH=each)
 
-    def load(view: View, tile: tuple[int, int], *at: Operand) -> list[Operand]:
+    def load(view: View, tile: tuple[int, int], *at: Operand) -> Lanes:
         return kernel.read(view, _place(kernel, view, tile, *at))
 
     kernel.define("channel_count", lambda: kernel.size(max(query.shape[3], 1)))
@@ -79,11 +87,56 @@ def _staged(target: Target, primitive: Attention, views: list[View]) -> Dispatch
     kernel.define("load_key", functools.partial(load, key, (span, 32)))
     kernel.define("load_value", functools.partial(load, value, (span, span)))
 
-    @kernel.hook
-    def store(head: Operand, row: Operand, channel: Operand, lanes: list[Operand]) -> None:
-        kernel.write(output, _place(kernel, output, (block, span), head, row, channel), lanes)
+    share = aligned(-(-key.shape[-2] // parts), span)
+    means, totals = (
+        View.temporary(FLOAT32, (parts, *output.shape[:3], n)) for n in (output.shape[3], 2)
+    )
+    kernel.define("first_key", lambda group: group % kernel.size(parts) * kernel.size(share))
 
-    return kernel.dispatch("attention", _define_scores(kernel, primitive, block, span, span))
+    @kernel.hook
+    def store(
+        head: Operand, row: Operand, channel: Operand, lanes: Lanes, first: Operand, total: Lanes
+    ) -> None:
+        at = _place(kernel, output, (block, span), head, row, channel)
+        if parts == 1:
+            kernel.write(output, at, lanes)
+            return
+        where = [(first // kernel.size(share), 1), *at.coordinates]
+        kernel.write(means, at._replace(coordinates=where), lanes)
+        once = kernel.all(at.valid, kernel.below(channel, 1))
+        kernel.write(totals, Place([*where[:3], (0, 1)], 2, once), total)
+
+    yield kernel.dispatch(
+        "attention", _define_scores(kernel, primitive, block, span, span, parts, share)
+    )
+    if parts > 1:
+        yield _merged(target, means, totals, output)
+
+
+def _merged(target: Target, means: View, totals: View, output: View) -> Dispatch:
+    """Averages the results for each part of the keys, by their weight in the whole softmax."""
+    shape = math.prod(output.shape[:3]), -(-output.shape[3] // 4)
+
+    def compute(kernel: Kernel, item: Operand) -> None:
+        row, chunk = kernel.split(item, shape)
+        parts = [[(part, 1), (row, 3)] for part in range(means.shape[0])]
+        pairs = [kernel.read(totals, Place([*at, (0, 1)], 2)) for at in parts]
+        top = functools.reduce(functools.partial(kernel.op, "maximum"), [pair[0] for pair in pairs])
+        weights = [kernel.call("part_weight", *pair, top) for pair in pairs]
+        total, sums = sum(weights), [0] * 4
+        for at, weight in zip(parts, weights, strict=True):
+            lanes = kernel.read(means, Place([*at, (chunk * 4, 1)], 4))
+            sums = [
+                kernel.op("multiply_add", weight, *two) for two in zip(lanes, sums, strict=True)
+            ]
+        divisor = kernel.select(kernel.op("matches", total, 0), 1.0, total)
+        kernel.write(
+            output,
+            Place([(row, 3), (chunk * 4, 1)], 4),
+            [kernel.op("divide", x, divisor) for x in sums],
+        )
+
+    return each_item(target, "merge", math.prod(shape), compute)
 
 
 def _place(
@@ -93,16 +146,30 @@ def _place(
     return Place([(head, len(view.shape) - 2), (y, 1), (x, 1)], 4, kernel.all(*inside))
 
 
-def _define_scores(kernel: Kernel, primitive: Attention, block: int, span: int, width: int) -> int:
-    """For workgroups of `block` queries and `width` outputs, `span` keys at a time. Counts them."""
+def _define_scores(
+    kernel: Kernel,
+    primitive: Attention,
+    block: int,
+    span: int,
+    width: int,
+    parts: int = 1,
+    share: int = 0,
+) -> int:
+    """Gives each workgroup `block` queries, `width` outputs and one of the `parts` of the keys.
+
+    A part has `share` keys, and is taken `span` at a time. Returns the number of workgroups.
+    """
     batch, heads, rows, channels = primitive.output.shape
-    keys, grid = primitive.key.shape[2], (batch * heads, -(-rows // block), -(-channels // width))
+    keys = primitive.key.shape[2]
+    grid = batch * heads, -(-rows // block), -(-channels // width), parts
     kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
 
     @kernel.hook
-    def locate(group: Operand) -> list[Operand]:
-        head, row, column = kernel.split(group, grid)
+    def locate(group: Operand) -> Lanes:
+        head, row, column, part = kernel.split(group, grid)
         seen = kernel.size(keys)
+        if parts > 1:
+            seen = kernel.call("minimum_int", seen, (part + 1) * kernel.size(share))
         if primitive.causal:
             seen = kernel.call("minimum_int", seen, (row + 1) * block)
         return [head, row * block, column * width, seen]

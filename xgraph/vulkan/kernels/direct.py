@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
 from xgraph.vulkan.kernels.elementwise import each_item
-from xgraph.vulkan.kernels.operands import Lanes, Operands
+from xgraph.vulkan.kernels.operands import Operands
 from xgraph.vulkan.kernels.reduction import Fold
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 #: The outputs along an image's row that one thread of `sliding` computes.
 _SLIDE = 4

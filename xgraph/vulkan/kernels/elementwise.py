@@ -12,7 +12,7 @@ from xgraph.lower.primitives import Gather, Map, Resample
 from xgraph.lower.program import Instruction, Program, copy_of
 from xgraph.lower.view import Buffer, View, at_least_rank, coalesce
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 #: One int32 in host memory, which a kernel sets when an index is out of range.
 STATUS = View.dense(Buffer("output", 4, -1), INT32, (1,))
@@ -52,9 +52,9 @@ def each_crosswise(
 
 def evaluate(
     kernel: Kernel, program: Program, place: Place, result: Sequence[Operand] = ()
-) -> list[Operand]:
+) -> Lanes:
     """The program's lanes at a place of its operands."""
-    values: list[list[Operand]] = []
+    values: list[Lanes] = []
     for instruction in program.instructions:
         if instruction.op == "result":
             lanes = list(result)
@@ -181,13 +181,13 @@ def resample(target: Target, primitive: Resample) -> Iterator[Dispatch]:
             return Place([(image, 1), (y, 1), (x, 1), (chunk * 4, 1)], 4)
 
         def blend(
-            starts: View, weights: View, at: Operand, sample: Callable[[Operand], list[Operand]]
-        ) -> list[Operand]:
+            starts: View, weights: View, at: Operand, sample: Callable[[Operand], Lanes]
+        ) -> Lanes:
             start, weight = (kernel.read(table, Place([(at, 1)]))[0] for table in (starts, weights))
             ends = sample(start), sample(start + kernel.call("not_equal_float", weight, 0))
             return [kernel.call("interpolate", *pair, weight) for pair in zip(*ends, strict=True)]
 
-        def along_rows(x: Operand) -> list[Operand]:
+        def along_rows(x: Operand) -> Lanes:
             tables = primitive.rows, primitive.row_weights
             return blend(*tables, row, lambda y: kernel.read(primitive.x, place(y, x)))
 

@@ -15,9 +15,7 @@ from xgraph.vulkan.kernel import Kernel, Place, Target
 from xgraph.vulkan.kernels.elementwise import evaluate
 from xgraph.vulkan.kernels.reduction import window_pixel
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.spirv import Operand
-
-Lanes = list[Operand]
+from xgraph.vulkan.spirv import Lanes, Operand
 
 
 class Operands:

@@ -11,11 +11,11 @@ from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
 from xgraph.vulkan.kernels import tiling
 from xgraph.vulkan.kernels.direct import direct, sliding
-from xgraph.vulkan.kernels.operands import Lanes, Operands
+from xgraph.vulkan.kernels.operands import Operands
 from xgraph.vulkan.kernels.reduction import fold
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.kernels.workgroup import workgroup_product
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 #: Up to this many rows, staging B in shared memory costs more than it saves.
 _FEW_ROWS = 4

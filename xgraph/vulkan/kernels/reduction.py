@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -15,9 +15,7 @@ from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target, power_of_two
 from xgraph.vulkan.kernels.elementwise import KINDS
 from xgraph.vulkan.kernels.scan import running_sum
-from xgraph.vulkan.spirv import Operand
-
-Lanes = Sequence[Operand]
+from xgraph.vulkan.spirv import Lanes, Operand
 
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 #: A thread with more terms than this leaves some to other workgroups, if the device has room.
@@ -40,7 +38,7 @@ class Fold:
     #: Whether neighbouring terms lie side by side in memory, and not neighbouring items.
     along_terms: bool = False
 
-    def combine(self, kernel: Kernel, x: Lanes, y: Lanes) -> list[Operand]:
+    def combine(self, kernel: Kernel, x: Lanes, y: Lanes) -> Lanes:
         name = f"{_COMBINE[self.kind]}_{KINDS[self.dtype]}"
         return [kernel.call(name, *pair) for pair in zip(x, y, strict=True)]
 
@@ -204,7 +202,7 @@ def pool(target: Target, primitive: Pool) -> Iterator[Dispatch]:
 
     def accumulate(kernel: Kernel, total: Lanes, item: Operand, term: Operand) -> Lanes:
         image, row, column, chunk = kernel.split(item, shape)
-        pixel, inside = window_pixel(kernel, primitive, primitive.kernel, (row, column), term)
+        pixel, inside = window_pixel(kernel, primitive, primitive.kernel, [row, column], term)
         place = Place([(image, 1), *pixel, (chunk * 4, 1)], 4, inside)
         return job.combine(kernel, total, kernel.read(primitive.x, place, fill=job.identity))
 

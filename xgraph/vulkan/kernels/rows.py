@@ -9,7 +9,7 @@ from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower.primitives import Normalize, QuantizeRows
 from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target, power_of_two
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 #: Rows too few to fill the device are quantized in parts of at least this length.
 _SHORTEST_PART = 1024
@@ -33,7 +33,7 @@ class _Rows:
         kernel.define("row_length", lambda: kernel.size(self._length))
         kernel.define("load", lambda *at: kernel.read(x, self.place(x, *at)))
 
-    def split(self, index: Operand) -> list[Operand]:
+    def split(self, index: Operand) -> Lanes:
         """The row and the part."""
         return self.kernel.split(index, self._grid)
 
@@ -55,7 +55,7 @@ def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
     kernel.define("epsilon", lambda: primitive.eps)
 
     @kernel.hook
-    def store(row: Operand, column: Operand, lanes: list[Operand]) -> None:
+    def store(row: Operand, column: Operand, lanes: Lanes) -> None:
         at = rows.place(primitive.output, row, column)
         for op, vector in ("multiply", primitive.weight), ("add", primitive.bias):
             if vector is not None:
@@ -90,12 +90,12 @@ def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]
     kernel.define("summary_length", lambda: kernel.size(summary.shape[1]))
 
     @kernel.hook
-    def load_summary(index: Operand, column: Operand) -> list[Operand]:
+    def load_summary(index: Operand, column: Operand) -> Lanes:
         inside = kernel.below(column, summary.shape[1])
         return kernel.read(summary, Place([(rows.split(index)[0], 1), (column, 1)], 4, inside))
 
     @kernel.hook
-    def store(index: Operand, column: Operand, lanes: list[Operand]) -> None:
+    def store(index: Operand, column: Operand, lanes: Lanes) -> None:
         integers = [kernel.call("cast_float_int", lane) for lane in lanes]
         kernel.write(primitive.output, rows.place(primitive.output, index, column), integers)
 

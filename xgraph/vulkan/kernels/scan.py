@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
 from xgraph.vulkan.kernels.elementwise import KINDS, each_item
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 _RUN = 8
 
@@ -32,8 +32,8 @@ def running_sum(target: Target, x: View, output: View) -> Iterator[Dispatch]:
         first, part, _ = kernel.split(item, shape)
         return Place([(first, 1), (part * _RUN, 2)], _RUN)
 
-    def sums(kernel: Kernel, item: Operand, start: list[Operand]) -> list[list[Operand]]:
-        def add(x: list[Operand], y: list[Operand]) -> list[Operand]:
+    def sums(kernel: Kernel, item: Operand, start: Lanes) -> list[Lanes]:
+        def add(x: Lanes, y: Lanes) -> Lanes:
             return [
                 kernel.call(f"add_{KINDS[output.dtype]}", *two) for two in zip(x, y, strict=True)
             ]

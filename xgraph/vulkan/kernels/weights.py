@@ -11,7 +11,7 @@ from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
 from xgraph.vulkan.kernels.elementwise import as_bits, each_crosswise
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 
 class Packing(NamedTuple):
@@ -51,7 +51,7 @@ class Packing(NamedTuple):
 
     def _read(
         self, kernel: Kernel, source: View, at: Sequence[Operand], lanes: int, valid: Operand
-    ) -> list[Operand]:
+    ) -> Lanes:
         """From a batch, a term and a column."""
         counts = len(source.shape) - 1 - self.term_axes, self.term_axes, 1
         valid = kernel.all(
@@ -76,7 +76,7 @@ class Packing(NamedTuple):
             return lanes[0] if source.dtype not in FLOATS else kernel.encode(FLOAT16, lanes)[0]
 
         @kernel.hook
-        def store(fragment: Operand, lane: Operand, chunk: list[Operand]) -> None:
+        def store(fragment: Operand, lane: Operand, chunk: Lanes) -> None:
             outer, down, across = kernel.split(fragment, grid)
             at = [(outer, len(packed.shape) - 3), (across, 1), (down, 1), (lane * 8, 1)]
             address = kernel.address(packed, kernel.offset(packed, at), writes=True)

@@ -8,7 +8,7 @@ from xgraph.ir.dtypes import FLOAT16, FLOAT32
 from xgraph.lower.view import View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Target
 from xgraph.vulkan.kernels.operands import Operands
-from xgraph.vulkan.spirv import Operand
+from xgraph.vulkan.spirv import Lanes, Operand
 
 #: Rows, columns, terms and threads, from the largest tile to the smallest.
 _TILES = [(128, 256, 32, 256), (128, 64, 32, 128), (64, 64, 64, 128), (32, 32, 64, 128)]
@@ -44,7 +44,7 @@ def define_matrices(kernel: Kernel, matrices: Sequence[View], sizes: Sequence[in
     kernel.define("strides", lambda: [kernel.size(matrix.strides[-2]) for matrix in matrices])
 
     @kernel.hook
-    def addresses(batch: Operand) -> list[Operand]:
+    def addresses(batch: Operand) -> Lanes:
         offsets = [kernel.offset(matrix, [(batch, len(matrix.shape) - 2)]) for matrix in matrices]
         return [
             kernel.address(m, at, m is matrices[-1])
