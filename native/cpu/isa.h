@@ -31,8 +31,8 @@ typedef struct Segment {
 
 // How a kernel stores sums that are still in registers.
 typedef struct Ending {
-  // With a scale for each column, sums are scaled, clamped and rounded.
-  const char *scale;
+  // With a scale for each column, sums are scaled; then they get a bias, or else are rounded.
+  const char *scale, *bias;
   bool clamps;
   float low, high;
   // Elements of 1 byte get the zero point; those of 2 are bfloat16.

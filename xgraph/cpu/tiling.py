@@ -10,8 +10,8 @@ from xgraph.cpu.task import Task, nbytes
 
 #: Less work than this is not worth a thread, and less than twice this not worth a tile.
 _CYCLES_PER_THREAD = 2500
-#: What it costs to bring a byte from another core or from the shared cache.
-_CYCLES_PER_BYTE = 0.06
+#: What it costs to bring a byte from memory or from another core.
+_CYCLES_PER_BYTE = 0.2
 #: Enough tiles that a thread that runs late can be helped.
 _TILES_PER_THREAD = 4
 
@@ -70,8 +70,11 @@ def _ways(chain: list[Task], threads: int, units: int, unit: int) -> int:
     def cycles(ways: int) -> float:
         row_share = min((-(-rows // (threads // ways)) + halo) / rows, 1)
         channel_share = min(-(-units // ways) * unit / channels, 1)
-        traffic = weights * channel_share + read * row_share
-        return (own * channel_share + shared) * row_share + traffic * _CYCLES_PER_BYTE
+        compute = (own * channel_share + shared) * row_share
+        streaming = weights * channel_share * _CYCLES_PER_BYTE
+        foreign = (read + nbytes(stage.output) / ways) * row_share * (1 - 1 / ways)
+        # Weights are mostly read ahead, while the core computes. Other cores' results are not.
+        return max(compute, streaming) + streaming / 10 + foreign * _CYCLES_PER_BYTE
 
     return min((n for n in range(1, min(threads, units) + 1) if threads % n == 0), key=cycles)
 

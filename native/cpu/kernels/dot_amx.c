@@ -50,16 +50,10 @@ INLINE void multiply_block(Tiles *t, const char *input, int64_t stride, int64_t 
   if (tall && wide) _tile_stored(3, sums + SIDE * 2 * ROW_BYTES + ROW_BYTES, 2 * ROW_BYTES);
 }
 
-INLINE void end_row(const Tiles *t, const Ending *ending, int64_t row, const char *values, const bool real,
-                    const int vectors) {
+INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool real, const int rows, const int vectors) {
   Registers sums;
-  UNROLL for (int v = 0; v < vectors; v++) {
-    sums[0][v] = load(values + v * VECTOR_BYTES);
-    if (real && t->residual)
-      sums[0][v] += load_up_to(t->residual[row] + t->residual_offset + v * VECTOR_BYTES, t->columns - v * LANES);
-    if (!real && ending->scale) sums[0][v] = to_floats((Ints)sums[0][v]);
-  }
-  end_registers(ending, !real && ending->scale, sums, t->out + row, t->out_offset, t->columns - (vectors - 1) * LANES, 1, vectors);
+  EACH_REGISTER(rows, vectors) sums[i][v] = load(values + (2 * i + v) * ROW_BYTES);
+  end_tile(t, row, sums, real, rows, vectors);
 }
 
 // The matrix kernel has gathered the rows: they are evenly spaced, and padded to whole tiles.
@@ -67,17 +61,16 @@ INLINE void multiply(Tiles *t, int64_t row, int64_t count, const bool real) {
   configure_tiles();
   _Alignas(64) char sums[ROWS * 2 * ROW_BYTES];
   const int64_t bytes = t->segments->end - t->segments->begin, stride = count > 1 ? t->input[1] - t->input[0] : 0;
-  const Ending ending = t->ending;
   for (int64_t end = row + count; row < end; row += ROWS) {
     const char *input = t->input[row] + t->segments->begin, *start = t->start + row * t->start_step;
     __asm__ volatile("" : : : "memory"); // GCC does not know that tile loads read memory.
     if (end - row > SIDE && t->columns > SIDE) multiply_block(t, input, stride, bytes, start, sums, real, true, true);
     else multiply_block(t, input, stride, bytes, start, sums, real, end - row > SIDE, t->columns > SIDE);
     __asm__ volatile("" : : "r"(sums) : "memory");
-    for (int64_t i = 0; i < least(ROWS, end - row); i++) {
+    for (int64_t i = 0, left; (left = least(ROWS, end - row) - i) > 0; i += left >= 8 ? 8 : 1) {
       const char *values = sums + i * 2 * ROW_BYTES;
-      if (t->columns > SIDE) end_row(t, &ending, row + i, values, real, 2);
-      else end_row(t, &ending, row + i, values, real, 1);
+      if (left >= 8) t->columns > SIDE ? end_rows(t, row + i, values, real, 8, 2) : end_rows(t, row + i, values, real, 8, 1);
+      else t->columns > SIDE ? end_rows(t, row + i, values, real, 1, 2) : end_rows(t, row + i, values, real, 1, 1);
     }
   }
 }

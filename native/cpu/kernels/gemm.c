@@ -17,6 +17,10 @@ typedef struct Chunk {
   char *out[CHUNK], *partial[CHUNK], *raw[2 * BATCH];
   float row_scales[CHUNK];
   int32_t row_zeros[CHUNK], row_sums[CHUNK];
+  // Whether rows differ in scale or zero point. If not, theirs are these.
+  bool rows_differ;
+  float scale;
+  int32_t zero;
   // The input rows of a dot that needs them evenly spaced.
   const char *gathered[CHUNK];
   int64_t gathered_group;
@@ -55,10 +59,14 @@ static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
   list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x, count);
   if (call->data[RESIDUAL])
     list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y, x, count);
-  for (int64_t i = 0; call->data[ROW_PARAMETERS] && i < count; i++) {
+  bool dynamic = call->data[ROW_PARAMETERS];
+  chunk->rows_differ = dynamic && (gemm->block_bytes || (o[ROW_PARAMETERS].row && count > 1));
+  for (int64_t i = 0; dynamic && i < count; i++) {
     chunk->row_scales[i] = load_float(at(call, ROW_PARAMETERS, first + i, 0, 0));
     chunk->row_zeros[i] = (int32_t)load_float(at(call, ROW_PARAMETERS, first + i, 0, 1));
   }
+  chunk->scale = dynamic ? chunk->row_scales[0] : 1;
+  chunk->zero = (int32_t)gemm->input_zero + (dynamic && !chunk->rows_differ ? chunk->row_zeros[0] : 0);
   chunk->gathered_group = -1;
 }
 
@@ -140,7 +148,7 @@ INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int
     for (int64_t offset = size * column; offset < size * (column + columns); offset += 64) __builtin_prefetch(rows[i] + offset);
 }
 
-static void load_start(const Call *call, char *start, int64_t column, int64_t columns) {
+static void load_start(const Call *call, int32_t zero, char *start, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
   for (int64_t c = 0; c < columns; c += LANES) {
     int64_t offset = 4 * (column + c);
@@ -150,7 +158,7 @@ static void load_start(const Call *call, char *start, int64_t column, int64_t co
     Floats x = call->data[START] ? load_up_to(call->data[START] + offset, columns - c) : splat(0);
     if (call->data[COLUMN_SUMS])
       x = (Floats)((Words)x - (Words)load_up_to(call->data[COLUMN_SUMS] + offset, columns - c) *
-                                  (uint32_t)gemm->input_zero);
+                                  (uint32_t)zero);
     store(start + 4 * c, x);
   }
 }
@@ -172,8 +180,8 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
     multiply_rows(dot, tiles, 0, rows);
     tiles->input += rows, tiles->start += rows * tiles->start_step;
     Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
-    if (call->data[ROW_PARAMETERS]) {
-      sums.row_scales = chunk->row_scales + row;
+    if (call->data[ROW_PARAMETERS]) sums.row_scales = chunk->row_scales + row;
+    if (chunk->rows_differ) {
       if (dot->form == FORM_blocks) subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
       else subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
     }
@@ -185,8 +193,8 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
-  _Alignas(64) char start[SUM_BYTES], scale[SUM_BYTES];
-  if (dot->form != FORM_blocks) load_start(call, start, column, columns);
+  _Alignas(64) char start[SUM_BYTES], scale[SUM_BYTES], bias[SUM_BYTES];
+  if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
@@ -224,13 +232,20 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     step = end;
   }
   tiles.columns = columns;
-  if (!ends_in_registers(call) || call->data[WEIGHT_ZEROS]) {
+  bool scales = gemm->integer && !gemm->rounds && !gemm->activation && !chunk->rows_differ;
+  if (!(scales || ends_in_registers(call)) || call->data[WEIGHT_ZEROS]) {
     multiply_and_finish(call, dot, &tiles, chunk, column);
     return;
   }
   tiles.out = chunk->out;
   tiles.residual = call->data[RESIDUAL] ? chunk->residual : NULL;
   tiles.ending = ending_of(call, scale, column, columns);
+  if (scales) {
+    load_panel(scale, call->data[SCALE], column, columns);
+    load_panel(bias, call->data[BIAS], column, columns);
+    for (int64_t c = 0; c < 4 * columns; c += VECTOR_BYTES) store(scale + c, chunk->scale * load(scale + c));
+    tiles.ending.scale = scale, tiles.ending.bias = bias;
+  }
   tiles.out_offset = tiles.ending.size * column;
   tiles.residual_offset = 4 * column;
   tiles.fetches_out = is_far(call, OUT);

@@ -50,7 +50,7 @@ INLINE void load_panel(char *panel, const char *vector, int64_t column, int64_t 
 INLINE Ending ending_of(const Call *call, char *scale, int64_t column, int64_t columns) {
   const Finish *finish = call->parameters;
   if (finish->rounds) load_panel(scale, call->data[SCALE], column, columns);
-  return (Ending){finish->rounds ? scale : NULL, clamps(finish), (float)finish->low, (float)finish->high,
+  return (Ending){finish->rounds ? scale : NULL, NULL, clamps(finish), (float)finish->low, (float)finish->high,
                   (int)call->operands[OUT].size, (int)finish->zero_point};
 }
 
@@ -114,6 +114,32 @@ INLINE void end_registers(const Ending *ending, const bool rounds, Registers sum
     STORE(4);
   }
 #undef STORE
+}
+
+// Ends a tile of the matrix kernel, whose sums are floats if they are `real`.
+INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows, const int vectors) {
+  const int64_t last = t->columns - (vectors - 1) * LANES;
+  const Ending ending = t->ending;
+  if (!real) {
+    if (!ending.scale) {
+      store_registers(4, 0, sums, t->out + row, 0, LANES, rows, vectors);
+      return;
+    }
+    EACH_REGISTER(rows, vectors) sums[i][v] = to_floats((Ints)sums[i][v]);
+    if (!ending.bias) {
+      end_registers(&ending, true, sums, t->out + row, t->out_offset, last, rows, vectors);
+      return;
+    }
+    EACH_REGISTER(rows, vectors)
+      sums[i][v] = sums[i][v] * load(ending.scale + v * VECTOR_BYTES) + load(ending.bias + v * VECTOR_BYTES);
+  }
+  if (t->residual) {
+    const char *const *residual = t->residual + row;
+    const int64_t offset = t->residual_offset;
+    if (last == LANES) EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
+    else EACH_REGISTER(rows, vectors) sums[i][v] += load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
+  }
+  end_registers(&ending, false, sums, t->out + row, t->out_offset, last, rows, vectors);
 }
 
 // Keeps the compiler from computing ahead what depends on x, which would overflow the registers.

@@ -29,11 +29,14 @@ INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int ro
 }
 
 INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
-  const int64_t bytes = DOT_IS_REAL ? vectors * VECTOR_BYTES : vectors * LANES;
-  if (t->fetches_out)
-    UNROLL for (int i = 0; i < rows; i++)
-      UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(t->out[row + i] + t->out_offset + offset);
-  if (DOT_IS_REAL && t->residual)
+  if (!t->fetches_out) return;
+  const int bytes = vectors * VECTOR_BYTES;
+  UNROLL for (int i = 0; i < rows; i++) {
+    const char *out = t->out[row + i] + t->out_offset;
+    __builtin_prefetch(out);
+    if (t->ending.size > 1) UNROLL for (int offset = 64; offset < bytes; offset += 64) __builtin_prefetch(out + offset);
+  }
+  if (t->residual)
     UNROLL for (int i = 0; i < rows; i++)
       UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
 }
@@ -60,25 +63,6 @@ INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pair
   t->upcoming = upcoming;
 }
 
-INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
-  const int64_t last = t->columns - (vectors - 1) * LANES;
-  if (DOT_IS_REAL && t->residual) {
-    const char *const *residual = t->residual + row;
-    const int64_t offset = t->residual_offset;
-    if (last == LANES) EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
-    else EACH_REGISTER(rows, vectors) sums[i][v] += load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
-  }
-  const Ending ending = t->ending;
-  if (DOT_IS_REAL) {
-    end_registers(&ending, false, sums, t->out + row, t->out_offset, last, rows, vectors);
-  } else if (ending.scale) {
-    EACH_REGISTER(rows, vectors) sums[i][v] = to_floats((Ints)sums[i][v]);
-    end_registers(&ending, true, sums, t->out + row, t->out_offset, last, rows, vectors);
-  } else {
-    store_registers(4, 0, sums, t->out + row, 0, LANES, rows, vectors);
-  }
-}
-
 #define EVERY_OTHER(i, first) (2 * i + first)
 INLINE void add_pairs(Registers sums, Registers pairs, const int rows, const int vectors) {
   EACH_REGISTER(rows, (vectors + 1) / 2) {
@@ -101,7 +85,7 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
     else multiply_tile(t, row, pairs ? halves : sums, pairs, false, rows, vectors);
     OPAQUE(t);
     if (pairs) start_tile(t, next, sums, rows, results), add_pairs(sums, halves, rows, vectors);
-    end_tile(t, next, sums, rows, results);
+    end_tile(t, next, sums, DOT_IS_REAL, rows, results);
   }
 }
 #define run_tiles(t, row, count, rows, vectors) run_either(t, row, count, false, rows, vectors)
