@@ -60,7 +60,7 @@ static const char *check_operand(const Plan *plan, const Step *step, int64_t pos
 
 // `rows` and `channels` bound the boxes that the step is asked for.
 static const char *check_chain(const Plan *plan, int64_t offset, int64_t rows, int64_t channels) {
-  const Step *reader = NULL;
+  const Step *reader = NULL, *elder = NULL;
   for (int depth = 0; depth < MAX_CHAIN; depth++) {
     int64_t room = plan->code_size - offset - (int64_t)sizeof(Step);
     REQUIRE(offset > 0 && offset % 8 == 0 && room >= 0, "a step is outside the plan");
@@ -75,6 +75,15 @@ static const char *check_chain(const Plan *plan, int64_t offset, int64_t rows, i
     for (int64_t position = 0; position < step->operands; position++) {
       const char *problem = check_operand(plan, step, position);
       REQUIRE(!problem, problem);
+    }
+    if (elder)
+      REQUIRE(!step->source && step->rows == elder->rows &&
+                  !memcmp(&step->items0, &elder->items0, ITEM_RANK * sizeof step->items0),
+              "siblings differ in shape");
+    if (step->sibling) {
+      REQUIRE(!reader && !step->source, "a chain has a sibling");
+      offset = step->sibling, elder = step;
+      continue;
     }
     if (reader) {
       const Operand *window = step_operands(reader) + 1;

@@ -115,6 +115,9 @@ static void compute(Worker *worker, const Step *step, int depth, Box box, char *
     rest /= size;
   }
   plan->isa->set->kernels[step->kernel](&call);
+  if (!step->sibling) return;
+  step = (const Step *)(plan->code + step->sibling);
+  compute(worker, step, depth, (Box){box.item, box.y0, box.y1, 0, step->channels}, NULL);
 }
 
 static void run_tile(Worker *worker, const Stage *stage, const Step *step, int64_t tile) {

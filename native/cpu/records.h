@@ -27,10 +27,12 @@ enum { GATHERED_BYTES = 12 << 10 };
 //
 // With a `source`, operand 1 is a window: a few rows of that step's output, kept in scratch and
 // padded with `fill`. Output rows [a, b) need its rows [a * row_step, (b - 1) * row_step + reach).
+//
+// A `sibling` is a step that runs next on the same items and rows, for all of its own channels.
 #define STEP_FIELDS(I, F)                                                                          \
   I(kernel) I(operands) I(parameter_bytes) I(rows) I(width) I(channels)                            \
   I(items0) I(items1) I(items2) I(items3) I(items4) I(items5)                                      \
-  I(source) I(row_step) I(reach) I(top) I(left) I(fill) I(channelwise)
+  I(source) I(row_step) I(reach) I(top) I(left) I(fill) I(channelwise) I(sibling)
 
 // Threads share out a stage's tiles, and meet when all are done. `step` is an offset in the plan.
 #define STAGE_FIELDS(I, F)                                                                         \

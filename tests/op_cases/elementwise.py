@@ -128,6 +128,20 @@ def broadcasting(t, left, right, dtype):
     return t.input(left, dtype).subtract(t.input(right, dtype), quant=t.quant(dtype))
 
 
+@cases(shape=[(7, 3), (50, 19), (3, 5, 83), (2, 2500)])
+def pairs_of_ops(t, shape):
+    a, b, c, d = t.input(shape), t.input(shape[-1]), t.input(shape), t.input((*shape[:-1], 1))
+    sums = a * b + c, d + c * 2, a * c - d, b - a * d, a * 3 - c * b, a * 5 + c * d
+    return [*sums, (a - 1) * c, (c - b).square(), (a + d).relu()]
+
+
+@cases(shape=[(1, 301, 257), (1, 70_001, 1), (3, 40, 19), (21, 50, 1)])
+def sums_of_simple_terms(t, shape):
+    x, center = t.input(shape), t.input((shape[0], 1, shape[2]))
+    terms = x - center, (center - x).square(), x.square(), (x - t.input(shape)).square()
+    return [values.mean(1) for values in terms] + [x.max(1), x.astype("int32").sum(1)]
+
+
 @cases(dtype=NUMBERS)
 def constant_operands(t, dtype):
     x = t.input((5, 19), dtype)

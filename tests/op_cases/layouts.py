@@ -143,6 +143,12 @@ def concatenate_and_requantize(t, dtype):
     return [t.builder.concatenate(parts, 1, quant=quant) for quant in (None, t.quant(dtype))]
 
 
+@cases(shape=[(1500,), (3, 700), (40, 3, 11)])
+def concatenate_in_bands(t, shape):
+    x, y = t.input((*shape, 67)), t.input((*shape, 5))
+    return t.builder.concatenate([x, y * t.data(5), x[..., ::-1], x * x - x * t.data(67), y], -1)
+
+
 @cases()
 def concatenate_many(t):
     parts = [t.input((2, n % 4)).abs() if n % 3 else t.data((2, 2)) for n in range(1, 100)]

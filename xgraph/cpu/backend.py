@@ -10,7 +10,7 @@ from xgraph import _cpu
 from xgraph.backend import Backend, Data, Executable, Options, Roofline, Step
 from xgraph.cpu import machine
 from xgraph.cpu.blocks import takes_blocks
-from xgraph.cpu.chain import join_chains, straighten
+from xgraph.cpu.chain import join_chains, join_siblings, straighten
 from xgraph.cpu.encode import PlanWriter
 from xgraph.cpu.packing import Work
 from xgraph.cpu.select import select_tasks
@@ -69,7 +69,7 @@ def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
     stages = join_chains(stages, target.threads) if chains else stages
     for stage in stages:
         straighten(stage)
-    return stages
+    return join_siblings(stages) if chains else stages
 
 
 def _execute(target: Target, work: Work, outputs: list[Array]) -> None:

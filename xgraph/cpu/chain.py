@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -17,10 +18,10 @@ def stored_views(stage: Task) -> list[View]:
     """The operands of a chain that are not windows."""
     return [
         view
-        for task in stage.chain()
+        for task in (*stage.chain(), *stage.siblings)
         for position, view in enumerate(task.operands)
         if view is not None
-        and (position or task is stage)
+        and (position or task is stage or stage.siblings)
         and (position != 1 or task.source is None)
     ]
 
@@ -116,6 +117,38 @@ def straighten(stage: Task) -> None:
     if merged[0].shape[-3] >= stage.shape[-3] * stage.shape[-2]:
         for (task, position, _), view in zip(places, merged, strict=True):
             task.operands[position], task.shape = view, (*view.shape[:-1], task.shape[-1])
+
+
+def join_siblings(stages: list[Task]) -> list[Task]:
+    """Parts of a concatenation run together, band by band, so that it passes through cache once."""
+    joined: list[Task] = []
+    for stage in stages:
+        if joined and _is_next_part(joined[-1], stage):
+            joined[-1].siblings += (stage,)
+            joined[-1].cycles += stage.cycles
+            joined[-1].primitives += stage.primitives
+        else:
+            joined.append(stage)
+    return joined
+
+
+def _is_next_part(first: Task, task: Task) -> bool:
+    start, part = (first, *first.siblings)[-1].output, task.output
+    if part.buffer is not start.buffer or len(first.siblings) + 2 > _cpu.MAX_CHAIN:
+        return False
+    if not all(t.is_elementwise and t.source is None for t in (first, task)):
+        return False
+    if any(view and view.buffer is part.buffer for t in (first, task) for view in t.operands[1:]):
+        return False
+    # Within the shortest stride, parts cannot overlap.
+    steps = [step for step, size in zip(part.strides[:-1], part.shape, strict=False) if size > 1]
+    return (
+        (part.shape[:-1], part.strides, part.dtype)
+        == (start.shape[:-1], start.strides, start.dtype)
+        and part.strides[-1] == 1
+        and start.offset + start.shape[-1] <= part.offset
+        and part.offset + part.shape[-1] - first.output.offset <= math.gcd(*steps)
+    )
 
 
 def _in_memory_order(views: list[View]) -> list[View]:

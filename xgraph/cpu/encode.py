@@ -69,14 +69,16 @@ class PlanWriter:
             operands.append(_window_operand(window, offset, task.input.dtype.itemsize))
             offset += -(-(window.size + _cpu.WINDOW_SLACK) // _LINE) * _LINE
         self.scratch_size = max(self.scratch_size, offset)
-        source = 0
+        source = sibling = 0
+        for task in reversed(stage.siblings):
+            sibling = self._step(task, {}, 0, sibling)
         for depth in reversed(range(len(chain))):
             given = {0: operands[depth - 1]} if depth else {}
             given |= {1: operands[depth]} if source else {}
-            source = self._step(chain[depth], given, source)
+            source = self._step(chain[depth], given, source, sibling)
         return _STAGE.pack(source, stage.items, *tiling)
 
-    def _step(self, task: Task, given: dict[int, bytes], source: int) -> int:
+    def _step(self, task: Task, given: dict[int, bytes], source: int, sibling: int) -> int:
         """Returns the step's offset."""
         shape, reach = task.shape, task.reach or Reach()
         items = (*shape[-4::-1], *_ONE_ITEM)[: _cpu.ITEM_RANK]
@@ -93,6 +95,7 @@ class PlanWriter:
             reach.left,
             reach.fill,
             reach.channelwise,
+            sibling,
         )
         operands = [given.get(i) or self._operand(view) for i, view in enumerate(task.operands)]
         self.code.append(b"".join([header, *operands, task.parameters]))

@@ -56,6 +56,8 @@ class Task:
     primitives: list[Primitive] = attrs.Factory(list)
     #: The task that fills this one's window.
     source: Task | None = None
+    #: Tasks that write the next channels of the same pixels, in the same stage.
+    siblings: tuple[Task, ...] = ()
 
     @property
     def output(self) -> View:

@@ -14,6 +14,8 @@ _CYCLES_PER_THREAD = 2500
 _CYCLES_PER_BYTE = 0.2
 #: Enough tiles that a thread that runs late can be helped.
 _TILES_PER_THREAD = 4
+#: What siblings write in a tile, which stays in cache with their inputs.
+_SIBLING_BYTES = 128 << 10
 
 
 class Tiling(NamedTuple):
@@ -83,6 +85,11 @@ def choose_tiling(stage: Task, threads: int) -> Tiling:
     chain, (rows, width, channels), items = stage.chain(), stage.shape[-3:], stage.items
     cycles = sum(task.cycles for task in chain)
     threads = max(min(threads, int(cycles / _CYCLES_PER_THREAD)), 1)
+    if stage.siblings:
+        size = sum(nbytes(task.output) for task in (stage, *stage.siblings)) // items
+        share = -(-size * items // threads)
+        band = -(-share // -(-share // _SIBLING_BYTES))
+        return Tiling(max(band // size, 1), min(-(-size // band), rows), channels, False)
     if threads == 1 and len(chain) == 1:
         return Tiling(items, 1, channels, False)
     narrow = _channelwise(chain)
@@ -96,6 +103,8 @@ def choose_tiling(stage: Task, threads: int) -> Tiling:
 
     channel_tile = -(-units // ways) * unit
     wanted = max(min(_TILES_PER_THREAD, int(cycles / threads / _CYCLES_PER_THREAD / 8)), 1)
+    if stage.kernel == "copy" and stage.input.strides[-1] > 2 and items == 1:
+        wanted = 1  # A band of a transpose reads short pieces of its input.
     if row_ways == 1 and (len(narrow) > 1 or ways > 1):
         # Narrow tiles keep a panel of weights, and its window, in the nearest cache.
         finest = len(narrow) > 1 and any(task.kernel == "gemm" for task in narrow)

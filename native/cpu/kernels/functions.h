@@ -142,12 +142,43 @@ INLINE Floats hardsigmoid(Floats x) {
 }
 INLINE Floats hardswish(Floats x) { return x * hardsigmoid(x); }
 
-// The chance that a standard normal number exceeds x >= 0, from a fit of its logarithm. The
-// relative error is 4e-6 up to 2, and 2e-4 at 6, where the chance is 1e-9.
+// The chance that a standard normal number exceeds x >= 0. The relative error is at most 4e-6 up to
+// 3, and 2e-4 up to 6, where the chance is 1e-9. Beyond that the result may be 0.
+#if LANES == 16
+INLINE Floats normal_tail(Floats x) {
+  // Each lane holds a polynomial for an interval of 0.4, which costs half as much as one fit.
+  static const Floats pieces[] = {
+      {0.5f, 0.34457824f, 0.2118554f, 0.11506967f, 0.054799296f, 0.022750136f, 0.0081975367f,
+       0.0025551298f, 0.00068713713f, 0.00015910807f, 3.1670999e-5f, 5.4124621e-6f, 7.9330641e-7f,
+       9.9639628e-8f, 1.0716786e-8f, 0},
+      {-0.15957674f, -0.14730752f, -0.11587626f, -0.077674456f, -0.044368595f, -0.021596607f,
+       -0.0089578861f, -0.0031661568f, -0.00095359026f, -0.00024473053f, -5.3518608e-5f,
+       -9.9724957e-6f, -1.5833482e-6f, -2.1419653e-7f, -2.4688852e-8f, 0},
+      {-2.2202094e-6f, 0.011778701f, 0.018536212f, 0.018642128f, 0.014200612f, 0.0086408956f,
+       0.0043005506f, 0.0017728355f, 0.0006098763f, 0.00017592554f, 4.2691776e-5f, 8.7355129e-6f,
+       1.5097107e-6f, 2.2065348e-7f, 2.7300013e-8f, 0},
+      {0.0042646197f, 0.0033239895f, 0.0011293933f, -0.00091189379f, -0.0018565144f, -0.0017370998f,
+       -0.001140358f, -0.0005767254f, -0.00023325974f, -7.6901139e-5f, -2.0897993e-5f,
+       -4.7149297e-6f, -8.8752796e-7f, -1.3988185e-7f, -1.8507986e-8f, 0},
+      {-1.6057667e-5f, -0.00049128616f, -0.00061636476f, -0.00038835724f, -6.3997046e-5f,
+       0.0001326569f, 0.00016472673f, 0.00011325705f, 5.5884961e-5f, 2.1304822e-5f, 6.4833584e-6f,
+       1.6032086e-6f, 3.2569127e-7f, 5.4755109e-8f, 7.6575741e-9f, 0},
+      {-9.1345864e-5f, -2.6742502e-5f, 4.1293792e-5f, 6.2202249e-5f, 3.9331633e-5f, 7.5562452e-6f,
+       -9.4398056e-6f, -1.1202394e-5f, -6.9399684e-6f, -3.0356107e-6f, -1.0170298e-6f,
+       -2.7044166e-7f, -5.8190793e-8f, -1.0252748e-8f, -1.4910221e-9f, 0},
+  };
+  const Floats place = lower(splat(15), x * 2.5f), within = fraction(place);
+  const Ints piece = truncate_to_ints(place);
+  Floats sum = look_up(pieces[5], piece);
+  UNROLL for (int i = 4; i >= 0; i--) sum = multiply_add(sum, within, look_up(pieces[i], piece));
+  return sum;
+}
+#else
 INLINE Floats normal_tail(Floats x) {
   return power_of_two(POLYNOMIAL(x, -1, -1.151196f, -0.458625376f, -0.053770259f, 0.00840072893f,
                                  -8.99965002e-4f, 5.7380701e-5f, -1.612201e-6f));
 }
+#endif
 INLINE Floats gelu(Floats x) {
   Floats tail = normal_tail(absolute(x));
   return x * choose(x < 0, tail, 1 - tail);

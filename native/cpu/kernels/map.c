@@ -12,17 +12,14 @@ typedef struct Slot {
 typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t columns);
 
 #define UNUSED __attribute__((unused))
-#define OP(name, setup, each_row)                                                                  \
-  static void op_##name(const Slot *slots, const Instruction *in, int64_t rows, int64_t columns) { \
-    Slot result = slots[in->result], first = slots[in->a];                                         \
-    UNUSED Slot second = slots[in->b], third = slots[in->c], fourth = slots[in->d];                \
-    setup;                                                                                         \
-    do {                                                                                           \
-      each_row;                                                                                    \
-      result.data += result.row, first.data += first.row;                                          \
-      second.data += second.row, third.data += third.row, fourth.data += fourth.row;               \
-    } while (--rows);                                                                              \
-  }
+#define ROLLED _Pragma("GCC unroll 1")
+#define OP(name)                                                                                   \
+  static void op_##name(const Slot *slots, const Instruction *in, int64_t rows, int64_t columns)
+#define EACH_ROW                                                                                   \
+  for (Slot result = slots[in->result], first = slots[in->a], second = slots[in->b],               \
+            third = slots[in->c], fourth = slots[in->d];                                           \
+       rows--; result.data += result.row, first.data += first.row, second.data += second.row,      \
+            third.data += third.row, fourth.data += fourth.row)
 
 #define VECTORS(count, start, From, To, expression)                                                \
   Floats values[count];                                                                            \
@@ -35,15 +32,29 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
   }                                                                                                \
   UNROLL for (int v = 0; v < count; v++) write_##To(result.data, start + v * LANES, values[v]);
 
-#define STORED_OP(name, ...)                                                                       \
-  OP(name,                                                                                         \
-     UNUSED Floats x = splat((float)in->x);                                                        \
-     UNUSED Floats y = splat((float)in->y);                                                        \
-     UNUSED Floats z = splat((float)in->z);                                                        \
-     UNUSED Ints whole = splat_int((int32_t)in->whole),                                            \
-     int64_t i = 0;                                                                                \
-     for (; i + TOGETHER * LANES <= columns; i += TOGETHER * LANES) { VECTORS(TOGETHER, i, __VA_ARGS__) } \
-     _Pragma("GCC unroll 1") for (; i < columns; i += LANES) { VECTORS(1, least(i, columns - LANES), __VA_ARGS__) })
+// Stores that straddle cache lines are slow, so a long row starts at its first aligned vector. One
+// more vector, at the end, does what comes before that.
+#define STORED_OP(name, From, To, expression)                                                      \
+  OP(name) {                                                                                       \
+    UNUSED Floats x = splat((float)in->x), y = splat((float)in->y), z = splat((float)in->z);       \
+    UNUSED Ints whole = splat_int((int32_t)in->whole);                                             \
+    if (columns < TOGETHER * LANES) {                                                              \
+      EACH_ROW ROLLED for (int64_t i = 0; i < columns; i += LANES) {                               \
+        VECTORS(1, least(i, columns - LANES), From, To, expression)                                \
+      }                                                                                            \
+      return;                                                                                      \
+    }                                                                                              \
+    EACH_ROW {                                                                                     \
+      int64_t i = write_##To == write_word ? (int64_t)(-(uintptr_t)result.data / 4 % LANES) : 0;   \
+      const int64_t end = i ? columns + LANES : columns;                                           \
+      for (; i + TOGETHER * LANES <= columns; i += TOGETHER * LANES) {                             \
+        VECTORS(TOGETHER, i, From, To, expression)                                                 \
+      }                                                                                            \
+      ROLLED for (; i < end; i += LANES) {                                                         \
+        VECTORS(1, (i < columns ? least(i, columns - LANES) : 0), From, To, expression)            \
+      }                                                                                            \
+    }                                                                                              \
+  }
 #define VECTOR_OP(name, expression) STORED_OP(name, word, word, expression)
 
 // No turn of the loop reads what another writes. Clang checks that at run time.
@@ -60,7 +71,7 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
     const char *bs = second.data + sizeof(From) * (size_t)(start & second.mask);                   \
     const char *cs = third.data + sizeof(From) * (size_t)(start & third.mask);                     \
     char *results = result.data + sizeof(To) * (size_t)start;                                      \
-    INDEPENDENT _Pragma("GCC unroll 1") for (size_t i = 0; i < group; i++) {                       \
+    INDEPENDENT ROLLED for (size_t i = 0; i < group; i++) {                                        \
       From a, b, c;                                                                                \
       memcpy(&a, as + i * sizeof a, sizeof a);                                                     \
       memcpy(&b, bs + i * sizeof b, sizeof b);                                                     \
@@ -70,9 +81,12 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
     }                                                                                              \
   }
 #define SCALAR_OP(name, From, ...)                                                                 \
-  OP(name, ,                                                                                       \
-     if (sizeof(From) == 1 && columns >= VECTOR_BYTES) GROUPS(VECTOR_BYTES, From, __VA_ARGS__)     \
-     else GROUPS(LANES, From, __VA_ARGS__))
+  OP(name) {                                                                                       \
+    EACH_ROW {                                                                                     \
+      if (sizeof(From) == 1 && columns >= VECTOR_BYTES) GROUPS(VECTOR_BYTES, From, __VA_ARGS__)    \
+      else GROUPS(LANES, From, __VA_ARGS__)                                                        \
+    }                                                                                              \
+  }
 
 VECTOR_OPS(VECTOR_OP)
 STORED_OPS(STORED_OP)
@@ -180,7 +194,7 @@ KERNEL(map) {
   for (const Instruction *in = m.program; in < m.end; in++)
     if (in->result > last) m.slots[last = in->result] = (Slot){free, 8 * pitch, -1}, free += SLOT_BYTES;
   // One op has no values to keep in L1.
-  if (direct && m.end - m.program == 1) block_columns = columns, block_rows = columns > BLOCK ? 1 : m.down && width > 1 ? block_rows : rows;
+  if (direct && m.end - m.program == 1) block_columns = columns, block_rows = columns > BLOCK ? 1 : m.down && width > 1 ? 4 * block_rows : rows;
 
   for (int64_t y = 0; y < height; y += m.down ? block_rows : 1)
     for (int64_t x = 0; x < width; x += m.down ? 1 : block_rows) {

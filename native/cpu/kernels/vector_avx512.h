@@ -28,6 +28,7 @@ INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE Floats fraction(Floats x) { return _mm512_reduce_ps(x, 9); }
 INLINE Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
+INLINE Floats look_up(Floats table, Ints lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }
 
 INLINE Floats reciprocal_root(Floats x) {
   Floats guess = _mm512_rsqrt14_ps(x), error = _mm512_fnmadd_ps(x * guess, guess, splat(1));
