@@ -11,8 +11,8 @@ INLINE Floats load_stepping(const char *from, const int step) {
   return SHUFFLE(load(from - VECTOR_BYTES + 4), splat(0), REVERSED, 0);
 }
 
-INLINE void copy_stepping(char *to, int64_t to_row, const char *from, int64_t from_row, int64_t rows,
-                          int64_t columns, const int step) {
+INLINE void copy_stepping(char *to, int64_t to_row, const char *from, int64_t from_row,
+                          int64_t rows, int64_t columns, const int step) {
   for (; rows--; to += to_row, from += from_row) {
     store(to, load_stepping(from, step));
     for (int64_t i = LANES - (int64_t)((uintptr_t)to / 4 % LANES); i < columns - LANES; i += LANES)
@@ -45,7 +45,8 @@ INLINE void transpose_block(char *to, int64_t to_row, const char *from, int64_t 
 
 // Where to start along `count` dense words, at 0 or before, so that vectors are aligned.
 INLINE int64_t first_block(const char *words, int64_t stride, int64_t count) {
-  return count > 4 * LANES && stride % VECTOR_BYTES == 0 ? -(int64_t)((uintptr_t)words / 4 % LANES) : 0;
+  return count > 4 * LANES && stride % VECTOR_BYTES == 0 ? -(int64_t)((uintptr_t)words / 4 % LANES)
+                                                         : 0;
 }
 
 // The target is dense along columns, and the source along rows.
@@ -58,11 +59,13 @@ static void transpose_words(char *to, int64_t to_row, const char *from, int64_t 
     for (int64_t r = top; r < rows; r += LANES)
       for (int64_t c = left; c < least(left + STRIP, columns); c += LANES) {
         // Blocks at the edges overlap their neighbours.
-        const int64_t row = most(least(r, rows - LANES), 0), column = most(least(c, columns - LANES), 0);
+        const int64_t row = most(least(r, rows - LANES), 0),
+                      column = most(least(c, columns - LANES), 0);
         char *target = to + row * to_row + 4 * column;
         const char *source = from + column * from_column + 4 * row;
         if (rows >= LANES && columns >= LANES) {
-          if ((r & 15) < LANES) UNROLL EACH_LANE(i) __builtin_prefetch(source + i * from_column + AHEAD);
+          if ((r & 15) < LANES)
+            UNROLL EACH_LANE(i) __builtin_prefetch(source + i * from_column + AHEAD);
           transpose_block(target, to_row, source, from_column, LANES, LANES);
         } else if (rows >= LANES) {
           transpose_block(target, to_row, source, from_column, LANES, columns);
@@ -92,7 +95,8 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
                  int64_t size) {
   if (t.column == size && f.column == size && columns > 1) {
     if (t.row == columns * size && f.row == t.row) columns *= rows, rows = 1;
-    for (int64_t row = 0; row < rows; row++) copy_bytes(to + row * t.row, from + row * f.row, columns * size);
+    for (int64_t row = 0; row < rows; row++)
+      copy_bytes(to + row * t.row, from + row * f.row, columns * size);
     return;
   }
   if (size == 4 && t.column == 4 && f.row == 4 && f.column) {
@@ -138,8 +142,11 @@ KERNEL(copy) {
     for (int64_t y = call->y0; y < call->y1; y++) {
       char *target = at(call, 0, y, 0, call->c0);
       const char *source = at(call, 1, y, 0, call->c0);
-      if (to_pixel == bytes && from_pixel == bytes) copy_bytes(target, source, width * bytes);
-      else for (int64_t x = 0; x < width; x++) copy_bytes(target + x * to_pixel, source + x * from_pixel, bytes);
+      if (to_pixel == bytes && from_pixel == bytes)
+        copy_bytes(target, source, width * bytes);
+      else
+        for (int64_t x = 0; x < width; x++)
+          copy_bytes(target + x * to_pixel, source + x * from_pixel, bytes);
     }
     return;
   }

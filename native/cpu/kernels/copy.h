@@ -11,7 +11,8 @@ INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
   } else {
     // The first and last vectors overlap the others, whose stores do not straddle cache lines.
     store(to, load(from));
-    for (int64_t i = VECTOR_BYTES - (int64_t)((uintptr_t)to % VECTOR_BYTES); i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) {
+    for (int64_t i = VECTOR_BYTES - (int64_t)((uintptr_t)to % VECTOR_BYTES);
+         i < bytes - VECTOR_BYTES; i += VECTOR_BYTES) {
       store(to + i, load(from + i));
       __asm__ volatile(""); // Keeps the compiler from turning the loop back into a call.
     }

@@ -19,9 +19,11 @@ INLINE Floats polynomial(Floats x, const float *coefficients, int count) {
 }
 
 // Replaces the `rare` lanes of a result, which vector code cannot do well.
-static __attribute__((cold, noinline, unused)) Floats patched(Floats result, Ints rare, float (*exact)(float, float),
+static __attribute__((cold, noinline, unused)) Floats patched(Floats result, Ints rare,
+                                                              float (*exact)(float, float),
                                                               Floats a, Floats b) {
-  EACH_LANE(i) if (rare[i]) result[i] = exact(a[i], b[i]);
+  EACH_LANE(i)
+    if (rare[i]) result[i] = exact(a[i], b[i]);
   return result;
 }
 INLINE Floats patch(Floats result, Ints rare, float (*exact)(float, float), Floats a, Floats b) {
@@ -43,13 +45,15 @@ INLINE Floats less_doublings(Floats x, Floats n) {
 INLINE Floats exponential(Floats x) {
   x = clamp(x, splat(-104), splat(104));
   Floats n = round_down(x * LOG2_E);
-  Floats rest = POLYNOMIAL(less_doublings(x, n), 1, 1.00000596f, 0.499870837f, 0.1675549f, 0.039062649f, 0.0116693666f);
+  Floats rest = POLYNOMIAL(less_doublings(x, n), 1, 1.00000596f, 0.499870837f, 0.1675549f,
+                           0.039062649f, 0.0116693666f);
   return times_power_of_two(rest, n);
 }
 // For x below 88.
 INLINE Floats exp_minus_one(Floats x) {
   x = higher(splat(-104), x);
-  Floats n = round_even(x * LOG2_E), r = less_doublings(x, n), power = times_power_of_two(splat(1), n);
+  Floats n = round_even(x * LOG2_E), r = less_doublings(x, n),
+         power = times_power_of_two(splat(1), n);
   Floats rest = r * POLYNOMIAL(r, 1, 0.49999401f, 0.166668311f, 0.0418725982f, 0.00833807234f);
   return multiply_add(rest, power, power - 1);
 }
@@ -74,13 +78,16 @@ static inline float exact_sine(float x, float half_turns) { return half_turns ? 
 INLINE Floats shifted_sine(Floats x, const float half_turns) {
   // Adding this rounds to a whole number, and leaves that in the low bits.
   const Floats rounder = splat(0x1.8p23f), per_pi = splat(0.318309886f);
-  Floats n = half_turns ? multiply_add(x, per_pi, splat(half_turns)) + rounder : multiply_add(x, per_pi, rounder);
+  Floats n = half_turns ? multiply_add(x, per_pi, splat(half_turns)) + rounder
+                        : multiply_add(x, per_pi, rounder);
   Floats m = n - rounder - half_turns;
   Floats r = multiply_add(m, splat(-3.140625f), x);
   r = multiply_add(m, splat(-9.675025939941406e-4f), r);
   r = multiply_add(m, splat(-1.509957990978376e-7f), r);
-  Floats sine = r * POLYNOMIAL(r * r, 1, -0.166666597f, 0.00833305623f, -0.00019808847f, 2.60402385e-6f);
-  return patch((Floats)((Words)sine ^ (Words)n << 31), absolute(x) > 4096, exact_sine, x, splat(half_turns));
+  Floats sine =
+      r * POLYNOMIAL(r * r, 1, -0.166666597f, 0.00833305623f, -0.00019808847f, 2.60402385e-6f);
+  return patch((Floats)((Words)sine ^ (Words)n << 31), absolute(x) > 4096, exact_sine, x,
+               splat(half_turns));
 }
 
 // arctan2(y, x).
@@ -90,8 +97,8 @@ INLINE Floats angle(Floats y, Floats x) {
   Floats ratio = choose(steep, across, up) / choose(steep, up, across);
   // Two zeros and two infinities have no quotient.
   ratio = choose(up == across, lower(up * 0x1p126f, splat(1)), ratio);
-  Floats result = ratio * POLYNOMIAL(ratio * ratio, 1, -0.333323926f, 0.199742138f, -0.140413269f, 0.0996847227f,
-                                     -0.0602031164f, 0.0247340519f, -0.00482253125f);
+  Floats result = ratio * POLYNOMIAL(ratio * ratio, 1, -0.333323926f, 0.199742138f, -0.140413269f,
+                                     0.0996847227f, -0.0602031164f, 0.0247340519f, -0.00482253125f);
   result = choose(steep, 1.57079633f - result, result);
   return with_sign(choose((Ints)x < 0, 3.14159265f - result, result), y);
 }
@@ -188,7 +195,8 @@ INLINE Floats approx_gelu(Floats x) {
   return x / (1 + power_of_two(x * POLYNOMIAL(x * x, linear, linear * 0.044715f)));
 }
 INLINE Floats error_function(Floats x) {
-  Floats near = x * POLYNOMIAL(x * x, 1.12837923f, -0.376106054f, 0.112594835f, -0.0259452723f, 0.0037996769f);
+  Floats near = x * POLYNOMIAL(x * x, 1.12837923f, -0.376106054f, 0.112594835f, -0.0259452723f,
+                               0.0037996769f);
   Floats far = multiply_add(normal_tail(absolute(x) * 1.41421356f), splat(-2), splat(1));
   return choose(absolute(x) < 0.9f, near, with_sign(far, x));
 }
@@ -197,7 +205,8 @@ INLINE Floats power(Floats x, Floats y) {
   // Small whole exponents go by squaring, which takes negative bases and keeps integers exact.
   const Ints whole = (y == round_even(y)) & (y >= 0) & (y < 32);
   Floats product = splat(1), square = x;
-  for (Ints bits = truncate_to_ints(choose(whole, y, splat(0))); any(bits != 0); bits >>= 1, square *= square)
+  for (Ints bits = truncate_to_ints(choose(whole, y, splat(0))); any(bits != 0);
+       bits >>= 1, square *= square)
     product = choose((bits & 1) != 0, product * square, product);
   if (!any(~whole)) return product;
   Floats exponent = y * logarithm(x);

@@ -31,7 +31,8 @@ INLINE void gather_elements(const Call *call, const bool wide, const int64_t siz
   const Operand *to = call->operands, *from = to + INPUT, *indices = to + INDICES;
   for (int64_t y = call->y0; y < call->y1; y++)
     for (int64_t x = 0; x < call->step->width; x++)
-      gather_pieces(call, y, x, call->c1 - call->c0, to->channel, from->channel, indices->channel, wide, true, size);
+      gather_pieces(call, y, x, call->c1 - call->c0, to->channel, from->channel, indices->channel,
+                    wide, true, size);
 }
 
 KERNEL(gather) {
@@ -46,7 +47,8 @@ KERNEL(gather) {
     default: gather_elements(call, wide, 8); break;
     }
   } else if (width == 1) {
-    gather_pieces(call, call->y0, 0, call->y1 - call->y0, to->row, from->row, indices->row, wide, false, bytes);
+    gather_pieces(call, call->y0, 0, call->y1 - call->y0, to->row, from->row, indices->row, wide,
+                  false, bytes);
   } else {
     for (int64_t y = call->y0; y < call->y1; y++)
       gather_pieces(call, y, 0, width, to->pixel, from->pixel, indices->pixel, wide, false, bytes);

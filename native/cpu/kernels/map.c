@@ -2,7 +2,8 @@
 #include "kernels.h"
 #include "ops.h"
 
-// Dense rows, `row` bytes apart. Positions in a row are masked, so that a constant need not fill it.
+// Dense rows, `row` bytes apart. Positions in a row are masked, so that a constant need not fill
+// it.
 typedef struct Slot {
   char *data;
   int64_t row, mask;
@@ -39,9 +40,10 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
     UNUSED Floats x = splat((float)in->x), y = splat((float)in->y), z = splat((float)in->z);       \
     UNUSED Ints whole = splat_int((int32_t)in->whole);                                             \
     if (columns < TOGETHER * LANES) {                                                              \
-      EACH_ROW ROLLED for (int64_t i = 0; i < columns; i += LANES) {                               \
-        VECTORS(1, least(i, columns - LANES), From, To, expression)                                \
-      }                                                                                            \
+      EACH_ROW                                                                                     \
+        ROLLED for (int64_t i = 0; i < columns; i += LANES) {                                      \
+          VECTORS(1, least(i, columns - LANES), From, To, expression)                              \
+        }                                                                                          \
       return;                                                                                      \
     }                                                                                              \
     EACH_ROW {                                                                                     \
@@ -83,8 +85,10 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
 #define SCALAR_OP(name, From, ...)                                                                 \
   OP(name) {                                                                                       \
     EACH_ROW {                                                                                     \
-      if (sizeof(From) == 1 && columns >= VECTOR_BYTES) GROUPS(VECTOR_BYTES, From, __VA_ARGS__)    \
-      else GROUPS(LANES, From, __VA_ARGS__)                                                        \
+      if (sizeof(From) == 1 && columns >= VECTOR_BYTES)                                            \
+        GROUPS(VECTOR_BYTES, From, __VA_ARGS__)                                                    \
+      else                                                                                         \
+        GROUPS(LANES, From, __VA_ARGS__)                                                           \
     }                                                                                              \
   }
 
@@ -101,7 +105,8 @@ const char PER_ISA(op_names)[] = "constant32 constant64 " ALL_OPS(OP_NAME);
 
 // The odd size keeps slots from sharing their low address bits.
 enum { SLOT_BYTES = 8 * BLOCK + 9 * 64, CONSTANT_BYTES = TOGETHER * VECTOR_BYTES };
-_Static_assert(MAX_VARIABLES * SLOT_BYTES + MAX_SLOTS * CONSTANT_BYTES <= KERNEL_SCRATCH, "the slots must fit in scratch");
+_Static_assert(MAX_VARIABLES *SLOT_BYTES + MAX_SLOTS * CONSTANT_BYTES <= KERNEL_SCRATCH,
+               "the slots must fit in scratch");
 
 typedef struct Machine {
   const Call *call;
@@ -137,23 +142,28 @@ INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows,
                   strides_of(m, operand), rows, columns, operand->size);
     }
   }
-  const int64_t height = m->packs ? 1 : rows, length = m->packs ? most(rows * columns, LANES) : columns;
-  for (const Instruction *in = m->program; in < m->end; in++) ops[in->op](m->slots, in, height, length);
+  const int64_t height = m->packs ? 1 : rows,
+                length = m->packs ? most(rows * columns, LANES) : columns;
+  for (const Instruction *in = m->program; in < m->end; in++)
+    ops[in->op](m->slots, in, height, length);
   if (!m->in_place[OUT])
     copy_matrix(at(call, OUT, y, x, c), strides_of(m, call->operands), m->slots[OUT].data,
-                (Strides){m->slots[OUT].row, call->operands[OUT].size}, rows, columns, call->operands[OUT].size);
+                (Strides){m->slots[OUT].row, call->operands[OUT].size}, rows, columns,
+                call->operands[OUT].size);
 }
 
 static void fill_constant(char *slot, const Instruction *in) {
   int32_t low = (int32_t)in->whole, high = in->op == CONSTANT32 ? low : (int32_t)(in->whole >> 32);
-  Floats pattern = choose((lane_numbers() & 1) == 0, (Floats)splat_int(low), (Floats)splat_int(high));
+  Floats pattern =
+      choose((lane_numbers() & 1) == 0, (Floats)splat_int(low), (Floats)splat_int(high));
   UNROLL for (int v = 0; v < TOGETHER; v++) store(slot + v * VECTOR_BYTES, pattern);
 }
 
 // Whether, in every operand, each run of `columns` elements follows the one before.
 INLINE bool runs_on(const Call *call, bool down, int64_t columns) {
   bool follows = true;
-  for (const Operand *operand = call->operands; operand < call->operands + call->step->operands; operand++)
+  for (const Operand *operand = call->operands; operand < call->operands + call->step->operands;
+       operand++)
     follows &= (down ? operand->row : operand->pixel) == columns * operand->channel;
   return follows;
 }
@@ -179,8 +189,10 @@ KERNEL(map) {
   for (int i = 0; i < call->step->operands; i++) {
     const Strides strides = strides_of(&m, &operands[i]);
     const int64_t size = operands[i].size;
-    direct &= m.in_place[i] = fills && (strides.column == size || columns == 1) && (!m.packs || strides.row == columns * size);
-    m.slots[i] = (Slot){call->scratch + i * SLOT_BYTES, m.in_place[i] ? strides.row : pitch * size, -1};
+    direct &= m.in_place[i] = fills && (strides.column == size || columns == 1) &&
+                              (!m.packs || strides.row == columns * size);
+    m.slots[i] =
+        (Slot){call->scratch + i * SLOT_BYTES, m.in_place[i] ? strides.row : pitch * size, -1};
     m.held[i].place = NULL;
     if (size > operands[widest].size) widest = i;
   }
@@ -192,9 +204,13 @@ KERNEL(map) {
   }
   int64_t last = 0;
   for (const Instruction *in = m.program; in < m.end; in++)
-    if (in->result > last) m.slots[last = in->result] = (Slot){free, 8 * pitch, -1}, free += SLOT_BYTES;
+    if (in->result > last)
+      m.slots[last = in->result] = (Slot){free, 8 * pitch, -1}, free += SLOT_BYTES;
   // One op has no values to keep in L1.
-  if (direct && m.end - m.program == 1) block_columns = columns, block_rows = columns > BLOCK ? 1 : m.down && width > 1 ? 4 * block_rows : rows;
+  if (direct && m.end - m.program == 1)
+    block_columns = columns, block_rows = columns > BLOCK       ? 1
+                                          : m.down && width > 1 ? 4 * block_rows
+                                                                : rows;
 
   for (int64_t y = 0; y < height; y += m.down ? block_rows : 1)
     for (int64_t x = 0; x < width; x += m.down ? 1 : block_rows) {
@@ -202,11 +218,13 @@ KERNEL(map) {
       if (columns > BLOCK) {
         // After a short first block, vectors no longer straddle cache lines.
         uintptr_t skew = -(uintptr_t)at(call, widest, call->y0 + y, x, call->c0) % VECTOR_BYTES;
-        if (skew) count = LANES + (int64_t)(skew >> __builtin_ctzll((uint64_t)operands[widest].size));
+        if (skew)
+          count = LANES + (int64_t)(skew >> __builtin_ctzll((uint64_t)operands[widest].size));
       }
       for (; c < columns; c += count, count = block_columns) {
         if (!m.packs) c = least(c, columns - LANES);
-        run_block(&m, call->y0 + y, x, call->c0 + c, least(block_rows, rows - (m.down ? y : x)), least(count, columns - c));
+        run_block(&m, call->y0 + y, x, call->c0 + c, least(block_rows, rows - (m.down ? y : x)),
+                  least(count, columns - c));
       }
     }
 }

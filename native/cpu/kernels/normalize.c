@@ -24,8 +24,14 @@ INLINE void each_group(const Call *call, void (*work)(const Call *, Group, Float
   UNROLL EACH_LANE(r) parts[r] = splat(1);
   for (int64_t y = call->y0; y < call->y1; y += size)
     for (int64_t x = 0; x < call->step->width; x++) {
-      Group group = {y, x, least(size, call->y1 - y), input->channels,
-                     at(call, OUT, y, x, 0), at(call, INPUT, y, x, 0), out->row, input->row};
+      Group group = {y,
+                     x,
+                     least(size, call->y1 - y),
+                     input->channels,
+                     at(call, OUT, y, x, 0),
+                     at(call, INPUT, y, x, 0),
+                     out->row,
+                     input->row};
       work(call, group, parts);
     }
 }
@@ -44,7 +50,8 @@ INLINE Floats exponentiate(char *out, const char *row, int64_t length, float top
     int64_t i = 0;
     for (; i + TOGETHER * LANES <= least(length, SUM_BLOCK); i += TOGETHER * LANES) {
       Floats x[TOGETHER];
-      UNROLL for (int v = 0; v < TOGETHER; v++) x[v] = power_of_two((load(row + 4 * (i + v * LANES)) - top) * rate);
+      UNROLL for (int v = 0; v < TOGETHER; v++) x[v] =
+          power_of_two((load(row + 4 * (i + v * LANES)) - top) * rate);
       UNROLL for (int v = 0; v < TOGETHER; v++) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
     }
     for (; i < least(length, SUM_BLOCK); i += LANES) {
@@ -62,7 +69,8 @@ INLINE Floats exponentiate(char *out, const char *row, int64_t length, float top
 INLINE Floats score(char *out, const char *row, const char *mask, int64_t length, float scale) {
   Floats tops = splat(-INFINITY);
   ALONG_ROW(length, {
-    Floats x = multiply_add(load_up_to(row + 4 * i, left), splat(scale), mask ? load_up_to(mask + 4 * i, left) : splat(0));
+    Floats x = multiply_add(load_up_to(row + 4 * i, left), splat(scale),
+                            mask ? load_up_to(mask + 4 * i, left) : splat(0));
     store_up_to(out + 4 * i, x, left);
     tops = higher(left < LANES ? first_lanes(x, left, -INFINITY) : x, tops);
   });
@@ -80,14 +88,18 @@ INLINE void softmax(const Call *call, Group g, Floats *parts) {
   EACH_ROW(r, g) {
     const char *row = g.input + r * g.row;
     const int64_t length = least(seen + r, g.length);
-    parts[r] = !scores ? top_lanes(row, length)
-                       : score(g.out + r * g.out_row, row, call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL, length, scale);
+    parts[r] =
+        !scores ? top_lanes(row, length)
+                : score(g.out + r * g.out_row, row,
+                        call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL, length, scale);
   }
   if (scores) g.input = g.out, g.row = g.out_row;
   Floats tops = across_each(higher, parts);
   if (attends) tops = choose(tops == -INFINITY, splat(0), tops);
   const float rate = scores ? LOG2_E : LOG2_E * scale;
-  EACH_ROW(r, g) parts[r] = exponentiate(g.out + r * g.out_row, g.input + r * g.row, least(seen + r, g.length), tops[r], rate);
+  EACH_ROW(r, g)
+    parts[r] = exponentiate(g.out + r * g.out_row, g.input + r * g.row, least(seen + r, g.length),
+                            tops[r], rate);
   const Floats sums = across_each(plus, parts), factors = choose(sums == 0, splat(0), 1 / sums);
   EACH_ROW(r, g) {
     char *out = g.out + r * g.out_row;
@@ -118,7 +130,8 @@ INLINE void log_softmax(const Call *call, Group g, Floats *parts) {
     const char *row = g.input + r * g.row;
     char *out = g.out + r * g.out_row;
     const float top = tops[r], shift = shifts[r];
-    ALONG_ROW(g.length, { store_up_to(out + 4 * i, load_up_to(row + 4 * i, left) - top - shift, left); });
+    ALONG_ROW(g.length,
+              { store_up_to(out + 4 * i, load_up_to(row + 4 * i, left) - top - shift, left); });
   }
 }
 
@@ -138,7 +151,8 @@ INLINE void normalize(const Call *call, Group g, Floats *parts) {
     const Floats beyond = across_each(plus, parts) * share;
     means = firsts + beyond, rests = firsts - means + beyond;
   }
-  EACH_ROW(r, g) parts[r] = sum_lanes(squared_difference, splat(means[r]), g.input + r * g.row, g.length);
+  EACH_ROW(r, g)
+    parts[r] = sum_lanes(squared_difference, splat(means[r]), g.input + r * g.row, g.length);
   const Floats variances = absolute(across_each(plus, parts) * share - rests * rests);
   const Floats factors = reciprocal_root(variances + (float)p->eps), shifts = -rests * factors;
   EACH_ROW(r, g) {
@@ -147,8 +161,11 @@ INLINE void normalize(const Call *call, Group g, Floats *parts) {
     const Floats mean = splat(means[r]), factor = splat(factors[r]), shift = splat(shifts[r]);
     ALONG_ROW(g.length, {
       Floats result = multiply_add(load_up_to(row + 4 * i, left) - mean, factor, shift);
-      if (offset) result = multiply_add(result, load_up_to(weight + 4 * i, left), load_up_to(offset + 4 * i, left));
-      else if (weight) result *= load_up_to(weight + 4 * i, left);
+      if (offset)
+        result = multiply_add(result, load_up_to(weight + 4 * i, left),
+                              load_up_to(offset + 4 * i, left));
+      else if (weight)
+        result *= load_up_to(weight + 4 * i, left);
       store_up_to(out + 4 * i, result, left);
     });
   }
@@ -156,14 +173,18 @@ INLINE void normalize(const Call *call, Group g, Floats *parts) {
 
 KERNEL(normalize) {
   const Normalize *p = call->parameters;
-  if (p->kind >= NORM_layer_norm) each_group(call, normalize);
-  else if (p->kind == NORM_log_softmax) each_group(call, log_softmax);
-  else each_group(call, softmax);
+  if (p->kind >= NORM_layer_norm)
+    each_group(call, normalize);
+  else if (p->kind == NORM_log_softmax)
+    each_group(call, log_softmax);
+  else
+    each_group(call, softmax);
 }
 
 INLINE Ints quantize(Floats x, Floats scale, float zero_point) {
   x /= scale;
-  Floats inside = clamp(choose(x == x, x, splat(0)), splat(-128 - zero_point), splat(127 - zero_point));
+  Floats inside =
+      clamp(choose(x == x, x, splat(0)), splat(-128 - zero_point), splat(127 - zero_point));
   return round_to_ints(inside) + (int32_t)zero_point;
 }
 
@@ -172,7 +193,8 @@ INLINE Ints quantize(Floats x, Floats scale, float zero_point) {
 INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
   const bool shared = call->data[EXTREMES];
   const char *values = shared ? call->data[EXTREMES] : g.input;
-  const int64_t count = shared ? call->operands[EXTREMES].channels : g.length, step = shared ? 0 : g.row;
+  const int64_t count = shared ? call->operands[EXTREMES].channels : g.length,
+                step = shared ? 0 : g.row;
   EACH_ROW(r, g) parts[r] = fold_lanes(maximum, unchanged, splat(0), 0, values + r * step, count);
   const Floats highs = maximum(across_each(maximum, parts), splat(0));
   EACH_ROW(r, g) parts[r] = fold_lanes(lower, unchanged, splat(0), 0, values + r * step, count);
@@ -187,8 +209,11 @@ INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
     const char *row = g.input + r * g.row;
     char *out = g.out + r * g.out_row;
     const float scale = scales[r], zero_point = zero_points[r];
-    if (!shared || g.y + r == 0) memcpy(at(call, PARAMETERS, g.y + r, 0, 0), (float[]){scale, zero_point}, 8);
-    ALONG_ROW(g.length, { store_bytes(out + i, quantize(load_up_to(row + 4 * i, left), splat(scale), zero_point), left); });
+    if (!shared || g.y + r == 0)
+      memcpy(at(call, PARAMETERS, g.y + r, 0, 0), (float[]){scale, zero_point}, 8);
+    ALONG_ROW(g.length, {
+      store_bytes(out + i, quantize(load_up_to(row + 4 * i, left), splat(scale), zero_point), left);
+    });
   }
 }
 

@@ -9,7 +9,7 @@
   X(abs, absolute(a))                                                                              \
   X(negative, -a)                                                                                  \
   X(sign, choose(absolute(a) > 0, with_sign(splat(1), a), absolute(a)))                            \
-  X(square, a * a)                                                                                 \
+  X(square, a *a)                                                                                  \
   X(sqrt, square_root(a))                                                                          \
   X(rsqrt, reciprocal_root(a))                                                                     \
   X(cbrt, cube_root(a))                                                                            \
@@ -31,7 +31,7 @@
   X(hardswish, hardswish(a))                                                                       \
   X(add, a + b)                                                                                    \
   X(subtract, a - b)                                                                               \
-  X(multiply, a * b)                                                                               \
+  X(multiply, a *b)                                                                                \
   X(divide, a / b)                                                                                 \
   X(power, power(a, b))                                                                            \
   X(maximum, maximum(a, b))                                                                        \
@@ -49,11 +49,11 @@
   X(from_int32, to_floats((Ints)a))                                                                \
   X(to_int32, saturated_ints(a))                                                                   \
   /* Common pairs, in one pass. They round as the two ops would. */                                \
-  X(multiply_add, a * b + c)                                                                       \
-  X(multiply_subtract, a * b - c)                                                                  \
+  X(multiply_add, a *b + c)                                                                        \
+  X(multiply_subtract, a *b - c)                                                                   \
   X(subtract_product, c - a * b)                                                                   \
-  X(add_products, a * b + c * d)                                                                   \
-  X(subtract_products, c * d - a * b)                                                              \
+  X(add_products, a *b + c * d)                                                                    \
+  X(subtract_products, c *d - a * b)                                                               \
   X(subtract_multiply, (a - b) * c)                                                                \
   X(subtract_square, (a - b) * (a - b))                                                            \
   X(add_clamp, clamp(a + b, x, y))
@@ -93,14 +93,14 @@
   X(popcount_##name, T, T, __builtin_popcountll((U)a))                                             \
   X(add_##name, T, T, (U)a + (U)b)                                                                 \
   X(subtract_##name, T, T, (U)a - (U)b)                                                            \
-  X(multiply_##name, T, T, (U)a * (U)b)                                                            \
+  X(multiply_##name, T, T, (U)a *(U)b)                                                             \
   X(floor_divide_##name, T, T, b == 0 ? 0 : b == -1 ? -(U)a : (U)(a / b - (a % b && (a ^ b) < 0))) \
   X(remainder_##name, T, T, b == 0 || b == -1 ? 0 : a % b + (a % b && (a ^ b) < 0 ? b : 0))        \
   X(fmod_##name, T, T, b == 0 || b == -1 ? 0 : a % b)                                              \
   X(power_##name, T, T, integer_power(a, b))                                                       \
   X(maximum_##name, T, T, a > b ? a : b)                                                           \
   X(minimum_##name, T, T, a < b ? a : b)                                                           \
-  X(bitwise_and_##name, T, T, a & b)                                                               \
+  X(bitwise_and_##name, T, T, a &b)                                                                \
   X(bitwise_or_##name, T, T, a | b)                                                                \
   X(bitwise_xor_##name, T, T, a ^ b)                                                               \
   X(left_shift_##name, T, T, (U)b < BITS(T) ? (U)a << b : 0)                                       \
@@ -119,7 +119,11 @@
   INTEGER_OPS(X, int64, int64_t, uint64_t)                                                         \
   X(where_int64, int64_t, int64_t, first.data[start + (int64_t)i] ? b : c)                         \
   X(from_int64, int64_t, float, a)                                                                 \
-  X(to_int64, float, int64_t, a >= 0x1p63f ? INT64_MAX : a >= -0x1p63f ? (int64_t)a : a < 0 ? INT64_MIN : 0) \
+  X(to_int64, float, int64_t,                                                                      \
+    a >= 0x1p63f    ? INT64_MAX                                                                    \
+    : a >= -0x1p63f ? (int64_t)a                                                                   \
+    : a < 0         ? INT64_MIN                                                                    \
+                    : 0)                                                                           \
   X(int32_to_int64, int32_t, int64_t, a)                                                           \
   X(int64_to_int32, int64_t, int32_t, a)                                                           \
   X(bitwise_and_bool, uint8_t, uint8_t, (a != 0) & (b != 0))                                       \
@@ -142,7 +146,9 @@ INLINE uint64_t integer_power(int64_t base, int64_t exponent) {
   return result;
 }
 
-INLINE Ints sign_extended(Floats x, int bits) { return (Ints)((Words)x << (32 - bits)) >> (32 - bits); }
+INLINE Ints sign_extended(Floats x, int bits) {
+  return (Ints)((Words)x << (32 - bits)) >> (32 - bits);
+}
 
 INLINE Floats bfloat16_bits(Floats x) {
   Words bits = (Words)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;

@@ -16,7 +16,9 @@ static int64_t position_of(float extreme, const char *row, int64_t length) {
   for (int64_t i = 0;; i += LANES) {
     Floats x = load_up_to(row + 4 * i, length - i);
     Ints found = (x == extreme) | (x != x);
-    if (any(found)) EACH_LANE(lane) if (found[lane]) return i + lane;
+    if (any(found))
+      EACH_LANE(lane)
+        if (found[lane]) return i + lane;
   }
 }
 
@@ -26,7 +28,10 @@ INLINE double row_product(const char *row, int64_t length) {
   Half low = 1 + (Half){0}, high = low;
   ALONG_ROW(length, {
     Floats x = load_up_to(row + 4 * i, left);
-    union { Doubles whole; Half halves[2]; } wide = {__builtin_convertvector(left < LANES ? first_lanes(x, left, 1) : x, Doubles)};
+    union {
+      Doubles whole;
+      Half halves[2];
+    } wide = {__builtin_convertvector(left < LANES ? first_lanes(x, left, 1) : x, Doubles)};
     low *= wide.halves[0];
     high *= wide.halves[1];
   });
@@ -93,39 +98,54 @@ INLINE void reduce_rows(const Call *call, const int kind) {
     for (int64_t r = 0; r < count; r++) {
       const char *row = input + r * stride;
       const int64_t length = length_of(call, y + r);
-      const Floats center = splat(call->data[CENTER] ? load_float(at(call, CENTER, y + r, 0, 0)) : 0);
-      if (highest) parts[r] = fold_lanes(maximum, unchanged, center, -INFINITY, row, length);
-      else if (lowest) parts[r] = fold_lanes(minimum, unchanged, center, INFINITY, row, length);
-      else if (kind == REDUCE_sum) parts[r] = sum_lanes(difference, center, row, length);
-      else if (kind == REDUCE_sum_squares) parts[r] = sum_lanes(squared_difference, center, row, length);
-      else if (kind == REDUCE_cumsum) running_sums(out + r * out_row, row, length);
-      else if (kind == REDUCE_prod) memcpy(out + r * out_row, &(float){(float)row_product(row, length)}, 4);
-      else parts[r] = count_lanes(kind == REDUCE_count_true, row, length);
+      const Floats center =
+          splat(call->data[CENTER] ? load_float(at(call, CENTER, y + r, 0, 0)) : 0);
+      if (highest)
+        parts[r] = fold_lanes(maximum, unchanged, center, -INFINITY, row, length);
+      else if (lowest)
+        parts[r] = fold_lanes(minimum, unchanged, center, INFINITY, row, length);
+      else if (kind == REDUCE_sum)
+        parts[r] = sum_lanes(difference, center, row, length);
+      else if (kind == REDUCE_sum_squares)
+        parts[r] = sum_lanes(squared_difference, center, row, length);
+      else if (kind == REDUCE_cumsum)
+        running_sums(out + r * out_row, row, length);
+      else if (kind == REDUCE_prod)
+        memcpy(out + r * out_row, &(float){(float)row_product(row, length)}, 4);
+      else
+        parts[r] = count_lanes(kind == REDUCE_count_true, row, length);
     }
     if (kind == REDUCE_cumsum || kind == REDUCE_prod) continue;
-    const Floats results = highest ? across_each(maximum, parts) : lowest ? across_each(minimum, parts) : across_each(plus, parts) / divisor;
+    const Floats results = highest  ? across_each(maximum, parts)
+                           : lowest ? across_each(minimum, parts)
+                                    : across_each(plus, parts) / divisor;
     if (!finds) store_up_to(out, results, count);
     for (int64_t r = 0; finds && r < count; r++)
-      memcpy(out + 8 * r, &(int64_t){position_of(results[r], input + r * stride, length_of(call, y + r))}, 8);
+      memcpy(out + 8 * r,
+             &(int64_t){position_of(results[r], input + r * stride, length_of(call, y + r))}, 8);
   }
 }
 
 enum { STRIP = REGISTERS / 4 };
 
 // Folds `rows` rows into `totals`, for some vectors of columns. The last has `left` lanes or more.
-INLINE void fold_columns(Binary *combine, Binary *map, Floats *totals, const char *center, const char *input,
-                         int64_t stride, int64_t rows, int64_t left, const int vectors) {
+INLINE void fold_columns(Binary *combine, Binary *map, Floats *totals, const char *center,
+                         const char *input, int64_t stride, int64_t rows, int64_t left,
+                         const int vectors) {
   Floats parts[STRIP], centers[STRIP];
   UNROLL for (int v = 0; v < vectors; v++)
-    parts[v] = totals[v], centers[v] = center ? load_up_to(center + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left) : splat(0);
+      parts[v] = totals[v],
+      centers[v] =
+          center ? load_up_to(center + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left) : splat(0);
   for (; rows--; input += stride)
-    UNROLL for (int v = 0; v < vectors; v++)
-      parts[v] = combine(map(load_up_to(input + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left), centers[v]), parts[v]);
+    UNROLL for (int v = 0; v < vectors; v++) parts[v] = combine(
+        map(load_up_to(input + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left), centers[v]),
+        parts[v]);
   UNROLL for (int v = 0; v < vectors; v++) totals[v] = parts[v];
 }
 
-INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const Call *call, int64_t y, int64_t first,
-                           int64_t columns) {
+INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const Call *call,
+                           int64_t y, int64_t first, int64_t columns) {
   // Longer sums are added up as doubles, which keeps them accurate.
   enum { FLOAT_ROWS = 256 };
   const int64_t length = length_of(call, y), stride = call->operands[INPUT].pixel;
@@ -145,19 +165,20 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
     const int64_t rows = least(FLOAT_ROWS, length - done);
     for (int64_t c = 0; c < columns; c += STRIP * LANES) {
       const int64_t count = least(vectors - c / LANES, STRIP);
-      UNROLL for (int known = 1; known <= STRIP; known++)
-        if (count == known)
-          fold_columns(combine, map, parts + c / LANES, center ? center + 4 * c : NULL, input + 4 * c, stride, rows,
-                       columns - c - (known - 1) * LANES, known);
+      UNROLL for (int known = 1; known <= STRIP; known++) if (count == known)
+          fold_columns(combine, map, parts + c / LANES, center ? center + 4 * c : NULL,
+                       input + 4 * c, stride, rows, columns - c - (known - 1) * LANES, known);
     }
     done += rows;
     if (in_blocks)
-      for (int64_t v = 0; v < vectors; v++) totals[v] += __builtin_convertvector(parts[v], Doubles), parts[v] = splat(0);
+      for (int64_t v = 0; v < vectors; v++)
+        totals[v] += __builtin_convertvector(parts[v], Doubles), parts[v] = splat(0);
   }
   char *out = at(call, OUT, y, 0, first);
   for (int64_t v = 0; v < vectors; v++) {
     Floats result = in_blocks ? __builtin_convertvector(totals[v], Floats) : parts[v];
-    store_up_to(out + v * VECTOR_BYTES, combine == plus ? result / (float)divisor : result, columns - v * LANES);
+    store_up_to(out + v * VECTOR_BYTES, combine == plus ? result / (float)divisor : result,
+                columns - v * LANES);
   }
 }
 
@@ -181,18 +202,23 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
           best[c] = better ? x : best[c], positions[c] = better ? i : positions[c];                \
         } else {                                                                                   \
           totals[c] = kind == REDUCE_prod ? totals[c] * (Total)x : totals[c] + (Total)x;           \
-          if (kind == REDUCE_cumsum) memcpy(out + i * out_stride + c * sizeof x, &(T){(T)totals[c]}, sizeof x); \
+          if (kind == REDUCE_cumsum)                                                               \
+            memcpy(out + i * out_stride + c * sizeof x, &(T){(T)totals[c]}, sizeof x);             \
         }                                                                                          \
       }                                                                                            \
     for (int64_t c = 0; !compares && c < columns; c++) best[c] = (T)totals[c];                     \
-    if (finds) memcpy(out, positions, (size_t)columns * 8);                                        \
-    else if (kind != REDUCE_cumsum) memcpy(out, best, (size_t)columns * sizeof x);                 \
+    if (finds)                                                                                     \
+      memcpy(out, positions, (size_t)columns * 8);                                                 \
+    else if (kind != REDUCE_cumsum)                                                                \
+      memcpy(out, best, (size_t)columns * sizeof x);                                               \
   }                                                                                                \
   static void name(int64_t kind, char *out, int64_t out_stride, const char *input, int64_t stride, \
                    int64_t length, int64_t columns) {                                              \
     UNROLL for (int known = 0; known <= REDUCE_cumsum; known++) {                                  \
-      if (kind == known && columns == 1) name##_kind(known, out, out_stride, input, stride, length, 1); \
-      else if (kind == known) name##_kind(known, out, out_stride, input, stride, length, columns); \
+      if (kind == known && columns == 1)                                                           \
+        name##_kind(known, out, out_stride, input, stride, length, 1);                             \
+      else if (kind == known)                                                                      \
+        name##_kind(known, out, out_stride, input, stride, length, columns);                       \
     }                                                                                              \
   }
 PLAIN_REDUCTION(reduce_floats, float, double)
@@ -204,7 +230,8 @@ KERNEL(reduce) {
   const Operand *source = &call->operands[INPUT];
   const int64_t kind = p->is_float ? p->kind : -1;
   if (source->channels == 1) switch (kind) {
-#define ROWS_CASE(name) case REDUCE_##name: reduce_rows(call, REDUCE_##name); return;
+#define ROWS_CASE(name)                                                                            \
+  case REDUCE_##name: reduce_rows(call, REDUCE_##name); return;
       REDUCTIONS(ROWS_CASE)
     }
   for (int64_t y = call->y0; y < call->y1; y++)
@@ -212,13 +239,17 @@ KERNEL(reduce) {
       const int64_t columns = least(COLUMNS, call->c1 - c);
       switch (kind) {
       case REDUCE_sum: reduce_columns(plus, difference, 0, call, y, c, columns); break;
-      case REDUCE_sum_squares: reduce_columns(plus, squared_difference, 0, call, y, c, columns); break;
+      case REDUCE_sum_squares:
+        reduce_columns(plus, squared_difference, 0, call, y, c, columns);
+        break;
       case REDUCE_max: reduce_columns(maximum, unchanged, -INFINITY, call, y, c, columns); break;
       case REDUCE_min: reduce_columns(minimum, unchanged, INFINITY, call, y, c, columns); break;
       default:
-        (p->is_float ? reduce_floats : source->size == 4 ? reduce_int32 : reduce_int64)(
-            p->kind, at(call, OUT, y, 0, c), call->operands[OUT].pixel, at(call, INPUT, y, 0, c), source->pixel,
-            length_of(call, y), columns);
+        (p->is_float         ? reduce_floats
+         : source->size == 4 ? reduce_int32
+                             : reduce_int64)(p->kind, at(call, OUT, y, 0, c),
+                                             call->operands[OUT].pixel, at(call, INPUT, y, 0, c),
+                                             source->pixel, length_of(call, y), columns);
       }
     }
 }

@@ -10,7 +10,8 @@ INLINE Floats blend(Floats near, Floats far, float weight) {
 
 KERNEL(resample) {
   const Operand *image = &call->operands[INPUT];
-  const int64_t columns = call->c1 - call->c0, pixel = image->pixel, out_pixel = call->operands[OUT].pixel;
+  const int64_t columns = call->c1 - call->c0, pixel = image->pixel,
+                out_pixel = call->operands[OUT].pixel;
   const char *positions = call->data[COLUMNS], *weights = call->data[COLUMN_WEIGHTS];
   for (int64_t y = call->y0, width = call->step->width; y < call->y1; y++) {
     float down = load_float(call->data[ROW_WEIGHTS] + 4 * y);
@@ -22,8 +23,10 @@ KERNEL(resample) {
       int64_t near = load_int(positions + 4 * x) * pixel, far = near + (right != 0) * pixel;
       for (int64_t c = 0; c < columns; c += LANES, near += VECTOR_BYTES, far += VECTOR_BYTES) {
         int64_t left = columns - c;
-        Floats first = blend(load_up_to(upper + near, left), load_up_to(lower_row + near, left), down);
-        Floats second = blend(load_up_to(upper + far, left), load_up_to(lower_row + far, left), down);
+        Floats first =
+            blend(load_up_to(upper + near, left), load_up_to(lower_row + near, left), down);
+        Floats second =
+            blend(load_up_to(upper + far, left), load_up_to(lower_row + far, left), down);
         store_up_to(out + 4 * c, blend(first, second, right), left);
       }
     }

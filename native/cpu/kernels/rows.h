@@ -20,8 +20,8 @@ INLINE Floats fold_lanes(Binary *combine, Binary *map, Floats parameter, float i
     Floats parts[4];
     UNROLL for (int v = 0; v < 4; v++) parts[v] = map(load(row + v * VECTOR_BYTES), parameter);
     for (i = 4 * LANES; i + 4 * LANES <= length; i += 4 * LANES)
-      UNROLL for (int v = 0; v < 4; v++)
-        parts[v] = combine(map(load(row + 4 * (i + v * LANES)), parameter), parts[v]);
+      UNROLL for (int v = 0; v < 4; v++) parts[v] =
+          combine(map(load(row + 4 * (i + v * LANES)), parameter), parts[v]);
     total = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
   }
   for (; i + LANES <= length; i += LANES) total = combine(map(load(row + 4 * i), parameter), total);
@@ -60,9 +60,8 @@ INLINE Floats across_each(Binary *combine, const Floats rows[LANES]) {
 #define ALONG_ROW(length, body)                                                                    \
   do {                                                                                             \
     int64_t i = 0;                                                                                 \
-    _Pragma("GCC unroll 2")                                                                        \
-    for (const int64_t left = LANES; i + LANES <= (length); i += LANES) body                       \
-    if (i < (length)) {                                                                            \
+    _Pragma("GCC unroll 2") for (const int64_t left = LANES; i + LANES <= (length); i += LANES)    \
+        body if (i < (length)) {                                                                   \
       const int64_t left = (length) - i;                                                           \
       body                                                                                         \
     }                                                                                              \
