@@ -2,8 +2,7 @@
 #include "kernels.h"
 #include "ops.h"
 
-// Dense rows, `row` bytes apart. Positions in a row are masked, so that a constant need not fill
-// it.
+// Dense rows, `row` bytes apart. A constant's `mask` is 0, which makes every position its start.
 typedef struct Slot {
   char *data;
   int64_t row, mask;
@@ -105,7 +104,7 @@ const char PER_ISA(op_names)[] = "constant32 constant64 " ALL_OPS(OP_NAME);
 
 // The odd size keeps slots from sharing their low address bits.
 enum { SLOT_BYTES = 8 * BLOCK + 9 * 64, CONSTANT_BYTES = TOGETHER * VECTOR_BYTES };
-_Static_assert(MAX_VARIABLES *SLOT_BYTES + MAX_SLOTS * CONSTANT_BYTES <= KERNEL_SCRATCH,
+_Static_assert((SLOT_BYTES * MAX_VARIABLES) + MAX_SLOTS * CONSTANT_BYTES <= KERNEL_SCRATCH,
                "the slots must fit in scratch");
 
 typedef struct Machine {
@@ -197,20 +196,20 @@ KERNEL(map) {
     if (size > operands[widest].size) widest = i;
   }
   // Constants come first, each with a slot of its own. Variables are numbered as they appear.
-  char *free = call->scratch + call->step->operands * SLOT_BYTES;
-  for (; m.program->op <= CONSTANT64; m.program++, free += CONSTANT_BYTES) {
-    fill_constant(free, m.program);
-    m.slots[m.program->result] = (Slot){free, 0, 0};
+  char *spare = call->scratch + call->step->operands * SLOT_BYTES;
+  for (; m.program->op <= CONSTANT64; m.program++, spare += CONSTANT_BYTES) {
+    fill_constant(spare, m.program);
+    m.slots[m.program->result] = (Slot){spare, 0, 0};
   }
   int64_t last = 0;
   for (const Instruction *in = m.program; in < m.end; in++)
     if (in->result > last)
-      m.slots[last = in->result] = (Slot){free, 8 * pitch, -1}, free += SLOT_BYTES;
-  // One op has no values to keep in L1.
-  if (direct && m.end - m.program == 1)
-    block_columns = columns, block_rows = columns > BLOCK       ? 1
-                                          : m.down && width > 1 ? 4 * block_rows
-                                                                : rows;
+      m.slots[last = in->result] = (Slot){spare, 8 * pitch, -1}, spare += SLOT_BYTES;
+  // One op has no values to keep in L1, so its blocks need only keep passes over them in L2.
+  if (direct && m.end - m.program == 1) {
+    block_columns = columns;
+    if (columns <= BLOCK) block_rows = m.down && width > 1 ? 4 * block_rows : rows;
+  }
 
   for (int64_t y = 0; y < height; y += m.down ? block_rows : 1)
     for (int64_t x = 0; x < width; x += m.down ? 1 : block_rows) {
