@@ -13,6 +13,8 @@ from xgraph.graph import Port
 from xgraph.ir import dtypes
 from xgraph.ir.node import Ints
 
+_PYTHON_TYPES = bool, int, float, list, tuple
+
 
 def by_name(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[Any]:
     """The values of a dict, in the order of the ports."""
@@ -40,7 +42,7 @@ def converted(port: Port, given: Any) -> Data:
             if given.dtype != port.dtype:
                 raise Error(f"it must be {port.dtype}, not {given.dtype}")
             return given
-        if type(given) in (bool, int, float, list, tuple):
+        if type(given) in _PYTHON_TYPES:
             return dtypes.from_python(given, port.dtype)
         array = _as_array(given)
         if array.dtype != port.dtype and not _is_lossless(array.dtype, port):
@@ -66,12 +68,12 @@ def _is_lossless(dtype: dtypes.DType, port: Port) -> bool:
 
 def shared(port: Port, given: Any, kind: str) -> Data:
     """An input or output to bind: the caller's own memory, which must suit kernels as it is."""
-    if isinstance(given, DeviceTensor):
-        array, suits = given, True
-    else:
-        array = None if type(given) in (bool, int, float, list, tuple) else _as_array(given)
-        suits = array is not None and array.flags.c_contiguous and array.flags.aligned
-        suits = suits and (kind == "input" or array.flags.writeable)
+    array: Any = given
+    suits = isinstance(given, DeviceTensor)
+    if not suits and type(given) not in _PYTHON_TYPES:
+        array = _as_array(given)
+        flags = array.flags
+        suits = flags.c_contiguous and flags.aligned and (kind == "input" or flags.writeable)
     if not suits or array.dtype != port.dtype:
         raise Error(
             f"{kind} {port.name!r}: a bound array must be {port.dtype}, C-contiguous and aligned"

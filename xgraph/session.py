@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_args
 
+import attrs
 import numpy as np
 
 from xgraph import _cpu, feeds
@@ -144,14 +145,10 @@ class Session(_cpu.Caller):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session travels as its graph and settings, and compiles again where it lands."""
-        options = self._options
-        settings = {
-            "threads": options.threads,
-            "precision": options.precision,
-            "cache": options.cache,
-        }
-        settings |= {"device": self.device, "isa": self._isa, "optimize": options.optimize}
-        return functools.partial(Session, **settings), (self.graph,)  # type: ignore[arg-type]
+        settings = attrs.asdict(self._options, recurse=False)
+        return functools.partial(Session, device=self.device, isa=self._isa, **settings), (
+            self.graph,
+        )
 
     def __repr__(self) -> str:
         return f"<Session on {self.backend.description}: {self.graph!r}>"

@@ -12,7 +12,7 @@ from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import Finish
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, nbytes
+from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT4, UINT8
 from xgraph.ir.quant import Quant
 from xgraph.lower.primitives import Conv
@@ -79,7 +79,7 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
             block_bytes=block * size,
             **layout,
         ),
-        1.2 * conv.output.size * depth / dot.products_per_cycle + nbytes(weights) / 32,
+        1.2 * conv.output.size * depth / dot.products_per_cycle + nbytes(weights) / BYTES_PER_CYCLE,
         panel,
         Reach(),
         (0, 1, 4, 9),
@@ -130,4 +130,5 @@ def _pack(target: Target, conv: Conv, quant: Quant, panel: int, block: int) -> _
         lanes = padded.reshape(panels, panel, blocks, -1).transpose(0, 2, 3, 1)
         part[...] = np.ascontiguousarray(lanes).view(UINT8).reshape(part.shape)
     layout = {"scale_size": scales.itemsize, "has_zeros": has_zeros}
-    return _Packed(*map(View.constant, (packed, sums, np.ones(outputs, FLOAT32))), layout)  # type: ignore[call-arg]
+    ones = View.constant(np.ones(outputs, FLOAT32))
+    return _Packed(View.constant(packed), View.constant(sums), ones, layout)

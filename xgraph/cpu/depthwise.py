@@ -10,7 +10,7 @@ from xgraph.cpu.finish import Finish
 from xgraph.cpu.packing import Layout, Work
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Task, nbytes, window_reach
+from xgraph.cpu.task import BYTES_PER_CYCLE, Task, nbytes, window_reach
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
@@ -104,7 +104,7 @@ def pool_task(target: Target, pool: Pool) -> Task:
         pool.output.shape,
         [pool.output, pool.x, pool.row_counts, pool.column_counts],
         RECORDS["Pool"](**geometry, rows=rows, width=width, top=top, left=left),
-        pool.flops / target.isa.lanes,
+        pool.flops / target.isa.lanes + nbytes(pool.x) / BYTES_PER_CYCLE,
         target.isa.lanes,
         window_reach(pool, pool.kernel)._replace(left=0, width=0, channelwise=True),
     )

@@ -15,7 +15,7 @@ from xgraph.cpu.machine import Dot
 from xgraph.cpu.packing import Layout, Work
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, window_reach
+from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32
 from xgraph.lower.primitives import Conv
 from xgraph.lower.view import View
@@ -98,7 +98,7 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
             steps=layout.steps(shape),
             run_bytes=run_bytes,
         ),
-        vectors * (per_vector + finish.cycles_per_vector),
+        max(vectors * (per_vector + finish.cycles_per_vector), nbytes(weights) / BYTES_PER_CYCLE),
         layout.panel if conv.groups == 1 and dot.form != "pairs" else shape[-4] // conv.groups,
         reach,
         (0, 1, 4, 9) if pointwise and len(shape) == 4 else None,

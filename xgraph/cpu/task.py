@@ -11,6 +11,9 @@ from xgraph.ir.node import Ints
 from xgraph.lower.primitives import Conv, Pool, Primitive
 from xgraph.lower.view import View, coalesce
 
+#: What a core reads from the shared cache.
+BYTES_PER_CYCLE = 20
+
 
 class Reach(NamedTuple):
     """How a kernel reads operand 1, which lets that be a window on another task's output."""
@@ -110,4 +113,4 @@ def nbytes(view: View) -> int:
 def window_reach(layer: Conv | Pool, kernel: Ints) -> Reach:
     rows, columns = ((size - 1) * gap + 1 for size, gap in zip(kernel, layer.dilation, strict=True))
     width = (layer.output.shape[-2] - 1) * layer.stride[1] + columns
-    return Reach(layer.stride[0], rows, *layer.padding, width)
+    return Reach(layer.stride[0], rows, layer.padding[0], layer.padding[1], width)

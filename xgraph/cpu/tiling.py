@@ -67,7 +67,7 @@ def _ways(chain: list[Task], threads: int, units: int, unit: int) -> int:
     weights = sum(task.weight_bytes for task in narrow)
     head = narrow[-1]
     read = 0 if head.reach is None or head.reach.channelwise else nbytes(chain[-1].input)
-    halo = 0.0 if len(chain) == 1 else sum(t.reach.rows - t.reach.step for t in chain[:-1]) / 2  # type: ignore[union-attr]
+    halo = sum(task.reach.rows - task.reach.step for task in chain[:-1] if task.reach) / 2
 
     def cycles(ways: int) -> float:
         row_share = min((-(-rows // (threads // ways)) + halo) / rows, 1)
