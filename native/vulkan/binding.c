@@ -15,7 +15,10 @@ typedef struct {
 
 static PyObject *error_type, *handle_type;
 
-#define WITHOUT_GIL(statement) Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS
+#define WITHOUT_GIL(statement)                                                                     \
+  Py_BEGIN_ALLOW_THREADS                                                                           \
+  statement;                                                                                       \
+  Py_END_ALLOW_THREADS
 
 static PyObject *fail(void) { return PyErr_Format(error_type, "Vulkan: %s", xv_error()); }
 
@@ -24,8 +27,10 @@ static PyObject *none_if(bool succeeded) { return succeeded ? Py_NewRef(Py_None)
 static PyObject *wrap(void *object, kind kind) {
   if (!object) return fail();
   Handle *handle = PyObject_New(Handle, (PyTypeObject *)handle_type);
-  if (handle) handle->object = object, handle->kind = kind;
-  else xv_release(object);
+  if (handle)
+    handle->object = object, handle->kind = kind;
+  else
+    xv_release(object);
   return (PyObject *)handle;
 }
 
@@ -75,11 +80,11 @@ static PyObject *devices(PyObject *Py_UNUSED(module), PyObject *args) {
     const xv_device_info *info = &infos[i];
 #define FORMAT(name) "sK"
 #define ITEM(name) , #name, (unsigned long long)info->name
-    PyObject *item = Py_BuildValue(
-        "{ss ss sz sy# sd" XV_DEVICE_NUMBERS(FORMAT) "}", "name", info->name, "driver",
-        info->driver, "missing", info->missing, "cache_uuid", info->cache_uuid,
-        (Py_ssize_t)sizeof info->cache_uuid, "tick_seconds",
-        info->tick_seconds XV_DEVICE_NUMBERS(ITEM));
+    PyObject *item =
+        Py_BuildValue("{ss ss sz sy# sd" XV_DEVICE_NUMBERS(FORMAT) "}", "name", info->name,
+                      "driver", info->driver, "missing", info->missing, "cache_uuid",
+                      info->cache_uuid, (Py_ssize_t)sizeof info->cache_uuid, "tick_seconds",
+                      info->tick_seconds XV_DEVICE_NUMBERS(ITEM));
     if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
   }
   return list;
@@ -130,7 +135,8 @@ static PyObject *texture(PyObject *Py_UNUSED(module), PyObject *args) {
   void *device, *made;
   int format;
   uint32_t extent[3];
-  if (!PyArg_ParseTuple(args, "O&i(III)", as_device, &device, &format, extent, extent + 1, extent + 2))
+  if (!PyArg_ParseTuple(args, "O&i(III)", as_device, &device, &format, extent, extent + 1,
+                        extent + 2))
     return NULL;
   WITHOUT_GIL(made = xv_texture_create(device, format, extent))
   return wrap(made, TEXTURE);
@@ -170,7 +176,8 @@ static PyObject *record(PyObject *Py_UNUSED(module), PyObject *args) {
   void *device, *made;
   Py_buffer commands;
   if (!PyArg_ParseTuple(args, "O&y*", as_device, &device, &commands)) return NULL;
-  WITHOUT_GIL(made = xv_program_record(device, commands.buf, (size_t)commands.len / sizeof(xv_command)))
+  WITHOUT_GIL(
+      made = xv_program_record(device, commands.buf, (size_t)commands.len / sizeof(xv_command)))
   PyBuffer_Release(&commands);
   return wrap(made, PROGRAM);
 }
@@ -209,8 +216,10 @@ static PyMethodDef functions[] = {
     {0},
 };
 
-static PyType_Slot handle_slots[] = {
-    {Py_tp_dealloc, handle_dealloc}, {Py_nb_int, handle_int}, {Py_bf_getbuffer, handle_buffer}, {0}};
+static PyType_Slot handle_slots[] = {{Py_tp_dealloc, handle_dealloc},
+                                     {Py_nb_int, handle_int},
+                                     {Py_bf_getbuffer, handle_buffer},
+                                     {0}};
 
 static PyType_Spec handle_spec = {"xgraph._vulkan.Handle", sizeof(Handle), 0,
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,

@@ -56,24 +56,23 @@ void *xv_finish(void *object, bool built) {
 static bool create_handle(xv_device *device) {
   const xv_adapter *adapter = device->adapter;
   bool matrix = adapter->info.matrix_m, matrix2 = adapter->info.workgroup_matrices;
-  xv_features features = {
-      .core.features.shaderInt64 = true,
-      .v11.storageBuffer16BitAccess = true,
-      .v12 = {.storageBuffer8BitAccess = true,
-              .bufferDeviceAddress = true,
-              .shaderFloat16 = matrix,
-              .vulkanMemoryModel = matrix},
-      .v13 = {.shaderIntegerDotProduct = adapter->info.integer_dot,
-              .maintenance4 = true,
-              .subgroupSizeControl = matrix,
-              .computeFullSubgroups = matrix},
-      .matrix.cooperativeMatrix = true,
-      .matrix2 = {.cooperativeMatrixWorkgroupScope = true,
-                  .cooperativeMatrixFlexibleDimensions = true,
-                  .cooperativeMatrixReductions = true,
-                  .cooperativeMatrixConversions = true,
-                  .cooperativeMatrixPerElementOperations = true,
-                  .cooperativeMatrixTensorAddressing = true}};
+  xv_features features = {.core.features.shaderInt64 = true,
+                          .v11.storageBuffer16BitAccess = true,
+                          .v12 = {.storageBuffer8BitAccess = true,
+                                  .bufferDeviceAddress = true,
+                                  .shaderFloat16 = matrix,
+                                  .vulkanMemoryModel = matrix},
+                          .v13 = {.shaderIntegerDotProduct = adapter->info.integer_dot,
+                                  .maintenance4 = true,
+                                  .subgroupSizeControl = matrix,
+                                  .computeFullSubgroups = matrix},
+                          .matrix.cooperativeMatrix = true,
+                          .matrix2 = {.cooperativeMatrixWorkgroupScope = true,
+                                      .cooperativeMatrixFlexibleDimensions = true,
+                                      .cooperativeMatrixReductions = true,
+                                      .cooperativeMatrixConversions = true,
+                                      .cooperativeMatrixPerElementOperations = true,
+                                      .cooperativeMatrixTensorAddressing = true}};
   xv_link_features(&features, adapter->info.api_version >= VK_API_VERSION_1_3, matrix, matrix2);
   const char *extensions[3];
   uint32_t count = 0;
@@ -111,10 +110,10 @@ static bool create_shared_state(xv_device *device) {
   VkDescriptorSetLayoutBinding binding = {.descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_IMAGE,
                                           .descriptorCount = 1,
                                           .stageFlags = VK_SHADER_STAGE_COMPUTE_BIT};
-  VkDescriptorSetLayoutCreateInfo set = {
-      .sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
-      .bindingCount = 1,
-      .pBindings = &binding};
+  VkDescriptorSetLayoutCreateInfo set = {.sType =
+                                             VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
+                                         .bindingCount = 1,
+                                         .pBindings = &binding};
   VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * XV_PUSH_WORDS};
   VkPipelineLayoutCreateInfo layout = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                        .setLayoutCount = 1,
@@ -123,7 +122,8 @@ static bool create_shared_state(xv_device *device) {
                                        .pPushConstantRanges = &push};
   VkDevice handle = device->handle;
   VkResult result = device->CreateCommandPool(handle, &pool, NULL, &device->pool);
-  if (!result) result = device->CreateDescriptorSetLayout(handle, &set, NULL, &device->texture_layout);
+  if (!result)
+    result = device->CreateDescriptorSetLayout(handle, &set, NULL, &device->texture_layout);
   if (!result) result = device->CreatePipelineLayout(handle, &layout, NULL, &device->layout);
   return xv_check(device, result, "creating the device");
 }

@@ -29,17 +29,17 @@ bool xv_fail(const char *format, ...) {
 bool xv_check(xv_device *device, VkResult result, const char *doing) {
   if (invalid_usage) return invalid_usage = false;
   switch (result) {
-    case VK_SUCCESS:
-    case VK_INCOMPLETE: return true;
-    case VK_ERROR_OUT_OF_HOST_MEMORY: return xv_fail("out of host memory while %s", doing);
-    case VK_ERROR_OUT_OF_DEVICE_MEMORY: return xv_fail("out of device memory while %s", doing);
-    case VK_ERROR_INCOMPATIBLE_DRIVER: return xv_fail("no driver is installed");
-    case VK_ERROR_LAYER_NOT_PRESENT: return xv_fail("the validation layer is not installed");
-    case VK_ERROR_INITIALIZATION_FAILED: return xv_fail("the driver failed while %s", doing);
-    case VK_ERROR_DEVICE_LOST:
-      if (device) device->lost = true;
-      return xv_fail("the device was lost while %s", doing);
-    default: return xv_fail("error %d while %s", result, doing);
+  case VK_SUCCESS:
+  case VK_INCOMPLETE: return true;
+  case VK_ERROR_OUT_OF_HOST_MEMORY: return xv_fail("out of host memory while %s", doing);
+  case VK_ERROR_OUT_OF_DEVICE_MEMORY: return xv_fail("out of device memory while %s", doing);
+  case VK_ERROR_INCOMPATIBLE_DRIVER: return xv_fail("no driver is installed");
+  case VK_ERROR_LAYER_NOT_PRESENT: return xv_fail("the validation layer is not installed");
+  case VK_ERROR_INITIALIZATION_FAILED: return xv_fail("the driver failed while %s", doing);
+  case VK_ERROR_DEVICE_LOST:
+    if (device) device->lost = true;
+    return xv_fail("the device was lost while %s", doing);
+  default: return xv_fail("error %d while %s", result, doing);
   }
 }
 
@@ -91,10 +91,10 @@ void xv_link_features(xv_features *f, bool v13, bool matrix, bool matrix2) {
     append(f, &f->matrix2, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_2_FEATURES_NV);
 }
 
-#define HALF_PRODUCT(shape)                             \
-  ((shape).AType == VK_COMPONENT_TYPE_FLOAT16_KHR &&    \
-   (shape).BType == VK_COMPONENT_TYPE_FLOAT16_KHR &&    \
-   (shape).CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&    \
+#define HALF_PRODUCT(shape)                                                                        \
+  ((shape).AType == VK_COMPONENT_TYPE_FLOAT16_KHR &&                                               \
+   (shape).BType == VK_COMPONENT_TYPE_FLOAT16_KHR &&                                               \
+   (shape).CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&                                               \
    (shape).ResultType == VK_COMPONENT_TYPE_FLOAT32_KHR)
 
 // The largest subgroup matrix product of float16 into float32 whose rows are whole 16-byte chunks.
@@ -103,7 +103,8 @@ static void find_matrix_shape(xv_adapter *adapter) {
   uint32_t count = XV_COUNT(shapes);
   for (uint32_t i = 0; i < count; i++)
     shapes[i].sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR;
-  if (xv_vulkan.GetPhysicalDeviceCooperativeMatrixPropertiesKHR(adapter->handle, &count, shapes) < 0)
+  if (xv_vulkan.GetPhysicalDeviceCooperativeMatrixPropertiesKHR(adapter->handle, &count, shapes) <
+      0)
     return;
   xv_device_info *info = &adapter->info;
   for (uint32_t i = 0; i < count; i++) {
@@ -126,7 +127,8 @@ static bool has_workgroup_matrices(const xv_adapter *adapter) {
     return false;
   for (uint32_t i = 0; i < count; i++)
     if (HALF_PRODUCT(shapes[i]) && shapes[i].scope == VK_SCOPE_WORKGROUP_KHR &&
-        32 % shapes[i].MGranularity + 32 % shapes[i].NGranularity + 32 % shapes[i].KGranularity == 0)
+        32 % shapes[i].MGranularity + 32 % shapes[i].NGranularity + 32 % shapes[i].KGranularity ==
+            0)
       sizes |= shapes[i].workgroupInvocations;
   return (sizes & 128) && (sizes & 256);
 }
@@ -182,8 +184,10 @@ static void describe_basics(xv_adapter *adapter) {
   info->device_id = p.deviceID;
   info->driver_version = p.driverVersion;
   info->tick_seconds = p.limits.timestampPeriod * 1e-9;
-  info->max_groups = smaller(p.limits.maxComputeWorkGroupCount[0], p.limits.maxComputeWorkGroupCount[1]);
-  info->max_threads = smaller(p.limits.maxComputeWorkGroupInvocations, p.limits.maxComputeWorkGroupSize[0]);
+  info->max_groups =
+      smaller(p.limits.maxComputeWorkGroupCount[0], p.limits.maxComputeWorkGroupCount[1]);
+  info->max_threads =
+      smaller(p.limits.maxComputeWorkGroupInvocations, p.limits.maxComputeWorkGroupSize[0]);
   info->max_shared_bytes = p.limits.maxComputeSharedMemorySize;
   info->max_allocations = p.limits.maxMemoryAllocationCount;
   info->max_texture_extent = p.limits.maxImageDimension3D;
@@ -231,8 +235,7 @@ static void describe(xv_adapter *adapter) {
   adapter->portability_subset = lists(extensions, count, "VK_KHR_portability_subset");
   bool pins_subgroups = v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
   describe_features(
-      adapter,
-      pins_subgroups && lists(extensions, count, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME),
+      adapter, pins_subgroups && lists(extensions, count, VK_KHR_COOPERATIVE_MATRIX_EXTENSION_NAME),
       lists(extensions, count, VK_NV_COOPERATIVE_MATRIX_2_EXTENSION_NAME));
 }
 
@@ -264,7 +267,7 @@ static bool create_instance(bool validate) {
   PFN_vkCreateInstance create = (PFN_vkCreateInstance)find(NULL, "vkCreateInstance");
   VkInstance instance;
   VkResult result = create(&info, NULL, &instance);
-  if (result == VK_ERROR_EXTENSION_NOT_PRESENT) {  // The loader predates portability drivers.
+  if (result == VK_ERROR_EXTENSION_NOT_PRESENT) { // The loader predates portability drivers.
     info.flags = 0, info.enabledExtensionCount--, info.ppEnabledExtensionNames++;
     result = create(&info, NULL, &instance);
   }

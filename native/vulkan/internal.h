@@ -7,6 +7,7 @@
 #include "vulkan_core.h"
 #include "xv.h"
 
+// clang-format off
 #define XV_INSTANCE_FUNCTIONS(X)                                                                 \
   X(EnumeratePhysicalDevices) X(EnumerateDeviceExtensionProperties)                              \
   X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2)   \
@@ -30,6 +31,7 @@
   X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdResetQueryPool)             \
   X(CmdWriteTimestamp) X(CmdBindPipeline) X(CmdBindDescriptorSets) X(CmdPushConstants)           \
   X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer)
+// clang-format on
 
 #define XV_DECLARE(name) PFN_vk##name name;
 #define XV_COUNT(array) (sizeof(array) / sizeof *(array))

@@ -80,11 +80,12 @@ xv_pipeline *xv_pipeline_create(xv_cache *cache, const uint32_t *spirv, size_t s
   }
   VkDevice handle = device->handle;
   const char *doing = "compiling a shader";
-  bool built =
-      xv_check(device, device->CreateShaderModule(handle, &code, NULL, &info.stage.module), doing) &&
-      xv_check(device,
-               device->CreateComputePipelines(handle, cache->handle, 1, &info, NULL, &pipeline->handle),
-               doing);
+  bool built = xv_check(device, device->CreateShaderModule(handle, &code, NULL, &info.stage.module),
+                        doing) &&
+               xv_check(device,
+                        device->CreateComputePipelines(handle, cache->handle, 1, &info, NULL,
+                                                       &pipeline->handle),
+                        doing);
   device->DestroyShaderModule(handle, info.stage.module, NULL);
   return xv_finish(pipeline, built);
 }
@@ -120,10 +121,12 @@ static bool record(xv_program *program, xv_recorder *body, const void *context) 
   if (!result && program->timestamps)
     result = device->CreateQueryPool(device->handle, &clock, NULL, &program->clock);
   pthread_mutex_lock(&device->pool_lock);
-  if (!result) result = device->AllocateCommandBuffers(device->handle, &allocation, &program->commands);
+  if (!result)
+    result = device->AllocateCommandBuffers(device->handle, &allocation, &program->commands);
   if (!result) result = device->BeginCommandBuffer(program->commands, &begin);
   if (!result) {
-    VkPipelineStageFlags work = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+    VkPipelineStageFlags work =
+        VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
     VkAccessFlags writes = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT;
     VkAccessFlags reads = VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_TRANSFER_READ_BIT;
     body(device, program->commands, context);

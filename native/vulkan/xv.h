@@ -9,15 +9,17 @@
 enum { XV_MAX_DEVICES = 32, XV_PUSH_WORDS = 32 };
 
 // X(name) for each number that describes a device. Sizes are in bytes.
+// clang-format off
 #define XV_DEVICE_NUMBERS(X)                                                                     \
   X(kind) X(api_version) X(vendor_id) X(device_id) X(driver_version) X(memory_bytes) X(cores)    \
   X(max_groups) X(max_threads) X(max_shared_bytes) X(max_buffer_bytes) X(max_allocations)        \
   X(max_texture_extent) X(subgroup_size) X(timestamp_bits) X(keeps_nan) X(integer_dot)           \
   X(matrix_m) X(matrix_n) X(matrix_k) X(workgroup_matrices)
+// clang-format on
 
 typedef struct {
   char name[256], driver[520];
-  const char *missing;  // A feature that the shaders need and the device lacks, or NULL.
+  const char *missing; // A feature that the shaders need and the device lacks, or NULL.
   uint8_t cache_uuid[16];
   double tick_seconds;
 #define X(name) uint64_t name;
@@ -63,8 +65,8 @@ xv_pipeline *xv_pipeline_create(xv_cache *cache, const uint32_t *spirv, size_t s
 enum { XV_BARRIER = 1, XV_TIMESTAMP = 2 };
 
 typedef struct {
-  uint64_t pipeline;  // An xv_pipeline, or 0 for no dispatch.
-  uint64_t texture;   // An xv_texture for binding 0, or 0.
+  uint64_t pipeline; // An xv_pipeline, or 0 for no dispatch.
+  uint64_t texture;  // An xv_texture for binding 0, or 0.
   uint32_t groups[2];
   uint32_t flags;
   uint32_t push_words;

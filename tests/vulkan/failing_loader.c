@@ -8,23 +8,25 @@ typedef int function(void *, void *, void *, void *, void *, void *);
 
 static lookup *real_device_lookup;
 
-#define FAILING(name, error)                                                   \
-  static function *real_##name;                                                \
-  static int name(void *a, void *b, void *c, void *d, void *e, void *f) {      \
-    const char *failing = getenv("FAIL");                                      \
-    return failing && !strcmp(failing, #name) ? error : real_##name(a, b, c, d, e, f); \
+#define FAILING(name, error)                                                                       \
+  static function *real_##name;                                                                    \
+  static int name(void *a, void *b, void *c, void *d, void *e, void *f) {                          \
+    const char *failing = getenv("FAIL");                                                          \
+    return failing && !strcmp(failing, #name) ? error : real_##name(a, b, c, d, e, f);             \
   }
 FAILING(vkCreateDevice, -3)
 FAILING(vkAllocateMemory, -2)
 FAILING(vkCreateComputePipelines, -1)
 FAILING(vkQueueSubmit, -4)
 
-#define REPLACE(replaced) \
-  if (!strcmp(name, #replaced)) return real_##replaced = real, replaced;
+#define REPLACE(replaced)                                                                          \
+  if (!strcmp(name, #replaced)) return real_##replaced = real, replaced
 
 static void *device_lookup(void *device, const char *name) {
   void *real = real_device_lookup(device, name);
-  REPLACE(vkAllocateMemory) REPLACE(vkCreateComputePipelines) REPLACE(vkQueueSubmit)
+  REPLACE(vkAllocateMemory);
+  REPLACE(vkCreateComputePipelines);
+  REPLACE(vkQueueSubmit);
   return real;
 }
 
@@ -32,6 +34,6 @@ void *vkGetInstanceProcAddr(void *instance, const char *name) {
   lookup *real_lookup = dlsym(dlopen(REAL_LOADER, RTLD_NOW), "vkGetInstanceProcAddr");
   void *real = real_lookup(instance, name);
   if (!strcmp(name, "vkGetDeviceProcAddr")) return real_device_lookup = real, device_lookup;
-  REPLACE(vkCreateDevice)
+  REPLACE(vkCreateDevice);
   return real;
 }

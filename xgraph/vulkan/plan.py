@@ -58,7 +58,8 @@ class Plan:
         for _, dispatches in self.steps:
             for dispatch in dispatches:
                 level = max((ready[buffer] for buffer in dispatch.reads), default=0)
-                self.levels += [[]] * (level == len(self.levels))
+                if level == len(self.levels):
+                    self.levels.append([])
                 self.levels[level].append(dispatch)
                 for buffer in dispatch.writes:
                     ready[buffer] = max(ready[buffer], level + 1)

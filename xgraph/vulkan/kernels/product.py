@@ -73,12 +73,9 @@ class _Tiled:
     def dispatches(self) -> Iterator[Dispatch]:
         kernel, operands, tile = self.kernel, self.operands, self.tile
         groups = operands.define_grid(kernel, tile.m, tile.n, self.splits, self.share)
-        for hook in (
-            self.round_count,
-            self.load_fragment if tile.blocked else self.load_b,
-            self.finish,
-        ):
-            kernel.hook(hook)
+        kernel.hook(self.round_count)
+        kernel.hook(self.load_fragment if tile.blocked else self.load_b)
+        kernel.hook(self.finish)
         kernel.define("load_a", self.load_bytes if operands.integer else self.load_a)
         if operands.integer:
             kernel.hook(self.a_zero)
@@ -104,9 +101,8 @@ class _Tiled:
     def _a_places(self, batch: Operand, row: Operand, k: Operand, count: int) -> list[Place]:
         """Places that together hold `count` terms, each as wide as A allows."""
         kernel, operands = self.kernel, self.operands
-        lanes = (
-            count if operands.is_plain and not operands.integer else math.gcd(count, operands.run)
-        )
+        may_overhang = operands.is_plain and not operands.integer  # Absent lanes read as 0.
+        lanes = count if may_overhang else math.gcd(count, operands.run)
         places = []
         for start in range(0, count, lanes):
             inside = kernel.below(k + start, operands.terms, self.tile.k * self.step)
@@ -134,9 +130,7 @@ class _Tiled:
                 for w in kernel.read_words(a, p, a.dtype)
             ]
         else:
-            words = kernel.pack(
-                [kernel.select(p.valid, x, zero) for p in places for x in kernel.read(a, p)], 8
-            )
+            words = kernel.pack([x for p in places for x in kernel.read(a, p, fill=zero)], 8)
         return self._signed(a, words)
 
     def _signed(self, source: View, words: Lanes) -> Lanes:
@@ -156,21 +150,15 @@ class _Tiled:
     def load_fragment(self, batch: Operand, k: Operand, column: Operand, lane: Operand) -> Lanes:
         kernel, operands = self.kernel, self.operands
         _, width, depth = self.target.info.matrix_shape
-        blocks, at = operands.blocked_b((width, depth)), [(batch, operands.batch_axes)]
-        axes = (
-            (column // width, operands.columns % self.tile.n),
-            (k // depth, operands.terms % self.tile.k),
-        )
-        for (index, overhang), count in zip(axes, blocks.shape[-3:], strict=False):
-            at.append(
-                (
-                    kernel.call("minimum_int", index, kernel.size(count - 1))
-                    if overhang
-                    else index,
-                    1,
-                )
-            )
-        return kernel.read_words(blocks, Place([*at, (lane * 8, 1)], 8), FLOAT16)
+        blocks = operands.blocked_b((width, depth))
+        across, down = column // width, k // depth
+        # A tile that hangs over repeats the last block: unused columns, or terms of zero.
+        if operands.columns % self.tile.n:
+            across = kernel.call("minimum_int", across, kernel.size(blocks.shape[-3] - 1))
+        if operands.terms % self.tile.k:
+            down = kernel.call("minimum_int", down, kernel.size(blocks.shape[-2] - 1))
+        at = [(batch, operands.batch_axes), (across, 1), (down, 1), (lane * 8, 1)]
+        return kernel.read_words(blocks, Place(at, 8), FLOAT16)
 
     def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
         kernel, operands, lanes = self.kernel, self.operands, 16 // self.dtype.itemsize
