@@ -43,9 +43,10 @@ enum { GATHERED_BYTES = 12 << 10 };
 // What follows a sum of products. A real result is activation(clamp(sum + residual)).
 // One that `rounds` is rint(clamp(sum)), stored as a byte with `zero_point` added, or as a float
 // times `unit`. With a quantized residual, what is rounded is
-// rint(first_clamp(sum)) * first_scale + (residual - residual_zero) * residual_scale.
+// (rint(first_clamp(sum)) * first_scale + (residual - residual_zero) * residual_scale) /
+// output_scale.
 #define FINISH_FIELDS(I, F)                                                                        \
-  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit)                          \
+  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit) F(output_scale)                          \
   F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)
 
 // The sum runs over taps, each a run of `steps` 4-byte steps, of which `run_bytes` count.

@@ -122,17 +122,16 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
         cursor.take("add")
         bounds = cursor.bounds()
         quantize = cursor.take("quantize")
-        # The kernel multiplies by ratios of scales, which must not overflow.
-        tame = quantize and max(own.value[0], other.value[0]) < quantize.value.scale * 1e30
-        if quantize and tame and residual is not None and residual.dtype in (INT8, UINT8):
+        if quantize and residual is not None and residual.dtype in (INT8, UINT8):
             flip = 128 * (residual.dtype == INT8)
             return rounding(quantize, *bounds) | {
                 "first_low": alone["low"],
                 "first_high": alone["high"],
-                "first_scale": own.value[0] / quantize.value.scale,
+                "first_scale": own.value[0],
                 "residual_flip": flip,
                 "residual_zero": other.value[1] + flip,
-                "residual_scale": other.value[0] / quantize.value.scale,
+                "residual_scale": other.value[0],
+                "output_scale": quantize.value.scale,
             }, residual
     cursor.position = start
     return alone, None

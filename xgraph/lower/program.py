@@ -116,7 +116,8 @@ class ProgramWriter:
 
     def finish(self, result: Value) -> Program:
         last = self.positions[result]
-        if self.instructions[last].op == "narrow":  # The store narrows.
+        # A narrow store does the last narrowing itself.
+        if self.instructions[last].op == "narrow" and result.dtype.itemsize < 4:
             last = self.instructions[last].args[0]
         return needed(self.instructions, self.operands, last)
 

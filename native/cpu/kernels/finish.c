@@ -89,6 +89,7 @@ static void finish_rounded(const Call *call, const Sums *sums) {
   const Ints first_low = rounded_bound(finish->first_low), first_high = rounded_bound(finish->first_high);
   const Ints residual_bits = rounded_bound((double)finish->residual_flip);
   const float first_scale = (float)finish->first_scale, unit = (float)finish->unit;
+  const float output_scale = (float)finish->output_scale;
   const float residual_scale = (float)finish->residual_scale, residual_zero = ROUNDER + (float)finish->residual_zero;
   const int32_t zero_point = (int32_t)finish->zero_point;
   const int64_t end = sums->column + sums->columns;
@@ -102,7 +103,7 @@ static void finish_rounded(const Call *call, const Sums *sums) {
       if (adds) {
         ALL_OR_PART(other[i] = (Floats)(load_bytes(g.residual[i] + c, left) ^ residual_bits) - residual_zero);
         EACH_ROW x[i] = (Floats)round_between(x[i], first_low, first_high) - ROUNDER;
-        EACH_ROW x[i] = x[i] * first_scale + other[i] * residual_scale;
+        EACH_ROW x[i] = (x[i] * first_scale + other[i] * residual_scale) / output_scale;
       }
       EACH_ROW x[i] = (Floats)round_between(x[i], low, high);
       if (bytes) ALL_OR_PART(store_bytes(g.out[i] + c, (Ints)x[i] + zero_point, left));

@@ -148,6 +148,8 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
 #define finish_sums PER_ISA(finish_sums)
 void finish_sums(const Call *call, const Sums *sums);
 
+static const _Alignas(64) char no_start[4 * MAX_PANEL] = {0};
+
 // Runs a dot's tiles over any count of rows, in tiles of nearly equal height.
 INLINE void multiply_rows(const Dot *dot, Tiles *tiles, int64_t row, int64_t rows) {
   if (dot->whole) {

@@ -161,7 +161,6 @@ static void multiply_transforming(const Chunk *chunk, const char *weights, int64
 
 static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char *weights, int64_t depth,
                                  int64_t panel, int64_t columns) {
-  static const _Alignas(64) char zeros[4 * MAX_PANEL];
   int64_t height = dot->rows[(columns - 1) / LANES], passes = (chunk->count + height - 1) / height;
   Segment segment;
   Tiles tiles = {.input = chunk->input,
@@ -169,7 +168,7 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
                  .segments_end = &segment + 1,
                  .weight_step = 4 * panel,
                  .upcoming_step = least((4 * panel + passes - 1) / passes, 64),
-                 .start = zeros,
+                 .start = no_start,
                  .ending.size = 4,
                  .vectors = (int)((columns - 1) / LANES + 1),
                  .out = chunk->products,

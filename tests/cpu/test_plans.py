@@ -1,0 +1,103 @@
+"""What the CPU back end makes of a graph, and that the executor refuses a wrong plan."""
+
+import numpy as np
+import pytest
+
+import xgraph as xg
+from xgraph import _cpu
+from xgraph.cpu import backend, chain, records, tiling
+
+
+def _normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32) / 4
+
+
+def _inverted_residual(size=("batch", "height", "width")):
+    b = xg.Builder()
+    x = b.input("x", (*size, 24))
+    wide = x.conv2d(_normal(144, 1, 1, 24), _normal(144)).relu6()
+    wide = wide.depthwise_conv2d(_normal(144, 3, 3, 1), padding="same").silu()
+    return b.output("y", wide.conv2d(_normal(24, 1, 1, 144)) + x).build()
+
+
+def _assert_like_reference(session, *arrays):
+    expected = xg.Session(session.graph, device="reference")(*arrays)
+    assert np.linalg.norm(session(*arrays) - expected) <= 1e-5 * np.linalg.norm(expected)
+
+
+def test_an_inverted_residual_is_one_stage_without_an_arena():
+    session = xg.Session(_inverted_residual(), threads=1)
+    executable, *_ = session.prepare({"x": _normal(1, 80, 80, 24)})
+    assert len(executable.steps()) == 1
+    assert executable.arena_size == 0
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5, 16])
+@pytest.mark.parametrize("cache", [1 << 12, 1 << 17])
+def test_results_do_not_depend_on_the_bands(monkeypatch, threads, cache):
+    for module in chain, tiling:
+        monkeypatch.setattr(module, "l2_size", lambda: cache)
+    session = xg.Session(_inverted_residual(), threads=threads)
+    for size in (1, 37, 29), (3, 9, 14), (1, 1, 200), (1, 200, 1):
+        _assert_like_reference(session, _normal(*size, 24))
+
+
+def test_a_new_shape_packs_nothing(monkeypatch):
+    packed, execute = [], backend._execute
+    monkeypatch.setattr(backend, "_execute", lambda *args: packed.append(execute(*args)))
+    session = xg.Session(_inverted_residual())
+    for size in (1, 5, 5), (2, 40, 33), (1, 1, 1):
+        _assert_like_reference(session, _normal(*size, 24))
+        assert len(packed) == 3
+
+
+@pytest.mark.parametrize(("groups", "depth", "outputs"), [(3, 19, 21), (2, 16, 70), (2, 130, 130)])
+def test_grouped_winograd(native_device, groups, depth, outputs):
+    b = xg.Builder()
+    x, other = (b.input(n, (2, 9, 6, groups * c)) for n, c in (("x", depth), ("other", outputs)))
+    filters, bias = _normal(groups * outputs, 3, 3, depth), _normal(groups * outputs)
+    y = (x.conv2d(filters, bias, padding=1, groups=groups) + other).relu()
+    session = native_device(b.output("y", y).build())
+    _assert_like_reference(session, _normal(*x.shape), _normal(*other.shape))
+
+
+@pytest.fixture
+def plan_arguments(monkeypatch):
+    """What a real plan was made from."""
+    calls, make = [], _cpu.Plan
+    with monkeypatch.context() as patch:
+        patch.setattr(_cpu, "Plan", lambda *args: calls.append(list(args)) or make(*args))
+        xg.Session(_inverted_residual((1, 80, 80)), threads=1)
+    return calls[-1]
+
+
+def _changed(code, offset, record, changes):
+    record = records.RECORDS[record]
+    fields = record.unpack(code[offset:])
+    packed = record(**fields | {name: change(fields[name]) for name, change in changes.items()})
+    return code[:offset] + packed + code[offset + len(packed) :]
+
+
+@pytest.mark.parametrize(
+    ("record", "changes", "problem"),
+    [
+        ("Stage", {"step": lambda n: n << 20}, "outside the plan"),
+        ("Stage", {"row_parts": lambda n: 1}, "window is too small"),
+        ("Stage", {"items": lambda n: 2}, "do not cover"),
+        ("Step", {"kernel": lambda n: 99}, "unknown"),
+        ("Step", {"operands": lambda n: 99}, "cut short"),
+        ("Step", {"reach": lambda n: n + 1}, "window is too small"),
+        ("Operand", {"offset": lambda n: n + 4}, "leaves its region"),
+        ("Operand", {"offset": lambda n: n - 4}, "leaves its region"),
+        ("Operand", {"row": lambda n: 1 << 62}, "leaves its region"),
+        ("Operand", {"index": lambda n: 0}, "no input or output that it may use"),
+    ],
+)
+def test_a_wrong_plan_is_refused(plan_arguments, record, changes, problem):
+    _cpu.Plan(*plan_arguments)
+    code = plan_arguments[2]
+    step = records.RECORDS["Stage"].unpack(code)["step"]
+    offsets = {"Stage": 0, "Step": step, "Operand": step + records.RECORDS["Step"].layout.size}
+    plan_arguments[2] = _changed(code, offsets[record], record, changes)
+    with pytest.raises(ValueError, match=problem):
+        _cpu.Plan(*plan_arguments)
