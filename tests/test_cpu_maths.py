@@ -96,6 +96,16 @@ def test_bools_are_counted_whatever_their_bytes(length):
         )
 
 
+@pytest.mark.parametrize("offset", [0, 30, -30, 200, -200])
+def test_attention_takes_scores_of_any_size(offset):
+    query, key, value = np.random.default_rng(9).normal(0, 1, (3, 1, 2, 70, 16)).astype(np.float32)
+    mask = np.zeros((70, 70), np.float32)
+    mask[20:40] = offset
+    chances = np.exp(query.astype(np.float64) @ key.swapaxes(2, 3) / 4)
+    wanted = chances / chances.sum(-1, keepdims=True) @ value
+    np.testing.assert_allclose(run(xg.Value.attention, query, key, value, mask), wanted, atol=1e-5)
+
+
 def test_a_product_with_an_early_zero_does_not_overflow():
     x = np.full(1000, 1e30, np.float32)
     x[0] = 0

@@ -75,6 +75,7 @@ def _ways(chain: list[Task], threads: int, units: int, unit: int) -> int:
         compute = (own * channel_share + shared) * row_share
         streaming = weights * channel_share * _CYCLES_PER_BYTE
         foreign = (read + nbytes(stage.output) / ways) * row_share * (1 - 1 / ways)
+        foreign *= rows >= threads  # Otherwise only the channels can be split.
         # Weights are mostly read ahead, while the core computes. Other cores' results are not.
         return max(compute, streaming) + streaming / 10 + foreign * _CYCLES_PER_BYTE
 

@@ -79,16 +79,19 @@ static void transpose_words(char *to, int64_t to_row, const char *from, int64_t 
 #define THIRD_LANE(i, part) ((part * LANES + i) % 3 == 2 ? LANES + (part * LANES + i) / 3 : i)
 #define INTERLEAVED(part) SHUFFLE(SHUFFLE(red, green, PLANE_LANE, part), blue, THIRD_LANE, part)
 
-// Three planes into pixels, as for colour images. Returns how many pixels it did.
-static int64_t interleave_three(char *to, const char *from, int64_t plane, int64_t pixels) {
-  int64_t done = 0;
-  for (; done + LANES <= pixels; done += LANES, from += VECTOR_BYTES, to += 3 * VECTOR_BYTES) {
-    Floats red = load(from), green = load(from + plane), blue = load(from + 2 * plane);
-    store(to, INTERLEAVED(0));
-    store(to + VECTOR_BYTES, INTERLEAVED(1));
-    store(to + 2 * VECTOR_BYTES, INTERLEAVED(2));
+// Two or three planes into pixels, as for shuffled channels or colour images.
+INLINE void interleave(char *to, const char *from, int64_t plane, int64_t pixels,
+                       const int planes) {
+  for (int64_t done = 0; done < pixels; done += LANES) {
+    const int64_t first = least(done, pixels - LANES);
+    char *target = to + 4 * planes * first;
+    const Floats red = load(from + 4 * first), green = load(from + plane + 4 * first);
+    const Floats blue = load(from + (planes - 1) * plane + 4 * first);
+    store(target, planes == 3 ? INTERLEAVED(0) : SHUFFLE(red, green, ZIPPED, 0));
+    store(target + VECTOR_BYTES,
+          planes == 3 ? INTERLEAVED(1) : SHUFFLE(red, green, ZIPPED, LANES / 2));
+    if (planes == 3) store(target + 2 * VECTOR_BYTES, INTERLEAVED(2));
   }
-  return done;
 }
 
 void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows, int64_t columns,
@@ -100,10 +103,12 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
     return;
   }
   if (size == 4 && t.column == 4 && f.row == 4 && f.column) {
-    if (columns == 3 && t.row == 12) {
-      int64_t done = interleave_three(to, from, f.column, rows);
-      to += done * t.row, from += done * f.row, rows -= done;
-    } else if (least(rows, LANES) * least(columns, LANES) > LANES * LANES / 4) {
+    if ((columns == 2 || columns == 3) && t.row == 4 * columns && rows >= LANES) {
+      columns == 2 ? interleave(to, from, f.column, rows, 2)
+                   : interleave(to, from, f.column, rows, 3);
+      return;
+    }
+    if (least(rows, LANES) * least(columns, LANES) > LANES * LANES / 4) {
       transpose_words(to, t.row, from, f.column, rows, columns);
       return;
     }

@@ -41,73 +41,87 @@ INLINE Floats top_lanes(const char *row, int64_t length) {
   return fold_lanes(higher, unchanged, splat(0), -INFINITY, row, length);
 }
 
-// Writes 2^((x - top) * rate), and returns the sums of that.
-INLINE Floats exponentiate(char *out, const char *row, int64_t length, float top, float rate) {
-  Floats total = {0}, lost = {0};
-  for (; length > 0; length -= SUM_BLOCK, out += 4 * SUM_BLOCK, row += 4 * SUM_BLOCK) {
-    // Each block starts with what rounding took from the total, as in Kahan's sum.
-    Floats sum = lost;
-    int64_t i = 0;
-    for (; i + TOGETHER * LANES <= least(length, SUM_BLOCK); i += TOGETHER * LANES) {
-      Floats x[TOGETHER];
-      UNROLL for (int v = 0; v < TOGETHER; v++) x[v] =
-          power_of_two((load(row + 4 * (i + v * LANES)) - top) * rate);
-      UNROLL for (int v = 0; v < TOGETHER; v++) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
-    }
-    for (; i < least(length, SUM_BLOCK); i += LANES) {
-      Floats x = power_of_two((load_up_to(row + 4 * i, length - i) - top) * rate);
-      store_up_to(out + 4 * i, x, length - i);
-      sum += first_lanes(x, length - i, 0);
-    }
-    lost = sum - ((total + sum) - total);
-    total += sum;
-  }
-  return total;
+// The elements of a row, as softmax takes them.
+typedef struct Scores {
+  const char *row, *mask;
+  int64_t length;
+  float scale;
+} Scores;
+
+INLINE Scores scores_of(const Call *call, Group g, int r, const bool attends) {
+  const Normalize *p = call->parameters;
+  const bool causal = attends && p->kind == NORM_causal_attention;
+  return (Scores){g.input + r * g.row,
+                  attends && call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL,
+                  causal ? least(g.y + r + 1, g.length) : g.length, attends ? (float)p->scale : 1};
 }
 
-// Writes row * scale + mask, and returns the tops of that.
-INLINE Floats score(char *out, const char *row, const char *mask, int64_t length, float scale) {
+INLINE Floats score(Scores s, int64_t i, int64_t left) {
+  const Floats x = load_up_to(s.row + 4 * i, left);
+  return s.mask ? multiply_add(x, splat(s.scale), load_up_to(s.mask + 4 * i, left)) : x * s.scale;
+}
+
+// Writes exp(score - top), and returns the sums of that.
+INLINE Floats exponentiate(char *out, Scores s, float top) {
+  Floats total = {0}, sum = {0};
+  int64_t i = 0;
+  for (; i + TOGETHER * LANES <= s.length; i += TOGETHER * LANES) {
+    Floats x[TOGETHER];
+    UNROLL for (int v = 0; v < TOGETHER; v++) x[v] =
+        power_of_two((score(s, i + v * LANES, LANES) - top) * LOG2_E);
+    UNROLL for (int v = 0; v < TOGETHER; v++) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
+    if (__builtin_expect((i + TOGETHER * LANES) % SUM_BLOCK == 0, false)) {
+      // The next block starts with what rounding takes from the total, as in Kahan's sum.
+      const Floats before = total;
+      total += sum, sum -= total - before;
+    }
+  }
+  for (; i < s.length; i += LANES) {
+    Floats x = power_of_two((score(s, i, s.length - i) - top) * LOG2_E);
+    store_up_to(out + 4 * i, x, s.length - i);
+    sum += first_lanes(x, s.length - i, 0);
+  }
+  return total + sum;
+}
+
+INLINE Floats top_scores(Scores s) {
   Floats tops = splat(-INFINITY);
-  ALONG_ROW(length, {
-    Floats x = multiply_add(load_up_to(row + 4 * i, left), splat(scale),
-                            mask ? load_up_to(mask + 4 * i, left) : splat(0));
-    store_up_to(out + 4 * i, x, left);
+  ALONG_ROW(s.length, {
+    Floats x = score(s, i, left);
     tops = higher(left < LANES ? first_lanes(x, left, -INFINITY) : x, tops);
   });
   return tops;
 }
 
-INLINE void softmax(const Call *call, Group g, Floats *parts) {
-  const Normalize *p = call->parameters;
-  const bool attends = p->kind >= NORM_attention;
-  const float scale = attends ? (float)p->scale : 1;
-  // A positive scale keeps the order of the scores, and can wait for the exponent.
-  const bool scores = attends && (call->data[MASK] || !(scale > 0x1p-60f && scale < 0x1p60f));
-  // Row r sees this many elements, and r more.
-  const int64_t seen = p->kind == NORM_causal_attention ? g.y + 1 : g.length;
-  EACH_ROW(r, g) {
-    const char *row = g.input + r * g.row;
-    const int64_t length = least(seen + r, g.length);
-    parts[r] =
-        !scores ? top_lanes(row, length)
-                : score(g.out + r * g.out_row, row,
-                        call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL, length, scale);
+INLINE void softmax_of(const Call *call, Group g, Floats *parts, const bool attends) {
+  Floats sums = {0};
+  // Attention's scores are mostly so moderate that their top need not be found.
+  if (attends) {
+    EACH_ROW(r, g) parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, true), 0);
+    sums = first_lanes(across_each(plus, parts), g.count, 1);
   }
-  if (scores) g.input = g.out, g.row = g.out_row;
-  Floats tops = across_each(higher, parts);
-  if (attends) tops = choose(tops == -INFINITY, splat(0), tops);
-  const float rate = scores ? LOG2_E : LOG2_E * scale;
-  EACH_ROW(r, g)
-    parts[r] = exponentiate(g.out + r * g.out_row, g.input + r * g.row, least(seen + r, g.length),
-                            tops[r], rate);
-  const Floats sums = across_each(plus, parts), factors = choose(sums == 0, splat(0), 1 / sums);
+  if (!attends || any(~((sums > 0x1p-50f) & (sums < 0x1p50f)))) {
+    EACH_ROW(r, g)
+      parts[r] = attends ? top_scores(scores_of(call, g, r, true))
+                         : top_lanes(g.input + r * g.row, g.length);
+    Floats tops = across_each(higher, parts);
+    if (attends) tops = choose(tops == -INFINITY, splat(0), tops);
+    EACH_ROW(r, g)
+      parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, attends), tops[r]);
+    sums = across_each(plus, parts);
+  }
+  const Floats factors = choose(sums == 0, splat(0), 1 / sums);
   EACH_ROW(r, g) {
     char *out = g.out + r * g.out_row;
-    const int64_t length = least(seen + r, g.length);
+    const int64_t length = scores_of(call, g, r, attends).length;
     const float factor = factors[r];
     ALONG_ROW(length, { store_up_to(out + 4 * i, load_up_to(out + 4 * i, left) * factor, left); });
     if (length < g.length) memset(out + 4 * length, 0, 4 * (size_t)(g.length - length));
   }
+}
+INLINE void softmax(const Call *call, Group g, Floats *parts) { softmax_of(call, g, parts, false); }
+INLINE void attention(const Call *call, Group g, Floats *parts) {
+  softmax_of(call, g, parts, true);
 }
 
 // The largest element gives exactly 1. Summing the rest apart keeps their digits.
@@ -173,7 +187,9 @@ INLINE void normalize(const Call *call, Group g, Floats *parts) {
 
 KERNEL(normalize) {
   const Normalize *p = call->parameters;
-  if (p->kind >= NORM_layer_norm)
+  if (p->kind == NORM_attention || p->kind == NORM_causal_attention)
+    each_group(call, attention);
+  else if (p->kind >= NORM_layer_norm)
     each_group(call, normalize);
   else if (p->kind == NORM_log_softmax)
     each_group(call, log_softmax);
@@ -188,6 +204,23 @@ INLINE Ints quantize(Floats x, Floats scale, float zero_point) {
   return round_to_ints(inside) + (int32_t)zero_point;
 }
 
+// The extremes of a row and 0, lane by lane. A NaN reaches the high ones.
+INLINE void find_range(const char *row, int64_t length, Floats *low, Floats *high) {
+  Floats lows = {0}, highs = {0};
+  int64_t i = 0;
+  for (; i + 4 * LANES <= length; i += 4 * LANES) {
+    Floats x[4];
+    UNROLL for (int v = 0; v < 4; v++) x[v] = in_register(load(row + 4 * (i + v * LANES)));
+    lows = lower(lower(lower(x[0], x[1]), lower(x[2], x[3])), lows);
+    highs = maximum(maximum(maximum(x[0], x[1]), maximum(x[2], x[3])), highs);
+  }
+  for (; i < length; i += LANES) {
+    Floats x = load_up_to(row + 4 * i, length - i);
+    lows = lower(x, lows), highs = maximum(x, highs);
+  }
+  *low = lows, *high = highs;
+}
+
 // A row that threads share goes in pieces, twice. Without parameters, the output is each piece's
 // extremes. Then all of those stand in for the row.
 INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
@@ -195,10 +228,10 @@ INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
   const char *values = shared ? call->data[EXTREMES] : g.input;
   const int64_t count = shared ? call->operands[EXTREMES].channels : g.length,
                 step = shared ? 0 : g.row;
-  EACH_ROW(r, g) parts[r] = fold_lanes(maximum, unchanged, splat(0), 0, values + r * step, count);
-  const Floats highs = maximum(across_each(maximum, parts), splat(0));
-  EACH_ROW(r, g) parts[r] = fold_lanes(lower, unchanged, splat(0), 0, values + r * step, count);
-  const Floats lows = lower(across_each(lower, parts), splat(0));
+  Floats lowest[LANES];
+  UNROLL EACH_LANE(r) lowest[r] = splat(0);
+  EACH_ROW(r, g) find_range(values + r * step, count, &lowest[r], &parts[r]);
+  const Floats lows = across_each(lower, lowest), highs = across_each(maximum, parts);
   if (!call->data[PARAMETERS]) {
     EACH_ROW(r, g) memcpy(g.out + r * g.out_row, (float[]){lows[r], highs[r]}, 8);
     return;
