@@ -101,3 +101,15 @@ def test_a_wrong_plan_is_refused(plan_arguments, record, changes, problem):
     plan_arguments[2] = _changed(code, offsets[record], record, changes)
     with pytest.raises(ValueError, match=problem):
         _cpu.Plan(*plan_arguments)
+
+
+@pytest.mark.parametrize(("depth", "kernel", "outputs"), [(3, 7, 64), (65, 1, 20), (9, 3, 8)])
+def test_bfloat16_keeps_a_nan_in_its_windows_with_odd_channels(device, depth, kernel, outputs):
+    b = xg.Builder()
+    x = b.input("x", (2, 21, 19, 8)).conv2d(_normal(depth, 1, 1, 8))
+    y = x.conv2d(_normal(outputs, kernel, kernel, depth), stride=2, padding="same")
+    graph, image = b.output("y", y).build(), _normal(2, 21, 19, 8)
+    image[1, 10, 8] = np.nan
+    expected = xg.Session(graph, device="reference")(image)
+    result = device(graph, precision="bfloat16")(image)
+    np.testing.assert_allclose(result, expected, atol=0.02 * np.nanmax(abs(expected)))

@@ -10,6 +10,7 @@ import numpy as np
 from xgraph.cpu import packing
 from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import Finish
+from xgraph.cpu.gemm import PIXELWISE
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes
@@ -82,7 +83,7 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
         1.2 * conv.output.size * depth / dot.products_per_cycle + nbytes(weights) / BYTES_PER_CYCLE,
         panel,
         Reach(),
-        (0, 1, 4, 9),
+        PIXELWISE,
         weight_bytes=nbytes(weights),
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_int4_{dot.rows}x{panel}",

@@ -62,7 +62,11 @@ def _converts_itself(producer: Task, head: Task) -> bool:
     if producer.kernel not in ("gemm", "depthwise"):
         return False
     finish = RECORDS["Finish"].unpack(producer.parameters)
-    return head.label == CENTER if finish["rounds"] else head.kernel == "to_bfloat16"
+    return (
+        head.label == CENTER
+        if finish["rounds"]
+        else head.kernel == "to_bfloat16" and head.shape[-1] % 2 == 0
+    )
 
 
 def _pays(producer: Task, readers: list[Task], threads: int) -> bool:

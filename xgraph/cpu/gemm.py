@@ -17,6 +17,7 @@ from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32
+from xgraph.ir.node import Ints
 from xgraph.lower.primitives import Conv
 from xgraph.lower.view import View
 
@@ -26,6 +27,10 @@ _ROWS_WORTH_PACKING = 16
 _FEWEST_GATHERED = {"float32": 0, "bfloat16": 64, "int8": 512}
 #: With fewer steps, adding up the pairs costs more than they save.
 _FEWEST_PAIRED_STEPS = 16
+#: With fewer terms, padding an odd count of channels for bfloat16 costs more than it saves.
+_FEWEST_PADDED_TERMS = 64
+#: The output, the input, the residual and the rows' parameters.
+PIXELWISE = 0, 1, 4, 9
 
 
 class _Packed(NamedTuple):
@@ -34,54 +39,33 @@ class _Packed(NamedTuple):
     column_sums: View | None
 
 
+class _Input(NamedTuple):
+    view: View
+    stride: Ints
+    reach: Reach
+    #: The task that fills a window, if the kernel cannot read the input where it is.
+    source: Task | None
+    is_pointwise: bool
+
+
 def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
     """Appends to `work` what must come before the task."""
-    x, shape, integer = conv.x, conv.weights.shape, conv.integer
-    height, width, depth = shape[-3:]
-    reach = window_reach(conv, (height, width))
-    bottom = (conv.output.shape[-3] - 1) * reach.step + reach.rows
-    padded = any(conv.padding) or bottom > x.shape[-3] or reach.width > x.shape[-2]
-    stride, pointwise = conv.stride, height == width == 1 and not padded
-    if pointwise:
-        for axis in -3, -2:
-            x = x.slice(axis, 0, conv.output.shape[axis], stride[axis + 3])
-        stride, reach = (1, 1), Reach()
-
+    shape = conv.weights.shape
+    outputs, height, width, depth = shape[-4:]
     merged = width > 1 and conv.dilation[1] == conv.groups == 1
     dot = _choose_dot(target, conv, merged)
     layout, weights, column_sums = _pack(target, work, conv, dot, merged)
-    source = None
-    if dot.dtype == "bfloat16":
-        source = copy_task(target.isa, x)
-        x = source.operands[0] = View.temporary(BFLOAT16, x.shape)
-        source.kernel = "to_bfloat16"
-    size = x.dtype.itemsize
-    run_bytes = layout.run(shape) * size
-    # Runs are read in whole steps, which must not pass the end of a caller's array.
-    required = padded or run_bytes % 4 > 0 or (merged and x.strides[-2] != depth)
-    if required and source is None:
-        source = copy_task(target.isa, x)
-        x = source.output
-
-    fields: dict[str, float] = {}
-    extras: list[View | None] = []
-    if integer is not None:
-        assert conv.weight_quant is not None
-        shift = 0 if dot.signed_input == (x.dtype == INT8) else 128 if x.dtype == INT8 else -128
-        fields = {"integer": 1, "flip": 0x80808080 * bool(shift)}
-        fields["input_zero"] = integer.zero_point + shift
-        zeros = conv.weight_quant.zero_point + packing.signed_offset(conv.weights.dtype)
-        spread = View.constant(np.full(shape[-4], zeros, INT32)) if zeros.any() else None
-        scale = View.constant(np.ascontiguousarray(integer.scale, FLOAT32))
-        extras = [scale, conv.bias, column_sums, spread, integer.row_parameters]
-        reach = reach._replace(fill=(integer.zero_point & 255) * 0x01010101)
-    start = conv.bias if integer is None else integer.bias
-    vectors = conv.output.size // shape[-4] * weights.shape[-3] * layout.panel / dot.lanes
-    per_vector = weights.shape[-2] * dot.lanes * (4 // size) / dot.products_per_cycle
+    x = _input(target, conv, layout)
+    fields, vectors = _integer_terms(conv, dot, column_sums)
+    size = x.view.dtype.itemsize
+    columns = conv.output.size // outputs * weights.shape[-3] * layout.panel
+    per_column = weights.shape[-2] * (4 // size) / dot.products_per_cycle
+    cycles = columns * (per_column + finish.cycles_per_vector / dot.lanes)
+    start = conv.bias if conv.integer is None else conv.integer.bias
     return Task(
         "gemm",
         conv.output.shape,
-        [finish.output, x, weights, start, finish.residual, *extras],
+        [finish.output, x.view, weights, start, finish.residual, *vectors],
         RECORDS["Gemm"](
             **finish.fields,
             **fields,
@@ -89,31 +73,74 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
             panel=layout.panel,
             groups=conv.groups,
             group_bytes=depth * size,
-            stride_y=stride[0],
-            stride_x=stride[1],
+            stride_y=x.stride[0],
+            stride_x=x.stride[1],
             tap_rows=height,
             tap_columns=1 if merged else width,
             dilation_y=conv.dilation[0],
             dilation_x=conv.dilation[1],
             steps=layout.steps(shape),
-            run_bytes=run_bytes,
+            run_bytes=layout.run(shape) * size,
         ),
-        max(vectors * (per_vector + finish.cycles_per_vector), nbytes(weights) / BYTES_PER_CYCLE),
-        layout.panel if conv.groups == 1 and dot.form != "pairs" else shape[-4] // conv.groups,
-        reach,
-        (0, 1, 4, 9) if pointwise and len(shape) == 4 else None,
+        max(cycles, nbytes(weights) / BYTES_PER_CYCLE),
+        layout.panel if conv.groups == 1 else outputs // conv.groups,
+        x.reach,
+        PIXELWISE if x.is_pointwise and len(shape) == 4 else None,
         weight_bytes=4 * math.prod(weights.shape[-3:]),
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_{dot.rows}x{layout.panel}",
-        source=source,
+        source=x.source,
+    )
+
+
+def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
+    x, stride, shape = conv.x, conv.stride, conv.weights.shape
+    reach = window_reach(conv, shape[-3:-1])
+    bottom = (conv.output.shape[-3] - 1) * reach.step + reach.rows
+    padded = any(conv.padding) or bottom > x.shape[-3] or reach.width > x.shape[-2]
+    pointwise = shape[-3:-1] == (1, 1) and not padded
+    if pointwise:
+        for axis in -3, -2:
+            x = x.slice(axis, 0, conv.output.shape[axis], stride[axis + 3])
+        stride, reach = (1, 1), Reach()
+    # Runs are read in whole steps, which must not pass the end of a caller's array.
+    ragged = layout.run(shape) * x.dtype.itemsize % 4 > 0
+    scattered = layout.merged and x.strides[-2] != shape[-1]
+    source = None
+    if padded or ragged or scattered or layout.dtype == "bfloat16":
+        source = copy_task(target.isa, x)
+        if layout.dtype == "bfloat16":
+            source.kernel, source.operands[0] = "to_bfloat16", View.temporary(BFLOAT16, x.shape)
+        x = source.output
+    fill = 0 if conv.integer is None else (conv.integer.zero_point & 255) * 0x01010101
+    return _Input(
+        x, stride, reach._replace(fill=fill, alignment=layout.alignment), source, pointwise
+    )
+
+
+def _integer_terms(
+    conv: Conv, dot: Dot, column_sums: View | None
+) -> tuple[dict[str, float], list[View | None]]:
+    """The fields, and the operands from the scale on, that an integer sum adds."""
+    integer, quant, signed = conv.integer, conv.weight_quant, conv.x.dtype == INT8
+    if integer is None or quant is None:
+        return {}, []
+    shift = 0 if dot.signed_input == signed else 128 if signed else -128
+    zeros = quant.zero_point + packing.signed_offset(conv.weights.dtype)
+    spread = View.constant(np.full(conv.output.shape[-1], zeros, INT32)) if zeros.any() else None
+    scale = View.constant(np.ascontiguousarray(integer.scale, FLOAT32))
+    return (
+        {"integer": 1, "flip": 0x80808080 * bool(shift), "input_zero": integer.zero_point + shift},
+        [scale, conv.bias, column_sums, spread, integer.row_parameters],
     )
 
 
 def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
     shape = conv.weights.shape
+    worth_padding = conv.groups == 1 and math.prod(shape[-3:]) >= _FEWEST_PADDED_TERMS
     if conv.integer is not None:
         dtype = "int8"
-    elif target.bfloat16 and conv.weights.is_constant and shape[-1] % 2 == 0:
+    elif target.bfloat16 and conv.weights.is_constant and (shape[-1] % 2 == 0 or worth_padding):
         dtype = "bfloat16"
     else:
         dtype = "float32"

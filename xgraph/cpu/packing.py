@@ -32,9 +32,17 @@ class Layout(NamedTuple):
     merged: bool = False
     form: str = "plain"
 
+    @property
+    def alignment(self) -> int:
+        """Pixels are padded to a multiple of this: a zero weight would not cancel a stray NaN."""
+        return 2 if self.dtype == "bfloat16" else 1
+
+    def depth(self, shape: Ints) -> int:
+        return shape[-1] + -shape[-1] % self.alignment
+
     def run(self, shape: Ints) -> int:
         """The elements in a run."""
-        return shape[-1] * (shape[-2] if self.merged else 1)
+        return self.depth(shape) * (shape[-2] if self.merged else 1)
 
     def steps(self, shape: Ints) -> int:
         """The steps in a run."""
@@ -106,10 +114,11 @@ def _as_words(work: Work, weights: View, layout: Layout) -> View:
     stored, shape = _STORED[layout.dtype], weights.shape
     runs = (*shape[:-3], shape[-3] * (1 if layout.merged else shape[-2]))
     padded = View.temporary(stored, (*runs, layout.steps(shape) * 4 // stored.itemsize))
-    if padded.shape[-1] > layout.run(shape):
+    if padded.size > weights.size:
         work.append(_zero(padded))
-    elements = padded.slice(-1, 0, layout.run(shape)).reshape(shape)
+    elements = padded.slice(-1, 0, layout.run(shape)).reshape((*shape[:-1], layout.depth(shape)))
     assert elements is not None
+    elements = elements.slice(-1, 0, shape[-1])
     work.append(Map(elements, shifted(weights, signed_offset(weights.dtype))))
     return View.dense(padded.buffer, INT32, (*runs, 1, layout.steps(shape)))
 
