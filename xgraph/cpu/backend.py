@@ -12,6 +12,7 @@ from xgraph.cpu import machine
 from xgraph.cpu.blocks import takes_blocks
 from xgraph.cpu.chain import join_chains, join_siblings, straighten
 from xgraph.cpu.encode import PlanWriter
+from xgraph.cpu.long_rows import fold_long_rows
 from xgraph.cpu.packing import Work
 from xgraph.cpu.select import select_tasks
 from xgraph.cpu.target import Target
@@ -93,7 +94,9 @@ class CpuBackend(Backend):
     def compile(self, graph: Graph) -> CpuExecutable:
         ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
         primitives = lower(graph, self._optimize, takes_blocks)
-        work: Work = [*(absorb_terms(primitives) if self._optimize else primitives)]
+        if self._optimize:
+            primitives = fold_long_rows(absorb_terms(primitives), self._target.threads)
+        work: Work = [*primitives]
         stages = _stages(self._target, work, self._optimize)
         writer = PlanWriter(self._target, stages, len(graph.inputs), lasts=True)
         return CpuExecutable(writer.plan(ports), stages, writer.arena_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import attrs
 import numpy as np
 
 from xgraph.cpu import packing
@@ -14,14 +15,16 @@ from xgraph.cpu.task import BYTES_PER_CYCLE, Task, nbytes, window_reach
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
-from xgraph.lower.primitives import Conv, Pool
-from xgraph.lower.program import Instruction, Program
+from xgraph.lower.primitives import Conv, Map, Pool
+from xgraph.lower.program import Instruction, Program, copy_of
 from xgraph.lower.view import View
 
 #: Names the task that turns quantized integers into floats, less their zero point.
 CENTER = "center"
 
 _PANEL = 64
+#: With more outputs for each channel, the matrix kernel is as fast.
+_MOST_REPEATS = 4
 #: float32 holds every integer up to here.
 _EXACT = 1 << 24
 
@@ -37,6 +40,21 @@ def suits(conv: Conv) -> bool:
     if not conv.weights.is_constant or (bias is not None and not bias.is_constant):
         return False
     return 256 + height * width * 255 * 255 <= _EXACT
+
+
+def without_multiplier(target: Target, work: Work, conv: Conv) -> Conv:
+    """Repeats each input channel for its outputs, if those are too few to fill a vector."""
+    outputs = conv.weights.shape[-4]
+    multiplier = outputs // conv.groups
+    if not (1 < multiplier <= min(target.isa.lanes // 2, _MOST_REPEATS) and conv.groups > 1):
+        return conv
+    repeated = View.temporary(conv.x.dtype, (*conv.x.shape[:-1], outputs))
+    plain = attrs.evolve(conv, x=repeated, groups=outputs)
+    if not suits(plain):
+        return conv
+    copies = packing.split(repeated, -1, conv.groups, multiplier)
+    work.append(Map(copies, copy_of(conv.x.restrided(copies.shape, (*conv.x.strides, 0)))))
+    return plain
 
 
 def _split_bias(bias: View | None) -> tuple[View | None, View | None]:

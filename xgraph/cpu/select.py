@@ -43,6 +43,7 @@ def _convolve(target: Target, work: Work, conv: Conv) -> Task:
     """The last task of a convolution. What comes before it is appended to `work`."""
     if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
+    conv = depthwise.without_multiplier(target, work, conv)
     integer = conv.integer
     exact = integer is not None and integer.row_parameters is None and conv.bias is None
     finish = split_epilogue(conv.epilogue, conv.output, exact)

@@ -1,0 +1,50 @@
+"""Long signals, channel multipliers and long sums, which take paths of their own on the CPU."""
+
+import numpy as np
+import pytest
+from devices import CPUS
+from guard_pages import run_guarded
+from promises import assert_kept, expect, results_of
+from sketch import Sketch
+
+pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)
+
+
+def steps_after_checking(cpu, t, result, threads):
+    graph = t.build(result)
+    session = cpu(graph, threads=threads)
+    results = run_guarded(session, graph, t.arrays, results_of(session, t.arrays))
+    assert_kept(results, expect(graph, t.arrays))
+    names = [port.name for port in graph.inputs]
+    return session.prepare(dict(zip(names, t.arrays, strict=True)))[0].steps()
+
+
+@pytest.mark.parametrize("scheme", ["f32", "f32_runtime", "s8", "u8"])
+@pytest.mark.parametrize("groups", [1, 2, 6])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "padding"),
+    [(3, 1, 1, (1, 1)), (5, 2, 1, (4, 0)), (2, 3, 1, (7, 11)), (3, 1, 20, (40, 0))],
+)
+def test_a_long_signal_is_folded_into_rows(cpu, scheme, groups, kernel, stride, dilation, padding):
+    t = Sketch(0)
+    x = t.activations((2, 1, 2501, 6), scheme)
+    geometry = {"stride": (1, stride), "dilation": (1, dilation), "padding": ((0, 0), padding)}
+    y = t.conv(x, 6, (1, kernel), scheme, groups=groups, **geometry)
+    y = y if y.quant else (y + t.input(y.shape)).relu() * t.data(6)
+    steps = steps_after_checking(cpu, t, y, threads=3)
+    assert sum("gemm" in step.kernel or "depthwise" in step.kernel for step in steps) > 1
+
+
+@pytest.mark.parametrize("scheme", ["f32", "f32_runtime", "s8", "u8"])
+def test_a_channel_multiplier_uses_the_depthwise_kernel(cpu, scheme):
+    t = Sketch(0)
+    y = t.conv(t.activations((2, 9, 11, 7), scheme), 14, 3, scheme, groups=7, padding="same")
+    assert "depthwise" in steps_after_checking(cpu, t, y, threads=2)[-1].kernel
+
+
+@pytest.mark.parametrize("length", [1024, 16_384])
+def test_a_long_sum_of_equal_terms_stays_accurate(cpu, length):
+    t = Sketch(0)
+    weights = np.tile(np.linspace(0.05, 1, 64, dtype=np.float32), (length, 1))
+    graph = t.build(t.feed(np.ones((7, length), np.float32)) @ weights)
+    assert_kept(results_of(cpu(graph), t.arrays), expect(graph, t.arrays), pointwise=True)
