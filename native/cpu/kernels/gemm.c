@@ -226,13 +226,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     if (end == total) break;
     char *partial = call->scratch + PARTIAL_OFFSET;
     for (int64_t i = 0; !step && i < chunk->count; i++) chunk->partial[i] = partial + i * 4 * tiles.columns;
-    Tiles pass = tiles;
-    if (step && !gemm->integer) {
-      // Summing each block apart keeps a long sum accurate.
-      pass.start = no_start, pass.start_step = 0;
-      pass.residual = (const char *const *)chunk->partial;
-    }
-    multiply_rows(dot, &pass, 0, chunk->count);
+    multiply_rows(dot, &tiles, 0, chunk->count);
     tiles.start = partial;
     tiles.start_step = 4 * tiles.columns;
     step = end;

@@ -17,6 +17,8 @@ INLINE Input load_input(const char *from, const bool pairs, const bool flips, In
   return as_input((Floats)(flips ? bits ^ flip : bits));
 }
 
+// Floats that go on from earlier passes start at zero, and `add_earlier` adds those passes' sums.
+// One running sum over thousands of terms would lose too much to rounding.
 INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
   const char *start = t->start;
   if (!t->start_step) {
@@ -24,8 +26,15 @@ INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int ro
   } else {
     start += row * t->start_step;
     UNROLL for (int i = 0; i < rows; i++, start += t->start_step)
-      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = load(start + v * VECTOR_BYTES);
+      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = DOT_IS_REAL ? splat(0) : load(start + v * VECTOR_BYTES);
   }
+}
+
+INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
+  if (!DOT_IS_REAL || !t->start_step) return;
+  const char *start = t->start + row * t->start_step;
+  UNROLL for (int i = 0; i < rows; i++, start += t->start_step)
+    UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += load(start + v * VECTOR_BYTES);
 }
 
 INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
@@ -85,6 +94,7 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
     else multiply_tile(t, row, pairs ? halves : sums, pairs, false, rows, vectors);
     OPAQUE(t);
     if (pairs) start_tile(t, next, sums, rows, results), add_pairs(sums, halves, rows, vectors);
+    add_earlier(t, next, sums, rows, results);
     end_tile(t, next, sums, DOT_IS_REAL, rows, results);
   }
 }
