@@ -9,6 +9,7 @@ KERNELS: str
 ACTIVATIONS: str
 REDUCTIONS: str
 NORMS: str
+TRIANGLES: str
 ITEM_RANK: int
 MAX_CHAIN: int
 MAX_SLOTS: int

@@ -49,11 +49,14 @@ enum { GATHERED_BYTES = 12 << 10 };
   I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit) F(output_scale)                          \
   F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)
 
+// Causal attention needs no column, or no step, past a row's own number.
+#define TRIANGLES(X) X(none) X(columns) X(steps)
+
 // The sum runs over taps, each a run of `steps` 4-byte steps, of which `run_bytes` count.
 #define GEMM_FIELDS(I, F)                                                                          \
   FINISH_FIELDS(I, F)                                                                              \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
-  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero)  \
+  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero) I(triangle)  \
   I(block_bytes) I(scale_size) I(has_zeros)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
@@ -87,7 +90,7 @@ enum { GATHERED_BYTES = 12 << 10 };
   X(Instruction, INSTRUCTION_FIELDS)
 
 #define KERNELS(X)                                                                                 \
-  X(copy) X(map) X(to_bfloat16) X(gemm) X(depthwise) X(winograd_input) X(winograd) X(winograd_weights) X(pool)    \
+  X(copy) X(map) X(to_bfloat16) X(gemm) X(inner_products) X(depthwise) X(winograd_input) X(winograd) X(winograd_weights) X(pool)    \
   X(reduce) X(normalize) X(quantize_rows) X(gather) X(resample)
 
 #define INTEGER_FIELD(name) int64_t name;
@@ -102,10 +105,12 @@ RECORDS(DECLARE_RECORD)
 #define ACTIVATION_ID(name) ACTIVATION_##name,
 #define REDUCTION_ID(name) REDUCE_##name,
 #define NORM_ID(name) NORM_##name,
+#define TRIANGLE_ID(name) TRIANGLE_##name,
 #define KERNEL_ID(name) KERNEL_##name,
 enum { SPACES(SPACE_ID) };
 enum { ACTIVATIONS(ACTIVATION_ID) };
 enum { REDUCTIONS(REDUCTION_ID) };
+enum { TRIANGLES(TRIANGLE_ID) };
 enum { NORMS(NORM_ID) };
 enum { KERNELS(KERNEL_ID) KERNEL_COUNT };
 

@@ -65,7 +65,7 @@ PyMODINIT_FUNC PyInit__cpu(void) {
   if (!module || add_type(module, &plan_spec, &plan_type) || add_type(module, &workspace_spec, &workspace_type) ||
       add_type(module, &bound_spec, &bound_type) || add_type(module, &caller_spec, &caller_type) ||
       PyModule_AddStringConstant(module, "RECORDS", RECORDS(RECORD_LINE)) || ADD_WORDS(SPACES) ||
-      ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) ||
+      ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) || ADD_WORDS(TRIANGLES) ||
       ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) || ADD_NUMBER(MAX_SLOTS) || ADD_NUMBER(MAX_THREADS) ||
       ADD_NUMBER(KERNEL_SCRATCH) || ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES))
     Py_CLEAR(module);

@@ -113,3 +113,25 @@ def test_bfloat16_keeps_a_nan_in_its_windows_with_odd_channels(device, depth, ke
     expected = xg.Session(graph, device="reference")(image)
     result = device(graph, precision="bfloat16")(image)
     np.testing.assert_allclose(result, expected, atol=0.02 * np.nanmax(abs(expected)))
+
+
+@pytest.mark.parametrize("depth", [16, 67, 5000])
+@pytest.mark.parametrize("rows", [1, 3, 37, 300])
+def test_vectors_times_a_matrix_input(native_device, rows, depth):
+    b = xg.Builder()
+    matrix, vectors = b.input("matrix", (2, rows, depth)), b.input("vectors", (2, depth))
+    by_column = (matrix @ vectors[0] + matrix[..., 0]).tanh()
+    by_rows = (vectors @ matrix.swapaxes(1, 2)).relu()
+    session = native_device(b.output("y", by_rows + by_column[:, None]).build())
+    _assert_like_reference(session, _normal(*matrix.shape), _normal(*vectors.shape))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 90), (3, 40), (130, 70), (101, 600), (600, 600)])
+def test_causal_attention_in_bands(native_device, queries, keys):
+    b = xg.Builder()
+    query, key, value = (
+        b.input(name, (1, 2, tokens, channels))
+        for name, tokens, channels in (("q", queries, 24), ("k", keys, 24), ("v", keys, 80))
+    )
+    session = native_device(b.output("y", query.attention(key, value, causal=True)).build())
+    _assert_like_reference(session, *(_normal(*x.shape) for x in (query, key, value)))

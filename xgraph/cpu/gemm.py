@@ -13,7 +13,7 @@ from xgraph.cpu.elementwise import copy_task
 from xgraph.cpu.finish import Finish
 from xgraph.cpu.machine import Dot
 from xgraph.cpu.packing import Layout, Work
-from xgraph.cpu.records import RECORDS
+from xgraph.cpu.records import RECORDS, TRIANGLES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32
@@ -48,7 +48,7 @@ class _Input(NamedTuple):
     is_pointwise: bool
 
 
-def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
+def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, triangle: str) -> Task:
     """Appends to `work` what must come before the task."""
     shape = conv.weights.shape
     outputs, height, width, depth = shape[-4:]
@@ -70,6 +70,7 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
             **finish.fields,
             **fields,
             dot=dot.number,
+            triangle=TRIANGLES[triangle],
             panel=layout.panel,
             groups=conv.groups,
             group_bytes=depth * size,

@@ -25,6 +25,7 @@ def _numbered(names: str) -> dict[str, int]:
 
 
 RECORDS = {name: Record(fields) for name, *fields in map(str.split, _cpu.RECORDS.splitlines())}
-SPACES, KERNELS, ACTIVATIONS, REDUCTIONS, NORMS = map(
-    _numbered, (_cpu.SPACES, _cpu.KERNELS, _cpu.ACTIVATIONS, _cpu.REDUCTIONS, _cpu.NORMS)
+SPACES, KERNELS, ACTIVATIONS, REDUCTIONS, NORMS, TRIANGLES = map(
+    _numbered,
+    (_cpu.SPACES, _cpu.KERNELS, _cpu.ACTIVATIONS, _cpu.REDUCTIONS, _cpu.NORMS, _cpu.TRIANGLES),
 )

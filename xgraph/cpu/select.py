@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from xgraph.cpu import blocks, depthwise, rowwise, winograd
+from xgraph.cpu import blocks, depthwise, inner_products, rowwise, winograd
 from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import split_epilogue
 from xgraph.cpu.gemm import gemm_task
@@ -22,6 +22,9 @@ from xgraph.lower import primitives
 from xgraph.lower.primitives import Conv, MatMul, Primitive
 from xgraph.lower.program import PLAIN, copy_of
 from xgraph.lower.view import View
+
+#: A band of causal attention computes scores up to its last row, so low bands skip more.
+_CAUSAL_BAND = 48
 
 
 def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]:
@@ -39,7 +42,7 @@ def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]
     return tasks
 
 
-def _convolve(target: Target, work: Work, conv: Conv) -> Task:
+def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") -> Task:
     """The last task of a convolution. What comes before it is appended to `work`."""
     if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
@@ -53,8 +56,10 @@ def _convolve(target: Target, work: Work, conv: Conv) -> Task:
         task = winograd.winograd_task(target, work, conv, finish)
     elif depthwise.suits(conv):
         task = depthwise.depthwise_task(target, work, conv, finish)
+    elif triangle != "steps" and inner_products.suits(conv):
+        task = inner_products.inner_products_task(target, conv, finish)
     else:
-        task = gemm_task(target, work, conv, finish)
+        task = gemm_task(target, work, conv, finish, triangle)
     if finish.rest is None:
         return task
     rest = map_task(target.isa, conv.output, finish.rest)
@@ -121,10 +126,14 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
             mask = mask if mask.strides[axis] else mask.slice(axis, 0, 1)
         work.append(primitives.Map(View.temporary(FLOAT32, mask.shape), copy_of(mask)))
         mask = work[0].output.broadcast((*attention.x.shape[:3], key.shape[3]))
-    first, last = (
-        _convolve(target, work, _as_conv(MatMul(*views, None, None, None, PLAIN)))
+    scoring, summing = (
+        _as_conv(MatMul(*views, None, None, None, PLAIN))
         for views in ((scores, query, key), (output, chances, value))
     )
+    first = _convolve(target, work, scoring, "columns" if attention.causal else "none")
+    last = _convolve(target, work, summing, "steps" if attention.causal else "none")
+    if attention.causal:
+        last.most_rows = _CAUSAL_BAND
     kind = NORMS["causal_attention" if attention.causal else "attention"]
     last.chain()[-1].source = Task(
         "normalize",
@@ -142,7 +151,7 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
 _RULES: dict[type, Callable[[Target, Any], Work]] = {
     primitives.Map: lambda target, p: [map_task(target.isa, p.output, p.program)],
     primitives.Conv: _conv,
-    primitives.MatMul: lambda target, p: _conv(target, _as_conv(p)),
+    primitives.MatMul: lambda target, p: _conv(target, _as_conv(inner_products.vector_first(p))),
     primitives.Attention: _attention,
     primitives.Pool: lambda target, p: [depthwise.pool_task(target, p)],
     primitives.Normalize: rowwise.normalize_tasks,

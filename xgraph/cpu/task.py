@@ -51,6 +51,8 @@ class Task:
     pixelwise: Ints | None = None
     #: Whether it can write any rows of its output into a window.
     feeds: bool = True
+    #: The tallest band that it should get.
+    most_rows: int = 1 << 62
     #: What it reads again for every band of rows.
     weight_bytes: int = 0
     arithmetic: str = "float32"

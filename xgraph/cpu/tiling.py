@@ -121,6 +121,7 @@ def choose_tiling(stage: Task, threads: int) -> Tiling:
     )
     one, two = (sum(w.size for w in windows(chain, n, channel_tile)) for n in (1, 2))
     band = max((budget - one) // (two - one) + 1, 1) if two > one else rows
+    band = min(band, stage.most_rows)
     # Each thread's share of the rows is a whole number of bands.
     step = row_ways // math.gcd(row_ways, items) if items < 4 * row_ways else 1
     parts = -(-rows // (band * step)) * step

@@ -197,6 +197,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
+  if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
   int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int64_t height = dot->rows[vectors - 1], passes = (chunk->count + height - 1) / height;
   Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
@@ -257,6 +258,7 @@ KERNEL(gemm) {
   const Gemm *gemm = call->parameters;
   const Dot *dot = call->isa->dots[gemm->dot];
   Chunk *chunk = (Chunk *)call->scratch;
+  const int64_t end = gemm->triangle == TRIANGLE_columns ? least(call->c1, call->y1) : call->c1;
   int64_t first = call->y0 * call->step->width, left = (call->y1 - call->y0) * call->step->width;
   int64_t group_columns = call->step->channels / gemm->groups;
   int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
@@ -270,7 +272,7 @@ KERNEL(gemm) {
     int64_t even = ((left + chunks - 1) / chunks + unit - 1) / unit * unit;
     chunk->count = least(left, least(even, limit));
     list_chunk(call, chunk, first);
-    for (int64_t column = call->c0, columns; column < call->c1; column += columns) {
+    for (int64_t column = call->c0, columns; column < end; column += columns) {
       int64_t group = gemm->groups > 1 ? column / group_columns : 0, within = column - group * group_columns;
       int64_t base = group * gemm->group_bytes;
       columns = least(gemm->panel, group_columns - within);
