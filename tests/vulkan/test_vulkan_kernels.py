@@ -176,6 +176,44 @@ def test_dynamic_quantization_of_a_long_row(gpu):
     check_kernel(gpu, t.build(y), t.arrays, "range")
 
 
+# name: (the step before the quantization, whether its range takes a pass of its own)
+WRITERS = {
+    "map": (lambda x: x * 3 - 20, False),
+    "rows": (lambda x: x.softmax(), False),
+    "gemm": (lambda x: x.fully_connected(normal(37, 35)) + 30, False),
+    "attention": (lambda x: x.attention(x, x), False),
+    "part": (lambda x: (x * np.arange(3, dtype="f4").reshape(3, 1, 1) ** 4)[:, :2], True),
+    "two": (lambda x: (x * 2).concat(x * x, axis=1), True),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_dynamic_quantization_takes_its_range_from_the_writer(gpu, writer):
+    build, own_pass = WRITERS[writer]
+    x = normal(1, 3, 131, 35)
+
+    def product_graph(array, before):
+        t = Sketch(0)
+        return t.build(t.dense(before(t.feed(array)).quantize_dynamic(4), 5, "dyn_w8"))
+
+    floats, whole = gpu(graph_of(build, x)), gpu(product_graph(x, build))
+    assert ("range" in kernels_of(whole, [x])) == own_pass
+    reference = xg.Session(product_graph(floats(x), lambda y: y), device="reference")
+    last_is_widest, spoiled = x.copy(), x.copy()
+    last_is_widest[0, 1, -1, -1], spoiled[0, 1, -1, -1] = -50, np.nan
+    for array in spoiled, last_is_widest, x:
+        np.testing.assert_array_equal(whole(array), reference(floats(array)))
+
+
+def test_writers_report_extremes_for_changing_shapes(gpu):
+    t = Sketch(0)
+    x = t.builder.input("x", ("rows", 35))
+    graph = t.build(t.dense((x + 1).quantize_dynamic(2), 5, "dyn_w8"))
+    session, reference = gpu(graph), xg.Session(graph, device="reference")
+    for rows in 301, 1000, 7, 450:
+        np.testing.assert_array_equal(session(normal(rows, 35)), reference(normal(rows, 35)))
+
+
 SMALLEST_LIMITS = {"max_groups": 97, "max_threads": 128, "max_shared_bytes": 16384}
 FAMILIES = ["broadcasting-301x1021", "residual_network-f32", "transformer_layer-3", "long_rows"]
 

@@ -19,6 +19,10 @@ from xgraph.vulkan.spirv import Lanes, Linker, Operand, Term
 PUSH_WORDS = 32
 #: Indices are int32, with room for a tile that hangs over the edge.
 MAX_ELEMENTS = (1 << 31) - (1 << 16)
+#: What glsl/extremes.h adds to a template's shared memory, with padding.
+EXTREMES_BYTES = 16
+#: Every workgroup of the reader merges all extremes, so with more a pass of its own is cheaper.
+_MOST_EXTREMES = 2048
 
 
 class Shader(NamedTuple):
@@ -38,6 +42,8 @@ class Dispatch:
     pointers: list[tuple[int, Buffer]]
     reads: set[Buffer]
     writes: set[Buffer]
+    #: [workgroups, 2]: the greatest and least float that each wrote to a watched buffer.
+    extremes: View | None = None
 
 
 @attrs.define
@@ -56,6 +62,8 @@ class Target:
     neighbours: int = 1
     #: Temporaries whose contents are really this dense view, of another dtype.
     stand_ins: dict[Buffer, View] = attrs.Factory(dict)
+    #: Buffers whose range will be needed, with the dispatches that have written them so far.
+    watched: dict[Buffer, list[Dispatch]] = attrs.Factory(dict)
 
     def stored(self, view: View) -> View:
         real = self.stand_ins.get(view.buffer)
@@ -95,19 +103,34 @@ class Kernel(Linker):
         self._pointers: dict[Buffer, int] = {}
         self._reads: set[Buffer] = set()
         self._writes: set[Buffer] = set()
+        self._noted = False
 
     def dispatch(self, name: str, groups: int, arithmetic: str = "float32") -> Dispatch:
         limit = self.target.info.max_groups
         rows = -(-groups // limit)
         if rows > limit:
             raise Error(f"Vulkan: {name} needs {groups:,} workgroups, more than the device allows")
+        grid = -(-groups // rows), rows
+        extremes = self._report_extremes(math.prod(grid))
         words = [0] * self._used_words
         for value, position in self._sizes.items():
             words[position] = value % (1 << 32)
         shader = Shader(self.link(self.target.info.keeps_nan), arithmetic == "float16")
         pointers = [(position, buffer) for buffer, position in self._pointers.items()]
-        grid = -(-groups // rows), rows
-        return Dispatch(name, arithmetic, shader, grid, words, pointers, self._reads, self._writes)
+        return Dispatch(
+            name, arithmetic, shader, grid, words, pointers, self._reads, self._writes, extremes
+        )
+
+    def _report_extremes(self, groups: int) -> View | None:
+        if not self._noted or groups > _MOST_EXTREMES or self._used_words + 2 > PUSH_WORDS:
+            return None
+        extremes = View.temporary(FLOAT32, (groups, 2))
+        self.define("reports_extremes", lambda: True)
+        self.define(
+            "store_extremes",
+            lambda group, ends: self.write(extremes, Place([(group * 2, 2)], 2), ends),
+        )
+        return extremes
 
     @property
     def _used_words(self) -> int:
@@ -222,6 +245,10 @@ class Kernel(Linker):
         """Stores the lanes that are present, narrowed to the view's dtype."""
         view = self.target.stored(view)
         present, singly = self._present(view, place), place.valid
+        if view.buffer in self.target.watched and view.dtype == FLOAT32 and self.has("note"):
+            self._noted = True
+            for inside, lane in zip(present, lanes, strict=False):
+                self.call("note", self.all(place.valid, inside), lane)
         if _is_vector(view, place):
             offset, whole = self.offset(view, place.coordinates), self.all(singly, present[-1])
             self._store(view, offset, whole, lanes)

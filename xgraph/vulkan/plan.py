@@ -21,7 +21,7 @@ from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.elementwise import elementwise, gather, resample
 from xgraph.vulkan.kernels.product import product
 from xgraph.vulkan.kernels.reduction import pool, reduce
-from xgraph.vulkan.kernels.rows import normalize, quantize_rows
+from xgraph.vulkan.kernels.rows import normalize, quantize_rows, ranged_buffers
 from xgraph.vulkan.kernels.weights import Packing
 
 _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
@@ -51,6 +51,7 @@ class Plan:
         steps = _without_widening(target, steps)
         if target.half:
             _narrow_temporaries(target, steps)
+        target.watched = {buffer: [] for buffer in ranged_buffers(steps)}
         self.steps = list(zip(steps, _each_dispatches(target, steps, constants), strict=True))
         self.levels: list[list[Dispatch]] = []
         # Several dispatches may write a buffer, but never the same elements.
@@ -90,6 +91,9 @@ def _each_dispatches(
         neighbours = readers[step.x] if isinstance(step, Product) else 1
         dispatches = _dispatches(attrs.evolve(target, neighbours=neighbours), step, constants)
         shaders.update(dispatch.shader for dispatch in dispatches)
+        for dispatch in dispatches:
+            for buffer in dispatch.writes:
+                target.watched.get(buffer, []).append(dispatch)
         yield dispatches
 
 

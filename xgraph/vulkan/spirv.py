@@ -203,6 +203,9 @@ class Linker:
         self._body.extend(_instruction(_FUNCTION_END))
         self._hooks[function.id] = self._body, self._callees
 
+    def has(self, name: str) -> bool:
+        return name in self._module.by_name
+
     def hook(self, write: Callable[..., Operand]) -> None:
         """`define` as a decorator."""
         self.define(write.__name__, write)

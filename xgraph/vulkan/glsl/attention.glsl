@@ -1,6 +1,7 @@
 // Attention for a block of queries and of output channels, with a running softmax over the keys.
 #version 450
 #include "library.h"
+#include "extremes.h"
 
 layout(constant_id = 0) const int THREADS = 64;
 // Threads across. Each takes four keys of a block, then four channels of the output.
@@ -37,7 +38,7 @@ shared float partial[QUERIES][ACROSS + 1];
     if (height * width >= THREADS || y < height) statement;                                 \
   }
 
-void main() {
+void work() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
   int thread = int(gl_LocalInvocationID.x), start = first_key(group_index());

@@ -11,6 +11,7 @@ $if MATRIX:
 $if KIND == "int8_dot":
   #extension GL_EXT_integer_dot_product : require
 #include "library.h"
+#include "extremes.h"
 
 layout(constant_id = 0) const int THREADS = 1;
 layout(constant_id = 1) const int TILE_M = 16;
@@ -230,14 +231,15 @@ void finish_through_shared(const ivec4 tile) {
   }
 }
 
-void main() {
+void work() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
   int rounds = round_count(tile.w);
   find_worker();
   EACH_FRAGMENT sums[i][j] = Fragment(0);
   $if "int8" in KIND:
-    EACH(i, FRAGMENTS_M) row_sums[i] = 0;
+    int a_zeros[FRAGMENTS_M];
+    EACH(i, FRAGMENTS_M) row_sums[i] = 0, a_zeros[i] = a_zero(tile.x, tile.y + fragment_row(i));
     EACH(j, FRAGMENTS_N) column_sums[j] = ivec4(0);
 
   sum_rounds(tile, rounds);
@@ -245,7 +247,7 @@ void main() {
   $if "int8" in KIND:
     int terms = rounds * (4 * TILE_K / TEAMS);
     EACH_FRAGMENT {
-      int a = a_zero(tile.x, tile.y + fragment_row(i));
+      int a = a_zeros[i];
       ivec4 b = b_zeros(tile.x, tile.z + fragment_column(j));
       sums[i][j] -= a * column_sums[j] + b * (row_sums[i] - terms * a);
     }

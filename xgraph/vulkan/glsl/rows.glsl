@@ -1,6 +1,7 @@
 // Finds statistics of each row, then rewrites it. SHARERS threads share a row, four lanes each.
 #version 450
 #include "library.h"
+#include "extremes.h"
 
 layout(constant_id = 0) const int THREADS = 1;
 layout(constant_id = 1) const int SHARERS = 1;
@@ -55,7 +56,7 @@ vec2 widened(const vec2 reach, const vec4 x) { return maxima(reach, vec2(maximum
 #define EACH_CHUNK(statement) EACH_OF(load, size, statement)
 #define OR_ELSE(values, filler) mix(vec4(filler), values, inside)
 
-void main() {
+void work() {
   int thread = int(gl_LocalInvocationID.x), sharer = leftover(thread, SHARERS);
   int mine = group_index() * (THREADS / SHARERS) + quotient(thread, SHARERS);
   int row = min(mine, row_count() - 1), size = row_length();
@@ -99,14 +100,22 @@ void main() {
     total = row_maxima(total);
     if (mine == row && sharer == 0) store_parameters(row, total.x, -total.y);
   $else:
-    EACH_OF(load_summary, summary_length(), total = widened(total, x))
-    total = row_maxima(total);
+    vec4 fetched = load(row, 4 * sharer);  // In flight while the range is found.
+    if (SHARERS == THREADS) {
+      clear_extremes();
+      EACH_OF(load_summary, summary_length(), [[unroll]] for (int j = 0; j < 4; j++) note(true, x[j]))
+      total = abs(merged_extremes());
+    } else {
+      EACH_OF(load_summary, summary_length(), total = widened(total, x))
+      total = row_maxima(total);
+    }
     float scale = divide_float(add_float(total.x, total.y), 255);
     if (scale < 1.17549435e-38) scale = 1;
     int zero_point = quantize(divide_float(total.y, scale), -128, -128, 127);
     if (mine != row) return;
     if (sharer == 0) store_parameters(row, scale, zero_point);
-    EACH_CHUNK(
+    #define FETCHED_OR_LOAD(row, column) (first + i == 0 ? fetched : load(row, column))
+    EACH_OF(FETCHED_OR_LOAD, size,
       [[unroll]] for (int j = 0; j < 4; j++) x[j] = quantize(divide_float(x[j], scale), zero_point, -128, 127);
       store(row, column, x))
 }

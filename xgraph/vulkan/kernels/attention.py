@@ -10,7 +10,7 @@ from xgraph.ir.dtypes import FLOAT16, FLOAT32
 from xgraph.lower.primitives import Attention
 from xgraph.lower.view import View
 from xgraph.vulkan.device import aligned
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
+from xgraph.vulkan.kernel import EXTREMES_BYTES, Dispatch, Kernel, Place, Target
 from xgraph.vulkan.kernels.elementwise import each_item
 from xgraph.vulkan.kernels.workgroup import addressable, define_matrices
 from xgraph.vulkan.spirv import Lanes, Operand
@@ -65,7 +65,8 @@ def _by_matrices(target: Target, primitive: Attention, matrices: list[View]) -> 
 def _shared_bytes(across: int, rows_each: int) -> int:
     """The size of the arrays that attention.glsl declares."""
     queries, keys = _THREADS // across * rows_each, 4 * across
-    return 16 * (9 * (queries + keys) + keys * across) + 20 * queries * (across + 1)
+    chunks = 9 * (queries + keys) + keys * across
+    return 16 * chunks + 20 * queries * (across + 1) + EXTREMES_BYTES
 
 
 def _staged(

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xgraph.ir.dtypes import FLOAT32
-from xgraph.lower.primitives import Normalize, QuantizeRows
-from xgraph.lower.view import View
+from xgraph.lower.primitives import Normalize, Primitive, QuantizeRows
+from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target, power_of_two
 from xgraph.vulkan.spirv import Lanes, Operand
 
 #: Rows too few to fill the device are quantized in parts of at least this length.
 _SHORTEST_PART = 1024
+_LONGEST_WHOLE = 8 * _SHORTEST_PART
 
 
 class _Rows:
@@ -66,16 +67,30 @@ def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
     yield rows.dispatch()
 
 
+def ranged_buffers(steps: Sequence[Primitive]) -> Iterator[Buffer]:
+    """Those whose writers can spare `quantize_rows` a pass, by reporting their extremes."""
+    return (s.x.buffer for s in steps if isinstance(s, QuantizeRows) and _is_one_long_row(s.x))
+
+
+def _is_one_long_row(x: View) -> bool:
+    whole = x.is_dense and x.size * x.dtype.itemsize == x.buffer.size
+    return whole and x.shape[0] == 1 and x.size > _LONGEST_WHOLE
+
+
 def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]:
-    """A row's range comes from its summary: itself, or the extremes of each of its parts."""
+    """A row's range comes from its summary: itself, or the extremes of each of its parts.
+
+    The kernel that wrote the row may have found those already.
+    """
     x = summary = primitive.x
     count, length = x.shape
-    parts = (
-        min(length // _SHORTEST_PART, 2 * target.cores // count)
-        if length > 8 * _SHORTEST_PART
-        else 1
-    )
-    if parts > 1:
+    parts = 1
+    if length > _LONGEST_WHOLE:
+        parts = min(length // _SHORTEST_PART, 2 * target.cores // count)
+    writers = target.watched.get(x.buffer, []) if _is_one_long_row(x) else []
+    if len(writers) == 1 and (reported := writers[0].extremes):
+        summary = View.dense(reported.buffer, FLOAT32, (1, reported.size))
+    elif parts > 1:
         summary, first = (
             View.temporary(FLOAT32, (count, 2 * parts)),
             _Rows(target, "range", x, parts),

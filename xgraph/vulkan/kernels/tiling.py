@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from xgraph.vulkan.device import DeviceInfo
-from xgraph.vulkan.kernel import Target
+from xgraph.vulkan.kernel import EXTREMES_BYTES, Target
 
 
 class Tiling(NamedTuple):
@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
 
     def fits(self, info: DeviceInfo) -> bool:
         widest = max(self.n // 4, self.k // (8 if self._matrix else 4))
-        shared = self.settings(info)["SHARED_CHUNKS"] * 16
+        shared = self.settings(info)["SHARED_CHUNKS"] * 16 + EXTREMES_BYTES
         return widest <= self.threads(info) <= info.max_threads and shared <= info.max_shared_bytes
 
 
@@ -100,7 +100,8 @@ _TUNED = {
         _Costs(0.23, 0.4, 1.9, 11, 5.5, 7.4, 0.17, 0.076, 0.34, 3.2, 0.31),
         [(128, 128, 32, 8, 8, 1), (64, 64, 32, 8, 4, 1), (64, 32, 16, 4, 4, 1),
          (64, 16, 8, 2, 4, 1), (32, 32, 128, 4, 4, 8), (32, 32, 16, 2, 4, 1),
-         (16, 32, 64, 2, 4, 4), (16, 16, 256, 2, 4, 16), (16, 16, 128, 2, 4, 8)],
+         (16, 32, 64, 2, 4, 4), (16, 16, 256, 2, 4, 16), (16, 16, 128, 2, 4, 8),
+         (16, 32, 32, 2, 4, 4)],
     ),
     "float16": (
         _Costs(0.28, 0.45, 0.027, 6.5, 0, 0, 0.048, 0.052, 1.3, 2.5, 0.065),
