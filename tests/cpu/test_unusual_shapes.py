@@ -1,4 +1,4 @@
-"""Long signals, channel multipliers and long sums, which take paths of their own on the CPU."""
+"""Long signals, channel multipliers, long sums and single rows take CPU paths of their own."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,8 @@ from devices import CPUS
 from guard_pages import run_guarded
 from promises import assert_kept, expect, results_of
 from sketch import Sketch
+
+from xgraph.cpu.tiling import choose_tiling
 
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)
 
@@ -48,3 +50,30 @@ def test_a_long_sum_of_equal_terms_stays_accurate(cpu, length):
     weights = np.tile(np.linspace(0.05, 1, 64, dtype=np.float32), (length, 1))
     graph = t.build(t.feed(np.ones((7, length), np.float32)) @ weights)
     assert_kept(results_of(cpu(graph), t.arrays), expect(graph, t.arrays), pointwise=True)
+
+
+@pytest.mark.parametrize("mask", [None, (1, 1, 1, 70), (2, 6, 1, 70), (6, 1, 1)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_single_queries_that_share_their_keys(cpu, mask, causal):
+    t = Sketch(0)
+    query, key, value = map(t.input, [(2, 6, 1, 20), (2, 2, 70, 20), (2, 2, 70, 24)])
+    result = query.attention(key, value, mask and t.input(mask), causal=causal)
+    steps_after_checking(cpu, t, result, threads=3)
+
+
+def test_a_dot_product_does_not_pack_a_panel(cpu):
+    t = Sketch(0)
+    graph = t.build(t.input(100_000, span=(0, 1)) @ t.input(100_000))
+    session = cpu(graph)
+    assert_kept(results_of(session, t.arrays), expect(graph, t.arrays))
+    executable, *_ = session.prepare({"x0": t.arrays[0], "x1": t.arrays[1]})
+    assert executable.arena_size < 2 * t.arrays[0].nbytes
+
+
+@pytest.mark.parametrize("threads", [7, 13])
+def test_one_row_is_shared_by_a_prime_number_of_threads(cpu, threads):
+    t = Sketch(0)
+    panel = {"generic": 8, "avx2": 16, "neon": 16}.get(cpu.name, 64)
+    session = cpu(t.build(t.dense(t.input((1, 30_000)), 4 * panel)), threads=threads)
+    (stage,) = session.prepare({"x0": t.arrays[0]})[0]._stages
+    assert choose_tiling(stage, threads).channel_tile <= 2 * panel

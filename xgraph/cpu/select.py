@@ -113,7 +113,13 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
     """Scores exist only in windows, a band of queries at a time."""
     shared = attention.key.shape[1]
     sharing = attention.x.shape[1] // shared
-    query, output = (split(v, -3, shared, sharing) for v in (attention.x, attention.output))
+    # Single queries that share their keys become rows, and read those keys once.
+    order = (0, 1, 3, 2, 4) if attention.x.shape[2] == 1 and not attention.causal else range(5)
+
+    def grouped(view: View) -> View:
+        return split(view, -3, shared, sharing).transpose(order)
+
+    query, output = grouped(attention.x), grouped(attention.output)
     key, value = (
         split(v, -3, shared, 1).broadcast((*query.shape[:3], *v.shape[2:]))
         for v in (attention.key, attention.value.transpose((0, 1, 3, 2)))
@@ -138,7 +144,7 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
     last.chain()[-1].source = Task(
         "normalize",
         first.shape,
-        [as_rows(chances), first.output, mask and as_rows(split(mask, -3, shared, sharing))],
+        [as_rows(chances), first.output, mask and as_rows(grouped(mask))],
         RECORDS["Normalize"](kind=kind, scale=attention.scale),
         scores.size / target.isa.lanes * 10,
         reach=Reach(),

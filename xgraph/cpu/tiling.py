@@ -79,7 +79,8 @@ def _ways(chain: list[Task], threads: int, units: int, unit: int) -> int:
         # Weights are mostly read ahead, while the core computes. Other cores' results are not.
         return max(compute, streaming) + streaming / 10 + foreign * _CYCLES_PER_BYTE
 
-    return min((n for n in range(1, min(threads, units) + 1) if threads % n == 0), key=cycles)
+    most = min(threads, units)
+    return min((n for n in range(1, most + 1) if threads % n == 0 or n == most), key=cycles)
 
 
 def choose_tiling(stage: Task, threads: int) -> Tiling:
