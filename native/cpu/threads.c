@@ -19,6 +19,7 @@ static struct Pool {
   _Alignas(128) _Atomic uint64_t door;
   Job *job;
   void *context;
+  atomic_int callers_core;
   _Alignas(128) atomic_bool busy;
   atomic_int sleepers;
   int workers;
@@ -62,10 +63,28 @@ static uint64_t await_job(uint64_t last_serial, int thread) {
   return door;
 }
 
+#ifdef __linux__
+static int current_core(void) { return sched_getcpu(); }
+
+// Linux may wake a worker on the caller's core, and then leave the two to take turns there.
+static void leave_core(int core, int thread) {
+  cpu_set_t allowed, others;
+  if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) <= thread) return;
+  others = allowed;
+  CPU_CLR((size_t)core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+static int current_core(void) { return -1; }
+static void leave_core(int core, int thread) { (void)core, (void)thread; }
+#endif
+
 static void *work(void *argument) {
   int thread = (int)(intptr_t)argument;
   for (uint64_t last_serial = 0;;) {
     uint64_t door = await_job(last_serial, thread);
+    // Moving takes a while, and the job must not wait for it.
+    if (current_core() == pool.callers_core) leave_core(pool.callers_core, thread);
     if (!atomic_compare_exchange_strong(&pool.door, &door, door + INSIDE)) continue;
     last_serial = door / SERIAL;
     pool.job(pool.context, thread);
@@ -103,6 +122,7 @@ void xg_run_job(Job *job, void *context, int threads) {
   if (pool.workers < threads - 1) hire(threads - 1);
   pool.job = job;
   pool.context = context;
+  atomic_store_explicit(&pool.callers_core, current_core(), memory_order_relaxed);
   pool.door += SERIAL + (uint64_t)threads * WANTED;
   if (pool.sleepers) {
     pthread_mutex_lock(&pool.mutex);
