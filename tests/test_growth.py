@@ -103,3 +103,15 @@ def test_work_is_linear_and_depth_is_no_limit(device, shape):
     calls(8)
     size = 16 if device.sampled else 300
     assert calls(4 * size) < 4.6 * calls(size)
+
+
+def test_too_many_values_are_refused(monkeypatch):
+    t = Sketch(0)
+    graph = t.build(chain(t, 30))
+    files = graph.to_bytes(), graph.to_text().encode()
+    monkeypatch.setattr("xgraph.ir.node.MAX_VALUES", 20)
+    with pytest.raises(xg.Error, match="values are above the limit of 20"):
+        xg.Builder().output("y", sum(map(xg.Builder().constant, range(30)))).build()
+    for file, unit in zip(files, ("tables", "lines"), strict=True):
+        with pytest.raises(xg.Error, match=f"{unit} are above the limit of 20"):
+            xg.load(file)

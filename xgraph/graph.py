@@ -14,7 +14,7 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.node import CONSTANT, INPUT
+from xgraph.ir.node import CONSTANT, INPUT, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.method import integer
 from xgraph.value import Value
@@ -73,6 +73,7 @@ class Graph:
         )
         _check_ports(ins, outs)
         graph = cls(ins, outs, in_order([p.value for p in ins], [p.value for p in outs]))
+        check_count(len(graph.values), "values")
         _check_sources(graph)
         return graph
 

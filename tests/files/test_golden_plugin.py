@@ -36,7 +36,7 @@ class Project:
         self.file.write_text(MODULE + source)
         sys.modules.pop(self.file.stem, None)
         options = ["-p", "xgraph.pytest_plugin", "--import-mode=importlib", "--capture=no"]
-        status = pytest.main([str(self.file), *options, *flags])
+        status = pytest.main([str(self.file), f"--rootdir={self.file.parent}", *options, *flags])
         printed = self.capsys.readouterr().out
         return printed if status else None
 

@@ -20,6 +20,7 @@ from xgraph.ir.quant import DYNAMIC, Quant, checked
 
 MAX_RANK = 8
 MAX_ELEMENTS = 1 << 40
+MAX_VALUES = 1 << 24
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
@@ -213,6 +214,11 @@ def op_error(name: str, error: Error, operands: Any) -> OpError:
     ]
     cause = error.cause if isinstance(error, OpError) else str(error)
     return OpError(name, cause, ", ".join(signatures))
+
+
+def check_count(count: int, what: str) -> None:
+    if count > MAX_VALUES:
+        raise Error(f"{count:,} {what} are above the limit of {MAX_VALUES:,}")
 
 
 def check_limits(shape: Shape) -> None:

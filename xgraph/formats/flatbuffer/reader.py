@@ -18,6 +18,7 @@ from xgraph.formats.flatbuffer.schema import (
     Union,
     Vector,
 )
+from xgraph.ir.node import check_count
 
 MAX_DEPTH = 64
 # Offsets may be shared, so a small buffer can describe a huge tree. Every object and element
@@ -172,6 +173,8 @@ class _Reader:
             raise _Damaged(f"a vector of {count} items runs past the end")
         if item is BYTE:
             return self.data[start:end]
+        if type(item) is TableType:
+            check_count(count, f"{item.name} tables")
         self.spend(count)
         if type(item) is Scalar:
             numbers = struct.unpack_from(f"<{count}{item.layout.format[1]}", self.data, start)

@@ -18,7 +18,7 @@ from xgraph.formats.text.writer import HEADER
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
-from xgraph.ir.node import OPS
+from xgraph.ir.node import OPS, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
 
@@ -32,6 +32,7 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
     except UnicodeDecodeError as error:
         *above, start = (error.object[: error.start].decode() + "?").split("\n")
         raise Error(f"line {len(above) + 1}, column {len(start)}: the text is not UTF-8") from None
+    check_count(len(lines) - lines.count(""), "lines")
     for number, line in enumerate(lines, 1):
         code = line.strip()
         if not code or code.startswith("#"):
