@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import numpy as np
 
@@ -112,12 +111,12 @@ class Operands:
 
     def _by_column(self, numbers: Array) -> View | float:
         if np.all(numbers == numbers.flat[0]):
-            return cast(float, numbers.flat[0].item())
+            return numbers.flat[0].item()
         return self._arranged(View.constant(numbers).broadcast(self.product.output.shape))
 
     def _by_block(self, numbers: Array) -> View | float:
         if numbers.dtype == INT32 and np.all(numbers == numbers.flat[0]):
-            return cast(float, numbers.flat[0].item())
+            return numbers.flat[0].item()
         return self._pack(Packing(View.constant(numbers).transpose((1, 0)), 1, numbers.dtype))
 
     @property
