@@ -215,6 +215,24 @@ def test_bind_never_works_on_a_stale_copy(session, layout, name):
     equal(outputs["sum"], inputs["x"] + Y)
 
 
+def test_bind_refuses_a_container_that_converts_by_copying(session):
+    class Table:
+        def __array__(self, dtype=None, copy=None):
+            return X.copy()
+
+    with pytest.raises(xg.Error, match=r"'sum'.*without a copy"):
+        session.bind({"x": X, "y": Y}, {"sum": Table(), "product": X.copy()})
+
+
+def test_bound_arrays_may_touch_but_not_overlap(session):
+    rows = np.ones((9, 4), np.float32)
+    inputs = {"x": rows[3:6], "y": rows[3:6]}
+    session.bind(inputs, {"sum": rows[:3], "product": rows[6:]})()
+    equal(rows[:, 0], [2] * 3 + [1] * 6)
+    with pytest.raises(xg.Error, match="'sum' overlaps"):
+        session.bind(inputs, {"sum": rows[1:4], "product": rows[6:]})
+
+
 def test_bind_refuses_outputs_that_do_not_fit(session):
     x, out = X.copy(), np.empty_like(X)
     for outputs in [{}, {"sum": out[:2]}, {"sum": out.astype("int32")}, {"sum": out}, {"sum": x}]:
@@ -230,6 +248,7 @@ def test_bind_refuses_outputs_that_do_not_fit(session):
         ({"threads": -1}, "threads"),
         ({"threads": 1.5}, "threads"),
         ({"precision": "int8"}, "bfloat16"),
+        ({"isa": 512}, "instruction set"),
     ],
 )
 def test_bad_options(options, cause):

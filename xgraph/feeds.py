@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from xgraph.ir import dtypes
 from xgraph.ir.node import Ints
 
 _PYTHON_TYPES = bool, int, float, list, tuple
+_CONVERSION_ERRORS = Error, TypeError, ValueError, BufferError, RuntimeError, MemoryError
 
 
 def by_name(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[Any]:
@@ -54,7 +56,7 @@ def converted(port: Port, given: Any) -> Data:
         if array.dtype == port.dtype and flags.c_contiguous and flags.aligned:
             return array
         return np.array(array, port.dtype, order="C")
-    except (Error, TypeError, ValueError, BufferError, RuntimeError) as error:
+    except _CONVERSION_ERRORS as error:
         raise Error(f"input {port.name!r}: {error}") from None
 
 
@@ -71,9 +73,14 @@ def shared(port: Port, given: Any, kind: str) -> Data:
     array: Any = given
     suits = isinstance(given, DeviceTensor)
     if not suits and type(given) not in _PYTHON_TYPES:
-        array = _as_array(given)
+        try:
+            array, again = _as_array(given), _as_array(given)
+        except _CONVERSION_ERRORS as error:
+            raise Error(f"{kind} {port.name!r}: {error}") from None
         flags = array.flags
         suits = flags.c_contiguous and flags.aligned and (kind == "input" or flags.writeable)
+        # Some containers convert by copying, and would never see a run.
+        suits = suits and (np.may_share_memory(array, again) or not array.size)
     if not suits or array.dtype != port.dtype:
         raise Error(
             f"{kind} {port.name!r}: a bound array must be {port.dtype}, C-contiguous and aligned"
@@ -85,10 +92,22 @@ def shared(port: Port, given: Any, kind: str) -> Data:
 def check_outputs(
     ports: Sequence[Port], shapes: Sequence[Ints], outputs: Sequence[Data], inputs: Sequence[Data]
 ) -> None:
-    for position, (port, shape, output) in enumerate(zip(ports, shapes, outputs, strict=True)):
+    for port, shape, output in zip(ports, shapes, outputs, strict=True):
         if output.shape != shape:
             raise Error(f"output {port.name!r} must have shape {shape}, not {output.shape}")
-        for other in *inputs, *outputs[:position]:
-            on_host = isinstance(output, np.ndarray) and isinstance(other, np.ndarray)
-            if np.may_share_memory(output, other) if on_host else output is other:
-                raise Error(f"output {port.name!r} overlaps an input or another output")
+    spans = [(*_span(data), -1) for data in inputs]
+    spans += [(*_span(data), position) for position, data in enumerate(outputs)]
+    # Of the spans so far, the one that ends last is the one that the next could overlap.
+    reached, holder = -math.inf, -1
+    for start, end, position in sorted(spans):
+        if start < min(end, reached) and (culprit := max(position, holder)) >= 0:
+            raise Error(f"output {ports[culprit].name!r} overlaps an input or another output")
+        if end > reached:
+            reached, holder = end, position
+
+
+def _span(data: Data) -> tuple[int, int]:
+    """The addresses that data covers. A device tensor has a negative one to itself."""
+    if isinstance(data, DeviceTensor):
+        return -id(data), 1 - id(data)
+    return data.ctypes.data, data.ctypes.data + data.nbytes

@@ -72,7 +72,7 @@ def available_isas() -> list[str]:
 
 def choose_isa(cap: str | None = None) -> Isa:
     """The fastest instruction set that is not above `cap`, or else XGRAPH_ISA."""
-    cap = (cap or os.environ.get("XGRAPH_ISA", "")).strip().lower()
+    cap = str(cap or os.environ.get("XGRAPH_ISA", "")).strip().lower()
     if cap and cap not in _KNOWN_ISAS:
         raise Error(f"the instruction set must be one of {', '.join(_KNOWN_ISAS)}, not {cap!r:.40}")
     return isas().get(cap) or isas()[available_isas()[-1]]
