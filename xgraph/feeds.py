@@ -47,6 +47,9 @@ def converted(port: Port, given: Any) -> Data:
         if type(given) in _PYTHON_TYPES:
             return dtypes.from_python(given, port.dtype)
         array = _as_array(given)
+        if array.dtype.kind in "OSU":
+            hint = "; to name inputs, use run()" * isinstance(given, Mapping)
+            raise Error(f"expected an array of numbers, not {given!r:.60}{hint}")
         if array.dtype != port.dtype and not _is_lossless(array.dtype, port):
             raise Error(
                 f"it must be {port.dtype}, and {array.dtype} could lose precision or meaning;"
@@ -61,7 +64,7 @@ def converted(port: Port, given: Any) -> Data:
 
 
 def _is_lossless(dtype: dtypes.DType, port: Port) -> bool:
-    if port.quant is not None or dtype.kind in "OSUMm":
+    if port.quant is not None or dtype.kind in "Mm":
         return dtype.newbyteorder("=") == port.dtype
     # NumPy calls some conversions to bfloat16 safe although they round.
     same_width = dtype.itemsize == port.dtype.itemsize > 1 and dtype.newbyteorder("=") != port.dtype

@@ -84,6 +84,9 @@ typedef struct Dot {
   TileFunction *tiles[MAX_TILE_VECTORS][MAX_TILE_ROWS];
   // Or one function for any count of rows.
   TileFunction *whole;
+  // Writes steps [first, end) of a panel of blocks to the tiles' weights, as plain floats.
+  // Returns the block in which it stopped.
+  const char *(*expand)(const Tiles *, const char *blocks, int64_t stride, int64_t first, int64_t end);
   // Does a fixed count of multiply-adds in registers alone, and returns that count.
   double (*spin)(void);
 } Dot;
@@ -100,7 +103,7 @@ enum { MAX_DOTS = 12 };
 typedef struct Isa {
   const char *name;
   const KernelSet *set;
-  // The list ends with NULL.
+  // The first is the plain float32 dot. The list ends with NULL.
   const Dot *dots[MAX_DOTS];
 } Isa;
 

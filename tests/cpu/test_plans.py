@@ -135,3 +135,13 @@ def test_causal_attention_in_bands(native_device, queries, keys):
     )
     session = native_device(b.output("y", query.attention(key, value, causal=True)).build())
     _assert_like_reference(session, *(_normal(*x.shape) for x in (query, key, value)))
+
+
+@pytest.mark.parametrize(("depth", "block"), [(1560, 24), (1280, 256), (64, 64)])
+def test_many_rows_times_4_bit_weights(native_device, depth, block):
+    rng, b = np.random.default_rng(0), xg.Builder()
+    blocks = 75, depth // block
+    quant = xg.Quant(rng.random(blocks) + 0.1, rng.integers(-8, 8, blocks), block=block)
+    weights = b.constant(rng.integers(-8, 8, (75, depth)).astype("int4"), quant=quant)
+    y = b.input("x", (270, depth)).fully_connected(weights, _normal(75)).relu()
+    _assert_like_reference(native_device(b.output("y", y).build()), _normal(270, depth))

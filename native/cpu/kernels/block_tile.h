@@ -15,13 +15,17 @@ INLINE const char *first_scale(const Tiles *t, const char *block) {
   return block + t->panel * t->block_bytes * DOT_DEPTH / 8;
 }
 
+INLINE Floats load_zeros(const Tiles *t, const char *block, int v) {
+  return spread_zeros(load_bytes(first_scale(t, block) + t->panel * t->scale_size + v * LANES, LANES));
+}
+
 INLINE void multiply_block(const Tiles *t, const char *weights, const char *input[], int64_t offset,
                            Registers parts, const bool centers, const int rows, const int vectors) {
   const Ints lowest = splat_int(INT32_MIN | 0x808080);
   Floats zeros[MAX_TILE_VECTORS] = {0}, shifts[MAX_TILE_VECTORS] = {0};
   if (centers)
     UNROLL for (int v = 0; v < vectors; v++)
-      zeros[v] = spread_zeros(load_bytes(first_scale(t, weights) + t->panel * t->scale_size + v * LANES, LANES));
+      zeros[v] = load_zeros(t, weights, v);
   EACH_REGISTER(rows, vectors) parts[i][v] = splat(0);
   const int64_t end = offset + t->block_bytes, word_row = 4 * t->panel;
   do {
@@ -84,5 +88,26 @@ INLINE void run_blocks(Tiles *t, int64_t row, int64_t count, const int rows, con
     DOT_IS_REAL || t->has_zeros ? sum_blocks(t, row, true, rows, vectors) : sum_blocks(t, row, false, rows, vectors);
 }
 
+#if DOT_IS_REAL
+static const char *expand(const Tiles *t, const char *blocks, int64_t stride, int64_t first, int64_t end) {
+  const int64_t steps = t->block_bytes / 4, row = 4 * t->panel;
+  const char *block = blocks;
+  for (int64_t step = first; step < end; step += WORD_STEPS) {
+    block = blocks + step / steps * stride;
+    const char *scales = first_scale(t, block), *words = block + step % steps / WORD_STEPS * row;
+    for (int v = 0; v < t->vectors; v++) {
+      const Floats zeros = load_zeros(t, block, v), scale = load_scales(t, scales, v);
+      const Words packed = (Words)load(words + v * VECTOR_BYTES);
+      char *to = (char *)t->weights + (step - first) * row + v * VECTOR_BYTES;
+      UNROLL for (int i = 0; i < WORD_STEPS; i++) store(to + i * row, unpack(packed, i, true, zeros) * scale);
+    }
+  }
+  return block;
+}
+#define EXPAND expand
+#else
+#define EXPAND NULL
+#endif
+
 EACH_TILE(TILE_FUNCTION, blocks)
-const Dot BLOCKS_NAME = {DOT_FIELDS(blocks), .form = FORM_blocks};
+const Dot BLOCKS_NAME = {DOT_FIELDS(blocks), .form = FORM_blocks, .expand = EXPAND};

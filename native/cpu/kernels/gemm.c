@@ -8,6 +8,8 @@ enum {
   BATCH = 24,
   // Steps in one pass, so that their weights and the next ones stay in L2.
   BLOCK_STEPS = 512,
+  // With this many rows, 4-bit weights are turned into floats once and not in every tile.
+  ROWS_WORTH_EXPANDING = 24,
   SUM_BYTES = 4 * MAX_PANEL,
 };
 
@@ -194,9 +196,12 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
   _Alignas(64) char start[SUM_BYTES], scale[SUM_BYTES], bias[SUM_BYTES];
+  const Dot *narrow = dot->expand && chunk->count >= ROWS_WORTH_EXPANDING ? dot : NULL;
+  if (narrow) dot = call->isa->dots[0];
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
+  if (narrow) weight_step = 4 * gemm->panel, total = gemm->steps;
   if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
   int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int64_t height = dot->rows[vectors - 1], passes = (chunk->count + height - 1) / height;
@@ -217,13 +222,18 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                  .has_zeros = gemm->has_zeros};
   if (dot->form == FORM_blocks) tiles.upcoming_step = passes > 1 ? weight_step / passes : 0;
   int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS;
-  int64_t block = blocks > 1 ? (total / blocks + 2) & ~1 : total;
+  int64_t block = blocks > 1 ? (total / blocks + 8) & ~7 : total;
   for (int64_t step = 0;;) {
     int64_t end = total;
     if (dot->whole || dot->form == FORM_blocks) segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
     else end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
-    tiles.weights = weights + step * weight_step;
-    tiles.upcoming = weights + end * weight_step;
+    if (narrow) {
+      tiles.weights = call->scratch + GATHER_OFFSET;
+      tiles.upcoming = narrow->expand(&tiles, weights, call->operands[WEIGHTS].pixel, step, end);
+    } else {
+      tiles.weights = weights + step * weight_step;
+      tiles.upcoming = weights + end * weight_step;
+    }
     if (end == total) break;
     char *partial = call->scratch + PARTIAL_OFFSET;
     for (int64_t i = 0; !step && i < chunk->count; i++) chunk->partial[i] = partial + i * 4 * tiles.columns;
