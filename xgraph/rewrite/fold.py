@@ -25,8 +25,6 @@ from xgraph.value import Value
 _SMALL = 1 << 16
 #: Constants may be joined up to this many, so that a few nodes cannot double one without end.
 _JOINED = 1 << 24
-#: From this length on, a dot product is a sum of products.
-_LONG_DOT = 1024
 
 
 def fold(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
@@ -95,25 +93,12 @@ def _merge_transposes(node: Value, uses: Uses) -> Value | None:
     return node
 
 
-def _matmul(node: Value, uses: Uses) -> Value | None:
+def _matmul_by_constant(node: Value, uses: Uses) -> Value | None:
     x, y = node.inputs
-    if node.quant is None and _is_long_dot(x, y):
-        return (x * y.reshape(x.shape)).sum(-1, keepdims=True)
     if y.data is None or y.ndim != 2:
         return None
     quant = y.quant if y.quant is None or y.quant.per_tensor else attrs.evolve(y.quant, axis=0)
     return x.fully_connected(Value.new_constant(y.data.T, quant), quant=node.quant)
-
-
-def _is_long_dot(x: Value, y: Value) -> bool:
-    """Matrix kernels would pad y's one column to a whole panel."""
-    *batch, rows, length = x.shape
-    return (
-        (rows, y.shape) == (1, (*batch, length, 1))
-        and y.data is None
-        and x.dtype == y.dtype == dtypes.FLOAT32
-        and not (isinstance(length, int) and length < _LONG_DOT)
-    )
 
 
 def _absorb_padding(node: Value, uses: Uses) -> Value | None:
@@ -188,7 +173,7 @@ _RULES: dict[Op, Rule] = {
     RESHAPE: _merge_reshapes,
     BROADCAST: lambda node, uses: node.inputs[0] if node.inputs[0].shape == node.shape else None,
     TRANSPOSE: _merge_transposes,
-    MATMUL: _matmul,
+    MATMUL: _matmul_by_constant,
     CONV2D: _absorb_padding,
     OPS["add"]: _into_weights,
     OPS["multiply"]: _into_weights,
