@@ -77,3 +77,10 @@ def test_one_row_is_shared_by_a_prime_number_of_threads(cpu, threads):
     session = cpu(t.build(t.dense(t.input((1, 30_000)), 4 * panel)), threads=threads)
     (stage,) = session.prepare({"x0": t.arrays[0]})[0]._stages
     assert choose_tiling(stage, threads).channel_tile <= 2 * panel
+
+
+@pytest.mark.parametrize("queries", [1, 3])
+def test_attention_over_values_of_one_channel(cpu, queries):
+    t = Sketch(0)
+    query, key, value = map(t.input, [(1, 2, queries, 20), (1, 2, 40, 20), (1, 2, 40, 1)])
+    steps_after_checking(cpu, t, query.attention(key, value), threads=2)

@@ -7,7 +7,7 @@ import attrs
 from xgraph.cpu.finish import Finish
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import BYTES_PER_CYCLE, Task
+from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task
 from xgraph.lower.primitives import Conv, MatMul
 from xgraph.lower.view import View
 
@@ -55,4 +55,5 @@ def inner_products_task(target: Target, conv: Conv, finish: Finish) -> Task:
         RECORDS["Finish"](**finish.fields),
         4 * conv.output.size * shape[-1] / BYTES_PER_CYCLE,
         target.isa.lanes,
+        Reach(),
     )
