@@ -66,6 +66,8 @@ class Session(_cpu.Caller):
             raise Error(f"a Session takes a Graph, from build() or load(), not {graph!r:.60}")
         if precision not in get_args(Precision):
             raise Error(f"precision must be one of {get_args(Precision)}, not {precision!r:.40}")
+        if not isinstance(cache, str | os.PathLike | None):
+            raise Error(f"cache must be the path of a file, not {cache!r:.40}")
         options = Options(
             _thread_count(threads), precision, Path(cache) if cache else None, optimize
         )

@@ -118,9 +118,9 @@ const char *xg_check_plan(const Plan *plan) {
     const char *problem = check_chain(plan, stage->step, stage->row_parts, stage->channel_tile);
     REQUIRE(!problem, problem);
     const Step *step = (const Step *)(plan->code + stage->step);
-    REQUIRE(stage->row_parts <= step->rows &&
-                stage->items == step->items0 * step->items1 * step->items2 * step->items3 *
-                                    step->items4 * step->items5,
+    REQUIRE(stage->row_parts <= step->rows && stage->items == step->items0 * step->items1 *
+                                                                  step->items2 * step->items3 *
+                                                                  step->items4 * step->items5,
             "a stage's tiles do not cover its step");
   }
   return NULL;

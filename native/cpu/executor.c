@@ -94,13 +94,15 @@ static void compute(Worker *worker, const Step *step, int depth, Box box, char *
   Run *run = worker->run;
   const Plan *plan = run->plan;
   const Operand *operands = step_operands(step);
-  Call call = {plan->isa, step,   operands, step_parameters(step), {0}, box.y0, box.y1,
+  Call call = {plan->isa, step,   operands,        step_parameters(step),   {0}, box.y0, box.y1,
                box.c0,    box.c1, worker->scratch, &run->index_out_of_range};
   for (int64_t i = 0; i < step->operands; i++) {
     const Operand *operand = &operands[i];
     switch (operand->space) {
     case SPACE_external: call.data[i] = run->externals[operand->index] + operand->offset; break;
-    case SPACE_constant: call.data[i] = plan->constants[operand->index].data + operand->offset; break;
+    case SPACE_constant:
+      call.data[i] = plan->constants[operand->index].data + operand->offset;
+      break;
     case SPACE_arena: call.data[i] = run->workspace + operand->offset; break;
     case SPACE_window: call.data[i] = i ? slide(worker, step, depth, box) : window_above; break;
     }
@@ -187,7 +189,8 @@ static void run_stages(void *context, int thread) {
     for (int depth = 0; depth < MAX_CHAIN; depth++) worker.held[depth].item = -1;
     int64_t done = 0;
     if (tiles == 1) {
-      for (Box all = {0, 0, step->rows, 0, step->channels}; all.item < stage->items && !thread; all.item++)
+      for (Box all = {0, 0, step->rows, 0, step->channels}; all.item < stage->items && !thread;
+           all.item++)
         compute(&worker, step, 0, all, NULL);
       done = !thread;
     } else if (threads == 1) {
@@ -195,8 +198,9 @@ static void run_stages(void *context, int thread) {
     } else {
       for (int turn = 0; turn < threads; turn++) {
         int owner = (thread + turn) % threads;
-        done += run_share(&worker, stage, step, owner, base, base + divide_up(tiles * owner, threads),
-                          base + divide_up(tiles * (owner + 1), threads));
+        done +=
+            run_share(&worker, stage, step, owner, base, base + divide_up(tiles * owner, threads),
+                      base + divide_up(tiles * (owner + 1), threads));
       }
     }
     base += tiles;

@@ -8,7 +8,8 @@
 #define DECLARE(isa)                                                                               \
   extern const KernelSet xg_kernels_##isa;                                                         \
   extern const Dot DOTS(, float32, isa), DOTS(, int8, isa);
-#define WITH_INT8(isa, int8_isa) {#isa, &xg_kernels_##isa, {DOTS(&, float32, isa), DOTS(&, int8, int8_isa)}}
+#define WITH_INT8(isa, int8_isa)                                                                   \
+  {#isa, &xg_kernels_##isa, {DOTS(&, float32, isa), DOTS(&, int8, int8_isa)}}
 #define PLAIN(isa) WITH_INT8(isa, isa)
 
 DECLARE(generic)
@@ -23,8 +24,10 @@ static int isa_count = 1;
 
 DECLARE(avx2)
 DECLARE(avx512)
-extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_bfloat16_amx;
-extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs, xg_dot_bfloat16_avx512bf16_pairs;
+extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx,
+    xg_dot_bfloat16_amx;
+extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
+    xg_dot_bfloat16_avx512bf16_pairs;
 
 static bool has_amx(void) {
 #ifdef SYS_arch_prctl

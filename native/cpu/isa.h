@@ -86,7 +86,8 @@ typedef struct Dot {
   TileFunction *whole;
   // Writes steps [first, end) of a panel of blocks to the tiles' weights, as plain floats.
   // Returns the block in which it stopped.
-  const char *(*expand)(const Tiles *, const char *blocks, int64_t stride, int64_t first, int64_t end);
+  const char *(*expand)(const Tiles *, const char *blocks, int64_t stride, int64_t first,
+                        int64_t end);
   // Does a fixed count of multiply-adds in registers alone, and returns that count.
   double (*spin)(void);
 } Dot;

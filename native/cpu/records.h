@@ -46,7 +46,7 @@ enum { GATHERED_BYTES = 12 << 10 };
 // (rint(first_clamp(sum)) * first_scale + (residual - residual_zero) * residual_scale) /
 // output_scale.
 #define FINISH_FIELDS(I, F)                                                                        \
-  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit) F(output_scale)                          \
+  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit) F(output_scale)          \
   F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)
 
 // Causal attention needs no column, or no step, past a row's own number.
@@ -56,8 +56,8 @@ enum { GATHERED_BYTES = 12 << 10 };
 #define GEMM_FIELDS(I, F)                                                                          \
   FINISH_FIELDS(I, F)                                                                              \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
-  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes) I(flip) I(input_zero) I(triangle)  \
-  I(block_bytes) I(scale_size) I(has_zeros)
+  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes)                     \
+  I(flip) I(input_zero) I(triangle) I(block_bytes) I(scale_size) I(has_zeros)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
@@ -69,12 +69,13 @@ enum { GATHERED_BYTES = 12 << 10 };
 #define WINOGRAD_FIELDS(I, F) FINISH_FIELDS(I, F) I(dot) I(panel) I(depth)
 
 // The counts take bools, and give floats.
-#define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)                                                                                \
+#define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)                   \
   X(sum_squares) X(count_true) X(count_false)
 // Each row but the last leaves the final `overlap` of its terms to the next.
 #define REDUCE_FIELDS(I, F) I(kind) I(is_float) I(overlap) F(divisor)
 
-#define NORMS(X) X(softmax) X(log_softmax) X(attention) X(causal_attention) X(layer_norm) X(rms_norm)
+#define NORMS(X)                                                                                   \
+  X(softmax) X(log_softmax) X(attention) X(causal_attention) X(layer_norm) X(rms_norm)
 #define NORMALIZE_FIELDS(I, F) I(kind) F(scale) F(eps)
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
@@ -90,8 +91,9 @@ enum { GATHERED_BYTES = 12 << 10 };
   X(Instruction, INSTRUCTION_FIELDS)
 
 #define KERNELS(X)                                                                                 \
-  X(copy) X(map) X(to_bfloat16) X(gemm) X(inner_products) X(depthwise) X(winograd_input) X(winograd) X(winograd_weights) X(pool)    \
-  X(reduce) X(normalize) X(quantize_rows) X(gather) X(resample)
+  X(copy) X(map) X(to_bfloat16) X(gemm) X(inner_products) X(depthwise) X(winograd_input)           \
+  X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize) X(quantize_rows) X(gather)        \
+  X(resample)
 
 #define INTEGER_FIELD(name) int64_t name;
 #define FLOAT_FIELD(name) double name;

@@ -69,7 +69,8 @@ static int current_core(void) { return sched_getcpu(); }
 // Linux may wake a worker on the caller's core, and then leave the two to take turns there.
 static void leave_core(int core, int thread) {
   cpu_set_t allowed, others;
-  if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) <= thread) return;
+  if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) || CPU_COUNT(&allowed) <= thread)
+    return;
   others = allowed;
   CPU_CLR((size_t)core, &others);
   if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof allowed, &allowed);

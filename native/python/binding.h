@@ -46,6 +46,7 @@ extern PyType_Spec plan_spec, workspace_spec, bound_spec, caller_spec;
 bool fits_port(const Port *port, PyObject *object);
 
 // Runs `runs` times, without the GIL unless that is brief. Returns false with an exception set.
-bool run_plan(PlanObject *self, char *const *externals, long runs, double *seconds, double *stage_seconds);
+bool run_plan(PlanObject *self, char *const *externals, long runs, double *seconds,
+              double *stage_seconds);
 
 void free_object(PyObject *self);

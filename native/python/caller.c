@@ -9,7 +9,8 @@ typedef struct Caller {
 } Caller;
 
 static bool repeats(PlanObject *plan, PyObject *arguments, char **addresses) {
-  if (plan->plan.external_count > FEW_ARRAYS || PyTuple_Size(arguments) != plan->plan.input_count) return false;
+  if (plan->plan.external_count > FEW_ARRAYS || PyTuple_Size(arguments) != plan->plan.input_count)
+    return false;
   for (Py_ssize_t i = 0; i < plan->plan.input_count; i++) {
     PyObject *array = PyTuple_GetItem(arguments, i);
     if (!PyArray_CheckExact(array) || !fits_port(&plan->ports[i], array)) return false;
@@ -20,7 +21,8 @@ static bool repeats(PlanObject *plan, PyObject *arguments, char **addresses) {
 
 static PyObject *new_output(const Port *port, char **address) {
   Py_INCREF((PyObject *)port->dtype);
-  PyObject *array = PyArray_NewFromDescr(&PyArray_Type, port->dtype, port->rank, port->shape, NULL, NULL, 0, NULL);
+  PyObject *array = PyArray_NewFromDescr(&PyArray_Type, port->dtype, port->rank, port->shape, NULL,
+                                         NULL, 0, NULL);
   if (array) *address = PyArray_DATA((PyArrayObject *)array);
   return array;
 }
@@ -39,7 +41,8 @@ static PyObject *new_outputs(PlanObject *plan, char **addresses) {
 static PyObject *caller_call(Caller *self, PyObject *arguments, PyObject *keywords) {
   char *addresses[FEW_ARRAYS];
   PlanObject *plan = (PlanObject *)self->recent;
-  if (keywords || !plan || Py_TYPE(self->recent) != plan_type || !repeats(plan, arguments, addresses)) {
+  if (keywords || !plan || Py_TYPE(self->recent) != plan_type ||
+      !repeats(plan, arguments, addresses)) {
     PyObject *method = PyObject_GetAttrString((PyObject *)self, "_call");
     PyObject *result = method ? PyObject_Call(method, arguments, keywords) : NULL;
     Py_XDECREF(method);
@@ -58,7 +61,11 @@ static void caller_dealloc(Caller *self) {
   free_object((PyObject *)self);
 }
 
-static PyMemberDef caller_members[] = {{"_recent", T_OBJECT, offsetof(Caller, recent), 0, NULL}, {0}};
-PyType_Spec caller_spec = {
-    "xgraph._cpu.Caller", sizeof(Caller), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    (PyType_Slot[]){{Py_tp_call, caller_call}, {Py_tp_dealloc, caller_dealloc}, {Py_tp_members, caller_members}, {0}}};
+static PyMemberDef caller_members[] = {{"_recent", T_OBJECT, offsetof(Caller, recent), 0, NULL},
+                                       {0}};
+PyType_Spec caller_spec = {"xgraph._cpu.Caller", sizeof(Caller), 0,
+                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                           (PyType_Slot[]){{Py_tp_call, caller_call},
+                                           {Py_tp_dealloc, caller_dealloc},
+                                           {Py_tp_members, caller_members},
+                                           {0}}};

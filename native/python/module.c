@@ -23,7 +23,8 @@ static PyObject *list_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argu
   const Isa *isas = xg_isas(&count);
   PyObject *list = PyList_New(count);
   for (int i = 0; list && i < count; i++) {
-    PyObject *item = Py_BuildValue("sisN", isas[i].name, isas[i].set->lanes, isas[i].set->ops, describe_dots(isas[i].dots));
+    PyObject *item = Py_BuildValue("sisN", isas[i].name, isas[i].set->lanes, isas[i].set->ops,
+                                   describe_dots(isas[i].dots));
     if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
   }
   return list;
@@ -43,8 +44,10 @@ static PyObject *peak_rate(PyObject *Py_UNUSED(module), PyObject *arguments) {
   return PyFloat_FromDouble(rate);
 }
 
-static PyMethodDef functions[] = {{"isas", list_isas, METH_NOARGS, NULL}, {"peak_rate", peak_rate, METH_VARARGS, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._cpu", .m_size = -1, .m_methods = functions};
+static PyMethodDef functions[] = {
+    {"isas", list_isas, METH_NOARGS, NULL}, {"peak_rate", peak_rate, METH_VARARGS, NULL}, {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._cpu", .m_size = -1,
+                                 .m_methods = functions};
 
 #define WORD(name) #name " "
 #define INTEGER_WORD(name) "q" #name " "
@@ -62,12 +65,14 @@ PyMODINIT_FUNC PyInit__cpu(void) {
   if (PyArray_ImportNumPyAPI() < 0) return NULL;
   static PyTypeObject *caller_type;
   PyObject *module = PyModule_Create(&definition);
-  if (!module || add_type(module, &plan_spec, &plan_type) || add_type(module, &workspace_spec, &workspace_type) ||
+  if (!module || add_type(module, &plan_spec, &plan_type) ||
+      add_type(module, &workspace_spec, &workspace_type) ||
       add_type(module, &bound_spec, &bound_type) || add_type(module, &caller_spec, &caller_type) ||
       PyModule_AddStringConstant(module, "RECORDS", RECORDS(RECORD_LINE)) || ADD_WORDS(SPACES) ||
-      ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) || ADD_WORDS(TRIANGLES) ||
-      ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) || ADD_NUMBER(MAX_SLOTS) || ADD_NUMBER(MAX_THREADS) ||
-      ADD_NUMBER(KERNEL_SCRATCH) || ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES))
+      ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) ||
+      ADD_WORDS(TRIANGLES) || ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) ||
+      ADD_NUMBER(MAX_SLOTS) || ADD_NUMBER(MAX_THREADS) || ADD_NUMBER(KERNEL_SCRATCH) ||
+      ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES))
     Py_CLEAR(module);
   return module;
 }

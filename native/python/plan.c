@@ -41,7 +41,10 @@ static Block *take_block(Workspace *workspace, size_t size, bool large) {
   // Whole huge pages: the caches are indexed by physical address, and hold these without conflicts.
   size = (size + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
   if (!(block = malloc(sizeof *block))) return NULL;
-  *block = (Block){NULL, mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
+  *block = (Block){
+      NULL,
+      mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0),
+      size};
   if (block->memory == MAP_FAILED) return free(block), NULL;
 #ifdef MADV_HUGEPAGE
   if (large) madvise(block_start(block), size, MADV_HUGEPAGE);
@@ -59,7 +62,8 @@ static void workspace_dealloc(Workspace *self) {
   free_object((PyObject *)self);
 }
 
-static PyMethodDef workspace_methods[] = {{"release", (PyCFunction)workspace_release, METH_NOARGS, NULL}, {0}};
+static PyMethodDef workspace_methods[] = {
+    {"release", (PyCFunction)workspace_release, METH_NOARGS, NULL}, {0}};
 PyType_Spec workspace_spec = {
     "xgraph._cpu.Workspace", sizeof(Workspace), 0, Py_TPFLAGS_DEFAULT,
     (PyType_Slot[]){{Py_tp_dealloc, workspace_dealloc}, {Py_tp_methods, workspace_methods}, {0}}};
@@ -74,10 +78,12 @@ static bool fail(const char *name, size_t detail) {
   return false;
 }
 
-bool run_plan(PlanObject *self, char *const *externals, long runs, double *seconds, double *stage_seconds) {
+bool run_plan(PlanObject *self, char *const *externals, long runs, double *seconds,
+              double *stage_seconds) {
   const Plan *plan = &self->plan;
   size_t size = xg_workspace_size(plan);
-  bool in_range = true, large = plan->arena_size + plan->scratch_size - KERNEL_SCRATCH > HUGE_PAGE / 16;
+  bool in_range = true,
+       large = plan->arena_size + plan->scratch_size - KERNEL_SCRATCH > HUGE_PAGE / 16;
   Block *block = take_block(self->workspace, size, large);
   if (!block) return fail("out_of_memory", size);
   PyThreadState *state = self->brief && runs == 1 ? NULL : PyEval_SaveThread();
@@ -97,7 +103,8 @@ bool fits_port(const Port *port, PyObject *object) {
     return false;
   for (int axis = 0; axis < port->rank; axis++)
     if (PyArray_DIM(array, axis) != port->shape[axis]) return false;
-  return PyArray_DESCR(array) == port->dtype || PyArray_EquivTypes(PyArray_DESCR(array), port->dtype);
+  return PyArray_DESCR(array) == port->dtype ||
+         PyArray_EquivTypes(PyArray_DESCR(array), port->dtype);
 }
 
 // The addresses of a tuple of all the inputs and outputs. Free them with PyMem_Free.
@@ -108,7 +115,8 @@ static char **addresses_of(PlanObject *self, PyObject *arrays) {
   if (!addresses) return PyErr_NoMemory(), NULL;
   for (Py_ssize_t i = 0; fit && i < plan->external_count; i++) {
     PyObject *array = PyTuple_GetItem(arrays, i);
-    fit = fits_port(&self->ports[i], array) && (i < plan->input_count || PyArray_ISWRITEABLE((PyArrayObject *)array));
+    fit = fits_port(&self->ports[i], array) &&
+          (i < plan->input_count || PyArray_ISWRITEABLE((PyArrayObject *)array));
     if (fit) addresses[i] = PyArray_DATA((PyArrayObject *)array);
   }
   if (fit) return addresses;
@@ -121,7 +129,8 @@ static PyObject *plan_run(PlanObject *self, PyObject *arguments) {
   long runs = 1;
   if (!PyArg_ParseTuple(arguments, "O|lO", &arrays, &runs, &stages)) return NULL;
   PyArray_Descr *doubles = PyArray_DescrFromType(NPY_DOUBLE);
-  bool has_room = stages == Py_None || fits_port(&(Port){doubles, 1, {self->plan.stage_count}}, stages);
+  bool has_room =
+      stages == Py_None || fits_port(&(Port){doubles, 1, {self->plan.stage_count}}, stages);
   Py_DECREF(doubles);
   if (!has_room) return PyErr_SetString(PyExc_ValueError, "give a double for each stage"), NULL;
   char **addresses = addresses_of(self, arrays);
@@ -133,7 +142,9 @@ static PyObject *plan_run(PlanObject *self, PyObject *arguments) {
 
 static bool read_port(PyObject *description, Port *port, Region *region) {
   PyObject *shape;
-  if (!PyArg_ParseTuple(description, "O!O!", &PyArrayDescr_Type, &port->dtype, &PyTuple_Type, &shape)) return false;
+  if (!PyArg_ParseTuple(description, "O!O!", &PyArrayDescr_Type, &port->dtype, &PyTuple_Type,
+                        &shape))
+    return false;
   port->rank = PyArray_IntpFromSequence(shape, port->shape, MAX_RANK);
   if (port->rank > MAX_RANK) PyErr_SetString(PyExc_ValueError, "the rank is too high");
   if (PyErr_Occurred()) return false;
@@ -142,7 +153,8 @@ static bool read_port(PyObject *description, Port *port, Region *region) {
 }
 
 static bool read_constant(PyObject *object, Region *region) {
-  if (!PyArray_Check(object)) return PyErr_SetString(PyExc_TypeError, "a constant must be an array"), false;
+  if (!PyArray_Check(object))
+    return PyErr_SetString(PyExc_TypeError, "a constant must be an array"), false;
   PyArrayObject *array = (PyArrayObject *)object;
   *region = (Region){PyArray_DATA(array), 0, PyArray_SIZE(array) ? PyArray_ITEMSIZE(array) : 0};
   for (int axis = 0; region->high && axis < PyArray_NDIM(array); axis++) {
@@ -159,15 +171,16 @@ static bool fill_plan(PlanObject *self, PyObject *arguments) {
   long long stages, inputs, arena, scratch;
   int isa, isa_count;
   const Isa *isas = xg_isas(&isa_count);
-  if (!PyArg_ParseTuple(arguments, "iiy#LO!O!LLLO!p", &isa, &plan->threads, &plan->code, &code_size, &stages,
-                        &PyTuple_Type, &constants, &PyTuple_Type, &ports, &inputs, &arena, &scratch,
-                        workspace_type, &self->workspace, &self->brief))
+  if (!PyArg_ParseTuple(arguments, "iiy#LO!O!LLLO!p", &isa, &plan->threads, &plan->code, &code_size,
+                        &stages, &PyTuple_Type, &constants, &PyTuple_Type, &ports, &inputs, &arena,
+                        &scratch, workspace_type, &self->workspace, &self->brief))
     return false;
   self->kept = Py_NewRef(arguments);
   plan->code_size = code_size, plan->stage_count = stages, plan->input_count = inputs;
   plan->arena_size = arena, plan->scratch_size = scratch;
   plan->constant_count = PyTuple_Size(constants), plan->external_count = PyTuple_Size(ports);
-  Region *regions = PyMem_Calloc((size_t)(plan->constant_count + plan->external_count), sizeof *regions);
+  Region *regions =
+      PyMem_Calloc((size_t)(plan->constant_count + plan->external_count), sizeof *regions);
   plan->constants = regions;
   self->ports = PyMem_Calloc((size_t)plan->external_count, sizeof *self->ports);
   if (!regions || !self->ports) return PyErr_NoMemory(), false;
@@ -176,7 +189,8 @@ static bool fill_plan(PlanObject *self, PyObject *arguments) {
   plan->externals = regions;
   for (Py_ssize_t i = 0; i < plan->external_count; i++)
     if (!read_port(PyTuple_GetItem(ports, i), &self->ports[i], regions++)) return false;
-  const char *problem = isa < 0 || isa >= isa_count ? "the instruction set is unknown" : xg_check_plan(plan);
+  const char *problem =
+      isa < 0 || isa >= isa_count ? "the instruction set is unknown" : xg_check_plan(plan);
   if (problem) return PyErr_Format(PyExc_ValueError, "bad plan: %s", problem), false;
   plan->isa = &isas[isa];
   return true;
@@ -217,7 +231,8 @@ static PyMethodDef plan_methods[] = {{"run", (PyCFunction)plan_run, METH_VARARGS
                                      {0}};
 PyType_Spec plan_spec = {
     "xgraph._cpu.Plan", sizeof(PlanObject), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){{Py_tp_new, plan_new}, {Py_tp_dealloc, plan_dealloc}, {Py_tp_methods, plan_methods}, {0}}};
+    (PyType_Slot[]){
+        {Py_tp_new, plan_new}, {Py_tp_dealloc, plan_dealloc}, {Py_tp_methods, plan_methods}, {0}}};
 
 static PyObject *bound_call(Bound *self, PyObject *arguments, PyObject *keywords) {
   if (PyTuple_Size(arguments) || (keywords && PyDict_Size(keywords)))

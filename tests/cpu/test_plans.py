@@ -145,3 +145,10 @@ def test_many_rows_times_4_bit_weights(native_device, depth, block):
     weights = b.constant(rng.integers(-8, 8, (75, depth)).astype("int4"), quant=quant)
     y = b.input("x", (270, depth)).fully_connected(weights, _normal(75)).relu()
     _assert_like_reference(native_device(b.output("y", y).build()), _normal(270, depth))
+
+
+@pytest.mark.parametrize("size", [(1, 500_000), (500_000, 1)])
+def test_a_huge_window_keeps_its_mean_accurate(size):
+    b = xg.Builder()
+    session = xg.Session(b.output("y", b.input("x", (1, *size, 1)).avg_pool2d(size)).build())
+    assert session(np.full((1, *size, 1), 0.7, np.float32)) == pytest.approx(0.7, rel=1e-5)

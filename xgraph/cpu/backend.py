@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import attrs
 import numpy as np
 
 from xgraph import _cpu
@@ -20,6 +21,7 @@ from xgraph.cpu.task import Task
 from xgraph.cpu.terms import absorb_terms
 from xgraph.cpu.weights import Weights
 from xgraph.graph import Graph
+from xgraph.ir import dims
 from xgraph.ir.dtypes import Array
 from xgraph.lower.context import shape_of
 from xgraph.lower.lower import lower
@@ -89,6 +91,8 @@ class CpuBackend(Backend):
 
     def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
         self._target.weights.adopt(value.data for value in graph.values if value.data is not None)
+        one_shape = all(dims.is_static(port.shape) for port in graph.inputs)
+        self._target = attrs.evolve(self._target, one_shape=one_shape)
         return graph
 
     def compile(self, graph: Graph) -> CpuExecutable:

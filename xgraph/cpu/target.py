@@ -24,3 +24,5 @@ class Target:
     workspace: _cpu.Workspace
     #: Runs these at once. Their output buffers are the arrays.
     execute: Callable[[Target, list[Primitive | Task], list[Array]], None]
+    #: Whether the graph's shapes are fixed, so that they may decide how weights are packed.
+    one_shape: bool = False

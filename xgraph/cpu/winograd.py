@@ -18,16 +18,19 @@ _INPUT, _PRODUCT = RECORDS["WinogradInput"], RECORDS["Winograd"]
 _POINTS = 36
 #: With fewer channels, the transforms cost more than they save.
 _FEWEST_CHANNELS = 16
+#: With fewer pixels, most of a tile is wasted.
+_FEWEST_PIXELS = 10
 #: Filters that would be larger than this when transformed are transformed at each use.
 _LARGEST_TRANSFORMED = 4 << 20
 
 
 def suits(target: Target, conv: Conv) -> bool:
-    """The image's size plays no part, so that weights are packed once for every size."""
+    """A size that may change plays no part, so that weights are packed once for every size."""
     outputs, height, width, depth = conv.weights.shape[-4:]
     return (
         (height, width, *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
         and min(outputs // conv.groups, depth) >= _FEWEST_CHANNELS
+        and not (target.one_shape and math.prod(conv.output.shape[1:3]) < _FEWEST_PIXELS)
         and conv.integer is None
         and conv.weights.is_constant
         and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))

@@ -16,7 +16,8 @@ INLINE const char *first_scale(const Tiles *t, const char *block) {
 }
 
 INLINE Floats load_zeros(const Tiles *t, const char *block, int v) {
-  return spread_zeros(load_bytes(first_scale(t, block) + t->panel * t->scale_size + v * LANES, LANES));
+  return spread_zeros(
+      load_bytes(first_scale(t, block) + t->panel * t->scale_size + v * LANES, LANES));
 }
 
 INLINE void multiply_block(const Tiles *t, const char *weights, const char *input[], int64_t offset,
@@ -24,29 +25,30 @@ INLINE void multiply_block(const Tiles *t, const char *weights, const char *inpu
   const Ints lowest = splat_int(INT32_MIN | 0x808080);
   Floats zeros[MAX_TILE_VECTORS] = {0}, shifts[MAX_TILE_VECTORS] = {0};
   if (centers)
-    UNROLL for (int v = 0; v < vectors; v++)
-      zeros[v] = load_zeros(t, weights, v);
+    UNROLLED(v, vectors) zeros[v] = load_zeros(t, weights, v);
   EACH_REGISTER(rows, vectors) parts[i][v] = splat(0);
   const int64_t end = offset + t->block_bytes, word_row = 4 * t->panel;
   do {
     // Few rows do not leave the time to read ahead into the next panel.
     if (rows <= 2)
-      UNROLL for (int line = 0; line < vectors * VECTOR_BYTES; line += 64) __builtin_prefetch(weights + line + READ_AHEAD);
-    UNROLL for (int step = 0; step < WORD_STEPS; step++) {
+      UNROLL for (int line = 0; line < vectors * VECTOR_BYTES; line += 64)
+          __builtin_prefetch(weights + line + READ_AHEAD);
+    UNROLLED(step, WORD_STEPS) {
       Weights w[MAX_TILE_VECTORS];
       if (rows > 2) OPAQUE(weights);
-      UNROLL for (int v = 0; v < vectors; v++)
+      UNROLLED(v, vectors)
         w[v] = unpack((Words)load(weights + v * VECTOR_BYTES), step, centers, zeros[v]);
-      UNROLL for (int i = 0; i < rows; i++) {
+      UNROLLED(i, rows) {
         Input x = load_input(input[i] + offset + 4 * step, false, false, lowest);
-        UNROLL for (int v = 0; v < vectors; v++) parts[i][v] = accumulate(parts[i][v], x, w[v]);
+        UNROLLED(v, vectors) parts[i][v] = accumulate(parts[i][v], x, w[v]);
       }
       if (!DOT_IS_REAL && DOT_SIGNED)
-        UNROLL for (int v = 0; v < vectors; v++) shifts[v] = accumulate(shifts[v], as_input((Floats)lowest), w[v]);
+        UNROLLED(v, vectors) shifts[v] = accumulate(shifts[v], as_input((Floats)lowest), w[v]);
     }
     weights += word_row;
   } while ((offset += 4 * WORD_STEPS) < end);
-  if (!DOT_IS_REAL) EACH_REGISTER(rows, vectors) parts[i][v] = to_floats((Ints)parts[i][v] - (Ints)shifts[v]);
+  if (!DOT_IS_REAL)
+    EACH_REGISTER(rows, vectors) parts[i][v] = to_floats((Ints)parts[i][v] - (Ints)shifts[v]);
 }
 
 INLINE Floats load_scales(const Tiles *t, const char *scales, int v) {
@@ -62,12 +64,14 @@ INLINE Floats load_scales(const Tiles *t, const char *scales, int v) {
 #endif
 }
 
-INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows, const int vectors) {
+INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows,
+                       const int vectors) {
   const char *input[MAX_TILE_ROWS], *weights = t->weights;
   char *sums = t->out[row];
-  UNROLL for (int i = 0; i < rows; i++) input[i] = t->input[row + i];
+  UNROLLED(i, rows) input[i] = t->input[row + i];
   EACH_REGISTER(rows, vectors) store(sums + (i * vectors + v) * VECTOR_BYTES, splat(0));
-  for (int64_t offset = 0; offset < t->segments->end; offset += t->block_bytes, weights += t->weight_step) {
+  for (int64_t offset = 0; offset < t->segments->end;
+       offset += t->block_bytes, weights += t->weight_step) {
     const char *upcoming = t->upcoming;
     t->upcoming += t->upcoming_step;
     for (; upcoming < t->upcoming; upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
@@ -75,7 +79,7 @@ INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows
     multiply_block(t, weights, input, offset, parts, centers, rows, vectors);
     if (rows > 2) OPAQUE(sums);
     Floats scales[MAX_TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) scales[v] = load_scales(t, first_scale(t, weights), v);
+    UNROLLED(v, vectors) scales[v] = load_scales(t, first_scale(t, weights), v);
     EACH_REGISTER(rows, vectors) {
       char *sum = sums + (i * vectors + v) * VECTOR_BYTES;
       store(sum, multiply_add(parts[i][v], scales[v], load(sum)));
@@ -85,11 +89,13 @@ INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows
 
 INLINE void run_blocks(Tiles *t, int64_t row, int64_t count, const int rows, const int vectors) {
   for (; count--; row += rows)
-    DOT_IS_REAL || t->has_zeros ? sum_blocks(t, row, true, rows, vectors) : sum_blocks(t, row, false, rows, vectors);
+    DOT_IS_REAL || t->has_zeros ? sum_blocks(t, row, true, rows, vectors)
+                                : sum_blocks(t, row, false, rows, vectors);
 }
 
 #if DOT_IS_REAL
-static const char *expand(const Tiles *t, const char *blocks, int64_t stride, int64_t first, int64_t end) {
+static const char *expand(const Tiles *t, const char *blocks, int64_t stride, int64_t first,
+                          int64_t end) {
   const int64_t steps = t->block_bytes / 4, row = 4 * t->panel;
   const char *block = blocks;
   for (int64_t step = first; step < end; step += WORD_STEPS) {
@@ -99,7 +105,7 @@ static const char *expand(const Tiles *t, const char *blocks, int64_t stride, in
       const Floats zeros = load_zeros(t, block, v), scale = load_scales(t, scales, v);
       const Words packed = (Words)load(words + v * VECTOR_BYTES);
       char *to = (char *)t->weights + (step - first) * row + v * VECTOR_BYTES;
-      UNROLL for (int i = 0; i < WORD_STEPS; i++) store(to + i * row, unpack(packed, i, true, zeros) * scale);
+      UNROLLED(i, WORD_STEPS) store(to + i * row, unpack(packed, i, true, zeros) * scale);
     }
   }
   return block;

@@ -38,9 +38,10 @@ INLINE void copy_elements(char *to, Strides t, const char *from, Strides f, int6
 INLINE void transpose_block(char *to, int64_t to_row, const char *from, int64_t from_column,
                             int64_t rows, int64_t columns) {
   Floats block[LANES];
-  UNROLL EACH_LANE(i) block[i] = i < columns ? load_up_to(from + i * from_column, rows) : splat(0);
+  UNROLLED(i, LANES) block[i] = i < columns ? load_up_to(from + i * from_column, rows) : splat(0);
   transpose(block);
-  UNROLL EACH_LANE(i) if (i < rows) store_up_to(to + i * to_row, block[i], columns);
+  UNROLLED(i, LANES)
+    if (i < rows) store_up_to(to + i * to_row, block[i], columns);
 }
 
 // Where to start along `count` dense words, at 0 or before, so that vectors are aligned.
@@ -65,7 +66,7 @@ static void transpose_words(char *to, int64_t to_row, const char *from, int64_t 
         const char *source = from + column * from_column + 4 * row;
         if (rows >= LANES && columns >= LANES) {
           if ((r & 15) < LANES)
-            UNROLL EACH_LANE(i) __builtin_prefetch(source + i * from_column + AHEAD);
+            UNROLLED(i, LANES) __builtin_prefetch(source + i * from_column + AHEAD);
           transpose_block(target, to_row, source, from_column, LANES, LANES);
         } else if (rows >= LANES) {
           transpose_block(target, to_row, source, from_column, LANES, columns);

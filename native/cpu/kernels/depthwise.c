@@ -30,21 +30,24 @@ INLINE void run_strip(const Strip *s, const int pixels, const int kernel_x, cons
         UNROLL for (int j = 0; j < (pixels - 1) * stride + kernel_x; j++, input += tap_x) {
           __asm__("" : "+r"(input));
           Floats x = in_register(load(input));
-          UNROLL for (int k = 0; k < kernel_x; k++)
+          UNROLLED(k, kernel_x)
             if (j >= k && (j - k) % stride == 0 && (j - k) / stride < pixels)
               sums[(j - k) / stride][0] = multiply_add(x, w[k], sums[(j - k) / stride][0]);
         }
       } else {
         for (int64_t k = 0; k < s->kernel_x; k++, weights += weight_step)
-          EACH_REGISTER(pixels, 1) sums[i][0] = multiply_add(load(row + k * tap_x + i * s->pixel), load(weights), sums[i][0]);
+          EACH_REGISTER(pixels, 1)
+            sums[i][0] =
+                multiply_add(load(row + k * tap_x + i * s->pixel), load(weights), sums[i][0]);
       }
       row += s->tap_y;
     } while (--rows);
     OPAQUE(s);
     Ending ending = s->ending;
     char *out[MAX_TILE_ROWS];
-    UNROLL for (int i = 0; i < pixels; i++) out[i] = i ? out[i - 1] + s->out_pixel : s->out + c * ending.size;
-    if (s->offset) EACH_REGISTER(pixels, 1) sums[i][0] += load(s->offset + 4 * c);
+    UNROLLED(i, pixels) out[i] = i ? out[i - 1] + s->out_pixel : s->out + c * ending.size;
+    if (s->offset)
+      EACH_REGISTER(pixels, 1) sums[i][0] += load(s->offset + 4 * c);
     if (ending.scale) {
       ending.scale += 4 * c;
       end_registers(&ending, true, sums, out, 0, s->columns - c, pixels, 1);
@@ -59,11 +62,16 @@ INLINE void run_pixels(Strip *strip, int64_t count, const int kernel_x, const in
   while (count) {
     int pixels = count >= 8 && count % 7 ? 8 : count >= 7 ? 7 : count == 5 ? 5 : count >= 3 ? 3 : 1;
     if (count == 10 || count == 12) pixels = 5;
-    if (pixels == 8) run_strip(strip, 8, kernel_x, stride);
-    else if (pixels == 7) run_strip(strip, 7, kernel_x, stride);
-    else if (pixels == 5) run_strip(strip, 5, kernel_x, stride);
-    else if (pixels == 3) run_strip(strip, 3, kernel_x, stride);
-    else run_strip(strip, 1, kernel_x, stride);
+    if (pixels == 8)
+      run_strip(strip, 8, kernel_x, stride);
+    else if (pixels == 7)
+      run_strip(strip, 7, kernel_x, stride);
+    else if (pixels == 5)
+      run_strip(strip, 5, kernel_x, stride);
+    else if (pixels == 3)
+      run_strip(strip, 3, kernel_x, stride);
+    else
+      run_strip(strip, 1, kernel_x, stride);
     strip->input += pixels * strip->pixel;
     strip->out += pixels * strip->out_pixel;
     count -= pixels;
@@ -80,7 +88,8 @@ SHAPES(PIXEL_FUNCTION)
 
 static PixelFunction *choose_function(const Depthwise *p) {
 #define MATCH(width, stride)                                                                       \
-  if (p->kernel_x == width && p->stride_x == stride && p->dilation_x == 1) return pixels_##width##_##stride;
+  if (p->kernel_x == width && p->stride_x == stride && p->dilation_x == 1)                         \
+    return pixels_##width##_##stride;
   SHAPES(MATCH)
   return pixels_0_1;
 }

@@ -50,7 +50,8 @@ INLINE void multiply_block(Tiles *t, const char *input, int64_t stride, int64_t 
   if (tall && wide) _tile_stored(3, sums + SIDE * 2 * ROW_BYTES + ROW_BYTES, 2 * ROW_BYTES);
 }
 
-INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool real, const int rows, const int vectors) {
+INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool real,
+                     const int rows, const int vectors) {
   Registers sums;
   EACH_REGISTER(rows, vectors) sums[i][v] = load(values + (2 * i + v) * ROW_BYTES);
   end_tile(t, row, sums, real, rows, vectors);
@@ -60,17 +61,25 @@ INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool
 INLINE void multiply(Tiles *t, int64_t row, int64_t count, const bool real) {
   configure_tiles();
   _Alignas(64) char sums[ROWS * 2 * ROW_BYTES];
-  const int64_t bytes = t->segments->end - t->segments->begin, stride = count > 1 ? t->input[1] - t->input[0] : 0;
+  const int64_t bytes = t->segments->end - t->segments->begin,
+                stride = count > 1 ? t->input[1] - t->input[0] : 0;
   for (int64_t end = row + count; row < end; row += ROWS) {
     const char *input = t->input[row] + t->segments->begin, *start = t->start + row * t->start_step;
     __asm__ volatile("" : : : "memory"); // GCC does not know that tile loads read memory.
-    if (end - row > SIDE && t->columns > SIDE) multiply_block(t, input, stride, bytes, start, sums, real, true, true);
-    else multiply_block(t, input, stride, bytes, start, sums, real, end - row > SIDE, t->columns > SIDE);
+    if (end - row > SIDE && t->columns > SIDE)
+      multiply_block(t, input, stride, bytes, start, sums, real, true, true);
+    else
+      multiply_block(t, input, stride, bytes, start, sums, real, end - row > SIDE,
+                     t->columns > SIDE);
     __asm__ volatile("" : : "r"(sums) : "memory");
     for (int64_t i = 0, left; (left = least(ROWS, end - row) - i) > 0; i += left >= 8 ? 8 : 1) {
       const char *values = sums + i * 2 * ROW_BYTES;
-      if (left >= 8) t->columns > SIDE ? end_rows(t, row + i, values, real, 8, 2) : end_rows(t, row + i, values, real, 8, 1);
-      else t->columns > SIDE ? end_rows(t, row + i, values, real, 1, 2) : end_rows(t, row + i, values, real, 1, 1);
+      if (left >= 8)
+        t->columns > SIDE ? end_rows(t, row + i, values, real, 8, 2)
+                          : end_rows(t, row + i, values, real, 8, 1);
+      else
+        t->columns > SIDE ? end_rows(t, row + i, values, real, 1, 2)
+                          : end_rows(t, row + i, values, real, 1, 1);
     }
   }
 }
@@ -88,9 +97,13 @@ INLINE double spin(const bool real) {
 }
 
 #define AMX_DOT(name, real)                                                                        \
-  static void multiply_##name(Tiles *t, int64_t row, int64_t count) { multiply(t, row, count, real); } \
+  static void multiply_##name(Tiles *t, int64_t row, int64_t count) {                              \
+    multiply(t, row, count, real);                                                                 \
+  }                                                                                                \
   static double spin_##name(void) { return spin(real); }                                           \
-  const Dot PER_ISA(dot_##name) = {.dtype = #name, .lanes = LANES, .vectors = 2, .rows = {ROWS, ROWS}, \
-                                   .whole = multiply_##name, .form = FORM_gathered, .spin = spin_##name};
+  const Dot PER_ISA(dot_##name) = {.dtype = #name, .lanes = LANES, .vectors = 2, .rows = {ROWS,    \
+      ROWS},                                                                                       \
+                                   .whole = multiply_##name, .form = FORM_gathered,                \
+                                   .spin = spin_##name};
 AMX_DOT(int8, false)
 AMX_DOT(bfloat16, true)

@@ -2,14 +2,15 @@
 #include "functions.h"
 #include "kernels.h"
 
-void store_tails(int size, char *const *to, const Floats *x, int count, int64_t n, int32_t zero_point) {
+void store_tails(int size, char *const *to, const Floats *x, int count, int64_t n,
+                 int32_t zero_point) {
   for (int i = 0; i < count; i++) store_as(size, to[i], x[i], n, zero_point);
 }
 
 // A few rows go through each stage together. One long chain of dependent instructions at a time
 // would fill the processor's queues and leave its units idle.
 enum { GROUP = REGISTERS == 32 ? 6 : 4 };
-#define EACH_ROW UNROLL for (int i = 0; i < GROUP; i++)
+#define EACH_ROW(i) UNROLLED(i, GROUP)
 
 typedef struct Group {
   const char *values[GROUP], *residual[GROUP];
@@ -17,11 +18,13 @@ typedef struct Group {
 } Group;
 
 // A group that passes the last row repeats it.
-INLINE int64_t row_in_group(const Sums *sums, int64_t first, int i) { return least(first + i, sums->rows - 1); }
+INLINE int64_t row_in_group(const Sums *sums, int64_t first, int i) {
+  return least(first + i, sums->rows - 1);
+}
 
 INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
   Group group;
-  EACH_ROW {
+  EACH_ROW(i) {
     int64_t row = row_in_group(sums, first, i);
     group.values[i] = sums->values + row * sums->stride - 4 * sums->column;
     group.out[i] = sums->out[row];
@@ -35,10 +38,10 @@ INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
   do {                                                                                             \
     if (end - c >= LANES) {                                                                        \
       const int64_t left = LANES;                                                                  \
-      EACH_ROW statement;                                                                          \
+      EACH_ROW(i) statement;                                                                       \
     } else {                                                                                       \
       const int64_t left = end - c;                                                                \
-      EACH_ROW statement;                                                                          \
+      EACH_ROW(i) statement;                                                                       \
     }                                                                                              \
   } while (0)
 
@@ -53,21 +56,29 @@ INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
     const Group g = group_at(sums, first, adds);
     for (int64_t c = sums->column; c < end; c += LANES) {
       Floats x[GROUP];
-      EACH_ROW x[i] = load(g.values[i] + 4 * c);
+      EACH_ROW(i) x[i] = load(g.values[i] + 4 * c);
       if (scales) {
-        Floats scale = load_up_to(scales + 4 * c, end - c), bias = biases ? load_up_to(biases + 4 * c, end - c) : splat(0);
-        if (finish->integer) EACH_ROW x[i] = to_floats((Ints)x[i]);
-        if (sums->row_scales) EACH_ROW x[i] = x[i] * (sums->row_scales[row_in_group(sums, first, i)] * scale) + bias;
-        else EACH_ROW x[i] = x[i] * scale + bias;
+        Floats scale = load_up_to(scales + 4 * c, end - c),
+               bias = biases ? load_up_to(biases + 4 * c, end - c) : splat(0);
+        if (finish->integer)
+          EACH_ROW(i) x[i] = to_floats((Ints)x[i]);
+        if (sums->row_scales)
+          EACH_ROW(i) x[i] = x[i] * (sums->row_scales[row_in_group(sums, first, i)] * scale) + bias;
+        else
+          EACH_ROW(i) x[i] = x[i] * scale + bias;
       }
       if (adds) ALL_OR_PART(x[i] += load_up_to(g.residual[i] + 4 * c, left));
-      if (limits) EACH_ROW x[i] = clamp(x[i], low, high);
+      if (limits)
+        EACH_ROW(i) x[i] = clamp(x[i], low, high);
       switch (activation) {
-#define ACTIVATION_CASE(name) case ACTIVATION_##name: EACH_ROW x[i] = activate(ACTIVATION_##name, x[i]); break;
+#define ACTIVATION_CASE(name)                                                                      \
+  case ACTIVATION_##name: EACH_ROW(i) x[i] = activate(ACTIVATION_##name, x[i]); break;
         ACTIVATIONS(ACTIVATION_CASE)
       }
-      if (narrows) ALL_OR_PART(store_as(2, g.out[i] + 2 * c, x[i], left, 0));
-      else ALL_OR_PART(store_up_to(g.out[i] + 4 * c, x[i], left));
+      if (narrows)
+        ALL_OR_PART(store_as(2, g.out[i] + 2 * c, x[i], left, 0));
+      else
+        ALL_OR_PART(store_up_to(g.out[i] + 4 * c, x[i], left));
     }
   }
 }
@@ -84,50 +95,63 @@ INLINE Ints rounded_bound(double bound) { return (Ints)splat((float)bound + ROUN
 
 static void finish_rounded(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
-  const bool adds = call->data[RESIDUAL], integer = finish->integer, bytes = call->operands[OUT].size == 1;
+  const bool adds = call->data[RESIDUAL], integer = finish->integer,
+             bytes = call->operands[OUT].size == 1;
   const Ints low = rounded_bound(finish->low), high = rounded_bound(finish->high);
-  const Ints first_low = rounded_bound(finish->first_low), first_high = rounded_bound(finish->first_high);
+  const Ints first_low = rounded_bound(finish->first_low),
+             first_high = rounded_bound(finish->first_high);
   const Ints residual_bits = rounded_bound((double)finish->residual_flip);
   const float first_scale = (float)finish->first_scale, unit = (float)finish->unit;
   const float output_scale = (float)finish->output_scale;
-  const float residual_scale = (float)finish->residual_scale, residual_zero = ROUNDER + (float)finish->residual_zero;
+  const float residual_scale = (float)finish->residual_scale,
+              residual_zero = ROUNDER + (float)finish->residual_zero;
   const int32_t zero_point = (int32_t)finish->zero_point;
   const int64_t end = sums->column + sums->columns;
   for (int64_t first = 0; first < sums->rows; first += GROUP) {
     const Group g = group_at(sums, first, adds);
     for (int64_t c = sums->column; c < end; c += LANES) {
       Floats x[GROUP], other[GROUP], scale = load_up_to(call->data[SCALE] + 4 * c, end - c);
-      EACH_ROW x[i] = load(g.values[i] + 4 * c);
-      if (integer) EACH_ROW x[i] = to_floats((Ints)x[i]);
-      EACH_ROW x[i] *= scale;
+      EACH_ROW(i) x[i] = load(g.values[i] + 4 * c);
+      if (integer)
+        EACH_ROW(i) x[i] = to_floats((Ints)x[i]);
+      EACH_ROW(i) x[i] *= scale;
       if (adds) {
-        ALL_OR_PART(other[i] = (Floats)(load_bytes(g.residual[i] + c, left) ^ residual_bits) - residual_zero);
-        EACH_ROW x[i] = (Floats)round_between(x[i], first_low, first_high) - ROUNDER;
-        EACH_ROW x[i] = (x[i] * first_scale + other[i] * residual_scale) / output_scale;
+        ALL_OR_PART(other[i] = (Floats)(load_bytes(g.residual[i] + c, left) ^ residual_bits) -
+                               residual_zero);
+        EACH_ROW(i) x[i] = (Floats)round_between(x[i], first_low, first_high) - ROUNDER;
+        EACH_ROW(i) x[i] = (x[i] * first_scale + other[i] * residual_scale) / output_scale;
       }
-      EACH_ROW x[i] = (Floats)round_between(x[i], low, high);
-      if (bytes) ALL_OR_PART(store_bytes(g.out[i] + c, (Ints)x[i] + zero_point, left));
-      else ALL_OR_PART(store_up_to(g.out[i] + 4 * c, (x[i] - ROUNDER) * unit, left));
+      EACH_ROW(i) x[i] = (Floats)round_between(x[i], low, high);
+      if (bytes)
+        ALL_OR_PART(store_bytes(g.out[i] + c, (Ints)x[i] + zero_point, left));
+      else
+        ALL_OR_PART(store_up_to(g.out[i] + 4 * c, (x[i] - ROUNDER) * unit, left));
     }
   }
 }
 
 void finish_sums(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
-  if (finish->rounds) finish_rounded(call, sums);
-  else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish)) finish_real(call, sums, true);
-  else finish_real(call, sums, false);
+  if (finish->rounds)
+    finish_rounded(call, sums);
+  else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish))
+    finish_real(call, sums, true);
+  else
+    finish_real(call, sums, false);
 }
 
 // Rounds the input of a product into its window. An odd count of channels is followed by a zero.
 KERNEL(to_bfloat16) {
-  const int64_t width = call->step->width, from_pixel = call->operands[INPUT].pixel, to_pixel = call->operands[OUT].pixel;
+  const int64_t width = call->step->width, from_pixel = call->operands[INPUT].pixel,
+                to_pixel = call->operands[OUT].pixel;
   int64_t columns = call->c1 - call->c0, pixels = width;
   if (from_pixel == 4 * columns && to_pixel == 2 * columns) columns *= width, pixels = 1;
   for (int64_t y = call->y0; WRITES_BFLOAT16 && y < call->y1; y++) {
     const char *from = at(call, INPUT, y, 0, call->c0);
     char *to = at(call, OUT, y, 0, call->c0);
     for (int64_t x = 0; x < pixels; x++, from += from_pixel, to += to_pixel)
-      for (int64_t c = 0; c < columns; c += LANES) store_as(2, to + 2 * c, load_up_to(from + 4 * c, columns - c), columns + columns % 2 - c, 0);
+      for (int64_t c = 0; c < columns; c += LANES)
+        store_as(2, to + 2 * c, load_up_to(from + 4 * c, columns - c), columns + columns % 2 - c,
+                 0);
   }
 }

@@ -33,7 +33,8 @@ enum {
   RAW_OFFSET = PARTIAL_OFFSET + (CHUNK + 32) * SUM_BYTES,
   GATHER_OFFSET = RAW_OFFSET + 64 * SUM_BYTES,
 };
-_Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET && GATHER_OFFSET + 32 * (GATHERED_BYTES + 64) <= KERNEL_SCRATCH,
+_Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET &&
+                   GATHER_OFFSET + 32 * (GATHERED_BYTES + 64) <= KERNEL_SCRATCH,
                "a chunk must fit in scratch");
 
 // The addresses of `count` pixels from (y, x) on, in an operand that is read with these strides.
@@ -58,9 +59,11 @@ static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
   int64_t width = call->step->width, y = first / width, x = first % width, count = chunk->count;
   list_pixels(chunk->input, call->data[INPUT], o[INPUT].row * gemm->stride_y,
               o[INPUT].pixel * gemm->stride_x, width, y, x, count);
-  list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x, count);
+  list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x,
+              count);
   if (call->data[RESIDUAL])
-    list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y, x, count);
+    list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y,
+                x, count);
   bool dynamic = call->data[ROW_PARAMETERS];
   chunk->rows_differ = dynamic && (gemm->block_bytes || (o[ROW_PARAMETERS].row && count > 1));
   for (int64_t i = 0; dynamic && i < count; i++) {
@@ -68,7 +71,8 @@ static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
     chunk->row_zeros[i] = (int32_t)load_float(at(call, ROW_PARAMETERS, first + i, 0, 1));
   }
   chunk->scale = dynamic ? chunk->row_scales[0] : 1;
-  chunk->zero = (int32_t)gemm->input_zero + (dynamic && !chunk->rows_differ ? chunk->row_zeros[0] : 0);
+  chunk->zero =
+      (int32_t)gemm->input_zero + (dynamic && !chunk->rows_differ ? chunk->row_zeros[0] : 0);
   chunk->gathered_group = -1;
 }
 
@@ -121,7 +125,8 @@ static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t bas
   for (int64_t i = 0; i < chunk->count; i++) {
     uint32_t sum = 0;
     for (int64_t tap = 0; tap < gemm->tap_rows * gemm->tap_columns; tap++) {
-      const uint8_t *bytes = (const uint8_t *)chunk->input[i] + base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
+      const uint8_t *bytes = (const uint8_t *)chunk->input[i] + base +
+                             tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
       for (int64_t k = 0; k < gemm->run_bytes; k++) sum += (uint32_t)(bytes[k] ^ flip) - bias;
     }
     chunk->row_sums[i] = (int32_t)sum;
@@ -129,7 +134,8 @@ static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t bas
 }
 
 // sums[row][column] -= (rows[row] + shift) * columns[column], in floats for a dot of blocks.
-INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift, const char *columns, const bool real) {
+INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift,
+                           const char *columns, const bool real) {
   for (int64_t c = 0; c < sums->columns; c += LANES) {
     Floats factors = load_up_to(columns + 4 * (sums->column + c), sums->columns - c);
     char *values = (char *)sums->values + 4 * c;
@@ -145,18 +151,22 @@ INLINE bool is_far(const Call *call, int index) {
   return operand->space != SPACE_window && operand->rows * operand->row > 64 << 10;
 }
 
-INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int64_t column, int64_t columns) {
+INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int64_t column,
+                       int64_t columns) {
   for (int64_t i = 0; i < count; i++)
-    for (int64_t offset = size * column; offset < size * (column + columns); offset += 64) __builtin_prefetch(rows[i] + offset);
+    for (int64_t offset = size * column; offset < size * (column + columns); offset += 64)
+      __builtin_prefetch(rows[i] + offset);
 }
 
-static void load_start(const Call *call, int32_t zero, char *start, int64_t column, int64_t columns) {
+static void load_start(const Call *call, int32_t zero, char *start, int64_t column,
+                       int64_t columns) {
   const Gemm *gemm = call->parameters;
   for (int64_t c = 0; c < columns; c += LANES) {
     int64_t offset = 4 * (column + c);
     // The next panel's numbers were last used a whole run ago.
-    UNROLL for (int vector = START; vector <= COLUMN_SUMS; vector++)
-      if (vector != RESIDUAL && call->data[vector]) __builtin_prefetch(call->data[vector] + offset + 4 * gemm->panel);
+    UNROLL for (int vector = START; vector <= COLUMN_SUMS;
+                vector++) if (vector != RESIDUAL && call->data[vector])
+        __builtin_prefetch(call->data[vector] + offset + 4 * gemm->panel);
     Floats x = call->data[START] ? load_up_to(call->data[START] + offset, columns - c) : splat(0);
     if (call->data[COLUMN_SUMS])
       x = (Floats)((Words)x - (Words)load_up_to(call->data[COLUMN_SUMS] + offset, columns - c) *
@@ -166,7 +176,8 @@ static void load_start(const Call *call, int32_t zero, char *start, int64_t colu
 }
 
 // The last pass over a panel, when the tiles cannot finish their own sums.
-static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, Chunk *chunk, int64_t column) {
+static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, Chunk *chunk,
+                                int64_t column) {
   char *raw = call->scratch + RAW_OFFSET;
   int64_t columns = tiles->columns, stride = 4 * ((columns + LANES - 1) / LANES * LANES);
   int64_t batch = dot->whole ? dot->rows[0] : BATCH;
@@ -177,17 +188,22 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
     // A short remainder joins the batch before it, so that no tile is very low.
     rows = chunk->count - row < batch * 3 / 2 ? chunk->count - row : batch;
     if (is_far(call, OUT))
-      fetch_rows((const char *const *)chunk->out + row, rows, call->operands[OUT].size, column, columns);
-    if (is_far(call, RESIDUAL)) fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
+      fetch_rows((const char *const *)chunk->out + row, rows, call->operands[OUT].size, column,
+                 columns);
+    if (is_far(call, RESIDUAL))
+      fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
     multiply_rows(dot, tiles, 0, rows);
     tiles->input += rows, tiles->start += rows * tiles->start_step;
     Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
     if (call->data[ROW_PARAMETERS]) sums.row_scales = chunk->row_scales + row;
     if (chunk->rows_differ) {
-      if (dot->form == FORM_blocks) subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
-      else subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
+      if (dot->form == FORM_blocks)
+        subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
+      else
+        subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
     }
-    if (call->data[WEIGHT_ZEROS]) subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
+    if (call->data[WEIGHT_ZEROS])
+      subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
     finish_sums(call, &sums);
   }
 }
@@ -203,7 +219,8 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   if (narrow) weight_step = 4 * gemm->panel, total = gemm->steps;
   if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
-  int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
+  int vectors =
+      (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int64_t height = dot->rows[vectors - 1], passes = (chunk->count + height - 1) / height;
   Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
                  .segments = segments,
@@ -225,8 +242,10 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   int64_t block = blocks > 1 ? (total / blocks + 8) & ~7 : total;
   for (int64_t step = 0;;) {
     int64_t end = total;
-    if (dot->whole || dot->form == FORM_blocks) segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
-    else end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
+    if (dot->whole || dot->form == FORM_blocks)
+      segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
+    else
+      end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
     if (narrow) {
       tiles.weights = call->scratch + GATHER_OFFSET;
       tiles.upcoming = narrow->expand(&tiles, weights, call->operands[WEIGHTS].pixel, step, end);
@@ -236,7 +255,8 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     }
     if (end == total) break;
     char *partial = call->scratch + PARTIAL_OFFSET;
-    for (int64_t i = 0; !step && i < chunk->count; i++) chunk->partial[i] = partial + i * 4 * tiles.columns;
+    for (int64_t i = 0; !step && i < chunk->count; i++)
+      chunk->partial[i] = partial + i * 4 * tiles.columns;
     multiply_rows(dot, &tiles, 0, chunk->count);
     tiles.start = partial;
     tiles.start_step = 4 * tiles.columns;
@@ -254,7 +274,8 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (scales) {
     load_panel(scale, call->data[SCALE], column, columns);
     load_panel(bias, call->data[BIAS], column, columns);
-    for (int64_t c = 0; c < 4 * columns; c += VECTOR_BYTES) store(scale + c, chunk->scale * load(scale + c));
+    for (int64_t c = 0; c < 4 * columns; c += VECTOR_BYTES)
+      store(scale + c, chunk->scale * load(scale + c));
     tiles.ending.scale = scale, tiles.ending.bias = bias;
   }
   tiles.out_offset = tiles.ending.size * column;
@@ -283,7 +304,8 @@ KERNEL(gemm) {
     chunk->count = least(left, least(even, limit));
     list_chunk(call, chunk, first);
     for (int64_t column = call->c0, columns; column < end; column += columns) {
-      int64_t group = gemm->groups > 1 ? column / group_columns : 0, within = column - group * group_columns;
+      int64_t group = gemm->groups > 1 ? column / group_columns : 0,
+              within = column - group * group_columns;
       int64_t base = group * gemm->group_bytes;
       columns = least(gemm->panel, group_columns - within);
       if (group != chunk->gathered_group) {

@@ -5,16 +5,17 @@
 enum { STREAMS = 4 };
 
 // For a few rows of weights, lanes that sum to their products with the input.
-INLINE void multiply_lanes(const char *input, const char *const weights[STREAMS], int64_t depth, Floats *totals) {
-  UNROLL for (int i = 0; i < STREAMS; i++) totals[i] = splat(0);
+INLINE void multiply_lanes(const char *input, const char *const weights[STREAMS], int64_t depth,
+                           Floats *totals) {
+  UNROLLED(i, STREAMS) totals[i] = splat(0);
   for (int64_t first = 0; first < depth; first += SUM_BLOCK) {
     Floats sums[STREAMS] = {0};
     ALONG_ROW(least(SUM_BLOCK, depth - first), {
       const Floats x = load_up_to(input + 4 * (first + i), left);
-      UNROLL for (int s = 0; s < STREAMS; s++)
+      UNROLLED(s, STREAMS)
         sums[s] = multiply_add(x, load_up_to(weights[s] + 4 * (first + i), left), sums[s]);
     });
-    UNROLL for (int i = 0; i < STREAMS; i++) totals[i] += sums[i];
+    UNROLLED(i, STREAMS) totals[i] += sums[i];
   }
 }
 
@@ -27,12 +28,14 @@ KERNEL(inner_products) {
       Floats parts[LANES] = {0};
       for (int64_t c = 0; c < columns; c += STREAMS) {
         const char *weights[STREAMS];
-        UNROLL for (int s = 0; s < STREAMS; s++) weights[s] = at(call, WEIGHTS, column + least(c + s, columns - 1), 0, 0);
+        UNROLLED(s, STREAMS)
+          weights[s] = at(call, WEIGHTS, column + least(c + s, columns - 1), 0, 0);
         multiply_lanes(at(call, INPUT, y, 0, 0), weights, depth, parts + c);
       }
       const Floats totals = across_each(plus, parts);
       char *out = at(call, OUT, y, 0, 0);
       const char *residual = call->data[RESIDUAL] ? at(call, RESIDUAL, y, 0, 0) : NULL;
-      finish_sums(call, &(Sums){(const char *)&totals, 0, 1, column, columns, &out, &residual, NULL});
+      finish_sums(call,
+                  &(Sums){(const char *)&totals, 0, 1, column, columns, &out, &residual, NULL});
     }
 }

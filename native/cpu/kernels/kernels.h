@@ -16,7 +16,18 @@ void copy_matrix(char *to, Strides to_strides, const char *from, Strides from_st
                  int64_t columns, int64_t size);
 
 // The operands of the kernels that end in a `Finish`. Vectors have one element for each channel.
-enum { OUT, INPUT, WEIGHTS, START, RESIDUAL, SCALE, BIAS, COLUMN_SUMS, WEIGHT_ZEROS, ROW_PARAMETERS };
+enum {
+  OUT,
+  INPUT,
+  WEIGHTS,
+  START,
+  RESIDUAL,
+  SCALE,
+  BIAS,
+  COLUMN_SUMS,
+  WEIGHT_ZEROS,
+  ROW_PARAMETERS
+};
 
 // Sums for some pixels and for `columns` channels from `column` on, and where they go.
 typedef struct Sums {
@@ -50,8 +61,13 @@ INLINE void load_panel(char *panel, const char *vector, int64_t column, int64_t 
 INLINE Ending ending_of(const Call *call, char *scale, int64_t column, int64_t columns) {
   const Finish *finish = call->parameters;
   if (finish->rounds) load_panel(scale, call->data[SCALE], column, columns);
-  return (Ending){finish->rounds ? scale : NULL, NULL, clamps(finish), (float)finish->low, (float)finish->high,
-                  (int)call->operands[OUT].size, (int)finish->zero_point};
+  return (Ending){finish->rounds ? scale : NULL,
+                  NULL,
+                  clamps(finish),
+                  (float)finish->low,
+                  (float)finish->high,
+                  (int)call->operands[OUT].size,
+                  (int)finish->zero_point};
 }
 
 // Only a processor with the bfloat16 dot is asked to write that type.
@@ -60,7 +76,8 @@ enum { WRITES_BFLOAT16 = true };
 INLINE void store_bfloat16(char *to, Floats x, int64_t n) {
   __m256i halves;
   __asm__("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
-  n >= LANES ? _mm256_storeu_si256((void *)to, halves) : _mm256_mask_storeu_epi16(to, lanes_below(n), halves);
+  n >= LANES ? _mm256_storeu_si256((void *)to, halves)
+             : _mm256_mask_storeu_epi16(to, lanes_below(n), halves);
 }
 #else
 enum { WRITES_BFLOAT16 = false };
@@ -68,16 +85,20 @@ enum { WRITES_BFLOAT16 = false };
 #endif
 
 INLINE void store_as(const int64_t size, char *to, Floats x, int64_t n, int32_t zero_point) {
-  if (size == 1) store_bytes(to, round_to_ints(x) + zero_point, n);
-  else if (size == 2) store_bfloat16(to, x, n);
-  else store_up_to(to, x, n);
+  if (size == 1)
+    store_bytes(to, round_to_ints(x) + zero_point, n);
+  else if (size == 2)
+    store_bfloat16(to, x, n);
+  else
+    store_up_to(to, x, n);
 }
 
 #define store_tails PER_ISA(store_tails)
-void store_tails(int size, char *const *to, const Floats *x, int count, int64_t n, int32_t zero_point);
+void store_tails(int size, char *const *to, const Floats *x, int count, int64_t n,
+                 int32_t zero_point);
 
 typedef Floats Registers[MAX_TILE_ROWS][MAX_TILE_VECTORS];
-#define EACH_REGISTER(rows, vectors) UNROLL for (int i = 0; i < rows; i++) UNROLL for (int v = 0; v < vectors; v++)
+#define EACH_REGISTER(rows, vectors) UNROLLED(i, rows) UNROLLED(v, vectors)
 
 INLINE void store_registers(const int size, int32_t zero_point, Registers sums, char *const *out,
                             int64_t offset, int64_t last, const int rows, const int vectors) {
@@ -85,11 +106,14 @@ INLINE void store_registers(const int size, int32_t zero_point, Registers sums, 
   const bool deferred = LANES < 16 && last < LANES;
   Floats tails[MAX_TILE_ROWS];
   char *ends[MAX_TILE_ROWS];
-  UNROLL for (int i = 0; i < rows; i++) {
+  UNROLLED(i, rows) {
     char *row = out[i] + offset;
-    UNROLL for (int v = 0; v < vectors - 1; v++, row += size * LANES) store_as(size, row, sums[i][v], LANES, zero_point);
-    if (deferred) tails[i] = sums[i][vectors - 1], ends[i] = row;
-    else store_as(size, row, sums[i][vectors - 1], last, zero_point);
+    UNROLL for (int v = 0; v < vectors - 1; v++, row += size * LANES)
+        store_as(size, row, sums[i][v], LANES, zero_point);
+    if (deferred)
+      tails[i] = sums[i][vectors - 1], ends[i] = row;
+    else
+      store_as(size, row, sums[i][vectors - 1], last, zero_point);
   }
   if (deferred) store_tails(size, ends, tails, rows, last, zero_point);
 }
@@ -97,27 +121,32 @@ INLINE void store_registers(const int size, int32_t zero_point, Registers sums, 
 // The last vector of each row has `last` lanes. `rounds` is whether the ending has a scale.
 INLINE void end_registers(const Ending *ending, const bool rounds, Registers sums, char *const *out,
                           int64_t offset, int64_t last, const int rows, const int vectors) {
-  if (rounds) EACH_REGISTER(rows, vectors) sums[i][v] *= load(ending->scale + v * VECTOR_BYTES);
+  if (rounds)
+    EACH_REGISTER(rows, vectors) sums[i][v] *= load(ending->scale + v * VECTOR_BYTES);
   if (rounds || ending->clamps) {
     const Floats low = splat(ending->low), high = splat(ending->high);
     EACH_REGISTER(rows, vectors) sums[i][v] = clamp(sums[i][v], low, high);
   }
 #define STORE(size)                                                                                \
-  (last >= LANES ? store_registers(size, ending->zero_point, sums, out, offset, LANES, rows, vectors) \
-                 : store_registers(size, ending->zero_point, sums, out, offset, last, rows, vectors))
+  (last >= LANES ? store_registers(size, ending->zero_point, sums, out, offset, LANES, rows,       \
+      vectors)                                                                                     \
+                 : store_registers(size, ending->zero_point, sums, out, offset, last, rows,        \
+                     vectors))
   if (rounds && ending->size == 1) {
     STORE(1);
   } else if (!rounds && WRITES_BFLOAT16 && ending->size == 2) {
     STORE(2);
   } else {
-    if (rounds) EACH_REGISTER(rows, vectors) sums[i][v] = round_even(sums[i][v]);
+    if (rounds)
+      EACH_REGISTER(rows, vectors) sums[i][v] = round_even(sums[i][v]);
     STORE(4);
   }
 #undef STORE
 }
 
 // Ends a tile of the matrix kernel, whose sums are floats if they are `real`.
-INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows, const int vectors) {
+INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows,
+                     const int vectors) {
   const int64_t last = t->columns - (vectors - 1) * LANES;
   const Ending ending = t->ending;
   if (!real) {
@@ -131,13 +160,18 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
       return;
     }
     EACH_REGISTER(rows, vectors)
-      sums[i][v] = sums[i][v] * load(ending.scale + v * VECTOR_BYTES) + load(ending.bias + v * VECTOR_BYTES);
+      sums[i][v] =
+          sums[i][v] * load(ending.scale + v * VECTOR_BYTES) + load(ending.bias + v * VECTOR_BYTES);
   }
   if (t->residual) {
     const char *const *residual = t->residual + row;
     const int64_t offset = t->residual_offset;
-    if (last == LANES) EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
-    else EACH_REGISTER(rows, vectors) sums[i][v] += load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
+    if (last == LANES)
+      EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
+    else
+      EACH_REGISTER(rows, vectors)
+        sums[i][v] +=
+            load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
   }
   end_registers(&ending, false, sums, t->out + row, t->out_offset, last, rows, vectors);
 }

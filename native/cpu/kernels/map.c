@@ -23,14 +23,14 @@ typedef void Op(const Slot *slots, const Instruction *in, int64_t rows, int64_t 
 
 #define VECTORS(count, start, From, To, expression)                                                \
   Floats values[count];                                                                            \
-  UNROLL for (int v = 0; v < count; v++) {                                                         \
+  UNROLLED(v, count) {                                                                             \
     UNUSED Floats a = read_##From(first.data, (start & first.mask) + v * LANES);                   \
     UNUSED Floats b = read_word(second.data, (start & second.mask) + v * LANES);                   \
     UNUSED Floats c = read_word(third.data, (start & third.mask) + v * LANES);                     \
     UNUSED Floats d = read_word(fourth.data, (start & fourth.mask) + v * LANES);                   \
     values[v] = (Floats)(expression);                                                              \
   }                                                                                                \
-  UNROLL for (int v = 0; v < count; v++) write_##To(result.data, start + v * LANES, values[v]);
+  UNROLLED(v, count) write_##To(result.data, start + v * LANES, values[v]);
 
 // Stores that straddle cache lines are slow, so a long row starts at its first aligned vector. One
 // more vector, at the end, does what comes before that.
@@ -155,7 +155,7 @@ static void fill_constant(char *slot, const Instruction *in) {
   int32_t low = (int32_t)in->whole, high = in->op == CONSTANT32 ? low : (int32_t)(in->whole >> 32);
   Floats pattern =
       choose((lane_numbers() & 1) == 0, (Floats)splat_int(low), (Floats)splat_int(high));
-  UNROLL for (int v = 0; v < TOGETHER; v++) store(slot + v * VECTOR_BYTES, pattern);
+  UNROLLED(v, TOGETHER) store(slot + v * VECTOR_BYTES, pattern);
 }
 
 // Whether, in every operand, each run of `columns` elements follows the one before.

@@ -21,7 +21,7 @@ INLINE void each_group(const Call *call, void (*work)(const Call *, Group, Float
   int64_t size = LANES;
   while (size > 1 && size * input->channels > 3072) size /= 2;
   Floats parts[LANES];
-  UNROLL EACH_LANE(r) parts[r] = splat(1);
+  UNROLLED(r, LANES) parts[r] = splat(1);
   for (int64_t y = call->y0; y < call->y1; y += size)
     for (int64_t x = 0; x < call->step->width; x++) {
       Group group = {y,
@@ -67,9 +67,8 @@ INLINE Floats exponentiate(char *out, Scores s, float top) {
   int64_t i = 0;
   for (; i + TOGETHER * LANES <= s.length; i += TOGETHER * LANES) {
     Floats x[TOGETHER];
-    UNROLL for (int v = 0; v < TOGETHER; v++) x[v] =
-        power_of_two((score(s, i + v * LANES, LANES) - top) * LOG2_E);
-    UNROLL for (int v = 0; v < TOGETHER; v++) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
+    UNROLLED(v, TOGETHER) x[v] = power_of_two((score(s, i + v * LANES, LANES) - top) * LOG2_E);
+    UNROLLED(v, TOGETHER) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
     if (__builtin_expect((i + TOGETHER * LANES) % SUM_BLOCK == 0, false)) {
       // The next block starts with what rounding takes from the total, as in Kahan's sum.
       const Floats before = total;
@@ -210,7 +209,7 @@ INLINE void find_range(const char *row, int64_t length, Floats *low, Floats *hig
   int64_t i = 0;
   for (; i + 4 * LANES <= length; i += 4 * LANES) {
     Floats x[4];
-    UNROLL for (int v = 0; v < 4; v++) x[v] = in_register(load(row + 4 * (i + v * LANES)));
+    UNROLLED(v, 4) x[v] = in_register(load(row + 4 * (i + v * LANES)));
     lows = lower(lower(lower(x[0], x[1]), lower(x[2], x[3])), lows);
     highs = maximum(maximum(maximum(x[0], x[1]), maximum(x[2], x[3])), highs);
   }
@@ -229,7 +228,7 @@ INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
   const int64_t count = shared ? call->operands[EXTREMES].channels : g.length,
                 step = shared ? 0 : g.row;
   Floats lowest[LANES];
-  UNROLL EACH_LANE(r) lowest[r] = splat(0);
+  UNROLLED(r, LANES) lowest[r] = splat(0);
   EACH_ROW(r, g) find_range(values + r * step, count, &lowest[r], &parts[r]);
   const Floats lows = across_each(lower, lowest), highs = across_each(maximum, parts);
   if (!call->data[PARAMETERS]) {

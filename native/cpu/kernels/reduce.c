@@ -36,7 +36,7 @@ INLINE double row_product(const char *row, int64_t length) {
     high *= wide.halves[1];
   });
   double product = 1;
-  UNROLL for (int i = 0; i < LANES / 2; i++) product *= (low * high)[i];
+  UNROLLED(i, LANES / 2) product *= (low * high)[i];
   if (product == product) return product;
   // One lane may have overflowed while another held the zero that comes first.
   product = 1;
@@ -90,7 +90,7 @@ INLINE void reduce_rows(const Call *call, const int kind) {
   const int64_t group = finds && call->operands[INPUT].width > 256 ? 1 : LANES;
   const float divisor = (float)((const Reduce *)call->parameters)->divisor;
   Floats parts[LANES];
-  UNROLL EACH_LANE(r) parts[r] = splat(0);
+  UNROLLED(r, LANES) parts[r] = splat(0);
   for (int64_t y = call->y0; y < call->y1; y += group) {
     const int64_t count = least(group, call->y1 - y);
     const char *input = at(call, INPUT, y, 0, 0);
@@ -133,15 +133,16 @@ INLINE void fold_columns(Binary *combine, Binary *map, Floats *totals, const cha
                          const char *input, int64_t stride, int64_t rows, int64_t left,
                          const int vectors) {
   Floats parts[STRIP], centers[STRIP];
-  UNROLL for (int v = 0; v < vectors; v++)
-      parts[v] = totals[v],
-      centers[v] =
-          center ? load_up_to(center + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left) : splat(0);
+  UNROLLED(v, vectors)
+    parts[v] = totals[v],
+    centers[v] =
+        center ? load_up_to(center + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left) : splat(0);
   for (; rows--; input += stride)
-    UNROLL for (int v = 0; v < vectors; v++) parts[v] = combine(
-        map(load_up_to(input + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left), centers[v]),
-        parts[v]);
-  UNROLL for (int v = 0; v < vectors; v++) totals[v] = parts[v];
+    UNROLLED(v, vectors)
+      parts[v] = combine(
+          map(load_up_to(input + v * VECTOR_BYTES, v + 1 < vectors ? LANES : left), centers[v]),
+          parts[v]);
+  UNROLLED(v, vectors) totals[v] = parts[v];
 }
 
 INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const Call *call,

@@ -18,10 +18,9 @@ INLINE Floats fold_lanes(Binary *combine, Binary *map, Floats parameter, float i
   int64_t i = 0;
   if (length >= 4 * LANES) {
     Floats parts[4];
-    UNROLL for (int v = 0; v < 4; v++) parts[v] = map(load(row + v * VECTOR_BYTES), parameter);
+    UNROLLED(v, 4) parts[v] = map(load(row + v * VECTOR_BYTES), parameter);
     for (i = 4 * LANES; i + 4 * LANES <= length; i += 4 * LANES)
-      UNROLL for (int v = 0; v < 4; v++) parts[v] =
-          combine(map(load(row + 4 * (i + v * LANES)), parameter), parts[v]);
+      UNROLLED(v, 4) parts[v] = combine(map(load(row + 4 * (i + v * LANES)), parameter), parts[v]);
     total = combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
   }
   for (; i + LANES <= length; i += LANES) total = combine(map(load(row + 4 * i), parameter), total);
@@ -47,9 +46,9 @@ INLINE Floats sum_lanes(Binary *map, Floats parameter, const char *row, int64_t 
 // Lane r of the result combines the lanes of rows[r]. That is far cheaper than one row at a time.
 INLINE Floats across_each(Binary *combine, const Floats rows[LANES]) {
   Floats parts[LANES];
-  UNROLL EACH_LANE(r) parts[r] = rows[r];
+  UNROLLED(r, LANES) parts[r] = rows[r];
   // Each result joins the queue, in the place of a vector that has been used.
-  UNROLL for (int i = 0; i < LANES - 1; i++) {
+  UNROLLED(i, LANES - 1) {
     Floats a = parts[2 * i % LANES], b = parts[(2 * i + 1) % LANES];
     parts[i] = combine(SHUFFLE(a, b, ALTERNATE, 0), SHUFFLE(a, b, ALTERNATE, 1));
   }

@@ -7,8 +7,8 @@
 //   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
 #include "kernels.h"
 
-// In pairs, a vector holds half as many columns, each for two steps. That fills the lanes and halves
-// the loads of input when there are few columns.
+// In pairs, a vector holds half as many columns, each for two steps. That fills the lanes and
+// halves the loads of input when there are few columns.
 INLINE Input load_input(const char *from, const bool pairs, const bool flips, Ints flip) {
   typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
   int64_t both = 0;
@@ -19,51 +19,56 @@ INLINE Input load_input(const char *from, const bool pairs, const bool flips, In
 
 // Floats that go on from earlier passes start at zero, and `add_earlier` adds those passes' sums.
 // One running sum over thousands of terms would lose too much to rounding.
-INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
+INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int rows,
+                       const int vectors) {
   const char *start = t->start;
   if (!t->start_step) {
     EACH_REGISTER(rows, vectors) sums[i][v] = load(start + v * VECTOR_BYTES);
   } else {
     start += row * t->start_step;
-    UNROLL for (int i = 0; i < rows; i++, start += t->start_step)
-      UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = DOT_IS_REAL ? splat(0) : load(start + v * VECTOR_BYTES);
+    UNROLL for (int i = 0; i < rows; i++, start += t->start_step) UNROLLED(v, vectors) sums[i][v] =
+        DOT_IS_REAL ? splat(0) : load(start + v * VECTOR_BYTES);
   }
 }
 
-INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int rows, const int vectors) {
+INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int rows,
+                        const int vectors) {
   if (!DOT_IS_REAL || !t->start_step) return;
   const char *start = t->start + row * t->start_step;
-  UNROLL for (int i = 0; i < rows; i++, start += t->start_step)
-    UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += load(start + v * VECTOR_BYTES);
+  UNROLL for (int i = 0; i < rows; i++, start += t->start_step) UNROLLED(v, vectors) sums[i][v] +=
+      load(start + v * VECTOR_BYTES);
 }
 
 INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
   if (!t->fetches_out) return;
   const int bytes = vectors * VECTOR_BYTES;
-  UNROLL for (int i = 0; i < rows; i++) {
+  UNROLLED(i, rows) {
     const char *out = t->out[row + i] + t->out_offset;
     __builtin_prefetch(out);
-    if (t->ending.size > 1) UNROLL for (int offset = 64; offset < bytes; offset += 64) __builtin_prefetch(out + offset);
+    if (t->ending.size > 1)
+      UNROLL for (int offset = 64; offset < bytes; offset += 64) __builtin_prefetch(out + offset);
   }
   if (t->residual)
-    UNROLL for (int i = 0; i < rows; i++)
-      UNROLL for (int offset = 0; offset < bytes; offset += 64) __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
+    UNROLLED(i, rows)
+      UNROLL for (int offset = 0; offset < bytes; offset += 64)
+          __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
 }
 
-INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips, const int rows, const int vectors) {
+INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,
+                          const int rows, const int vectors) {
   const char *input[MAX_TILE_ROWS], *weights = t->weights, *upcoming = t->upcoming;
-  UNROLL for (int i = 0; i < rows; i++) input[i] = t->input[row + i];
+  UNROLLED(i, rows) input[i] = t->input[row + i];
   const Ints flip = flips ? (Ints)in_register((Floats)splat_int((int32_t)t->flip)) : splat_int(0);
   const Segment *segment = t->segments;
   do {
     int64_t offset = segment->begin;
     do {
       Weights w[MAX_TILE_VECTORS];
-      UNROLL for (int v = 0; v < vectors; v++) w[v] = as_weights(load(weights + v * VECTOR_BYTES));
+      UNROLLED(v, vectors) w[v] = as_weights(load(weights + v * VECTOR_BYTES));
       __builtin_prefetch(upcoming, 0, 2);
-      UNROLL for (int i = 0; i < rows; i++) {
+      UNROLLED(i, rows) {
         Input x = load_input(input[i] + offset, pairs, flips, flip);
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = accumulate(sums[i][v], x, w[v]);
+        UNROLLED(v, vectors) sums[i][v] = accumulate(sums[i][v], x, w[v]);
       }
       if (rows > 6) OPAQUE(t);
       weights += pairs ? vectors * VECTOR_BYTES : t->weight_step, upcoming += t->upcoming_step;
@@ -77,11 +82,13 @@ INLINE void add_pairs(Registers sums, Registers pairs, const int rows, const int
   EACH_REGISTER(rows, (vectors + 1) / 2) {
     Floats a = pairs[i][2 * v], b = pairs[i][least(2 * v + 1, vectors - 1)];
     Floats even = SHUFFLE(a, b, EVERY_OTHER, 0), odd = SHUFFLE(a, b, EVERY_OTHER, 1);
-    sums[i][v] = DOT_IS_REAL ? sums[i][v] + (even + odd) : (Floats)((Words)sums[i][v] + (Words)even + (Words)odd);
+    sums[i][v] = DOT_IS_REAL ? sums[i][v] + (even + odd)
+                             : (Floats)((Words)sums[i][v] + (Words)even + (Words)odd);
   }
 }
 
-INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, const int rows, const int vectors) {
+INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, const int rows,
+                       const int vectors) {
   const int results = pairs ? (vectors + 1) / 2 : vectors;
   // In memory, these leave their registers to the rows' addresses.
   volatile int64_t next = row, end = row + count * rows;
@@ -90,8 +97,10 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
     OPAQUE(t);
     fetch_ahead(t, row, rows, results);
     if (!pairs) start_tile(t, row, sums, rows, results);
-    if (DOT_FLIPS && t->flip) multiply_tile(t, row, pairs ? halves : sums, pairs, true, rows, vectors);
-    else multiply_tile(t, row, pairs ? halves : sums, pairs, false, rows, vectors);
+    if (DOT_FLIPS && t->flip)
+      multiply_tile(t, row, pairs ? halves : sums, pairs, true, rows, vectors);
+    else
+      multiply_tile(t, row, pairs ? halves : sums, pairs, false, rows, vectors);
     OPAQUE(t);
     if (pairs) start_tile(t, next, sums, rows, results), add_pairs(sums, halves, rows, vectors);
     add_earlier(t, next, sums, rows, results);
@@ -99,13 +108,18 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
   }
 }
 #define run_tiles(t, row, count, rows, vectors) run_either(t, row, count, false, rows, vectors)
-#define run_pairs(t, row, count, rows, vectors) if (vectors < 4) run_either(t, row, count, true, rows, vectors)
+#define run_pairs(t, row, count, rows, vectors)                                                    \
+  if (vectors < 4) run_either(t, row, count, true, rows, vectors)
 
-#define EACH_HEIGHT(X, name, v) X(name, v, 1) X(name, v, 2) X(name, v, 3) X(name, v, 4) X(name, v, 5) X(name, v, 6) X(name, v, 7) X(name, v, 8)
-#define EACH_TILE(X, name) EACH_HEIGHT(X, name, 1) EACH_HEIGHT(X, name, 2) EACH_HEIGHT(X, name, 3) EACH_HEIGHT(X, name, 4)
+#define EACH_HEIGHT(X, name, v)                                                                    \
+  X(name, v, 1) X(name, v, 2) X(name, v, 3) X(name, v, 4) X(name, v, 5) X(name, v, 6) X(name, v,   \
+  7) X(name, v, 8)
+#define EACH_TILE(X, name)                                                                         \
+  EACH_HEIGHT(X, name, 1) EACH_HEIGHT(X, name, 2) EACH_HEIGHT(X, name, 3) EACH_HEIGHT(X, name, 4)
 #define TILE_FUNCTION(name, vectors, rows)                                                         \
   static void name##_##rows##x##vectors(Tiles *t, int64_t row, int64_t count) {                    \
-    if (vectors <= DOT_VECTORS && rows <= DOT_ROWS(vectors)) run_##name(t, row, count, rows, vectors); \
+    if (vectors <= DOT_VECTORS && rows <= DOT_ROWS(vectors))                                       \
+      run_##name(t, row, count, rows, vectors);                                                    \
   }
 EACH_TILE(TILE_FUNCTION, tiles)
 
@@ -113,11 +127,11 @@ static double spin(void) {
   enum { ROUNDS = 100000, CHAINS = DOT_ROWS(DOT_VECTORS) * DOT_VECTORS };
   static volatile Floats memory[CHAINS];
   Floats sums[CHAINS], zeros = memory[0];
-  UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = memory[i];
+  UNROLLED(i, CHAINS) sums[i] = memory[i];
   for (int round = 0; round < ROUNDS; round++) {
     Input x = as_input(zeros);
     Weights w = as_weights(zeros);
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = accumulate(sums[i], x, w);
+    UNROLLED(i, CHAINS) sums[i] = accumulate(sums[i], x, w);
   }
   UNROLL for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
   return (double)ROUNDS * CHAINS * LANES * DOT_DEPTH + (sums[0][0] == 0.5f);
@@ -125,8 +139,10 @@ static double spin(void) {
 
 #define TILE_ENTRY(name, vectors, rows) [vectors - 1][rows - 1] = name##_##rows##x##vectors,
 #define DOT_FIELDS(name)                                                                           \
-  .dtype = DOT_DTYPE, .lanes = LANES, .vectors = DOT_VECTORS, .signed_input = DOT_SIGNED, .spin = spin,    \
-  .rows = {DOT_ROWS(1), DOT_ROWS(2), DOT_ROWS(3), DOT_ROWS(4)}, .tiles = {EACH_TILE(TILE_ENTRY, name)}
+  .dtype = DOT_DTYPE, .lanes = LANES, .vectors = DOT_VECTORS, .signed_input = DOT_SIGNED,          \
+  .spin = spin,                                                                                    \
+  .rows = {DOT_ROWS(1), DOT_ROWS(2), DOT_ROWS(3), DOT_ROWS(4)},                                    \
+  .tiles = {EACH_TILE(TILE_ENTRY, name)}
 const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain};
 
 #if LANES == 16 && DOT_VECTORS == 4

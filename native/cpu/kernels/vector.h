@@ -49,6 +49,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint8_t Bytes __attribute__((vector_size(LANES)));
 
+#define UNROLLED(i, count) UNROLL for (int i = 0; i < (count); i++)
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -144,7 +145,8 @@ INLINE Floats plus(Floats a, Floats b) { return a + b; }
 INLINE Floats times(Floats a, Floats b) { return a * b; }
 
 #if LANES == 16
-#define LANE_LIST(F, x) LANE_LIST_8(F, x), F(8, x), F(9, x), F(10, x), F(11, x), F(12, x), F(13, x), F(14, x), F(15, x)
+#define LANE_LIST(F, x)                                                                            \
+  LANE_LIST_8(F, x), F(8, x), F(9, x), F(10, x), F(11, x), F(12, x), F(13, x), F(14, x), F(15, x)
 #elif LANES == 8
 #define LANE_LIST LANE_LIST_8
 #else
@@ -172,11 +174,11 @@ INLINE Floats across(Floats (*combine)(Floats, Floats), Floats x) {
 INLINE void transpose(Floats rows[LANES]) {
   UNROLL for (int round = 1; round < LANES; round *= 2) {
     Floats zipped[LANES];
-    UNROLL for (int i = 0; i < LANES / 2; i++) {
+    UNROLLED(i, LANES / 2) {
       zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIPPED, 0);
       zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIPPED, LANES / 2);
     }
-    UNROLL EACH_LANE(i) rows[i] = zipped[i];
+    UNROLLED(i, LANES) rows[i] = zipped[i];
   }
 }
 

@@ -28,20 +28,28 @@ INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE Floats fraction(Floats x) { return _mm512_reduce_ps(x, 9); }
 INLINE Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
-INLINE Floats look_up(Floats table, Ints lanes) { return _mm512_permutexvar_ps((__m512i)lanes, table); }
+INLINE Floats look_up(Floats table, Ints lanes) {
+  return _mm512_permutexvar_ps((__m512i)lanes, table);
+}
 
 INLINE Floats reciprocal_root(Floats x) {
   Floats guess = _mm512_rsqrt14_ps(x), error = _mm512_fnmadd_ps(x * guess, guess, splat(1));
   // The error is NaN for 0 and infinity, where the guess is right.
-  return _mm512_mask3_fmadd_ps(guess * 0.5f, error, guess, _mm512_cmp_ps_mask(error, error, _CMP_ORD_Q));
+  return _mm512_mask3_fmadd_ps(guess * 0.5f, error, guess,
+                               _mm512_cmp_ps_mask(error, error, _CMP_ORD_Q));
 }
 INLINE Floats split_exponent(Floats x, Floats *exponent) {
-  Floats mantissa = _mm512_getmant_ps(x, _MM_MANT_NORM_p75_1p5, _MM_MANT_SIGN_zero | _MM_MANT_SIGN_nan);
+  Floats mantissa =
+      _mm512_getmant_ps(x, _MM_MANT_NORM_p75_1p5, _MM_MANT_SIGN_zero | _MM_MANT_SIGN_nan);
   *exponent = _mm512_getexp_ps(x) - _mm512_getexp_ps(mantissa);
   return mantissa;
 }
 
-INLINE Ints load_halves(const void *from) { return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
-INLINE void store_halves(void *to, Ints x) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE Ints load_halves(const void *from) {
+  return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
+}
+INLINE void store_halves(void *to, Ints x) {
+  _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x));
+}
 INLINE Floats load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_float16(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }

@@ -6,7 +6,9 @@ INLINE __m256i lanes_below(int64_t n) { return (__m256i)((Ints){0, 1, 2, 3, 4, 5
 INLINE Floats load_part(const void *from, int64_t n) {
   return _mm256_maskload_ps(from, lanes_below(n));
 }
-INLINE Ints widen_bytes(Bytes x) { return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x)); }
+INLINE Ints widen_bytes(Bytes x) {
+  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)x));
+}
 INLINE Bytes narrow_to_bytes(Ints x) {
   __m256i low = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
   __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
@@ -20,9 +22,12 @@ INLINE Floats round_down(Floats x) { return _mm256_round_ps(x, 9); }
 INLINE Ints round_to_ints(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
-INLINE Ints load_halves(const void *from) { return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE Ints load_halves(const void *from) {
+  return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
+}
 INLINE void store_halves(void *to, Ints x) {
-  _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
+  _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)x),
+                                        _mm256_extracti128_si256((__m256i)x, 1)));
 }
 INLINE Floats load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_float16(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
@@ -30,7 +35,8 @@ INLINE void store_float16(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtp
 #else
 INLINE Floats load_part(const void *from, int64_t n) {
   Ints x = {0};
-  UNROLL EACH_LANE(i) if (i < n) x[i] = load_int((const char *)from + 4 * i);
+  UNROLLED(i, LANES)
+    if (i < n) x[i] = load_int((const char *)from + 4 * i);
   return (Floats)x;
 }
 INLINE Ints widen_bytes(Bytes x) { return __builtin_convertvector(x, Ints); }
@@ -38,7 +44,9 @@ INLINE Bytes narrow_to_bytes(Ints x) { return __builtin_convertvector(x, Bytes);
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(1)));
-INLINE Ints load_halves(const void *from) { return __builtin_convertvector(*(const Halves *)from, Ints); }
+INLINE Ints load_halves(const void *from) {
+  return __builtin_convertvector(*(const Halves *)from, Ints);
+}
 INLINE void store_halves(void *to, Ints x) { *(Halves *)to = __builtin_convertvector(x, Halves); }
 
 #if defined(USE_NEON)
@@ -49,7 +57,9 @@ INLINE Floats round_even(Floats x) { return vrndnq_f32(x); }
 INLINE Floats round_down(Floats x) { return vrndmq_f32(x); }
 INLINE Ints round_to_ints(Floats x) { return vcvtnq_s32_f32(x); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
-INLINE Floats load_float16(const void *from) { return vcvt_f32_f16((float16x4_t)*(const Halves *)from); }
+INLINE Floats load_float16(const void *from) {
+  return vcvt_f32_f16((float16x4_t) * (const Halves *)from);
+}
 INLINE void store_float16(void *to, Floats x) { *(Halves *)to = (Halves)vcvt_f16_f32(x); }
 
 #else
@@ -69,7 +79,8 @@ INLINE Floats square_root(Floats x) {
 INLINE Floats load_float16(const void *from) {
   Ints half = load_halves(from), size = half & 0x7FFF;
   Ints normal = (size << 13) + (112 << 23) + ((size >= 0x7C00) & 112 << 23);
-  return with_sign(choose(size < 0x400, to_floats(size) * 0x1p-24f, (Floats)normal), (Floats)((Words)half << 16));
+  return with_sign(choose(size < 0x400, to_floats(size) * 0x1p-24f, (Floats)normal),
+                   (Floats)((Words)half << 16));
 }
 INLINE void store_float16(void *to, Floats x) {
   Floats size = lower(splat(0x1p16f), absolute(x));
@@ -77,7 +88,8 @@ INLINE void store_float16(void *to, Floats x) {
   Words subnormal = (Words)(size + 0.5f) - (Words)splat(0.5f);
   Words normal = ((Words)size - (112u << 23) + 0xFFF + ((Words)size >> 13 & 1)) >> 13;
   Floats number = choose(size < 0x1p-14f, (Floats)subnormal, (Floats)normal);
-  store_halves(to, (Ints)choose(x == x, number, (Floats)splat_int(0x7E00)) | ((Ints)x >> 16 & 0x8000));
+  store_halves(to,
+               (Ints)choose(x == x, number, (Floats)splat_int(0x7E00)) | ((Ints)x >> 16 & 0x8000));
 }
 #endif
 #endif
@@ -102,14 +114,16 @@ INLINE Ints load_bytes(const void *from, int64_t n) {
 }
 INLINE void store_bytes(void *to, Ints x, int64_t n) {
   Bytes bytes = narrow_to_bytes(x);
-  n >= LANES ? (void)memcpy(to, &bytes, LANES) : copy_few(to, (const char *)&bytes, n & (LANES - 1));
+  n >= LANES ? (void)memcpy(to, &bytes, LANES)
+             : copy_few(to, (const char *)&bytes, n & (LANES - 1));
 }
 
 INLINE Floats fraction(Floats x) {
   x = lower(splat(0x1p23f), higher(splat(-0x1p23f), x));
   return x - round_down(x);
 }
-// Exponent bits of 0 and 255 stand for zero and infinity, which is what underflow and overflow need.
+// Exponent bits of 0 and 255 stand for zero and infinity, which is what underflow and overflow
+// need.
 INLINE Floats times_power_of_two(Floats x, Floats n) {
   Floats limited = lower(higher(n, splat(-127)), splat(128));
   return x * (Floats)((Words)(truncate_to_ints(round_down(limited)) + 127) << 23);

@@ -10,7 +10,9 @@
 
 enum { POINTS = 36, CHUNK = 36 };
 
-INLINE Floats add_scaled(Floats x, float factor, Floats y) { return multiply_add(splat(factor), y, x); }
+INLINE Floats add_scaled(Floats x, float factor, Floats y) {
+  return multiply_add(splat(factor), y, x);
+}
 
 INLINE void transform_input(Floats d[6]) {
   Floats even_a = add_scaled(d[4], -B * B, d[2]), odd_a = add_scaled(d[3], -B * B, d[1]);
@@ -44,12 +46,13 @@ INLINE void transform_tile(const char *corner, Strides strides, unsigned rows, u
   UNROLL for (int y = 0; y < 6; y++, corner += strides.row) {
     const char *pixel = corner;
     __asm__("" : "+r"(pixel));
-    UNROLL for (int x = 0; x < 6; x++)
-      half[y][x] = rows >> y & columns >> x & 1 ? load_up_to(pixel + x * strides.column, left) : splat(0);
+    UNROLLED(x, 6)
+      half[y][x] =
+          rows >> y & columns >> x & 1 ? load_up_to(pixel + x * strides.column, left) : splat(0);
     transform_input(half[y]);
   }
-  UNROLL for (int x = 0; x < 6; x++) {
-    UNROLL for (int y = 0; y < 6; y++) d[y] = half[y][x];
+  UNROLLED(x, 6) {
+    UNROLLED(y, 6) d[y] = half[y][x];
     transform_input(d);
     UNROLL for (int y = 0; y < 6; y++, out += point_stride) {
       __asm__("" : "+r"(out));
@@ -80,7 +83,9 @@ KERNEL(winograd_input) {
         transform_tile(corner + 4 * c, strides, 63, 63, LANES, out + 4 * c, point_stride);
       for (; c + LANES <= channels; c += LANES)
         transform_tile(corner + 4 * c, strides, rows, columns, LANES, out + 4 * c, point_stride);
-      if (c < channels) transform_tile(corner + 4 * c, strides, rows, columns, channels - c, out + 4 * c, point_stride);
+      if (c < channels)
+        transform_tile(corner + 4 * c, strides, rows, columns, channels - c, out + 4 * c,
+                       point_stride);
     }
 }
 
@@ -92,12 +97,13 @@ KERNEL(winograd_weights) {
   for (int64_t y = call->y0; y < call->y1; y++)
     for (int64_t k = 0; k < call->step->width; k++) {
       Floats g[3][3], half[3];
-      UNROLL for (int i = 0; i < 9; i++)
-        g[i / 3][i % 3] = load(at(call, INPUT, y, k, i)) * ((i / 3 == 1 ? A : 1) * (i % 3 == 1 ? A : 1));
+      UNROLLED(i, 9)
+        g[i / 3][i % 3] =
+            load(at(call, INPUT, y, k, i)) * ((i / 3 == 1 ? A : 1) * (i % 3 == 1 ? A : 1));
       for (int i = 0; !whole && i < 9; i++) store(at(call, OUT, y, k, i), g[i / 3][i % 3]);
       for (int i = 0; whole && i < 6; i++) {
-        UNROLL for (int j = 0; j < 3; j++) half[j] = transform_filter(i, g[0][j], g[1][j], g[2][j]);
-        UNROLL for (int j = 0; j < 6; j++)
+        UNROLLED(j, 3) half[j] = transform_filter(i, g[0][j], g[1][j], g[2][j]);
+        UNROLLED(j, 6)
           store(at(call, OUT, y, k, 6 * i + j), transform_filter(j, half[0], half[1], half[2]));
       }
     }
@@ -113,54 +119,60 @@ typedef struct Chunk {
 // The filters of this many input channels stay in L1 for all the strips.
 enum { FILTER_BLOCK = 48 };
 enum { STRIP = REGISTERS / 8, PRODUCT_BYTES = POINTS * 4 * MAX_PANEL + 64 };
-_Static_assert(CHUNK * PRODUCT_BYTES <= KERNEL_SCRATCH, "the products must fit in scratch");
+_Static_assert(CHUNK *PRODUCT_BYTES <= KERNEL_SCRATCH, "the products must fit in scratch");
 
 // Six points of a few tiles, for one vector of output channels and input channels [begin, end).
-INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weights, int64_t begin, int64_t end,
-                           const char *upcoming, int64_t upcoming_step, const int point, const int tiles) {
+INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weights, int64_t begin,
+                           int64_t end, const char *upcoming, int64_t upcoming_step,
+                           const int point, const int tiles) {
   Floats sums[STRIP][6] = {0};
   const char *input[STRIP];
   const int64_t stride = chunk->point_bytes;
-  UNROLL for (int t = 0; t < tiles; t++) {
+  UNROLLED(t, tiles) {
     input[t] = chunk->input[first + t] + 6 * point * stride;
-    if (begin) UNROLL for (int j = 0; j < 6; j++) sums[t][j] = load(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES);
+    if (begin)
+      UNROLLED(j, 6) sums[t][j] = load(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES);
   }
   weights += begin * 9 * VECTOR_BYTES;
-  for (int64_t k = 4 * begin; k < 4 * end; k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_step) {
+  for (int64_t k = 4 * begin; k < 4 * end;
+       k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_step) {
     __builtin_prefetch(upcoming, 0, 2);
     __builtin_prefetch(upcoming + 64, 0, 2);
     Floats half[3];
-    UNROLL for (int j = 0; j < 3; j++)
-      half[j] = transform_filter(point, load(weights + j * VECTOR_BYTES), load(weights + (3 + j) * VECTOR_BYTES),
+    UNROLLED(j, 3)
+      half[j] = transform_filter(point, load(weights + j * VECTOR_BYTES),
+                                 load(weights + (3 + j) * VECTOR_BYTES),
                                  load(weights + (6 + j) * VECTOR_BYTES));
     int64_t offset = k;
     UNROLL for (int j = 0; j < 6; j++, offset += stride) {
       Floats w = transform_filter(j, half[0], half[1], half[2]);
       __asm__("" : "+r"(offset));
-      UNROLL for (int t = 0; t < tiles; t++) sums[t][j] = multiply_add(splat(load_float(input[t] + offset)), w, sums[t][j]);
+      UNROLLED(t, tiles)
+        sums[t][j] = multiply_add(splat(load_float(input[t] + offset)), w, sums[t][j]);
     }
   }
-  UNROLL for (int t = 0; t < tiles; t++)
-    UNROLL for (int j = 0; j < 6; j++) store(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES, sums[t][j]);
+  UNROLLED(t, tiles)
+    UNROLLED(j, 6) store(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES, sums[t][j]);
 }
 
 // Transformed filters are four times as large. When they would not stay in cache, it is faster to
 // transform them again at each use than to read them.
 static void multiply_transforming(const Chunk *chunk, const char *weights, int64_t depth) {
-  int64_t passes = 6 * ((chunk->count + STRIP - 1) / STRIP), step = (9 * VECTOR_BYTES + passes - 1) / passes;
+  int64_t passes = 6 * ((chunk->count + STRIP - 1) / STRIP),
+          step = (9 * VECTOR_BYTES + passes - 1) / passes;
   const char *upcoming = weights + depth * 9 * VECTOR_BYTES;
   for (int64_t begin = 0, end; begin < depth; begin = end) {
     end = least(begin + FILTER_BLOCK, depth);
     for (int64_t first = 0; first < chunk->count; first += STRIP)
       UNROLL for (int point = 0; point < 6; point++, upcoming += (end - begin) * step)
-        UNROLL for (int tiles = 1; tiles <= STRIP; tiles++)
-          if (tiles == least(STRIP, chunk->count - first))
-            multiply_strip(chunk, first, weights, begin, end, upcoming, step, point, tiles);
+          UNROLL for (int tiles = 1; tiles <= STRIP;
+                      tiles++) if (tiles == least(STRIP, chunk->count - first))
+              multiply_strip(chunk, first, weights, begin, end, upcoming, step, point, tiles);
   }
 }
 
-static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char *weights, int64_t depth,
-                                 int64_t panel, int64_t columns) {
+static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char *weights,
+                                 int64_t depth, int64_t panel, int64_t columns) {
   int64_t height = dot->rows[(columns - 1) / LANES], passes = (chunk->count + height - 1) / height;
   Segment segment;
   Tiles tiles = {.input = chunk->input,
@@ -187,19 +199,20 @@ static void finish_tile(const Call *call, const char *products, int64_t panel, i
   _Alignas(64) char pixels[16 * 4 * MAX_PANEL];
   for (int64_t c = 0; c < columns; c += LANES) {
     Floats half[6][6], m[6];
-    Floats bias = call->data[START] ? load_up_to(call->data[START] + 4 * (column + c), columns - c) : splat(0);
+    Floats bias = call->data[START] ? load_up_to(call->data[START] + 4 * (column + c), columns - c)
+                                    : splat(0);
     const char *product = products + 4 * c;
-    UNROLL for (int x = 0; x < 6; x++) {
+    UNROLLED(x, 6) {
       UNROLL for (int y = 0; y < 6; y++, product += 4 * panel) {
         __asm__("" : "+r"(product));
         half[x][y] = load(product);
       }
       transform_output(half[x]);
     }
-    UNROLL for (int y = 0; y < 4; y++) {
-      UNROLL for (int x = 0; x < 6; x++) m[x] = half[x][y];
+    UNROLLED(y, 4) {
+      UNROLLED(x, 6) m[x] = half[x][y];
       transform_output(m);
-      UNROLL for (int x = 0; x < 4; x++) store(pixels + 4 * ((4 * y + x) * MAX_PANEL + c), m[x] + bias);
+      UNROLLED(x, 4) store(pixels + 4 * ((4 * y + x) * MAX_PANEL + c), m[x] + bias);
     }
   }
   const Operand *image = &call->operands[OUT];
@@ -233,10 +246,13 @@ KERNEL(winograd) {
     for (int64_t column = call->c0; column < call->c1; column += p->panel) {
       int64_t columns = least(p->panel, call->c1 - column);
       const char *weights = at(call, WEIGHTS, column / p->panel, 0, 0);
-      if (p->dot < 0) multiply_transforming(&chunk, weights, p->depth);
-      else multiply_transformed(call->isa->dots[p->dot], &chunk, weights, p->depth, p->panel, columns);
+      if (p->dot < 0)
+        multiply_transforming(&chunk, weights, p->depth);
+      else
+        multiply_transformed(call->isa->dots[p->dot], &chunk, weights, p->depth, p->panel, columns);
       for (int64_t i = 0; i < chunk.count; i++)
-        finish_tile(call, chunk.products[i], p->panel, (first + i) / width * 4, (first + i) % width * 4, column, columns);
+        finish_tile(call, chunk.products[i], p->panel, (first + i) / width * 4,
+                    (first + i) % width * 4, column, columns);
     }
     first += chunk.count, left -= chunk.count;
   }
