@@ -129,3 +129,9 @@ def normalize_extremes(t, op):
 def group_norm(t, shape, groups, dtype):
     affine = t.data(shape[-1]), t.data(shape[-1])
     return t.input(shape, dtype).group_norm(groups, *affine, quant=t.quant(dtype))
+
+
+@cases(dtype=["float32", "uint8", "int64"], shape=[(10, 1, 2), (14, 3, 1), (4, 14, 3)])
+def argmax_of_few(t, dtype, shape):
+    x = t.input(shape, dtype)
+    return x.take_along_axis(x.argmax(1, keepdims=True), 1)

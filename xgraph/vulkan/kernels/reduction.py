@@ -147,7 +147,8 @@ def _along_axis(
         )
         if wanted is not None:
             goals = kernel.read(wanted, place) * (4 if along else 1)
-            matches = map(functools.partial(kernel.op, "matches"), lanes, goals)
+            name = f"matches_{KINDS[x.dtype]}"
+            matches = [kernel.call(name, *pair) for pair in zip(lanes, goals, strict=True)]
             lanes = [
                 kernel.select(m, step, job.identity) for m, step in zip(matches, steps, strict=True)
             ]
