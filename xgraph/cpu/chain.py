@@ -75,10 +75,13 @@ def _pays(producer: Task, readers: list[Task], threads: int) -> bool:
     if all(task.reach is not None and task.reach.channelwise for task in readers):
         fresh = sum(t.kernel == "gemm" for t in producer.chain()) <= 1
         return fresh or sum(weights) < l2_size() // 4
-    if all(task.is_elementwise for task in producer.chain()):
-        return producer.cycles * threads < sum(task.cycles for task in readers) or not weights
     per_item = nbytes(producer.output) // producer.items
-    return sum(weights) < min(l2_size() // 4, per_item) and per_item > threads * l2_size() // 4
+    is_large = per_item > threads * l2_size() // 4
+    if all(task.is_elementwise for task in producer.chain()):
+        # Threads that share out the channels would each compute all of the producer.
+        is_cheap = producer.cycles * threads < sum(task.cycles for task in readers)
+        return is_cheap or not weights or (is_large and sum(weights) < per_item)
+    return is_large and sum(weights) < min(l2_size() // 4, per_item)
 
 
 def _line_up(producer: Task, reader: Task, alone: bool) -> bool:

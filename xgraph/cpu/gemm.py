@@ -60,7 +60,8 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, triangle: 
     size = x.view.dtype.itemsize
     columns = conv.output.size // outputs * weights.shape[-3] * layout.panel
     per_column = weights.shape[-2] * (4 // size) / dot.products_per_cycle
-    cycles = columns * (per_column + finish.cycles_per_vector / dot.lanes)
+    per_vector = finish.cycles_per_vector + 2 * (conv.integer is not None)
+    cycles = columns * (per_column + per_vector / dot.lanes)
     start = conv.bias if conv.integer is None else conv.integer.bias
     return Task(
         "gemm",

@@ -22,6 +22,8 @@ _FEWEST_CHANNELS = 16
 _FEWEST_PIXELS = 10
 #: Filters that would be larger than this when transformed are transformed at each use.
 _LARGEST_TRANSFORMED = 4 << 20
+#: Up to here float32 Winograd is about as fast as plain bfloat16, and far more accurate.
+_MOST_FILTERS_BESIDE_BFLOAT16 = 1 << 16
 
 
 def suits(target: Target, conv: Conv) -> bool:
@@ -42,7 +44,7 @@ def _transforms_ahead(filters: int) -> bool:
 
 
 def _bfloat16_is_faster(target: Target, filters: int) -> bool:
-    return target.isa.name == "amx" or not _transforms_ahead(filters)
+    return target.isa.name == "amx" or filters > _MOST_FILTERS_BESIDE_BFLOAT16
 
 
 def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
