@@ -85,8 +85,9 @@ enum { WRITES_BFLOAT16 = false };
 #endif
 
 INLINE void store_as(const int64_t size, char *to, Floats x, int64_t n, int32_t zero_point) {
+  // Lanes past `n` may hold anything, so their sums must be free to wrap.
   if (size == 1)
-    store_bytes(to, round_to_ints(x) + zero_point, n);
+    store_bytes(to, (Ints)((Words)round_to_ints(x) + (uint32_t)zero_point), n);
   else if (size == 2)
     store_bfloat16(to, x, n);
   else
