@@ -71,7 +71,13 @@ def _is_lossless(dtype: dtypes.DType, port: Port) -> bool:
     return np.can_cast(dtype, port.dtype, "safe") and not same_width
 
 
-def shared(port: Port, given: Any, kind: str) -> Data:
+def all_shared(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[Data]:
+    """The inputs or the outputs to bind, in the order of the ports."""
+    pairs = zip(ports, by_name(ports, given, kind), strict=True)
+    return [_shared(port, array, kind) for port, array in pairs]
+
+
+def _shared(port: Port, given: Any, kind: str) -> Data:
     """An input or output to bind: the caller's own memory, which must suit kernels as it is."""
     array: Any = given
     suits = isinstance(given, DeviceTensor)

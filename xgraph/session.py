@@ -21,6 +21,7 @@ from xgraph.backend import Backend, Data, DeviceTensor, Executable, Options, Pre
 from xgraph.errors import Error
 from xgraph.formats import storage
 from xgraph.graph import Graph
+from xgraph.ir import dims
 from xgraph.ir.node import Ints
 from xgraph.lower.context import shape_of
 from xgraph.lower.widen import widen
@@ -83,7 +84,7 @@ class Session(_cpu.Caller):
                 graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
             self._prepared = self.backend.prepare(graph, self._origins)
         shapes = tuple(shape_of(port.value) for port in graph.inputs)
-        if all(type(size) is int for shape in shapes for size in shape):
+        if all(map(dims.is_static, shapes)):
             self._compiled(shapes)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,16 +97,8 @@ class Session(_cpu.Caller):
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Callable[[], None]:
         """A callable that runs on these very arrays. On the CPU it allocates and copies nothing."""
-        ins, outs = (
-            [
-                feeds.shared(*pair, kind)
-                for pair in zip(ports, feeds.by_name(ports, given, kind), strict=True)
-            ]
-            for ports, given, kind in (
-                (self.graph.inputs, inputs, "input"),
-                (self.graph.outputs, outputs, "output"),
-            )
-        )
+        ins = feeds.all_shared(self.graph.inputs, inputs, "input")
+        outs = feeds.all_shared(self.graph.outputs, outputs, "output")
         self._check_residence(ins + outs)
         compiled = self._compiled(tuple(data.shape for data in ins))
         feeds.check_outputs(self.graph.outputs, compiled.output_shapes, outs, ins)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xgraph.cpu.machine import l2_size
 from xgraph.cpu.task import Task, nbytes
 
-#: Less work than this is not worth a thread, and less than twice this not worth a tile.
+#: Less work than this is not worth a thread.
 _CYCLES_PER_THREAD = 2500
 #: What it costs to bring a byte from memory or from another core.
 _CYCLES_PER_BYTE = 0.2
