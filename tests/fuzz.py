@@ -17,7 +17,7 @@ from promises import WHOLE_MODEL, departure, describe, expect, results_of
 from random_graphs import generate
 
 import xgraph as xg
-import xgraph.cpu.backend  # Loaded now, so that l2_cache_of finds its modules.
+import xgraph.cpu.compiler  # Loaded now, so that l2_cache_of finds its modules.
 from xgraph import reference
 from xgraph.graph import Graph, Port
 from xgraph.ir.quant import DYNAMIC

@@ -6,9 +6,9 @@ from pathlib import Path
 import xgraph
 
 LAYERS = """
-    _cpu _vulkan errors ir ops value graph builder reference rewrite formats lower backend
-    shadergen cpu vulkan reference_backend feeds session onnx tools quantization difference
-    pytest_plugin cli __main__ __init__
+    _cpu _vulkan errors ir ops value graph builder reference rewrite formats cache_file lower
+    backend shadergen cpu vulkan reference_backend feeds session onnx tools quantization
+    difference pytest_plugin cli __main__ __init__
 """.split()  # noqa: SIM905
 
 

@@ -25,6 +25,7 @@ class Workspace:
     def release(self) -> None: ...
 
 class Plan:
+    arguments: tuple[Any, ...]
     def __init__(
         self,
         isa: int,

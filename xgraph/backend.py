@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import attrs
 import numpy as np
@@ -13,8 +13,11 @@ import numpy as np
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
-from xgraph.lower.primitives import Primitive
 from xgraph.value import Value
+
+if TYPE_CHECKING:
+    from xgraph.cache_file import CacheFile
+    from xgraph.lower.primitives import Primitive
 
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
 
@@ -81,6 +84,11 @@ class Executable(abc.ABC):
 
     #: The bytes that hold intermediate values.
     arena_size: int
+    #: A mapped file that it reads as it runs. If that is overwritten, it must be compiled again.
+    mapped_cache: CacheFile | None = None
+
+    def has_expired(self) -> bool:
+        return self.mapped_cache is not None and self.mapped_cache.was_overwritten()
 
     @abc.abstractmethod
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:

@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast, get_args
 
 import attrs
 import numpy as np
@@ -20,10 +20,9 @@ from xgraph import _cpu, feeds
 from xgraph.backend import Backend, Data, DeviceTensor, Executable, Options, Precision
 from xgraph.errors import Error
 from xgraph.formats import storage
-from xgraph.graph import Graph
+from xgraph.graph import Graph, Port
 from xgraph.ir import dims
 from xgraph.ir.node import Ints
-from xgraph.lower.context import shape_of
 from xgraph.lower.widen import widen
 from xgraph.rewrite.fold import fold
 from xgraph.rewrite.specialize import sizes_of, specialize
@@ -47,9 +46,9 @@ class Session(_cpu.Caller):
 
     `device` is "cpu", "vulkan", "vulkan:N" or "reference". `threads` defaults to the processors
     that this process may use. A `precision` other than "float32" lets products round their
-    operands, where the device is faster that way. `cache` is a file for Vulkan's compiled state.
-    `isa` caps the CPU's instruction set, as XGRAPH_ISA does. Without `optimize`, nothing is
-    folded or fused. Threads may share a session.
+    operands, where the device is faster that way. `cache` is a file for compiled state, which
+    makes later sessions start sooner. `isa` caps the CPU's instruction set, as XGRAPH_ISA does.
+    Without `optimize`, nothing is folded or fused. Threads may share a session.
     """
 
     def __init__(
@@ -69,9 +68,8 @@ class Session(_cpu.Caller):
             raise Error(f"precision must be one of {get_args(Precision)}, not {precision!r:.40}")
         if not isinstance(cache, str | os.PathLike | None):
             raise Error(f"cache must be the path of a file, not {cache!r:.40}")
-        options = Options(
-            _thread_count(threads), precision, Path(cache) if cache else None, optimize
-        )
+        cache_path = Path(cache).absolute() if cache else None
+        options = Options(_thread_count(threads), precision, cache_path, optimize)
         storage.check_unchanged(graph)
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
         self._options, self._isa = options, isa
@@ -83,9 +81,8 @@ class Session(_cpu.Caller):
             if device != "reference":
                 graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
             self._prepared = self.backend.prepare(graph, self._origins)
-        shapes = tuple(shape_of(port.value) for port in graph.inputs)
-        if all(map(dims.is_static, shapes)):
-            self._compiled(shapes)
+        if all(dims.is_static(port.shape) for port in graph.inputs):
+            self._compiled(_fixed_shapes(graph.inputs))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Takes the inputs by name, and returns the outputs by name, in order."""
@@ -102,6 +99,8 @@ class Session(_cpu.Caller):
         self._check_residence(ins + outs)
         compiled = self._compiled(tuple(data.shape for data in ins))
         feeds.check_outputs(self.graph.outputs, compiled.output_shapes, outs, ins)
+        if compiled.executable.mapped_cache:
+            return functools.partial(self._run_unexpired, ins, outs)
         return compiled.executable.bind(ins, outs)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
@@ -153,9 +152,20 @@ class Session(_cpu.Caller):
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
         executable, inputs, outputs = self._prepare(arrays)
-        executable.run(inputs, outputs)
-        self._recent = None if self._closed else getattr(executable, "plan", None)
+        if executable.mapped_cache:
+            self._run_unexpired(inputs, outputs)
+        else:
+            executable.run(inputs, outputs)
+            self._recent = None if self._closed else getattr(executable, "plan", None)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _run_unexpired(self, inputs: list[Data], outputs: list[Data]) -> None:
+        """Checks before the run and after it that nothing has written into a mapped cache."""
+        while True:
+            executable = self._compiled(tuple([data.shape for data in inputs])).executable
+            executable.run(inputs, outputs)
+            if not executable.has_expired():
+                return
 
     def _prepare(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
         ports = self.graph.inputs
@@ -185,7 +195,9 @@ class Session(_cpu.Caller):
         with self._lock:
             if self._closed:
                 raise Error("the session is closed")
-            compiled = self._plans.pop(shapes, None) or self._compile(shapes)
+            compiled = self._plans.pop(shapes, None)
+            if compiled is None or compiled.executable.has_expired():
+                compiled = self._compile(shapes)
             self._plans[shapes] = compiled
             if len(self._plans) > MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -198,7 +210,11 @@ class Session(_cpu.Caller):
         graph = specialize(self._prepared, sizes, origins)
         with _compiling():
             executable = self.backend.compile(graph)
-        return _Compiled(executable, tuple(shape_of(port.value) for port in graph.outputs), origins)
+        return _Compiled(executable, _fixed_shapes(graph.outputs), origins)
+
+
+def _fixed_shapes(ports: Sequence[Port]) -> tuple[Ints, ...]:
+    return tuple(cast(Ints, port.shape) for port in ports)
 
 
 def _thread_count(threads: Any) -> int | None:

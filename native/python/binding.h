@@ -35,8 +35,8 @@ typedef struct PlanObject {
   // Whether a run is so short that letting go of the GIL would be a large part of it.
   int brief;
   Workspace *workspace;
-  // The code, the constants and the ports' dtypes.
-  PyObject *kept;
+  // The tuple that it was made from, which owns the code, the constants and the ports' dtypes.
+  PyObject *arguments;
 } PlanObject;
 
 extern PyTypeObject *plan_type, *workspace_type, *bound_type;

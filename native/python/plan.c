@@ -2,6 +2,7 @@
 #include "binding.h"
 
 #include <stdlib.h>
+#include <structmember.h>
 #include <sys/mman.h>
 
 #include "../cpu/threads.h"
@@ -175,7 +176,7 @@ static bool fill_plan(PlanObject *self, PyObject *arguments) {
                         &stages, &PyTuple_Type, &constants, &PyTuple_Type, &ports, &inputs, &arena,
                         &scratch, workspace_type, &self->workspace, &self->brief))
     return false;
-  self->kept = Py_NewRef(arguments);
+  self->arguments = Py_NewRef(arguments);
   plan->code_size = code_size, plan->stage_count = stages, plan->input_count = inputs;
   plan->arena_size = arena, plan->scratch_size = scratch;
   plan->constant_count = PyTuple_Size(constants), plan->external_count = PyTuple_Size(ports);
@@ -205,7 +206,7 @@ static PyObject *plan_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_
 static void plan_dealloc(PlanObject *self) {
   PyMem_Free((void *)self->plan.constants);
   PyMem_Free(self->ports);
-  Py_XDECREF(self->kept);
+  Py_XDECREF(self->arguments);
   free_object((PyObject *)self);
 }
 
@@ -229,10 +230,14 @@ static PyObject *plan_bind(PlanObject *self, PyObject *arrays) {
 static PyMethodDef plan_methods[] = {{"run", (PyCFunction)plan_run, METH_VARARGS, NULL},
                                      {"bind", (PyCFunction)plan_bind, METH_O, NULL},
                                      {0}};
-PyType_Spec plan_spec = {
-    "xgraph._cpu.Plan", sizeof(PlanObject), 0, Py_TPFLAGS_DEFAULT,
-    (PyType_Slot[]){
-        {Py_tp_new, plan_new}, {Py_tp_dealloc, plan_dealloc}, {Py_tp_methods, plan_methods}, {0}}};
+static PyMemberDef plan_members[] = {
+    {"arguments", T_OBJECT, offsetof(PlanObject, arguments), READONLY, NULL}, {0}};
+PyType_Spec plan_spec = {"xgraph._cpu.Plan", sizeof(PlanObject), 0, Py_TPFLAGS_DEFAULT,
+                         (PyType_Slot[]){{Py_tp_new, plan_new},
+                                         {Py_tp_dealloc, plan_dealloc},
+                                         {Py_tp_methods, plan_methods},
+                                         {Py_tp_members, plan_members},
+                                         {0}}};
 
 static PyObject *bound_call(Bound *self, PyObject *arguments, PyObject *keywords) {
   if (PyTuple_Size(arguments) || (keywords && PyDict_Size(keywords)))

@@ -1,39 +1,49 @@
-"""`CpuBackend`: compiles graphs into native plans."""
+"""`CpuBackend`: compiles graphs into native plans, or finds those in a cache."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import attrs
 import numpy as np
 
 from xgraph import _cpu
 from xgraph.backend import Backend, Data, Executable, Options, Roofline, Step
 from xgraph.cpu import machine
-from xgraph.cpu.blocks import takes_blocks
-from xgraph.cpu.chain import join_chains, join_siblings, straighten
-from xgraph.cpu.encode import PlanWriter
-from xgraph.cpu.long_rows import fold_long_rows
-from xgraph.cpu.packing import Work
-from xgraph.cpu.select import select_tasks
-from xgraph.cpu.target import Target
-from xgraph.cpu.task import Task
-from xgraph.cpu.terms import absorb_terms
 from xgraph.cpu.weights import Weights
+from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.ir import dims
-from xgraph.ir.dtypes import Array
-from xgraph.lower.context import shape_of
-from xgraph.lower.lower import lower
 from xgraph.value import Value
+
+if TYPE_CHECKING:
+    from xgraph.cpu.cache import Cache
+    from xgraph.cpu.compiler import Compiled
+    from xgraph.cpu.task import Task
 
 #: More than the caches that one core can fill.
 _EVICTION_BYTES = 256 << 20
 
 
+class Settings(NamedTuple):
+    """The choices that a plan depends on. `Target` describes them."""
+
+    isa: machine.Isa
+    threads: int
+    bfloat16: bool
+    optimize: bool
+    one_shape: bool = False
+
+
 class CpuExecutable(Executable):
-    def __init__(self, plan: _cpu.Plan, stages: list[Task], arena_size: int) -> None:
-        self.plan, self.arena_size, self._stages = plan, arena_size, stages
+    def __init__(self, plan: _cpu.Plan, arena_size: int, stages: Callable[[], list[Task]]) -> None:
+        """Only tools ask for the `stages`, which a cache does not hold."""
+        self.plan, self.arena_size, self._find_stages = plan, arena_size, stages
+
+    @functools.cached_property
+    def _stages(self) -> list[Task]:
+        return self._find_stages()
 
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
         self.plan.run((*inputs, *outputs))
@@ -67,49 +77,72 @@ class CpuExecutable(Executable):
         return seconds.tolist()
 
 
-def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
-    stages = select_tasks(target, work)
-    stages = join_chains(stages, target.threads) if chains else stages
-    for stage in stages:
-        straighten(stage)
-    return join_siblings(stages) if chains else stages
-
-
-def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
-    writer = PlanWriter(target, _stages(target, work, chains=False), 0, lasts=False)
-    writer.plan([(array.dtype, array.shape) for array in outputs]).run(tuple(outputs))
-
-
 class CpuBackend(Backend):
     def __init__(self, options: Options, isa: str | None = None) -> None:
         chosen = machine.choose_isa(isa)
         threads = min(options.threads or machine.default_threads(), _cpu.MAX_THREADS)
         narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dtypes
-        self._target = Target(chosen, threads, narrow, Weights(), _cpu.Workspace(), _execute)
-        self._optimize = options.optimize
+        self._settings = Settings(chosen, threads, narrow, options.optimize)
+        self._workspace, self._weights = _cpu.Workspace(), Weights()
+        self._cache_path = options.cache
+        self._cache: Cache | None = None
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
-        self._target.weights.adopt(value.data for value in graph.values if value.data is not None)
         one_shape = all(dims.is_static(port.shape) for port in graph.inputs)
-        self._target = attrs.evolve(self._target, one_shape=one_shape)
+        self._settings = self._settings._replace(one_shape=one_shape)
+        if self._cache_path is not None:
+            from xgraph.cpu.cache import Cache
+
+            self._cache = Cache(self._cache_path, graph, (self._settings, machine.l2_size()))
+        self._constants = [value.data for value in graph.values if value.data is not None]
+        self._weights = Weights(self._constants, self._cache and self._cache.get)
         return graph
 
     def compile(self, graph: Graph) -> CpuExecutable:
-        ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
-        primitives = lower(graph, self._optimize, takes_blocks)
-        if self._optimize:
-            primitives = fold_long_rows(absorb_terms(primitives), self._target.threads)
-        work: Work = [*primitives]
-        stages = _stages(self._target, work, self._optimize)
-        writer = PlanWriter(self._target, stages, len(graph.inputs), lasts=True)
-        return CpuExecutable(writer.plan(ports), stages, writer.arena_size)
+        if self._cache and self._cache.file.was_overwritten():
+            self._cache, self._weights = None, Weights(self._constants)
+        cache, key = self._cache, ("plan", *[port.shape for port in graph.inputs])
+        if entry := cache and cache.get(key):
+            executable = self._restored(graph, *entry)
+        else:
+            plan, arena_size, stages = _compile(
+                graph, self._settings, self._weights, self._workspace
+            )
+            executable = CpuExecutable(plan, arena_size, lambda: stages)
+            if cache and not cache.is_filled:
+                storage.check_unchanged(graph)
+                arguments = [None if item is self._workspace else item for item in plan.arguments]
+                cache.fill({**self._weights.kept, key: (arguments, arena_size)})
+        if cache and cache.file.is_mapped:
+            executable.mapped_cache = cache.file
+        return executable
+
+    def _restored(self, graph: Graph, arguments: tuple[Any, ...], arena_size: int) -> CpuExecutable:
+        settings, workspace = self._settings, self._workspace
+
+        def stages() -> list[Task]:
+            storage.check_unchanged(graph)
+            with np.errstate(all="ignore"):
+                return _compile(graph, settings, Weights(), _cpu.Workspace()).stages
+
+        plan = _cpu.Plan(*[workspace if item is None else item for item in arguments])
+        return CpuExecutable(plan, arena_size, stages)
 
     def roofline(self) -> Roofline:
         from xgraph.cpu.roofline import measure
 
-        return measure(self._target.isa.name, self._target.threads)
+        return measure(self._settings.isa.name, self._settings.threads)
 
     def close(self) -> None:
-        self._target.weights.clear()
-        self._target.workspace.release()
+        self._cache, self._weights = None, Weights()
+        self._workspace.release()
+
+
+def _compile(
+    graph: Graph, settings: Settings, weights: Weights, workspace: _cpu.Workspace
+) -> Compiled:
+    # Importing the compiler takes longer than finding a plan in a cache.
+    from xgraph.cpu.compiler import compile_graph
+
+    return compile_graph(graph, settings, weights, workspace)

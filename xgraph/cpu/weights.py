@@ -9,40 +9,44 @@ from typing import Any, TypeVar
 import numpy as np
 
 from xgraph.formats import storage
-from xgraph.ir.dtypes import Array, DType
+from xgraph.formats.storage import ALIGNMENT
+from xgraph.ir.dtypes import UINT8, Array, DType
 from xgraph.ir.node import Ints
 from xgraph.lower.view import View
 
 T = TypeVar("T")
+Key = tuple[Any, ...]
 
-_ALIGNMENT = 64
 _LARGEST_SLAB = 32 << 20
 
 
 class Weights:
-    def __init__(self) -> None:
-        self.clear()
+    def __init__(
+        self, constants: Iterable[Array] = (), recall: Callable[[Key], Any] | None = None
+    ) -> None:
+        """Only `constants` outlive a plan, so nothing is kept for other arrays.
 
-    def clear(self) -> None:
-        self._constants: dict[int, Array] = {}
-        self._derived: dict[tuple[Any, ...], Any] = {}
-        self._slab: Array = np.empty(0, np.uint8)
+        `recall` returns what was `kept` under a key in an earlier session, or else None.
+        """
+        self._positions = {id(array): position for position, array in enumerate(constants)}
+        self._recall = recall
+        self.kept: dict[Key, Any] = {}
+        self._slab: Array = np.empty(0, UINT8)
         self._allocated = 0
 
-    def adopt(self, constants: Iterable[Array]) -> None:
-        """Names the arrays that outlive a plan. Nothing is kept for others."""
-        self._constants = {id(array): array for array in constants}
+    def derived(self, view: View, form: Key, make: Callable[[], T]) -> T:
+        """What `make` gave the first time that this view was wanted in this form.
 
-    def derived(self, view: View, form: tuple[Any, ...], make: Callable[[], T]) -> T:
-        """What `make` gave the first time that this view was wanted in this form."""
+        The form must hold all else that the result depends on. `Cache` says what a result may hold.
+        """
         data = view.buffer.data
-        if data is None or id(data) not in self._constants:
+        if data is None or id(data) not in self._positions:
             return make()
-        key = *view.key, *form
-        if key not in self._derived:
-            self._derived[key] = make()
+        key = self._positions[id(data)], view.offset, view.shape, view.strides, *form
+        if key not in self.kept:
+            self.kept[key] = (self._recall and self._recall(key)) or make()
             storage.release_pages(data)
-        return self._derived[key]
+        return self.kept[key]
 
     def resident(self, view: View) -> View:
         """A constant that no other program can change: a copy, if it is in a mapped file."""
@@ -55,18 +59,23 @@ class Weights:
     def allocate(self, shape: Ints, dtype: DType) -> Array:
         """Zeros, right after the last ones: kernels read ahead into the next layer's weights."""
         size = math.prod(shape) * dtype.itemsize
-        if size > self._slab.size - _ALIGNMENT:
+        if size > self._slab.size - ALIGNMENT:
             room = max(size, min(4 * self._allocated, _LARGEST_SLAB))
-            self._slab = np.zeros(room + 2 * _ALIGNMENT, np.uint8)
-        start = -self._slab.__array_interface__["data"][0] % _ALIGNMENT
+            self._slab = np.zeros(room + 2 * ALIGNMENT, UINT8)
+        start = -self._slab.__array_interface__["data"][0] % ALIGNMENT
         array, self._slab = self._slab[start : start + size], self._slab[start + size :]
         self._allocated += size
         return array.view(dtype).reshape(shape)
 
 
-def _copy_in_layout(array: Array) -> View:
+def memory_of(array: Array) -> tuple[Array, int]:
+    """The bytes that the array spans, and the offset of its first element among them."""
     low, high = np.lib.array_utils.byte_bounds(array)
-    start = array.__array_interface__["data"][0] - low
-    copy = np.ndarray(array.shape, array.dtype, bytearray(high - low), start, array.strides)
-    copy[...] = array
-    return View.constant(copy)
+    start, width = array.__array_interface__["data"][0] - low, array.itemsize
+    whole = View.constant(array)._replace(offset=-start // width)
+    return whole.restrided(((high - low) // width,), (1,)).array().view(UINT8), start
+
+
+def _copy_in_layout(array: Array) -> View:
+    memory, start = memory_of(array)
+    return View.constant(np.ndarray(array.shape, array.dtype, memory.copy(), start, array.strides))

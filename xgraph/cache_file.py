@@ -1,0 +1,111 @@
+"""`CacheFile`: keeps a back end's compiled state, and hands back nothing but what it kept."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import operator
+import os
+import warnings
+import weakref
+from pathlib import Path
+
+import xxhash
+
+from xgraph.errors import Error
+from xgraph.formats import storage
+
+_MAGIC = b"\x89xgraph cache\r\n\x1a"
+#: A file with more wrong bytes than this in its magic string is somebody else's.
+_MOST_WRONG_BYTES = 2
+_CHECKSUM_BYTES = 16
+
+
+def digest(chunks: storage.Chunks) -> bytes:
+    """Runs at the speed of memory. It detects accidents, not forgeries."""
+    state = xxhash.xxh3_128()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.digest()
+
+
+class CacheFile:
+    """Holds a magic string, a digest of the key, an aligned body, and the body's checksum.
+
+    The key must spell everything that the body depends on.
+    """
+
+    def __init__(self, path: Path, key: bytes) -> None:
+        self.path = path
+        self._header = (_MAGIC + digest([key])).ljust(storage.ALIGNMENT, b"\0")
+        #: The descriptor and stamp of the file, once `read` has mapped it.
+        self._mapped: tuple[int, tuple[int, int]] | None = None
+
+    def read(self) -> memoryview | None:
+        """The body, if the file is whole and has this key. A large one is mapped, not copied."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.path.is_file():  # Opening a pipe would wait.
+                with open(self.path, "rb", buffering=0) as file:
+                    if file.read(len(self._header)) == self._header:
+                        return self._checked_body(file.fileno())
+        return None
+
+    @property
+    def is_mapped(self) -> bool:
+        return self._mapped is not None
+
+    def was_overwritten(self) -> bool:
+        """Whether another program has written into the body that `read` returned.
+
+        It must not be touched then: reading past the file's new end would kill the process.
+        """
+        return self._mapped is not None and _stamp(self._mapped[0]) != self._mapped[1]
+
+    def write(self, body: list[bytes | memoryview]) -> None:
+        """Replaces the file in one step, if it is a cache and can be written."""
+
+        def chunks() -> storage.Chunks:
+            yield self._header
+            yield from body
+            yield digest(body)
+
+        with contextlib.suppress(Error, OSError, ValueError):
+            if self.path.exists() and not self._is_cache():
+                message = f"{str(self.path)!r} is not a cache file, so it was left alone"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                return
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            storage.write_file(self.path, chunks())
+
+    def _is_cache(self) -> bool:
+        """An empty or damaged one counts."""
+        if not self.path.is_file():
+            return False
+        with open(self.path, "rb") as file:
+            start = file.read(len(_MAGIC))
+        wrong = sum(map(operator.ne, start, _MAGIC))
+        return wrong <= (_MOST_WRONG_BYTES if len(start) == len(_MAGIC) else 0)
+
+    def _checked_body(self, descriptor: int) -> memoryview | None:
+        size, _ = stamp = _stamp(descriptor)
+        is_large = size >= storage.MAP_FROM_SIZE
+        if is_large:
+            memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+        else:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        if not is_large:
+            os.preadv(descriptor, [memory], 0)
+        body = memoryview(memory).toreadonly()[len(self._header) : -_CHECKSUM_BYTES]
+        if digest([body]) != memory[-_CHECKSUM_BYTES:]:
+            return None
+        if is_large:
+            self._mapped = os.dup(descriptor), stamp
+            weakref.finalize(self, os.close, self._mapped[0])
+        return body
+
+
+def _stamp(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns

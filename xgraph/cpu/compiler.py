@@ -1,0 +1,57 @@
+"""Takes a graph through lowering, selection, chaining and encoding."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from xgraph import _cpu
+from xgraph.cpu.blocks import takes_blocks
+from xgraph.cpu.chain import join_chains, join_siblings, straighten
+from xgraph.cpu.encode import PlanWriter
+from xgraph.cpu.long_rows import fold_long_rows
+from xgraph.cpu.packing import Work
+from xgraph.cpu.select import select_tasks
+from xgraph.cpu.target import Target
+from xgraph.cpu.task import Task
+from xgraph.cpu.terms import absorb_terms
+from xgraph.cpu.weights import Weights
+from xgraph.graph import Graph
+from xgraph.ir.dtypes import Array
+from xgraph.lower.context import shape_of
+from xgraph.lower.lower import lower
+
+if TYPE_CHECKING:
+    from xgraph.cpu.backend import Settings
+
+
+class Compiled(NamedTuple):
+    plan: _cpu.Plan
+    arena_size: int
+    stages: list[Task]
+
+
+def compile_graph(
+    graph: Graph, settings: Settings, weights: Weights, workspace: _cpu.Workspace
+) -> Compiled:
+    isa, threads, bfloat16, optimize, one_shape = settings
+    target = Target(isa, threads, bfloat16, weights, workspace, _execute, one_shape)
+    primitives = lower(graph, optimize, takes_blocks)
+    if optimize:
+        primitives = fold_long_rows(absorb_terms(primitives), threads)
+    stages = _stages(target, [*primitives], chains=optimize)
+    writer = PlanWriter(target, stages, len(graph.inputs), lasts=True)
+    ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
+    return Compiled(writer.plan(ports), writer.arena_size, stages)
+
+
+def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
+    stages = select_tasks(target, work)
+    stages = join_chains(stages, target.threads) if chains else stages
+    for stage in stages:
+        straighten(stage)
+    return join_siblings(stages) if chains else stages
+
+
+def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
+    writer = PlanWriter(target, _stages(target, work, chains=False), 0, lasts=False)
+    writer.plan([(array.dtype, array.shape) for array in outputs]).run(tuple(outputs))
