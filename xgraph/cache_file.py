@@ -30,7 +30,7 @@ def digest(chunks: storage.Chunks) -> bytes:
 
 
 class CacheFile:
-    """Holds a magic string, a digest of the key, an aligned body, and the body's checksum.
+    """Holds a magic string, a digest of the key, an aligned body, and a checksum of all those.
 
     The key must spell everything that the body depends on.
     """
@@ -67,7 +67,7 @@ class CacheFile:
         def chunks() -> storage.Chunks:
             yield self._header
             yield from body
-            yield digest(body)
+            yield digest([self._header, *body])
 
         with contextlib.suppress(Error, OSError, ValueError):
             if self.path.exists() and not self._is_cache():
@@ -98,7 +98,7 @@ class CacheFile:
         if not is_large:
             os.preadv(descriptor, [memory], 0)
         body = memoryview(memory).toreadonly()[len(self._header) : -_CHECKSUM_BYTES]
-        if digest([body]) != memory[-_CHECKSUM_BYTES:]:
+        if digest([self._header, body]) != memory[-_CHECKSUM_BYTES:]:
             return None
         if is_large:
             self._mapped = os.dup(descriptor), stamp

@@ -5,7 +5,7 @@ import pytest
 
 import xgraph as xg
 from xgraph import _cpu
-from xgraph.cpu import backend, chain, records, tiling
+from xgraph.cpu import chain, compiler, records, tiling
 
 
 def _normal(*shape):
@@ -43,8 +43,8 @@ def test_results_do_not_depend_on_the_bands(monkeypatch, threads, cache):
 
 
 def test_a_new_shape_packs_nothing(monkeypatch):
-    packed, execute = [], backend._execute
-    monkeypatch.setattr(backend, "_execute", lambda *args: packed.append(execute(*args)))
+    packed, execute = [], compiler._execute
+    monkeypatch.setattr(compiler, "_execute", lambda *args: packed.append(execute(*args)))
     session = xg.Session(_inverted_residual())
     for size in (1, 5, 5), (2, 40, 33), (1, 1, 1):
         _assert_like_reference(session, _normal(*size, 24))

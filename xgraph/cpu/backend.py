@@ -96,7 +96,7 @@ class CpuBackend(Backend):
 
             self._cache = Cache(self._cache_path, graph, (self._settings, machine.l2_size()))
         self._constants = [value.data for value in graph.values if value.data is not None]
-        self._weights = Weights(self._constants, self._cache and self._cache.get)
+        self._weights = Weights(self._constants, self._cache.get if self._cache else None)
         return graph
 
     def compile(self, graph: Graph) -> CpuExecutable:
@@ -126,8 +126,8 @@ class CpuBackend(Backend):
             with np.errstate(all="ignore"):
                 return _compile(graph, settings, Weights(), _cpu.Workspace()).stages
 
-        plan = _cpu.Plan(*[workspace if item is None else item for item in arguments])
-        return CpuExecutable(plan, arena_size, stages)
+        whole: list[Any] = [workspace if item is None else item for item in arguments]
+        return CpuExecutable(_cpu.Plan(*whole), arena_size, stages)
 
     def roofline(self) -> Roofline:
         from xgraph.cpu.roofline import measure

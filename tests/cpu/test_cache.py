@@ -1,0 +1,235 @@
+"""A cache changes speed and nothing else."""
+
+import collections
+import os
+import subprocess
+import sys
+from unittest import mock
+
+import fuzz_cache
+import numpy as np
+import pytest
+from devices import CPUS
+from promises import results_of
+from random_graphs import generate
+from sketch import SCHEMES, Sketch
+
+import xgraph as xg
+from xgraph.cpu import cache, compiler, machine
+from xgraph.formats import storage
+
+
+@pytest.fixture(params=["read", "mapped"])
+def path(request, monkeypatch, tmp_path):
+    """A cache's path, taken as that of a small file and of a large one."""
+    if request.param == "mapped":
+        monkeypatch.setattr(storage, "MAP_FROM_SIZE", 0)
+    return tmp_path / "cache"
+
+
+def network(batch=2, seed=0, high=6.0):
+    t = Sketch(seed)
+    t.sizes["n"] = 2
+    x = t.conv(t.input((batch, 8, 8, 16)), 24, 3, padding=1).clamp(-0.0, high)
+    return t.build(t.dense(x.mean((1, 2)), 5))
+
+
+IMAGES = np.random.default_rng(1).standard_normal((3, 8, 8, 16), np.float32)
+
+
+def answer(graph, batch=2, **options):
+    return xg.Session(graph, **options)(IMAGES[:batch]).tobytes()
+
+
+def forbidden(name):
+    return mock.patch.object(compiler, name, side_effect=AssertionError(f"{name} was called"))
+
+
+def identity(path):
+    return path.stat().st_ino, path.stat().st_mtime_ns
+
+
+def test_a_cache_is_filled_once_and_then_nothing_is_compiled(tmp_path):
+    path, expected = tmp_path / "new" / "cache", answer(network())
+    assert answer(network(), cache=path) == expected
+    written = identity(path)
+    with forbidden("lower"):
+        assert answer(xg.load(network().to_bytes()), cache=path) == expected
+    assert identity(path) == written
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if SCHEMES[name].constant])
+def test_a_new_shape_takes_its_packed_weights_from_the_cache(path, scheme):
+    t = Sketch(0)
+    t.sizes["n"] = 3
+    graph = t.build(t.dense(t.activations(("n", 256), scheme), 40, scheme))
+    x = t.arrays[0]
+    expected = xg.Session(graph)(x[:2])
+    xg.Session(graph, cache=path)(x)
+    with mock.patch("xgraph.cpu.weights.Weights.allocate", side_effect=AssertionError):
+        assert xg.Session(graph, cache=path)(x[:2]).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=str)
+def test_random_graphs_give_the_same_bytes_from_a_cache(cpu, tmp_path):
+    for seed in range(40):
+        graph, runs = generate(seed)
+        sessions = (cpu(graph, cache=path) for path in (None, tmp_path / "c", tmp_path / "c"))
+        plain, filling, cached = (
+            [array.tobytes() for arrays in runs for array in results_of(session, arrays)]
+            for session in sessions
+        )
+        assert plain == filling == cached, seed
+
+
+OTHERS = {
+    "weights": (network(seed=1), {}),
+    "attribute": (network(high=0.5), {}),
+    "dynamic shape": (network("n"), {}),
+    "threads": (network(), {"threads": 3}),
+    "instruction set": (network(), {"isa": "generic"}),
+    "optimization": (network(), {"optimize": False}),
+}
+
+
+@pytest.mark.parametrize("other", OTHERS)
+def test_a_cache_for_something_else_is_rebuilt(path, other):
+    answer(network(), cache=path, threads=1)
+    stale, (graph, options) = path.read_bytes(), OTHERS[other]
+    options = {"threads": 1} | options
+    assert answer(graph, cache=path, **options) == answer(graph, **options)
+    assert path.read_bytes() != stale or len(CPUS) == 1
+
+
+def test_scales_are_part_of_the_weights(path):
+    for scale in 1, 2:
+        b = xg.Builder()
+        weights = b.constant(np.ones((2, 4), np.int8), quant=xg.Quant([1, scale], axis=0))
+        graph = b.output("y", b.input("x", (1, 4)).fully_connected(weights)).build()
+        assert xg.Session(graph, cache=path)(np.ones((1, 4), "f")).tolist() == [[4, 4 * scale]]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "other"), [(cache, "_build", b"other"), (machine, "l2_size", 4096)]
+)
+def test_a_cache_from_another_build_or_processor_is_rebuilt(path, module, name, other):
+    with mock.patch.object(module, name, return_value=other):
+        answer(network(), cache=path)
+    stale = path.read_bytes()
+    assert answer(network(), cache=path) == answer(network())
+    assert path.read_bytes() != stale
+
+
+def test_the_devices_may_take_turns_at_one_file(native_device, path):
+    for device in CPUS[-1], native_device, CPUS[-1]:
+        expected = device(network())(IMAGES[:2])
+        assert device(network(), cache=path)(IMAGES[:2]).tobytes() == expected.tobytes()
+
+
+def flipped(position):
+    def flip(contents):
+        contents[position] ^= 4
+        return contents
+
+    return flip
+
+
+DAMAGE = {
+    "empty": lambda contents: b"",
+    "cut in the magic": lambda contents: contents[:5],
+    "cut after the header": lambda contents: contents[:64],
+    "cut": lambda contents: contents[:-1],
+    "longer": lambda contents: contents + b"\0",
+    "magic": flipped(0),
+    "key": flipped(20),
+    "weights": flipped(5000),
+    "index": flipped(-30),
+    "checksum": flipped(-1),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_cache_is_rebuilt(path, damage):
+    expected, sound = answer(network(), cache=path), path.read_bytes()
+    path.write_bytes(DAMAGE[damage](bytearray(sound)))
+    assert answer(network(), cache=path) == expected
+    assert path.read_bytes() == sound
+
+
+def test_a_header_does_not_vouch_for_another_body(path):
+    expected, header = answer(network(), cache=path), path.read_bytes()[:64]
+    answer(network(seed=1), cache=path)
+    path.write_bytes(header + path.read_bytes()[64:])
+    assert answer(network(), cache=path) == expected
+
+
+@pytest.mark.parametrize("damage", ["empty", "weights"])
+@pytest.mark.parametrize("batch", [2, "n"])
+def test_a_session_outlives_a_write_into_its_cache(path, damage, batch):
+    graph = network(batch)
+    expected, result = answer(graph, cache=path), np.empty((2, 5), np.float32)
+    os.utime(path, (0, 0))  # File times may be coarser than this test is long.
+    called, bound = (xg.Session(graph, cache=path) for _ in range(2))
+    assert called(IMAGES[:2]).tobytes() == expected
+    run = bound.bind({"x0": IMAGES[:2]}, {"y0": result})
+    path.write_bytes(DAMAGE[damage](bytearray(path.read_bytes())))
+    run()
+    assert called(IMAGES[:2]).tobytes() == result.tobytes() == expected
+    if batch == "n":
+        assert called(IMAGES).tobytes() == answer(graph, 3)
+
+
+def test_a_session_outlives_the_replacement_of_its_cache(path):
+    expected, session = answer(network(), cache=path), xg.Session(network(), cache=path)
+    answer(network(seed=1), cache=path)
+    with forbidden("lower"):
+        assert session(IMAGES[:2]).tobytes() == expected
+
+
+@pytest.mark.parametrize("contents", [b"x", b"notes\n" * 9, network().to_bytes()], ids=len)
+def test_a_file_that_is_no_cache_is_left_alone(path, contents):
+    path.write_bytes(contents)
+    with pytest.warns(RuntimeWarning, match="not a cache file"):
+        assert answer(network(), cache=path) == answer(network())
+    assert path.read_bytes() == contents
+
+
+@pytest.mark.filterwarnings("ignore:.*not a cache file")
+def test_a_cache_that_cannot_be_written_is_passed_over(tmp_path):
+    (tmp_path / "file").touch()
+    os.mkfifo(tmp_path / "pipe")
+    for name in ".", "file/cache", "pipe", "long" * 99, "null\0":
+        assert answer(network(), cache=tmp_path / name) == answer(network())
+    with mock.patch("os.fsync", side_effect=OSError("the disk is full")):
+        assert answer(network(), cache=tmp_path / "file") == answer(network())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "pipe"]
+
+
+def test_a_cached_plan_can_be_shown_and_profiled(path):
+    inputs = {"x0": IMAGES[:2]}
+    expected = xg.Session(network(), cache=path).plan(inputs)
+    assert xg.Session(network(), cache=path).profile(inputs).plan == expected
+
+
+SHARER = """
+import sys, numpy as np, xgraph as xg
+from xgraph.formats import storage
+storage.MAP_FROM_SIZE = 0
+b, scale = xg.Builder(), float(sys.argv[2])
+graph = b.output("y", b.input("x", (1, 64)).fully_connected(np.full((64, 64), scale, "f"))).build()
+for _ in range(30):
+    assert (xg.Session(graph, cache=sys.argv[1])(np.ones((1, 64), "f")) == 64 * scale).all()
+"""
+
+
+def test_processes_with_different_graphs_may_share_a_path(tmp_path):
+    command = [sys.executable, "-W", "error", "-c", SHARER, tmp_path / "cache"]
+    processes = [subprocess.Popen([*command, scale]) for scale in "112"]
+    assert [process.wait() for process in processes] == [0, 0, 0]
+    assert os.listdir(tmp_path) == ["cache"]
+
+
+def test_a_slice_of_the_fuzzer(tmp_path):
+    outcomes = collections.Counter(fuzz_cache.exercise(seed, tmp_path / "c") for seed in range(300))
+    assert outcomes["rebuilt"] > 150 and outcomes["overwritten in use"] > 15
