@@ -9,6 +9,7 @@ from xgraph import reference
 from xgraph.ir import dtypes
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.matrix import sums_integers
+from xgraph.ops.quantization import real_values
 from xgraph.rewrite.specialize import sizes_of, specialize
 
 ONE_OP, WHOLE_MODEL = 1e-5, 1e-4
@@ -66,7 +67,7 @@ def expect(graph, arrays, known=None, disturb=None):
 
 def _unrounded(value, operands):
     with np.errstate(all="ignore"):
-        real = value.op.reference(*map(reference.real, value.inputs, operands), **value.attrs)
+        real = value.op.reference(*map(real_values, value.inputs, operands), **value.attrs)
     scale, zero_point = value.quant.spread(value.shape)
     stored = np.where(np.isnan(real), 0, real) / scale.astype(np.float64)
     return np.clip(stored + zero_point, *dtypes.integer_range(value.dtype))

@@ -46,6 +46,20 @@ def test_equal_sizes_get_one_form():
     assert dims.minimum(A % 7, 6) == A % 7
 
 
+def test_a_name_that_spells_a_sum_is_not_that_sum(device):
+    b = xg.Builder()
+    x, mask = b.input("x", ("n",)), b.input("mask", ("n + 1",))
+    assert x.shape[0] + 1 != mask.shape[0] == "n + 1"
+    b.output("a", x + (x.shape[0] + 1)).output("b", x + mask.shape[0])
+    assert [y.tolist() for y in device(b.build())([0, 0], [0] * 5)] == [[3, 3], [5, 5]]
+
+
+@pytest.mark.parametrize("other", [B, 512])
+def test_sizes_are_not_ordered_by_their_names(other):
+    with pytest.raises(xg.Error, match="no size to compare"):
+        max(A, other)
+
+
 def test_numpy_integers_are_numbers():
     two = np.int64(2)
     assert [two * A, A * two, A + two, two - A, A // two] == [2 * A, 2 * A, A + 2, 2 - A, A // 2]

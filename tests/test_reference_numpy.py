@@ -170,6 +170,14 @@ def test_expression_as_in_numpy(expression):
     np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8"])
+def test_bytes_add_up_as_in_numpy_without_wrapping_around(dtype, device):
+    x = np.full((300, 3), 100).astype(dtype)
+    results = evaluate(device, lambda x: [x.sum(), x.prod(1), x.cumsum(0), x.sum_squared(0)], x)
+    expected = [x.sum(), x.prod(1), x.cumsum(0), np.square(x, dtype=np.int64).sum(0)]
+    assert [y.tolist() for y in results] == [y.tolist() for y in expected]
+
+
 @pytest.mark.parametrize("shape", [X.shape, ("a", "b", "c", "d")], ids=["fixed", "dynamic"])
 def test_random_subscripts_as_in_numpy(shape):
     pick = random.Random(0).choice

@@ -83,6 +83,12 @@ class Graph:
         return tuple(v for v in self.values if v.op is not INPUT and v.op is not CONSTANT)
 
     @property
+    def dynamic_dims(self) -> tuple[str, ...]:
+        """The names of the dimensions that may change between runs."""
+        names = (str(dim) for port in self.inputs for dim in port.shape if isinstance(dim, str))
+        return tuple(dict.fromkeys(names))
+
+    @property
     def tensors(self) -> tuple[Tensor, ...]:
         """A description of each of `values`."""
         ids = {port.value: port.external_id for port in reversed(self.inputs + self.outputs)}
@@ -99,9 +105,8 @@ class Graph:
         from xgraph.rewrite.specialize import specialize
 
         given = {name: integer(size, name) for name, size in {**(sizes or {}), **named}.items()}
-        names = {str(dim) for port in self.inputs for dim in port.shape if isinstance(dim, str)}
-        if given.keys() != names:
-            raise Error(f"specialize takes a size for each of {sorted(names)}, not {list(given)}")
+        if sorted(map(str, given)) != (names := sorted(self.dynamic_dims)):
+            raise Error(f"specialize takes a size for each of {names}, not {list(given)}")
         return specialize(self, given)
 
     def save(self, path: str | os.PathLike[str], format: str = "xgraph") -> None:
@@ -202,7 +207,7 @@ def _check_ports(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
 
 
 def _check_sources(graph: Graph) -> None:
-    known = {dim for port in graph.inputs for dim in port.shape if isinstance(dim, str)}
+    known = set(graph.dynamic_dims)
     used: set[Any] = set()
     for value in graph.values[len(graph.inputs) :]:
         if value.op is INPUT:

@@ -82,6 +82,8 @@ class Value(Node, Ops):
                 raise Error("this is already a value; call quantize() on it")
             return operand
         if isinstance(operand, str):
+            if dtype is not None and dtype.itemsize == 1:
+                raise Error(f"{operand!r} may not fit {dtype}; widen the operand with astype()")
             size = cls.new_range(dims.as_dim(operand), 1, 1).reshape(())
             return size if dtype is None else size.astype(dtype)
         if isinstance(operand, _PYTHON_DATA) or (dtype and isinstance(operand, np.number)):
@@ -147,6 +149,8 @@ class Value(Node, Ops):
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Error("a value has no contents until the graph runs; use xgraph's ops, not NumPy's")
+
+    __array_function__ = __array__
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         return NotImplemented if other is None else self.equal(other)

@@ -4,6 +4,7 @@ import numpy as np
 from sketch import DTYPES, FLOATS, NUMBERS, QUANTIZED
 
 from op_cases.table import TAILS, cases
+from xgraph.ops.reduction import CUMSUM, SUM
 
 REDUCTIONS = ["sum", "mean", "max", "min", "prod"]
 ALONG_ONE_AXIS = ["argmax", "argmin", "cumsum"]
@@ -28,6 +29,13 @@ def reduce(t, op, axis):
 def reduce_types(t, op, dtype):
     x = _operand(t, op, (5, 3, 37), dtype)
     return [getattr(x, op)(axis) for axis in (0, 1, 2, None)]
+
+
+@cases(dtype=["int8", "uint8"])
+def wrapping_sum(t, dtype):
+    """A file may hold this, although the methods widen bytes first."""
+    x = t.input((5, 37), dtype)
+    return [x.apply(SUM, x, axes=(1,), keepdims=False), x.apply(CUMSUM, x, axis=0)]
 
 
 @cases(op=["sum", "mean", "max", "min", "sum_squared", "cumsum"], dtype=QUANTIZED)

@@ -1,5 +1,5 @@
 """`diff`: what changed between two graphs."""
 
-from xgraph.difference.report import Diff, Difference, array_change, diff
+from xgraph.difference.report import Diff, Difference, diff
 
-__all__ = ["Diff", "Difference", "array_change", "diff"]
+__all__ = ["Diff", "Difference", "diff"]

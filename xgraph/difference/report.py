@@ -120,7 +120,7 @@ class _Report:
         if a.op is not b.op:
             yield "op", f"op {_call(a, self.old_names)} -> {_call(b, self.new_names)}"
             return
-        resized = _shape_key(a) != _shape_key(b) or a.dtype != b.dtype
+        resized = (a.shape, a.dtype) != (b.shape, b.dtype)
         result = f", giving {shape_text(b)} for {shape_text(a)}" if resized else ""
         for (name, kind, before), (*_, after) in zip(settings(a), settings(b), strict=True):
             if exact_key(kind, before) != exact_key(kind, after):
@@ -167,17 +167,13 @@ def _call(node: Value, names: dict[Value, str]) -> str:
     return f"{call_text(node, names)} giving {type_text(node)}"
 
 
-def _shape_key(value: Value) -> object:
-    return exact_key("Shape", value.shape)
-
-
 def _inherits_quant(node: Value) -> bool:
     first = next((operand.quant for operand in node.inputs if operand.quant), None)
     return node.op.quantized in ("keeps", "moves") and node.quant == first
 
 
 def _type_changes(a: Value, b: Value) -> Iterator[_Change]:
-    if a.dtype != b.dtype or _shape_key(a) != _shape_key(b):
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
         kind = "shape" if a.dtype == b.dtype else "dtype"
         yield kind, f"{kind} {shape_text(a)} -> {shape_text(b)}"
     yield from _quant_changes(a, b)

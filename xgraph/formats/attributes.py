@@ -27,11 +27,9 @@ def settings(node: Node) -> list[tuple[str, str, Any]]:
 
 
 def exact_key(kind: str, setting: Any) -> Hashable:
-    """Tells apart what `==` does not: 0.0 and -0.0, NaNs, and a sum from a name that spells it."""
+    """Tells apart what `==` does not: 0.0 and -0.0, and NaNs."""
     if kind == "float":
         return struct.pack("d", setting)
     if kind == "Floats":
         return struct.pack(f"{len(setting)}d", *setting)
-    if kind == "Shape" and not dims.is_static(setting):
-        return tuple(map(dims.expression, setting))
     return setting

@@ -7,7 +7,7 @@ import keyword
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from xgraph.errors import Error
 
@@ -34,6 +34,19 @@ class Symbolic(str):
 
     terms: _Terms
     __array_ufunc__ = None  # Or NumPy's integers would repeat the text.
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        # Models have dimensions with names such as "n + 1", which need not be that sum.
+        return self.terms == other.terms if type(other) is Symbolic else str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __lt__(self, other: object) -> NoReturn:
+        raise Error(f"the dynamic dimension {self!r} has no size to compare until the graph runs")
+
+    __le__ = __gt__ = __ge__ = __lt__
 
     def __add__(self, other: Dim) -> Dim:  # type: ignore[override]
         if not isinstance(other, _ARITHMETIC):
@@ -101,7 +114,7 @@ def named(name: str) -> Symbolic:
 
 def as_dim(dim: Any) -> Dim:
     if isinstance(dim, str):
-        return dim if isinstance(dim, Symbolic) else named(dim)
+        return dim if isinstance(dim, Symbolic) else named(str(dim))
     try:
         return operator.index(dim)
     except TypeError:

@@ -7,10 +7,11 @@ from typing import Any
 import attrs
 
 from xgraph.graph import Graph
+from xgraph.lower.context import shape_of
 from xgraph.lower.program import MAX_NODES, MAX_OPERANDS
 from xgraph.lower.view import Buffer, View
 from xgraph.ops.indexing import ARANGE
-from xgraph.ops.shape import CONCATENATE, PAD, RESHAPE, TRANSPOSE
+from xgraph.ops.shape import CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
 
 
@@ -69,7 +70,7 @@ def _has_room(group: Group, node: Value, loads: list[Any]) -> bool:
 def output_views(graph: Graph) -> list[View]:
     views = []
     for index, port in enumerate(graph.outputs):
-        view = View.temporary(port.dtype, port.shape)  # type: ignore[arg-type]
+        view = View.temporary(port.dtype, shape_of(port.value))
         views.append(view._replace(buffer=Buffer("output", view.buffer.size, index)))
     return views
 
@@ -87,24 +88,23 @@ def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
     for node in reversed(graph.values):
         op, x = node.op, node.inputs[0] if node.inputs else node
         if op is CONCATENATE or op is PAD:
-            whole = places.get(node) or View.temporary(node.dtype, node.shape)  # type: ignore[arg-type]
+            whole = places.get(node) or View.temporary(node.dtype, shape_of(node))
             places[node] = whole
             for operand, part in zip(node.inputs, parts(node, whole), strict=False):
                 offer(operand, part)
         elif op is RESHAPE and node in places:
-            offer(x, places[node].reshape(x.shape))  # type: ignore[arg-type]
+            offer(x, places[node].reshape(shape_of(x)))
         elif op is TRANSPOSE and x.op.quantized != "moves" and x.op is not ARANGE:
             # Written in the new order, the result can be reshaped without a copy.
-            whole = places.get(node) or View.temporary(node.dtype, node.shape)  # type: ignore[arg-type]
-            axes = node.attrs["axes"]
-            offer(x, whole.transpose([axes.index(axis) for axis in range(len(axes))]))
+            whole = places.get(node) or View.temporary(node.dtype, shape_of(node))
+            offer(x, whole.transpose(inverse(node.attrs["axes"])))
     return places
 
 
 def parts(node: Value, whole: View) -> list[View]:
     """Where a concatenation puts each operand, or a pad its first."""
     if node.op is PAD:
-        shape: Any = node.inputs[0].shape
+        shape = shape_of(node.inputs[0])
         for axis, start in enumerate(node.attrs["before"]):
             whole = whole.slice(axis, start, shape[axis])
         return [whole]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from typing import cast
-
-from xgraph import reference
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.ir.quant import DYNAMIC
 from xgraph.lower.program import WIDE
+from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.convolution import CONV2D
 from xgraph.ops.elementwise import CLAMP
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL, sums_integers
@@ -89,9 +87,9 @@ def _product(node: Value) -> Value:
     by_rows = node.op is FULLY_CONNECTED or node.op is MATMUL or _is_pointwise(node)
     if sums_integers(x, weights) and (by_rows or not dynamic):
         if not dynamic:
-            node = cast(Value, reference.with_room_for_bias(node))
+            node = with_room_for_bias(node)
             x, weights, *bias = node.inputs
-            if (real := reference.oversized_bias(node)) is not None:
+            if (real := oversized_bias(node)) is not None:
                 offset = Value.new_constant(real)
                 return _stored_like(node, Value.apply(node.op, x, weights, offset, **node.attrs))
             return node.with_inputs(x, weights, *[_integer_bias(node, b) for b in bias])
@@ -124,7 +122,7 @@ def _integer_bias(node: Value, bias: Value) -> Value:
     assert x is not None and weights is not None
     unit = x.scale * weights.scale.reshape(-1)
     if bias.data is not None:
-        return Value.new_constant(reference.accumulator_bias(bias, bias.data, unit).astype(INT32))
+        return Value.new_constant(accumulator_bias(bias, bias.data, unit).astype(INT32))
     if bias.dtype == INT32 and bias.quant is None:
         return bias
     return (_wide(bias) / unit.astype(FLOAT32)).rint().astype(INT32)

@@ -20,6 +20,7 @@ from xgraph.ops.method import (
     Operand,
     Pair,
     both,
+    check_image,
     check_rank,
     check_size,
     integer,
@@ -62,7 +63,7 @@ def _conv_rule(
     groups: int,
 ) -> Typed:
     check_rank(filter, 4, _FILTER)
-    check_rank(x, 4, "the input [batch, height, width, channels]")
+    check_image(x)
     dtype = _check_channels(x, filter, bias, groups)
     size = window.output_size(x, filter.shape[1:3], stride, dilation, padding)
     _check_dynamic(x, pointwise=(*filter.shape[1:3], *stride) == (1,) * 4 and not any(padding))
@@ -180,7 +181,7 @@ class ConvolutionOps:
         quant: Quant | None = None,
     ) -> Value:
         """`conv2d` with one group for each channel; the filter is [in * multiplier, kh, kw, 1]."""
-        check_rank(x, 4, "the input [batch, height, width, channels]")
+        check_image(x)
         weights, channels = x.operand(filter), integer(x.shape[3], "the channel count")
         check_rank(weights, 4, _FILTER)
         check_size(weights.shape[3], 1, "the last size of a filter [in * multiplier, kh, kw, 1]")

@@ -163,7 +163,10 @@ def subscript(x: Value, key: Any) -> Value:
         if k is None:
             shape.append(1)
         elif isinstance(k, int | str | np.integer) and not isinstance(k, bool):
-            spans.append((_from_end(dims.as_dim(k), x.shape[len(spans)]), 1, 1))
+            index, size = dims.as_dim(k), x.shape[len(spans)]
+            if isinstance(index, int) and isinstance(size, int) and index < -size:
+                raise Error(f"index {index} is out of range for axis {len(spans)} of size {size}")
+            spans.append((_from_end(index, size), 1, 1))
         else:
             if not isinstance(k, slice):
                 arrays.append((len(shape), x.lift(k)))

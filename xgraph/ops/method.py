@@ -130,6 +130,10 @@ def check_rank(x: Node, rank: int, what: str) -> None:
         raise Error(f"{what} must have rank {rank}, not {x.ndim}")
 
 
+def check_image(x: Node) -> None:
+    check_rank(x, 4, "the input [batch, height, width, channels]")
+
+
 def check_size(actual: Dim, expected: Dim, what: str) -> None:
     if dims.differ(actual, expected):
         raise Error(f"{what} must be {expected}, not {actual}")

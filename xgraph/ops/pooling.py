@@ -15,7 +15,7 @@ from xgraph.ir.dtypes import FLOATS, Array
 from xgraph.ir.node import Ints, Node, Op, Typed
 from xgraph.ir.quant import Quant
 from xgraph.ops import window
-from xgraph.ops.method import Operand, Pair, check_rank, common_dtype, method, pair
+from xgraph.ops.method import Operand, Pair, check_image, common_dtype, method, pair
 from xgraph.ops.window import Padding
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class PoolingOps:
     @method
     def unpool2d(x: Value, indices: Operand, kernel: Pair, *, padding: Padding = "valid") -> Value:
         """Undoes `argmax_pool2d`: each value returns to its position, and the rest is zero."""
-        check_rank(x, 4, "the input [batch, height, width, channels]")
+        check_image(x)
         height, width = pair(kernel, "kernel")
         batch, rows, columns, channels = x.shape
         chosen = x.lift(indices)

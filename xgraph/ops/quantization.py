@@ -34,6 +34,23 @@ class Stored(NamedTuple):
             return self.centered().astype(np.float32) * self.scale
 
 
+#: A value's contents: only `quantize_dynamic` has parameters to carry along.
+Contents = Array | Stored
+
+
+def stored(node: Node, contents: Contents) -> Stored:
+    if isinstance(contents, Stored):
+        return contents
+    assert node.quant is not None
+    return Stored(contents, *node.quant.spread(contents.shape))
+
+
+def real_values(node: Node, contents: Contents) -> Array:
+    """The numbers that the contents stand for; floats as float64."""
+    array = stored(node, contents).real() if node.quant else np.asarray(contents)
+    return array.astype(np.float64) if array.dtype in dtypes.FLOATS else array
+
+
 def saturate(scaled: Array, zero_point: Array, dtype: DType) -> Array:
     """Rounds once, ties to even, then shifts and saturates. NaN becomes the zero point."""
     shifted = np.rint(np.where(np.isnan(scaled), 0, scaled)).astype(np.float64) + zero_point

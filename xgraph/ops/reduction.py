@@ -69,9 +69,21 @@ def _reduce(
     return x.apply(op, x, axes=axes_of(axis, x.ndim), keepdims=bool(keepdims), quant=quant)
 
 
+def _term(x: Value) -> Value:
+    """Bools and plain bytes as int64, in which NumPy too sums them without wrapping around."""
+    return x.astype(dtypes.INT64) if x.dtype.itemsize == 1 and not x.quant else x
+
+
+def _total(
+    op: Op, x: Value, axis: Axes = None, *, keepdims: bool = False, quant: Quant | None = None
+) -> Value:
+    return _reduce(op, _term(x), axis, keepdims=keepdims, quant=quant)
+
+
 def _reduce_squares(
     op: Op, x: Value, axis: Axes = None, *, keepdims: bool = False, quant: Quant | None = None
 ) -> Value:
+    x = _term(x)
     total = _reduce(op, x.widened().square(), axis, keepdims=keepdims)
     return total.astype(x.real_dtype).quantized_like(x, quant)
 
@@ -85,8 +97,8 @@ def _position(op: Op, x: Value, axis: int | None = None, *, keepdims: bool = Fal
 class ReductionOps:
     __slots__ = ()
 
-    sum = method.partial(_reduce, SUM, "sum", "The sum over axes, in the operand's dtype.")
-    prod = method.partial(_reduce, PROD, "prod", "The product over axes, in the operand's dtype.")
+    sum = method.partial(_total, SUM, "sum", "The sum over axes; int64 for bools and bytes.")
+    prod = method.partial(_total, PROD, "prod", "The product over axes; int64 for bools and bytes.")
     mean = method.partial(_reduce, MEAN, "mean", "The mean over axes.")
     max = method.partial(_reduce, MAX, "max", "The maximum over axes, or NaN if there is one.")
     min = method.partial(_reduce, MIN, "min", "The minimum over axes, or NaN if there is one.")
@@ -115,7 +127,7 @@ class ReductionOps:
 
     @method
     def cumsum(x: Value, axis: int | None = None, *, quant: Quant | None = None) -> Value:
-        """The running sum along an axis, or of the flattened value."""
+        """The running sum along an axis, or of the flattened value; int64 for bools and bytes."""
         if axis is None:
             x, axis = x.flatten(), 0
-        return x.apply(CUMSUM, x, axis=axis_of(axis, x.ndim), quant=quant)
+        return x.apply(CUMSUM, _term(x), axis=axis_of(axis, x.ndim), quant=quant)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -13,7 +13,15 @@ from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import ANY, FLOATS, Array
 from xgraph.ir.node import Floats, Ints, Node, Op, Typed
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import DimLike, both, check_choice, check_rank, common_dtype, method, real
+from xgraph.ops.method import (
+    DimLike,
+    both,
+    check_choice,
+    check_image,
+    common_dtype,
+    method,
+    real,
+)
 
 if TYPE_CHECKING:
     from xgraph.value import Value
@@ -21,7 +29,6 @@ if TYPE_CHECKING:
 Coordinates: TypeAlias = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
-_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -51,9 +58,9 @@ def sample_points(
 
 def _rule(x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str) -> Typed:
     """`mode` is "bilinear" or a nearest rounding. A `scale` of 0 is the ratio of the sizes."""
-    check_rank(x, 4, "the input [batch, height, width, channels]")
+    check_image(x)
     check_choice(mode, ["bilinear", *_ROUNDINGS], "the mode")
-    check_choice(coordinates, _COORDINATES, "coordinates")
+    check_choice(coordinates, get_args(Coordinates), "coordinates")
     if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
         raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
     if 0 in x.shape[1:3]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from xgraph.ops.method import (
     axis_of,
     check_axis,
     check_choice,
+    check_image,
     check_rank,
     check_size,
     common_dtype,
@@ -31,6 +32,8 @@ from xgraph.ops.method import (
 
 if TYPE_CHECKING:
     from xgraph.value import Value
+
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 
 def _reshape_rule(x: Node, *, shape: Shape) -> Typed:
@@ -92,6 +95,11 @@ CONCATENATE = Op(
     "concatenate", _concatenate_rule, lambda *xs, axis: np.concatenate(xs, axis), "keeps"
 )
 PAD = Op("pad", _pad_rule, _pad, "keeps")
+
+
+def inverse(axes: Sequence[int]) -> Ints:
+    """The axes of the transpose that undoes this one."""
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
 def _inferred(shape: Shape, count: Dim) -> Shape:
@@ -269,10 +277,12 @@ class ShapeOps:
         pad_width: Any,
         constant_values: Operand = 0,
         *,
-        mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant",
+        mode: PadMode = "constant",
     ) -> Value:
         """Pads as NumPy does: `pad_width` is a size, (before, after), or a pair for each axis."""
-        check_choice(mode, ("constant", "edge", "reflect", "symmetric", "wrap"), "mode")
+        if type(constant_values) is str:
+            raise Error(f"name the argument, as in mode={constant_values!r}")
+        check_choice(mode, get_args(PadMode), "mode")
         try:
             widths = np.broadcast_to(np.array(pad_width, dtype=object), (x.ndim, 2))
         except ValueError:
@@ -308,7 +318,7 @@ class ShapeOps:
 
 
 def _image(x: Node, block_size: int) -> Shape:
-    check_rank(x, 4, "the input [batch, height, width, channels]")
+    check_image(x)
     if integer(block_size, "block_size") < 1:
         raise Error(f"block_size must be positive, not {block_size}")
     return x.shape

@@ -12,7 +12,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints, Node
-from xgraph.ops.method import DimLike, both, check_pair, check_rank
+from xgraph.ops.method import DimLike, both, check_image, check_pair
 
 #: "valid", "same" (the odd pixel goes last), "same_lower" (it goes first), one size for all sides,
 #: (vertical, horizontal), or ((top, bottom), (left, right)).
@@ -43,7 +43,7 @@ def explicit_padding(padding: Padding, same_totals: Iterable[Dim]) -> Shape:
 
 
 def window_padding(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Padding) -> Shape:
-    check_rank(x, 4, "the input [batch, height, width, channels]")
+    check_image(x)
 
     def same_total(size: Dim, reach: Dim, step: int) -> Dim:
         total = (dims.ceil_divide(size, step) - 1) * step + reach - size
@@ -57,7 +57,7 @@ def window_padding(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding
 
 
 def check_window(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Shape) -> None:
-    check_rank(x, 4, "the input [batch, height, width, channels]")
+    check_image(x)
     if 0 in x.shape[1:3]:
         raise Error("the image has no pixels; only the batch and the channels may be empty")
     if not dims.is_static(kernel):

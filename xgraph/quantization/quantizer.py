@@ -16,11 +16,10 @@ from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.indexing import TAKE
 from xgraph.ops.matrix import FULLY_CONNECTED
 from xgraph.ops.method import check_choice
-from xgraph.ops.quantization import DEQUANTIZE
 from xgraph.quantization import static, weights
 from xgraph.quantization.calibration import Samples, Statistics, checked, observe
 from xgraph.rewrite.engine import replace_values, rewrite
-from xgraph.rewrite.fold import fold_node
+from xgraph.rewrite.fold import fold_node_but_weights
 from xgraph.tools.display import tracked
 from xgraph.value import Value
 
@@ -62,11 +61,7 @@ class Quantizer:
         self.scheme = scheme
         origins = {value: value for value in graph.values}
         # Folding puts batch norms into weights, and makes a layer of a matmul by a constant.
-        self.graph = rewrite(
-            graph,
-            lambda node, uses: None if node.op is DEQUANTIZE else fold_node(node, uses),
-            origins,
-        )
+        self.graph = rewrite(graph, fold_node_but_weights, origins)
         names = line_names(graph)
         #: What the scheme applies to, with its name in the given graph.
         self.layers = {

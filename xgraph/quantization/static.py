@@ -8,7 +8,6 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from xgraph import reference
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
@@ -16,13 +15,12 @@ from xgraph.ir.quant import Quant
 from xgraph.ops.convolution import CONV_TRANSPOSE2D
 from xgraph.ops.elementwise import CLAMP
 from xgraph.ops.matrix import FULLY_CONNECTED
-from xgraph.ops.pooling import MAX_POOL2D
-from xgraph.ops.quantization import quantize_array
+from xgraph.ops.quantization import quantize_array, real_values
 from xgraph.ops.shape import CONCATENATE, PAD
 from xgraph.quantization import weights
 from xgraph.quantization.calibration import Statistics
 from xgraph.rewrite.engine import use_counts
-from xgraph.rewrite.fold import scalar
+from xgraph.rewrite.integer_ops import clamps_nothing, only_chooses
 from xgraph.value import Value
 
 #: These work on integers, and round to a range of their own.
@@ -74,7 +72,7 @@ class Layout:
                 self.ranges.setdefault(node.inputs[0], node.inputs[0])
             elif node in self.integer:
                 # What the only reader would clip or drop may as well saturate now.
-                commutes = _only_chooses(node) or node.op in (CLAMP, CONCATENATE)
+                commutes = only_chooses(node) or node.op in (CLAMP, CONCATENATE)
                 for x in _data_operands(node):
                     self.ranges[x] = self.ranges[node] if commutes and uses[x] == 1 else x
 
@@ -103,7 +101,7 @@ class Converter:
             x = node.inputs[0]
             stored, gains = self._layer_input(x, _evening_strength(node))
             new = _integer_layer(node, stored, gains, self._statistics[x].channel_means, quant)
-        elif quant and _only_chooses(node):
+        elif quant and only_chooses(node):
             x = self._stored[node.inputs[0]]
             new = node.with_inputs(x, *([x.operand(0)] if node.op is PAD else operands[1:]))
         elif quant:
@@ -139,22 +137,14 @@ def _evening_strength(layer: Value) -> float:
     return float(layer.inputs[1].shape[-1] == 1)
 
 
-def _only_chooses(node: Value) -> bool:
-    """Whether each result is zero or an element of the first operand."""
-    pads_zeros = node.op is PAD and scalar(node.inputs[1]) == 0
-    return node.op.quantized == "moves" or node.op is MAX_POOL2D or pads_zeros
-
-
 def _data_operands(node: Value) -> tuple[Value, ...]:
     """The operands that would be integers in the node's integer form; none if it has none."""
-    return node.inputs[:1] if _only_chooses(node) else node.inputs * (node.op.name in _REQUANTIZING)
+    return node.inputs[:1] if only_chooses(node) else node.inputs * (node.op.name in _REQUANTIZING)
 
 
 def _requantizing(node: Value, operands: list[Value], quant: Quant) -> Value:
-    if node.op is CLAMP and operands[0].quant == quant:
-        bounds = np.array([node.attrs["min"], node.attrs["max"]])
-        if quantize_array(bounds, quant, dtypes.INT8).tolist() == [-128, 127]:
-            return operands[0]
+    if node.op is CLAMP and operands[0].quant == quant and clamps_nothing(node, operands[0]):
+        return operands[0]
     return Value.apply(node.op, *operands, quant=quant, **node.attrs)
 
 
@@ -170,7 +160,7 @@ def _integer_layer(
     assert rounded.quant is not None and rounded.data is not None
     if layer.op is not CONV_TRANSPOSE2D:  # There, each output meets only some of the weights.
         # The bias takes up what the rounding of the weights adds to the mean output.
-        shifts = (reference.real(rounded, rounded.data) - kernel) * _under(kernel, means * gains)
+        shifts = (real_values(rounded, rounded.data) - kernel) * _under(kernel, means * gains)
         bias -= shifts.reshape(len(kernel), -1).sum(1)
     unit = Quant(x.quant.scale * rounded.quant.scale, axis=0)
     offsets = Value.new_constant(quantize_array(bias, unit, dtypes.INT32), unit)

@@ -17,6 +17,7 @@ from xgraph.ir.node import OPS, Op
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
+from xgraph.ops.quantization import DEQUANTIZE
 from xgraph.ops.shape import BROADCAST, PAD, RESHAPE, TRANSPOSE
 from xgraph.rewrite.engine import Rule, Uses, rewrite
 from xgraph.value import Value
@@ -36,6 +37,11 @@ def fold_node(node: Value, uses: Uses) -> Value | None:
         return folded
     rule = _RULES.get(node.op)
     return None if rule is None else rule(node, uses)
+
+
+def fold_node_but_weights(node: Value, uses: Uses) -> Value | None:
+    """`fold_node`, except that quantized weights stay narrow."""
+    return None if node.op is DEQUANTIZE else fold_node(node, uses)
 
 
 def fold_constant(node: Value) -> Value | None:

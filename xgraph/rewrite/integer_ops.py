@@ -44,15 +44,27 @@ def _stored(value: Value) -> Value | None:
     return source if plain and source.dtype in (dtypes.INT8, dtypes.UINT8) else None
 
 
+def only_chooses(node: Value) -> bool:
+    """Whether each result is zero or an element of the first operand."""
+    pads_zeros = node.op is PAD and scalar(node.inputs[1]) == 0
+    return node.op.quantized == "moves" or node.op is MAX_POOL2D or pads_zeros
+
+
+def clamps_nothing(clamp: Value, stored: Value) -> bool:
+    """Whether the quantized value saturates within the clamp's bounds anyway."""
+    assert stored.quant is not None
+    bounds = np.array([clamp.attrs["min"], clamp.attrs["max"]])
+    limits = quantize_array(bounds, stored.quant, stored.dtype)
+    return tuple(limits) == dtypes.integer_range(stored.dtype)
+
+
 def _defer_dequantize(node: Value) -> Value | None:
     """Ops that only choose among elements can choose among the stored ones."""
     source = node.inputs[0].inputs[0]
     if source.data is not None and node.op in (TRANSPOSE, RESHAPE):
         weights = _rearranged(source, node)
         return None if weights is None else weights.dequantize()
-    zero_pad = node.op is PAD and scalar(node.inputs[1]) == 0
-    chooses = node.op.quantized == "moves" or node.op is MAX_POOL2D or zero_pad
-    if not chooses or _stored(node.inputs[0]) is None:
+    if not only_chooses(node) or _stored(node.inputs[0]) is None:
         return None
     return node.with_inputs(source, *node.inputs[1:]).dequantize()
 
@@ -87,14 +99,6 @@ def _product(node: Value) -> Value | None:
     return node.apply(op, x, weights, *bias, **attributes)
 
 
-def _clamps_nothing(clamp: Value, stored: Value) -> bool:
-    """Whether quantizing saturates within the clamp's bounds anyway."""
-    assert stored.quant is not None
-    bounds = np.array([clamp.attrs["min"], clamp.attrs["max"]])
-    limits = quantize_array(bounds, stored.quant, stored.dtype)
-    return tuple(limits) == dtypes.integer_range(stored.dtype)
-
-
 def _absorb_quantize(node: Value, uses: Uses, steps: int = 4) -> Value | None:
     """The op before this quantize, made to store its result itself."""
     result, quant = node.inputs[0], node.quant
@@ -105,7 +109,7 @@ def _absorb_quantize(node: Value, uses: Uses, steps: int = 4) -> Value | None:
         # Quantizing keeps the order of numbers, so it can come before these.
         inner = _absorb_quantize(node.with_inputs(result.inputs[0]), uses, steps - 1)
         if inner is not None:
-            idle = result.op is CLAMP and _clamps_nothing(result, inner)
+            idle = result.op is CLAMP and clamps_nothing(result, inner)
             return inner if idle else result.with_inputs(inner)
     if result.op is DEQUANTIZE:
         source = result.inputs[0]

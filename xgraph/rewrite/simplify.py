@@ -9,10 +9,9 @@ from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
 from xgraph.ops.normalization import SOFTMAX
-from xgraph.ops.quantization import DEQUANTIZE
-from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
+from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE, inverse
 from xgraph.rewrite.engine import Uses, rewrite
-from xgraph.rewrite.fold import fold_node, reshaped
+from xgraph.rewrite.fold import fold_node_but_weights, reshaped
 from xgraph.rewrite.integer_ops import use_integer_ops
 from xgraph.rewrite.patterns import recognize_patterns
 from xgraph.rewrite.transposes import sink_transposes
@@ -54,7 +53,9 @@ def _prepare(node: Value, uses: Uses) -> Value | None:
     if node.op is RESHAPE and (product := _unmerge_batch(node, uses)) is not None:
         return product
     # A transpose that only moves axes of size 1 still tells the layout of what follows it.
-    return None if node.op is TRANSPOSE and node.owner is not None else _fold(node, uses)
+    if node.op is TRANSPOSE and node.owner is not None:
+        return None
+    return fold_node_but_weights(node, uses)
 
 
 def _finish(node: Value, uses: Uses) -> Value | None:
@@ -62,12 +63,7 @@ def _finish(node: Value, uses: Uses) -> Value | None:
         return reordered
     if node.op is RESHAPE and (direct := _keep_leading_axes(node, uses)) is not None:
         return direct
-    return _fold(node, uses)
-
-
-def _fold(node: Value, uses: Uses) -> Value | None:
-    """Folds, but leaves quantized weights narrow."""
-    return None if node.op is DEQUANTIZE else fold_node(node, uses)
+    return fold_node_but_weights(node, uses)
 
 
 def _defer_broadcast(node: Value) -> Value | None:
@@ -112,9 +108,7 @@ def _flatten_in_place(node: Value) -> Value | None:
         or (weights.quant and (weights.quant.block or weights.quant.axis))
     ):
         return None
-    columns = weights.data.reshape(-1, *map(int, sizes)).transpose(
-        sorted(range(len(axes)), key=axes.__getitem__)
-    )
+    columns = weights.data.reshape(-1, *map(int, sizes)).transpose(inverse(axes))
     reordered = Value.new_constant(columns.reshape(weights.data.shape), weights.quant)
     return node.with_inputs(flat.with_inputs(image.inputs[0]), reordered, *bias)
 

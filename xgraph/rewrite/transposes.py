@@ -14,7 +14,7 @@ from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.node import INPUT, OPS, Ints, Op
-from xgraph.ops.shape import RESHAPE, TRANSPOSE
+from xgraph.ops.shape import RESHAPE, TRANSPOSE, inverse
 from xgraph.rewrite.engine import Rule, Uses, rewrite
 from xgraph.rewrite.fold import moves_elements, reshaped, transposed
 from xgraph.value import Value
@@ -38,15 +38,11 @@ def sink_transposes(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _inverse(axes: Sequence[int]) -> Ints:
-    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
-
-
 def _before(value: Value, axes: Ints) -> Value:
     """What gives `value`, or broadcasts as it does, once transposed by `axes`."""
     if all(dim == 1 for dim in value.shape) and value.op is not TRANSPOSE:
         return value
-    return transposed(value.expand_dims(range(len(axes) - value.ndim)), _inverse(axes))
+    return transposed(value.expand_dims(range(len(axes) - value.ndim)), inverse(axes))
 
 
 def _source(node: Value) -> tuple[Value, Ints]:
@@ -76,7 +72,7 @@ def _concatenate(node: Value) -> Value | None:
         image = operand.op is INPUT and axes == _TO_CHANNELS_FIRST
         if not (operand.op is TRANSPOSE or operand.owner is None or image):
             return None
-    operands = (transposed(operand, _inverse(axes)) for operand in node.inputs)
+    operands = (transposed(operand, inverse(axes)) for operand in node.inputs)
     return node.with_inputs(*operands, axis=axes[node.attrs["axis"]]).transpose(axes)
 
 
@@ -85,7 +81,7 @@ def _per_axis(node: Value, uses: Uses) -> Value | None:
     x, axes = _source(node)
     if node.ndim != x.ndim:
         return None
-    changes = {name: tuple(items[i] for i in _inverse(axes)) for name, items in node.attrs.items()}
+    changes = {name: tuple(items[i] for i in inverse(axes)) for name, items in node.attrs.items()}
     return node.with_inputs(x, *node.inputs[1:], **changes).transpose(axes)
 
 
@@ -104,7 +100,7 @@ def _reduction(node: Value, uses: Uses) -> Value:
 
 def _ranks(keys: Sequence[Any]) -> Ints:
     """Where each key stands once they are sorted."""
-    return _inverse(sorted(range(len(keys)), key=keys.__getitem__))
+    return inverse(sorted(range(len(keys)), key=keys.__getitem__))
 
 
 def _take(node: Value, uses: Uses) -> Value:
@@ -153,7 +149,7 @@ def _reshape(node: Value, uses: Uses) -> Value | None:
     for axis in range(node.ndim):
         if axis not in order:
             order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
-    return reshaped(x, tuple(node.shape[axis] for axis in order)).transpose(_inverse(order))
+    return reshaped(x, tuple(node.shape[axis] for axis in order)).transpose(inverse(order))
 
 
 _RULES: dict[Op, Rule] = {

@@ -44,7 +44,7 @@ def random_inputs(
 
 def all_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
     """The given sizes, checked, and 1 for each other dynamic dimension."""
-    sizes = {str(dim): 1 for port in graph.inputs for dim in port.shape if isinstance(dim, str)}
+    sizes = dict.fromkeys(graph.dynamic_dims, 1)
     for name, size in given.items():
         if name not in sizes:
             known = ", ".join(map(repr, sizes)) or "none"

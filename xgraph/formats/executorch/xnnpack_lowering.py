@@ -7,7 +7,7 @@ import numpy as np
 from xgraph.formats.foreign import conformed, permuted, ranges_each_pixel, require
 from xgraph.ir import dtypes
 from xgraph.ir.quant import DYNAMIC, Quant
-from xgraph.reference import accumulator_bias
+from xgraph.ops.bias import accumulator_bias
 from xgraph.value import Value
 
 _RESCALING = {"add", "subtract", "multiply", "mean", "sigmoid", "tanh", "hardswish"}

@@ -130,9 +130,9 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
         candidates = hits.where(updates, x.expand_dims(1))
         return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
     if reduction == "mul":
-        return x * hits.where(updates, 1).prod(1)
+        return x * hits.where(updates, 1).prod(1).astype(x.dtype)
     if choose({"add": True, "mean": False}, reduction, "reduction"):
-        return x + hits.where(updates, 0).sum(1)
+        return x + hits.where(updates, 0).sum(1).astype(x.dtype)
     dtype = dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.INT64
     total = x.astype(dtype) + hits.where(updates, 0).astype(dtype).sum(1)
     terms = hits.astype(dtype).sum(1) + 1

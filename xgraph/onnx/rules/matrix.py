@@ -19,8 +19,8 @@ def matmul(x: Value, y: Value) -> Value:
     if x.dtype in FLOATS:
         return x @ y
     if y.ndim == 1:
-        return (x * y).sum(-1)
-    return (x.expand_dims(-1) * (y if x.ndim == 1 else y.expand_dims(-3))).sum(-2)
+        return (x * y).sum(-1).astype(x.dtype)
+    return (x.expand_dims(-1) * (y if x.ndim == 1 else y.expand_dims(-3))).sum(-2).astype(x.dtype)
 
 
 @rule("Gemm")
@@ -70,7 +70,7 @@ class _Term:
         dropped = [i for i, label in enumerate(self.labels) if label not in labels]
         kept = [label for label in self.labels if label in labels]
         wanted = [label for label in labels if label in kept]
-        value = self.value.sum(dropped) if dropped else self.value
+        value = self.value.sum(dropped).astype(self.value.dtype) if dropped else self.value
         return _Term(value.transpose([kept.index(label) for label in wanted]), wanted)
 
     def contract(self, other: _Term, needed: set[str]) -> _Term:

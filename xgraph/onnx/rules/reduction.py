@@ -26,14 +26,14 @@ def _extreme(largest: bool) -> Reduce:
             return (x.any if largest else x.all)(axes, keepdims=keepdims)
         if any(x.shape[axis] == 0 for axis in axes):
             limits = (-math.inf, math.inf) if x.dtype in FLOATS else dtypes.integer_range(x.dtype)
-            return x.sum(axes, keepdims=keepdims) + limits[not largest]
+            return _sum(x, axes, keepdims) + limits[not largest]
         return (x.max if largest else x.min)(axes, keepdims=keepdims)
 
     return reduce
 
 
 def _sum(x: Value, axes: Ints, keepdims: bool) -> Value:
-    return x.sum(axes, keepdims=keepdims)
+    return x.sum(axes, keepdims=keepdims).astype(x.dtype)
 
 
 def _mean(x: Value, axes: Ints, keepdims: bool) -> Value:

@@ -61,7 +61,8 @@ def _reduction(name: str, op: str) -> None:
         *,
         dtype: DType,
     ) -> Value:
-        return getattr(x.astype(dtype), op)(None if axes == () else axes, keepdims=keepdims)
+        result = getattr(x.astype(dtype), op)(None if axes == () else axes, keepdims=keepdims)
+        return result.astype(dtype)
 
 
 def _position(name: str, op: str) -> None:
@@ -191,7 +192,7 @@ def _masked_fill(x: Value, mask: Value, fill: float) -> Value:
 
 @rule("cumsum")
 def _cumsum(x: Value, axis: int, _dtype: Unused, *, dtype: DType) -> Value:
-    return x.astype(dtype).cumsum(axis)
+    return x.astype(dtype).cumsum(axis).astype(dtype)
 
 
 @rule("quantized_decomposed.quantize_per_tensor")
