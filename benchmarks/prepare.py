@@ -4,9 +4,12 @@ import logging
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
-from benchmarks.catalog import HubFile, Model
+from benchmarks.catalog import Arrays, HubFile, Model
 from benchmarks.paths import CACHE, CHECKOUT
 from benchmarks.torch_environment import torch_python
 
@@ -31,6 +34,11 @@ def model_file(model: Model, suffix: str) -> Path:
             _make(model, draft)
             draft.replace(path)
     return path
+
+
+def calibration_reader(samples: Iterable[Arrays]) -> SimpleNamespace:
+    """The samples as ONNX Runtime's quantizer takes them."""
+    return SimpleNamespace(get_next=partial(next, iter(samples), None))
 
 
 def _make(model: Model, path: Path) -> None:
@@ -61,15 +69,10 @@ def _quantize(model: Model, path: Path) -> None:
     # Calibrated on the kind of input that is timed: these files measure speed and rounding
     # error, not accuracy on photographs.
     samples = (model.inputs.sample(seed) for seed in _CALIBRATION_SEEDS)
-
-    class Samples(quantization.CalibrationDataReader):
-        def get_next(self) -> dict | None:
-            return next(samples, None)
-
     quantization.quantize_static(
         model_file(model, ".onnx"),
         path,
-        Samples(),
+        calibration_reader(samples),
         per_channel=True,
         # Unsigned activations with signed weights are what x86's dot product instructions take.
         activation_type=quantization.QuantType.QUInt8,

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 import xgraph as xg
 from benchmarks.catalog import MODELS, SUITES, Arrays
 from benchmarks.measure import relative_error
-from benchmarks.prepare import model_file
+from benchmarks.prepare import calibration_reader, model_file
 from benchmarks.report import print_table
 
 # From scikit-image. Half of them calibrate, and the other half are scored.
@@ -56,12 +56,7 @@ def sentences() -> list[Arrays]:
 
 def quantize_with_peer(source: Path, scheme: str, samples: list[Arrays], path: Path) -> None:
     """Per channel for int8. For int4, in the form that xgraph uses: symmetric blocks of 32."""
-    model, remaining = onnx.load(source), iter(samples)
-
-    class Samples(quantization.CalibrationDataReader):
-        def get_next(self) -> Arrays | None:
-            return next(remaining, None)
-
+    model = onnx.load(source)
     if scheme == "dynamic-int8":
         quantization.quantize_dynamic(model, path, per_channel=True)
     elif scheme == "int4":
@@ -74,7 +69,7 @@ def quantize_with_peer(source: Path, scheme: str, samples: list[Arrays], path: P
             # Scales per channel came with opset 13.
             onnx.version_converter.convert_version(model, 13) if is_transformer else model,
             path,
-            Samples(),
+            calibration_reader(samples),
             per_channel=True,
             activation_type=quantization.QuantType.QUInt8,
             op_types_to_quantize=["MatMul"] if is_transformer else None,
@@ -105,12 +100,10 @@ def main() -> None:
     logging.disable(logging.WARNING)
     rows = [["model", "scheme", "xgraph", "onnxruntime"]]
     for name in arguments.models:
-        source, samples = (
-            model_file(MODELS[name], ".onnx"),
-            sentences if name == "minilm" else crops,
-        )
+        source = model_file(MODELS[name], ".onnx")
+        samples = sentences() if name == "minilm" else crops()
         for scheme in ["int8", "dynamic-int8", "int4"] if name == "minilm" else ["int8"]:
-            rows.append([name, scheme, *(f"{e:.3f}" for e in errors(source, scheme, samples()))])
+            rows.append([name, scheme, *(f"{e:.3f}" for e in errors(source, scheme, samples))])
     print_table("Relative error (by norm) of the first output against float32", rows)
 
 

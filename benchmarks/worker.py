@@ -7,7 +7,6 @@ import importlib
 import os
 import pickle
 import re
-import resource
 import sys
 import time
 import traceback
@@ -70,9 +69,7 @@ def take_turn(seconds: float) -> list[float]:
 
 
 def peak_bytes() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux ru_maxrss starts from the parent's peak, so it would not describe this process.
+    # ru_maxrss starts from the parent's peak, so it would not describe this process.
     status = Path("/proc/self/status").read_text()
     return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 

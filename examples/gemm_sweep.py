@@ -12,7 +12,9 @@ def gemm(size: int, scheme: str) -> xg.Graph:
     weights = np.random.default_rng(0).standard_normal((size, size), np.float32)
     b = xg.Builder()
     graph = b.output("y", b.input("x", (size, size)).fully_connected(weights)).build()
-    return graph if scheme == "float32" else xg.quantize(graph, scheme, [xg.random_inputs(graph)])
+    if scheme == "float32":
+        return graph
+    return xg.quantize(graph, scheme, [xg.random_inputs(graph)], progress=False)
 
 
 def main() -> None:

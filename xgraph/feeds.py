@@ -15,7 +15,6 @@ from xgraph.ir import dtypes
 from xgraph.ir.node import Ints
 
 _PYTHON_TYPES = bool, int, float, list, tuple
-_CONVERSION_ERRORS = Error, TypeError, ValueError, BufferError, RuntimeError, MemoryError
 
 
 def by_name(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[Any]:
@@ -30,13 +29,6 @@ def by_name(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[
     return [given[port.name] for port in ports]
 
 
-def _as_array(given: Any) -> Any:
-    """An array that shares the memory of anything with the buffer protocol or DLPack."""
-    if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
-        return np.from_dlpack(given)
-    return np.asarray(memoryview(given) if isinstance(given, bytes) else given)
-
-
 def converted(port: Port, given: Any) -> Data:
     """An input as kernels read it. It is copied only if its dtype or layout is another."""
     try:
@@ -46,8 +38,8 @@ def converted(port: Port, given: Any) -> Data:
             return given
         if type(given) in _PYTHON_TYPES:
             return dtypes.from_python(given, port.dtype)
-        array = _as_array(given)
-        if array.dtype.kind in "OSU":
+        array = dtypes.as_array(given)
+        if array.dtype.kind in "OSTU":
             hint = "; to name inputs, use run()" * isinstance(given, Mapping)
             raise Error(f"expected an array of numbers, not {given!r:.60}{hint}")
         if array.dtype != port.dtype and not _is_lossless(array.dtype, port):
@@ -59,7 +51,7 @@ def converted(port: Port, given: Any) -> Data:
         if array.dtype == port.dtype and flags.c_contiguous and flags.aligned:
             return array
         return np.array(array, port.dtype, order="C")
-    except _CONVERSION_ERRORS as error:
+    except (Error, MemoryError) as error:
         raise Error(f"input {port.name!r}: {error}") from None
 
 
@@ -83,8 +75,8 @@ def _shared(port: Port, given: Any, kind: str) -> Data:
     suits = isinstance(given, DeviceTensor)
     if not suits and type(given) not in _PYTHON_TYPES:
         try:
-            array, again = _as_array(given), _as_array(given)
-        except _CONVERSION_ERRORS as error:
+            array, again = dtypes.as_array(given), dtypes.as_array(given)
+        except Error as error:
             raise Error(f"{kind} {port.name!r}: {error}") from None
         flags = array.flags
         suits = flags.c_contiguous and flags.aligned and (kind == "input" or flags.writeable)

@@ -88,7 +88,7 @@ class Value(Node, Ops):
             return size if dtype is None else size.astype(dtype)
         if isinstance(operand, _PYTHON_DATA) or (dtype and isinstance(operand, np.number)):
             return cls.new_constant(dtypes.from_python(operand, dtype), quant)
-        array = np.asarray(operand)
+        array = dtypes.as_array(operand)
         if array.size > MAX_ELEMENTS:
             check_limits(array.shape)
         try:

@@ -56,6 +56,23 @@ def test_parameters_are_passed_as_given_and_labelled_as_text():
     ]
 
 
+def test_weights_are_one_value_and_a_parameter_may_share_a_dimensions_name():
+    def product(weights, batch):
+        return graph_of(lambda x: x @ weights * batch)
+
+    results = xg.bench(product, weights=normal(64, 8), batch=[2, 3], **QUICK)
+    assert [r.settings for r in results] == [
+        {"weights": "float32[64, 8]", "batch": batch, "sizes.batch": 1} for batch in (2, 3)
+    ]
+
+
+@pytest.mark.parametrize("make", [xg.Session, lambda graph: [graph], lambda _: xg.Builder()])
+def test_what_is_no_graph_is_refused(make):
+    for tool in xg.bench, xg.random_inputs:
+        with pytest.raises(xg.Error, match="takes a Graph"):
+            tool(make(dense()))
+
+
 def test_takes_files_by_name_and_given_inputs(tmp_path):
     dense().save(tmp_path / "a.xg")
     results = xg.bench({"a": tmp_path / "a.xg", "b": dense()}, {"x": normal(3, 64)}, **QUICK)
@@ -106,7 +123,7 @@ def test_json_reads_back(sweep, tmp_path):
     sweep.save(tmp_path / "run.json")
     assert xg.Results.load(tmp_path / "run.json") == sweep
     text = (tmp_path / "run.json").read_text()
-    assert json.loads(text)["results"][0]["gflops"] == sweep[0].gflops
+    assert json.loads(text)["results"][0]["spread"] == sweep[0].spread
     (tmp_path / "run.json").write_text(text, "utf-16")  # As PowerShell redirects it.
     assert xg.Results.load(tmp_path / "run.json") == sweep
 
@@ -159,6 +176,15 @@ def test_comparison_allows_for_noise(sweep):
     assert after.compare(before, tolerance=0.01)[2].verdict == "slower"
     with pytest.raises(xg.Error, match="no case with these settings"):
         sweep.compare(before)
+
+
+def test_comparison_loses_no_case(sweep):
+    def run(settings, *times):
+        figures = (dict.fromkeys(["low_seconds", "seconds", "high_seconds"], t) for t in times)
+        return xg.Results(attrs.evolve(sweep[0], settings=settings, **f) for f in figures)
+
+    changes = run({}, 2, 1).compare(run({"device": "cpu", "threads": None}, 1, 1))
+    assert [change.verdict for change in changes] == ["slower", "same"]
 
 
 def test_plots_show_the_results(sweep, tmp_path):

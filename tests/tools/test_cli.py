@@ -43,7 +43,15 @@ def test_run_saves_what_a_session_gives():
 
 
 @pytest.mark.parametrize(
-    "inputs", ["p.npy -i q.npy", "q=r=q.npy -i p.npy", "named.npz", "plain.npz", "p=p.npz -i q.npy"]
+    "inputs",
+    [
+        "p.npy -i q.npy",
+        "q=r=q.npy -i p.npy",
+        "named.npz",
+        "plain.npz",
+        "p=p.npz -i q.npy",
+        "p.npz -i q=r=named.npz",
+    ],
 )
 def test_run_takes_inputs_by_name_or_in_order(inputs):
     p, q = np.float32([5, -1]), np.float32([2, 1])
@@ -51,7 +59,7 @@ def test_run_takes_inputs_by_name_or_in_order(inputs):
     np.save("q.npy", q.astype(">f8"))
     np.savez("p.npz", data=p)
     np.savez("plain.npz", p, q)
-    np.savez_compressed("named.npz", **{"q=r": q, "labels": q, "p": p})
+    np.savez_compressed("named.npz", **{"q=r": q, "labels": np.array(["cat", None]), "p": p})
     outputs = json_of(f"run two.xg -i {inputs}")["outputs"]
     assert outputs["file"] == {"dtype": "float32", "shape": [2], "values": [3, -2]}
     assert outputs["a/b"]["values"] == [pytest.approx(np.log(10)), "NaN"]
@@ -74,6 +82,12 @@ def test_bench_sweeps_saves_and_checks_a_baseline():
             result.update(dict.fromkeys(["seconds", "low_seconds", "high_seconds"], seconds))
         Path("a.json").write_text(json.dumps(saved))
         assert len(json_of(f"{line} --baseline a.json", status)["results"]) == 4
+
+
+def test_bench_saves_a_file_name_that_is_not_utf8():
+    mlp().save("caf\udce9.xg")
+    xgraph("bench caf\udce9.xg mlp.xg --seconds 0.002 --save a.csv")
+    assert Path("a.csv").read_text().splitlines()[1].startswith("caf")
 
 
 def test_profile_and_compare():
@@ -105,9 +119,9 @@ def test_a_name_cannot_steer_the_terminal():
 
 
 def test_convert_and_diff():
-    xgraph("convert mlp.xg mlp.txt")
-    assert Path("mlp.txt").read_text().startswith("xgraph")
-    assert xgraph("diff mlp.xg mlp.txt").output == ""
+    xgraph("convert mlp.xg mlp.xgt")
+    assert Path("mlp.xgt").read_text() == mlp().to_text()
+    assert xgraph("diff mlp.xg mlp.xgt").output == ""
     assert "'q=r'" in xgraph("diff mlp.xg two.xg", 1).stdout and json_of("diff mlp.xg two.xg", 1)
     xgraph("convert mlp.xg mlp.bin --format executorch-xnnpack --dim batch=3")
     xgraph("run mlp.bin -i x.npy -o y.npy")
@@ -136,6 +150,13 @@ def test_quantize_takes_samples_as_users_keep_them(layout):
     assert list(report["layers"]) == ["matmul:4"]
 
 
+def test_the_report_is_on_the_graph_that_is_saved():
+    whole = json_of("quantize mlp.xg q.xg -c x.npy --report")["sensitivity"]
+    worst, other = whole["layers"]
+    rest = json_of(f"quantize mlp.xg q.xg -c x.npy --report --exclude {worst}")["sensitivity"]
+    assert list(rest["layers"]) == [other] and rest["total"] < whole["total"]
+
+
 def test_devices():
     names = [entry["device"] for entry in json_of("devices")]
     assert (names[0], names[-1]) == ("cpu", "reference")
@@ -156,6 +177,8 @@ def test_devices():
         ("run mlp.xg -i z=x.npy", 1, "the inputs are ['x']"),
         ("run mlp.xg -i x=x.npy -i x=x.npy", 1, "twice"),
         ("run two.xg -i x.npy", 1, "give 1 of them"),
+        ("run mlp.xg -i other.npz", 1, "give 0 of them, and ['images', 'labels']"),
+        ("run mlp.xg -i x=other.npz", 1, "but no 'x'"),
         ("run two.xg -i x.npy -i x.npy", 1, "shape"),
         ("run two.xg -o y.npy", 1, "use .npz"),
         ("run mlp.xg -o absent/y.npy", 1, "cannot save"),
@@ -170,23 +193,34 @@ def test_devices():
         ("quantize mlp.xg q.xg", 2, "--calibration"),
         ("quantize two.xg q.xg --scheme int4", 1, "fully connected"),
         ("walk mlp.xg", 2, "No such command"),
+        ("--walk", 2, "No such option"),
+        ("bench --save mlp.xg two.xg", 2, ".json or .csv"),
+        ("run two.xg -o mlp.xg", 2, ".npz or .npy"),
+        ("profile two.xg --trace mlp.xg", 2, ".json"),
     ],
 )
 def test_errors_take_one_line(line, status, cause):
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:200])
     np.save("double.npy", X.astype(np.float64) / 3)
     np.save("objects.npy", np.array([None]))
+    np.savez("other.npz", images=X, labels=X)
     result = xgraph(line, status)
+    assert xg.load("mlp.xg") == mlp()
     assert cause in result.stderr and result.stderr.count("\n") == 1 and not result.stdout
 
 
-def test_ctrl_c_ends_a_long_benchmark():
+@pytest.mark.parametrize(
+    ("line", "label"), [("bench mlp.xg --seconds 100", b"Timing"), ("run long.xgt", b"Running")]
+)
+def test_ctrl_c_ends_a_long_benchmark_or_load(line, label):
+    nodes = "x = abs(x)\n" * 500_000
+    Path("long.xgt").write_text(f"xgraph 1\nx: float32 = input('x')\n{nodes}output('y', x)\n")
     terminal, child_end = os.openpty()
-    command = [sys.executable, "-m", "xgraph", "bench", "mlp.xg", "--seconds", "100"]
+    command = [sys.executable, "-m", "xgraph", *line.split()]
     with subprocess.Popen(command, stderr=child_end, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(child_end)
         shown = b""
-        while b"Timing" not in shown:
+        while label not in shown:
             shown += os.read(terminal, 1000)
         process.send_signal(signal.SIGINT)
         assert process.wait(50) == 130

@@ -326,4 +326,19 @@ def test_progress_shows_only_on_a_terminal(stream, wanted, monkeypatch):
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.setattr(sys, "stderr", screen := stream())
     xg.quantize(mlp(), "int8", samples(mlp()), progress=wanted)
-    assert ("Calibrating" in screen.getvalue()) == (screen.isatty() and wanted)
+    for stage in "Calibrating", "Rounding weights":
+        assert (stage in screen.getvalue()) == (screen.isatty() and wanted)
+
+
+def test_the_bar_takes_no_output_and_ends_with_an_error(monkeypatch, capsys):
+    def given():
+        print("reading a sample")
+        yield {"x": normal(2, 3)}
+
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", screen := Terminal())
+    # The traceback stays alive, as it does at a prompt.
+    with pytest.raises(xg.Error, match="sample 1") as caught:
+        xg.quantize(mlp(), "int8", given())
+    assert sys.stderr is screen, caught.value
+    assert capsys.readouterr().out == "reading a sample\n"

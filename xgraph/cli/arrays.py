@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import tokenize
 import zipfile
@@ -36,33 +37,36 @@ def read_inputs(graph: Graph, sources: Sequence[str]) -> dict[str, Array]:
     names = [port.name for port in graph.inputs]
     named: dict[str, Array] = {}
     unnamed: list[Array] = []
+    ignored: list[str] = []
     for source in sources:
         given = max((n for n in names if source.startswith(f"{n}=")), key=len, default=None)
         path = source if given is None else source[len(given) + 1 :]
         if given is None and "=" in path and not Path(path).exists():
             raise Error(f"{source!r} is neither a file nor NAME=FILE; the inputs are {names}")
-        arrays = _read(Path(path).expanduser())
-        if given is not None and given not in arrays and len(arrays) != 1:
-            raise Error(f"{path!r} holds {list(arrays)}, but no {given!r}")
-        if given is not None:
-            arrays = {given: arrays.get(given, next(iter(arrays.values())))}
-        for name, array in arrays.items():
-            if name in named:
-                raise Error(f"input {name!r} is given twice")
-            if name in names:
-                named[name] = array
-            elif name.startswith("arr_"):  # What NumPy calls an array without a name.
-                unnamed.append(array)
+        with _opened(Path(path).expanduser()) as arrays:
+            if given is not None and given not in arrays and len(arrays) != 1:
+                raise Error(f"{path!r} holds {list(arrays)}, but no {given!r}")
+            for key in [given] if given is not None and given in arrays else arrays:
+                if (name := given or key) in named:
+                    raise Error(f"input {name!r} is given twice")
+                if name in names:
+                    named[name] = arrays[key]
+                elif len(arrays) == 1 or key.startswith("arr_"):  # As NumPy calls unnamed arrays.
+                    unnamed.append(arrays[key])
+                else:
+                    ignored.append(key)
     remaining = [name for name in names if name not in named]
     if len(unnamed) != len(remaining):
-        found = len(named) + len(unnamed)
-        raise Error(f"the graph takes the inputs {names}, but the files give {found} of them")
+        found, rest = len(named) + len(unnamed), f", and {ignored}" * bool(ignored)
+        raise Error(f"the graph takes the inputs {names}, but the files give {found} of them{rest}")
     named |= zip(remaining, unnamed, strict=True)
-    return {port.name: _narrowed(port, named[port.name]) for port in graph.inputs}
+    return {port.name: _as_input(port, np.asarray(named[port.name])) for port in graph.inputs}
 
 
-def _narrowed(port: Port, array: Array) -> Array:
+def _as_input(port: Port, array: Array) -> Array:
     """NumPy saves 64 bits by default. The session refuses an array that really needs them."""
+    if array.dtype == "V2":  # The format has no name for bfloat16, and holds two raw bytes.
+        array = array.view(dtypes.BFLOAT16)
     exact = None if port.quant or array.dtype == port.dtype else dtypes.exactly(array, port.dtype)
     return array if exact is None else exact
 
@@ -86,21 +90,17 @@ def _samples_of(port: Port, array: Array) -> list[Array]:
     return [array]
 
 
-def _read(path: Path) -> dict[str, Array]:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Mapping[str, Array]]:
+    """The arrays in a file. Those of an .npz are read only if they are used."""
     try:
         with open(path, "rb") as file:
             loaded = np.load(file)
-            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            yield {"arr_0": loaded} if isinstance(loaded, np.ndarray) else loaded
     except OSError as error:
         raise Error(f"cannot read {str(path)!r}: {error.strerror or error}") from None
     except _DAMAGE:
         raise Error(f"{str(path)!r} is damaged, or is no .npy or .npz file of numbers") from None
-    # The format has no name for bfloat16, which NumPy saves as two raw bytes.
-    return {
-        name: array.view(dtypes.BFLOAT16) if array.dtype == "V2" else array
-        for name, array in arrays.items()
-        if isinstance(array, np.ndarray)
-    }
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:

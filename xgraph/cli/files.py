@@ -23,7 +23,7 @@ from xgraph.tools import display
 from xgraph.tools.inputs import all_sizes
 from xgraph.tools.saving import save_text, to_json
 
-_FORMATS_BY_SUFFIX = {".xg": "xgraph", ".txt": "text", ".dot": "dot", ".gv": "dot"}
+_FORMATS_BY_SUFFIX = {".xg": "xgraph", ".xgt": "text", ".txt": "text", ".dot": "dot", ".gv": "dot"}
 
 _destination = click.argument("destination", type=FILE)
 _format_option = click.option(
@@ -32,6 +32,11 @@ _format_option = click.option(
     type=click.Choice([*WRITERS, "dot"]),
     help=f"Needed unless the destination ends in {', '.join(_FORMATS_BY_SUFFIX)}.",
 )
+
+
+def _loaded(model: Path) -> Graph:
+    with display.waiting("Loading"):
+        return load(model)
 
 
 @click.command()
@@ -43,7 +48,7 @@ def inspect(model: Path, text: bool, dot: bool, as_json: bool) -> None:
     """Describe a graph: its inputs, outputs, ops and weights."""
     if text + dot + as_json > 1:
         raise click.UsageError("choose one of --text, --dot and --json")
-    graph = load(model)
+    graph = _loaded(model)
     if text or dot:
         click.echo(graph.to_text(brief=True) if text else graph.to_dot(), nl=False)
         return
@@ -124,12 +129,12 @@ def _saved(graph: Graph, path: Path, format: str) -> dict[str, Any]:
 @json_option
 def diff(old: Path, new: Path, as_json: bool) -> None:
     """Show how two graphs differ. Exits with 1 if they do."""
-    found = difference.diff(load(old), load(new))
+    found = difference.diff(_loaded(old), _loaded(new))
     if as_json:
         click.echo(to_json([entry._asdict() for entry in found]), nl=False)
     elif found:
         click.echo("\n".join(map(display.printable, str(found).split("\n"))))
-    click.get_current_context().exit(bool(found))
+    click.get_current_context().exit(1 if found else 0)
 
 
 @click.command()
@@ -164,7 +169,7 @@ def quantize(
     if not calibration and (report or scheme == "int8"):
         needs = "--report" if report else "int8"
         raise click.UsageError(f"{needs} needs sample inputs; give them with --calibration")
-    graph = load(model)
+    graph = _loaded(model)
     samples = [
         sample
         for path in itertools.chain.from_iterable(map(_array_files, calibration))
@@ -172,7 +177,7 @@ def quantize(
     ]
     quantized = quantization.quantize(graph, scheme, samples, exclude=exclude)
     _save(quantized, destination, format)
-    errors = quantization.sensitivity(graph, scheme, samples) if report else None
+    errors = quantization.sensitivity(graph, scheme, samples, exclude=exclude) if report else None
     if as_json:
         details = {"scheme": scheme, "sensitivity": errors and attrs.asdict(errors)}
         click.echo(to_json(_saved(quantized, destination, format) | details), nl=False)

@@ -16,6 +16,19 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 FILE = click.Path(path_type=Path, readable=False)
 
 
+class Destination(click.Path):
+    """A file to write. Its suffix is checked, or `--save a.xg b.xg` would destroy a model."""
+
+    def __init__(self, *suffixes: str) -> None:
+        super().__init__(readable=False)
+        self.suffixes = suffixes
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
+        if Path(value).suffix.lower() not in self.suffixes:
+            self.fail(f"{value!r} must end in {' or '.join(self.suffixes)}", param, ctx)
+        return Path(value)
+
+
 def _listed(kind: Any) -> Callable[..., list[Any] | None]:
     """Reads "a,b", or the option given twice, as [a, b]."""
 

@@ -12,6 +12,7 @@ import numpy as np
 from xgraph.cli import arrays
 from xgraph.cli.options import (
     FILE,
+    Destination,
     chosen,
     input_options,
     json_option,
@@ -36,7 +37,9 @@ _VALUES_SHOWN = 5
 @model_argument
 @input_options()
 @click.option("--seed", type=click.IntRange(0), default=0, help="For random inputs.")
-@click.option("-o", "--output", type=FILE, help="Save the outputs, as .npz or .npy.")
+@click.option(
+    "-o", "--output", type=Destination(".npz", ".npy"), help="Save the outputs, as .npz or .npy."
+)
 @session_options()
 @click.option("--cache", type=FILE, help="A file for compiled state.")
 @json_option
@@ -89,7 +92,12 @@ def _summary(array: Array) -> list[str]:
 @session_options(sweep=True)
 @click.option("--cold", is_flag=True, help="Empty the caches before each run.")
 @click.option("--seconds", default=0.5, show_default=True, help="How long to time each case.")
-@click.option("--save", type=FILE, multiple=True, help="Save the results, as .json or .csv.")
+@click.option(
+    "--save",
+    type=Destination(".json", ".csv"),
+    multiple=True,
+    help="Save the results, as .json or .csv.",
+)
 @click.option("--plot", type=FILE, help="Draw the sweep, as .png, .svg or .pdf.")
 @click.option("--roofline", type=FILE, help="Draw the roofline.")
 @click.option("--baseline", type=FILE, help="Saved results; exit with 1 if a case is now slower.")
@@ -121,7 +129,7 @@ def bench(
     if earlier is not None:
         changes = results.compare(earlier, tolerance=tolerance)
         click.echo(f"\n{changes}", err=as_json)
-        click.get_current_context().exit(bool(changes.slower))
+        click.get_current_context().exit(1 if changes.slower else 0)
 
 
 @click.command()
@@ -130,7 +138,7 @@ def bench(
 @session_options()
 @click.option("--top", type=click.IntRange(1), help="Show only this many, the slowest first.")
 @click.option("--plan", "plan_only", is_flag=True, help="List the steps without running them.")
-@click.option("--trace", type=FILE, help="Save a trace for Perfetto.")
+@click.option("--trace", type=Destination(".json"), help="Save a trace for Perfetto, as .json.")
 @json_option
 def profile(
     model: Path,
@@ -145,9 +153,11 @@ def profile(
     """Time each step of a graph."""
     if plan_only and (top or trace):
         raise click.UsageError("--plan has no times for --top or --trace")
-    graph = load(model)
-    inputs = arrays.inputs_for(graph, sources, sizes)
-    with Session(graph, **chosen(options)) as session:
+    with display.waiting("Loading"):
+        graph = load(model)
+        inputs = arrays.inputs_for(graph, sources, sizes)
+        session = Session(graph, **chosen(options))
+    with session:
         if plan_only:
             plan = session.plan(inputs)
             click.echo(plan.to_json().rstrip() if as_json else plan)
@@ -172,7 +182,7 @@ def compare(
         graph = load(model)
         found = compare_nodes(graph, arrays.inputs_for(graph, sources, sizes), **chosen(options))
     click.echo(to_json(attrs.asdict(found)).rstrip() if as_json else found)
-    click.get_current_context().exit(bool(found))
+    click.get_current_context().exit(1 if found else 0)
 
 
 @click.command()

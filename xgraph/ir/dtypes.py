@@ -1,5 +1,6 @@
-"""The dtypes that a graph may hold."""
+"""The dtypes that a graph may hold, and conversions of callers' data to arrays."""
 
+import sys
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -51,6 +52,20 @@ def is_numeric(array: Array) -> bool:
     return array.dtype.kind in "biuf" or array.dtype in (BFLOAT16, INT4)
 
 
+def as_array(given: Any) -> Array:
+    """An array that shares the memory of anything with the buffer protocol or DLPack."""
+    if type(given) is np.ndarray:
+        return given
+    try:
+        if str(getattr(given, "dtype", "")) == "torch.bfloat16":  # NumPy takes only its bits.
+            return np.asarray(given.view(sys.modules["torch"].int16)).view(BFLOAT16)
+        if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
+            return np.from_dlpack(given)
+        return np.asarray(memoryview(given) if isinstance(given, bytes) else given)
+    except (TypeError, ValueError, BufferError, RuntimeError, MemoryError) as error:
+        raise Error(f"cannot read this {type(given).__name__} as an array: {error}") from None
+
+
 def exactly(array: Array, dtype: DType) -> Array | None:
     """`array` as `dtype`, or None if that would change a value."""
     if not is_numeric(array):
@@ -67,7 +82,7 @@ def from_python(data: Any, dtype: DType | None = None) -> Array:
         return np.array(data, dtype)
     try:
         array = np.array(data, order="C")
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise Error(f"cannot make an array of this {type(data).__name__}: {error}") from None
     if not is_numeric(array):
         raise Error(f"expected an array or numbers, not {data!r:.60}")

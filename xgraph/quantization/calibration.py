@@ -15,6 +15,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import Quant
 from xgraph.quantization.weights import SMALLEST_SCALE
 from xgraph.rewrite.specialize import sizes_of
+from xgraph.tools.display import tracked
 from xgraph.tools.probe import Probe
 from xgraph.value import Value
 
@@ -93,12 +94,12 @@ def _spanning(low: float, high: float) -> Quant:
 
 
 def observe(
-    graph: Graph, values: Mapping[Value, bool], samples: Samples
+    graph: Graph, values: Mapping[Value, bool], samples: Samples, progress: bool
 ) -> dict[Value, Statistics]:
     """Runs each sample once. `values` says of each value whether to tell its channels apart."""
     statistics, count = {value: Statistics(flag) for value, flag in values.items()}, 0
     with Probe(graph, values) as probe:
-        for count, sample in enumerate(samples, 1):
+        for count, sample in enumerate(tracked(samples, "Calibrating", progress), 1):
             try:
                 for part in _parts(graph, values, sample):
                     for value, array in probe.read(part).items():

@@ -43,17 +43,12 @@ def quantize(
     `calibration`: an iterable of input dicts. "dynamic-int8" and "int4" apply to fully connected
     layers and need none. `exclude` names layers to leave as they are, as `sensitivity` does.
     """
-    quantizer = Quantizer(graph, scheme)
-    excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-    if unknown := excluded - set(quantizer.layers.values()):
-        examples = ", ".join(list(quantizer.layers.values())[:3])
-        raise Error(f"quantize: no layer is called {unknown.pop()!r}; the first are {examples}")
-    layers = {layer: name for layer, name in quantizer.layers.items() if name not in excluded}
-    return quantizer.apply(layers, quantizer.calibrate(layers, calibration, progress))
+    quantizer = Quantizer(graph, scheme, exclude)
+    return quantizer.apply(quantizer.layers, quantizer.calibrate(calibration, progress), progress)
 
 
 class Quantizer:
-    def __init__(self, graph: Graph, scheme: str) -> None:
+    def __init__(self, graph: Graph, scheme: str, exclude: Iterable[str]) -> None:
         if not isinstance(graph, Graph):
             raise Error(f"quantize takes a Graph, not {type(graph).__name__}; see load()")
         check_choice(scheme, SCHEMES, "quantize: the scheme")
@@ -63,33 +58,41 @@ class Quantizer:
         # Folding puts batch norms into weights, and makes a layer of a matmul by a constant.
         self.graph = rewrite(graph, fold_node_but_weights, origins)
         names = line_names(graph)
-        #: What the scheme applies to, with its name in the given graph.
-        self.layers = {
+        layers = {
             node: names[_layer_behind(origins[node])]
             for node in self.graph.nodes
             if _is_layer(node, scheme)
         }
-        if not self.layers:
+        if not layers:
             kinds = "convolution or " * (scheme == "int8") + "fully connected layer"
             raise Error(f"quantize: {scheme!r} needs a {kinds} with constant float weights")
+        excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+        if unknown := excluded - set(layers.values()):
+            examples = ", ".join(list(layers.values())[:3])
+            raise Error(f"quantize: no layer is called {unknown.pop()!r}; the first are {examples}")
+        #: What the scheme applies to, with its name in the given graph.
+        self.layers = {layer: name for layer, name in layers.items() if name not in excluded}
 
-    def calibrate(
-        self, layers: Collection[Value], samples: Samples | None, progress: bool
-    ) -> dict[Value, Statistics]:
-        if self.scheme != "int8" or not (products := _products(layers)):
+    def calibrate(self, samples: Samples | None, progress: bool) -> dict[Value, Statistics]:
+        if self.scheme != "int8" or not (products := _products(self.layers)):
             return {}
         watched = static.Layout(self.graph, products).to_observe()
         samples = checked(samples, "quantize: the calibration of 'int8'")
-        return observe(self.graph, watched, tracked(samples, "Calibrating", progress))
+        return observe(self.graph, watched, samples, progress)
 
-    def apply(self, layers: Collection[Value], statistics: Mapping[Value, Statistics]) -> Graph:
+    def apply(
+        self,
+        layers: Collection[Value],
+        statistics: Mapping[Value, Statistics],
+        progress: bool = False,
+    ) -> Graph:
         """The graph with these of its layers quantized."""
         layout = static.Layout(self.graph, _products(layers) if self.scheme == "int8" else {})
         converter = static.Converter(layout, statistics)
         # Layers that share weights go on sharing them, and likewise their rounded input.
         rounded = functools.cache(lambda function, constant: function(constant.data))
         dynamic = functools.cache(Value.quantize_dynamic)
-        for node in self.graph.values:
+        for node in tracked(self.graph.values, "Rounding weights", progress):
             operands = [converter.real[operand] for operand in node.inputs]
             if node not in layers or node in layout.layers:
                 converter.convert(node)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import attrs
 
@@ -40,16 +40,23 @@ class Sensitivity:
 
 
 def sensitivity(
-    graph: Graph, scheme: str, samples: Samples, *, progress: bool = True
+    graph: Graph,
+    scheme: str,
+    samples: Samples,
+    *,
+    exclude: Iterable[str] = (),
+    progress: bool = True,
 ) -> Sensitivity:
     """Quantizes one layer at a time, and measures the outputs' error over the samples.
 
     It holds the samples, calibrates on them, and runs them all once for each layer.
+    `exclude` is as for `quantize`.
     """
-    quantizer, held = Quantizer(graph, scheme), list(checked(samples, "sensitivity: the samples"))
+    quantizer = Quantizer(graph, scheme, exclude)
+    held = list(checked(samples, "sensitivity: the samples"))
     if not held:
         raise Error("sensitivity: there are no samples; an iterator can be used only once")
-    statistics = quantizer.calibrate(quantizer.layers, held, progress)
+    statistics = quantizer.calibrate(held, progress)
 
     def outputs_of(variant: Graph) -> list[Array]:
         with Session(variant) as session:
@@ -61,7 +68,8 @@ def sensitivity(
         errors = map(relative_error, outputs_of(quantizer.apply(layers, statistics)), expected)
         return math.hypot(*errors) / math.sqrt(len(expected))
 
-    layers = display.tracked(quantizer.layers.items(), "Trying each layer", progress)
-    errors = {name: error({layer}) for layer, name in layers}
+    errors = {}
+    for layer, name in display.tracked(quantizer.layers.items(), "Trying each layer", progress):
+        errors[name] = error({layer})
     ranked = dict(sorted(errors.items(), key=lambda item: -item[1]))
     return Sensitivity(error(quantizer.layers), ranked)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from xgraph.graph import Graph
 from xgraph.session import Session
 from xgraph.tools.display import tracked
 from xgraph.tools.inputs import all_sizes, random_inputs
-from xgraph.tools.result import Result, Setting, describe
+from xgraph.tools.result import DEFAULTS, Result, Setting, describe
 from xgraph.tools.results import Results
 from xgraph.tools.roofline import timing
 from xgraph.tools.saving import PathLike
@@ -27,10 +28,10 @@ Item = TypeVar("Item")
 Swept: TypeAlias = Item | Sequence[Item]
 Subject: TypeAlias = Graph | PathLike | Callable[..., Graph]
 
+_SUBJECTS: Any = Graph, str, bytes, os.PathLike, Callable
 _SAMPLES, _FEWEST_SAMPLES = 40, 5
 #: The parts of a case's time that go to warming up, and to timing whole calls.
 _WARM_UP, _CALLS = 0.15, 0.15
-_DEFAULTS = {"device": "cpu", "threads": None, "isa": None, "precision": "float32", "cold": False}
 
 
 def bench(
@@ -56,29 +57,36 @@ def bench(
     if not 0 < seconds < math.inf:
         raise Error(f"bench: seconds must be positive and finite, not {seconds}")
     subjects = dict(graph) if isinstance(graph, Mapping) else {"": graph}
+    for subject in subjects.values():
+        if isinstance(subject, Session) or not isinstance(subject, _SUBJECTS):
+            raise Error(
+                "bench takes a Graph, a path, a function that builds a graph, or a dict of those,"
+                f" not a {type(subject).__name__}"
+            )
     sizes = dict(sizes or {})
     if not any(map(callable, subjects.values())):
         sizes, parameters = sizes | parameters, {}
     if sizes and inputs is not None:
         raise Error(f"bench: the inputs fix every size, so {min(sizes)!r} cannot be set too")
-    options = dict(zip(_DEFAULTS, (device, threads, isa, precision, cold), strict=True))
+    options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold), strict=True))
     # A parameter that is a tuple is one value, such as a shape.
-    builds = list(itertools.product(subjects, _combinations(parameters, list | range | np.ndarray)))
+    builds = list(itertools.product(subjects, _combinations(parameters, list | range)))
     shapes = list(_combinations(sizes))
     setups = list({str(o): o for o in map(_applicable, _combinations(options))}.values())
-    named = [key for key, usual in _DEFAULTS.items() if any(s[key] != usual for s in setups)]
+    named = [key for key, usual in DEFAULTS.items() if any(s[key] != usual for s in setups)]
     cases = [(build, shape, setup) for build in builds for shape in shapes for setup in setups]
     if not cases:
         raise Error("bench: a sweep over an empty list has nothing to time")
 
     results, built = [], None
-    for build, shape, setup in tracked(cases, "Timing", progress):
+    for build, shape, setup in tracked(cases, "Timing", progress, thread=False):
         name, arguments = build
         labels = {**({"graph": name} if name else {}), **arguments}
         try:
             if build is not built:
                 built, (current, read_seconds) = build, _graph_of(subjects[name], arguments)
-            labels |= all_sizes(current, shape) if inputs is None else {}
+            for dim, size in all_sizes(current, shape).items() if inputs is None else ():
+                labels[f"sizes.{dim}" if dim in labels or dim in DEFAULTS else dim] = size
             labels |= {key: setup[key] for key in named}
             arrays = random_inputs(current, shape) if inputs is None else inputs
             results.append(_measure(current, arrays, setup, seconds, _plain(labels), read_seconds))
@@ -89,9 +97,13 @@ def bench(
 
 
 def _combinations(
-    choices: Mapping[str, Any], swept: Any = list | tuple | range | np.ndarray
+    choices: Mapping[str, Any], swept: Any = list | tuple | range
 ) -> Iterator[dict[str, Any]]:
-    axes = [choice if isinstance(choice, swept) else [choice] for choice in choices.values()]
+    """An array with one axis is swept too. One with more is a single value, such as weights."""
+    axes = [
+        choice if isinstance(choice, swept) or getattr(choice, "ndim", 0) == 1 else [choice]
+        for choice in choices.values()
+    ]
     for chosen in itertools.product(*axes):
         items = (item.item() if isinstance(item, np.generic) else item for item in chosen)
         yield dict(zip(choices, items, strict=True))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -57,14 +58,22 @@ def operations(count: int) -> str:
     return _in_units(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
 
 
-def tracked(items: Iterable[Item], description: str, shown: bool) -> Iterable[Item]:
-    """The items, under a progress bar."""
-    if not shown or (screen := _screen()) is None:
-        return items
-    from rich.progress import track
+def tracked(
+    items: Iterable[Item], description: str, shown: bool, *, thread: bool = True
+) -> Iterator[Item]:
+    """The items, under a progress bar. Call it in the `for` line, so that an error ends the bar.
 
-    # A thread that redraws the bar would disturb timings.
-    return track(items, description, console=screen, transient=True, auto_refresh=False)
+    Without a `thread` to redraw it, which would disturb timings, it is redrawn after each item.
+    """
+    if not shown or (screen := _screen()) is None:
+        yield from items
+        return
+    from rich.progress import Progress
+
+    with Progress(
+        console=screen, transient=True, auto_refresh=thread, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
+        yield from bar.track(items, description=description)
 
 
 def waiting(description: str) -> contextlib.AbstractContextManager[object]:

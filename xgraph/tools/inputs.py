@@ -25,6 +25,8 @@ def random_inputs(
     Floats are standard normal, 8-bit integers span their range, indices span what they index,
     and other integers are 0 or 1.
     """
+    if not isinstance(graph, Graph):
+        raise Error(f"random_inputs takes a Graph, not {type(graph).__name__}; see load()")
     fixed = specialize(graph, all_sizes(graph, sizes or {}))
     limits, generator = _index_limits(fixed), np.random.default_rng(seed)
     arrays = {}

@@ -13,6 +13,9 @@ from xgraph.tools.roofline import Timing
 
 Setting: TypeAlias = str | int | float | None
 
+#: The options that `bench` sweeps. They are among a run's settings only if it changes them.
+DEFAULTS = {"device": "cpu", "threads": None, "isa": None, "precision": "float32", "cold": False}
+
 
 def describe(settings: Mapping[str, Setting]) -> str:
     return display.printable(", ".join(f"{key}={value}" for key, value in settings.items()))
@@ -41,6 +44,9 @@ class Result(Timing):
     def spread(self) -> float:
         """Half the interquartile range, as a part of the median."""
         return self._per_second(self.high_seconds - self.low_seconds) / 2
+
+    def record(self) -> dict[str, object]:
+        return super().record() | {"spread": self.spread}
 
 
 def from_record(record: Mapping[str, Any]) -> Result:

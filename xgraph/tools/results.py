@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ import attrs
 from xgraph.errors import Error
 from xgraph.formats.storage import read_file
 from xgraph.tools import display
-from xgraph.tools.result import Result, Setting, describe, from_record
+from xgraph.tools.result import DEFAULTS, Result, Setting, describe, from_record
 from xgraph.tools.roofline import RATE_HEADER
 from xgraph.tools.saving import PathLike, save_text, to_json
 
@@ -89,7 +90,7 @@ class Results(tuple[Result, ...]):
         if not tolerance >= 0:
             raise Error(f"the tolerance must not be negative, but is {tolerance}")
         saved = baseline if isinstance(baseline, Results) else Results.load(baseline)
-        old, new = ({frozenset(r.settings.items()): r for r in run} for run in (saved, self))
+        old, new = _by_case(saved), _by_case(self)
         if old.keys().isdisjoint(new):
             theirs = describe(saved[0].settings) or "none" if saved else "nothing"
             raise Error(f"the baseline has no case with these settings; its first has {theirs}")
@@ -143,6 +144,17 @@ class Changes(tuple[Change, ...]):
             for change in self
         ]
         return display.table(("case", ">before", ">after", ">change", "verdict"), rows)
+
+
+def _by_case(results: Results) -> dict[object, Result]:
+    """Cases whose settings read alike, such as two arrays of one shape, go by their order."""
+    cases: dict[object, Result] = {}
+    seen: Counter[object] = Counter()
+    for result in results:
+        settings = frozenset(result.settings.items() - DEFAULTS.items())
+        seen[settings] += 1
+        cases[settings, seen[settings]] = result
+    return cases
 
 
 def _change(old: Result | None, new: Result | None, tolerance: float) -> Change:

@@ -19,4 +19,4 @@ def to_json(document: object) -> str:
 
 
 def save_text(path: PathLike, text: str) -> None:
-    write_file(Path(path), [text.encode()])
+    write_file(Path(path), [text.encode(errors="backslashreplace")])
