@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 Coordinates: TypeAlias = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+COORDINATES = get_args(Coordinates)
+ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
@@ -49,9 +50,7 @@ def sample_points(
         position = index * top / bottom
     else:
         position = (index + 0.5) * top / bottom - 0.5
-    position = np.clip(
-        position if mode == "bilinear" else _ROUNDINGS[mode](position), 0, source - 1
-    )
+    position = np.clip(position if mode == "bilinear" else ROUNDINGS[mode](position), 0, source - 1)
     first = np.floor(position).astype(np.int64)
     return first, np.ceil(position).astype(np.int64), position - first
 
@@ -59,8 +58,8 @@ def sample_points(
 def _rule(x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str) -> Typed:
     """`mode` is "bilinear" or a nearest rounding. A `scale` of 0 is the ratio of the sizes."""
     check_image(x)
-    check_choice(mode, ["bilinear", *_ROUNDINGS], "the mode")
-    check_choice(coordinates, get_args(Coordinates), "coordinates")
+    check_choice(mode, ["bilinear", *ROUNDINGS], "the mode")
+    check_choice(coordinates, COORDINATES, "coordinates")
     if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
         raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
     if 0 in x.shape[1:3]:
@@ -138,5 +137,5 @@ class ResizeOps:
         scale: float | Sequence[float] | None = None,
     ) -> Value:
         """Repeats or drops pixels to reach `size` (height, width); by default as PyTorch does."""
-        check_choice(rounding, _ROUNDINGS, "rounding")
+        check_choice(rounding, ROUNDINGS, "rounding")
         return _apply(x, size, scale, rounding, coordinates, None)

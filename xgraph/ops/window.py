@@ -42,15 +42,16 @@ def explicit_padding(padding: Padding, same_totals: Iterable[Dim]) -> Shape:
     return tuple(side for two in sides for side in (two[0], two[-1]))
 
 
+def same_total(size: Dim, reach: Dim, step: int) -> Dim:
+    """The padding of an axis that makes ceil(size / step) windows of this extent fit."""
+    total = (dims.ceil_divide(size, step) - 1) * step + reach - size
+    if dims.never_negative(reach - step):
+        return total
+    return 0 if reach == 1 else dims.maximum(total, 0)
+
+
 def window_padding(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Padding) -> Shape:
     check_image(x)
-
-    def same_total(size: Dim, reach: Dim, step: int) -> Dim:
-        total = (dims.ceil_divide(size, step) - 1) * step + reach - size
-        if dims.never_negative(reach - step):
-            return total
-        return 0 if reach == 1 else dims.maximum(total, 0)
-
     return explicit_padding(
         padding, map(same_total, x.shape[1:3], map(extent, kernel, dilation), stride)
     )

@@ -13,7 +13,7 @@ from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
-from xgraph.ir.node import OPS, Op
+from xgraph.ir.node import OPS, Ints, Op
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
@@ -79,6 +79,15 @@ def transposed(x: Value, axes: Sequence[int]) -> Value:
     return x.transpose(axes)
 
 
+def transposed_constant(constant: Value, axes: Ints) -> Value:
+    """Unlike `transpose`, it takes scales for each channel along. It takes no scales per block."""
+    assert constant.data is not None
+    quant = constant.quant
+    if quant and quant.axis is not None:
+        quant = attrs.evolve(quant, axis=axes.index(quant.axis))
+    return Value.new_constant(constant.data.transpose(axes), quant)
+
+
 def moves_elements(transpose: Value) -> bool:
     """False for a transpose that only moves axes of size 1."""
     pairs = zip(transpose.attrs["axes"], transpose.shape, strict=True)
@@ -103,8 +112,7 @@ def _matmul_by_constant(node: Value, uses: Uses) -> Value | None:
     x, y = node.inputs
     if y.data is None or y.ndim != 2:
         return None
-    quant = y.quant if y.quant is None or y.quant.per_tensor else attrs.evolve(y.quant, axis=0)
-    return x.fully_connected(Value.new_constant(y.data.T, quant), quant=node.quant)
+    return x.fully_connected(transposed_constant(y, (1, 0)), quant=node.quant)
 
 
 def _absorb_padding(node: Value, uses: Uses) -> Value | None:

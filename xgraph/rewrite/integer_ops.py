@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import attrs
 import numpy as np
 
 from xgraph.errors import Error
@@ -15,7 +14,7 @@ from xgraph.ops.pooling import MAX_POOL2D
 from xgraph.ops.quantization import DEQUANTIZE, QUANTIZE, quantize_array
 from xgraph.ops.shape import PAD, RESHAPE, TRANSPOSE
 from xgraph.rewrite.engine import Uses, rewrite
-from xgraph.rewrite.fold import scalar
+from xgraph.rewrite.fold import scalar, transposed_constant
 from xgraph.value import Value
 
 
@@ -75,11 +74,10 @@ def _rearranged(weights: Value, node: Value) -> Value | None:
     assert quant is not None and weights.data is not None
     if quant.block or any(isinstance(dim, str) for dim in node.shape):
         return None
-    if (axis := quant.axis) is not None:
-        if node.op is TRANSPOSE:
-            quant = attrs.evolve(quant, axis=node.attrs["axes"].index(axis))
-        elif node.shape[: axis + 1] != weights.shape[: axis + 1]:
-            return None
+    if node.op is TRANSPOSE:
+        return transposed_constant(weights, node.attrs["axes"])
+    if (axis := quant.axis) is not None and node.shape[: axis + 1] != weights.shape[: axis + 1]:
+        return None
     return Value.new_constant(node.op.reference(weights.data, **node.attrs), quant)
 
 
