@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 
@@ -18,11 +17,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 def stored_size(shape: tuple[int, ...], dtype: DType) -> int:
-    return (
-        math.prod(_packed_shape(shape))
-        if dtype == dtypes.INT4
-        else math.prod(shape) * dtype.itemsize
-    )
+    return math.prod(_packed_shape(shape) if dtype == dtypes.INT4 else shape) * dtype.itemsize
 
 
 def bits(array: Array) -> Array:
@@ -53,6 +48,8 @@ def digest(array: Array) -> str:
 
 
 def sha256(chunks: Iterable[bytes | memoryview]) -> str:
+    import hashlib  # Slow to import, and of no use to loading.
+
     sha = hashlib.sha256()
     for chunk in chunks:
         sha.update(chunk)

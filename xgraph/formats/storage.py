@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import shutil
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,6 +24,7 @@ GRAPH_IDENTIFIER = b"XGRF"
 MAP_FROM_SIZE = 32 << 20
 #: The same for a temporary copy. Unlike bytes that were read, its pages can be released.
 COPY_FROM_SIZE = 4 << 20
+_HUGE_PAGE = 2 << 20
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -46,14 +46,14 @@ def read_file(path: Path) -> memoryview:
     tools do write in place, so for those a temporary copy is mapped.
     """
     with _reporting("read", path), open(path, "rb") as file:
-        stamp = _stamp(file.fileno())
+        size, _ = opened = stamp(file.fileno())
         is_graph = file.peek(8)[4:8] == GRAPH_IDENTIFIER
-        if stamp[0] < (MAP_FROM_SIZE if is_graph else COPY_FROM_SIZE):
+        if size < (MAP_FROM_SIZE if is_graph else COPY_FROM_SIZE):
             return _aligned_copy(file.read())
         if not is_graph:
             return _private_copy(file)
         mapping = _map(file)
-        mapping.descriptor, mapping.stamp, mapping.path = os.dup(file.fileno()), stamp, path
+        mapping.descriptor, mapping.stamp, mapping.path = os.dup(file.fileno()), opened, path
         weakref.finalize(mapping, os.close, mapping.descriptor)
         return memoryview(mapping)
 
@@ -87,7 +87,7 @@ def check_unchanged(graph: Graph) -> None:
     They would hold other numbers, and reading past the file's new end would kill the process.
     """
     for mapping in _live_mappings():
-        changed = mapping.path and _stamp(mapping.descriptor) != mapping.stamp
+        changed = mapping.path and stamp(mapping.descriptor) != mapping.stamp
         if changed and any(
             value.data is not None and _holds(mapping, value.data) for value in graph.values
         ):
@@ -95,6 +95,12 @@ def check_unchanged(graph: Graph) -> None:
                 f"{str(mapping.path)!r} was overwritten in place after this graph was loaded "
                 "from it; load it again"
             )
+
+
+def stamp(descriptor: int) -> tuple[int, int]:
+    """An open file's size and time of change, which a write to it alters."""
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 def write_file(path: Path, chunks: Chunks) -> None:
@@ -110,15 +116,28 @@ def write_file(path: Path, chunks: Chunks) -> None:
             raise PermissionError("the file is read-only")
         temporary = target.with_name(f".xgraph-{os.urandom(8).hex()}.tmp")
         try:
-            with open(temporary, "xb") as file:
+            with open(temporary, "xb", buffering=_HUGE_PAGE) as file:
                 if target.exists():
-                    shutil.copymode(target, temporary)
-                file.writelines(chunks)
-                file.flush()
+                    temporary.chmod(target.stat().st_mode)
+                _write_in_huge_pages(file, chunks)
                 os.fsync(file.fileno())
             os.replace(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def _write_in_huge_pages(file: IO[bytes], chunks: Chunks) -> None:
+    """The page cache then holds the file in huge pages, which are far quicker to map."""
+    room = _HUGE_PAGE
+    for chunk in chunks:
+        rest = memoryview(chunk).cast("B")
+        while rest:
+            written = file.write(rest[:room])
+            rest, room = rest[written:], room - written
+            if not room:
+                file.flush()
+                room = _HUGE_PAGE
+    file.flush()
 
 
 @contextlib.contextmanager
@@ -137,7 +156,9 @@ def _map(file: IO[bytes]) -> _Mapping:
 
 
 def _private_copy(file: IO[bytes]) -> memoryview:
-    import tempfile  # Slow to import, and seldom needed.
+    # Slow to import, and seldom needed.
+    import shutil
+    import tempfile
 
     try:
         with tempfile.TemporaryFile() as copy:
@@ -147,11 +168,6 @@ def _private_copy(file: IO[bytes]) -> memoryview:
     except OSError:  # The temporary folder is full or read-only.
         file.seek(0)
         return _aligned_copy(file.read())
-
-
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
 
 
 def _live_mappings() -> list[_Mapping]:

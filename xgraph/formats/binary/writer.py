@@ -103,10 +103,8 @@ class _Encoder:
         return "PerBlock", {"block": quant.block, **stored}
 
     def extent(self, array: Array) -> _Table:
-        offset, size = (
-            container.aligned(self.data_size),
-            arrays.stored_size(array.shape, array.dtype),
-        )
+        offset = container.aligned(self.data_size)
+        size = arrays.stored_size(array.shape, array.dtype)
         self.data.append(({"offset": offset, "size": size}, array))
         self.data_size = offset + size
         return self.data[-1][0]

@@ -101,9 +101,8 @@ class _Writer:
                 raise Error(f"{kind.name}.{name} cannot hold {value!r:.60}") from None
             present.append(field)
 
-        packing, alignment, vtable, links = self.layouts.get(key := tuple(present)) or self.layout(
-            key
-        )
+        key = tuple(present)
+        packing, alignment, vtable, links = self.layouts.get(key) or self.layout(key)
         offset = self.reserve(packing.size, alignment)
         for index, position in links:
             contents[index] = offset - position - contents[index]
