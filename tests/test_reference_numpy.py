@@ -178,6 +178,26 @@ def test_bytes_add_up_as_in_numpy_without_wrapping_around(dtype, device):
     assert [y.tolist() for y in results] == [y.tolist() for y in expected]
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda n, m: slice(-(m - 1), None),
+        lambda n, m: slice(m - n),
+        lambda n, m: slice(n - 3, m - 2),
+        lambda n, m: slice(m - 3, n - 1),
+        lambda n, m: slice(1 - m, m - 5, -2),
+        lambda n, m: (m - 2) % n - m % 2,
+    ],
+)
+def test_a_dynamic_index_that_may_be_negative_as_in_numpy(key):
+    b = xg.Builder()
+    x, other = b.input("x", "n"), b.input("other", "m")
+    session = REFERENCE(b.output("y", x[key(*x.shape, *other.shape)]).build())
+    for n, m in itertools.product(range(1, 7), range(7)):
+        numbers = np.arange(n, dtype="f")
+        assert session(numbers, np.zeros(m, "f")).tolist() == numbers[key(n, m)].tolist()
+
+
 @pytest.mark.parametrize("shape", [X.shape, ("a", "b", "c", "d")], ids=["fixed", "dynamic"])
 def test_random_subscripts_as_in_numpy(shape):
     pick = random.Random(0).choice

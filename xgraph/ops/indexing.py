@@ -108,8 +108,12 @@ ARANGE = Op("arange", _arange_rule, lambda *, span: span[0] + np.arange(span[1])
 
 
 def _from_end(index: Dim, size: Dim) -> Dim:
-    """Negative indices count from the end. A dynamic one is negative if it cannot be positive."""
-    return index + size if index != 0 and dims.never_negative(-index) else index
+    """Negative indices count from the end, and so does a dynamic one that cannot be positive."""
+    if dims.never_negative(index) or dims.never_negative(index + 1 - size):
+        return index
+    if dims.never_negative(-index):
+        return index + size
+    return index + size * dims.minimum(dims.maximum(-index, 0), 1)
 
 
 def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
