@@ -59,7 +59,7 @@ class CacheFile:
 
         It must not be touched then: reading past the file's new end would kill the process.
         """
-        return self._mapped is not None and _stamp(self._mapped[0]) != self._mapped[1]
+        return self._mapped is not None and storage.stamp(self._mapped[0]) != self._mapped[1]
 
     def write(self, body: list[bytes | memoryview]) -> None:
         """Replaces the file in one step, if it is a cache and can be written."""
@@ -87,7 +87,7 @@ class CacheFile:
         return wrong <= (_MOST_WRONG_BYTES if len(start) == len(_MAGIC) else 0)
 
     def _checked_body(self, descriptor: int) -> memoryview | None:
-        size, _ = stamp = _stamp(descriptor)
+        size, _ = stamp = storage.stamp(descriptor)
         is_large = size >= storage.MAP_FROM_SIZE
         if is_large:
             memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
@@ -104,8 +104,3 @@ class CacheFile:
             self._mapped = os.dup(descriptor), stamp
             weakref.finalize(self, os.close, self._mapped[0])
         return body
-
-
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns

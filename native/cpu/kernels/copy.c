@@ -134,7 +134,35 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
   }
 }
 
+// Operands come in pairs, a target and its source, with dense channels. Taking them pixel by
+// pixel writes a concatenation from front to back.
+INLINE void copy_parts(const Call *call, const int parts) {
+  const Operand *operands = call->operands;
+  const bool down = call->step->width == 1;
+  const int64_t rows = call->y1 - call->y0, pixels = down ? rows : call->step->width;
+  for (int64_t y = 0; y < (down ? 1 : rows); y++) {
+    char *places[MAX_OPERANDS];
+    int64_t steps[MAX_OPERANDS], bytes[MAX_OPERANDS];
+    UNROLLED(i, 2 * parts) {
+      places[i] = at(call, i, call->y0 + y, 0, 0);
+      steps[i] = down ? operands[i].row : operands[i].pixel;
+      bytes[i] = operands[i].channels * operands[i].size;
+    }
+    for (int64_t x = 0; x < pixels; x++) {
+      UNROLLED(i, parts) copy_bytes(places[2 * i], places[2 * i + 1], bytes[2 * i]);
+      UNROLLED(i, 2 * parts) places[i] += steps[i];
+    }
+  }
+}
+
 KERNEL(copy) {
+  _Static_assert(MAX_OPERANDS == 10, "each count of parts needs a case");
+  switch (call->step->operands / 2) {
+  case 2: copy_parts(call, 2); return;
+  case 3: copy_parts(call, 3); return;
+  case 4: copy_parts(call, 4); return;
+  case 5: copy_parts(call, 5); return;
+  }
   const Operand *to = &call->operands[0], *from = &call->operands[1];
   int64_t width = call->step->width, columns = call->c1 - call->c0;
   if (width == 1) {

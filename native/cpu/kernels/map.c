@@ -95,10 +95,26 @@ VECTOR_OPS(VECTOR_OP)
 STORED_OPS(STORED_OP)
 SCALAR_OPS(SCALAR_OP)
 
-#define ALL_OPS(X) VECTOR_OPS(X) STORED_OPS(X) SCALAR_OPS(X)
+// Turns the point (a, b) by the angle whose cosine and sine are c and d. It has a second result,
+// operand number `whole`, and loads half as much as two ops would.
+OP(rotate) {
+  Slot other = slots[in->whole];
+  EACH_ROW {
+    ROLLED for (int64_t done = 0; done < columns; done += LANES) {
+      const int64_t i = least(done, columns - LANES);
+      Floats a = in_register(read_word(first.data, i)), b = in_register(read_word(second.data, i));
+      Floats c = in_register(read_word(third.data, i)), d = in_register(read_word(fourth.data, i));
+      write_word(result.data, i, a * c - b * d);
+      write_word(other.data, i, a * d + b * c);
+    }
+    other.data += other.row;
+  }
+}
+
+#define ALL_OPS(X) X(rotate, ) VECTOR_OPS(X) STORED_OPS(X) SCALAR_OPS(X)
 #define OP_FUNCTION(name, ...) op_##name,
 #define OP_NAME(name, ...) #name " "
-enum { CONSTANT32, CONSTANT64 };
+enum { CONSTANT32, CONSTANT64, ROTATE };
 static Op *const ops[] = {NULL, NULL, ALL_OPS(OP_FUNCTION)};
 const char PER_ISA(op_names)[] = "constant32 constant64 " ALL_OPS(OP_NAME);
 
@@ -114,6 +130,8 @@ typedef struct Machine {
   bool down;
   // Whether a block's rows are too short for ops, and are packed into one.
   bool packs;
+  // The operand that takes a second result, or else OUT.
+  int second_output;
   // Each operand has the slot of its number. One that ops cannot use in place is copied.
   bool in_place[MAX_OPERANDS];
   // The elements that such a copy holds. A broadcast operand repeats them for many blocks.
@@ -128,6 +146,14 @@ INLINE Strides strides_of(const Machine *m, const Operand *operand) {
   return (Strides){m->down ? operand->row : operand->pixel, operand->channel};
 }
 
+INLINE void copy_out(const Machine *m, int i, int64_t y, int64_t x, int64_t c, int64_t rows,
+                     int64_t columns) {
+  const Operand *operand = &m->call->operands[i];
+  if (!m->in_place[i])
+    copy_matrix(at(m->call, i, y, x, c), strides_of(m, operand), m->slots[i].data,
+                (Strides){m->slots[i].row, operand->size}, rows, columns, operand->size);
+}
+
 INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows, int64_t columns) {
   const Call *call = m->call;
   for (int i = 0; i < call->step->operands; i++) {
@@ -135,7 +161,8 @@ INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows,
     char *place = at(call, i, y, x, c);
     if (m->in_place[i]) {
       m->slots[i].data = place;
-    } else if (i && (m->held[i].place != place || m->held[i].count < rows * columns)) {
+    } else if (i != OUT && i != m->second_output &&
+               (m->held[i].place != place || m->held[i].count < rows * columns)) {
       m->held[i].place = place, m->held[i].count = rows * columns;
       copy_matrix(m->slots[i].data, (Strides){m->slots[i].row, operand->size}, place,
                   strides_of(m, operand), rows, columns, operand->size);
@@ -145,10 +172,8 @@ INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows,
                 length = m->packs ? most(rows * columns, LANES) : columns;
   for (const Instruction *in = m->program; in < m->end; in++)
     ops[in->op](m->slots, in, height, length);
-  if (!m->in_place[OUT])
-    copy_matrix(at(call, OUT, y, x, c), strides_of(m, call->operands), m->slots[OUT].data,
-                (Strides){m->slots[OUT].row, call->operands[OUT].size}, rows, columns,
-                call->operands[OUT].size);
+  copy_out(m, OUT, y, x, c, rows, columns);
+  if (m->second_output != OUT) copy_out(m, m->second_output, y, x, c, rows, columns);
 }
 
 static void fill_constant(char *slot, const Instruction *in) {
@@ -176,6 +201,7 @@ KERNEL(map) {
   Machine m;
   m.call = call, m.program = call->parameters;
   m.end = (const Instruction *)((const char *)m.program + call->step->parameter_bytes);
+  m.second_output = m.program->op == ROTATE ? (int)m.program->whole : OUT;
   m.packs = columns < LANES;
   const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, BLOCK);
   int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1, block_columns = BLOCK;

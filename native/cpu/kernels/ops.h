@@ -41,7 +41,7 @@
   X(scaled_elu, choose(a < 0, exp_minus_one(a) * b, a))                                            \
   X(floor_divide, floor_quotient(a, b))                                                            \
   X(remainder, floor_remainder(a, b))                                                              \
-  X(fmod, with_sign(floor_remainder(absolute(a), absolute(b)), a))                                 \
+  X(fmod, with_sign(size_remainder(absolute(a), absolute(b)), a))                                 \
   X(arctan2, angle(a, b))                                                                          \
   X(clamp, clamp(a, x, y))                                                                         \
   X(dequantize, DEQUANTIZED(a))                                                                    \
@@ -132,6 +132,15 @@
   X(not_bool, uint8_t, uint8_t, a == 0)
 
 #define BITS(T) (8 * (int)sizeof(T))
+
+// The remainder of two numbers without signs.
+INLINE Floats size_remainder(Floats a, Floats b) {
+  Floats whole = round_down(a / b), rest = multiply_add(-whole, b, a);
+  // The product with 0 is NaN if an operand is not finite.
+  Ints rare = FUSES ? ~(multiply_add(rest, splat(0), whole) < 0x1p23f) : splat_int(-1);
+  // The quotient may have been rounded up to a whole number.
+  return patch(choose(rest < 0, rest + b, rest), rare, fmodf, a, b);
+}
 
 INLINE Ints saturated_ints(Floats x) {
   Floats inside = clamp(choose(x == x, x, splat(0)), splat(-0x1p31f), splat(0x1.fffffep30f));
