@@ -120,18 +120,6 @@ def _part(graph, contents, outputs, cuts):
     return part, [[fed[port.value] for port in part.inputs]]
 
 
-def listing(graph):
-    names = {value: f"v{index}" for index, value in enumerate(graph.values)}
-    lines = []
-    for value, name in names.items():
-        settings = [f"{key}={item}" for key, item in value.attrs.items()]
-        arguments = ", ".join([names[operand] for operand in value.inputs] + settings)
-        lines.append(
-            f"  {name} = {value.op.name}({arguments}): {value.signature} {value.quant or ''}"
-        )
-    return "\n".join([*lines, f"  return {', '.join(names[p.value] for p in graph.outputs)}"])
-
-
 def report(seed, device):
     """An account of how this seed fails on this device; None if it passes."""
     with l2_cache_of(4096 << 3 * (seed % 4)):
@@ -149,7 +137,8 @@ def _report(seed, device):
     graph, runs = shrink(fails, graph, runs)
     shapes = [[array.shape for array in arrays] for arrays in runs]
     problem = failure(device, options, graph, runs) or problem
-    return f"seed {seed} on {device}, {options}, inputs {shapes}:\n{listing(graph)}\n{problem}"
+    text = graph.to_text(brief=True)
+    return f"seed {seed} on {device}, {options}, inputs {shapes}:\n{text}{problem}"
 
 
 def main():

@@ -196,9 +196,9 @@ def exercise(data, devices=("cpu",)):
     return "ran"
 
 
-def main(damaged=damaged):
+def main(damaged, description):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100_000)
@@ -225,4 +225,4 @@ def main(damaged=damaged):
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(damaged, __doc__))

@@ -145,4 +145,4 @@ def damaged(seed):
 
 
 if __name__ == "__main__":
-    sys.exit(fuzz_files.main(damaged))
+    sys.exit(fuzz_files.main(damaged, __doc__))

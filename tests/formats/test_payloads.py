@@ -52,13 +52,8 @@ def test_xnnpack_layout():
     y = b.input("x", (2, 3), external_id=1).fully_connected(weights).relu()
     payload = b.output("y", y, external_id=4).build().to_bytes("executorch-xnnpack")
     magic, length, start, size, data, count = struct.unpack_from("<4sHIIIQ", payload, 4)
-    assert (payload[:4], magic, length, start, payload[36:40]) == (
-        bytes(4),
-        b"XH00",
-        30,
-        32,
-        b"XN01",
-    )
+    assert (payload[:4], magic, length, start) == (bytes(4), b"XH00", 30, 32)
+    assert payload[36:40] == b"XN01"
     assert (data, data + count) == (32 + size + -size % 16, len(payload))
     root, section = decoded(payload)
     (node,) = root.xnodes
@@ -72,10 +67,8 @@ def test_xnnpack_layout():
     ]
     assert [tuple(vars(c).values()) for c in root.constant_data] == [(0, 0, None), (0, 12, None)]
     assert (section[:12], root.num_externs) == (weights.tobytes(), 5)
-    assert [port.external_id for port in xg.load(payload).inputs + xg.load(payload).outputs] == [
-        1,
-        4,
-    ]
+    loaded = xg.load(payload)
+    assert [port.external_id for port in loaded.inputs + loaded.outputs] == [1, 4]
 
 
 def test_quantized_layers_stay_integer():
@@ -170,9 +163,9 @@ def test_nodes_that_only_other_writers_use():
     operands = dict.fromkeys(["query_id", "key_id", "value_id", "scale_id"], 10)
     scores = image * image @ image.swapaxes(2, 3)
     weights = np.exp(scores - scores.max(3, keepdims=True))
-    attended = run("XNNScaledDotProductAttention", {**operands, "mask_id": NONE, "output_id": 11})[
-        0
-    ]
+    (attended,) = run(
+        "XNNScaledDotProductAttention", {**operands, "mask_id": NONE, "output_id": 11}
+    )
     expected = weights / weights.sum(3, keepdims=True) @ image
     np.testing.assert_allclose(attended, expected, rtol=1e-5)
 

@@ -37,6 +37,12 @@ def test_operators(call):
         np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, strict=True)
 
 
+def test_an_index_out_of_range_does_not_wrap_around():
+    data, _ = program_for("index", (X, [np.int64([0]), np.int64([4])]), X[0, :1])
+    with pytest.raises(xg.Error, match="out of range"):
+        run(data, X)
+
+
 def test_delegates_and_kernels_in_one_program():
     p = Program()
     x, a, b, y = p.input((2, 3)), *(p.tensor((2, 3)) for _ in range(3))

@@ -83,6 +83,13 @@ def test_open_sizes_become_fixed_where_an_operator_needs_that():
     assert xg.load(m.to_bytes(y)).inputs[0].shape == IMAGE
 
 
+def test_a_coordinate_out_of_range_does_not_reach_the_next_row():
+    m = Model()
+    graph = xg.load(m.to_bytes(m.op("GATHER_ND", m.input((3, 3)), m.input(np.int32([[0, 4]])))))
+    with pytest.raises(xg.Error, match="out of range"):
+        xg.Session(graph)(*m.arrays)
+
+
 def test_weights_in_blocks():
     m = Model()
     stored, scales = m.random((3, 64), "int4"), abs(m.random((3, 2), "float16")) + np.float16(0.1)

@@ -138,6 +138,11 @@ def reduce(m, name, keep):
     return m.op(name, m.input((2, 3, 4)), [0, -1, 2], options="Reducer", keep_dims=keep)
 
 
+@case()
+def integer_mean(m):
+    return m.op("MEAN", m.input((3, 9), "int32"), [0], options="Reducer")
+
+
 @case("int8", "uint8")
 def quantized_mean(m, dtype):
     x = m.input(IMAGE, dtype, QUANTS[dtype])
@@ -221,6 +226,33 @@ def fully_connected(m, kind, keep):
     *operands, quant = layer(m, kind, (2, 3, 16), (5, 16))
     settings = {"keep_num_dims": keep, "asymmetric_quantize_inputs": True, "activation": "RELU"}
     return m.op("FULLY_CONNECTED", *operands, options="FullyConnected", quant=quant, **settings)
+
+
+@case("FULLY_CONNECTED", "CONV_2D", "EMBEDDING_LOOKUP")
+def int8_weights_declared_as_uint8(m, name):
+    shape = (5, 3, 3, 4) if name == "CONV_2D" else (5, 4)
+    weights = m.constant(m.random(shape, "int8").view(np.uint8), (0.01, 0))
+    if name == "EMBEDDING_LOOKUP":
+        return m.op(name, m.input(np.int32([4, 0])), weights, dtype="float32")
+    # LiteRT's range is symmetric here. It holds these numbers exactly, and so does ours.
+    x = m.input(np.resize(np.float32([0, 3, 3]), IMAGE))
+    window = {"options": "Conv2D", "stride_h": 1, "stride_w": 1}
+    options = window if name == "CONV_2D" else {"options": "FullyConnected"}
+    return m.op(name, x, weights, m.random(5), **options)
+
+
+@case()
+def channel_with_a_scale_of_zero(m):
+    scales = np.array([0.01, 0, 0.02])
+    weights = m.constant(m.random((3, 1, 1, 4), "int8"), (scales, 0))
+    operands = m.input(IMAGE, "int8", INT8), weights, m.constant([5, 6, 7], (scales * 0.05, 0))
+    return m.op("CONV_2D", *operands, options="Conv2D", stride_h=1, stride_w=1, quant=(0.2, 3))
+
+
+@case()
+def bias_as_a_row(m):
+    operands = m.input((2, 16)), m.random((4, 16)), m.random((1, 4))
+    return m.op("FULLY_CONNECTED", *operands, options="FullyConnected")
 
 
 @case()
@@ -315,6 +347,16 @@ def quantized_moves(m, dtype):
     x, quant = m.input((3, 4), dtype, QUANTS[dtype]), QUANTS[dtype]
     padded = m.op("PAD", m.op("TRANSPOSE", x, [1, 0], quant=quant), [[1, 0], [0, 1]], quant=quant)
     return m.op("CONCATENATION", x, padded, options="Concatenation", axis=0, quant=quant)
+
+
+@case(("RESHAPE", [12]), ("TRANSPOSE", [1, 0]), ("PAD", [[1, 0], [0, 1]]))
+def moves_keep_their_bytes_under_other_parameters(m, name, setting):
+    return m.op(name, m.input((3, 4), "uint8", UINT8), setting, quant=(0.2, 9))
+
+
+@case()
+def squeeze_of_an_open_batch(m):
+    return m.op("SQUEEZE", m.input((1, 1, 5), shape_signature=(-1, 1, 5)), options="Squeeze")
 
 
 @case(0, 1)

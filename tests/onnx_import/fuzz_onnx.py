@@ -1,22 +1,20 @@
 """Mutates the standard's test models, then loads and runs them.
 
-python tests/onnx_import/fuzz_onnx.py FIRST COUNT
+python tests/onnx_import/fuzz_onnx.py --count 1000000
 """
 
 import random
 import sys
-import traceback
-from collections import Counter
+from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "files"))
+
+import fuzz_files
 import numpy as np
 import onnx
 from onnx_models import node_cases
 
-import xgraph as xg
-
 NUMBERS = [0, 1, -1, 2, -2, 3, 7, 64, 1 << 31, (1 << 63) - 1, -(1 << 63)]
-#: A graph with a larger value is loaded but not run.
-MOST_ELEMENTS = 1 << 16
 
 
 def _with_constant_inputs(case, rng):
@@ -54,7 +52,7 @@ def _mutate(proto, rng):
         rng.choice(proto.graph.input).type.tensor_type.elem_type = rng.choice([1, 2, 6, 7, 9, 10])
 
 
-def outcome(seed):
+def damaged(seed):
     rng = random.Random(seed)
     proto = _with_constant_inputs(rng.choice(node_cases()), rng)
     for _ in range(rng.randrange(3)):
@@ -62,27 +60,8 @@ def outcome(seed):
     data = bytearray(proto.SerializeToString())
     for _ in range(rng.choice([0, 0, 1, 3])):
         data[rng.randrange(len(data))] = rng.randrange(256)
-    try:
-        graph = xg.load(data)
-        shapes = {v: [3 if isinstance(n, str) else n for n in v.shape] for v in graph.values}
-        if all(np.prod(shape, dtype=float) <= MOST_ELEMENTS for shape in shapes.values()):
-            xg.Session(graph)(*(np.ones(shapes[p.value], p.dtype) for p in graph.inputs))
-    except xg.Error:
-        return "refused"
-    return "ran"
-
-
-def main(first, count):
-    outcomes = Counter()
-    for seed in range(first, first + count):
-        try:
-            outcomes[outcome(seed)] += 1
-        except Exception:
-            outcomes["failed"] += 1
-            print(f"seed {seed}:", traceback.format_exc(-2, chain=False))
-    print(dict(outcomes))
-    return outcomes["failed"] > 0
+    return bytes(data)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(fuzz_files.main(damaged, __doc__))

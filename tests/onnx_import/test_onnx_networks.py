@@ -41,13 +41,8 @@ def test_a_cnn_is_transposed_only_at_its_input(device):
         classes=weights(5, 512),
     )
     ops = check(network, [normal(1, 3, 16, 16)], [normal(3, 3, 16, 16)], device=device)
-    assert [ops[name] for name in ("transpose", "silu", "multiply", "add", "pad")] == [
-        1,
-        1,
-        1,
-        1,
-        0,
-    ]
+    wanted = {"transpose": 1, "silu": 1, "multiply": 1, "add": 1, "pad": 0}
+    assert {name: ops[name] for name in wanted} == wanted
 
 
 def test_a_unet_takes_images_of_any_size(device):

@@ -200,6 +200,20 @@ def test_clip_attributes_that_cross_give_the_maximum():
     assert xg.Session(graph)(normal(3)).tolist() == [-1] * 3
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("count", "k"), [(4, 4), (30_000, 5), (50, 40)])
+def test_top_k_keeps_the_order_of_ties_and_takes_few_from_any_length(count, k, largest):
+    x = (normal(3, count) * 9).round()
+    x[1], x[2, 1:] = -np.inf, np.inf
+    check_node("TopK", x, [k], largest=largest, outputs=("float", "int64"))
+
+
+def test_a_part_of_a_split_counts_without_a_name():
+    proto, x = model("(float[6] x) => (float b)", "a, b, c = Split(x)", opset=13), normal(6)
+    proto.graph.node[0].output[2] = ""
+    np.testing.assert_array_equal(xg.Session(load(proto))(x), x[2:4])
+
+
 def test_an_optional_is_resolved_on_import():
     body = "maybe = Optional(x) there = OptionalHasElement(maybe) y = OptionalGetElement(maybe)"
     check(model("(float[3] x) => (float y, bool there)", body), [normal(3)])

@@ -85,9 +85,8 @@ class Exporter(abc.ABC, Generic[T]):
         for value in self.graph.values:
             with refusals.of(value.op.name, f"{labels.get(value)} {value.signature}"):
                 try:
-                    if (
-                        self.folded(value).data is None
-                    ):  # Constants are written where they are used.
+                    # Constants are written where they are used.
+                    if self.folded(value).data is None:
                         self.written(value)
                 except Error:
                     self._written[value], self._folded[value] = placeholder, value

@@ -1,4 +1,4 @@
-"""What the importers and exporters of other projects' FlatBuffer formats share."""
+"""What the importers and exporters of other projects' formats share."""
 
 from __future__ import annotations
 
@@ -15,14 +15,16 @@ from xgraph.formats.arrays import from_stored, stored_size
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.node import Ints
+from xgraph.ir.node import Ints, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ops.indexing import TAKE
+from xgraph.ops.quantization import quantize_array
 from xgraph.value import Value
 
 T = TypeVar("T")
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_PLACES_SHOWN = 8
+_PLACES_SHOWN = 4
 
 
 class Refusals:
@@ -40,16 +42,20 @@ class Refusals:
         try:
             yield
         except Error as error:
-            shown = str(name) if str(name).isprintable() else repr(name)
-            self._places.setdefault((shown[:200], str(error)), []).append(place)
+            self.add(name, place, str(error))
 
-    def check(self, heading: str) -> None:
-        lines = []
+    def add(self, name: object, place: str, cause: str) -> None:
+        shown = str(name) if str(name).isprintable() else repr(name)
+        self._places.setdefault((shown[:200], cause), []).append(place)
+
+    def lines(self) -> Iterator[str]:
         for (name, cause), places in self._places.items():
             more = f" and {len(places) - _PLACES_SHOWN} more" * (len(places) > _PLACES_SHOWN)
-            lines.append(f"\n  {name} ({', '.join(places[:_PLACES_SHOWN])}{more}): {cause}")
-        if lines:
-            raise Error(f"{heading}:{''.join(lines)}")
+            yield f"  {name} ({', '.join(places[:_PLACES_SHOWN])}{more}): {cause}"
+
+    def check(self, heading: str) -> None:
+        if self:
+            raise Error("\n".join([f"{heading}:", *self.lines()]))
 
 
 def require(condition: object, cause: str) -> None:
@@ -79,7 +85,7 @@ def stand_in(shape: Sequence[int], dtype: DType, quant: Quant | None = None) -> 
 
 def array_of(data: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
     """The array at the start of `data`: a view, unless its alignment or dtype needs a copy."""
-    stand_in(shape, dtypes.UINT8)  # Refuses absurd shapes before NumPy sees them.
+    check_limits(tuple(shape))
     return from_stored(data[: stored_size(tuple(shape), dtype)], tuple(shape), dtype)
 
 
@@ -105,6 +111,8 @@ def relabelled(x: Value, quant: Quant | None) -> Value:
         all(q is None or q.per_tensor for q in (x.quant, quant)),
         "only a constant can have more than one scale",
     )
+    if x.op is TAKE and x.inputs[0].data is not None:  # A lookup in a table of embeddings.
+        return relabelled(x.inputs[0], quant).gather(x.inputs[1], x.attrs["axis"])
     stored = x.astype(dtypes.FLOAT32) if x.quant is None else x.dequantize()
     if x.quant:
         stored = (stored / x.quant.scale).rint() + int(x.quant.zero_point)
@@ -133,9 +141,7 @@ def ranges_each_pixel(filter: Value, stride: Ints, padding: Shape, groups: int) 
 def clamped(x: Value, low: float, high: float) -> Value:
     """A fused activation. It takes no node where saturation already does its work."""
     if x.quant and x.quant.per_tensor:
-        with np.errstate(all="ignore"):
-            steps = np.rint(np.array([low, high], np.float32) / x.quant.scale) + x.quant.zero_point
-        least, most = dtypes.integer_range(x.dtype)
-        if steps[0] <= least and steps[1] >= most:
+        limits = quantize_array(np.array([low, high]), x.quant, x.dtype)
+        if tuple(limits) == dtypes.integer_range(x.dtype):
             return x
     return x if (low, high) == (-math.inf, math.inf) else x.clip(low, high)

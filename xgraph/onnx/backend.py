@@ -77,7 +77,7 @@ class PreparedModel(base.BackendRep):
                         raise Error(f"input {name!r} must be an array of {dtype}") from None
 
     def _convert(self, fixed: Mapping[str, Array]) -> Graph:
-        return convert(self._model, TensorReader(memoryview(b""), None), fixed)
+        return convert(self._model, TensorReader(memoryview(b""), None), fixed, {})
 
 
 class _Outputs(tuple[Array, ...]):

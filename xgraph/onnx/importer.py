@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,10 @@ import onnx
 
 from xgraph.builder import Builder
 from xgraph.errors import Error
+from xgraph.formats.storage import read_file
 from xgraph.graph import Graph, in_order
 from xgraph.ir.dtypes import Array
-from xgraph.onnx.operands import Operand, coded, lift
+from xgraph.onnx.operands import Operand, labelled, lift
 from xgraph.onnx.tensors import TensorReader, graph_dtype, stored_dtype
 from xgraph.onnx.translator import Failed, Scope, Translator, opsets_of
 from xgraph.onnx.wire import parse_model
@@ -31,13 +33,23 @@ class UnsupportedModel(Error):
     structural_inputs: frozenset[str] = frozenset()
 
 
-def read(data: memoryview, path: Path | None) -> Graph:
+def load(path: str | os.PathLike[str], *, sizes: Mapping[str, int]) -> Graph:
+    """`xg.load` for an ONNX file, with a size for some of its dynamic dimensions."""
+    return read(read_file(Path(path)), Path(path), sizes)
+
+
+def read(data: memoryview, path: Path | None, sizes: Mapping[str, int] | None = None) -> Graph:
     """The graph of a serialized model. Its constants are views of `data`, which must not change."""
-    return convert(parse_model(data), TensorReader(data, path), {})
+    return convert(parse_model(data), TensorReader(data, path), {}, sizes or {})
 
 
-def convert(model: onnx.ModelProto, tensors: TensorReader, fixed: Mapping[str, Array]) -> Graph:
-    """The graph of a model, with the inputs in `fixed` as constants."""
+def convert(
+    model: onnx.ModelProto,
+    tensors: TensorReader,
+    fixed: Mapping[str, Array],
+    sizes: Mapping[str, int],
+) -> Graph:
+    """The graph of a model, with the inputs in `fixed` as constants and these `sizes`."""
     if not model.graph.output:
         raise Error("the ONNX model has no outputs; is it cut short?")
     if not model.opset_import:
@@ -45,13 +57,19 @@ def convert(model: onnx.ModelProto, tensors: TensorReader, fixed: Mapping[str, A
     builder, translator = Builder(), Translator(model, tensors)
     names: dict[str, Operand | Failed] = {name: lift(array) for name, array in fixed.items()}
     taken = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim}
+    dynamic: set[str] = set()
     for declared in required_inputs(model.graph):
         if declared.name not in fixed:
             try:
                 dtype = graph_dtype(stored_dtype(_tensor_type(declared).elem_type))
-                names[declared.name] = builder.input(declared.name, _shape(declared, taken), dtype)
+                shape = _shape(declared, taken)
+                dynamic.update(dim for dim in shape if isinstance(dim, str))
+                shape = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in shape]
+                names[declared.name] = builder.input(declared.name, shape, dtype)
             except Error as error:
-                names[declared.name] = translator.refuse(f"input: {error}", declared.name)
+                names[declared.name] = translator.refuse("input", declared.name, error)
+    if unknown := sizes.keys() - dynamic:
+        raise Error(f"the dynamic dimensions are {sorted(dynamic)}; there is no {min(unknown)!r}")
     inputs = dict(names)
 
     results = translator.translate(
@@ -61,12 +79,12 @@ def convert(model: onnx.ModelProto, tensors: TensorReader, fixed: Mapping[str, A
     for declared, result in zip(model.graph.output, results, strict=True):
         try:
             if not isinstance(result, Failed):
-                builder.output(declared.name, coded(result))
+                builder.output(declared.name, labelled(result))
         except Error as error:
-            translator.refuse(f"output: {error}", declared.name)
+            translator.refuse("output", declared.name, error)
             complete = False
     if not complete:
-        raise _refusal(translator, inputs)
+        raise _refusal(translator, inputs, sorted(dynamic - sizes.keys()))
     return simplify(builder.build())
 
 
@@ -98,16 +116,20 @@ def _shape(declared: onnx.ValueInfoProto, taken: set[str]) -> list[int | str]:
     return shape
 
 
-def _refusal(translator: Translator, inputs: Mapping[str, Operand | Failed]) -> UnsupportedModel:
-    lines = ["cannot import this ONNX model:"]
-    for problem, places in translator.problems.items():
-        others = f" and {len(places) - 1} more" if len(places) > 1 else ""
-        lines.append(f"- {problem} (at {places[0]!r:.80}{others})")
+def _refusal(
+    translator: Translator, inputs: Mapping[str, Operand | Failed], dynamic: list[str]
+) -> UnsupportedModel:
+    lines = ["cannot import this ONNX model:", *translator.refusals.lines()]
     sources = set(in_order([], translator.needed))
     structural = [name for name, x in inputs.items() if isinstance(x, Value) and x in sources]
     if structural:
         lines.append(
             f"What must be known depends on the inputs {', '.join(map(repr, structural))}."
+        )
+    if dynamic:
+        lines.append(
+            f"If an operator needs any of the sizes {dynamic} fixed, give it to"
+            " xgraph.onnx.load(path, sizes={...})."
         )
     error = UnsupportedModel("\n".join(lines))
     error.structural_inputs = frozenset(structural)

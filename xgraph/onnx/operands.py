@@ -9,6 +9,7 @@ import numpy as np
 
 from xgraph import reference
 from xgraph.errors import Error
+from xgraph.formats.foreign import relabelled
 from xgraph.graph import in_order
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
@@ -22,7 +23,7 @@ from xgraph.value import Value
 Operand: TypeAlias = Value | list[Value] | Array | None
 #: A value that may carry the parameters of the QuantizeLinear that made it. A rule that only
 #: rearranges elements asks for this, and any other for a `Value`, which has none.
-Coded: TypeAlias = Value
+Labelled: TypeAlias = Value
 #: A value as float32 if it is a narrower float. The rule's results are rounded back, once.
 Wide: TypeAlias = Value
 #: A subgraph, as a function from its inputs to its outputs.
@@ -41,7 +42,7 @@ def lift(array: Array) -> Operand:
     return Value.new_constant(array) if array.dtype in dtypes.ANY else array
 
 
-def coded(operand: Any) -> Value:
+def labelled(operand: Any) -> Value:
     if isinstance(operand, np.ndarray):
         graph_dtype(operand.dtype)
     if not isinstance(operand, Value):
@@ -51,13 +52,7 @@ def coded(operand: Any) -> Value:
 
 def plain(operand: Any) -> Value:
     """The operand without quantization parameters: ONNX's integers stand for themselves."""
-    value = coded(operand)
-    if value.quant is None:
-        return value
-    if value.data is not None:
-        return Value.new_constant(value.data)
-    steps = (value.dequantize() / float(value.quant.scale)).rint()
-    return (steps + int(value.quant.zero_point)).astype(value.dtype)
+    return relabelled(labelled(operand), None)
 
 
 def wide(operand: Any) -> Value:
@@ -123,7 +118,7 @@ dim: Callable[[Any], Dim] = _single(shape)
 
 CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Value": plain,
-    "Coded": coded,
+    "Labelled": labelled,
     "Wide": wide,
     "Operand": lambda operand: operand,
     "list[Value]": _instance(list, "a sequence"),

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import onnx
-from onnx.shape_inference import InferenceError
 
 from xgraph.errors import Error
+from xgraph.formats.foreign import Refusals
 from xgraph.onnx.dynamic_quantization import fuse_dynamic_quantization
 from xgraph.onnx.operands import NotConstant, Operand, lift
 from xgraph.onnx.operators import EXPANDED
+from xgraph.onnx.standard import Attributes, defaults_of, definition_of, is_default, schema_of
 from xgraph.onnx.table import RULES
 from xgraph.onnx.tensors import TensorReader
 from xgraph.ops.quantization import DEQUANTIZE
@@ -23,15 +23,9 @@ from xgraph.rewrite.fold import fold_constant
 from xgraph.rewrite.sizes import fold_sizes
 from xgraph.value import Value
 
-#: Older opsets broadcast by other rules, and train unless told to test.
-OLDEST_OPSET = 7
-#: A later version of an operator could mean anything.
-NEWEST_OPSET = 29
 #: The most nodes that subgraphs and functions may unroll to, in all.
 MAX_UNROLLED = 250_000
 MAX_NESTING = 32
-
-Attributes = Mapping[str, onnx.AttributeProto]
 
 
 class Failed:
@@ -63,32 +57,15 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _operator(node: onnx.NodeProto) -> str:
+def _name_of(node: onnx.NodeProto) -> str:
     return f"{domain}.{node.op_type}" if (domain := _domain(node.domain)) else node.op_type
-
-
-@functools.lru_cache(1024)
-def _schema(name: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
-    if not domain and opset > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
-        raise Error(f"opset {opset} is newer than xgraph or the installed onnx package knows")
-    if not onnx.defs.has(name, domain):
-        return None
-    try:
-        schema = onnx.defs.get_schema(name, opset, domain)
-    except (onnx.defs.SchemaError, TypeError):
-        raise Error(f"opset {opset} has no such operator") from None
-    old = not domain and opset < OLDEST_OPSET
-    if old and schema.since_version != onnx.defs.get_schema(name, OLDEST_OPSET).since_version:
-        raise Error(f"opset {opset} is too old; convert the model with onnx.version_converter")
-    return schema
 
 
 class Translator:
     """Goes on past a node that it cannot build, so that one error can list them all."""
 
     def __init__(self, model: onnx.ModelProto, tensors: TensorReader) -> None:
-        #: The places where each problem arose.
-        self.problems: dict[str, list[str]] = {}
+        self.refusals = Refusals()
         #: Values that would have to be constants.
         self.needed: list[Value] = []
         self._tensors = tensors
@@ -103,8 +80,8 @@ class Translator:
         except _TooLarge as error:
             raise Error(str(error)) from None
 
-    def refuse(self, problem: str, place: str) -> Failed:
-        self.problems.setdefault(problem, []).append(place)
+    def refuse(self, kind: str, name: str, cause: object) -> Failed:
+        self.refusals.add(kind, f"{name!r:.80}", str(cause))
         return Failed()
 
     def _graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Operand | Failed]:
@@ -113,7 +90,7 @@ class Translator:
                 scope.names[tensor.name] = lift(self._tensors.read(tensor))
         for sparse in graph.sparse_initializer:
             name = sparse.values.name
-            scope.names[name] = self.refuse("sparse tensors are not supported", name)
+            scope.names[name] = self.refuse("initializer", name, "sparse tensors are not supported")
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _nodes(
@@ -134,17 +111,18 @@ class Translator:
             except (Error, ArithmeticError, LookupError, TypeError, ValueError) as error:
                 cause = error if isinstance(error, Error) else f"the node is malformed ({error})"
                 place = node.name or next(iter(node.output), "")
-                self.refuse(f"{_operator(node)!r:.80}: {cause}", place)
+                self.refuse(_name_of(node), place, cause)
                 if isinstance(error, NotConstant):
                     self.needed.append(error.value)
             for name, result in zip(node.output, results, strict=False):
-                again = name and name in scope.names.maps[0]
-                scope.names[name] = self.refuse("a value is made twice", name) if again else result
+                if name and name in scope.names.maps[0]:
+                    result = self.refuse("value", name, "it is made twice")
+                scope.names[name] = result
         return [self._lookup(name, scope) for name in outputs]
 
     def _lookup(self, name: str, scope: Scope) -> Operand | Failed:
         if name and name not in scope.names:
-            return self.refuse("a value is used before any node makes it", name)
+            return self.refuse("value", name, "it is used before any node makes it")
         return scope.names[name] if name else None
 
     def _node(self, node: onnx.NodeProto, scope: Scope) -> Sequence[Operand | Failed]:
@@ -170,14 +148,18 @@ class Translator:
         attributes: Attributes,
         scope: Scope,
     ) -> Sequence[Operand | Failed]:
-        domain, rule = _domain(node.domain), RULES.get(_operator(node))
+        domain, rule = _domain(node.domain), RULES.get(_name_of(node))
         opset = scope.opsets.get(domain, 1 if domain else 0)
-        schema = _schema(node.op_type, domain, opset)
-        if not rule and not (schema and _operator(node) in EXPANDED):
+        schema = schema_of(node.op_type, domain, opset)
+        if not rule and not (schema and _name_of(node) in EXPANDED):
             raise Error("this operator is not supported")
-        defaults = _defaults(schema, attributes) if schema else {}
+        defaults = defaults_of(schema, attributes) if schema else {}
         for name, attribute in attributes.items():
-            if rule and name not in rule.parameters and not _same(attribute, defaults.get(name)):
+            if (
+                rule
+                and name not in rule.parameters
+                and not is_default(attribute, defaults.get(name))
+            ):
                 raise Error(f"attribute {name!r:.60} is not supported")
         attributes = {**defaults, **attributes}
         known = _unblocked(operands)
@@ -186,12 +168,12 @@ class Translator:
                 k: self._attribute(a, scope) for k, a in attributes.items() if k in rule.parameters
             }
             keywords.setdefault("opset", schema.since_version if schema else opset)
-            keywords["outputs"] = max((i + 1 for i, x in enumerate(node.output) if x), default=0)
+            keywords["outputs"] = _output_count(node)
             if (results := rule(known, keywords)) is not NotImplemented:
                 return results
         assert schema is not None
         return self._call(
-            _definition(schema, opset, node, known, attributes), operands, attributes, scope
+            definition_of(schema, opset, node, known, attributes), operands, attributes, scope
         )
 
     def _call(
@@ -253,64 +235,14 @@ class Translator:
         return replaced.get(result, result)
 
 
+def _output_count(node: onnx.NodeProto) -> int:
+    """Outputs without a name at the end are left out, but each part of a Split counts."""
+    counted = (i + 1 for i, name in enumerate(node.output) if name or node.op_type == "Split")
+    return max(counted, default=0)
+
+
 def _unblocked(operands: list[Operand | Failed]) -> list[Operand]:
     known = [operand for operand in operands if not isinstance(operand, Failed)]
     if len(known) < len(operands):
         raise _Blocked
     return known
-
-
-def _defaults(schema: onnx.defs.OpSchema, attributes: Attributes) -> dict[str, onnx.AttributeProto]:
-    """The operator's default attributes. Checks that it has those given."""
-    declared: dict[str, Any] = schema.attributes
-    for name, attribute in attributes.items():
-        if name not in declared or int(declared[name].type) != attribute.type:
-            raise Error(
-                f"version {schema.since_version} has no attribute {name!r:.60} of this type"
-            )
-    return {name: default for name, a in declared.items() if (default := a.default_value).type}
-
-
-def _same(attribute: onnx.AttributeProto, default: onnx.AttributeProto | None) -> bool:
-    value = onnx.helper.get_attribute_value
-    return default is not None and value(attribute) == value(default)
-
-
-def _definition(
-    schema: Any, opset: int, node: onnx.NodeProto, operands: list[Operand], attributes: Attributes
-) -> onnx.FunctionProto:
-    """The function that the standard defines an operator by."""
-
-    def latest(versions: list[int]) -> int:
-        return max((version for version in versions if version <= opset), default=min(versions))
-
-    required = operands[: schema.min_input]
-    if not schema.min_input <= len(operands) <= schema.max_input or any(
-        x is None for x in required
-    ):
-        raise Error(f"it takes {schema.min_input} to {schema.max_input} inputs")
-    if schema.has_function:
-        body = schema.get_function_with_opset_version(latest(schema.function_opset_versions))
-    else:
-        call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-        for name, attribute in attributes.items():
-            call.attribute.append(attribute)
-            call.attribute[-1].name = name
-        try:
-            body = schema.get_context_dependent_function_with_opset_version(
-                latest(schema.context_dependent_function_opset_versions),
-                call.SerializeToString(),
-                [_type_of(operand).SerializeToString() for operand in operands],
-            )
-        except (InferenceError, RuntimeError) as error:
-            raise Error(repr(str(error))[1:-1]) from None
-    if not body:
-        raise Error("this operator is not supported with these attributes and inputs")
-    return onnx.FunctionProto.FromString(body)
-
-
-def _type_of(operand: Operand) -> onnx.TypeProto:
-    if not isinstance(operand, Value | np.ndarray):
-        return onnx.TypeProto()
-    element_type = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype)
-    return onnx.helper.make_tensor_type_proto(element_type, operand.shape)

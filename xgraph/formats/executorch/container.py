@@ -49,13 +49,13 @@ class Container(_Segmented):
     def payload(self, reference: fb.Table) -> memoryview:
         if reference.location:
             return self.segment(reference.index)
-        return _inline(self.root.backend_delegate_data, reference.index, "inline payload")
+        return entry(self.root.backend_delegate_data, reference.index, "inline payload").storage
 
     def constant(self, index: int) -> memoryview:
         """The bytes from a constant's start to the end of whatever holds it."""
         table = self.root.constant_segment
         if table is None or not table.offsets:
-            return _inline(self.root.constant_buffer, index, "constant")
+            return entry(self.root.constant_buffer, index, "constant").storage
         return self.segment(table.segment_index)[entry(table.offsets, index, "constant") :]
 
     def named(self, key: str) -> memoryview:
@@ -87,7 +87,3 @@ class Container(_Segmented):
             namesake = self._path.with_suffix(".ptd")
             paths = [namesake] if namesake.exists() else sorted(self._path.parent.glob("*.ptd"))
         return {path: _data_file(path) for path in paths}
-
-
-def _inline(buffers: Sequence[fb.Table], index: int, what: str) -> memoryview:
-    return entry(buffers, index, what).storage

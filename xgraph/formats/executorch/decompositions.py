@@ -9,14 +9,14 @@ import numpy as np
 
 from xgraph.formats.foreign import require
 from xgraph.ir.dtypes import Array
+from xgraph.rewrite.fold import scalar
 from xgraph.value import Value
 
 
 def scalar_operand(node: Value) -> float | None:
     """A node's second operand, if that is one constant number."""
     x, y = node.inputs
-    single = y.data is not None and y.data.size == 1 and y.ndim <= x.ndim and not y.quant
-    return float(y.data.reshape(())) if single and y.data is not None else None
+    return scalar(y) if y.ndim <= x.ndim else None
 
 
 def silu(node: Value) -> Value:

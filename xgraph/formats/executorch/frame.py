@@ -9,10 +9,12 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import aten
-from xgraph.formats.foreign import Refusals, entry, present, relabelled, require, stand_in
+from xgraph.formats.foreign import Refusals, array_of, entry, present, relabelled, require, stand_in
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Symbolic
 from xgraph.ir.dtypes import DType
@@ -28,6 +30,14 @@ def dtype_named(name: str | int) -> DType:
     if dtype is None:
         raise Error(f"tensors of type {name} are not supported")
     return dtype
+
+
+def stored_constant(data: memoryview, type_name: str | int, shape: Ints) -> Value:
+    """float64 is narrowed, as ExecuTorch does where such a constant is used."""
+    if type_name != "FLOAT64":
+        return Value.new_constant(array_of(data, dtype_named(type_name), shape))
+    with np.errstate(all="ignore"):
+        return Value.new_constant(array_of(data, np.dtype(np.float64), shape).astype(np.float32))
 
 
 class Frame(abc.ABC):

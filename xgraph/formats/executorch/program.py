@@ -13,8 +13,8 @@ from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import vulkan_reader, xnnpack_reader, xnnpack_values
 from xgraph.formats.executorch.container import Container
-from xgraph.formats.executorch.frame import Frame, dtype_named
-from xgraph.formats.foreign import Refusals, array_of, entry, present, require
+from xgraph.formats.executorch.frame import Frame, dtype_named, stored_constant
+from xgraph.formats.foreign import Refusals, entry, present, require
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
@@ -83,11 +83,8 @@ class _Method(Frame):
         return _logical(base.reshape(_stored_shape(tensor)), tensor)
 
     def _stored(self, tensor: fb.Table, data: memoryview) -> Value:
-        dtype = self.declared(tensor)[1]
-        wide = np.dtype(np.float64) if tensor.scalar_type == "FLOAT64" else dtype
-        array = array_of(data, wide, _stored_shape(tensor))
-        with np.errstate(all="ignore"):
-            return _logical(Value.new_constant(array.astype(dtype, copy=False)), tensor)
+        self.declared(tensor)  # Refuses float64 tensors that are not scalars.
+        return _logical(stored_constant(data, tensor.scalar_type, _stored_shape(tensor)), tensor)
 
     def graph(self) -> Graph:
         builder = Builder()

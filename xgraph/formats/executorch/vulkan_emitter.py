@@ -89,9 +89,8 @@ class Emitter(Exporter[Forms]):
         if value is None or (value := self.folded(value)).data is None:
             return None if value is None else self.tensor(value)
         id, data = self.new_tensor(value), b"".join(stored_chunks(value.data))
-        self.values[id.number][1]["constant_id"] = self.constants.setdefault(
-            data, len(self.constants)
-        )
+        index = self.constants.setdefault(data, len(self.constants))
+        self.values[id.number][1]["constant_id"] = index
         return id
 
     def leaf(self, value: Value) -> Forms:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import header
-from xgraph.formats.executorch.frame import Frame, dtype_named
-from xgraph.formats.foreign import Refusals, array_of, entry, require
+from xgraph.formats.executorch.frame import Frame, dtype_named, stored_constant
+from xgraph.formats.foreign import Refusals, entry, require
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
@@ -56,10 +54,7 @@ class Payload(Frame):
         else:
             what = f"constant {tensor.constant_id}"
             data = fb.span(self._section, place.offset, place.length, what)
-        shape, dtype = self.declared(tensor)
-        stored = np.dtype(np.float64) if tensor.datatype == "FLOAT64" else dtype
-        with np.errstate(all="ignore"):
-            return Value.new_constant(array_of(data, stored, shape).astype(dtype, copy=False))
+        return stored_constant(data, tensor.datatype, tensor.dims)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs for these inputs, both in call order."""

@@ -115,11 +115,8 @@ def _avg_pool(w: Emitter, node: Value) -> Forms | Value:
 
 
 def _resize(w: Emitter, node: Value) -> Forms:
-    x, size, how = (
-        node.inputs[0],
-        node.attrs["size"],
-        (node.attrs["mode"], node.attrs["coordinates"]),
-    )
+    x, size = node.inputs[0], node.attrs["size"]
+    mode, coordinates = node.attrs["mode"], node.attrs["coordinates"]
     scales = None
     if not decompositions.scales_follow_sizes(node):
         factors = zip(node.attrs["scale"], x.shape[1:3], size, strict=True)
@@ -127,11 +124,11 @@ def _resize(w: Emitter, node: Value) -> Forms:
             all(int(f * old) == new for f, old, new in factors), "the scales must give the size"
         )
         size, scales = None, w.add("DoubleList", items=node.attrs["scale"])
-    if how == ("floor", "asymmetric"):
+    if (mode, coordinates) == ("floor", "asymmetric"):
         return w.call("upsample_nearest2d.vec", node, x, size, scales, nchw=True)
     known = ["half_pixel", "align_corners", *["pytorch_half_pixel"] * (1 not in node.shape[1:3])]
-    require(how[0] == "bilinear" and how[1] in known, "PyTorch does not resize in this way")
-    corners = how[1] == "align_corners"
+    require(mode == "bilinear" and coordinates in known, "PyTorch does not resize in this way")
+    corners = coordinates == "align_corners"
     return w.call("upsample_bilinear2d.vec", node, x, size, corners, scales, nchw=True)
 
 

@@ -126,8 +126,7 @@ class Payload:
 
     def _buffer(self, index: int) -> memoryview:
         if self._section is None:
-            storage = entry(self.graph.constant_buffer, index, "constant").storage
-            return storage
+            return entry(self.graph.constant_buffer, index, "constant").storage
         place = entry(self.graph.constant_data, index, "constant")
         if place.named_key:
             return self._named(place.named_key)

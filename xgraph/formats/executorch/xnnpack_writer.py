@@ -32,6 +32,8 @@ from xgraph.value import Value
 
 _MAX_RANK, _MAX_EXTERNALS, _MAX_JOINED = 6, 4096, 5
 _SIDES = "padding_top", "padding_bottom", "padding_left", "padding_right"
+#: The ops whose node may take over a clamp that follows.
+_FUSING = {"add", "subtract", "multiply", "divide", "conv2d", "conv_transpose2d", "fully_connected"}
 
 _Table: TypeAlias = dict[str, Any]
 
@@ -163,9 +165,6 @@ def _clamp(w: _Writer, node: Value) -> int:
     bounds = {"output_min": node.attrs["min"], "output_max": node.attrs["max"]}
     w.xnodes[id]["output_min_max"] = bounds
     return id
-
-
-_FUSING = {"add", "subtract", "multiply", "divide", "conv2d", "conv_transpose2d", "fully_connected"}
 
 
 def _prelu(w: _Writer, node: Value) -> int | Value:

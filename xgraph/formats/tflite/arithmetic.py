@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 
-from xgraph.formats.foreign import relabelled, require
+from xgraph.formats import composites
+from xgraph.formats.foreign import conformed, relabelled, require
 from xgraph.formats.tflite.table import ACTIVATIONS, RULES, Call, Rule, Translation, rule
 from xgraph.ir import dtypes
 from xgraph.ops.method import axis_of
@@ -24,8 +25,8 @@ def _clamp(low: float, high: float) -> Translation:
     return lambda c: c[0].clip(low, high, quant=c.quant(c[0]))
 
 
-def _axes(c: Call) -> set[int]:
-    return {axis_of(axis, c[0].ndim) for axis in c.ints(1)}
+def _axes(c: Call) -> list[int]:
+    return list({axis_of(axis, c[0].ndim) for axis in c.ints(1)})
 
 
 def _reduction(op: str) -> Translation:
@@ -59,7 +60,6 @@ RULES |= {
     "LOGICAL_OR": Rule(_binary("bitwise_or")),
     **{name: Rule(_clamp(*ACTIVATIONS[name])) for name in ("RELU", "RELU6", "RELU_N1_TO_1")},
     "RELU_0_TO_1": Rule(_clamp(0, 1)),
-    "MEAN": Rule(_reduction("mean"), "Reducer"),
     "SUM": Rule(_reduction("sum"), "Reducer"),
     "REDUCE_PROD": Rule(_reduction("prod"), "Reducer"),
     "REDUCE_MAX": Rule(_reduction("max"), "Reducer"),
@@ -76,16 +76,21 @@ RULES |= {
 @rule("QUANTIZE")
 @rule("DEQUANTIZE")
 def _convert(c: Call) -> Value:
-    """Every result is converted to its declared type, which is all that these do."""
     require(c[0].real_dtype in dtypes.FLOATS, f"{c[0].signature} has no quantization parameters")
-    return c[0]
+    return conformed(c[0], c.dtype, c.tensors.quant(c.outputs[0]))
 
 
 @rule("DIV", "Div")
 def _divide(c: Call) -> Value:
-    """Integer quotients truncate."""
     x, y = c[0], c[1]
-    return x.divide(y, quant=c.quant(x)) if x.real_dtype in dtypes.FLOATS else (x - x.fmod(y)) // y
+    return x.divide(y, quant=c.quant(x)) if x.quant else composites.quotient(x, y)
+
+
+@rule("MEAN", "Reducer")
+def _mean(c: Call) -> Value:
+    if c[0].quant:
+        return c[0].mean(_axes(c), keepdims=c.options.keep_dims, quant=c.quant(c[0]))
+    return composites.mean(c[0], _axes(c), c.options.keep_dims)
 
 
 @rule("GELU", "Gelu")
@@ -112,9 +117,6 @@ def _select(c: Call) -> Value:
 
 @rule("CUMSUM", "Cumsum")
 def _cumsum(c: Call) -> Value:
-    x, axis = c[0], axis_of(c.number(1), c[0].ndim)
-    flipped = [axis] * c.options.reverse
-    x = x.flip(flipped)
-    if c.options.exclusive:
-        x = x.pad([(int(i == axis), 0) for i in range(x.ndim)]).slice((0,) * x.ndim, x.shape)
-    return x.cumsum(axis).flip(flipped)
+    return composites.running(
+        Value.cumsum, c[0], c.number(1), c.options.exclusive, c.options.reverse
+    )

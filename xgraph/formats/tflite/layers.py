@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from xgraph.formats.composites import local_response_norm
 from xgraph.formats.foreign import permuted, ranges_each_pixel, require
 from xgraph.formats.tflite.table import Call, rule
 from xgraph.ir import dims, dtypes
@@ -18,9 +19,19 @@ def _window(c: Call) -> dict[str, Any]:
     return {"stride": (options.stride_h, options.stride_w), "padding": options.padding.lower()}
 
 
-def ranged(x: Value, weights: Value, axes: int) -> Value:
+def signed(weights: Value) -> Value:
+    """For use with floats, early converters stored int8 weights in tensors of type uint8."""
+    quant, data = weights.quant, weights.data
+    if weights.dtype != dtypes.UINT8 or data is None or not quant or quant.zero_point.any():
+        return weights
+    return Value.new_constant(data.view(dtypes.INT8), quant)
+
+
+def factors(x: Value, weights: Value, axes: int) -> tuple[Value, Value]:
     """Float inputs meet quantized weights as int8, with a range found at run time."""
-    return x.quantize_dynamic(axes) if weights.quant and not x.quant else x
+    if x.quant or not weights.quant:
+        return x, weights
+    return x.quantize_dynamic(axes), signed(weights)
 
 
 def _convolution(c: Call, filter: Value) -> Value:
@@ -30,8 +41,8 @@ def _convolution(c: Call, filter: Value) -> Value:
     channels, each = (integer(v.shape[3], "the channel count") for v in (x, filter))
     groups = channels // max(each, 1)
     axes = 1 if ranges_each_pixel(filter, _window(c)["stride"], (), groups) else 3
-    return ranged(x, filter, axes).conv2d(
-        filter,
+    return Value.conv2d(
+        *factors(x, filter, axes),
         c.optional(2),
         **_window(c),
         dilation=(c.options.dilation_h, c.options.dilation_w),
@@ -66,7 +77,8 @@ def _transposed(c: Call) -> Value:
         padding.append((before, dims.maximum(surplus, 0)))
         extra.append(dims.maximum(-surplus, 0))
     window |= {"padding": padding, "output_padding": extra}
-    return ranged(x, filter, 3).conv_transpose2d(filter, c.optional(3), **window, quant=c.quant(x))
+    x, filter = factors(x, filter, 3)
+    return x.conv_transpose2d(filter, c.optional(3), **window, quant=c.quant(x))
 
 
 @rule("FULLY_CONNECTED", "FullyConnected")
@@ -75,7 +87,8 @@ def _fully_connected(c: Call) -> Value:
     x, weights = c[0], c[1]
     check_rank(weights, 2, "the weights")
     rows = x if c.options.keep_num_dims else x.reshape(-1, weights.shape[1])
-    return ranged(rows, weights, 1).fully_connected(weights, c.optional(2), quant=c.quant(x))
+    bias = c[2].flatten() if c.has(2) else None
+    return Value.fully_connected(*factors(rows, weights, 1), bias, quant=c.quant(x))
 
 
 @rule("BATCH_MATMUL", "BatchMatMul")
@@ -84,7 +97,7 @@ def _matmul(c: Call) -> Value:
     require(min(x.ndim, y.ndim) >= 2, "both operands must have rank 2 or more")
     x = x.swapaxes(-1, -2) if c.options.adj_x else x
     y = permuted(y, (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2)) if c.options.adj_y else y
-    return ranged(x, y, 1).matmul(y, quant=c.quant(x))
+    return Value.matmul(*factors(x, y, 1), quant=c.quant(x))
 
 
 def _pool(c: Call, method: Any, x: Value) -> Value:
@@ -142,7 +155,5 @@ def _local_response(c: Call) -> Value:
     x, options = c[0].astype(dtypes.FLOAT32), c.options
     check_rank(x, 4, "the input")
     radius = min(options.radius, integer(x.shape[3], "the channel count"))
-    width = 2 * radius + 1
-    squares = x.square().fuse_dims(1, 2).expand_dims(3)
-    means = squares.avg_pool2d((1, width), stride=1, padding=(0, radius), count_include_pad=True)
-    return x * (means.reshape(x.shape) * (width * options.alpha) + options.bias) ** -options.beta
+    size = 2 * radius + 1
+    return local_response_norm(x, size, size * options.alpha, options.beta, options.bias)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-
+from xgraph.formats.composites import along
 from xgraph.formats.foreign import clamped, require
-from xgraph.formats.tflite.layers import ranged
+from xgraph.formats.tflite.layers import factors
 from xgraph.formats.tflite.table import ACTIVATIONS, Call, rule
 from xgraph.ir import dtypes
 from xgraph.ops.method import check_rank, integer
@@ -20,7 +18,7 @@ _LAYER_NORMS = range(20, 24)
 
 
 def _product(x: Value, weights: Value, bias: Value | None = None) -> Value:
-    return ranged(x, weights, 1).fully_connected(weights, bias)
+    return Value.fully_connected(*factors(x, weights, 1), bias)
 
 
 @rule("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM")
@@ -50,12 +48,12 @@ def _lstm(c: Call) -> Value:
         return x.clip(-bound, bound) if bound > 0 else x
 
     def gate(i: int, cell: Value) -> Value:
-        terms = [driven[i][(slice(None),) * time + (len(states),)]]
+        terms = [along(driven[i], time, len(states))]
         if states:
             terms.append(_product(states[-1], c[_STATE_WEIGHTS + i]))
         if i in _PEEPHOLES and c.has(_PEEPHOLES[i]):
             terms.append(cell * c[_PEEPHOLES[i]].dequantize())
-        return functools.reduce(operator.add, terms)
+        return sum(terms[1:], terms[0])
 
     states: list[Value] = []
     cell = Value.lift(0.0)

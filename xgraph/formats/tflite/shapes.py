@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from xgraph.formats.foreign import entry, require
+from xgraph.builder import Builder
+from xgraph.formats.composites import gather_nd, positions, squeeze
+from xgraph.formats.foreign import entry, relabelled, require
+from xgraph.formats.tflite.layers import signed
 from xgraph.formats.tflite.table import RULES, Call, Rule, rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
@@ -22,11 +25,12 @@ RULES |= {
     "DEPTH_TO_SPACE": Rule(lambda c: c[0].depth_to_space(c.options.block_size), "DepthToSpace"),
     "EXPAND_DIMS": Rule(lambda c: c[0].expand_dims(c.number(1))),
     "FILL": Rule(lambda c: c[1].broadcast_to(c.sizes(0))),
+    "GATHER_ND": Rule(lambda c: gather_nd(c[0], c[1])),
     "RANK": Rule(lambda c: Value.lift(c[0].ndim)),
     "REVERSE_V2": Rule(lambda c: c[0].flip(c.ints(1))),
     "SHAPE": Rule(lambda c: from_sizes(c[0].shape), "Shape"),
     "SPACE_TO_DEPTH": Rule(lambda c: c[0].space_to_depth(c.options.block_size), "SpaceToDepth"),
-    "SQUEEZE": Rule(lambda c: c[0].squeeze(c.options.squeeze_dims or None), "Squeeze"),
+    "SQUEEZE": Rule(lambda c: squeeze(c[0], c.options.squeeze_dims or None), "Squeeze"),
     "TILE": Rule(lambda c: c[0].tile(c.sizes(1))),
     "TRANSPOSE": Rule(lambda c: c[0].transpose(c.ints(1))),
     "ZEROS_LIKE": Rule(lambda c: c[0].operand(0).broadcast_to(c[0].shape)),
@@ -80,7 +84,8 @@ def _pairs(c: Call, position: int, count: int) -> Array:
 @rule("PAD")
 @rule("PADV2")
 def _pad(c: Call) -> Value:
-    return c[0].pad(_pairs(c, 1, c[0].ndim), c[2].dequantize().reshape(()) if c.has(2) else 0)
+    x = relabelled(c[0], c.quant(c[0]))
+    return x.pad(_pairs(c, 1, x.ndim), c[2].dequantize().reshape(()) if c.has(2) else 0)
 
 
 @rule("MIRROR_PAD", "MirrorPad")
@@ -130,7 +135,7 @@ def _take(x: Value, indices: Value, axis: int) -> Value:
 
 @rule("EMBEDDING_LOOKUP")
 def _embedding(c: Call) -> Value:
-    return _take(c[1], c[0], 0)
+    return _take(signed(c[1]) if c.dtype in dtypes.FLOATS else c[1], c[0], 0)
 
 
 @rule("GATHER", "Gather")
@@ -146,38 +151,25 @@ def _gather(c: Call) -> Value:
     return result.reshape((*x.shape[:axis], *picked, *x.shape[axis + 1 :]))
 
 
-@rule("GATHER_ND")
-def _gather_nd(c: Call) -> Value:
-    x, indices = c[0], c[1]
-    depth = indices.shape[-1] if indices.ndim else 0
-    require(isinstance(depth, int) and 0 < depth <= x.ndim, "the indices' last size does not fit")
-    flat = indices[..., 0]
-    for axis in range(1, int(depth)):
-        flat = flat * x.shape[axis] + indices[..., axis]
-    return x.fuse_dims(0, int(depth)).take(flat, 0)
-
-
 @rule("ONE_HOT", "OneHot")
 def _one_hot(c: Call) -> Value:
     depth = entry(c.sizes(1), 0, "depth")
-    hot = c[0].expand_dims(-1) == Value.new_range(0, depth, 1).astype(c[0].dtype)
+    hot = c[0].expand_dims(-1) == positions(depth).astype(c[0].dtype)
     return hot.moveaxis(-1, c.options.axis).where(c[2].reshape(()), c[3].reshape(()))
 
 
 @rule("RANGE")
 def _range(c: Call) -> Value:
     if c.dtype in dtypes.INTEGERS:
-        step, bounds = c.number(2), c.sizes(0) + c.sizes(1)
-        require(step and len(bounds) == 2, "a start, an end and a step other than 0 are needed")
-        length = dims.maximum((bounds[1] - bounds[0]) * (1 if step > 0 else -1), 0)
-        return Value.new_range(bounds[0], dims.ceil_divide(length, abs(step)), step)
+        start, end = (entry(c.sizes(i), 0, "bound") for i in (0, 1))
+        return Builder().arange(start, end, c.number(2))
     numbers = [x.data.reshape(()) for x in c.operands() if x.data is not None and x.data.size == 1]
     require(len(numbers) == 3, "a range of floats needs a constant start, end and step")
     start, end, delta = np.array(numbers, np.float32)
     with np.errstate(all="ignore"):
         count = np.ceil((end - start) / delta)
     require(np.isfinite(count), "the range must be finite")
-    return Value.new_range(0, int(count), 1).astype(c.dtype) * delta + start
+    return positions(int(count)).astype(c.dtype) * delta + start
 
 
 def _blocks(c: Call) -> tuple[Value, int, int, Array]:

@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.foreign import array_of, present, require, stand_in
-from xgraph.ir.dtypes import UINT8, Array, DType
+from xgraph.formats.foreign import array_of, present, require
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import check_limits
 
 _MAX_ELEMENTS = 1 << 28
 _DAMAGED = "the indices of a sparse tensor do not fit its shape and data"
@@ -22,7 +23,7 @@ def densified(tensor: fb.Table, dtype: DType, data: memoryview) -> Array:
     """Levels nest like loops: first the axes, in a given order, then those within a block."""
     shape, layout = tensor.shape, tensor.sparsity
     order, blocked, levels = layout.traversal_order, layout.block_map, layout.dim_metadata
-    stand_in(shape, UINT8)
+    check_limits(shape)
     require(math.prod(shape) <= _MAX_ELEMENTS, "a sparse tensor may have 2^28 elements at most")
     require(
         len(levels) == len(order)

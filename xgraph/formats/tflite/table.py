@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.foreign import clamped, conformed, entry, require
+from xgraph.formats.foreign import clamped, conformed, entry, relabelled, require
 from xgraph.formats.tflite.tensors import Tensors
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
@@ -92,7 +92,10 @@ class Rule(NamedTuple):
         results = [result] if isinstance(result, Value) else result
         require(len(results) == len(call.outputs), f"there must be {len(results)} outputs")
         for index, value in zip(call.outputs, results, strict=True):
-            value = conformed(value, tensors.dtype(index), tensors.quant(index))
+            quant = tensors.quant(index)
+            # An operator that only moves elements copies their bytes, whatever its result declares.
+            value = relabelled(value, quant) if value.quant and quant else value
+            value = conformed(value, tensors.dtype(index), quant)
             tensors.known[index] = clamped(value, *ACTIVATIONS[activation])
 
 

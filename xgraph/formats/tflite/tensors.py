@@ -12,8 +12,12 @@ from xgraph.formats.foreign import Refusals, array_of, entry, require, stand_in
 from xgraph.formats.tflite.sparse import densified
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import check_limits
 from xgraph.ir.quant import Quant
 from xgraph.value import Value
+
+#: Stands for the scale of 0 that some converters give to a channel whose weights are all 0.
+_NEGLIGIBLE = 2.0**-64
 
 
 class Tensors:
@@ -56,7 +60,8 @@ class Tensors:
         if not any(parameters.scale):
             return None
         axis = parameters.quantized_dimension if len(parameters.scale) > 1 else None
-        return Quant(parameters.scale, parameters.zero_point or 0, axis)
+        scales = [scale or _NEGLIGIBLE for scale in parameters.scale]
+        return Quant(scales, parameters.zero_point or 0, axis)
 
     def _block_quant(self, index: int, kind: str | int, details: fb.Table) -> Quant:
         require(kind == "BlockwiseQuantization", f"the quantization {kind} is not supported")
@@ -77,8 +82,10 @@ class Tensors:
         if dtype != dtypes.INT4:
             return array_of(self._stored(tensor), dtype, tensor.shape)
         # Pairs of int4 numbers run on from one row to the next.
-        count = stand_in(tensor.shape, dtypes.INT8).flatten().shape
-        return array_of(self._stored(tensor), dtype, [int(count[0])]).reshape(tensor.shape)
+        check_limits(tensor.shape)
+        return array_of(self._stored(tensor), dtype, [math.prod(tensor.shape)]).reshape(
+            tensor.shape
+        )
 
     def _stored(self, tensor: fb.Table) -> memoryview:
         buffer = entry(self._buffers, tensor.buffer, "buffer")

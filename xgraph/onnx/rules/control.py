@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Sequence
 
 from xgraph.errors import Error
+from xgraph.formats.composites import along
 from xgraph.ir import dims
 from xgraph.ir.node import Ints
 from xgraph.onnx.operands import Body, Operand, constant, plain, shape
-from xgraph.onnx.rules.shape import along, split_sizes
+from xgraph.onnx.rules.shape import split_sizes
 from xgraph.onnx.table import rule
 from xgraph.value import Value
 

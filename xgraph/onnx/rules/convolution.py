@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
+from xgraph.formats.composites import along, pad_or_crop
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
 from xgraph.onnx.rules.control import check_iterations
-from xgraph.onnx.rules.shape import along, pad
 from xgraph.onnx.rules.window import (
     Axis,
     as_image,
@@ -137,11 +137,10 @@ def _transposed(
         depth = axes[0]
         gaps = [(0, (depth.stride - 1) * (i == 3)) for i in range(x.ndim + 1)]
         spread = x.expand_dims(3).pad(gaps).fuse_dims(2, 2)
-        margins: list[Dim] = [0] * (2 * x.ndim)
-        margins[2] = depth.reach - 1 - depth.before
-        margins[x.ndim + 2] = depth.reach - depth.stride - depth.after + extra[0]
+        before = depth.reach - 1 - depth.before
+        after = depth.reach - depth.stride - depth.after + extra[0]
+        padded = pad_or_crop(spread, [(before, after) if i == 2 else (0, 0) for i in range(x.ndim)])
         plane = functools.partial(_transposed, axes=axes[1:], extra=extra[1:], groups=groups)
-        padded = pad(spread, tuple(margins), mode="constant")
         return _in_volume(
             plane, padded, filter.flip(2), bias, Axis(depth.kernel, 1, depth.dilation)
         )

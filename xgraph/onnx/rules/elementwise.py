@@ -9,9 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats.composites import quotient
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import FLOATS, DType
-from xgraph.onnx.operands import Operand, Wide, coded, constant, lift, plain
+from xgraph.onnx.operands import Operand, Wide, constant, labelled, lift, plain
 from xgraph.onnx.table import choose, rule
 from xgraph.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.rewrite.fold import scalar
@@ -82,17 +83,12 @@ def _variadic(name: str, function: Callable[[Value, Value], Value]) -> None:
 for _define, _methods in (_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC):
     for _name, _method in _methods.items():
         _define(_name, getattr(Value, _method))
+_binary("Div", quotient)
 
 
 @rule("Mean")
 def mean(first: Wide, *others: Wide) -> Value:
     return sum(others, first) / (1 + len(others))
-
-
-@rule("Div")
-def divide(x: Value, y: Value) -> Value:
-    # Integers round toward zero.
-    return x / y if x.dtype in FLOATS else (x - x.fmod(y)) // y
 
 
 @rule("Mod")
@@ -127,7 +123,9 @@ def is_inf(x: Value, *, detect_negative: bool, detect_positive: bool) -> Value:
 
 def _cast(x: Operand, dtype: DType) -> Operand:
     """Constants may pass through dtypes that graphs lack, as float64 scalars often do."""
-    foreign = isinstance(x, np.ndarray) or (dtype not in dtypes.ANY and coded(x).data is not None)
+    foreign = isinstance(x, np.ndarray) or (
+        dtype not in dtypes.ANY and labelled(x).data is not None
+    )
     numeric = dtype in dtypes.ANY or (dtype.kind in "iuf" and dtype.isbuiltin == 1)
     if foreign and numeric and (array := constant(x)).dtype.kind not in "Oc":
         with np.errstate(all="ignore"):
@@ -145,7 +143,7 @@ def cast(x: Operand, *, to: int, saturate: bool = True, round_mode: str = "up") 
 def cast_like(
     x: Operand, like: Operand, *, saturate: bool = True, round_mode: str = "up"
 ) -> Operand:
-    return _cast(x, like.dtype if isinstance(like, np.ndarray) else coded(like).dtype)
+    return _cast(x, like.dtype if isinstance(like, np.ndarray) else labelled(like).dtype)
 
 
 @rule("Clip")

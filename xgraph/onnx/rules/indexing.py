@@ -7,13 +7,14 @@ import math
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats import composites
+from xgraph.formats.composites import along, coordinates_in, flat_indices, positions
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
-from xgraph.onnx.operands import Coded, constant
-from xgraph.onnx.rules.shape import along, positions
-from xgraph.onnx.table import choose, rule
-from xgraph.ops.method import axis_of, check_rank
+from xgraph.onnx.operands import Labelled, constant
+from xgraph.onnx.table import rule
+from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.value import Value
 
 #: Scatters at run time and TopK compare all pairs, which is refused past this many.
@@ -27,7 +28,7 @@ def check_pairs(shape: Shape) -> None:
 
 @rule("Slice")
 def slice_(
-    x: Coded, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
+    x: Labelled, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
     axes = tuple(range(len(starts))) if axes is None else axes
     spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.shape]
@@ -67,50 +68,25 @@ def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
 
 
 @rule("Gather")
-def gather(x: Coded, indices: Value, *, axis: int) -> Value:
+def gather(x: Labelled, indices: Value, *, axis: int) -> Value:
     if indices.data is not None and not indices.shape and indices.dtype in dtypes.INTEGERS:
         return along(x, axis, int(indices.data))
     return x.gather(indices, axis)
 
 
 @rule("GatherElements")
-def gather_elements(x: Coded, indices: Value, *, axis: int) -> Value:
-    check_rank(indices, x.ndim, "the indices")
-    size = list(indices.shape)
-    size[axis] = x.shape[axis]
-    return x.slice([0] * x.ndim, size).take_along_axis(indices, axis)
-
-
-def _checked(indices: Value, size: Dim) -> Value:
-    """Indices with the negative ones counted from the end. Any out of range is an error."""
-    return positions(size).gather(indices)
-
-
-def _flat_indices(indices: Value, sizes: Shape, start: Value) -> Value:
-    """Positions in flattened axes of these sizes, from coordinates along the last axis."""
-    for i, size in enumerate(sizes):
-        start = start * size + _checked(indices[..., i], size)
-    return start
-
-
-def _tuple_length(indices: Value, limit: int) -> int:
-    length = indices.shape[-1]
-    if not isinstance(length, int) or length > limit:
-        raise Error(f"the last size of the indices must be fixed and at most {limit}, not {length}")
-    return length
+def gather_elements(x: Labelled, indices: Value, *, axis: int) -> Value:
+    return composites.gather_elements(x, indices, axis)
 
 
 @rule("GatherND")
-def gather_nd(x: Coded, indices: Value, *, batch_dims: int = 0) -> Value:
-    end = batch_dims + _tuple_length(indices, x.ndim - batch_dims)
-    batch = x.shape[:batch_dims]
-    first = positions(dims.product(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims))
-    flat = _flat_indices(indices, x.shape[batch_dims:end], first)
-    return x.fuse_dims(0, end).gather(flat)
+def gather_nd(x: Labelled, indices: Value, *, batch_dims: int = 0) -> Value:
+    return composites.gather_nd(x, indices, batch_dims)
 
 
 def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
     """Puts the rows of `updates` at these rows of x. Both are matrices."""
+    check_choice(reduction, ("none", "add", "mul", "max", "min", "mean"), "reduction")
     rows, count = x.shape[0], updates.shape[0]
     if count == 0:
         return x
@@ -131,7 +107,7 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
         return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
     if reduction == "mul":
         return x * hits.where(updates, 1).prod(1).astype(x.dtype)
-    if choose({"add": True, "mean": False}, reduction, "reduction"):
+    if reduction == "add":
         return x + hits.where(updates, 0).sum(1).astype(x.dtype)
     dtype = dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.INT64
     total = x.astype(dtype) + hits.where(updates, 0).astype(dtype).sum(1)
@@ -141,9 +117,9 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
 
 @rule("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    end = _tuple_length(indices, x.ndim)
-    first = Value.lift(0).broadcast_to(indices.shape[:-1])
-    places = _flat_indices(indices, x.shape[:end], first).flatten()
+    coordinates = coordinates_in(indices, x.ndim)
+    end, first = len(coordinates), Value.lift(0).broadcast_to(indices.shape[:-1])
+    places = flat_indices(coordinates, x.shape[:end], first).flatten()
     width = dims.product(x.shape[end:])
     rows = x.reshape(dims.product(x.shape[:end]), width)
     return _scatter(rows, places, updates.reshape(*places.shape, width), reduction).reshape(x.shape)
@@ -154,11 +130,9 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
     check_rank(indices, x.ndim, "the indices")
-    places = Value.lift(0)
-    for i, size in enumerate(x.shape):
-        chosen = i == axis_of(axis, x.ndim)
-        index = indices if chosen else positions(indices.shape[i], x.ndim - 1 - i)
-        places = places * size + _checked(index, size)
+    coordinates = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.shape)]
+    coordinates[axis_of(axis, x.ndim)] = indices
+    places = flat_indices(coordinates, x.shape, Value.lift(0))
     column, changes = (v.flatten().expand_dims(1) for v in (x, updates.reshape(indices.shape)))
     return _scatter(column, places.flatten(), changes, reduction).reshape(x.shape)
 
@@ -180,8 +154,9 @@ def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
 
 
 @rule("ReverseSequence")
-def reverse_sequence(x: Coded, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
-    choose({(0, 1): None, (1, 0): None}, (batch_axis, time_axis), "(batch_axis, time_axis)")
+def reverse_sequence(x: Labelled, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise Error("batch_axis and time_axis must be 0 and 1, in either order")
     time = positions(x.shape[time_axis], x.ndim - 1 - time_axis)
     ends = lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
     return x.take_along_axis((time < ends).where(ends - 1 - time, time), time_axis)
@@ -192,11 +167,10 @@ def tensor_scatter(
     cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
 ) -> Value:
     axis = axis_of(axis, cache.ndim)
-    first = Value.lift(0) if starts is None else starts
-    offset = positions(cache.shape[axis], cache.ndim - 1 - axis) - first.reshape(
-        -1, *[1] * (cache.ndim - 1)
-    )
-    if choose({"linear": False, "circular": True}, mode, "mode"):
+    check_choice(mode, ("linear", "circular"), "mode")
+    offset = positions(cache.shape[axis], cache.ndim - 1 - axis)
+    offset -= (Value.lift(0) if starts is None else starts).reshape(-1, *[1] * (cache.ndim - 1))
+    if mode == "circular":
         offset %= cache.shape[axis]
     written = (offset >= 0) & (offset < update.shape[axis])
     return written.where(update.take_along_axis(written.where(offset, 0), axis), cache)

@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from xgraph.errors import Error
+from xgraph.formats.composites import positions
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import FLOATS
-from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.table import rule
 from xgraph.value import Value
 

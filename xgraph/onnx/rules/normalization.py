@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xgraph.ir import dims, dtypes
+from xgraph.formats import composites
+from xgraph.formats.composites import per_channel, positions
+from xgraph.ir import dtypes
 from xgraph.onnx.operands import Wide
-from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.table import choose, rule
 from xgraph.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ops.method import axis_of
@@ -38,11 +39,6 @@ _softmax("LogSoftmax", Value.log_softmax)
 _softmax("Hardmax", _hardmax)
 
 
-def _channels(vector: Value, like: Value) -> Value:
-    """A vector, shaped to broadcast along the second axis."""
-    return vector.reshape(-1, *[1] * (like.ndim - 2))
-
-
 @rule("BatchNormalization")
 def batch_norm(
     x: Wide,
@@ -64,14 +60,7 @@ def batch_norm(
             for old, new in zip((mean, variance), found, strict=True)
         )
         mean, variance = found
-    factor = scale / (variance + epsilon).sqrt()
-    return x * _channels(factor, x) + _channels(bias - mean * factor, x), *running
-
-
-def _group_norm(
-    x: Value, groups: int, scale: Value | None, bias: Value | None, epsilon: float
-) -> Value:
-    return x.moveaxis(1, -1).group_norm(groups, scale, bias, eps=epsilon).moveaxis(-1, 1)
+    return composites.batch_norm(x, scale, bias, mean, variance, epsilon), *running
 
 
 def _is_all(vector: Value, number: float) -> bool:
@@ -86,12 +75,12 @@ def instance_norm(x: Wide, scale: Wide, bias: Wide, *, epsilon: float) -> Value:
         channels = image.shape[1] if image.ndim > 3 and image.shape[0] == x.shape[0] else None
         if isinstance(channels, int) and channels % groups == 0:
             # PyTorch exports group normalization so. On the image, it needs no transposes.
-            x = _group_norm(image, groups, None, None, epsilon).reshape(x.shape)
+            x = composites.group_norm(image, groups, None, None, epsilon).reshape(x.shape)
         else:
             x = x.layer_norm(eps=epsilon)
-        x = x if _is_all(scale, 1) else x * _channels(scale, x)
-        return x if _is_all(bias, 0) else x + _channels(bias, x)
-    return _group_norm(x, groups, scale, bias, epsilon)
+        x = x if _is_all(scale, 1) else x * per_channel(scale, x)
+        return x if _is_all(bias, 0) else x + per_channel(bias, x)
+    return composites.group_norm(x, groups, scale, bias, epsilon)
 
 
 def _check_stash(stash_type: int) -> None:
@@ -114,7 +103,7 @@ def group_norm(
     if opset < 21:  # The scale and the bias had one number for each group.
         spread = num_groups, x.shape[1] // num_groups
         scale, bias = (v.expand_dims(1).broadcast_to(spread).flatten() for v in (scale, bias))
-    return _group_norm(x, num_groups, scale, bias, epsilon)
+    return composites.group_norm(x, num_groups, scale, bias, epsilon)
 
 
 def _normalize(
@@ -146,9 +135,7 @@ def layer_norm(
     result = _normalize(Value.layer_norm, x, scale, bias, axis, epsilon)
     if outputs < 2:
         return (result,)
-    x, axes = x.astype(dtypes.FLOAT32), range(axis_of(axis, x.ndim), x.ndim)
-    mean = x.mean(axes, keepdims=True)
-    inverse_deviation = ((x - mean).square().mean(axes, keepdims=True) + epsilon).rsqrt()
+    mean, inverse_deviation = composites.statistics(x.astype(dtypes.FLOAT32), axis, epsilon)
     return result, mean.astype(stash), inverse_deviation.astype(stash)
 
 
@@ -171,8 +158,6 @@ def lp_normalization(x: Wide, *, axis: int, p: int) -> Value:
 
 @rule("LRN")
 def local_response_norm(x: Wide, *, alpha: float, beta: float, bias: float, size: int) -> Value:
-    squares = x.moveaxis(1, -1).square()
-    rows = squares.reshape(1, dims.product(squares.shape[:-1]), x.shape[1], 1)
-    padding = (0, 0), ((size - 1) // 2, size // 2)
-    means = rows.avg_pool2d((1, size), stride=1, padding=padding, count_include_pad=True)
-    return x * (means.reshape(squares.shape).moveaxis(-1, 1) * alpha + bias).power(-beta)
+    return composites.local_response_norm(x.moveaxis(1, -1), size, alpha, beta, bias).moveaxis(
+        -1, 1
+    )

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
+from xgraph.formats.composites import positions
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import FLOATS
 from xgraph.ir.node import Ints
-from xgraph.onnx.operands import Coded, Wide
+from xgraph.onnx.operands import Labelled, Wide
 from xgraph.onnx.rules.indexing import scatter_elements
-from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.rules.window import Axis, given_axes, keywords, on_image, window_axes
 from xgraph.onnx.table import rule
 from xgraph.value import Value
@@ -91,7 +91,12 @@ def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value
 
 @rule("MaxPool", also=[pool_axes])
 def max_pool(
-    x: Coded, *, ceil_mode: bool = False, storage_order: bool = False, outputs: int, **window: Any
+    x: Labelled,
+    *,
+    ceil_mode: bool = False,
+    storage_order: bool = False,
+    outputs: int,
+    **window: Any,
 ) -> tuple[Value, ...]:
     axes = pool_axes(x, ceil_mode, **window)
     real = x if x.real_dtype in FLOATS else x.astype(dtypes.FLOAT32)

@@ -1,5 +1,4 @@
-"""Conversions between floats and integers. `simplify` later turns what lies between them into
-integer ops."""
+"""Conversions between floats and integers. `simplify` makes integer ops of what lies between."""
 
 from __future__ import annotations
 
@@ -7,14 +6,14 @@ import ml_dtypes
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats.composites import positions
+from xgraph.formats.foreign import relabelled
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dtypes import INT8, INT32, UINT8, Array, DType
+from xgraph.ir.dtypes import INT8, INT32, UINT8, Array
 from xgraph.ir.quant import Quant
-from xgraph.onnx.operands import Operand, coded, constant, plain
-from xgraph.onnx.rules.shape import positions
+from xgraph.onnx.operands import Operand, constant, labelled, plain
 from xgraph.onnx.table import rule
 from xgraph.onnx.tensors import graph_dtype, stored_dtype
-from xgraph.ops.indexing import TAKE
 from xgraph.ops.method import axis_of
 from xgraph.value import Value
 
@@ -39,12 +38,6 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis_of(axis, x.ndim)))
 
 
-def _integer_dtype(dtype: DType) -> DType:
-    if dtype not in (INT8, UINT8):
-        raise Error(f"quantizing to {dtype} is not supported")
-    return dtype
-
-
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     x: Value,
@@ -58,13 +51,10 @@ def quantize(
     saturate: bool = True,
 ) -> Value:
     """`saturate` concerns only 8-bit floats, which are refused."""
-    dtype = _integer_dtype(
-        stored_dtype(output_dtype)
-        if output_dtype
-        else UINT8
-        if zero_point is None
-        else zero_point.dtype
-    )
+    implied = UINT8 if zero_point is None else zero_point.dtype
+    dtype = stored_dtype(output_dtype) if output_dtype else implied
+    if dtype not in (INT8, UINT8):
+        raise Error(f"quantizing to {dtype} is not supported")
     scale = scale.astype(graph_dtype(stored_dtype(precision))) if precision else scale
     x = x.astype(scale.dtype)
     if quant := _per_tensor(scale, zero_point):
@@ -106,20 +96,8 @@ def _dequantize_weights(stored: Array, scale: Array, zero: Array, axis: int, blo
         moved = stored.swapaxes(axis, -1), scale.swapaxes(axis, -1), zero
         return quantized_weights(*moved, block=block).dequantize().swapaxes(axis, -1)
     scale, zero = np.broadcast_arrays(scale.reshape(-1), zero.reshape(-1))
-    along = None if scale.size == 1 else axis_of(axis, stored.ndim)
-    return quantized_weights(stored, scale, zero, along).dequantize()
-
-
-def with_quant(x: Value, quant: Quant) -> Value:
-    """The same integers, standing for real numbers as `quant` says."""
-    if x.quant == quant:
-        return x
-    if x.data is not None:
-        return Value.new_constant(x.data, quant)
-    if x.op is TAKE and x.inputs[0].data is not None:
-        return with_quant(x.inputs[0], quant).gather(x.inputs[1], x.attrs["axis"])
-    real = (plain(x).astype(dtypes.FLOAT32) - int(quant.zero_point)) * float(quant.scale)
-    return real.quantize(quant, x.dtype)
+    channel_axis = None if scale.size == 1 else axis_of(axis, stored.ndim)
+    return quantized_weights(stored, scale, zero, channel_axis).dequantize()
 
 
 @rule("DequantizeLinear", "com.microsoft.DequantizeLinear")
@@ -134,15 +112,15 @@ def dequantize(
 ) -> Value:
     dtype = graph_dtype(stored_dtype(output_dtype)) if output_dtype else scale.dtype
     fixed = [
-        v is None or isinstance(v, np.ndarray) or coded(v).data is not None
+        v is None or isinstance(v, np.ndarray) or labelled(v).data is not None
         for v in (x, scale, zero_point)
     ]
     if all(fixed) and (stored := constant(x)).dtype in dtypes.QUANTIZED | {_UINT4}:
         zeros = constant(0 if zero_point is None else zero_point)
         return _dequantize_weights(stored, constant(scale), zeros, axis, block_size).astype(dtype)
-    x, zero = coded(x), None if zero_point is None else plain(zero_point)
+    x, zero = labelled(x), None if zero_point is None else plain(zero_point)
     if x.dtype in (INT8, UINT8) and (quant := _per_tensor(scale, zero)):
-        return with_quant(x, quant).dequantize().astype(dtype)
+        return relabelled(x, quant).dequantize().astype(dtype)
     steps = plain(x).astype(INT32)
     if zero is not None:
         steps -= _spread(zero, x, axis, block_size).astype(INT32)

@@ -10,14 +10,14 @@ import ml_dtypes
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats.composites import along
 from xgraph.ir.dtypes import FLOAT32, INT32, Array
-from xgraph.onnx.operands import Coded, Operand, coded, constant, plain
+from xgraph.onnx.operands import Labelled, Operand, constant, labelled, plain
 from xgraph.onnx.rules import pooling
 from xgraph.onnx.rules.convolution import conv_axes, convolve
 from xgraph.onnx.rules.matrix import gemm
 from xgraph.onnx.rules.normalization import along_axis
 from xgraph.onnx.rules.quantization import dequantize, dynamic_quantize, quantize, quantized_weights
-from xgraph.onnx.rules.shape import along
 from xgraph.onnx.table import choose, rule
 from xgraph.value import Value
 
@@ -31,13 +31,13 @@ def _fixed(operand: Operand) -> Value | None:
 
 def _real(x: Operand, scale: Operand, zero_point: Operand, axis: int = 0) -> Value:
     """Integer kernels need their parameters as constants."""
-    if zero_point is not None and coded(zero_point).ndim > 1:
+    if zero_point is not None and labelled(zero_point).ndim > 1:
         raise Error("scales and zero points must be scalars or vectors")
     return dequantize(x, plain(_fixed(scale)), _fixed(zero_point), axis=axis, output_dtype=1)
 
 
 def _stored(y: Value, scale: Operand, zero_point: Operand, like: Operand) -> Value:
-    zero = Value.lift(0, coded(like).dtype) if zero_point is None else _fixed(zero_point)
+    zero = Value.lift(0, labelled(like).dtype) if zero_point is None else _fixed(zero_point)
     return quantize(y, plain(_fixed(scale)).astype(FLOAT32), zero, axis=-2)
 
 
@@ -50,10 +50,10 @@ def _bias(bias: Value | None, x_scale: Operand, weights_scale: Operand) -> Value
 
 @rule("QLinearConv", also=[conv_axes])
 def qlinear_conv(
-    x: Coded,
+    x: Labelled,
     x_scale: Value,
     x_zero: Value,
-    filter: Coded,
+    filter: Labelled,
     filter_scale: Value,
     filter_zero: Value,
     y_scale: Value,
@@ -72,10 +72,10 @@ def qlinear_conv(
 
 @rule("QLinearMatMul")
 def qlinear_matmul(
-    a: Coded,
+    a: Labelled,
     a_scale: Value,
     a_zero: Value,
-    b: Coded,
+    b: Labelled,
     b_scale: Value,
     b_zero: Value,
     y_scale: Value,
@@ -87,10 +87,10 @@ def qlinear_matmul(
 
 @rule("com.microsoft.QGemm")
 def qgemm(
-    a: Coded,
+    a: Labelled,
     a_scale: Value,
     a_zero: Value,
-    b: Coded,
+    b: Labelled,
     b_scale: Value,
     b_zero: Value,
     c: Value | None = None,
@@ -111,10 +111,10 @@ def qgemm(
 def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
     @rule(f"com.microsoft.QLinear{name}")
     def apply(
-        a: Coded,
+        a: Labelled,
         a_scale: Value,
         a_zero: Operand,
-        b: Coded,
+        b: Labelled,
         b_scale: Value,
         b_zero: Operand,
         y_scale: Value,
@@ -129,7 +129,7 @@ def _unary(name: str, function: Callable[..., Value], *also: Callable[..., Any])
 
     @rule(f"com.microsoft.QLinear{name}", also=[function, *also])
     def apply(
-        x: Coded,
+        x: Labelled,
         x_scale: Value,
         x_zero: Operand,
         y_scale: Value,
@@ -178,7 +178,7 @@ _unary("Softmax", _softmax)
 
 
 @rule("com.microsoft.QLinearConcat")
-def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Coded, axis: int) -> Value:
+def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Labelled, axis: int) -> Value:
     first, *others = map(_real, triples[::3], triples[1::3], triples[2::3])
     return _stored(first.concatenate(*others, axis=axis), y_scale, y_zero, y_zero)
 
@@ -203,7 +203,7 @@ def _exact_sum(product: Callable[[slice], Value], length: Any, terms_each: int =
 
 @rule("MatMulInteger")
 def matmul_integer(
-    a: Coded, b: Coded, a_zero: Value | None = None, b_zero: Value | None = None
+    a: Labelled, b: Labelled, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     x, y = _centered(a, a_zero, -2), _centered(b, b_zero, -1)
     return _exact_sum(lambda k: along(x, -1, k) @ along(y, max(y.ndim - 2, 0), k), x.shape[-1])
@@ -211,8 +211,8 @@ def matmul_integer(
 
 @rule("ConvInteger", also=[conv_axes])
 def conv_integer(
-    x: Coded,
-    filter: Coded,
+    x: Labelled,
+    filter: Labelled,
     x_zero: Value | None = None,
     filter_zero: Value | None = None,
     *,
@@ -239,7 +239,7 @@ def _are_constant_vectors(weights: Value, *parameters: Value | None) -> bool:
 @rule("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     x: Value,
-    weights: Coded,
+    weights: Labelled,
     scale: Value,
     zero_point: Value | None = None,
     bias: Value | None = None,
@@ -255,7 +255,7 @@ def dynamic_quantize_matmul(
 @rule("xgraph.DynamicQuantizeConv", also=[conv_axes])
 def dynamic_quantize_conv(
     x: Value,
-    filter: Coded,
+    filter: Labelled,
     scale: Value,
     zero_point: Value | None = None,
     *,

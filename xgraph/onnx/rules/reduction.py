@@ -6,18 +6,22 @@ import math
 from collections.abc import Callable
 
 from xgraph.errors import Error
+from xgraph.formats.composites import delayed, mean, positions, running
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
-from xgraph.ir.dtypes import FLOATS
+from xgraph.ir.dtypes import FLOATS, DType
 from xgraph.ir.node import Ints
 from xgraph.onnx.operands import Wide, wide
 from xgraph.onnx.rules.indexing import check_pairs
-from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.table import rule
-from xgraph.ops.method import axes_of, axis_of
+from xgraph.ops.method import axes_of
 from xgraph.value import Value
 
 Reduce = Callable[[Value, Ints, bool], Value]
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    return (-math.inf, math.inf) if dtype in FLOATS else dtypes.integer_range(dtype)
 
 
 def _extreme(largest: bool) -> Reduce:
@@ -25,8 +29,7 @@ def _extreme(largest: bool) -> Reduce:
         if x.dtype == dtypes.BOOL:
             return (x.any if largest else x.all)(axes, keepdims=keepdims)
         if any(x.shape[axis] == 0 for axis in axes):
-            limits = (-math.inf, math.inf) if x.dtype in FLOATS else dtypes.integer_range(x.dtype)
-            return _sum(x, axes, keepdims) + limits[not largest]
+            return _sum(x, axes, keepdims) + _limits(x.dtype)[not largest]
         return (x.max if largest else x.min)(axes, keepdims=keepdims)
 
     return reduce
@@ -34,14 +37,6 @@ def _extreme(largest: bool) -> Reduce:
 
 def _sum(x: Value, axes: Ints, keepdims: bool) -> Value:
     return x.sum(axes, keepdims=keepdims).astype(x.dtype)
-
-
-def _mean(x: Value, axes: Ints, keepdims: bool) -> Value:
-    if x.dtype in FLOATS:
-        return x.mean(axes, keepdims=keepdims)
-    total = x.astype(dtypes.INT64).sum(axes, keepdims=keepdims)
-    count = dims.product(x.shape[axis] for axis in axes)
-    return ((total - total.fmod(count)) // count).astype(x.dtype)
 
 
 def _log_sum_exp(x: Value, axes: Ints, keepdims: bool) -> Value:
@@ -65,7 +60,7 @@ _REDUCTIONS: dict[str, Reduce] = {
     "ReduceLogSum": _in_floats(lambda x, *how: _sum(x, *how).log()),
     "ReduceLogSumExp": _in_floats(_log_sum_exp),
     "ReduceMax": _extreme(largest=True),
-    "ReduceMean": _mean,
+    "ReduceMean": mean,
     "ReduceMin": _extreme(largest=False),
     "ReduceProd": lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims),
     "ReduceSum": _sum,
@@ -99,22 +94,9 @@ _position("ArgMax", Value.argmax)
 _position("ArgMin", Value.argmin)
 
 
-def _running(
-    x: Value, axis: int, exclusive: bool, reverse: bool, start: int, scan: Callable[[Value], Value]
-) -> Value:
-    x = x.flip(axis) if reverse else x
-    result = scan(_delayed(x, axis, 1, start) if exclusive else x)
-    return result.flip(axis) if reverse else result
-
-
-def _delayed(x: Value, axis: int, steps: int, fill: int) -> Value:
-    widths = [(steps * (i == axis_of(axis, x.ndim)), 0) for i in range(x.ndim)]
-    return x.pad(widths, fill).slice([0] * x.ndim, x.shape)
-
-
 @rule("CumSum")
 def cumulative_sum(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Value:
-    return _running(x, axis, exclusive, reverse, 0, lambda x: x.cumsum(axis))
+    return running(Value.cumsum, x, axis, exclusive, reverse)
 
 
 @rule("CumProd")
@@ -123,12 +105,37 @@ def cumulative_product(x: Wide, axis: int, *, exclusive: bool, reverse: bool) ->
     if not isinstance(length, int):
         raise Error("the axis must have a fixed size")
 
-    def scan(x: Value) -> Value:
+    def scan(x: Value, axis: int) -> Value:
         for level in range(max(length - 1, 0).bit_length()):
-            x = x * _delayed(x, axis, 1 << level, 1)
+            x = x * delayed(x, axis, 1 << level, 1)
         return x
 
-    return _running(x, axis, exclusive, reverse, 1, scan)
+    return running(scan, x, axis, exclusive, reverse, neutral=1)
+
+
+#: TopK finds up to this many elements one by one, and more by comparing all pairs.
+_FEW = 32
+
+
+def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
+    """Each time, the first of the best elements that are left."""
+    worst = _limits(rows.dtype)[not largest]
+    picks, left = [(rows.argmax if largest else rows.argmin)(-1, keepdims=True)], Value.lift(True)
+    for _ in range(k - 1):
+        left &= positions(rows.shape[-1]) != picks[-1]
+        best = (Value.max if largest else Value.min)(left.where(rows, worst), -1, keepdims=True)
+        picks.append((left & (rows == best)).astype(dtypes.INT32).argmax(-1, keepdims=True))
+    return picks[0].concatenate(*picks[1:], axis=-1)
+
+
+def _pick_by_rank(rows: Value, k: Dim, largest: bool) -> Value:
+    """An element's rank is how many others go before it; among equals, the earlier do."""
+    count, mine, others = rows.shape[-1], rows.expand_dims(-1), rows.expand_dims(-2)
+    check_pairs((*rows.shape, count))
+    earlier = (others == mine) & (positions(count) < positions(count, 1))
+    ranks = ((others > mine if largest else others < mine) | earlier).astype(dtypes.INT32).sum(-1)
+    wanted = positions(k, 1).astype(dtypes.INT32)
+    return (ranks.expand_dims(-2) == wanted).astype(dtypes.INT32).argmax(-1)
 
 
 @rule("TopK")
@@ -141,17 +148,8 @@ def top_k(
     rows = x.swapaxes(axis, -1)
     if x.dtype in FLOATS:
         rows = rows.isnan().where(math.inf, rows)
-    if k == 1:
-        indices = (rows.argmax if largest else rows.argmin)(-1, keepdims=True)
+    if isinstance(k, int) and 0 < k <= _FEW:
+        indices = _pick_in_turn(rows, k, largest).swapaxes(axis, -1)
     else:
-        # An element's rank is how many others go before it; among equals, the earlier do.
-        count, mine, others = rows.shape[-1], rows.expand_dims(-1), rows.expand_dims(-2)
-        check_pairs((*rows.shape, count))
-        earlier = (others == mine) & (positions(count) < positions(count, 1))
-        ranks = (
-            ((others > mine if largest else others < mine) | earlier).astype(dtypes.INT32).sum(-1)
-        )
-        wanted = positions(k, 1).astype(dtypes.INT32)
-        indices = (ranks.expand_dims(-2) == wanted).astype(dtypes.INT32).argmax(-1)
-    indices = indices.swapaxes(axis, -1)
+        indices = _pick_by_rank(rows, k, largest).swapaxes(axis, -1)
     return x.take_along_axis(indices, axis), indices

@@ -16,7 +16,7 @@ from xgraph.ir.node import Floats, Ints
 from xgraph.onnx.operands import Wide
 from xgraph.onnx.rules.window import on_image
 from xgraph.onnx.table import choose, rule
-from xgraph.ops.method import axis_of
+from xgraph.ops.method import axis_of, check_choice
 from xgraph.value import Value
 
 _OP_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -122,7 +122,7 @@ def _taps(axis: _Axis, position: Array, method: _Method) -> tuple[Array, Array]:
 
 def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
     if not dims.is_static(axis[:2]):
-        raise Error("dynamic sizes are supported only for images, in the common modes")
+        raise Error("this way of resizing needs fixed sizes")
     if not 0 < int(axis.target) <= _MAX_WEIGHTS:
         raise Error(f"cannot resize an axis to {axis.target} elements")
     position, last = _positions(axis, method.coordinates), int(axis.source) - 1
@@ -150,7 +150,7 @@ def _fits_op(axes: list[_Axis], method: _Method) -> bool:
 
 
 def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:
-    choose(dict.fromkeys(("nearest", "linear", "cubic")), method.mode, "mode")
+    check_choice(method.mode, ("nearest", "linear", "cubic"), "mode")
     if method.mode != "nearest" and x.dtype not in FLOATS:
         raise Error(f"only nearest mode is supported for {x.dtype}")
     if not _fits_op(axes, method):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 
 from xgraph.errors import Error
+from xgraph.formats.composites import positions
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.onnx.operands import Wide
 from xgraph.onnx.rules.resize import cubic_weight
-from xgraph.onnx.rules.shape import positions
 from xgraph.onnx.table import choose, rule
 from xgraph.value import Value
 

@@ -8,27 +8,19 @@ import math
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats import composites
+from xgraph.formats.composites import pad_or_crop, positions
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Floats, Ints
 from xgraph.onnx import operands
-from xgraph.onnx.operands import Coded, Operand, constant, lift, plain
+from xgraph.onnx.operands import Labelled, Operand, constant, lift, plain
 from xgraph.onnx.table import choose, rule
 from xgraph.onnx.tensors import graph_dtype, stored_dtype
-from xgraph.ops.method import axis_of, check_rank
+from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.rewrite.sizes import from_sizes
 from xgraph.value import Value
-
-
-def positions(size: Dim, trailing: int = 0) -> Value:
-    """0, 1, ... size - 1, along an axis that `trailing` axes of size 1 follow."""
-    return Value.new_range(0, size, 1).reshape(size, *[1] * trailing)
-
-
-def along(x: Value, axis: int, key: slice | Dim) -> Value:
-    """x[key], with the key applied to `axis`."""
-    return x[(slice(None),) * axis_of(axis, x.ndim) + (key,)]
 
 
 @rule("Constant")
@@ -75,7 +67,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 
 @rule("EyeLike")
-def eye_like(x: Coded, *, k: int, dtype: int | None = None) -> Value:
+def eye_like(x: Labelled, *, k: int, dtype: int | None = None) -> Value:
     check_rank(x, 2, "the input")
     diagonal = positions(x.shape[0], 1) + k == positions(x.shape[1])
     return diagonal.astype(x.dtype if dtype is None else graph_dtype(stored_dtype(dtype)))
@@ -87,57 +79,55 @@ def identity(x: Operand) -> Operand:
 
 
 @rule("Shape")
-def shape_of(x: Coded, *, start: int = 0, end: int | None = None) -> Value:
+def shape_of(x: Labelled, *, start: int = 0, end: int | None = None) -> Value:
     return from_sizes(x.shape[start:end])
 
 
 @rule("Size")
-def size_of(x: Coded) -> Value:
+def size_of(x: Labelled) -> Value:
     return from_sizes(dims.product(x.shape))
 
 
 @rule("Reshape")
-def reshape(x: Coded, shape: Shape, *, allowzero: bool = False) -> Value:
+def reshape(x: Labelled, shape: Shape, *, allowzero: bool = False) -> Value:
     return x.reshape([x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(shape)])
 
 
 @rule("Flatten")
-def flatten(x: Coded, *, axis: int) -> Value:
+def flatten(x: Labelled, *, axis: int) -> Value:
     cut = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return x.reshape(dims.product(x.shape[:cut]), dims.product(x.shape[cut:]))
 
 
 @rule("Squeeze")
-def squeeze(x: Coded, axes: Ints | None = None) -> Value:
-    if axes is None and not dims.is_static(x.shape):
-        raise Error("without axes, the rank of the result would depend on the sizes of the inputs")
-    return x.squeeze(axes)
+def squeeze(x: Labelled, axes: Ints | None = None) -> Value:
+    return composites.squeeze(x, axes)
 
 
 @rule("Unsqueeze")
-def unsqueeze(x: Coded, axes: Ints) -> Value:
+def unsqueeze(x: Labelled, axes: Ints) -> Value:
     return x.expand_dims(axes)
 
 
 @rule("Transpose")
-def transpose(x: Coded, *, perm: Ints | None = None) -> Value:
+def transpose(x: Labelled, *, perm: Ints | None = None) -> Value:
     return x.transpose() if perm is None else x.transpose(perm)
 
 
 @rule("Expand")
-def expand(x: Coded, shape: Shape) -> Value:
+def expand(x: Labelled, shape: Shape) -> Value:
     return x.broadcast_to(dims.broadcast_shapes(x.shape, shape))
 
 
 @rule("Tile")
-def tile(x: Coded, repeats: Shape) -> Value:
+def tile(x: Labelled, repeats: Shape) -> Value:
     if len(repeats) != x.ndim:
         raise Error(f"{len(repeats)} repeats do not match rank {x.ndim}")
     return x.tile(repeats)
 
 
 @rule("Concat")
-def concat(first: Coded, *others: Coded, axis: int) -> Value:
+def concat(first: Labelled, *others: Labelled, axis: int) -> Value:
     parts = [first, *others]
     if any(part.quant != first.quant for part in others):
         parts = list(map(plain, parts))
@@ -160,7 +150,7 @@ def split_sizes(x: Value, sizes: Shape, axis: int) -> list[Value]:
 
 @rule("Split")
 def split(
-    x: Coded, split: Shape = (), *, axis: int, num_outputs: int | None = None, outputs: int
+    x: Labelled, split: Shape = (), *, axis: int, num_outputs: int | None = None, outputs: int
 ) -> tuple[Value, ...]:
     if split:
         return tuple(split_sizes(x, split, axis))
@@ -188,21 +178,17 @@ def pad(
     chosen = range(x.ndim) if axes is None else [axis_of(axis, x.ndim) for axis in axes]
     if len(pads) != 2 * len(chosen):
         raise Error(f"{len(pads)} pads do not match {len(chosen)} axes")
-    choose(dict.fromkeys(("constant", "edge", "reflect", "wrap")), mode, "mode")
+    check_choice(mode, ("constant", "edge", "reflect", "wrap"), "mode")
     given = dict(zip(chosen, zip(pads, pads[len(chosen) :], strict=False), strict=True))
     sides = [given.get(axis, (0, 0)) for axis in range(x.ndim)]
-    added = [[dims.maximum(side, 0) for side in two] for two in sides]
-    cut = [[dims.maximum(side, 0) - side for side in two] for two in sides]
-    fill = value if constant_value is None else constant_value.reshape(())
-
-    def cropped(x: Value) -> Value:
-        sizes = [size - before - after for size, (before, after) in zip(x.shape, cut, strict=True)]
-        return x.slice([before for before, _ in cut], sizes)
-
-    if not any(map(any, added)):
-        return cropped(x)
-    # A constant may be cut away again; the other modes repeat what the cut has left.
-    return cropped(x.pad(added, fill)) if mode == "constant" else cropped(x).pad(added, mode=mode)  # type: ignore[arg-type]
+    if mode == "constant":
+        return pad_or_crop(
+            x, sides, value if constant_value is None else constant_value.reshape(())
+        )
+    # The other modes repeat what the cut has left.
+    added = [(dims.maximum(before, 0), dims.maximum(after, 0)) for before, after in sides]
+    cut = [(a - c, b - d) for (a, b), (c, d) in zip(sides, added, strict=True)]
+    return pad_or_crop(x, cut).pad(added, mode=mode)  # type: ignore[arg-type]
 
 
 #: How a channel's index splits into a pixel's row and column within its block, and a channel.
@@ -214,7 +200,7 @@ def _rearrange(x: Value, sizes: dict[str, Dim], old: str, new: str) -> Value:
 
 
 @rule("DepthToSpace")
-def depth_to_space(x: Coded, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(x: Labelled, *, blocksize: int, mode: str = "DCR") -> Value:
     check_rank(x, 4, "the input")
     n, channels, h, w = x.shape
     sizes = {"n": n, "c": channels // blocksize**2, "h": h, "w": w, "i": blocksize, "j": blocksize}
@@ -223,7 +209,7 @@ def depth_to_space(x: Coded, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 @rule("SpaceToDepth")
-def space_to_depth(x: Coded, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(x: Labelled, *, blocksize: int, mode: str = "DCR") -> Value:
     check_rank(x, 4, "the input")
     n, c, h, w = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
     sizes = {"n": n, "c": c, "h": h, "w": w, "i": blocksize, "j": blocksize}

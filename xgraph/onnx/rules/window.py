@@ -9,7 +9,7 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
-from xgraph.onnx.table import choose
+from xgraph.ops.method import check_choice
 from xgraph.ops.window import extent
 from xgraph.value import Value
 
@@ -35,11 +35,8 @@ class Axis(NamedTuple):
 
 def given_axes(x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints) -> list[Axis]:
     rank = x.ndim - 2
-    strides, dilations, pads = (
-        strides or (1,) * rank,
-        dilations or (1,) * rank,
-        pads or (0, 0) * rank,
-    )
+    ones = (1,) * rank
+    strides, dilations, pads = strides or ones, dilations or ones, pads or (0, 0) * rank
     if rank < 1 or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
         raise Error(f"the kernel, strides, dilations and pads must fit an input of rank {x.ndim}")
     if not dims.is_static(kernel) or min(*map(int, kernel), *strides, *dilations) < 1:
@@ -48,10 +45,10 @@ def given_axes(x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: In
 
 
 def is_same(auto_pad: str, pads: Ints) -> bool:
-    modes = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
+    check_choice(auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad")
     if auto_pad != "NOTSET" and any(pads):
         raise Error("pads and auto_pad cannot both be given")
-    return choose(modes, auto_pad, "auto_pad")
+    return auto_pad.startswith("SAME")
 
 
 def window_axes(

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from xgraph.formats.composites import quotient
 from xgraph.formats.executorch.aten.table import Labelled, Unused, Values, rule
 from xgraph.formats.foreign import relabelled, require
 from xgraph.ir import dims, dtypes
@@ -123,9 +124,8 @@ def _div(x: Value, y: Value | float | Dim, rounding: str | None = None, *, dtype
     check_choice(rounding, ("floor", "trunc"), "the rounding mode")
     if rounding == "floor":
         return x // y
-    return (
-        (x - x.fmod(y)) // y if dtype in dtypes.INTEGERS else (x / y).abs().floor().copysign(x / y)
-    )
+    ratio = quotient(x, y)
+    return ratio if dtype in dtypes.INTEGERS else ratio.abs().floor().copysign(ratio)
 
 
 def _extreme(name: str) -> None:

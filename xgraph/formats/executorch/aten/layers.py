@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from xgraph.formats import composites
 from xgraph.formats.executorch.aten.arithmetic import scaled
 from xgraph.formats.executorch.aten.table import Unused, Values, rule
 from xgraph.formats.foreign import require
@@ -44,20 +45,13 @@ def _log_softmax(x: Value, axis: int, _half_to_float: Unused, *, dtype: DType) -
     return x.astype(dtype).log_softmax(axis)
 
 
-def _statistics(x: Value, first_axis: int, eps: float) -> Values:
-    """The mean and the reciprocal of the deviation, from an axis on."""
-    axes = range(first_axis, x.ndim)
-    mean = x.mean(axes, keepdims=True)
-    return mean, ((x - mean).mean_squared(axes, keepdims=True) + eps).rsqrt()
-
-
 @rule("native_layer_norm")
 def _layer_norm(
     x: Value, shape: Shape, weight: Value | None, bias: Value | None, eps: float
 ) -> Values:
     first = x.ndim - len(shape)
     require(0 <= first < x.ndim, f"the shape {shape} does not fit the input")
-    return x.layer_norm(weight, bias, eps=eps, axis=first), *_statistics(x, first, eps)
+    return x.layer_norm(weight, bias, eps=eps, axis=first), *composites.statistics(x, first, eps)
 
 
 @rule("et_vk.rms_norm")
@@ -76,9 +70,9 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> Values:
-    result = x.moveaxis(1, -1).group_norm(groups, weight, bias, eps=eps).moveaxis(-1, 1)
+    result = composites.group_norm(x, groups, weight, bias, eps)
     grouped = x.reshape(x.shape[0], groups, dims.product(x.shape[1:]) // groups)
-    return result, *(statistic.squeeze(2) for statistic in _statistics(grouped, 2, eps))
+    return result, *(statistic.squeeze(2) for statistic in composites.statistics(grouped, 2, eps))
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -91,7 +85,4 @@ def _batch_norm(
     _momentum: Unused,
     eps: float,
 ) -> Value:
-    factor = (variance + eps).rsqrt()
-    factor = factor if weight is None else factor * weight
-    offset = -mean * factor if bias is None else bias - mean * factor
-    return (x.moveaxis(1, -1).astype(factor.dtype) * factor + offset).moveaxis(-1, 1)
+    return composites.batch_norm(x, weight, bias, mean, variance, eps)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 
+from xgraph.formats.composites import along, flat_indices, gather_elements, pad_or_crop
 from xgraph.formats.executorch.aten.arithmetic import typed
 from xgraph.formats.executorch.aten.table import Labelled, Picks, Unused, Values, rule
-from xgraph.formats.foreign import present, require
+from xgraph.formats.foreign import require
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import DType
@@ -19,10 +20,7 @@ from xgraph.value import Value
 # Every result is converted to its declared dtype, and memory order is no concern of a graph.
 @rule("clone", "alias_copy", "detach_copy", "lift_fresh_copy", "_to_copy", "et_vk.prepack")
 @rule("dim_order_ops._to_dim_order_copy", "dim_order_ops._clone_dim_order")
-def _copy(
-    x: Value,
-    *_placement: Unused,
-) -> Value:
+def _copy(x: Value, *_placement: Unused) -> Value:
     return x
 
 
@@ -103,10 +101,6 @@ def _cat(parts: Values, axis: int, *, dtype: DType) -> Value:
     return first.concatenate(*rest, axis=axis)
 
 
-def _along(x: Value, axis: int, key: object) -> Value:
-    return x[(slice(None),) * axis_of(axis, x.ndim) + (key,)]
-
-
 @rule("split_with_sizes_copy")
 def _split(x: Labelled, sizes: Shape, axis: int) -> list[Value]:
     return x.split(list(itertools.accumulate(sizes))[:-1], axis)
@@ -119,12 +113,12 @@ def _stack(parts: Values, axis: int, *, dtype: DType) -> Value:
 
 @rule("slice_copy")
 def _slice(x: Labelled, axis: int, start: Dim | None, end: Dim | None, step: int) -> Value:
-    return _along(x, axis, slice(start, end, step))
+    return along(x, axis, slice(start, end, step))
 
 
 @rule("select_copy")
 def _select(x: Labelled, axis: int, index: Dim) -> Value:
-    return _along(x, axis, index)
+    return along(x, axis, index)
 
 
 @rule("index_select")
@@ -137,19 +131,15 @@ def _index(x: Labelled, picks: Picks) -> Value:
     """Index arrays on neighbouring axes broadcast together, and pick from those axes as one."""
     axes = [axis for axis, pick in enumerate(picks) if pick is not None]
     require(axes and axes[-1] - axes[0] < len(axes), "the indexed axes must be neighbours")
-    merged = x.fuse_dims(axes[0], len(axes))
-    flat = present(picks[axes[0]], "an index")
-    for axis in axes[1:]:
-        flat = flat * x.shape[axis] + present(picks[axis], "an index") % x.shape[axis]
+    coordinates = [pick for pick in picks if pick is not None]
+    merged, sizes = x.fuse_dims(axes[0], len(axes)), x.shape[axes[0] : axes[-1] + 1]
+    flat = coordinates[0] if len(axes) == 1 else flat_indices(coordinates, sizes, Value.lift(0))
     return merged.take(flat, axes[0])
 
 
 @rule("gather")
 def _gather(x: Labelled, axis: int, indices: Value, _sparse_grad: Unused = None) -> Value:
-    """The indices may be shorter than x on the other axes."""
-    axis = axis_of(axis, x.ndim)
-    covered = tuple(slice(None if i == axis else size) for i, size in enumerate(indices.shape))
-    return x[covered].take_along_axis(indices, axis)
+    return gather_elements(x, indices, axis)
 
 
 @rule("embedding")
@@ -175,41 +165,21 @@ def _replicate(x: Value, pads: Shape) -> Value:
 
 @rule("constant_pad_nd")
 def _pad(x: Value, pads: Shape, fill: float) -> Value:
-    """Negative padding crops."""
-    pairs = _pairs(x, pads)
-    padded = x.pad([[dims.maximum(side, 0) for side in pair] for pair in pairs], fill)
-    return padded.slice(
-        [dims.maximum(-before, 0) for before, _ in pairs],
-        [size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)],
-    )
+    return pad_or_crop(x, _pairs(x, pads), fill)
 
 
 @rule("full")
-def _full(
-    shape: Shape,
-    fill: float | Dim,
-    *_placement: Unused,
-    dtype: DType,
-) -> Value:
+def _full(shape: Shape, fill: float | Dim, *_placement: Unused, dtype: DType) -> Value:
     return Value.lift(fill).astype(dtype).broadcast_to(shape)
 
 
 @rule("full_like")
-def _full_like(
-    x: Labelled,
-    fill: float,
-    *_placement: Unused,
-    dtype: DType,
-) -> Value:
+def _full_like(x: Labelled, fill: float, *_placement: Unused, dtype: DType) -> Value:
     return _full(x.shape, fill, dtype=dtype)
 
 
 @rule("scalar_tensor")
-def _scalar_tensor(
-    fill: float | Dim,
-    *_placement: Unused,
-    dtype: DType,
-) -> Value:
+def _scalar_tensor(fill: float | Dim, *_placement: Unused, dtype: DType) -> Value:
     return _full((), fill, dtype=dtype)
 
 

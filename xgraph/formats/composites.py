@@ -1,0 +1,144 @@
+"""Operators that several of ONNX, TFLite and PyTorch define alike, built from xgraph's ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from xgraph.formats.foreign import require
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dtypes import FLOATS, INT64
+from xgraph.ops.method import Axes, axes_of, axis_of, check_rank
+from xgraph.value import Value
+
+
+def positions(size: Dim, trailing: int = 0) -> Value:
+    """0, 1, ... size - 1, along an axis that `trailing` axes of size 1 follow."""
+    return Value.new_range(0, size, 1).reshape(size, *[1] * trailing)
+
+
+def along(x: Value, axis: int, key: slice | Dim) -> Value:
+    """x[key], with the key applied to `axis`."""
+    return x[(slice(None),) * axis_of(axis, x.ndim) + (key,)]
+
+
+def squeeze(x: Value, axes: Axes) -> Value:
+    require(
+        axes is not None or dims.is_static(x.shape),
+        "without axes, the rank of the result would depend on the sizes of the inputs",
+    )
+    return x.squeeze(axes)
+
+
+def pad_or_crop(x: Value, sides: Sequence[tuple[Dim, Dim]], fill: Value | float = 0) -> Value:
+    """`sides` holds (before, after) for each axis. Negative ones remove elements."""
+    added = [[dims.maximum(side, 0) for side in two] for two in sides]
+    padded = x.pad(added, fill) if any(map(any, added)) else x
+    return padded.slice(
+        [dims.maximum(before, 0) - before for before, _ in sides],
+        [size + before + after for size, (before, after) in zip(x.shape, sides, strict=True)],
+    )
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    """`take_along_axis`, where the indices may be shorter than x on the other axes."""
+    check_rank(indices, x.ndim, "the indices")
+    axis, size = axis_of(axis, x.ndim), list(indices.shape)
+    size[axis] = x.shape[axis]
+    return x.slice([0] * x.ndim, size).take_along_axis(indices, axis)
+
+
+def flat_indices(coordinates: Sequence[Value], sizes: Shape, start: Value) -> Value:
+    """Positions in flattened axes of these sizes, within block `start` of the axes before them.
+
+    Negative coordinates count from the end, and one out of range is an error.
+    """
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        start = start * size + positions(size).gather(coordinate)
+    return start
+
+
+def coordinates_in(indices: Value, limit: int) -> list[Value]:
+    """The up to `limit` coordinates that lie along the last axis."""
+    count = indices.shape[-1] if indices.ndim else None
+    require(
+        isinstance(count, int) and count <= limit,
+        f"the last size of the indices must be fixed and at most {limit}, not {count}",
+    )
+    return list(indices.moveaxis(-1, 0))
+
+
+def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
+    coordinates = coordinates_in(indices, x.ndim - batch_dims)
+    batch, end = x.shape[:batch_dims], batch_dims + len(coordinates)
+    first = positions(dims.product(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims))
+    return x.fuse_dims(0, end).gather(flat_indices(coordinates, x.shape[batch_dims:end], first))
+
+
+def quotient(x: Value, y: Value | Dim) -> Value:
+    """x / y, where integers round toward zero."""
+    return x / y if x.dtype in FLOATS else (x - x.fmod(y)) // y
+
+
+def mean(x: Value, axes: Axes, keepdims: bool) -> Value:
+    """That of integers rounds toward zero."""
+    if x.dtype in FLOATS:
+        return x.mean(axes, keepdims=keepdims)
+    count = dims.product(x.shape[axis] for axis in axes_of(axes, x.ndim))
+    return quotient(x.astype(INT64).sum(axes, keepdims=keepdims), count).astype(x.dtype)
+
+
+def delayed(x: Value, axis: int, steps: int, fill: int) -> Value:
+    """x moved `steps` places along an axis, with `fill` coming in."""
+    chosen = axis_of(axis, x.ndim)
+    return pad_or_crop(x, [(steps, -steps) if i == chosen else (0, 0) for i in range(x.ndim)], fill)
+
+
+def running(
+    scan: Callable[[Value, int], Value],
+    x: Value,
+    axis: int,
+    exclusive: bool,
+    reverse: bool,
+    neutral: int = 0,
+) -> Value:
+    """A running sum or product that may leave out each element itself, or start from the end."""
+    x = x.flip(axis) if reverse else x
+    result = scan(delayed(x, axis, 1, neutral) if exclusive else x, axis)
+    return result.flip(axis) if reverse else result
+
+
+def statistics(x: Value, first_axis: int, eps: float) -> tuple[Value, Value]:
+    """The mean and the reciprocal of the deviation, over the axes from `first_axis` on."""
+    axes = range(axis_of(first_axis, x.ndim), x.ndim)
+    center = x.mean(axes, keepdims=True)
+    return center, ((x - center).mean_squared(axes, keepdims=True) + eps).rsqrt()
+
+
+def per_channel(vector: Value, like: Value) -> Value:
+    """A vector, shaped to broadcast along the second axis."""
+    return vector.reshape(-1, *[1] * (like.ndim - 2))
+
+
+def batch_norm(
+    x: Value, weight: Value | None, bias: Value | None, center: Value, variance: Value, eps: float
+) -> Value:
+    """The channels are the second axis."""
+    factor = (1 if weight is None else weight) / (variance + eps).sqrt()
+    offset = -center * factor if bias is None else bias - center * factor
+    return x.astype(factor.dtype) * per_channel(factor, x) + per_channel(offset, x)
+
+
+def group_norm(
+    x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float
+) -> Value:
+    """The channels are the second axis."""
+    return x.moveaxis(1, -1).group_norm(groups, weight, bias, eps=eps).moveaxis(-1, 1)
+
+
+def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
+    """x / (bias + alpha * m) ** beta, where m is the mean square of `size` neighbours in a row."""
+    rows = x.square().reshape(1, dims.product(x.shape[:-1]), x.shape[-1], 1)
+    padding = (0, 0), ((size - 1) // 2, size // 2)
+    means = rows.avg_pool2d((1, size), stride=1, padding=padding, count_include_pad=True)
+    return x * (means.reshape(x.shape) * alpha + bias).power(-beta)
