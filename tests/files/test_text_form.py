@@ -122,6 +122,7 @@ def test_an_edit_changes_only_its_own_lines(options, signs):
         ("float32[2, 2]", "int8[2, 2]", "line 3, column 39: this number does not fit int8"),
         ("float32[2, 2]", "float32[2, 3]", "line 3, column 30: expected 6 items here, not 4"),
         ("float32[2, 2]", "float32[99999999999, 9999]", "line 3, .* above the limit"),
+        ("0.1", "1e39", "line 3, column 42: this number does not fit float32"),
         ("0.1", "nan(0x1)", "line 3, column 42: these are not the bits of a NaN"),
         ("0.1", "__import__('os')", "line 3, column 42: expected a number"),
         ("0.1", "[" * 1000, "line 3, column"),

@@ -73,10 +73,7 @@ class Exporter(abc.ABC, Generic[T]):
 
     def write_graph(self, placeholder: T) -> None:
         """`placeholder` stands for each refused value, so that the rest can still be checked."""
-        names = {
-            str(dim) for port in self.graph.inputs for dim in port.shape if isinstance(dim, str)
-        }
-        if names:
+        if names := self.graph.dynamic_dims:
             raise Error(
                 f"{self.FORMAT} stores fixed shapes, but the inputs have the dynamic dimensions"
                 f" {sorted(names)}; give each a size first with graph.specialize()"

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-import attrs
 import numpy as np
 
 from xgraph.errors import Error
@@ -19,6 +18,7 @@ from xgraph.ir.node import Ints, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.indexing import TAKE
 from xgraph.ops.quantization import quantize_array
+from xgraph.rewrite.fold import transposed_constant
 from xgraph.value import Value
 
 T = TypeVar("T")
@@ -93,11 +93,9 @@ def permuted(weights: Value, axes: Ints) -> Value:
     """`transpose` that also takes constants with a scale for each channel."""
     if weights.data is None or weights.ndim != len(axes):
         return weights.transpose(axes)
-    quant = weights.quant
-    require(not (quant and quant.block), "weights quantized per block cannot be transposed")
-    if quant and quant.axis is not None:
-        quant = attrs.evolve(quant, axis=axes.index(quant.axis))
-    return Value.new_constant(weights.data.transpose(axes), quant)
+    blocked = weights.quant and weights.quant.block
+    require(not blocked, "weights quantized per block cannot be transposed")
+    return transposed_constant(weights, axes)
 
 
 def relabelled(x: Value, quant: Quant | None) -> Value:

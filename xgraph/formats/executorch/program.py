@@ -6,8 +6,6 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
@@ -20,6 +18,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
+from xgraph.ops.shape import inverse
 from xgraph.value import Value
 
 #: An input's position and one of its axes.
@@ -43,7 +42,7 @@ def _address(tensor: fb.Table) -> Ints:
 
 def _logical(stored: Value, tensor: fb.Table) -> Value:
     """Undoes a tensor's memory order."""
-    return stored.transpose(np.argsort(_memory_order(tensor)).tolist())
+    return stored.transpose(inverse(_memory_order(tensor)))
 
 
 class _Method(Frame):

@@ -70,13 +70,17 @@ def parse_number(tree: ast.expr, dtype: DType) -> Array:
             number = _magnitude(operand)
     try:
         if _is_float(dtype):
-            return np.array(float(number)).astype(dtype)
-        low, high = (0, 1) if dtype == dtypes.BOOL else dtypes.integer_range(dtype)
-        if low <= number <= high and number == int(number):
-            return np.array(int(number)).astype(dtype)
+            array = np.array(float(number)).astype(dtype)
+            fits = math.isinf(array) == math.isinf(number)
+        else:
+            low, high = (0, 1) if dtype == dtypes.BOOL else dtypes.integer_range(dtype)
+            fits = low <= number <= high and number == int(number)
+            array = np.array(int(number) if fits else 0).astype(dtype)
     except OverflowError:
-        pass
-    raise Misplaced(tree, f"this number does not fit {dtype}")
+        fits = False
+    if not fits:
+        raise Misplaced(tree, f"this number does not fit {dtype}")
+    return array
 
 
 def parse_array(tree: ast.expr, shape: tuple[int, ...], dtype: DType) -> Array:

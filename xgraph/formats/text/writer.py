@@ -9,7 +9,6 @@ from __future__ import annotations
 import heapq
 import itertools
 import keyword
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.node import Node
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.rewrite.engine import use_counts
 from xgraph.value import Value
 
 HEADER = "xgraph 1"
@@ -104,8 +104,8 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
     taken = {port.name for port in graph.inputs}
     inputs, constants, results = (_Variables(prefix, taken) for prefix in ("in", "c", "x"))
     names: dict[Value, str] = {}
-    uses = Counter(operand for value in graph.values for operand in value.inputs)
-    uses.update(port.value for port in graph.inputs + graph.outputs)
+    uses = use_counts(graph)
+    uses.update(port.value for port in graph.inputs)
 
     def result_name(node: Value) -> str:
         uses.subtract(node.inputs)

@@ -10,6 +10,7 @@ from xgraph.formats.tflite.table import Call, rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ops.method import check_pair, check_rank, integer
+from xgraph.ops.window import same_total
 from xgraph.value import Value
 
 
@@ -71,8 +72,7 @@ def _transposed(c: Call) -> Value:
     for size, kernel, given, stride in zip(
         shape[1:3], filter.shape[1:3], x.shape[1:3], window["stride"], strict=True
     ):
-        covered = (dims.ceil_divide(size, stride) - 1) * stride + kernel
-        before = dims.maximum(covered - size, 0) // 2 if window["padding"] == "same" else 0
+        before = same_total(size, kernel, stride) // 2 if window["padding"] == "same" else 0
         surplus = (given - 1) * stride + kernel - before - size
         padding.append((before, dims.maximum(surplus, 0)))
         extra.append(dims.maximum(-surplus, 0))

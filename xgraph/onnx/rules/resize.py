@@ -17,15 +17,9 @@ from xgraph.onnx.operands import Wide
 from xgraph.onnx.rules.window import on_image
 from xgraph.onnx.table import choose, rule
 from xgraph.ops.method import axis_of, check_choice
+from xgraph.ops.resize import COORDINATES, ROUNDINGS
 from xgraph.value import Value
 
-_OP_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-_ROUNDINGS = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
-}
 #: The most weights that the table for one axis may hold.
 _MAX_WEIGHTS = 1 << 24
 
@@ -132,7 +126,7 @@ def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
         return x.gather(np.clip(indices, 0, last).astype(np.int64), index)
 
     if method.mode == "nearest":
-        result = picked(choose(_ROUNDINGS, method.rounding, "nearest_mode")(position))
+        result = picked(choose(ROUNDINGS, method.rounding, "nearest_mode")(position))
     else:
         indices, weights = _taps(axis, position, method)
         table = weights.reshape(weights.shape + trailing).astype(np.float32)
@@ -146,7 +140,7 @@ def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
 def _fits_op(axes: list[_Axis], method: _Method) -> bool:
     if len(axes) not in (3, 4) or axes[0].changes or axes[1].changes:
         return False
-    return method.mode != "cubic" and not method.antialias and method.coordinates in _OP_COORDINATES
+    return method.mode != "cubic" and not method.antialias and method.coordinates in COORDINATES
 
 
 def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:

@@ -10,7 +10,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
 from xgraph.ops.method import check_choice
-from xgraph.ops.window import extent
+from xgraph.ops.window import extent, same_total
 from xgraph.value import Value
 
 
@@ -57,13 +57,10 @@ def window_axes(
     axes = given_axes(x, kernel, strides, dilations, pads)
     if not is_same(auto_pad, pads):
         return axes
-
-    def same(axis: Axis, size: Dim) -> Axis:
-        total = (dims.ceil_divide(size, axis.stride) - 1) * axis.stride + axis.reach - size
-        certain = dims.never_negative(axis.reach - axis.stride)
-        return axis.padded(total if certain else dims.maximum(total, 0), auto_pad)
-
-    return list(map(same, axes, x.shape[2:]))
+    return [
+        axis.padded(same_total(size, axis.reach, axis.stride), auto_pad)
+        for axis, size in zip(axes, x.shape[2:], strict=True)
+    ]
 
 
 def keywords(axes: list[Axis]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import MAX_RANK, Ints
 from xgraph.ops.method import axes_of, axis_of
+from xgraph.ops.shape import inverse
 from xgraph.value import Value
 
 
@@ -46,7 +47,7 @@ def _as_strided(x: Labelled, shape: Ints, strides: Ints, offset: int | None) -> 
     )
     if dense:
         run = x.flatten().slice([offset or 0], [math.prod(sizes)])
-        return run.reshape(sizes).transpose(sorted(range(len(order)), key=order.__getitem__))
+        return run.reshape(sizes).transpose(inverse(order))
     positions = Value.lift(offset or 0)
     for size, stride in zip(shape, strides, strict=True):
         positions = positions.expand_dims(-1) + Value.new_range(0, size, stride)
