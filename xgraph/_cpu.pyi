@@ -18,6 +18,8 @@ MAX_THREADS: int
 KERNEL_SCRATCH: int
 WINDOW_SLACK: int
 GATHERED_BYTES: int
+MAX_DEPTHWISE_TAPS: int
+STRIP_SHAPES: str
 
 def isas() -> list[tuple[str, int, str, list[Any]]]: ...
 def peak_rate(isa: int, dot: int, /) -> float: ...

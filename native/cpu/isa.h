@@ -35,8 +35,10 @@ typedef struct Ending {
   const char *scale, *bias;
   bool clamps;
   float low, high;
-  // Elements of 1 byte get the zero point; those of 2 are bfloat16.
-  int size, zero_point;
+  // Elements of 2 bytes are bfloat16.
+  int size;
+  // For bytes: the zero point as an unsigned byte in each half, and the bits that make them signed.
+  int32_t zero_points, flip;
 } Ending;
 
 // out = ending(start + input * weights + residual), for one panel of columns.
@@ -67,6 +69,20 @@ typedef struct Tiles {
 // Computes `count` register tiles from `row` on.
 typedef void TileFunction(Tiles *, int64_t row, int64_t count);
 
+// Depthwise convolution along a row, for one panel of columns.
+typedef struct Strip {
+  const char *input, *weights, *start;
+  char *out;
+  // Offsets in the input.
+  const int64_t *taps, *taps_end;
+  int64_t pixel, out_pixel, columns, weight_step;
+  int32_t flip;
+  Ending ending;
+} Strip;
+
+typedef void StripFunction(const Strip *, int64_t pixels);
+#define COUNT_SHAPE(width, stride) +1
+
 // What a dot's weights are: plain; two steps of each column side by side; 4 bits in scaled blocks;
 // or plain with the steps padded to a multiple of 16, for input rows that have been gathered.
 #define FORMS(X) X(plain) X(pairs) X(blocks) X(gathered)
@@ -84,6 +100,9 @@ typedef struct Dot {
   TileFunction *tiles[MAX_TILE_VECTORS][MAX_TILE_ROWS];
   // Or one function for any count of rows.
   TileFunction *whole;
+  // If it does depthwise convolution: a function for each shape, and the taps in a step.
+  StripFunction *strips[STRIP_SHAPES(COUNT_SHAPE)];
+  int taps;
   // Writes steps [first, end) of a panel of blocks to the tiles' weights, as plain floats.
   // Returns the block in which it stopped.
   const char *(*expand)(const Tiles *, const char *blocks, int64_t stride, int64_t first,

@@ -14,6 +14,7 @@ enum { KERNEL_SCRATCH = 512 << 10 };
 enum { WINDOW_SLACK = 256 };
 // The longest row of input for a dot that gathers its rows.
 enum { GATHERED_BYTES = 12 << 10 };
+enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 #define SPACES(X) X(absent) X(external) X(constant) X(arena) X(window)
 
@@ -41,13 +42,15 @@ enum { GATHERED_BYTES = 12 << 10 };
 #define ACTIVATIONS(X) X(none) X(silu) X(gelu) X(approx_gelu) X(hardswish) X(sigmoid) X(tanh)
 
 // What follows a sum of products. A real result is activation(clamp(sum + residual)).
-// One that `rounds` is rint(clamp(sum)), stored as a byte with `zero_point` added, or as a float
-// times `unit`. With a quantized residual, what is rounded is
+// One that `rounds` is rint(clamp(sum)), stored as a float times `unit`, or as a byte: plus
+// `zero_point`, saturated as unsigned, and with the bits of `output_flip` flipped. With a quantized
+// residual, what is rounded is
 // (rint(first_clamp(sum)) * first_scale + (residual - residual_zero) * residual_scale) /
 // output_scale.
 #define FINISH_FIELDS(I, F)                                                                        \
-  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) F(unit) F(output_scale)          \
-  F(first_low) F(first_high) F(first_scale) I(residual_flip) I(residual_zero) F(residual_scale)
+  I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) I(output_flip) F(unit)           \
+  F(output_scale) F(first_low) F(first_high) F(first_scale)                                        \
+  I(residual_flip) I(residual_zero) F(residual_scale)
 
 // Causal attention needs no column, or no step, past a row's own number.
 #define TRIANGLES(X) X(none) X(columns) X(steps)
@@ -61,7 +64,11 @@ enum { GATHERED_BYTES = 12 << 10 };
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
-#define DEPTHWISE_FIELDS(I, F) FINISH_FIELDS(I, F) SLIDE_FIELDS(I, F)
+// The widths and strides of depthwise kernels that have code of their own. The first takes any.
+#define STRIP_SHAPES(X) X(1, 1) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
+// Weights too large for a byte are a sum of `layers`.
+#define DEPTHWISE_FIELDS(I, F)                                                                     \
+  FINISH_FIELDS(I, F) SLIDE_FIELDS(I, F) I(dot) I(shape) I(layers) I(flip)
 #define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left)
 
 #define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left)

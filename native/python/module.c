@@ -10,8 +10,9 @@ static PyObject *describe_dots(const Dot *const *dots) {
   static const char *const forms[] = {FORMS(NAME)};
   PyObject *list = PyList_New(0);
   for (const Dot *dot; list && (dot = *dots++);) {
-    PyObject *item = Py_BuildValue("ssiiiN", dot->dtype, forms[dot->form], dot->lanes, dot->vectors,
-                                   dot->rows[dot->vectors - 1], PyBool_FromLong(dot->signed_input));
+    PyObject *item =
+        Py_BuildValue("ssiiiiN", dot->dtype, forms[dot->form], dot->lanes, dot->vectors,
+                      dot->rows[dot->vectors - 1], dot->taps, PyBool_FromLong(dot->signed_input));
     if (!item || PyList_Append(list, item)) Py_CLEAR(list);
     Py_XDECREF(item);
   }
@@ -53,6 +54,7 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._cpu",
 #define INTEGER_WORD(name) "q" #name " "
 #define FLOAT_WORD(name) "d" #name " "
 #define RECORD_LINE(name, FIELDS) #name " " FIELDS(INTEGER_WORD, FLOAT_WORD) "\n"
+#define SHAPE_WORD(width, stride) #width "," #stride " "
 #define ADD_WORDS(LIST) PyModule_AddStringConstant(module, #LIST, LIST(WORD))
 #define ADD_NUMBER(name) PyModule_AddIntConstant(module, #name, name)
 
@@ -72,7 +74,9 @@ PyMODINIT_FUNC PyInit__cpu(void) {
       ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) ||
       ADD_WORDS(TRIANGLES) || ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) ||
       ADD_NUMBER(MAX_OPERANDS) || ADD_NUMBER(MAX_SLOTS) || ADD_NUMBER(MAX_THREADS) ||
-      ADD_NUMBER(KERNEL_SCRATCH) || ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES))
+      ADD_NUMBER(KERNEL_SCRATCH) || ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES) ||
+      ADD_NUMBER(MAX_DEPTHWISE_TAPS) ||
+      PyModule_AddStringConstant(module, "STRIP_SHAPES", STRIP_SHAPES(SHAPE_WORD)))
     Py_CLEAR(module);
   return module;
 }

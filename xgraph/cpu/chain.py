@@ -7,9 +7,7 @@ from collections import Counter
 from typing import Any
 
 from xgraph import _cpu
-from xgraph.cpu.depthwise import CENTER
 from xgraph.cpu.machine import l2_size
-from xgraph.cpu.records import RECORDS
 from xgraph.cpu.task import Task, as_images, as_rows, nbytes
 from xgraph.lower.view import Buffer, View, coalesce
 
@@ -59,14 +57,8 @@ def _join(producer: Task, consumer: Task, threads: int) -> bool:
 
 def _converts_itself(producer: Task, head: Task) -> bool:
     """Whether the producer's finish can write what the head would make of its output."""
-    if producer.kernel not in ("gemm", "depthwise"):
-        return False
-    finish = RECORDS["Finish"].unpack(producer.parameters)
-    return (
-        head.label == CENTER
-        if finish["rounds"]
-        else head.kernel == "to_bfloat16" and head.shape[-1] % 2 == 0
-    )
+    narrows = head.kernel == "to_bfloat16" and head.shape[-1] % 2 == 0
+    return narrows and producer.arithmetic != "int8" and producer.kernel in ("gemm", "depthwise")
 
 
 def _pays(producer: Task, readers: list[Task], threads: int) -> bool:

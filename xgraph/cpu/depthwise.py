@@ -1,45 +1,38 @@
-"""Tasks for depthwise convolution and pooling."""
+"""Tasks for depthwise convolution."""
 
 from __future__ import annotations
 
 import attrs
 import numpy as np
 
+from xgraph import _cpu
 from xgraph.cpu import packing
-from xgraph.cpu.elementwise import copy_task, map_task
+from xgraph.cpu.elementwise import copy_task
 from xgraph.cpu.finish import Finish
 from xgraph.cpu.packing import Layout, Work
-from xgraph.cpu.records import RECORDS
+from xgraph.cpu.records import RECORDS, STRIP_SHAPES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import BYTES_PER_CYCLE, Task, nbytes, window_reach
-from xgraph.ir.dtypes import FLOAT32, INT32
-from xgraph.ir.node import Ints
-from xgraph.ir.quant import Quant
-from xgraph.lower.primitives import Conv, Map, Pool
-from xgraph.lower.program import Instruction, Program, copy_of
+from xgraph.cpu.task import Task, nbytes, slide_fields, window_reach
+from xgraph.ir.dtypes import FLOAT32, INT8, INT32, INT64, Array
+from xgraph.lower.primitives import Conv, Map
+from xgraph.lower.program import copy_of
 from xgraph.lower.view import View
-
-#: Names the task that turns quantized integers into floats, less their zero point.
-CENTER = "center"
 
 _PANEL = 64
 #: With more outputs for each channel, the matrix kernel is as fast.
 _MOST_REPEATS = 4
-#: float32 holds every integer up to here.
-_EXACT = 1 << 24
+#: A byte less its zero point is a sum of at most this many signed bytes.
+_MOST_LAYERS = 3
 
 
 def suits(conv: Conv) -> bool:
     outputs, height, width, depth = conv.weights.shape[-4:]
-    if not (outputs == conv.groups > 1 and depth == 1):
+    fits = _MOST_LAYERS * height * width <= _cpu.MAX_DEPTHWISE_TAPS
+    if not (outputs == conv.groups > 1 and depth == 1 and fits):
         return False
-    if conv.integer is None:
-        return True
-    # Integer sums are made in float32, which is as fast here and must be as exact.
-    bias = conv.integer.bias
-    if not conv.weights.is_constant or (bias is not None and not bias.is_constant):
-        return False
-    return 256 + height * width * 255 * 255 <= _EXACT
+    return conv.integer is None or all(
+        view.is_constant for view in (conv.weights, conv.integer.bias) if view is not None
+    )
 
 
 def without_multiplier(target: Target, work: Work, conv: Conv) -> Conv:
@@ -57,72 +50,84 @@ def without_multiplier(target: Target, work: Work, conv: Conv) -> Conv:
     return plain
 
 
-def _split_bias(bias: View | None) -> tuple[View | None, View | None]:
-    """Two floats that sum to the bias. With the first, the sum of products stays exact."""
-    if bias is None:
-        return None, None
-    whole = bias.array().astype(np.int64)
-    large = whole & ~255
-    return View.constant((whole - large).astype(FLOAT32)), View.constant(large.astype(FLOAT32))
+def _centered(conv: Conv) -> Array:
+    """Integer weights [channels, height, width], less their zero points."""
+    assert conv.weight_quant is not None
+    zero_points = conv.weight_quant.zero_point.reshape(-1, 1, 1)
+    return conv.weights.array()[..., 0].astype(INT64) - zero_points
 
 
-def _geometry(layer: Conv | Pool, kernel: Ints) -> dict[str, int]:
-    return {
-        f"{name}_{axis}": pair[i]
-        for name, pair in (
-            ("kernel", kernel),
-            ("stride", layer.stride),
-            ("dilation", layer.dilation),
-        )
-        for i, axis in enumerate("yx")
-    }
+def _zipped_order(channels: int, lanes: int) -> Array:
+    """The channel in each lane of each panel, as native/cpu/kernels/byte_strip.h has them."""
+    panel = 4 * lanes
+    order = np.arange(channels + -channels % panel).reshape(-1, panel)
+    # A last panel that is half empty or more repeats its channels.
+    left = channels - order[-1, 0]
+    period = min(size for size in (16, 32, 64) if size >= left)
+    order[-1] = order[-1, 0] + np.arange(panel) % period
+    return order.reshape(-1, lanes // 4, 4, 4).swapaxes(1, 2).ravel().clip(max=channels - 1)
+
+
+def _as_steps(weights: Array, taps: int, width: int) -> tuple[View, int]:
+    """Integer weights [channels, steps, width, taps], and the count of layers that they need."""
+    layers: list[Array] = []
+    while not layers or weights.any():
+        layers.append(weights.clip(-128, 127))
+        weights = weights - layers[-1]
+    rows = np.concatenate(layers, 1).astype(INT8).reshape(len(weights), -1, width)
+    rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % taps), (0, 0)))
+    return View.constant(rows.reshape(len(rows), -1, taps, width).swapaxes(2, 3).copy()), len(
+        layers
+    )
 
 
 def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
     isa, integer, quant = target.isa, conv.integer, conv.weight_quant
     channels, height, width, _ = conv.weights.shape
-    if integer is None:
-        source, start, extras = copy_task(isa, conv.x), conv.bias, []
-    else:
-        assert quant is not None
-        quant = Quant(np.ones_like(quant.scale), quant.zero_point, quant.axis)
-        center = Instruction("dequantize", FLOAT32, (0,), (1.0, integer.zero_point))
-        program = Program((Instruction("load", INT32, (), 0), center), (conv.x,))
-        source = map_task(isa, View.temporary(FLOAT32, conv.x.shape), program)
-        source.label = CENTER
-        start, offset = _split_bias(integer.bias)
-        extras = [View.constant(np.ascontiguousarray(integer.scale, FLOAT32)), conv.bias, offset]
-    layout = Layout("float32", min(_PANEL, channels + -channels % isa.lanes))
+    dot = isa.dot("float32" if integer is None else "int8")
+    shape = STRIP_SHAPES.get(f"{width},{conv.stride[1]}", 0) if conv.dilation[1] == 1 else 0
+    unit = isa.lanes * dot.taps
+    layout = Layout(
+        dot.dtype, min(_PANEL, channels + -channels % unit) if integer is None else unit
+    )
+    plain, start, layers, fields, extras = conv.weights, conv.bias, 1, {}, []
+    if integer is not None:
+        centered, order = _centered(conv), _zipped_order(channels, isa.lanes)
+        plain, layers = _as_steps(centered[order], dot.taps, width if shape else 1)
+        shift = dot.shift_for(conv.x.dtype)
+        bias = 0 if integer.bias is None else integer.bias.array()
+        sums = bias - (integer.zero_point + shift) * centered.sum((1, 2))
+        start = View.constant(sums[order].astype(INT32))
+        fields = {"integer": 1, "flip": 0x80808080 * bool(shift)}
+        scale = np.ascontiguousarray(integer.scale, FLOAT32)
+        extras = [View.constant(scale), conv.bias, View.constant(scale[order])]
     (weights,) = packing.made_by(
         target,
         work,
         conv.weights,
-        (layout, quant),
-        [layout.shape(conv.weights.shape)],
-        lambda packed: packing.pack(packing.real_weights(conv.weights, quant), layout, packed),
+        ("depthwise", layout, quant, shape),
+        [layout.shape(plain.shape)],
+        lambda packed: packing.pack(
+            plain if integer else packing.real_weights(plain, quant), layout, packed
+        ),
     )
+    source, kernel = copy_task(isa, conv.x), (height, width)
     return Task(
         "depthwise",
         conv.output.shape,
         [finish.output, source.output, weights, start, finish.residual, *extras],
-        RECORDS["Depthwise"](**finish.fields, **_geometry(conv, (height, width))),
-        conv.output.size / isa.lanes * (0.7 * height * width + finish.cycles_per_vector),
-        isa.lanes,
-        window_reach(conv, (height, width))._replace(channelwise=True, alignment=isa.lanes),
+        RECORDS["Depthwise"](
+            **finish.fields,
+            **slide_fields(conv, kernel),
+            **fields,
+            dot=dot.number,
+            shape=shape,
+            layers=layers,
+        ),
+        conv.output.size / isa.lanes * (0.7 * weights.shape[-2] + finish.cycles_per_vector),
+        unit,
+        window_reach(conv, kernel)._replace(channelwise=True, alignment=unit),
         weight_bytes=nbytes(weights),
+        arithmetic=dot.dtype,
         source=source,
-    )
-
-
-def pool_task(target: Target, pool: Pool) -> Task:
-    (top, left), (rows, width) = pool.padding, pool.x.shape[1:3]
-    geometry = _geometry(pool, pool.kernel)
-    return Task(
-        "pool",
-        pool.output.shape,
-        [pool.output, pool.x, pool.row_counts, pool.column_counts],
-        RECORDS["Pool"](**geometry, rows=rows, width=width, top=top, left=left),
-        pool.flops / target.isa.lanes + nbytes(pool.x) / BYTES_PER_CYCLE,
-        target.isa.lanes,
-        window_reach(pool, pool.kernel)._replace(left=0, width=0, channelwise=True),
     )

@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 from xgraph.cpu.records import ACTIVATIONS
-from xgraph.ir.dtypes import FLOAT32, INT8, UINT8
+from xgraph.ir.dtypes import FLOAT32, INT8, UINT8, DType
+from xgraph.lower.primitives import Conv
 from xgraph.lower.program import WIDE, Instruction, Program, needed
 from xgraph.lower.view import View
 
@@ -63,10 +64,12 @@ class _Cursor:
         return (-math.inf, math.inf) if clamp is None else clamp.value
 
 
-def split_epilogue(program: Program, output: View, sums_integers: bool) -> Finish:
+def split_epilogue(conv: Conv) -> Finish:
+    program, output, integer = conv.epilogue, conv.output, conv.integer
     cursor = _Cursor(program)
     first = cursor.peek()
-    if sums_integers and first and first.op == "quantize" and first.value.scale == 1:
+    rounds = first is not None and first.op == "quantize" and first.value.scale == 1
+    if rounds and integer is not None and integer.row_parameters is None and conv.bias is None:
         fields, residual = _rounded(cursor)
         dtype = INT8 if fields["low"] + fields["zero_point"] < 0 else UINT8
         if (
@@ -76,6 +79,8 @@ def split_epilogue(program: Program, output: View, sums_integers: bool) -> Finis
         ):
             cursor.take("dequantize")
             fields["unit"], dtype = real.value[0], FLOAT32
+        else:
+            fields |= _byte_fields(fields, dtype, residual is not None or integer.scale.max() < 0.5)
         fits = output.dtype == dtype or output.dtype.itemsize == dtype.itemsize == 1
     else:
         fields, residual = _real(cursor)
@@ -94,6 +99,15 @@ def split_epilogue(program: Program, output: View, sums_integers: bool) -> Finis
     return Finish(fields, residual, between, rest)
 
 
+def _byte_fields(fields: dict[str, float], dtype: DType, fits_int32: bool) -> dict[str, float]:
+    """The kernels saturate to unsigned bytes, which may be all the clamping that is needed."""
+    zero_point = fields["zero_point"] + 128 * (dtype == INT8)
+    stored = {"zero_point": zero_point, "output_flip": 0x80808080 * (dtype == INT8)}
+    if fits_int32 and (fields["low"], fields["high"]) == (-zero_point, 255 - zero_point):
+        stored |= {"low": -math.inf, "high": math.inf}
+    return stored
+
+
 def _real(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
     residual = cursor.loaded(cursor.addend(), 4)
     if residual is not None:
@@ -104,6 +118,11 @@ def _real(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
     return {"low": low, "high": high, "activation": number}, residual
 
 
+def _are_ordinary(*scales: float) -> bool:
+    """Whether a sum of bytes at two of these scales, over the third, is far from any overflow."""
+    return 1e-20 < min(scales) <= max(scales) < min(1e20, 1e5 * min(scales))
+
+
 def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
     def rounding(quantize: Instruction | None, *bounds: float) -> dict[str, float]:
         assert quantize is not None
@@ -112,7 +131,7 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
         if bounds:
             low, high = (min(max(FLOAT32.type(b) / scale, limits[0]), limits[1]) for b in bounds)
             limits = float(low), float(high)
-        return {"rounds": 1, "unit": 1, "zero_point": zero, "low": limits[0], "high": limits[1]}
+        return {"rounds": 1, "zero_point": zero, "low": limits[0], "high": limits[1]}
 
     alone = rounding(cursor.take("quantize"))
     start = cursor.position
@@ -122,7 +141,12 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
         cursor.take("add")
         bounds = cursor.bounds()
         quantize = cursor.take("quantize")
-        if quantize and residual is not None and residual.dtype in (INT8, UINT8):
+        if (
+            quantize
+            and residual is not None
+            and residual.dtype in (INT8, UINT8)
+            and _are_ordinary(own.value[0], other.value[0], quantize.value.scale)
+        ):
             flip = 128 * (residual.dtype == INT8)
             return rounding(quantize, *bounds) | {
                 "first_low": alone["low"],

@@ -16,7 +16,7 @@ from xgraph.cpu.packing import Layout, Work
 from xgraph.cpu.records import RECORDS, TRIANGLES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from xgraph.ir.node import Ints
 from xgraph.lower.primitives import Conv
 from xgraph.lower.view import View
@@ -114,20 +114,17 @@ def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
         if layout.dtype == "bfloat16":
             source.kernel, source.operands[0] = "to_bfloat16", View.temporary(BFLOAT16, x.shape)
         x = source.output
-    fill = 0 if conv.integer is None else (conv.integer.zero_point & 255) * 0x01010101
-    return _Input(
-        x, stride, reach._replace(fill=fill, alignment=layout.alignment), source, pointwise
-    )
+    return _Input(x, stride, reach._replace(alignment=layout.alignment), source, pointwise)
 
 
 def _integer_terms(
     conv: Conv, dot: Dot, column_sums: View | None
 ) -> tuple[dict[str, float], list[View | None]]:
     """The fields, and the operands from the scale on, that an integer sum adds."""
-    integer, quant, signed = conv.integer, conv.weight_quant, conv.x.dtype == INT8
+    integer, quant = conv.integer, conv.weight_quant
     if integer is None or quant is None:
         return {}, []
-    shift = 0 if dot.signed_input == signed else 128 if signed else -128
+    shift = dot.shift_for(conv.x.dtype)
     zeros = quant.zero_point + packing.signed_offset(conv.weights.dtype)
     spread = View.constant(np.full(conv.output.shape[-1], zeros, INT32)) if zeros.any() else None
     scale = View.constant(np.ascontiguousarray(integer.scale, FLOAT32))

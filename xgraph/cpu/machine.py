@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from xgraph import _cpu
 from xgraph.errors import Error
+from xgraph.ir.dtypes import INT8, DType
 
 _KNOWN_ISAS = ("generic", "avx2", "avx512", "amx", "neon")
 
@@ -26,7 +27,13 @@ class Dot(NamedTuple):
     #: The largest register tile.
     vectors: int
     rows: int
+    #: The taps in a step of depthwise convolution.
+    taps: int
     signed_input: bool
+
+    def shift_for(self, dtype: DType) -> int:
+        """What flipping their sign bits adds to input bytes, if they need that."""
+        return 128 * ((dtype == INT8) - self.signed_input)
 
     @property
     def products_per_cycle(self) -> int:

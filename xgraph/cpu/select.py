@@ -13,6 +13,7 @@ from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import split_epilogue
 from xgraph.cpu.gemm import gemm_task
 from xgraph.cpu.packing import Work, split
+from xgraph.cpu.pool import pool_task
 from xgraph.cpu.records import NORMS, RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_rows
@@ -47,9 +48,7 @@ def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") ->
     if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
     conv = depthwise.without_multiplier(target, work, conv)
-    integer = conv.integer
-    exact = integer is not None and integer.row_parameters is None and conv.bias is None
-    finish = split_epilogue(conv.epilogue, conv.output, exact)
+    finish = split_epilogue(conv)
     if blocks.suits(conv):
         task = blocks.blocks_task(target, conv, finish)
     elif winograd.suits(target, conv):
@@ -159,7 +158,7 @@ _RULES: dict[type, Callable[[Target, Any], Work]] = {
     primitives.Conv: _conv,
     primitives.MatMul: lambda target, p: _conv(target, _as_conv(inner_products.vector_first(p))),
     primitives.Attention: _attention,
-    primitives.Pool: lambda target, p: [depthwise.pool_task(target, p)],
+    primitives.Pool: lambda target, p: [pool_task(target, p)],
     primitives.Normalize: rowwise.normalize_tasks,
     primitives.Reduce: rowwise.reduce_tasks,
     SumOfTerms: rowwise.reduce_tasks,

@@ -115,4 +115,18 @@ def nbytes(view: View) -> int:
 def window_reach(layer: Conv | Pool, kernel: Ints) -> Reach:
     rows, columns = ((size - 1) * gap + 1 for size, gap in zip(kernel, layer.dilation, strict=True))
     width = (layer.output.shape[-2] - 1) * layer.stride[1] + columns
-    return Reach(layer.stride[0], rows, layer.padding[0], layer.padding[1], width)
+    integer = layer.integer if isinstance(layer, Conv) else None
+    fill = 0 if integer is None else (integer.zero_point & 255) * 0x01010101
+    return Reach(layer.stride[0], rows, layer.padding[0], layer.padding[1], width, fill)
+
+
+def slide_fields(layer: Conv | Pool, kernel: Ints) -> dict[str, int]:
+    return {
+        f"{name}_{axis}": pair[i]
+        for name, pair in (
+            ("kernel", kernel),
+            ("stride", layer.stride),
+            ("dilation", layer.dilation),
+        )
+        for i, axis in enumerate("yx")
+    }

@@ -96,7 +96,7 @@ def choose_tiling(stage: Task, threads: int) -> Tiling:
         return Tiling(items, 1, channels, False)
     narrow = _channelwise(chain)
     unit = math.lcm(*(task.channel_unit for task in narrow)) or channels
-    if narrow[-1].kernel == "gemm":
+    if narrow[-1].kernel == "gemm" and narrow[-1].arithmetic != "int8":
         unit = narrow[-1].channel_unit if all(task.channel_unit for task in narrow) else channels
     units = -(-channels // unit)
     ways = _ways(chain, threads, units, unit) if threads > 1 else 1

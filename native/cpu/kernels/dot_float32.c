@@ -14,6 +14,7 @@ typedef Floats Input, Weights;
 #define as_weights
 INLINE Floats accumulate(Floats sum, Input x, Weights w) { return multiply_add(x, w, sum); }
 
+#include "strip.h"
 #include "tile.h"
 
 #define BLOCKS_NAME PER_ISA(blocks_float32)

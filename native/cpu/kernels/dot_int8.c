@@ -35,18 +35,17 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) {
 #define DOT_ROWS(vectors) (REGISTERS == 32 ? 6 : vectors == 1 ? 8 : 4)
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * LANES)));
 // The even and the odd bytes, widened to 16 bits.
 typedef struct {
   Shorts even, odd;
 } Input, Weights;
 
 INLINE Input as_input(Floats bytes) {
-  UnsignedShorts x = (UnsignedShorts)bytes;
+  AllHalves x = (AllHalves)bytes;
   return (Input){(Shorts)(x & 255), (Shorts)(x >> 8)};
 }
 INLINE Weights as_weights(Floats bytes) {
-  UnsignedShorts w = (UnsignedShorts)bytes;
+  AllHalves w = (AllHalves)bytes;
   return (Weights){(Shorts)(w << 8) >> 8, (Shorts)w >> 8};
 }
 
@@ -66,10 +65,10 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) {
 }
 #endif
 
+#include "byte_strip.h"
 #include "tile.h"
 
 #define BLOCKS_NAME PER_ISA(blocks_int8)
-typedef uint8_t AllBytes __attribute__((vector_size(4 * LANES)));
 INLINE Floats spread_zeros(Ints zeros) { return (Floats)(zeros * 0x01010101); }
 INLINE Weights unpack(Words packed, const int step, const bool centers, Floats zeros) {
   if (!centers) return as_weights((Floats)(packed << 4 * (1 - step) & 0xF0F0F0F0));

@@ -2,9 +2,8 @@
 #include "functions.h"
 #include "kernels.h"
 
-void store_tails(int size, char *const *to, const Floats *x, int count, int64_t n,
-                 int32_t zero_point) {
-  for (int i = 0; i < count; i++) store_as(size, to[i], x[i], n, zero_point);
+void store_tails(char *const *to, const Floats *x, int count, int64_t n) {
+  for (int i = 0; i < count; i++) store_up_to(to[i], x[i], n);
 }
 
 // A few rows go through each stage together. One long chain of dependent instructions at a time
@@ -76,7 +75,7 @@ INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
         ACTIVATIONS(ACTIVATION_CASE)
       }
       if (narrows)
-        ALL_OR_PART(store_as(2, g.out[i] + 2 * c, x[i], left, 0));
+        ALL_OR_PART(store_bfloat16(g.out[i] + 2 * c, x[i], left));
       else
         ALL_OR_PART(store_up_to(g.out[i] + 4 * c, x[i], left));
     }
@@ -93,47 +92,74 @@ INLINE Ints round_between(Floats x, Ints low, Ints high) {
 }
 INLINE Ints rounded_bound(double bound) { return (Ints)splat((float)bound + ROUNDER); }
 
-static void finish_rounded(const Call *call, const Sums *sums) {
+// The rounded quotient, given the rounded reciprocal: one correction makes it exact (Markstein).
+INLINE Floats divided(Floats x, Floats divisor, Floats reciprocal) {
+  if (!FUSES) return x / divisor;
+  const Floats guess = x * reciprocal;
+  return multiply_add(multiply_add(guess, -divisor, x), reciprocal, guess);
+}
+
+INLINE void finish_rounded(const Call *call, const Sums *sums, const bool adds, const int rows,
+                           const int vectors) {
   const Finish *finish = call->parameters;
-  const bool adds = call->data[RESIDUAL], integer = finish->integer,
-             bytes = call->operands[OUT].size == 1;
-  const Ints low = rounded_bound(finish->low), high = rounded_bound(finish->high);
+  const Ending ending = unscaled_ending(call);
   const Ints first_low = rounded_bound(finish->first_low),
              first_high = rounded_bound(finish->first_high);
   const Ints residual_bits = rounded_bound((double)finish->residual_flip);
   const float first_scale = (float)finish->first_scale, unit = (float)finish->unit;
-  const float output_scale = (float)finish->output_scale;
+  const Floats output_scale = splat((float)finish->output_scale), reciprocal = 1 / output_scale;
   const float residual_scale = (float)finish->residual_scale,
               residual_zero = ROUNDER + (float)finish->residual_zero;
-  const int32_t zero_point = (int32_t)finish->zero_point;
-  const int64_t end = sums->column + sums->columns;
-  for (int64_t first = 0; first < sums->rows; first += GROUP) {
-    const Group g = group_at(sums, first, adds);
-    for (int64_t c = sums->column; c < end; c += LANES) {
-      Floats x[GROUP], other[GROUP], scale = load_up_to(call->data[SCALE] + 4 * c, end - c);
-      EACH_ROW(i) x[i] = load(g.values[i] + 4 * c);
-      if (integer)
-        EACH_ROW(i) x[i] = to_floats((Ints)x[i]);
-      EACH_ROW(i) x[i] *= scale;
-      if (adds) {
-        ALL_OR_PART(other[i] = (Floats)(load_bytes(g.residual[i] + c, left) ^ residual_bits) -
-                               residual_zero);
-        EACH_ROW(i) x[i] = (Floats)round_between(x[i], first_low, first_high) - ROUNDER;
-        EACH_ROW(i) x[i] = (x[i] * first_scale + other[i] * residual_scale) / output_scale;
+  const Sums s = *sums;
+  for (int64_t c = 0; c < s.columns; c += vectors * LANES) {
+    const int64_t column = s.column + c, last = vectors > 1 ? LANES : least(s.columns - c, LANES);
+    Floats scales[MAX_TILE_VECTORS];
+    UNROLLED(v, vectors) scales[v] = load_up_to(call->data[SCALE] + 4 * (column + v * LANES), last);
+    for (int64_t first = 0; first < s.rows; first += rows) {
+      Registers x, other;
+      char *out[MAX_TILE_ROWS];
+      EACH_REGISTER(rows, vectors) {
+        const int64_t row = row_in_group(&s, first, i);
+        x[i][v] =
+            to_floats((Ints)load(s.values + row * s.stride + 4 * (c + v * LANES))) * scales[v];
+        out[i] = s.out[row];
+        if (adds)
+          other[i][v] =
+              (Floats)(load_bytes(s.residual[row] + column + v * LANES, last) ^ residual_bits) -
+              residual_zero;
       }
-      EACH_ROW(i) x[i] = (Floats)round_between(x[i], low, high);
-      if (bytes)
-        ALL_OR_PART(store_bytes(g.out[i] + c, (Ints)x[i] + zero_point, left));
-      else
-        ALL_OR_PART(store_up_to(g.out[i] + 4 * c, (x[i] - ROUNDER) * unit, left));
+      if (adds) {
+        EACH_REGISTER(rows, vectors)
+          x[i][v] = (Floats)round_between(x[i][v], first_low, first_high) - ROUNDER;
+        EACH_REGISTER(rows, vectors)
+          x[i][v] = divided(x[i][v] * first_scale + other[i][v] * residual_scale, output_scale,
+                            reciprocal);
+      }
+      clamp_registers(&ending, x, rows, vectors);
+      if (ending.size == 1) {
+        store_quantized(&ending, x, out, column, last, rows, vectors);
+      } else {
+        EACH_REGISTER(rows, vectors) x[i][v] = (x[i][v] + ROUNDER - ROUNDER) * unit;
+        store_registers(4, x, out, 4 * column, last, rows, vectors);
+      }
     }
   }
+}
+
+// Four vectors of one row cost less to store than one vector of four rows.
+static void round_sums(const Call *call, const Sums *sums) {
+  if (!call->data[RESIDUAL])
+    finish_rounded(call, sums, false, 4, 1);
+  else if (sums->columns % (4 * LANES))
+    finish_rounded(call, sums, true, 4, 1);
+  else
+    finish_rounded(call, sums, true, REGISTERS / 16, 4);
 }
 
 void finish_sums(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
   if (finish->rounds)
-    finish_rounded(call, sums);
+    round_sums(call, sums);
   else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish))
     finish_real(call, sums, true);
   else
@@ -151,7 +177,7 @@ KERNEL(to_bfloat16) {
     char *to = at(call, OUT, y, 0, call->c0);
     for (int64_t x = 0; x < pixels; x++, from += from_pixel, to += to_pixel)
       for (int64_t c = 0; c < columns; c += LANES)
-        store_as(2, to + 2 * c, load_up_to(from + 4 * c, columns - c), columns + columns % 2 - c,
-                 0);
+        store_bfloat16(to + 2 * c, load_up_to(from + 4 * c, columns - c),
+                       columns + columns % 2 - c);
   }
 }

@@ -143,7 +143,10 @@ static double spin(void) {
   .spin = spin,                                                                                    \
   .rows = {DOT_ROWS(1), DOT_ROWS(2), DOT_ROWS(3), DOT_ROWS(4)},                                    \
   .tiles = {EACH_TILE(TILE_ENTRY, name)}
-const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain};
+#ifndef DOT_STRIPS
+#define DOT_STRIPS
+#endif
+const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain, DOT_STRIPS};
 
 #if LANES == 16 && DOT_VECTORS == 4
 EACH_TILE(TILE_FUNCTION, pairs)

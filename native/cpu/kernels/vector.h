@@ -97,6 +97,10 @@ INLINE int32_t load_int(const void *from) {
 // Each instruction set defines these:
 //   load_part, store_part   the first n lanes, for 0 < n <= LANES; the others load as 0
 //   load_bytes, store_bytes the same, with a byte for each lane
+//   load_parts              a vector from 1, 2 or 4 places, of 16 bytes or more each
+//   saturate_zipped         the reverse of `zip_bytes` for whole lanes: four vectors plus a 16-bit
+//                           number, as unsigned bytes in one vector
+//   store_quarters          some quarters of a vector of bytes, with n bytes of the last
 //   load_halves, store_halves, load_float16, store_float16
 //                           whole vectors, with 16 bits for each lane
 //   multiply_add            a * b + c, rounded once if FUSES
@@ -156,10 +160,11 @@ INLINE Floats times(Floats a, Floats b) { return a * b; }
 #define LANE_LIST_8(F, x) LANE_LIST_4(F, x), F(4, x), F(5, x), F(6, x), F(7, x)
 // Lane i of the result is lane F(i, x) of a followed by b.
 #ifdef __clang__
-#define SHUFFLE(a, b, F, x) __builtin_shufflevector(a, b, LANE_LIST(F, x))
+#define SHUFFLE_AS(Indices, a, b, F, x) __builtin_shufflevector(a, b, LANE_LIST(F, x))
 #else
-#define SHUFFLE(a, b, F, x) __builtin_shuffle(a, b, (Ints){LANE_LIST(F, x)})
+#define SHUFFLE_AS(Indices, a, b, F, x) __builtin_shuffle(a, b, (Indices){LANE_LIST(F, x)})
 #endif
+#define SHUFFLE(a, b, F, x) SHUFFLE_AS(Ints, a, b, F, x)
 
 #define PARTNER(i, distance) ((i ^ distance) % LANES)
 // Combines all the lanes, and leaves the result in each.
@@ -180,6 +185,35 @@ INLINE void transpose(Floats rows[LANES]) {
     }
     UNROLLED(i, LANES) rows[i] = zipped[i];
   }
+}
+
+typedef uint8_t AllBytes __attribute__((vector_size(4 * LANES)));
+typedef uint16_t AllHalves __attribute__((vector_size(4 * LANES)));
+// Zips the lower or the upper halves of each run of `run` elements, of which a vector has `count`.
+#define ZIP_RUNS(i, run, count, upper) (i / run * run + i % run / 2 + upper * run / 2 + i % 2 * count)
+#define ZIP_BYTE(i, upper) ZIP_RUNS((i), 16, VECTOR_BYTES, upper)
+#define ZIP_HALF(i, upper) ZIP_RUNS((i), 8, VECTOR_BYTES / 2, upper)
+#define FOUR_BYTES(i, x) ZIP_BYTE(4 * i, x), ZIP_BYTE(4 * i + 1, x), ZIP_BYTE(4 * i + 2, x), ZIP_BYTE(4 * i + 3, x)
+#define TWO_HALVES(i, x) ZIP_HALF(2 * i, x), ZIP_HALF(2 * i + 1, x)
+// Lane 4q + r of vector v gets byte 16q + 4v + r of each of the four vectors.
+INLINE void zip_bytes(Ints x[4]) {
+  AllHalves pairs[2][2];
+  UNROLLED(i, 2) {
+    const AllBytes a = (AllBytes)x[2 * i], b = (AllBytes)x[2 * i + 1];
+    pairs[0][i] = (AllHalves)SHUFFLE_AS(AllBytes, a, b, FOUR_BYTES, 0);
+    pairs[1][i] = (AllHalves)SHUFFLE_AS(AllBytes, a, b, FOUR_BYTES, 1);
+  }
+  UNROLLED(i, 2) {
+    x[2 * i] = (Ints)SHUFFLE_AS(AllHalves, pairs[i][0], pairs[i][1], TWO_HALVES, 0);
+    x[2 * i + 1] = (Ints)SHUFFLE_AS(AllHalves, pairs[i][0], pairs[i][1], TWO_HALVES, 1);
+  }
+}
+
+#define UNZIPPED(i, unused) (i % (LANES / 4) * 4 + i / (LANES / 4))
+// The same as `saturate_zipped`, for vectors whose lanes follow each other.
+INLINE Ints saturate_to_bytes(const Ints x[4], Ints addends) {
+  const Ints zipped = saturate_zipped(x, addends);
+  return SHUFFLE(zipped, zipped, UNZIPPED, 0);
 }
 
 // Element (y, x, c) of operand number `index`.

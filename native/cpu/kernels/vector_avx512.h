@@ -18,6 +18,39 @@ INLINE void store_bytes(void *to, Ints x, int64_t n) {
   n >= LANES ? _mm_storeu_si128(to, bytes) : _mm_mask_storeu_epi8(to, lanes_below(n), bytes);
 }
 
+INLINE Ints load_parts(const char *from, int64_t step, const int parts) {
+  if (parts == 1) return (Ints)load(from);
+  __m256i halves[2];
+  UNROLLED(i, 2)
+    halves[i] = parts == 2 ? _mm256_loadu_si256((const void *)(from + i * step))
+                           : _mm256_loadu2_m128i((const void *)(from + (2 * i + 1) * step),
+                                                 (const void *)(from + 2 * i * step));
+  return (Ints)_mm512_inserti64x4(_mm512_castsi256_si512(halves[0]), halves[1], 1);
+}
+INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {
+  __m512i low = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
+          high = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
+  return (Ints)_mm512_packus_epi16(_mm512_adds_epi16(low, (__m512i)addends),
+                                   _mm512_adds_epi16(high, (__m512i)addends));
+}
+INLINE void store_quarters(void *to, Ints x, const int first, const int count, int64_t n) {
+  const __m512i all = (__m512i)x;
+  const __mmask64 mask = ~(__mmask64)0 >> (64 - (count - 1) * LANES - n);
+  if (count == 1) {
+    __m128i part = first == 3   ? _mm512_extracti32x4_epi32(all, 3)
+                   : first == 2 ? _mm512_extracti32x4_epi32(all, 2)
+                   : first      ? _mm512_extracti32x4_epi32(all, 1)
+                                : _mm512_castsi512_si128(all);
+    n == LANES ? _mm_storeu_si128(to, part) : _mm_mask_storeu_epi8(to, (__mmask16)mask, part);
+  } else if (count == 2) {
+    __m256i part = first ? _mm512_extracti64x4_epi64(all, 1) : _mm512_castsi512_si256(all);
+    n == LANES ? _mm256_storeu_si256(to, part) : _mm256_mask_storeu_epi8(to, (__mmask32)mask, part);
+  } else {
+    count == 4 && n == LANES ? _mm512_storeu_si512(to, all)
+                             : _mm512_mask_storeu_epi8(to, mask, all);
+  }
+}
+
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats lower(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE Floats higher(Floats a, Floats b) { return _mm512_max_ps(a, b); }

@@ -14,6 +14,12 @@ INLINE Bytes narrow_to_bytes(Ints x) {
   __m128i both = _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1));
   return (Bytes)_mm_cvtsi128_si64(both);
 }
+INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {
+  __m256i low = _mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
+          high = _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]);
+  return (Ints)_mm256_packus_epi16(_mm256_adds_epi16(low, (__m256i)addends),
+                                   _mm256_adds_epi16(high, (__m256i)addends));
+}
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats lower(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats higher(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -50,6 +56,12 @@ INLINE Ints load_halves(const void *from) {
 INLINE void store_halves(void *to, Ints x) { *(Halves *)to = __builtin_convertvector(x, Halves); }
 
 #if defined(USE_NEON)
+INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {
+  int16x8_t low = vqmovn_high_s32(vqmovn_s32(x[0]), x[1]),
+            high = vqmovn_high_s32(vqmovn_s32(x[2]), x[3]);
+  return (Ints)vqmovun_high_s16(vqmovun_s16(vqaddq_s16(low, (int16x8_t)addends)),
+                                vqaddq_s16(high, (int16x8_t)addends));
+}
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats lower(Floats a, Floats b) { return vminq_f32(a, b); }
 INLINE Floats higher(Floats a, Floats b) { return vmaxq_f32(a, b); }
@@ -63,6 +75,15 @@ INLINE Floats load_float16(const void *from) {
 INLINE void store_float16(void *to, Floats x) { *(Halves *)to = (Halves)vcvt_f16_f32(x); }
 
 #else
+INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {
+  const Ints zero = addends & 0xFFFF;
+  Ints bytes;
+  UNROLLED(i, 4) {
+    const Ints sum = (Ints)((Words)x[i] + (Words)zero);
+    bytes[i] = (int32_t)narrow_to_bytes((sum | (x[i] > 255 - zero)) & (x[i] > -zero));
+  }
+  return bytes;
+}
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats lower(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats higher(Floats a, Floats b) { return choose(a > b, a, b); }
@@ -116,6 +137,16 @@ INLINE void store_bytes(void *to, Ints x, int64_t n) {
   Bytes bytes = narrow_to_bytes(x);
   n >= LANES ? (void)memcpy(to, &bytes, LANES)
              : copy_few(to, (const char *)&bytes, n & (LANES - 1));
+}
+
+INLINE Ints load_parts(const char *from, int64_t step, const int parts) {
+#if defined(USE_AVX2)
+  if (parts == 2) return (Ints)_mm256_loadu2_m128i((const void *)(from + step), (const void *)from);
+#endif
+  return (void)step, (void)parts, (Ints)load(from);
+}
+INLINE void store_quarters(void *to, Ints x, const int first, const int count, int64_t n) {
+  memcpy(to, (const char *)&x + first * LANES, (size_t)((count - 1) * LANES + n));
 }
 
 INLINE Floats fraction(Floats x) {

@@ -1,0 +1,123 @@
+// Stores sums that are still in registers.
+#pragma once
+
+#include "vector.h"
+
+typedef Floats Registers[MAX_TILE_ROWS][MAX_TILE_VECTORS];
+#define EACH_REGISTER(rows, vectors) UNROLLED(i, rows) UNROLLED(v, vectors)
+
+// Only a processor with the bfloat16 dot is asked to write that type.
+#ifdef USE_AVX512
+enum { WRITES_BFLOAT16 = true };
+INLINE void store_bfloat16(char *to, Floats x, int64_t n) {
+  __m256i halves;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+  n >= LANES ? _mm256_storeu_si256((void *)to, halves)
+             : _mm256_mask_storeu_epi16(to, lanes_below(n), halves);
+}
+#else
+enum { WRITES_BFLOAT16 = false };
+#define store_bfloat16(to, x, n) ((void)(n))
+#endif
+
+INLINE void store_as(const int size, char *to, Floats x, int64_t n) {
+  size == 2 ? store_bfloat16(to, x, n) : store_up_to(to, x, n);
+}
+
+#define store_tails PER_ISA(store_tails)
+void store_tails(char *const *to, const Floats *x, int count, int64_t n);
+
+// The last vector of each row has `last` lanes.
+INLINE void store_registers(const int size, Registers sums, char *const *out, int64_t offset,
+                            int64_t last, const int rows, const int vectors) {
+  // Without masks, a partial store is much code: one loop does them all.
+  const bool deferred = LANES < 16 && last < LANES;
+  Floats tails[MAX_TILE_ROWS];
+  char *ends[MAX_TILE_ROWS];
+  UNROLLED(i, rows) {
+    char *row = out[i] + offset;
+    UNROLL for (int v = 0; v < vectors - 1; v++, row += size * LANES)
+        store_as(size, row, sums[i][v], LANES);
+    if (deferred)
+      tails[i] = sums[i][vectors - 1], ends[i] = row;
+    else
+      store_as(size, row, sums[i][vectors - 1], last);
+  }
+  if (deferred) store_tails(ends, tails, rows, last);
+}
+
+// Rounds, adds the zero point and saturates, four vectors at a time.
+INLINE void store_quantized(const Ending *ending, Registers sums, char *const *out, int64_t offset,
+                            int64_t last, const int rows, const int vectors) {
+  const int together = vectors > 2 ? 1 : 4 / vectors;
+  const Ints zero_points = splat_int(ending->zero_points), flip = splat_int(ending->flip);
+  UNROLL for (int first = 0; first < rows; first += together) {
+    Ints whole[4];
+    UNROLLED(k, 4) {
+      const int i = (int)least(first + k / vectors % together, rows - 1);
+      whole[k] = round_to_ints(sums[i][k % vectors]);
+    }
+    const Ints bytes = saturate_to_bytes(whole, zero_points) ^ flip;
+    UNROLLED(i, least(together, rows - first))
+      store_quarters(out[first + i] + offset, bytes, i * vectors, vectors, last);
+  }
+}
+
+INLINE void clamp_registers(const Ending *ending, Registers sums, const int rows,
+                            const int vectors) {
+  if (!ending->clamps) return;
+  const Floats low = splat(ending->low), high = splat(ending->high);
+  EACH_REGISTER(rows, vectors) sums[i][v] = clamp(sums[i][v], low, high);
+}
+
+// Whole vectors get instructions without masks.
+#define STORE_WITH(store, how)                                                                     \
+  (last >= LANES ? store(how, sums, out, offset, LANES, rows, vectors)                             \
+                 : store(how, sums, out, offset, last, rows, vectors))
+
+INLINE void end_real(const Ending *ending, Registers sums, char *const *out, int64_t offset,
+                     int64_t last, const int rows, const int vectors) {
+  clamp_registers(ending, sums, rows, vectors);
+  WRITES_BFLOAT16 && ending->size == 2 ? STORE_WITH(store_registers, 2)
+                                       : STORE_WITH(store_registers, 4);
+}
+
+// For integer sums, and an ending without a bias. Its scales start at `column`.
+INLINE void end_integers(const Ending *ending, int64_t column, Registers sums, char *const *out,
+                         int64_t offset, int64_t last, const int rows, const int vectors) {
+  if (!ending->scale) {
+    store_registers(4, sums, out, offset, LANES, rows, vectors);
+    return;
+  }
+  EACH_REGISTER(rows, vectors)
+    sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending->scale + 4 * (column + v * LANES));
+  clamp_registers(ending, sums, rows, vectors);
+  STORE_WITH(store_quantized, ending);
+}
+
+// Ends a tile of the matrix kernel, whose sums are floats if they are `real`.
+INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows,
+                     const int vectors) {
+  const int64_t last = t->columns - (vectors - 1) * LANES;
+  const Ending ending = t->ending;
+  if (!real) {
+    if (!ending.bias) {
+      end_integers(&ending, 0, sums, t->out + row, t->out_offset, last, rows, vectors);
+      return;
+    }
+    EACH_REGISTER(rows, vectors)
+      sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES) +
+                   load(ending.bias + v * VECTOR_BYTES);
+  }
+  if (t->residual) {
+    const char *const *residual = t->residual + row;
+    const int64_t offset = t->residual_offset;
+    if (last == LANES)
+      EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
+    else
+      EACH_REGISTER(rows, vectors)
+        sums[i][v] +=
+            load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
+  }
+  end_real(&ending, sums, t->out + row, t->out_offset, last, rows, vectors);
+}
