@@ -35,6 +35,7 @@ typedef struct Worker {
 static void compute(Worker *worker, const Step *step, int depth, Box box, char *window_above);
 
 static void fill(char *to, int64_t bytes, int64_t pattern) {
+  if (!bytes) return;
   if (pattern == (pattern & 255) * 0x01010101) {
     memset(to, (int)(pattern & 255), (size_t)bytes);
     return;
@@ -55,6 +56,12 @@ static char *slide(Worker *worker, const Step *step, int depth, Box box) {
   Box *held = &worker->held[depth];
   Box needed = {box.item, box.y0 * step->row_step, (box.y1 - 1) * step->row_step + step->reach,
                 step->channelwise ? box.c0 : 0, step->channelwise ? box.c1 : source->channels};
+  int64_t left = step->left * window->pixel, inside = source->width * window->pixel;
+  // Nothing else writes beside the source's rows, so that padding lasts for the whole stage.
+  for (int64_t y = 0; held->item < 0 && inside < window->row && y < window->rows; y++) {
+    fill(start + y * window->row, left, step->fill);
+    fill(start + y * window->row + left + inside, window->row - left - inside, step->fill);
+  }
   if (held->item != needed.item || held->c0 != needed.c0 || held->c1 != needed.c1 ||
       needed.y0 < held->y0 || needed.y0 >= held->y1) {
     *held = needed;
@@ -70,18 +77,8 @@ static char *slide(Worker *worker, const Step *step, int depth, Box box) {
 
   int64_t first = clip(step->top, held->y1, needed.y1);
   int64_t end = clip(step->top + source->rows, first, needed.y1);
-  int64_t left = step->left * window->pixel, right = left + source->width * window->pixel;
-  for (int64_t y = held->y1; y < needed.y1; y++) {
-    char *row = origin + y * window->row;
-    if (y < first || y >= end) {
-      fill(row, window->row, step->fill);
-    } else if (source->width < window->width) {
-      fill(row, left, step->fill);
-      fill(row + right, window->row - right, step->fill);
-    } else if (y + 1 < end) {
-      y = end - 1;
-    }
-  }
+  fill(origin + held->y1 * window->row, (first - held->y1) * window->row, step->fill);
+  fill(origin + end * window->row, (needed.y1 - end) * window->row, step->fill);
   held->y1 = needed.y1;
   needed.y0 = first - step->top;
   needed.y1 = end - step->top;

@@ -29,6 +29,13 @@ typedef struct Segment {
   int64_t begin, end;
 } Segment;
 
+// The addition of a quantized residual, as FINISH_FIELDS describes it. The first four have had
+// 1.5 * 2^23 added, which leaves the nearest integer in their low bits.
+typedef struct Addition {
+  float low, high, residual_flip, residual_zero;
+  float scale, residual_scale, divisor, reciprocal;
+} Addition;
+
 // How a kernel stores sums that are still in registers.
 typedef struct Ending {
   // With a scale for each column, sums are scaled; then they get a bias, or else are rounded.
@@ -57,7 +64,10 @@ typedef struct Tiles {
   int64_t out_offset, residual_offset, columns;
   // The vectors of weights in a step.
   int vectors;
+  // The height of the tallest register tile to use.
+  int height;
   Ending ending;
+  Addition addition;
   bool fetches_out;
   // Flips the sign bits of input bytes.
   uint32_t flip;
@@ -69,13 +79,13 @@ typedef struct Tiles {
 // Computes `count` register tiles from `row` on.
 typedef void TileFunction(Tiles *, int64_t row, int64_t count);
 
-// Depthwise convolution along a row, for one panel of columns.
+// Depthwise convolution along some rows, for one panel of columns.
 typedef struct Strip {
   const char *input, *weights, *start;
   char *out;
   // Offsets in the input.
   const int64_t *taps, *taps_end;
-  int64_t pixel, out_pixel, columns, weight_step;
+  int64_t rows, row, pixel, out_row, out_pixel, columns, weight_step;
   int32_t flip;
   Ending ending;
 } Strip;

@@ -6,116 +6,116 @@
 
 enum { TAPS = 4, WIDEST = 7 };
 
+// What a loop knows as it is compiled. A `lean` one has all its rows in one step, and ends in bytes
+// with no clamp.
+typedef struct Variant {
+  int width, stride, parts;
+  bool lean, flips;
+} Variant;
+
 typedef struct Slider {
   // Sums for the pixel in hand, and for the next ones that share its last inputs.
   Floats sums[WIDEST][4];
-  // These are kept only if one step takes all the rows of the kernel.
   Weights weights[WIDEST][4];
   const char *taps[TAPS];
+  int64_t part_step;
 } Slider;
 
-INLINE void load_step(const Strip *s, Slider *slider, const int64_t *taps, const char *weights,
-                      const int width) {
+INLINE void load_step(const Strip *s, Slider *slider, const int64_t *taps, const char *weights, const int width) {
   UNROLLED(t, TAPS) slider->taps[t] = s->input + taps[t];
   EACH_REGISTER(width, 4)
     slider->weights[i][v] = as_weights(load(weights + (4 * i + v) * VECTOR_BYTES));
 }
 
 // Adds the last `stride` columns of a pixel's taps to the sums from `first` on.
-INLINE void add_columns(const Strip *s, Slider *slider, int64_t offset, int64_t part_step,
-                        const int first, const int parts, const int width, const int stride) {
-  UNROLL for (int tap = width - stride; tap < width; tap++, offset += s->pixel) {
-    if (tap < first * stride) continue;
+INLINE void add_columns(const Strip *s, Slider *slider, int64_t offset, const int first, const Variant is) {
+  UNROLL for (int tap = is.width - is.stride; tap < is.width; tap++, offset += s->pixel) {
+    if (tap < first * is.stride) continue;
     Ints x[TAPS];
-    UNROLLED(t, TAPS) x[t] = load_parts(slider->taps[t] + offset, part_step, parts);
-    if (s->flip)
-      UNROLLED(t, TAPS) x[t] ^= s->flip;
+    UNROLLED(t, TAPS) x[t] = load_parts(slider->taps[t] + offset, slider->part_step, is.parts);
+    if (is.flips) UNROLLED(t, TAPS) x[t] ^= s->flip;
     zip_bytes(x);
     UNROLLED(v, 4) {
       const Input input = as_input((Floats)x[v]);
-      UNROLL for (int i = first; i <= tap / stride; i++) slider->sums[i][v] =
-          accumulate(slider->sums[i][v], input, slider->weights[tap - i * stride][v]);
+      UNROLL for (int i = first; i <= tap / is.stride; i++)
+        slider->sums[i][v] = accumulate(slider->sums[i][v], input, slider->weights[tap - i * is.stride][v]);
     }
   }
 }
 
-INLINE void advance(const Strip *s, Slider *slider, int64_t offset, int64_t part_step,
-                    const int first, const bool one_step, const int parts, const int width,
-                    const int stride) {
-  const int last = (width - 1) / stride;
+INLINE void advance(const Strip *s, Slider *slider, int64_t offset, const int first, const Variant is) {
+  const int last = (is.width - 1) / is.stride;
   EACH_REGISTER(last, 4) slider->sums[i][v] = slider->sums[i + 1][v];
   const char *start = s->start, *weights = s->weights;
   OPAQUE(start);
   UNROLLED(v, 4) slider->sums[last][v] = load(start + v * VECTOR_BYTES);
   const int64_t *taps = s->taps;
   do {
-    if (!one_step) load_step(s, slider, taps, weights, width);
-    add_columns(s, slider, offset, part_step, first, parts, width, stride);
-    weights += 4 * width * VECTOR_BYTES;
-  } while (!one_step && (taps += TAPS) < s->taps_end);
+    if (!is.lean) load_step(s, slider, taps, weights, is.width);
+    add_columns(s, slider, offset, first, is);
+    weights += 4 * is.width * VECTOR_BYTES;
+  } while (!is.lean && (taps += TAPS) < s->taps_end);
 }
 
 // Sums that something else will finish go to scratch, in the order of their channels.
-static void store_unzipped(char *out, int64_t part_step, const Floats sums[4], int parts) {
+INLINE void store_unzipped(char *out, int64_t part_step, const Floats sums[4], const int parts) {
   const int pieces = LANES / 4 / parts;
-  for (int piece = 0; piece < LANES / 4; piece++)
-    UNROLLED(v, 4)
-      memcpy(out + piece / pieces * part_step + 16 * (piece % pieces * 4 + v),
-             (const char *)&sums[v] + 16 * piece, 16);
+  Floats copy[4];
+  UNROLLED(v, 4) copy[v] = sums[v];
+  EACH_REGISTER(LANES / 4, 4)
+    memcpy(out + i / pieces * part_step + 16 * (i % pieces * 4 + v), (const char *)&copy[v] + 16 * i, 16);
 }
 
-INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t part_step,
-                      const int parts) {
-  Registers x;
+INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t part_step, const Variant is) {
   const char *scale = s->ending.scale;
-  if (__builtin_expect(!scale, 0)) {
-    store_unzipped(out, part_step, (Floats[]){sums[0], sums[1], sums[2], sums[3]}, parts);
+  if (!is.lean && !scale) {
+    store_unzipped(out, part_step, sums, is.parts);
     return;
   }
+  Registers x;
   OPAQUE(scale);
   UNROLLED(v, 4) x[0][v] = to_floats((Ints)sums[v]) * load(scale + v * VECTOR_BYTES);
-  clamp_registers(&s->ending, x, 1, 4);
+  if (!is.lean) clamp_registers(&s->ending, x, 1, 4);
   Ints whole[4];
   UNROLLED(v, 4) whole[v] = round_to_ints(x[0][v]);
   const Ints bytes = saturate_zipped(whole, splat_int(s->ending.zero_points)) ^ s->ending.flip;
-  UNROLLED(part, parts)
-    store_quarters(out + part * part_step, bytes, 4 / parts * part, 4 / parts,
-                   s->columns - (4 / parts - 1) * LANES);
+  const int quarters = 4 / is.parts;
+  UNROLLED(part, is.parts)
+    store_quarters(out + part * part_step, bytes, quarters * part, quarters, s->columns - (quarters - 1) * LANES);
 }
 
-INLINE void slide(const Strip *strip, int64_t count, const bool one_step, const int parts,
-                  const int width, const int stride) {
+INLINE void slide(const Strip *strip, int64_t count, const Variant is) {
   const Strip s = *strip;
   // Parts overlap if they do not divide the row.
-  const int64_t apart = count / parts, pixels = count - (parts - 1) * apart,
-                step = stride * s.pixel;
-  const int last = (width - 1) / stride;
-  Slider slider = {0};
-  if (one_step) load_step(&s, &slider, s.taps, s.weights, width);
-  int64_t offset = (width - stride) * s.pixel - last * step;
-  UNROLL for (int first = last; first; first--, offset += step)
-      advance(&s, &slider, offset, apart * step, first, one_step, parts, width, stride);
-  char *out = s.out;
-  for (int64_t left = pixels; left; left--, offset += step, out += s.out_pixel) {
-    advance(&s, &slider, offset, apart * step, 0, one_step, parts, width, stride);
-    end_pixel(&s, slider.sums[0], out, apart * s.out_pixel, parts);
+  const int64_t apart = count / is.parts, pixels = count - (is.parts - 1) * apart, step = is.stride * s.pixel;
+  const int last = (is.width - 1) / is.stride;
+  Slider slider = {.part_step = apart * step};
+  if (is.lean) load_step(&s, &slider, s.taps, s.weights, is.width);
+  for (int64_t y = 0; y < s.rows; y++) {
+    int64_t offset = y * s.row + (is.width - is.stride) * s.pixel - last * step;
+    UNROLL for (int first = last; first; first--, offset += step) advance(&s, &slider, offset, first, is);
+    char *out = s.out + y * s.out_row;
+    for (int64_t left = pixels; left; left--, offset += step, out += s.out_pixel) {
+      advance(&s, &slider, offset, 0, is);
+      end_pixel(&s, slider.sums[0], out, apart * s.out_pixel, is);
+    }
   }
 }
 
-INLINE void slide_parts(const Strip *s, int64_t count, const bool one_step, const int width,
-                        const int stride) {
-  if (LANES >= 16 && s->columns <= LANES)
-    slide(s, count, one_step, 4, width, stride);
-  else if (LANES >= 8 && s->columns <= 2 * LANES)
-    slide(s, count, one_step, 2, width, stride);
+INLINE void slide_in_parts(const Strip *s, int64_t count, const int width, const int stride, const int parts) {
+  if (width != 3 || s->taps + TAPS < s->taps_end || !s->ending.scale || s->ending.clamps)
+    slide(s, count, (Variant){width, stride, parts, false, true});
+  else if (s->flip)
+    slide(s, count, (Variant){width, stride, parts, true, true});
   else
-    slide(s, count, one_step, 1, width, stride);
+    slide(s, count, (Variant){width, stride, parts, true, false});
 }
 
 #define STRIP_FUNCTION(width, stride)                                                              \
   static void strip_##width##_##stride(const Strip *s, int64_t count) {                            \
-    width == 3 && s->taps + TAPS == s->taps_end ? slide_parts(s, count, true, width, stride)       \
-                                                : slide_parts(s, count, false, width, stride);     \
+    if (LANES >= 16 && s->columns <= LANES) slide_in_parts(s, count, width, stride, 4);            \
+    else if (LANES >= 8 && s->columns <= 2 * LANES) slide_in_parts(s, count, width, stride, 2);    \
+    else slide_in_parts(s, count, width, stride, 1);                                               \
   }
 STRIP_SHAPES(STRIP_FUNCTION)
 #define STRIP_ENTRY(width, stride) strip_##width##_##stride,

@@ -21,6 +21,17 @@ static int64_t *list_taps(const Call *call, const Dot *dot, int64_t *taps) {
   return taps + count;
 }
 
+static void finish_strip(const Call *call, const Strip *strip, int64_t top, int64_t left, int64_t width, int64_t column, int64_t columns) {
+  char *out[BATCH + LANES];
+  const char *residual[BATCH + LANES];
+  for (int64_t y = 0; y < strip->rows; y++) {
+    list_evenly((const char **)out + y * width, at(call, OUT, top + y, left, 0), call->operands[OUT].pixel, width);
+    if (call->data[RESIDUAL])
+      list_evenly(residual + y * width, at(call, RESIDUAL, top + y, left, 0), call->operands[RESIDUAL].pixel, width);
+  }
+  finish_sums(call, &(Sums){strip->out, strip->out_pixel, strip->rows * width, column, columns, out, residual, NULL});
+}
+
 // The weights operand is [panels, steps, columns].
 KERNEL(depthwise) {
   const Depthwise *p = call->parameters;
@@ -31,6 +42,7 @@ KERNEL(depthwise) {
   int64_t *taps = (int64_t *)(call->scratch + TAPS_OFFSET);
   Strip strip = {.taps = taps,
                  .taps_end = list_taps(call, dot, taps),
+                 .row = input->row * p->stride_y,
                  .pixel = input->pixel * (p->shape ? 1 : p->stride_x),
                  .weight_step = weights->pixel,
                  .flip = (int32_t)p->flip,
@@ -45,25 +57,18 @@ KERNEL(depthwise) {
     strip.weights = at(call, WEIGHTS, column / panel, 0, column % panel);
     strip.columns = direct ? columns : (columns + LANES - 1) / LANES * LANES;
     strip.out_pixel = direct ? call->operands[OUT].pixel : 4 * (p->integer ? panel : strip.columns);
-    char *out[BATCH];
-    const char *residual[BATCH];
-    Sums sums = {call->scratch, strip.out_pixel, 0, column, columns, out, residual, NULL};
     // Going down a narrow column finds each row in L1 when it is needed again.
     for (int64_t x = 0, count; x < width; x += count) {
       count = width - x > 16 ? ((width - x) % 7 ? 16 : 14) : width - x;
       if (p->integer) count = direct ? width : least(width - x, BATCH);
-      for (int64_t y = call->y0; y < call->y1; y++) {
-        if (sums.rows + count > BATCH) finish_sums(call, &sums), sums.rows = 0;
+      for (int64_t y = call->y0; y < call->y1; y += strip.rows) {
+        strip.rows = direct ? call->y1 - y : least(BATCH / count, call->y1 - y);
         strip.input = at(call, INPUT, y * p->stride_y, x * p->stride_x, column);
-        strip.out = direct ? at(call, OUT, y, x, column) : call->scratch + sums.rows * sums.stride;
+        strip.out = direct ? at(call, OUT, y, x, column) : call->scratch;
+        strip.out_row = direct ? call->operands[OUT].row : count * strip.out_pixel;
         dot->strips[p->shape](&strip, count);
-        if (direct) continue;
-        for (int64_t i = 0; i < count; i++) out[sums.rows + i] = at(call, OUT, y, x + i, 0);
-        for (int64_t i = 0; call->data[RESIDUAL] && i < count; i++)
-          residual[sums.rows + i] = at(call, RESIDUAL, y, x + i, 0);
-        sums.rows += count;
+        if (!direct) finish_strip(call, &strip, y, x, count, column, columns);
       }
     }
-    if (sums.rows) finish_sums(call, &sums);
   }
 }

@@ -82,17 +82,46 @@ INLINE void end_real(const Ending *ending, Registers sums, char *const *out, int
                                        : STORE_WITH(store_registers, 4);
 }
 
-// For integer sums, and an ending without a bias. Its scales start at `column`.
-INLINE void end_integers(const Ending *ending, int64_t column, Registers sums, char *const *out,
-                         int64_t offset, int64_t last, const int rows, const int vectors) {
-  if (!ending->scale) {
-    store_registers(4, sums, out, offset, LANES, rows, vectors);
-    return;
+// Without masks, the partial loads of every tile would be too much code.
+enum { ADDS_IN_TILES = LANES == 16 };
+
+#define ROUNDER 0x1.8p23f
+// Integer instructions have more units to run on.
+INLINE Floats round_between(Floats x, float low, float high) {
+  const Ints lows = (Ints)splat(low), highs = (Ints)splat(high);
+  Ints bits = (Ints)(x + ROUNDER);
+  EACH_LANE(lane) bits[lane] = bits[lane] < lows[lane] ? lows[lane] : bits[lane];
+  EACH_LANE(lane) bits[lane] = bits[lane] > highs[lane] ? highs[lane] : bits[lane];
+  return (Floats)bits - ROUNDER;
+}
+
+// The rounded quotient, given the rounded reciprocal: one correction makes it exact (Markstein).
+INLINE Floats divided(Floats x, float divisor, float reciprocal) {
+  if (!FUSES) return x / divisor;
+  const Floats guess = x * reciprocal;
+  return multiply_add(multiply_add(-guess, splat(divisor), x), splat(reciprocal), guess);
+}
+
+// Each stage is done for all the registers before the next, since its chains are long.
+INLINE void add_quantized(const Addition *a, Registers sums, const char *const *residual, int64_t offset, int64_t last, const int rows, const int vectors) {
+  EACH_REGISTER(rows, vectors) sums[i][v] = round_between(sums[i][v], a->low, a->high) * a->scale;
+  EACH_REGISTER(rows, vectors) {
+    const Ints bytes = load_bytes(residual[i] + offset + v * LANES, v < vectors - 1 ? LANES : last);
+    sums[i][v] += ((Floats)(bytes ^ (Ints)splat(a->residual_flip)) - a->residual_zero) * a->residual_scale;
   }
-  EACH_REGISTER(rows, vectors)
-    sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending->scale + 4 * (column + v * LANES));
-  clamp_registers(ending, sums, rows, vectors);
-  STORE_WITH(store_quantized, ending);
+  EACH_REGISTER(rows, vectors) sums[i][v] = divided(sums[i][v], a->divisor, a->reciprocal);
+}
+
+INLINE void requantize_tile(const Tiles *t, int64_t row, Registers sums, int64_t last, const int rows, const int vectors) {
+  const Ending ending = t->ending;
+  char *const *out = t->out + row;
+  const int64_t offset = t->out_offset;
+  EACH_REGISTER(rows, vectors) sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES);
+  if (ADDS_IN_TILES && t->residual)
+    last >= LANES ? add_quantized(&t->addition, sums, t->residual + row, offset, LANES, rows, vectors)
+                  : add_quantized(&t->addition, sums, t->residual + row, offset, last, rows, vectors);
+  clamp_registers(&ending, sums, rows, vectors);
+  STORE_WITH(store_quantized, &ending);
 }
 
 // Ends a tile of the matrix kernel, whose sums are floats if they are `real`.
@@ -102,7 +131,7 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
   const Ending ending = t->ending;
   if (!real) {
     if (!ending.bias) {
-      end_integers(&ending, 0, sums, t->out + row, t->out_offset, last, rows, vectors);
+      ending.scale ? requantize_tile(t, row, sums, last, rows, vectors) : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);
       return;
     }
     EACH_REGISTER(rows, vectors)

@@ -82,84 +82,35 @@ INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
   }
 }
 
-// Adding this leaves the nearest integer in the low bits, where integer instructions can clamp it.
-#define ROUNDER 0x1.8p23f
-INLINE Ints round_between(Floats x, Ints low, Ints high) {
-  Ints bits = (Ints)(x + ROUNDER);
-  EACH_LANE(lane) bits[lane] = bits[lane] < low[lane] ? low[lane] : bits[lane];
-  EACH_LANE(lane) bits[lane] = bits[lane] > high[lane] ? high[lane] : bits[lane];
-  return bits;
-}
-INLINE Ints rounded_bound(double bound) { return (Ints)splat((float)bound + ROUNDER); }
-
-// The rounded quotient, given the rounded reciprocal: one correction makes it exact (Markstein).
-INLINE Floats divided(Floats x, Floats divisor, Floats reciprocal) {
-  if (!FUSES) return x / divisor;
-  const Floats guess = x * reciprocal;
-  return multiply_add(multiply_add(guess, -divisor, x), reciprocal, guess);
-}
-
-INLINE void finish_rounded(const Call *call, const Sums *sums, const bool adds, const int rows,
-                           const int vectors) {
+static void finish_rounded(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
   const Ending ending = unscaled_ending(call);
-  const Ints first_low = rounded_bound(finish->first_low),
-             first_high = rounded_bound(finish->first_high);
-  const Ints residual_bits = rounded_bound((double)finish->residual_flip);
-  const float first_scale = (float)finish->first_scale, unit = (float)finish->unit;
-  const Floats output_scale = splat((float)finish->output_scale), reciprocal = 1 / output_scale;
-  const float residual_scale = (float)finish->residual_scale,
-              residual_zero = ROUNDER + (float)finish->residual_zero;
-  const Sums s = *sums;
-  for (int64_t c = 0; c < s.columns; c += vectors * LANES) {
-    const int64_t column = s.column + c, last = vectors > 1 ? LANES : least(s.columns - c, LANES);
-    Floats scales[MAX_TILE_VECTORS];
-    UNROLLED(v, vectors) scales[v] = load_up_to(call->data[SCALE] + 4 * (column + v * LANES), last);
-    for (int64_t first = 0; first < s.rows; first += rows) {
-      Registers x, other;
-      char *out[MAX_TILE_ROWS];
-      EACH_REGISTER(rows, vectors) {
-        const int64_t row = row_in_group(&s, first, i);
-        x[i][v] =
-            to_floats((Ints)load(s.values + row * s.stride + 4 * (c + v * LANES))) * scales[v];
-        out[i] = s.out[row];
-        if (adds)
-          other[i][v] =
-              (Floats)(load_bytes(s.residual[row] + column + v * LANES, last) ^ residual_bits) -
-              residual_zero;
-      }
-      if (adds) {
-        EACH_REGISTER(rows, vectors)
-          x[i][v] = (Floats)round_between(x[i][v], first_low, first_high) - ROUNDER;
-        EACH_REGISTER(rows, vectors)
-          x[i][v] = divided(x[i][v] * first_scale + other[i][v] * residual_scale, output_scale,
-                            reciprocal);
-      }
-      clamp_registers(&ending, x, rows, vectors);
+  const Addition addition = addition_of(finish);
+  const bool adds = call->data[RESIDUAL];
+  const int64_t end = sums->column + sums->columns;
+  for (int64_t first = 0; first < sums->rows; first += GROUP) {
+    const Group g = group_at(sums, first, adds);
+    for (int64_t c = sums->column; c < end; c += LANES) {
+      const int64_t last = least(end - c, LANES);
+      const Floats scale = load_up_to(call->data[SCALE] + 4 * c, last);
+      Registers x;
+      EACH_ROW(i) x[i][0] = to_floats((Ints)load(g.values[i] + 4 * c)) * scale;
+      if (adds) add_quantized(&addition, x, g.residual, c, last, GROUP, 1);
+      clamp_registers(&ending, x, GROUP, 1);
       if (ending.size == 1) {
-        store_quantized(&ending, x, out, column, last, rows, vectors);
+        store_quantized(&ending, x, g.out, c, last, GROUP, 1);
       } else {
-        EACH_REGISTER(rows, vectors) x[i][v] = (x[i][v] + ROUNDER - ROUNDER) * unit;
-        store_registers(4, x, out, 4 * column, last, rows, vectors);
+        EACH_ROW(i) x[i][0] = (x[i][0] + ROUNDER - ROUNDER) * (float)finish->unit;
+        store_registers(4, x, g.out, 4 * c, last, GROUP, 1);
       }
     }
   }
 }
 
-// Four vectors of one row cost less to store than one vector of four rows.
-static void round_sums(const Call *call, const Sums *sums) {
-  if (!call->data[RESIDUAL])
-    finish_rounded(call, sums, false, 4, 1);
-  else if (sums->columns % (4 * LANES))
-    finish_rounded(call, sums, true, 4, 1);
-  else
-    finish_rounded(call, sums, true, REGISTERS / 16, 4);
-}
-
 void finish_sums(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
   if (finish->rounds)
-    round_sums(call, sums);
+    finish_rounded(call, sums);
   else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish))
     finish_real(call, sums, true);
   else

@@ -4,6 +4,7 @@
 enum {
   // Rows that share one pass over a panel of weights.
   CHUNK = 256,
+  LISTED = CHUNK + 8,
   // Rows whose sums wait in L1 to be finished.
   BATCH = 24,
   // Steps in one pass, so that their weights and the next ones stay in L2.
@@ -14,9 +15,9 @@ enum {
 };
 
 typedef struct Chunk {
+  const char *input[LISTED], *residual[LISTED];
+  char *out[LISTED], *partial[LISTED], *raw[2 * BATCH];
   int64_t count;
-  const char *input[CHUNK], *residual[CHUNK];
-  char *out[CHUNK], *partial[CHUNK], *raw[2 * BATCH];
   float row_scales[CHUNK];
   int32_t row_zeros[CHUNK], row_sums[CHUNK];
   // Whether rows differ in scale or zero point. If not, theirs are these.
@@ -41,15 +42,12 @@ _Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET &&
 INLINE void list_pixels(const char **list, const char *data, int64_t row, int64_t pixel,
                         int64_t width, int64_t y, int64_t x, int64_t count) {
   if (width == 1 || row == width * pixel) {
-    data += y * row + x * pixel;
-    pixel = width == 1 ? row : pixel;
-    for (int64_t i = 0; i < count; i++, data += pixel) list[i] = data;
+    list_evenly(list, data + y * row + x * pixel, width == 1 ? row : pixel, count);
     return;
   }
   for (int64_t run; count; count -= run, list += run, y++, x = 0) {
     run = least(count, width - x);
-    const char *address = data + y * row + x * pixel;
-    for (int64_t i = 0; i < run; i++, address += pixel) list[i] = address;
+    list_evenly(list, data + y * row + x * pixel, pixel, run);
   }
 }
 
@@ -183,7 +181,7 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
   int64_t batch = dot->whole ? dot->rows[0] : BATCH;
   tiles->columns = stride / 4;
   tiles->out = chunk->raw;
-  for (int64_t i = 0; i < 2 * BATCH; i++) chunk->raw[i] = raw + i * stride;
+  list_evenly((const char **)chunk->raw, raw, stride, 2 * BATCH);
   for (int64_t row = 0, rows; row < chunk->count; row += rows) {
     // A short remainder joins the batch before it, so that no tile is very low.
     rows = chunk->count - row < batch * 3 / 2 ? chunk->count - row : batch;
@@ -221,16 +219,17 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
   int vectors =
       (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
-  int64_t height = dot->rows[vectors - 1], passes = (chunk->count + height - 1) / height;
+  int height = tile_height(dot, vectors, total), passes = ((int)chunk->count + height - 1) / height;
   Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
                  .segments = segments,
                  .segments_end = segments + 1,
                  .weight_step = weight_step,
-                 .upcoming_step = least((weight_step + passes - 1) / passes, 64),
+                 .upcoming_step = (int)(least(weight_step, 64 * passes) + passes - 1) / passes,
                  .start = start,
                  .out = chunk->partial,
                  .columns = (columns + LANES - 1) / LANES * LANES,
                  .vectors = vectors,
+                 .height = height,
                  .ending.size = 4,
                  .flip = (uint32_t)gemm->flip,
                  .block_bytes = gemm->block_bytes,
@@ -255,8 +254,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     }
     if (end == total) break;
     char *partial = call->scratch + PARTIAL_OFFSET;
-    for (int64_t i = 0; !step && i < chunk->count; i++)
-      chunk->partial[i] = partial + i * 4 * tiles.columns;
+    if (!step) list_evenly((const char **)chunk->partial, partial, 4 * tiles.columns, chunk->count);
     multiply_rows(dot, &tiles, 0, chunk->count);
     tiles.start = partial;
     tiles.start_step = 4 * tiles.columns;
@@ -280,6 +278,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   }
   tiles.out_offset = tiles.ending.size * column;
   tiles.residual_offset = 4 * column;
+  if (tiles.residual && gemm->rounds) tiles.addition = addition_of(call->parameters);
   tiles.fetches_out = is_far(call, OUT);
   multiply_rows(dot, &tiles, 0, chunk->count);
 }

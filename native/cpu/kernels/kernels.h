@@ -48,7 +48,7 @@ INLINE bool clamps(const Finish *finish) {
 INLINE bool ends_in_registers(const Call *call) {
   const Finish *finish = call->parameters;
   if (!finish->rounds) return !call->data[SCALE] && !finish->activation;
-  return !call->data[RESIDUAL] && call->operands[OUT].size == 1;
+  return (ADDS_IN_TILES || !call->data[RESIDUAL]) && call->operands[OUT].size == 1;
 }
 
 // Copies a panel's part of a vector that may be absent, and pads it with zeros.
@@ -67,6 +67,13 @@ INLINE Ending unscaled_ending(const Call *call) {
                   .flip = (int32_t)finish->output_flip};
 }
 
+INLINE Addition addition_of(const Finish *finish) {
+  return (Addition){(float)finish->first_low + ROUNDER, (float)finish->first_high + ROUNDER,
+                    (float)finish->residual_flip + ROUNDER, (float)finish->residual_zero + ROUNDER,
+                    (float)finish->first_scale, (float)finish->residual_scale,
+                    (float)finish->output_scale, 1 / (float)finish->output_scale};
+}
+
 // `scale` has room for a panel.
 INLINE Ending ending_of(const Call *call, char *scale, int64_t column, int64_t columns) {
   Ending ending = unscaled_ending(call);
@@ -74,6 +81,16 @@ INLINE Ending ending_of(const Call *call, char *scale, int64_t column, int64_t c
   load_panel(scale, call->data[SCALE], column, columns);
   ending.scale = scale;
   return ending;
+}
+
+// Evenly spaced addresses. It may write a few more than `count`.
+INLINE void list_evenly(const char **list, const char *first, int64_t step, int64_t count) {
+  typedef uint64_t Addresses __attribute__((vector_size(VECTOR_BYTES)));
+  Addresses addresses = {0};
+  UNROLLED(i, LANES / 2) addresses[i] = (uint64_t)i;
+  addresses = addresses * (uint64_t)step + (uintptr_t)first;
+  for (int64_t i = 0; i < count; i += LANES / 2, addresses += (uint64_t)step * (LANES / 2))
+    store(list + i, (Floats)addresses);
 }
 
 // Keeps the compiler from computing ahead what depends on x, which would overflow the registers.
@@ -84,6 +101,12 @@ void finish_sums(const Call *call, const Sums *sums);
 
 static const _Alignas(64) char no_start[4 * MAX_PANEL] = {0};
 
+// After a short sum, whose weights stay in L1, fewer stores let the next tile start sooner.
+INLINE int tile_height(const Dot *dot, int vectors, int64_t steps) {
+  const int height = dot->rows[vectors - 1];
+  return steps <= 128 && height * vectors == 24 ? 18 / vectors : height;
+}
+
 // Runs a dot's tiles over any count of rows, in tiles of nearly equal height.
 INLINE void multiply_rows(const Dot *dot, Tiles *tiles, int64_t row, int64_t rows) {
   if (dot->whole) {
@@ -91,7 +114,7 @@ INLINE void multiply_rows(const Dot *dot, Tiles *tiles, int64_t row, int64_t row
     return;
   }
   int vectors = tiles->vectors - 1;
-  int count = ((int)rows + dot->rows[vectors] - 1) / dot->rows[vectors];
+  int count = ((int)rows + tiles->height - 1) / tiles->height;
   int height = (int)rows / count, taller = (int)rows % count;
   if (taller) dot->tiles[vectors][height](tiles, row, taller);
   dot->tiles[vectors][height - 1](tiles, row + taller * (height + 1), count - taller);

@@ -31,9 +31,9 @@ INLINE void run_strip(const Strip *s, const char *corner, char *first_out, const
 }
 
 // Strips of 8 and 7 pixels keep the multipliers busy, and together fit most widths.
-INLINE void run_pixels(const Strip *strip, int64_t count, const int width, const int stride) {
-  const char *input = strip->input;
-  char *out = strip->out;
+INLINE void run_row(const Strip *strip, int64_t y, int64_t count, const int width, const int stride) {
+  const char *input = strip->input + y * strip->row;
+  char *out = strip->out + y * strip->out_row;
   while (count) {
     int pixels = count >= 8 && count % 7 ? 8 : count >= 7 ? 7 : count == 5 ? 5 : count >= 3 ? 3 : 1;
     if (count == 10 || count == 12) pixels = 5;
@@ -55,7 +55,7 @@ INLINE void run_pixels(const Strip *strip, int64_t count, const int width, const
 
 #define STRIP_FUNCTION(width, stride)                                                              \
   static void strips_##width##_##stride(const Strip *strip, int64_t count) {                             \
-    run_pixels(strip, count, width, stride);                                                       \
+    for (int64_t y = 0; y < strip->rows; y++) run_row(strip, y, count, width, stride);                                                    \
   }
 STRIP_SHAPES(STRIP_FUNCTION)
 #define STRIP_ENTRY(width, stride) strips_##width##_##stride,

@@ -48,7 +48,9 @@ INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int v
     if (t->ending.size > 1)
       UNROLL for (int offset = 64; offset < bytes; offset += 64) __builtin_prefetch(out + offset);
   }
-  if (t->residual)
+  if (t->residual && t->ending.size == 1)
+    UNROLLED(i, rows) __builtin_prefetch(t->residual[row + i] + t->out_offset);
+  else if (t->residual)
     UNROLLED(i, rows)
       UNROLL for (int offset = 0; offset < bytes; offset += 64)
           __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);

@@ -34,6 +34,7 @@ INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {
                                    _mm512_adds_epi16(high, (__m512i)addends));
 }
 INLINE void store_quarters(void *to, Ints x, const int first, const int count, int64_t n) {
+  const bool whole = __builtin_constant_p(n) && n == LANES;
   const __m512i all = (__m512i)x;
   const __mmask64 mask = ~(__mmask64)0 >> (64 - (count - 1) * LANES - n);
   if (count == 1) {
@@ -41,12 +42,12 @@ INLINE void store_quarters(void *to, Ints x, const int first, const int count, i
                    : first == 2 ? _mm512_extracti32x4_epi32(all, 2)
                    : first      ? _mm512_extracti32x4_epi32(all, 1)
                                 : _mm512_castsi512_si128(all);
-    n == LANES ? _mm_storeu_si128(to, part) : _mm_mask_storeu_epi8(to, (__mmask16)mask, part);
+    whole ? _mm_storeu_si128(to, part) : _mm_mask_storeu_epi8(to, (__mmask16)mask, part);
   } else if (count == 2) {
     __m256i part = first ? _mm512_extracti64x4_epi64(all, 1) : _mm512_castsi512_si256(all);
-    n == LANES ? _mm256_storeu_si256(to, part) : _mm256_mask_storeu_epi8(to, (__mmask32)mask, part);
+    whole ? _mm256_storeu_si256(to, part) : _mm256_mask_storeu_epi8(to, (__mmask32)mask, part);
   } else {
-    count == 4 && n == LANES ? _mm512_storeu_si512(to, all)
+    count == 4 && whole ? _mm512_storeu_si512(to, all)
                              : _mm512_mask_storeu_epi8(to, mask, all);
   }
 }

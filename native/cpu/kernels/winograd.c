@@ -173,7 +173,8 @@ static void multiply_transforming(const Chunk *chunk, const char *weights, int64
 
 static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char *weights,
                                  int64_t depth, int64_t panel, int64_t columns) {
-  int64_t height = dot->rows[(columns - 1) / LANES], passes = (chunk->count + height - 1) / height;
+  int vectors = (int)((columns - 1) / LANES + 1), height = dot->rows[vectors - 1];
+  int64_t passes = (chunk->count + height - 1) / height;
   Segment segment;
   Tiles tiles = {.input = chunk->input,
                  .segments = &segment,
@@ -182,7 +183,8 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
                  .upcoming_step = least((4 * panel + passes - 1) / passes, 64),
                  .start = no_start,
                  .ending.size = 4,
-                 .vectors = (int)((columns - 1) / LANES + 1),
+                 .vectors = vectors,
+                 .height = height,
                  .out = chunk->products,
                  .columns = (columns + LANES - 1) / LANES * LANES};
   for (int64_t point = 0; point < POINTS; point++) {
