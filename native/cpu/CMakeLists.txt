@@ -9,6 +9,9 @@ function(add_kernels isa vectors flags)
   # Results must not depend on which products the compiler chooses to fuse with sums.
   target_compile_options(kernels_${isa} PRIVATE
     ${flags} -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wno-psabi)
+  # Their templates rely on dead code being removed.
+  target_compile_options(kernels_${isa} PRIVATE
+    $<$<NOT:$<CONFIG:Release,RelWithDebInfo,MinSizeRel>>:-O1>)
   target_sources(xgraph_cpu PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 

@@ -63,7 +63,8 @@ def panel_width(dot: Dot, columns: int) -> int:
     if dot.form == "pairs":
         return columns + -columns % (dot.lanes // 2)
     vectors, widest = -(-columns // dot.lanes), dot.vectors
-    if widest > 3 and vectors > widest and (vectors % 3 or 3) > (vectors % 4 or 4):
+    # Bytes are narrowed four vectors at a time.
+    if dot.dtype != "int8" and 3 < widest < vectors and (vectors % 3 or 3) > (vectors % 4 or 4):
         widest -= 1
     return min(vectors, widest) * dot.lanes
 

@@ -21,29 +21,33 @@ typedef struct Slider {
   int64_t part_step;
 } Slider;
 
-INLINE void load_step(const Strip *s, Slider *slider, const int64_t *taps, const char *weights, const int width) {
+INLINE void load_step(const Strip *s, Slider *slider, const int64_t *taps, const char *weights,
+                      const int width) {
   UNROLLED(t, TAPS) slider->taps[t] = s->input + taps[t];
   EACH_REGISTER(width, 4)
     slider->weights[i][v] = as_weights(load(weights + (4 * i + v) * VECTOR_BYTES));
 }
 
 // Adds the last `stride` columns of a pixel's taps to the sums from `first` on.
-INLINE void add_columns(const Strip *s, Slider *slider, int64_t offset, const int first, const Variant is) {
+INLINE void add_columns(const Strip *s, Slider *slider, int64_t offset, const int first,
+                        const Variant is) {
   UNROLL for (int tap = is.width - is.stride; tap < is.width; tap++, offset += s->pixel) {
     if (tap < first * is.stride) continue;
     Ints x[TAPS];
     UNROLLED(t, TAPS) x[t] = load_parts(slider->taps[t] + offset, slider->part_step, is.parts);
-    if (is.flips) UNROLLED(t, TAPS) x[t] ^= s->flip;
+    if (is.flips)
+      UNROLLED(t, TAPS) x[t] ^= s->flip;
     zip_bytes(x);
     UNROLLED(v, 4) {
       const Input input = as_input((Floats)x[v]);
-      UNROLL for (int i = first; i <= tap / is.stride; i++)
-        slider->sums[i][v] = accumulate(slider->sums[i][v], input, slider->weights[tap - i * is.stride][v]);
+      UNROLL for (int i = first; i <= tap / is.stride; i++) slider->sums[i][v] =
+          accumulate(slider->sums[i][v], input, slider->weights[tap - i * is.stride][v]);
     }
   }
 }
 
-INLINE void advance(const Strip *s, Slider *slider, int64_t offset, const int first, const Variant is) {
+INLINE void advance(const Strip *s, Slider *slider, int64_t offset, const int first,
+                    const Variant is) {
   const int last = (is.width - 1) / is.stride;
   EACH_REGISTER(last, 4) slider->sums[i][v] = slider->sums[i + 1][v];
   const char *start = s->start, *weights = s->weights;
@@ -63,10 +67,12 @@ INLINE void store_unzipped(char *out, int64_t part_step, const Floats sums[4], c
   Floats copy[4];
   UNROLLED(v, 4) copy[v] = sums[v];
   EACH_REGISTER(LANES / 4, 4)
-    memcpy(out + i / pieces * part_step + 16 * (i % pieces * 4 + v), (const char *)&copy[v] + 16 * i, 16);
+    memcpy(out + i / pieces * part_step + 16 * (i % pieces * 4 + v),
+           (const char *)&copy[v] + 16 * i, 16);
 }
 
-INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t part_step, const Variant is) {
+INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t part_step,
+                      const Variant is) {
   const char *scale = s->ending.scale;
   if (!is.lean && !scale) {
     store_unzipped(out, part_step, sums, is.parts);
@@ -81,19 +87,22 @@ INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t p
   const Ints bytes = saturate_zipped(whole, splat_int(s->ending.zero_points)) ^ s->ending.flip;
   const int quarters = 4 / is.parts;
   UNROLLED(part, is.parts)
-    store_quarters(out + part * part_step, bytes, quarters * part, quarters, s->columns - (quarters - 1) * LANES);
+    store_quarters(out + part * part_step, bytes, quarters * part, quarters,
+                   s->columns - (quarters - 1) * LANES);
 }
 
 INLINE void slide(const Strip *strip, int64_t count, const Variant is) {
   const Strip s = *strip;
   // Parts overlap if they do not divide the row.
-  const int64_t apart = count / is.parts, pixels = count - (is.parts - 1) * apart, step = is.stride * s.pixel;
+  const int64_t apart = count / is.parts, pixels = count - (is.parts - 1) * apart,
+                step = is.stride * s.pixel;
   const int last = (is.width - 1) / is.stride;
   Slider slider = {.part_step = apart * step};
   if (is.lean) load_step(&s, &slider, s.taps, s.weights, is.width);
   for (int64_t y = 0; y < s.rows; y++) {
     int64_t offset = y * s.row + (is.width - is.stride) * s.pixel - last * step;
-    UNROLL for (int first = last; first; first--, offset += step) advance(&s, &slider, offset, first, is);
+    UNROLL for (int first = last; first; first--, offset += step)
+        advance(&s, &slider, offset, first, is);
     char *out = s.out + y * s.out_row;
     for (int64_t left = pixels; left; left--, offset += step, out += s.out_pixel) {
       advance(&s, &slider, offset, 0, is);
@@ -102,7 +111,8 @@ INLINE void slide(const Strip *strip, int64_t count, const Variant is) {
   }
 }
 
-INLINE void slide_in_parts(const Strip *s, int64_t count, const int width, const int stride, const int parts) {
+INLINE void slide_in_parts(const Strip *s, int64_t count, const int width, const int stride,
+                           const int parts) {
   if (width != 3 || s->taps + TAPS < s->taps_end || !s->ending.scale || s->ending.clamps)
     slide(s, count, (Variant){width, stride, parts, false, true});
   else if (s->flip)

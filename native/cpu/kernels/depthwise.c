@@ -21,15 +21,19 @@ static int64_t *list_taps(const Call *call, const Dot *dot, int64_t *taps) {
   return taps + count;
 }
 
-static void finish_strip(const Call *call, const Strip *strip, int64_t top, int64_t left, int64_t width, int64_t column, int64_t columns) {
+static void finish_strip(const Call *call, const Strip *strip, int64_t top, int64_t left,
+                         int64_t width, int64_t column, int64_t columns) {
   char *out[BATCH + LANES];
   const char *residual[BATCH + LANES];
   for (int64_t y = 0; y < strip->rows; y++) {
-    list_evenly((const char **)out + y * width, at(call, OUT, top + y, left, 0), call->operands[OUT].pixel, width);
+    list_evenly((const char **)out + y * width, at(call, OUT, top + y, left, 0),
+                call->operands[OUT].pixel, width);
     if (call->data[RESIDUAL])
-      list_evenly(residual + y * width, at(call, RESIDUAL, top + y, left, 0), call->operands[RESIDUAL].pixel, width);
+      list_evenly(residual + y * width, at(call, RESIDUAL, top + y, left, 0),
+                  call->operands[RESIDUAL].pixel, width);
   }
-  finish_sums(call, &(Sums){strip->out, strip->out_pixel, strip->rows * width, column, columns, out, residual, NULL});
+  finish_sums(call, &(Sums){strip->out, strip->out_pixel, strip->rows * width, column, columns, out,
+                            residual, NULL});
 }
 
 // The weights operand is [panels, steps, columns].

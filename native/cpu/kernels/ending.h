@@ -103,23 +103,28 @@ INLINE Floats divided(Floats x, float divisor, float reciprocal) {
 }
 
 // Each stage is done for all the registers before the next, since its chains are long.
-INLINE void add_quantized(const Addition *a, Registers sums, const char *const *residual, int64_t offset, int64_t last, const int rows, const int vectors) {
+INLINE void add_quantized(const Addition *a, Registers sums, const char *const *residual,
+                          int64_t offset, int64_t last, const int rows, const int vectors) {
   EACH_REGISTER(rows, vectors) sums[i][v] = round_between(sums[i][v], a->low, a->high) * a->scale;
   EACH_REGISTER(rows, vectors) {
     const Ints bytes = load_bytes(residual[i] + offset + v * LANES, v < vectors - 1 ? LANES : last);
-    sums[i][v] += ((Floats)(bytes ^ (Ints)splat(a->residual_flip)) - a->residual_zero) * a->residual_scale;
+    sums[i][v] +=
+        ((Floats)(bytes ^ (Ints)splat(a->residual_flip)) - a->residual_zero) * a->residual_scale;
   }
   EACH_REGISTER(rows, vectors) sums[i][v] = divided(sums[i][v], a->divisor, a->reciprocal);
 }
 
-INLINE void requantize_tile(const Tiles *t, int64_t row, Registers sums, int64_t last, const int rows, const int vectors) {
+INLINE void requantize_tile(const Tiles *t, int64_t row, Registers sums, int64_t last,
+                            const int rows, const int vectors) {
   const Ending ending = t->ending;
   char *const *out = t->out + row;
   const int64_t offset = t->out_offset;
-  EACH_REGISTER(rows, vectors) sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES);
+  EACH_REGISTER(rows, vectors)
+    sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES);
   if (ADDS_IN_TILES && t->residual)
-    last >= LANES ? add_quantized(&t->addition, sums, t->residual + row, offset, LANES, rows, vectors)
-                  : add_quantized(&t->addition, sums, t->residual + row, offset, last, rows, vectors);
+    last >= LANES
+        ? add_quantized(&t->addition, sums, t->residual + row, offset, LANES, rows, vectors)
+        : add_quantized(&t->addition, sums, t->residual + row, offset, last, rows, vectors);
   clamp_registers(&ending, sums, rows, vectors);
   STORE_WITH(store_quantized, &ending);
 }
@@ -131,7 +136,8 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
   const Ending ending = t->ending;
   if (!real) {
     if (!ending.bias) {
-      ending.scale ? requantize_tile(t, row, sums, last, rows, vectors) : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);
+      ending.scale ? requantize_tile(t, row, sums, last, rows, vectors)
+                   : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);
       return;
     }
     EACH_REGISTER(rows, vectors)

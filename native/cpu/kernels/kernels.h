@@ -68,10 +68,14 @@ INLINE Ending unscaled_ending(const Call *call) {
 }
 
 INLINE Addition addition_of(const Finish *finish) {
-  return (Addition){(float)finish->first_low + ROUNDER, (float)finish->first_high + ROUNDER,
-                    (float)finish->residual_flip + ROUNDER, (float)finish->residual_zero + ROUNDER,
-                    (float)finish->first_scale, (float)finish->residual_scale,
-                    (float)finish->output_scale, 1 / (float)finish->output_scale};
+  return (Addition){(float)finish->first_low + ROUNDER,
+                    (float)finish->first_high + ROUNDER,
+                    (float)finish->residual_flip + ROUNDER,
+                    (float)finish->residual_zero + ROUNDER,
+                    (float)finish->first_scale,
+                    (float)finish->residual_scale,
+                    (float)finish->output_scale,
+                    1 / (float)finish->output_scale};
 }
 
 // `scale` has room for a panel.

@@ -31,7 +31,8 @@ INLINE void run_strip(const Strip *s, const char *corner, char *first_out, const
 }
 
 // Strips of 8 and 7 pixels keep the multipliers busy, and together fit most widths.
-INLINE void run_row(const Strip *strip, int64_t y, int64_t count, const int width, const int stride) {
+INLINE void run_row(const Strip *strip, int64_t y, int64_t count, const int width,
+                    const int stride) {
   const char *input = strip->input + y * strip->row;
   char *out = strip->out + y * strip->out_row;
   while (count) {

@@ -47,8 +47,7 @@ INLINE void store_quarters(void *to, Ints x, const int first, const int count, i
     __m256i part = first ? _mm512_extracti64x4_epi64(all, 1) : _mm512_castsi512_si256(all);
     whole ? _mm256_storeu_si256(to, part) : _mm256_mask_storeu_epi8(to, (__mmask32)mask, part);
   } else {
-    count == 4 && whole ? _mm512_storeu_si512(to, all)
-                             : _mm512_mask_storeu_epi8(to, mask, all);
+    count == 4 && whole ? _mm512_storeu_si512(to, all) : _mm512_mask_storeu_epi8(to, mask, all);
   }
 }
 
