@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import struct
 from pathlib import Path
 from typing import Any, TypeAlias
-
-import attrs
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel holds the schemas inside the package, and a checkout beside it.
@@ -31,20 +30,20 @@ _DEFINITION = re.compile(r"\b(table|struct|enum|union)\s+(\w+)\s*(?::\s*(\w+))?[
 _FIELD = re.compile(r"\s*(\w+)\s*:\s*(\[)?\s*(\w+)\s*\]?\s*(?:=\s*([\w.+-]+))?\s*(?:\((.*)\))?\s*")
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Scalar:
     """A number, or an enum if it has `names`."""
 
     layout: struct.Struct
-    names: dict[int, str] = attrs.Factory(dict)
-    numbers: dict[str, int] = attrs.Factory(dict)
+    names: dict[int, str] = dataclasses.field(default_factory=dict)
+    numbers: dict[str, int] = dataclasses.field(default_factory=dict)
 
     @property
     def alignment(self) -> int:
         return self.layout.size
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Struct:
     """A struct of numbers."""
 
@@ -53,24 +52,24 @@ class Struct:
     fields: tuple[str, ...]
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class String:
     pass
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Vector:
     item: Scalar | Struct | String | TableType
     force_align: int
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Union:
-    members: dict[int, tuple[str, TableType]] = attrs.Factory(dict)
-    tags: dict[str, int] = attrs.Factory(dict)
+    members: dict[int, tuple[str, TableType]] = dataclasses.field(default_factory=dict)
+    tags: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Field:
     name: str
     type: Type
@@ -79,12 +78,12 @@ class Field:
     required: bool
 
 
-@attrs.frozen(eq=False, repr=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class TableType:
     name: str
-    fields: dict[str, Field] = attrs.Factory(dict)
+    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
     #: What each field reads as when it is absent.
-    defaults: dict[str, Any] = attrs.Factory(dict)
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 Type: TypeAlias = Scalar | Struct | String | Vector | Union | TableType
@@ -97,7 +96,7 @@ _BUILT_IN: dict[str, Any] = {
 } | {"string": String()}
 
 
-@attrs.frozen(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Schema:
     types: dict[str, Any]
     root: TableType

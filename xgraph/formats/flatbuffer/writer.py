@@ -6,8 +6,6 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import flatbuffers  # type: ignore[import-untyped]
-
 from xgraph.errors import Error
 from xgraph.formats.flatbuffer.reader import Table
 from xgraph.formats.flatbuffer.schema import (
@@ -33,7 +31,9 @@ def write(
 
     None leaves a field out. Equal strings, and a table that is given twice, are stored once.
     """
-    writer = _Writer()
+    import flatbuffers  # type: ignore[import-untyped]  # Loading a graph need not wait for it.
+
+    writer = _Writer(flatbuffers.Builder())
     try:
         offset = writer.table(schema.types[root] if root else schema.root, table)
         writer.builder.Finish(offset, identifier or schema.identifier)
@@ -57,8 +57,8 @@ class _Writer:
     which is several times slower, and lay tables out differently from release to release.
     """
 
-    def __init__(self) -> None:
-        self.builder = flatbuffers.Builder()
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
         self.strings: dict[str, int] = {}
         self.layouts: dict[tuple[Field, ...], _Layout] = {}
         # Holds each table too, so that its id cannot pass to another object.
