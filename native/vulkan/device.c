@@ -55,24 +55,21 @@ void *xv_finish(void *object, bool built) {
 
 static bool create_handle(xv_device *device) {
   const xv_adapter *adapter = device->adapter;
-  bool matrix = adapter->info.matrix_m, matrix2 = adapter->info.workgroup_matrices;
+  bool matrix = adapter->info.matrix_m, matrix2 = adapter->info.matrix_row_ops;
   xv_features features = {.core.features.shaderInt64 = true,
                           .v11.storageBuffer16BitAccess = true,
                           .v12 = {.storageBuffer8BitAccess = true,
                                   .bufferDeviceAddress = true,
-                                  .shaderFloat16 = matrix,
+                                  .shaderFloat16 = matrix || adapter->info.rounds_float16,
                                   .vulkanMemoryModel = matrix},
                           .v13 = {.shaderIntegerDotProduct = adapter->info.integer_dot,
                                   .maintenance4 = true,
                                   .subgroupSizeControl = matrix,
                                   .computeFullSubgroups = matrix},
                           .matrix.cooperativeMatrix = true,
-                          .matrix2 = {.cooperativeMatrixWorkgroupScope = true,
-                                      .cooperativeMatrixFlexibleDimensions = true,
-                                      .cooperativeMatrixReductions = true,
+                          .matrix2 = {.cooperativeMatrixReductions = true,
                                       .cooperativeMatrixConversions = true,
-                                      .cooperativeMatrixPerElementOperations = true,
-                                      .cooperativeMatrixTensorAddressing = true}};
+                                      .cooperativeMatrixPerElementOperations = true}};
   xv_link_features(&features, adapter->info.api_version >= VK_API_VERSION_1_3, matrix, matrix2);
   const char *extensions[3];
   uint32_t count = 0;
@@ -120,11 +117,9 @@ static bool create_shared_state(xv_device *device) {
                                        .pSetLayouts = &device->texture_layout,
                                        .pushConstantRangeCount = 1,
                                        .pPushConstantRanges = &push};
-  VkDevice handle = device->handle;
-  VkResult result = device->CreateCommandPool(handle, &pool, NULL, &device->pool);
-  if (!result)
-    result = device->CreateDescriptorSetLayout(handle, &set, NULL, &device->texture_layout);
-  if (!result) result = device->CreatePipelineLayout(handle, &layout, NULL, &device->layout);
+  VkResult result = XV_CREATE(device, CommandPool, pool, device->pool);
+  if (!result) result = XV_CREATE(device, DescriptorSetLayout, set, device->texture_layout);
+  if (!result) result = XV_CREATE(device, PipelineLayout, layout, device->layout);
   return xv_check(device, result, "creating the device");
 }
 

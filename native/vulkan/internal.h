@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "vulkan_core.h"
 #include "xv.h"
@@ -13,7 +14,6 @@
   X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2) X(GetPhysicalDeviceFeatures2)   \
   X(GetPhysicalDeviceMemoryProperties) X(GetPhysicalDeviceQueueFamilyProperties)                 \
   X(GetPhysicalDeviceCooperativeMatrixPropertiesKHR)                                             \
-  X(GetPhysicalDeviceCooperativeMatrixFlexibleDimensionsPropertiesNV)                            \
   X(CreateDebugUtilsMessengerEXT) X(CreateDevice) X(GetDeviceProcAddr)
 
 #define XV_DEVICE_FUNCTIONS(X)                                                                   \
@@ -104,7 +104,18 @@ bool xv_forked(void);
 // A driver's exit handlers may wait for threads that a fork does not have. Handlers run in reverse,
 // so call this after anything that may have added some.
 void xv_skip_driver_exit_in_forks(void);
+// Fills in all of an adapter but its handle.
+void xv_describe(xv_adapter *adapter);
 void xv_link_features(xv_features *features, bool v13, bool matrix, bool matrix2);
+
+// A command that fails leaves its output undefined, so this clears the handle for `destroy`.
+#define XV_CREATE(device, Kind, info, made)                                                        \
+  xv_made((device)->Create##Kind((device)->handle, &(info), NULL, &(made)), &(made), sizeof(made))
+
+static inline VkResult xv_made(VkResult result, void *handle, size_t size) {
+  if (result < 0) memset(handle, 0, size);
+  return result;
+}
 
 // A zeroed object. Its `destroy` must cope with one that was only partly built.
 void *xv_new(xv_device *device, size_t size, void (*destroy)(void *self));

@@ -76,8 +76,7 @@ static bool build_buffer(xv_device *device, xv_buffer *buffer, bool host) {
       .size = buffer->size,
       .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
                VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
-  if (!xv_check(device, device->CreateBuffer(device->handle, &info, NULL, &buffer->handle), doing))
-    return false;
+  if (!xv_check(device, XV_CREATE(device, Buffer, info, buffer->handle), doing)) return false;
   VkMemoryRequirements needs;
   device->GetBufferMemoryRequirements(device->handle, buffer->handle, &needs);
   if (!allocate(device, needs, host, &buffer->memory)) return false;
@@ -149,8 +148,7 @@ static bool build_image(xv_device *device, xv_texture *texture, VkFormat format,
                             .arrayLayers = 1,
                             .samples = VK_SAMPLE_COUNT_1_BIT,
                             .usage = VK_IMAGE_USAGE_STORAGE_BIT};
-  if (!xv_check(device, device->CreateImage(device->handle, &info, NULL, &texture->image), doing))
-    return false;
+  if (!xv_check(device, XV_CREATE(device, Image, info, texture->image), doing)) return false;
   VkMemoryRequirements needs;
   device->GetImageMemoryRequirements(device->handle, texture->image, &needs);
   if (!allocate(device, needs, false, &texture->memory)) return false;
@@ -160,7 +158,7 @@ static bool build_image(xv_device *device, xv_texture *texture, VkFormat format,
                                 .format = format,
                                 .subresourceRange = WHOLE_IMAGE};
   VkResult result = device->BindImageMemory(device->handle, view.image, texture->memory.handle, 0);
-  if (!result) result = device->CreateImageView(device->handle, &view, NULL, &texture->view);
+  if (!result) result = XV_CREATE(device, ImageView, view, texture->view);
   return xv_check(device, result, doing);
 }
 
@@ -170,7 +168,7 @@ static bool build_descriptor(xv_device *device, xv_texture *texture) {
                                      .maxSets = 1,
                                      .poolSizeCount = 1,
                                      .pPoolSizes = &size};
-  VkResult result = device->CreateDescriptorPool(device->handle, &pool, NULL, &texture->pool);
+  VkResult result = XV_CREATE(device, DescriptorPool, pool, texture->pool);
   VkDescriptorSetAllocateInfo set = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
                                      .descriptorPool = texture->pool,
                                      .descriptorSetCount = 1,

@@ -37,7 +37,7 @@ xv_cache *xv_cache_create(xv_device *device, const void *data, size_t size) {
   VkPipelineCacheCreateInfo info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO,
                                     .initialDataSize = size,
                                     .pInitialData = data};
-  VkResult result = device->CreatePipelineCache(device->handle, &info, NULL, &cache->handle);
+  VkResult result = XV_CREATE(device, PipelineCache, info, cache->handle);
   return xv_finish(cache, xv_check(device, result, "loading the pipeline cache"));
 }
 
@@ -78,15 +78,14 @@ xv_pipeline *xv_pipeline_create(xv_cache *cache, const uint32_t *spirv, size_t s
     info.stage.pNext = &subgroups;
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   }
-  VkDevice handle = device->handle;
   const char *doing = "compiling a shader";
-  bool built = xv_check(device, device->CreateShaderModule(handle, &code, NULL, &info.stage.module),
-                        doing) &&
-               xv_check(device,
-                        device->CreateComputePipelines(handle, cache->handle, 1, &info, NULL,
-                                                       &pipeline->handle),
-                        doing);
-  device->DestroyShaderModule(handle, info.stage.module, NULL);
+  bool built = xv_check(device, XV_CREATE(device, ShaderModule, code, info.stage.module), doing);
+  if (built) {
+    VkResult result = device->CreateComputePipelines(device->handle, cache->handle, 1, &info, NULL,
+                                                     &pipeline->handle);
+    built = xv_check(device, result, doing);
+  }
+  device->DestroyShaderModule(device->handle, info.stage.module, NULL);
   return xv_finish(pipeline, built);
 }
 
@@ -117,9 +116,8 @@ static bool record(xv_program *program, xv_recorder *body, const void *context) 
                                             .commandPool = device->pool,
                                             .commandBufferCount = 1};
   VkCommandBufferBeginInfo begin = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
-  VkResult result = device->CreateFence(device->handle, &fence, NULL, &program->fence);
-  if (!result && program->timestamps)
-    result = device->CreateQueryPool(device->handle, &clock, NULL, &program->clock);
+  VkResult result = XV_CREATE(device, Fence, fence, program->fence);
+  if (!result && program->timestamps) result = XV_CREATE(device, QueryPool, clock, program->clock);
   pthread_mutex_lock(&device->pool_lock);
   if (!result)
     result = device->AllocateCommandBuffers(device->handle, &allocation, &program->commands);

@@ -108,9 +108,9 @@ def exercise(seed, path):
     return "left alone" if warned else "overwritten in use" if kind == "in use" else "kept"
 
 
-def main():
+def main(exercise, description):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=20_000)
@@ -129,4 +129,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(exercise, __doc__))

@@ -13,9 +13,10 @@ import xgraph as xg
 from xgraph.lower.lower import lower
 from xgraph.lower.widen import widen
 from xgraph.vulkan.constants import Constants, Residents
-from xgraph.vulkan.device import TIERS, open_device
-from xgraph.vulkan.kernel import Target
-from xgraph.vulkan.kernels import tiling
+from xgraph.vulkan.device import open_device
+from xgraph.vulkan.discovery import TIERS
+from xgraph.vulkan.dispatch import Target
+from xgraph.vulkan.kernels import product, tiling
 from xgraph.vulkan.plan import Plan
 
 HALF = 2e-3
@@ -64,7 +65,7 @@ def test_products_of_float16_tensors(gpu, tier, sizes):
     rows, columns, terms = sizes
     shapes = (2, rows, terms), (2, terms, columns), (2, rows, columns)
     case = problem(lambda x, y, z: (x @ y).relu() * z, *[normal(*s, dtype="f2") for s in shapes])
-    check_kernel(gpu, *case, "workgroup" if tier == "cooperative_matrix2" else "gemm", HALF)
+    check_kernel(gpu, *case, "gemm float32" if tier == "plain" else "gemm float16", HALF)
 
 
 def test_float16_products_accumulate_in_float32(gpu, tier):
@@ -84,7 +85,7 @@ def test_float16_attention(gpu, tier, rows, keys, channels):
             lambda q, k, v, causal=causal: (q * 2).attention(k * 2, v * 2, mask, causal=causal),
             *[normal(*shape) / 2 for shape in shapes],
         )
-        name = "workgroup" if tier == "cooperative_matrix2" else "attention"
+        name = "attention" if tier == "plain" else "attention float16"
         check_kernel(gpu, *case, name, HALF, precision="float16")
 
 
@@ -123,6 +124,7 @@ def test_shaders_of_the_third_tier_are_valid_even_where_they_cannot_run(pretend,
         subgroup_size=32,
         matrix_shape=(16, 16, 16),
         packs_fragments=True,
+        rounds_float16=True,
     )
     graph = graph_of(
         lambda x, y: (x @ y).gelu().attention(x, x, causal=True).fully_connected(normal(48, 64)),
@@ -132,10 +134,74 @@ def test_shaders_of_the_third_tier_are_valid_even_where_they_cannot_run(pretend,
     constants = Constants(open_device(None), target, Residents())
     plan = Plan(target, lower(widen(graph)), constants)
     dispatches = [dispatch for level in plan.levels for dispatch in level] + constants.dispatches
-    assert sum("workgroup" in dispatch.name for dispatch in dispatches) == 2
+    assert "attention float16" in [dispatch.name for dispatch in dispatches]
     for dispatch in dispatches:
         command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
         subprocess.run(command, input=dispatch.shader.spirv, check=True)
+
+
+@pytest.mark.parametrize("scheme", ["f16", "f32", "u8"])
+def test_large_products_align_their_rows_first(gpu, monkeypatch, scheme):
+    for name in "_MANY_ROWS", "_MANY_COLUMNS", "_MANY_PRODUCTS":
+        monkeypatch.setattr(product, name, 1)
+    t = Sketch(0)
+    y = t.dense(t.activations((2, 21, 203), scheme), 37, scheme)
+    check_kernel(gpu, t.build(y), t.arrays, "align", HALF if scheme == "f16" else ONE_OP)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float32"])
+def test_running_sums_across_threads_and_tiles(gpu, pretend, dtype):
+    pretend(cores=1)
+    b = xg.Builder()
+    x = b.input("x", ("rows", "length"), dtype)
+    session = gpu(b.output("y", x.cumsum(1)).output("z", x[:, 1:].cumsum(1)).build())
+    for shape in (700, 37), (3000, 3), (9, 1152), (8, 1153), (3, 5000), (2, 130):
+        array = (normal(*shape) * 50).astype("int32").astype(dtype)  # Float sums are exact.
+        whole, shifted = session(array)
+        np.testing.assert_array_equal(whole, array.cumsum(1))
+        np.testing.assert_array_equal(shifted, array[:, 1:].cumsum(1))
+
+
+@pytest.mark.parametrize("natively", [False, True])
+def test_float16_rounds_to_even(gpu, pretend, natively):
+    if natively and not pretend().rounds_float16:
+        pytest.skip(f"{pretend().name} makes no promise about rounding")
+    pretend(rounds_float16=natively)
+    halves = np.arange(0x7C00, dtype="u2").view("f2").astype("f4")
+    ties = (halves + np.append(halves[1:], np.float32(65536))) / 2
+    x = np.concatenate([halves, ties, *(np.nextafter(ties, np.float32(end)) for end in (0, 1e9))])
+    x = np.concatenate([x, -x, np.float32([1e9, np.inf, -np.inf])])
+    graph = graph_of(lambda x: [x.astype("f2"), (x.astype("f2") * 3).astype("f4")], x)
+    with np.errstate(over="ignore"):
+        expected = x.astype("f2"), (x.astype("f2") * 3).astype("f4")
+    assert [y.tobytes() for y in gpu(graph)(x)] == [y.tobytes() for y in expected]
+
+
+@pytest.mark.parametrize("op", ["softmax", "layer_norm"])
+def test_rows_of_any_length_on_a_full_device(gpu, pretend, op):
+    pretend(cores=1)
+    arrays = [normal(*shape) * 9 for shape in [(900, 7), (300, 37), (300, 32), (2, 20_001)]]
+    check(gpu, *problem(lambda *xs: [getattr(x, op)() for x in xs], *arrays))
+
+
+def test_sines_are_accurate_beside_their_zeros(gpu):
+    zeros = (np.arange(1, 6000) * (np.pi / 2)).astype("f4")
+    x = np.concatenate([zeros, np.nextafter(zeros, np.float32(0)), -zeros])
+    results = gpu(graph_of(lambda x: [x.sin(), x.cos()], x))(x)
+    expected = np.sin(x, dtype="f8"), np.cos(x, dtype="f8")
+    np.testing.assert_allclose(results, expected, rtol=1e-6, atol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "int64"])
+def test_positions_of_extreme_values(gpu, dtype):
+    if dtype == "float32":
+        values = [-np.inf, -1, -1e-45, -0.0, 0.0, 1e-45, np.inf, np.nan, -np.nan]
+    else:
+        values = [np.iinfo(dtype).min, -1, 0, 1, np.iinfo(dtype).max]
+    x = np.random.default_rng(0).choice(np.array(values, dtype), (500, 5))
+    x[:, 3:] = np.where(np.arange(500)[:, None] % 2, x[:, 3:], x[:, :1])
+    results = gpu(graph_of(lambda x: [x.argmax(1), x.argmin(1)], x))(x)
+    np.testing.assert_array_equal(results, [x.argmax(1), x.argmin(1)])
 
 
 def test_integer_products_without_dot_instructions(gpu, pretend):

@@ -1,29 +1,15 @@
-"""Device tensors, allocation counts and the cache file."""
+"""Device tensors and allocation counts."""
 
 import gc
 
 import numpy as np
 import pytest
+from small_layer import check_layer, layer, numbers
 
 import xgraph as xg
 from xgraph import vulkan
 
 pytestmark = pytest.mark.usefixtures("gpu")
-
-WEIGHTS = np.random.default_rng(0).standard_normal((8, 16), np.float32)
-
-
-def numbers(shape, dtype=np.float32):
-    return (np.random.default_rng(1).standard_normal(shape) * 40).astype(np.int32).astype(dtype)
-
-
-def layer(rows="rows", weights=WEIGHTS):
-    b = xg.Builder()
-    return b.output("y", b.input("x", (rows, 16)).fully_connected(weights).relu().sum(1)).build()
-
-
-def check_layer(result, x):
-    np.testing.assert_allclose(result, np.maximum(x @ WEIGHTS.T, 0).sum(1), 1e-5, 1e-4)
 
 
 @pytest.mark.parametrize("storage", ["buffer", "texture"])
@@ -126,74 +112,3 @@ def test_intermediates_share_the_arena(gpu):
         x = x.softmax()
     executable, *_ = gpu(b.output("y", x).build()).prepare({"x": numbers((64, 64))})
     assert executable.arena_size == 2 * 64 * 64 * 4
-
-
-def test_a_cache_file_is_filled_then_only_read(gpu, tmp_path):
-    path, x = tmp_path / "new" / "cache", numbers((6, 16))
-    first = gpu(layer(6), cache=path)
-    written = path.stat()
-    assert gpu(layer(6), cache=path)(x).tobytes() == first(x).tobytes()
-    assert (path.stat().st_ino, path.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
-    assert list(path.parent.iterdir()) == [path]
-
-
-def flipped(contents, position):
-    return contents[:position] + bytes([contents[position] ^ 4]) + contents[position:][1:]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda c: b"",
-        lambda c: c[:-1],
-        lambda c: flipped(c, 0),
-        lambda c: flipped(c, 49),
-        lambda c: flipped(c, -1),
-    ],
-    ids=["empty", "cut", "magic", "count", "data"],
-)
-def test_a_damaged_cache_is_rebuilt(gpu, tmp_path, damage):
-    path, x = tmp_path / "cache", numbers((6, 16))
-    expected = gpu(layer(6), cache=path)(x)
-    path.write_bytes(damaged := damage(path.read_bytes()))
-    assert gpu(layer(6), cache=path)(x).tobytes() == expected.tobytes()
-    assert path.read_bytes() != damaged
-
-
-@pytest.mark.parametrize("other", ["device", "version", "graph"])
-def test_a_stale_cache_is_rebuilt(gpu, pretend, monkeypatch, tmp_path, other):
-    path, x = tmp_path / "cache", numbers((6, 16))
-    gpu(layer(7 if other == "graph" else 6), cache=path)
-    stale = path.read_bytes()
-    if other == "device":
-        pretend(identity="another")
-    elif other == "version":
-        monkeypatch.setattr(xg, "__version__", "0")
-    check_layer(gpu(layer(6), cache=path)(x), x)
-    assert path.read_bytes() != stale
-
-
-def test_a_cache_that_cannot_be_written_is_passed_over(gpu, tmp_path):
-    (tmp_path / "file").touch()
-    for path in tmp_path, tmp_path / "file" / "cache":
-        check_layer(gpu(layer(6), cache=path)(numbers((6, 16))), numbers((6, 16)))
-
-
-def test_the_default_cache_stays_within_its_size(gpu, monkeypatch, tmp_path):
-    from xgraph.vulkan import pipelines
-
-    monkeypatch.setattr(pipelines.platformdirs, "user_cache_path", lambda name: tmp_path)
-    monkeypatch.setattr(pipelines, "_BARE_HEADER_BYTES", 0)  # Lavapipe has nothing to store.
-    gpu(layer(6))
-    (first,) = tmp_path.rglob("*.pipelines")
-    monkeypatch.setattr(pipelines, "_FOLDER_BYTES", first.stat().st_size * 3 // 2)
-    gpu(layer(7))
-    (second,) = tmp_path.rglob("*.pipelines")
-    assert second != first
-
-
-def test_a_cache_path_never_overwrites_another_kind_of_file(gpu, tmp_path):
-    layer(6).save(path := tmp_path / "model.xg")
-    with pytest.raises(xg.Error, match="not a cache"):
-        gpu(layer(6), cache=path)
-    assert xg.load(path) == layer(6)

@@ -12,15 +12,16 @@ from xgraph.ir.node import Ints
 from xgraph.lower.context import shape_of
 from xgraph.lower.fuse import output_views
 from xgraph.lower.lower import lower
-from xgraph.lower.view import Buffer, View
+from xgraph.lower.view import View
 from xgraph.vulkan import roofline
 from xgraph.vulkan.constants import Constants, Residents
 from xgraph.vulkan.device import open_device
-from xgraph.vulkan.executable import VulkanExecutable, Workspace, transfer
-from xgraph.vulkan.kernel import PUSH_WORDS, Target
+from xgraph.vulkan.dispatch import PUSH_WORDS, Target
+from xgraph.vulkan.executable import VulkanExecutable, Workspace
 from xgraph.vulkan.pipelines import Pipelines
 from xgraph.vulkan.plan import Plan
 from xgraph.vulkan.tensor import Tensor
+from xgraph.vulkan.transfer import transfer
 
 
 class VulkanBackend(Backend):
@@ -42,11 +43,10 @@ class VulkanBackend(Backend):
         target = Target(self._device.info, half, pushed_sizes=PUSH_WORDS if self._planned else 0)
         constants = Constants(self._device, target, self._residents)
         plan = Plan(target, lower(graph, self._options.optimize), constants)
-        views = [View.temporary(port.dtype, shape_of(port.value)) for port in graph.inputs]
-        views = [view._replace(buffer=Buffer("input", view.buffer.size)) for view in views]
+        inputs = [View.temporary(port.dtype, shape_of(port.value)) for port in graph.inputs]
         ports = [
             (view, transfer(target, view.buffer.size) if view.size else None)
-            for view in views + output_views(graph)
+            for view in inputs + output_views(graph)
         ]
         dispatches = [dispatch for level in plan.levels for dispatch in level]
         dispatches += constants.dispatches + [mover for _, mover in ports if mover]

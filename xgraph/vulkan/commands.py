@@ -10,7 +10,7 @@ from xgraph import _vulkan
 from xgraph.ir.dtypes import Array
 from xgraph.lower.view import Buffer
 from xgraph.vulkan.device import Device
-from xgraph.vulkan.kernel import PUSH_WORDS, Dispatch
+from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch
 from xgraph.vulkan.pipelines import Pipelines
 
 BARRIER, TIMESTAMP = 1, 2

@@ -15,7 +15,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.lower.view import Buffer, View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory, aligned
-from xgraph.vulkan.kernel import PUSH_WORDS, Dispatch, Target
+from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Target
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.pipelines import Pipelines
 

@@ -18,31 +18,19 @@ from xgraph.ops.indexing import OUT_OF_RANGE
 from xgraph.vulkan import commands
 from xgraph.vulkan.constants import Resident
 from xgraph.vulkan.device import ALIGNMENT, Device, Memory, aligned, copy_array
-from xgraph.vulkan.kernel import Dispatch, Target
-from xgraph.vulkan.kernels.elementwise import STATUS, copy
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.kernels.lookup import STATUS
 from xgraph.vulkan.pipelines import Pipelines
 from xgraph.vulkan.plan import Plan
-from xgraph.vulkan.tensor import Tensor, Texture
+from xgraph.vulkan.tensor import Tensor
+from xgraph.vulkan.texture import Texture
+from xgraph.vulkan.transfer import encode_transfers, transfer
 
 _KEPT_RECORDINGS = 16
 #: Timing repeats a plan within one submission, up to about this many commands.
 _TIMED_COMMANDS = 2048
 #: More than any device's caches hold.
 _EVICTING_BYTES = 256 << 20
-
-
-def transfer(target: Target, size: int) -> Dispatch:
-    """Copies whole 16-byte chunks. All sizes share a shader or two."""
-    ends = [View.temporary(INT32, (aligned(size) // 4,)) for _ in range(2)]
-    return copy(Target(target.info, pushed_sizes=1), *ends)
-
-
-def transfers(pipelines: Pipelines, moves: Sequence[tuple[Dispatch, int, int]]) -> Array:
-    """One level of commands, from (a `transfer`, the address to write, the address to read)."""
-    addresses: dict[Buffer, int] = {}
-    for dispatch, *ends in moves:
-        addresses.update(zip((*dispatch.writes, *dispatch.reads), ends, strict=True))
-    return commands.encode([[move[0] for move in moves]], pipelines, addresses.__getitem__)
 
 
 class Recording(NamedTuple):
@@ -184,7 +172,7 @@ class VulkanExecutable(Executable):
             addresses.append(home if isinstance(home, int) else room.address + offset)
             mapped = staging.bytes[offset : offset + view.buffer.size]
             staged.append(mapped.view(view.dtype).reshape(view.shape) if home == "host" else None)
-            if home == "host" and mover and view.buffer.kind == "input":
+            if home == "host" and mover and len(addresses) <= input_count:
                 uploads.append((mover, addresses[-1], staging.address + offset))
             elif home == "host" and mover:
                 downloads.append((mover, staging.address + offset, addresses[-1]))
@@ -199,7 +187,9 @@ class VulkanExecutable(Executable):
             ),
         }
         work = commands.encode(self._plan.levels, workspace.pipelines, lambda b: locate[b.kind](b))
-        before, after = (transfers(workspace.pipelines, moves) for moves in (uploads, downloads))
+        before, after = (
+            encode_transfers(workspace.pipelines, moves) for moves in (uploads, downloads)
+        )
         status = staging.bytes[:4].view(INT32)
         status[0] = 0
         if len(self._recordings) >= _KEPT_RECORDINGS:
@@ -215,4 +205,6 @@ class VulkanExecutable(Executable):
         half = scratch.size // 2 // ALIGNMENT * ALIGNMENT
         mover = transfer(Target(self._device.info), half)
         pipelines.compile([mover.shader])
-        return transfers(pipelines, [(mover, scratch.address, scratch.address + half)]), scratch
+        return encode_transfers(
+            pipelines, [(mover, scratch.address, scratch.address + half)]
+        ), scratch

@@ -6,80 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import attrs
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT64, DType
+from xgraph.ir.dtypes import FLOAT32, DType
 from xgraph.ir.node import Ints
 from xgraph.lower.view import Buffer, View, coalesce
-from xgraph.vulkan.device import DeviceInfo
-from xgraph.vulkan.spirv import Lanes, Linker, Operand, Term
+from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Shader, Target
+from xgraph.vulkan.encoding import decode, encode
+from xgraph.vulkan.linker import Lanes, Linker, Operand, Term
 
-PUSH_WORDS = 32
 #: Indices are int32, with room for a tile that hangs over the edge.
-MAX_ELEMENTS = (1 << 31) - (1 << 16)
+_MAX_ELEMENTS = (1 << 31) - (1 << 16)
 #: What glsl/extremes.h adds to a template's shared memory, with padding.
 EXTREMES_BYTES = 16
 #: Every workgroup of the reader merges all extremes, so with more a pass of its own is cheaper.
 _MOST_EXTREMES = 2048
-
-
-class Shader(NamedTuple):
-    spirv: bytes
-    whole_subgroups: bool
-
-
-@attrs.frozen(eq=False)
-class Dispatch:
-    name: str
-    #: As in `Step`.
-    arithmetic: str
-    shader: Shader
-    groups: tuple[int, int]
-    #: Push constants. Each of `pointers` is the word at which a buffer's address gets added.
-    words: list[int]
-    pointers: list[tuple[int, Buffer]]
-    reads: set[Buffer]
-    writes: set[Buffer]
-    #: [workgroups, 2]: the greatest and least float that each wrote to a watched buffer.
-    extremes: View | None = None
-
-
-@attrs.define
-class Target:
-    """What the kernels of one plan are made for."""
-
-    info: DeviceInfo
-    #: Whether float32 products may multiply in float16.
-    half: bool = False
-    #: How many sizes a kernel may push, which lets plans share it. The rest are compiled in, which
-    #: is faster.
-    pushed_sizes: int = 0
-    #: Whether the constants of elementwise programs are pushed like sizes.
-    pushes_numbers: bool = False
-    #: The dispatches that are expected to run side by side.
-    neighbours: int = 1
-    #: Temporaries whose contents are really this dense view, of another dtype.
-    stand_ins: dict[Buffer, View] = attrs.Factory(dict)
-    #: Buffers whose range will be needed, with the dispatches that have written them so far.
-    watched: dict[Buffer, list[Dispatch]] = attrs.Factory(dict)
-
-    def stored(self, view: View) -> View:
-        real = self.stand_ins.get(view.buffer)
-        if real is None:
-            return view
-        return View(real.buffer, real.dtype, real.offset + view.offset, view.shape, view.strides)
-
-    @property
-    def cores(self) -> int:
-        cores = self.info.cores or (4 if self.info.kind == "cpu" else 16)
-        return max(cores // self.neighbours, 1)
-
-    def threads(self, wanted: int) -> int:
-        """A workgroup size, for kernels that share up to 32 bytes for each thread."""
-        limit = min(self.info.max_threads, self.info.max_shared_bytes // 32)
-        return min(wanted, power_of_two(limit))
 
 
 class Place(NamedTuple):
@@ -97,7 +39,7 @@ class Place(NamedTuple):
 
 class Kernel(Linker):
     def __init__(self, target: Target, module: str, threads: int, **settings: int) -> None:
-        super().__init__(module, THREADS=threads, **settings)
+        super().__init__(module, target.info, {"THREADS": threads, **settings})
         self.target = target
         self._sizes: dict[int, int] = {}
         self._pointers: dict[Buffer, int] = {}
@@ -115,7 +57,8 @@ class Kernel(Linker):
         words = [0] * self._used_words
         for value, position in self._sizes.items():
             words[position] = value % (1 << 32)
-        shader = Shader(self.link(self.target.info.keeps_nan), arithmetic == "float16")
+        matrices = arithmetic == "float16"
+        shader = Shader(self.link(matrices), whole_subgroups=matrices)
         pointers = [(position, buffer) for buffer, position in self._pointers.items()]
         return Dispatch(
             name, arithmetic, shader, grid, words, pointers, self._reads, self._writes, extremes
@@ -138,8 +81,7 @@ class Kernel(Linker):
 
     def size(self, value: int) -> Operand:
         """A number that may differ between plans of one graph."""
-        if abs(value) > MAX_ELEMENTS:
-            raise Error(f"Vulkan: a tensor is above the limit of {MAX_ELEMENTS:,} elements")
+        _check_size(abs(value))
         return self._pushed(value)
 
     def number(self, value: float) -> Operand:
@@ -208,8 +150,7 @@ class Kernel(Linker):
         return total
 
     def address(self, view: View, offset: Operand, writes: bool = False) -> Operand:
-        if view.buffer.size > MAX_ELEMENTS * view.dtype.itemsize:
-            self.size(view.buffer.size)
+        _check_size(view.buffer.size // view.dtype.itemsize)
         return self.call("advance", self.pointer(view.buffer, writes), offset, view.dtype.itemsize)
 
     def read(self, view: View, place: Place, shift: Operand = 0, fill: Operand = 0) -> Lanes:
@@ -221,9 +162,9 @@ class Kernel(Linker):
             return [self.select(place.valid, lane, fill) for lane in self.read(view, place, shift)]
         view = self.target.stored(view)
         present = self._present(view, place)
-        if _is_vector(view, place):
+        if is_vector(view, place):
             words = self._load(view, self.offset(view, place.coordinates) + shift, place)
-            lanes = self._decode(view.dtype, words, place.lanes)
+            lanes = decode(self, view.dtype, words, place.lanes)
         elif _last_run(view, place).strides[-1:] in ((), (0,)) and _stays_in_row(view, place):
             lanes = self._read_one(view, place.coordinates, place.valid, shift) * place.lanes
         else:
@@ -237,9 +178,9 @@ class Kernel(Linker):
         """The lanes as `dtype`, packed into 32-bit words."""
         stored = self.target.stored(view)
         whole = _last_run(stored, place).size % place.lanes == 0
-        if stored.dtype == dtype and whole and _is_vector(stored, place):
+        if stored.dtype == dtype and whole and is_vector(stored, place):
             return self._load(stored, self.offset(stored, place.coordinates), place)
-        return self.encode(dtype, self.read(view, place))
+        return encode(self, dtype, self.read(view, place))
 
     def write(self, view: View, place: Place, lanes: Sequence[Operand]) -> None:
         """Stores the lanes that are present, narrowed to the view's dtype."""
@@ -249,7 +190,7 @@ class Kernel(Linker):
             self._noted = True
             for inside, lane in zip(present, lanes, strict=False):
                 self.call("note", self.all(place.valid, inside), lane)
-        if _is_vector(view, place):
+        if is_vector(view, place):
             offset, whole = self.offset(view, place.coordinates), self.all(singly, present[-1])
             self._store(view, offset, whole, lanes)
             if present[-1] is True:
@@ -260,37 +201,6 @@ class Kernel(Linker):
             offset = self.offset(view, _lane(place, i))
             self._store(view, offset, self.all(singly, present[i]), [lane])
 
-    def encode(self, dtype: DType, lanes: Sequence[Operand]) -> Lanes:
-        if dtype == FLOAT32:
-            return [self.call("encode_float32", lane) for lane in lanes]
-        if dtype in (FLOAT16, BFLOAT16):
-            pairs = zip(lanes[::2], [*lanes[1::2], 0], strict=False)
-            return [self.call(f"encode_{dtype}", *pair) for pair in pairs]
-        if dtype == INT64:
-            return [word for lane in lanes for word in self.call("split_words", lane)]
-        return self.pack(lanes, 8 * dtype.itemsize)
-
-    def pack(self, fields: Sequence[Operand], bits: int) -> Lanes:
-        words: Lanes = []
-        for i, field in enumerate(fields):
-            start = i * bits % 32
-            words.append(
-                self.call("with_field", words.pop(), field, start, bits) if start else field
-            )
-        return words
-
-    def _decode(self, dtype: DType, words: Sequence[Operand], count: int) -> Lanes:
-        if dtype == FLOAT32:
-            return [self.call("decode_float32", word) for word in words]
-        if dtype in (FLOAT16, BFLOAT16):
-            return [lane for word in words for lane in self.call(f"decode_{dtype}", word)][:count]
-        if dtype == INT64:
-            return [self.call("join_words", *words[2 * i : 2 * i + 2]) for i in range(count)]
-        bits, field = 8 * dtype.itemsize, "signed_field" if dtype == INT8 else "unsigned_field"
-        if bits == 32:
-            return list(words)
-        return [self.call(field, words[i * bits // 32], i * bits % 32, bits) for i in range(count)]
-
     def _present(self, view: View, place: Place) -> Lanes:
         size, start = _last_run(view, place).size, place.coordinates[-1][0]
         sure = size % place.lanes or place.lanes
@@ -300,7 +210,7 @@ class Kernel(Linker):
         self, view: View, at: Sequence[tuple[Operand, int]], valid: Operand, shift: Operand
     ) -> Lanes:
         words = self._load(view, self.offset(view, at) + shift, Place(at, 1, valid))
-        return self._decode(view.dtype, words, 1)
+        return decode(self, view.dtype, words, 1)
 
     def _load(self, view: View, offset: Operand, place: Place) -> Lanes:
         size = place.lanes * view.dtype.itemsize
@@ -314,7 +224,7 @@ class Kernel(Linker):
         return words
 
     def _store(self, view: View, offset: Operand, valid: Operand, lanes: Sequence[Operand]) -> None:
-        size, words = len(lanes) * view.dtype.itemsize, self.encode(view.dtype, lanes)
+        size, words = len(lanes) * view.dtype.itemsize, encode(self, view.dtype, lanes)
         for start in range(0, size if valid is not False else 0, 16):
             address = self.address(view, offset + start // view.dtype.itemsize, writes=True)
             chunk = words[start // 4 : start // 4 + 4] if size > 4 else words[0]
@@ -323,6 +233,11 @@ class Kernel(Linker):
 
 class OutOfWords(Exception):
     """Pushed sizes left no room for a pointer."""
+
+
+def _check_size(elements: int) -> None:
+    if elements > _MAX_ELEMENTS:
+        raise Error(f"Vulkan: a tensor is above the limit of {_MAX_ELEMENTS:,} elements")
 
 
 def _run(view: View, axis: int, count: int) -> View:
@@ -346,7 +261,7 @@ def _stays_in_row(view: View, place: Place) -> bool:
     return len(shape) <= 1 or shape[-1] % place.lanes == 0
 
 
-def _is_vector(view: View, place: Place) -> bool:
+def is_vector(view: View, place: Place) -> bool:
     """Whether the lanes are one aligned run of memory."""
     run, outer = _last_run(view, place), len(view.shape) - place.coordinates[-1][1]
     if place.lanes == 1 or run.strides[-1:] != (1,) or not _stays_in_row(view, place):
@@ -356,8 +271,3 @@ def _is_vector(view: View, place: Place) -> bool:
     ]
     unit = min(place.lanes, 16 // view.dtype.itemsize)
     return all(step % unit == 0 for step in (view.offset, *steps, *run.strides[:-1]))
-
-
-def power_of_two(limit: int) -> int:
-    """The largest one up to `limit`, and at least 1."""
-    return 1 << max(limit.bit_length() - 1, 0)

@@ -16,11 +16,14 @@ from xgraph.lower.primitives import Attention, Map, Pool, Primitive, Product
 from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.device import ALIGNMENT
-from xgraph.vulkan.kernel import PUSH_WORDS, Dispatch, OutOfWords, Shader, Target
+from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Shader, Target
+from xgraph.vulkan.kernel import OutOfWords
 from xgraph.vulkan.kernels.attention import attention
-from xgraph.vulkan.kernels.elementwise import elementwise, gather, resample
+from xgraph.vulkan.kernels.elementwise import elementwise
+from xgraph.vulkan.kernels.lookup import gather, resample
+from xgraph.vulkan.kernels.pool import pool
 from xgraph.vulkan.kernels.product import product
-from xgraph.vulkan.kernels.reduction import pool, reduce
+from xgraph.vulkan.kernels.reduction import reduce
 from xgraph.vulkan.kernels.rows import normalize, quantize_rows, ranged_buffers
 from xgraph.vulkan.kernels.weights import Packing
 

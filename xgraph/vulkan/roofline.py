@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import time
 
 import numpy as np
 
@@ -12,11 +13,14 @@ from xgraph.ir.dtypes import FLOAT32, INT32, Array
 from xgraph.lower.view import View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory
-from xgraph.vulkan.executable import transfer, transfers
-from xgraph.vulkan.kernel import Kernel, Place, Target
+from xgraph.vulkan.dispatch import Target
+from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.pipelines import Pipelines
+from xgraph.vulkan.transfer import encode_transfers, transfer
 
 _CHAINS = 8
+#: An idle GPU slows its clock, so a measurement goes on until it has not improved for this long.
+_STEADY_SECONDS = 0.1
 
 
 @functools.cache
@@ -40,7 +44,13 @@ def _fastest(device: Device, work: Array, repeats: int) -> float:
     stopwatch = commands.Stopwatch(
         device, commands.clock(), np.tile(work, repeats), commands.clock()
     )
-    return min(float(stopwatch.laps()[0]) for _ in range(4)) / repeats
+    best, improved = math.inf, time.perf_counter()
+    while time.perf_counter() - improved < _STEADY_SECONDS:
+        seconds = float(stopwatch.laps()[0])
+        if seconds < 0.98 * best:
+            improved = time.perf_counter()
+        best = min(best, seconds)
+    return best / repeats
 
 
 def _peak(device: Device, pipelines: Pipelines, arithmetic: str) -> float:
@@ -57,13 +67,9 @@ def _peak(device: Device, pipelines: Pipelines, arithmetic: str) -> float:
     memory = {view.buffer: Memory(device, view.buffer.size) for view in (seeds, results)}
     device.upload(memory[seeds.buffer], [(0, np.zeros(seeds.buffer.size, np.uint8))])
     work = commands.encode([[dispatch]], pipelines, lambda buffer: memory[buffer].address)
-    products = (
-        math.prod(shape.values()) / info.subgroup_size
-        if shape
-        else 4
-        if arithmetic == "int8"
-        else 1
-    )
+    products = 4.0 if arithmetic == "int8" else 1.0  # For each thread, in one step.
+    if shape:
+        products = math.prod(shape.values()) / info.subgroup_size
     return 2 * products * _CHAINS * rounds * threads * groups / _fastest(device, work, 2)
 
 
@@ -72,5 +78,5 @@ def _bandwidth(device: Device, pipelines: Pipelines, size: int) -> float:
     source, target = Memory(device, size // 2), Memory(device, size // 2)
     mover = transfer(Target(device.info), source.size)
     pipelines.compile([mover.shader])
-    work = transfers(pipelines, [(mover, target.address, source.address)])
+    work = encode_transfers(pipelines, [(mover, target.address, source.address)])
     return 2 * source.size / _fastest(device, work, 1 if device.info.kind == "cpu" else 8)

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import re
-import threading
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from xgraph import _vulkan
 from xgraph.backend import DeviceTensor
 from xgraph.errors import Error
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
-from xgraph.lower.view import View
-from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory, MemoryUsage, flat_bytes, open_device
-from xgraph.vulkan.kernel import PUSH_WORDS, Kernel, Place, Target
-from xgraph.vulkan.pipelines import Pipelines
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.texture import Texture
 
 Storage: TypeAlias = Literal["buffer", "texture"]
-
-#: The four-channel VkFormat of each dtype.
-_FORMATS = {"float32": 109, "float16": 97, "int32": 108, "int8": 42, "uint8": 41}
 
 
 class Tensor(DeviceTensor):
@@ -124,55 +114,3 @@ def _as_array(given: npt.ArrayLike, dtype: DType | None) -> Array:
     if converted is None or dtype == dtypes.INT4:
         raise Error(f"a device tensor of {dtype} cannot hold this {array.dtype} array")
     return converted
-
-
-class Texture:
-    """A 3-D image: width, height, and the other axes times the blocks of four channels."""
-
-    _lock = threading.Lock()
-
-    def __init__(self, device: Device, shape: Ints, dtype: DType) -> None:
-        if dtype.name not in _FORMATS:
-            raise Error(f"a texture holds {', '.join(_FORMATS)}, not {dtype}; use a buffer")
-        *outer, height, width, channels = (1, 1, 1, *shape)
-        self._device = device
-        self._view = View.temporary(dtype, (math.prod(outer), height, width, channels))
-        self._grid = math.prod(outer), height, width, -(-channels // 4)
-        extent = max(width, 1), max(height, 1), max(self._grid[0] * self._grid[3], 1)
-        if max(extent) > device.info.max_texture_extent:
-            raise Error(
-                f"shape {shape} needs a texture of {extent} texels, but {device.info.name} allows"
-                f" {device.info.max_texture_extent} on an axis; use a buffer"
-            )
-        self._handle = _vulkan.texture(device.handle, _FORMATS[dtype.name], extent)
-
-    def convert(self, direction: Literal["to", "from"], address: int) -> None:
-        """Copies to or from this texture. The other side is a row-major buffer."""
-        view, grid, count = self._view, self._grid, math.prod(self._grid)
-        if not count:
-            return
-        target = Target(self._device.info, pushed_sizes=PUSH_WORDS - 2)
-        kernel = Kernel(target, f"{direction}_texture_{view.dtype}", 128)
-
-        def place(item: Operand) -> Place:
-            *pixel, block = kernel.split(item, grid)
-            return Place([*((at, 1) for at in pixel), (block * 4, 1)], 4)
-
-        @kernel.hook
-        def texel(item: Operand) -> Lanes:
-            image, y, x, block = kernel.split(item, grid)
-            return [x, y, image * kernel.size(grid[3]) + block]
-
-        kernel.define("item_count", lambda: kernel.size(count))
-        kernel.define("load", lambda item: kernel.read(view, place(item)))
-        kernel.define("store", lambda item, lanes: kernel.write(view, place(item), lanes))
-        dispatch = kernel.dispatch("texture", -(-count // 128))
-        with self._lock:
-            pipelines = _converters(self._device)
-            pipelines.compile([dispatch.shader])
-        command = commands.encode([[dispatch]], pipelines, lambda _: address)
-        command["texture"] = int(self._handle)
-        _vulkan.run(commands.record(self._device, command))
-
-
-_converters = functools.cache(Pipelines)

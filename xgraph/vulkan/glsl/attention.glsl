@@ -1,6 +1,7 @@
 // Attention for a block of queries and of output channels, with a running softmax over the keys.
 #version 450
 #include "library.h"
+#include "chunks.h"
 #include "extremes.h"
 
 layout(constant_id = 0) const int THREADS = 64;
@@ -23,20 +24,15 @@ int channel_count() { return 0; }
 vec4 load_query(Int head, Int row, Int channel) { return vec4(0); }
 vec4 load_key(Int head, Int key, Int channel) { return vec4(0); }
 vec4 load_value(Int head, Int key, Int channel) { return vec4(0); }
-float score(Int head, Int row, Int key, Float product) { return product; }
+float load_mask(Int head, Int row, Int key) { return 0; }
+float score(Int row, Int key, Float product, Float mask) { return product; }
 void store(Int head, Int row, Int channel, const vec4 values, Int key, const vec2 softmax) {}
 
 shared vec4 queries[QUERIES][DEPTH + 1], keys[KEYS][DEPTH + 1], values[KEYS][ACROSS];
 shared vec4 weights[QUERIES][ACROSS + 1];
 shared float partial[QUERIES][ACROSS + 1];
 
-#define EACH(i, count) [[unroll]] for (int i = 0; i < count; i++)
 #define EACH_ROW [[unroll]] for (int i = 0, row = down; i < ROWS_EACH; i++, row += DOWN)
-#define EACH_CHUNK(height, width, statement)                                                \
-  EACH(n, (height * width + THREADS - 1) / THREADS) {                                       \
-    int y = quotient(thread, width) + n * (THREADS / width), x = leftover(thread, width);   \
-    if (height * width >= THREADS || y < height) statement;                                 \
-  }
 
 void work() {
   if (group_index() >= group_count()) return;
@@ -63,7 +59,10 @@ void work() {
     }
 
     EACH_ROW {
-      EACH(j, 4) scores[i][j] = score(tile.x, tile.y + row, first + across + j * ACROSS, scores[i][j]);
+      EACH(j, 4) {
+        int key = first + across + j * ACROSS;
+        scores[i][j] = score(tile.y + row, key, scores[i][j], load_mask(tile.x, tile.y + row, key));
+      }
       partial[row][across] = max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w));
     }
     barrier();

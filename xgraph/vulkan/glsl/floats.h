@@ -1,7 +1,7 @@
 // Elementwise ops on float32. Vulkan promises little of its own functions, in accuracy and at
 // special values, so most are built here. Polynomials are least-squares fits at Chebyshev nodes.
 
-const float PI = 3.14159265358979, LN2 = 0.693147180559945;
+const float PI = 3.14159265358979;
 
 bool finite(Float x) { return abs(x) < INFINITY; }
 bool sign_bit(Float x) { return floatBitsToInt(x) < 0; }
@@ -155,14 +155,33 @@ uint turn_word(Int i) {
        : i == 3 ? 0x7d4d3770u : i == 4 ? 0x36d8a566u : 0x4f10e410u;
 }
 
-// sin(|x| + quarters * pi / 2). Counting turns in fixed point is exact at any size of x.
-float sine(Float x, Int quarters) {
+// Both give |x| as whole quarter turns and a remainder. This takes pi / 2 in pieces of 12 bits,
+// whose products with a count of 12 bits are exact.
+float near_remainder(Float x, out int quarter) {
+  float whole = roundEven(abs(x) * (2 / PI));
+  quarter = int(whole);
+  precise float r = abs(x) - whole * 1.5703125 - whole * 0.0004837512969970703 -
+                    whole * 7.549533620476723e-08 - whole * 2.56334407e-12;
+  return r;
+}
+
+// Counting turns in fixed point is exact at any size of x.
+float far_remainder(Float x, out int quarter) {
   int skipped = exponent(x) - 150, word = skipped >> 5, shift = skipped & 31;
   uint64_t window = packUint2x32(uvec2(turn_word(word + 1), turn_word(word))) << shift |
                     uint64_t(turn_word(word + 2)) >> 32 - shift;
   uint64_t turns = window * significand(x);
-  int quarter = int(turns + (1ul << 61) >> 62) + quarters;
-  float r = abs(x) < 0.78 ? abs(x) : float(int64_t(turns << 2)) * (PI / 2 / 18446744073709551616.0);
+  quarter = int(turns + (1ul << 61) >> 62);
+  return float(int64_t(turns << 2)) * (PI / 2 / 18446744073709551616.0);
+}
+
+// sin(|x| + quarters * pi / 2).
+float sine(Float x, Int quarters) {
+  int quarter;
+  float r;
+  [[branch]] if (abs(x) < 4096) r = near_remainder(x, quarter);
+  else r = far_remainder(x, quarter);
+  quarter += quarters;
   float s = r * r;
   float value = (quarter & 1) == 0
       ? r + r * s * (-1. / 6 + s * (1. / 120 + s * (-1. / 5040 + s / 362880)))

@@ -7,10 +7,10 @@ $if MATRIX:
   #extension GL_KHR_cooperative_matrix : require
   #extension GL_KHR_memory_scope_semantics : require
   #extension GL_KHR_shader_subgroup_basic : require
-  #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 $if KIND == "int8_dot":
   #extension GL_EXT_integer_dot_product : require
 #include "library.h"
+#include "chunks.h"
 #include "extremes.h"
 
 layout(constant_id = 0) const int THREADS = 1;
@@ -57,14 +57,6 @@ shared ivec4 staged[SHARED_CHUNKS];
 ivec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
 int worker_m, worker_n, team;
 
-#define EACH(i, count) [[unroll]] for (int i = 0; i < count; i++)
-// Shares the chunks of a block out among the threads.
-#define EACH_CHUNK(height, width, statement)                                   \
-  EACH(i, (height * width + THREADS - 1) / THREADS) {                          \
-    int thread = int(gl_LocalInvocationID.x);                                  \
-    int y = quotient(thread, width) + i * (THREADS / width), x = leftover(thread, width); \
-    if (height * width >= THREADS || y < height) { statement; }                \
-  }
 #define EACH_FRAGMENT EACH(i, FRAGMENTS_M) EACH(j, FRAGMENTS_N)
 
 int fragment_row(Int i) { return (i * WORKERS_M + worker_m) * FRAGMENT_M; }
@@ -142,8 +134,8 @@ void find_worker() {
   team = TEAMS == 1 ? 0 : quotient(worker, WORKERS_M * WORKERS_N);
 }
 
-#define FETCH_A(k) EACH_CHUNK(TILE_M, A_WIDTH, a_chunks[i] = load_a(tile.x, tile.y + y, k + x * PER_CHUNK))
-#define STAGE_A(start) EACH_CHUNK(TILE_M, A_WIDTH, staged[start + y * A_STRIDE + x] = a_chunks[i])
+#define FETCH_A(k) EACH_CHUNK(TILE_M, A_WIDTH, a_chunks[n] = load_a(tile.x, tile.y + y, k + x * PER_CHUNK))
+#define STAGE_A(start) EACH_CHUNK(TILE_M, A_WIDTH, staged[start + y * A_STRIDE + x] = a_chunks[n])
 
 // In both forms, the next round's loads are in flight while this one multiplies.
 $if BLOCKED:
@@ -187,7 +179,7 @@ $if BLOCKED:
     }
   }
 $else:
-  #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[i] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
+  #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[n] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
 
   void sum_rounds(const ivec4 tile, Int rounds) {
     FETCH_A(tile.w)
@@ -195,7 +187,7 @@ $else:
     [[dont_unroll]] for (int round = 0; round < rounds; round++) {
       if (round > 0) barrier();
       STAGE_A(0)
-      EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[i])
+      EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[n])
       barrier();
       if (!ONE_ROUND && round + 1 < rounds) {
         FETCH_A(tile.w + (round + 1) * TILE_K)

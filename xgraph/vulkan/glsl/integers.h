@@ -9,7 +9,7 @@
   UNARY(abs_##type, T, abs(x))                                               \
   UNARY(negative_##type, T, -x)                                              \
   UNARY(sign_##type, T, x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? T(0) : x)    \
-  bool matches_##type(const T x, const T y) { return x == y || !(x == x); }  \
+  bool matches_##type(const T x, const T y) { return x == y; }               \
   TEST(equal_##type, T, x == y)                                              \
   TEST(not_equal_##type, T, !(x == y))                                       \
   TEST(less_##type, T, x < y)                                                \
@@ -71,3 +71,11 @@ UNARY(count_leading_zeros_long, int64_t,
 // An index that may count from the end, or -1 if int cannot hold it.
 int wrapped_int(Int index, Int size) { return index < 0 ? index + size : index; }
 int wrapped_long(Long index, Int size) { return index == int(index) ? wrapped_int(int(index), size) : -1; }
+
+// Keys whose maximum names the first greatest value, or with a `sign` of -1 the first least. NaN wins.
+int64_t ranked_int(Int x, Int sign, Int position) { return join_words(~position, sign < 0 ? ~x : x); }
+int64_t ranked_float(Float x, Int sign, Int position) {
+  int bits = floatBitsToInt(x), size = bits & ~(1 << 31);
+  return join_words(~position, isnan(x) ? ~(1 << 31) : (bits ^ sign) < 0 ? -size : size);
+}
+int64_t ranked_position(Long key) { return int64_t(~int(key)); }

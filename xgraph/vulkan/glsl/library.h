@@ -1,9 +1,10 @@
-// Functions that hooks are made of. A hook is a stub in a template, whose body spirv.py replaces
+// Functions that hooks are made of. A hook is a stub in a template, whose body linker.py replaces
 // with calls into this library; it drops whatever is then unused.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_16bit_storage : require
 #extension GL_EXT_shader_8bit_storage : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 
 // Constant parameters are passed by value.
@@ -12,7 +13,10 @@
 #define Long const int64_t
 #define Float const float
 
+#define EACH(i, count) [[unroll]] for (int i = 0; i < (count); i++)
+
 #define INFINITY uintBitsToFloat(0x7f800000u)
+#define LOWEST -3.40282347e38
 #define NAN uintBitsToFloat(0x7fc00000u)
 
 layout(push_constant) uniform Arguments { int arguments[32]; };

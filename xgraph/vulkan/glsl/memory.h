@@ -52,3 +52,10 @@ int encode_float16(Float low, Float high) {
 int encode_bfloat16(Float low, Float high) {
   return int(floatBitsToUint(round_bfloat16(low)) >> 16 | floatBitsToUint(round_bfloat16(high)));
 }
+
+// For devices whose own conversion follows IEEE 754. Drivers drop a conversion that is undone at
+// once, so the bits pass through a zero that they cannot foresee.
+int encode_float16_natively(Float low, Float high) { return int(packFloat2x16(f16vec2(low, high))); }
+vec2 round_float16_natively(Float low, Float high) {
+  return decode_float16(encode_float16_natively(low, high) ^ int(gl_WorkGroupID.z));
+}

@@ -3,7 +3,6 @@
 $if KIND == "float16":
   #extension GL_KHR_cooperative_matrix : require
   #extension GL_KHR_memory_scope_semantics : require
-  #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 $if KIND == "int8":
   #extension GL_EXT_integer_dot_product : require
 #include "library.h"

@@ -6,6 +6,10 @@
 layout(constant_id = 0) const int THREADS = 1;
 layout(constant_id = 1) const int SHARERS = 1;
 layout(constant_id = 2) const int UNROLL = 1;
+// Whether one round covers the row, which then stays in registers.
+layout(constant_id = 3) const bool ONE_ROUND = false;
+// The columns between a thread's lanes: 1, or SHARERS where they cannot load as one vector.
+layout(constant_id = 4) const int LANE_STEP = 1;
 layout(local_size_x_id = 0) in;
 
 // Hooks. `load` gives zeros past the end of the row.
@@ -45,15 +49,18 @@ float sum(const vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 float maximum(const vec4 x) { return maximum_float(maximum_float(x.x, x.y), maximum_float(x.z, x.w)); }
 vec2 widened(const vec2 reach, const vec4 x) { return maxima(reach, vec2(maximum(x), maximum(-x))); }
 
-#define EACH_OF(source, count, statement)                                           \
-  [[dont_unroll]] for (int first = 0; first < count; first += 4 * SHARERS * UNROLL) \
-    [[unroll]] for (int i = 0; i < UNROLL; i++) {                                   \
-      int column = first + 4 * (i * SHARERS + sharer);                              \
-      vec4 x = source(row, column);                                                 \
-      bvec4 inside = lessThan(column + ivec4(0, 1, 2, 3), ivec4(count));            \
-      statement;                                                                    \
+bvec4 lanes_below(Int first, Int step, Int limit) { return lessThan(first + step * ivec4(0, 1, 2, 3), ivec4(limit)); }
+
+#define EACH_OF(source, count, lane_step, statement)                                 \
+  [[dont_unroll]] for (int first = 0; first < count; first += 4 * SHARERS * UNROLL)  \
+    EACH(i, UNROLL) {                                                                \
+      int column = first + 4 * i * SHARERS + (lane_step == 1 ? 4 * sharer : sharer); \
+      vec4 x = source;                                                               \
+      bvec4 inside = lanes_below(column, lane_step, count);                          \
+      statement;                                                                     \
     }
-#define EACH_CHUNK(statement) EACH_OF(load, size, statement)
+#define EACH_CHUNK(statement) EACH_OF(ONE_ROUND ? held[i] : load(row, column), size, LANE_STEP, statement)
+#define EACH_SUMMARY(statement) EACH_OF(load_summary(row, column), summary_length(), 1, statement)
 #define OR_ELSE(values, filler) mix(vec4(filler), values, inside)
 
 void work() {
@@ -61,25 +68,32 @@ void work() {
   int mine = group_index() * (THREADS / SHARERS) + quotient(thread, SHARERS);
   int row = min(mine, row_count() - 1), size = row_length();
   vec2 total = vec2(0);
+  vec4 held[UNROLL];
+  if (ONE_ROUND) EACH_OF(load(row, column), 1, LANE_STEP, held[i] = x)
 
-  $if KIND in ("softmax", "log_softmax"):
+  $if KIND == "softmax":
+    // Each thread sums against its own greatest so far, which spares a long row one pass.
+    float own = LOWEST;
+    if (ONE_ROUND) EACH_CHUNK(own = maximum_float(own, maximum(OR_ELSE(x, LOWEST))))
+    EACH_CHUNK(float higher = ONE_ROUND ? own : maximum_float(own, maximum(OR_ELSE(x, LOWEST)));
+               total.x = total.x * (ONE_ROUND ? 1 : exp(own - higher)) + sum(OR_ELSE(exp(x - higher), 0));
+               own = higher)
+    float top = row_maxima(vec2(own, 0)).x, factor = 1 / row_sums(total * exp(own - top)).x;
+    if (mine != row) return;
+    if (ONE_ROUND) factor *= exp(own - top), top = own;
+    EACH_CHUNK(store(row, column, exp(x - top) * factor))
+  $elif KIND == "log_softmax":
     float top = -INFINITY;
     EACH_CHUNK(top = maximum_float(top, maximum(OR_ELSE(x, -INFINITY))))
     top = row_maxima(vec2(top, 0)).x;
-    $if KIND == "softmax":
-      EACH_CHUNK(total.x += sum(OR_ELSE(exp(x - top), 0)))
-      float factor = 1 / row_sums(total).x;
-      if (mine != row) return;
-      EACH_CHUNK(store(row, column, exp(x - top) * factor))
-    $else:
-      // Maxima are counted apart, so that their 1 does not swallow a tiny rest.
-      EACH_CHUNK(vec4 d = OR_ELSE(x - top, -INFINITY); bvec4 tops = equal(d, vec4(0));
-                 total += vec2(sum(mix(exp(d), vec4(0), tops)), sum(vec4(tops))))
-      total = row_sums(total);
-      precise float rest = total.x + (total.y - 1);
-      float logarithm = rest < 1 ? log_ratio(rest / (rest + 2)) : log_float(rest + 1);
-      if (mine != row) return;
-      EACH_CHUNK(precise vec4 y = (x - top) - logarithm; store(row, column, y))
+    // Maxima are counted apart, so that their 1 does not swallow a tiny rest.
+    EACH_CHUNK(vec4 d = OR_ELSE(x - top, -INFINITY); bvec4 tops = equal(d, vec4(0));
+               total += vec2(sum(mix(exp(d), vec4(0), tops)), sum(vec4(tops))))
+    total = row_sums(total);
+    precise float rest = total.x + (total.y - 1);
+    float logarithm = rest < 1 ? log_ratio(rest / (rest + 2)) : log_float(rest + 1);
+    if (mine != row) return;
+    EACH_CHUNK(precise vec4 y = (x - top) - logarithm; store(row, column, y))
   $elif KIND == "layer_norm":
     float rough = 0;
     EACH_CHUNK(rough += sum(x))
@@ -100,13 +114,12 @@ void work() {
     total = row_maxima(total);
     if (mine == row && sharer == 0) store_parameters(row, total.x, -total.y);
   $else:
-    vec4 fetched = load(row, 4 * sharer);  // In flight while the range is found.
     if (SHARERS == THREADS) {
       clear_extremes();
-      EACH_OF(load_summary, summary_length(), [[unroll]] for (int j = 0; j < 4; j++) note(true, x[j]))
+      EACH_SUMMARY(EACH(j, 4) note(true, x[j]))
       total = abs(merged_extremes());
     } else {
-      EACH_OF(load_summary, summary_length(), total = widened(total, x))
+      EACH_SUMMARY(total = widened(total, x))
       total = row_maxima(total);
     }
     float scale = divide_float(add_float(total.x, total.y), 255);
@@ -114,8 +127,6 @@ void work() {
     int zero_point = quantize(divide_float(total.y, scale), -128, -128, 127);
     if (mine != row) return;
     if (sharer == 0) store_parameters(row, scale, zero_point);
-    #define FETCHED_OR_LOAD(row, column) (first + i == 0 ? fetched : load(row, column))
-    EACH_OF(FETCHED_OR_LOAD, size,
-      [[unroll]] for (int j = 0; j < 4; j++) x[j] = quantize(divide_float(x[j], scale), zero_point, -128, 127);
-      store(row, column, x))
+    EACH_CHUNK(EACH(j, 4) x[j] = quantize(divide_float(x[j], scale), zero_point, -128, 127);
+               store(row, column, x))
 }

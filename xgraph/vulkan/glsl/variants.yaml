@@ -8,6 +8,13 @@ reduce:
   shader_variants:
     - NAME: reduce
 
+scan:
+  parameter_names_with_default_values: {NUMBER: float}
+  shader_variants:
+    - NAME: scan_float
+    - {NAME: scan_int, NUMBER: int}
+    - {NAME: scan_long, NUMBER: int64_t}
+
 rows:
   parameter_names_with_default_values: {KIND: softmax}
   generate_variant_forall:
@@ -33,17 +40,11 @@ gemm:
   shader_variants:
     - NAME: gemm
 
-gemm_workgroup:
-  parameter_names_with_default_values: &workgroup {EDGES: Constant, VULKAN: "1.3"}
+attention_matrix:
+  parameter_names_with_default_values: {ROW_OPS: false, VULKAN: "1.3"}
   shader_variants:
-    - NAME: gemm_workgroup
-    - {NAME: gemm_workgroup_whole, EDGES: Undefined}
-
-attention_workgroup:
-  parameter_names_with_default_values: *workgroup
-  shader_variants:
-    - NAME: attention_workgroup
-    - {NAME: attention_workgroup_whole, EDGES: Undefined}
+    - NAME: attention_matrix
+    - {NAME: attention_matrix2, ROW_OPS: true}
 
 texture:
   parameter_names_with_default_values: {TO_TEXTURE: true}

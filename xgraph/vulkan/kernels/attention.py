@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from xgraph.ir.dtypes import FLOAT16, FLOAT32
 from xgraph.lower.primitives import Attention
 from xgraph.lower.view import View
 from xgraph.vulkan.device import aligned
-from xgraph.vulkan.kernel import EXTREMES_BYTES, Dispatch, Kernel, Place, Target
-from xgraph.vulkan.kernels.elementwise import each_item
-from xgraph.vulkan.kernels.workgroup import addressable, define_matrices
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.discovery import DeviceInfo
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.kernel import EXTREMES_BYTES, Kernel, Place
+from xgraph.vulkan.kernels.items import each_item
+from xgraph.vulkan.linker import Lanes, Operand
 
 _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
@@ -29,37 +31,85 @@ def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
         return view.restrided(shape, (*view.strides[:2], 0, *view.strides[2:]))
 
     views = [primitive.x, *map(by_query_head, (primitive.key, primitive.value)), primitive.output]
-    narrow = max(view.shape[-1] for view in views) <= _MOST_MATRIX_CHANNELS
-    # Matrix units round the softmax's weights to float16, so the precision must allow that.
-    matrices = addressable(target, views) if narrow and target.half else None
     # Few queries leave the device idle, unless workgroups share the keys out.
     busy = batch * heads * -(-primitive.x.shape[2] // 8)
     parts = min(4 * target.cores // busy, primitive.key.shape[2] // _FEWEST_KEYS, _MOST_PARTS)
-    if matrices and parts <= 1:
-        yield _by_matrices(target, primitive, matrices)
+    # Matrix units round the softmax's weights to float16, so the precision must allow that.
+    if target.half and parts <= 1 and (layout := _matrix_layout(target, primitive)):
+        yield _by_matrices(target, primitive, views, layout)
     else:
         yield from _staged(target, primitive, views, max(parts, 1))
 
 
-def _by_matrices(target: Target, primitive: Attention, matrices: list[View]) -> Dispatch:
-    batch, heads, rows, channels = primitive.x.shape
-    keys, width = primitive.value.shape[2:]
-    block = 64 if batch * heads * rows >= 64 * target.cores else 32
-    span = 64 if block == 64 or max(channels, width) > 64 else min(aligned(keys, 64), 128)
-    whole = not (rows % block or keys % span or channels % 32 or width % 32)
+class _Layout(NamedTuple):
+    """The settings of attention_matrix.glsl."""
+
+    subgroups: int
+    down: int
+    keys: int
+    depth: int
+    width: int
+
+    def queries(self, info: DeviceInfo) -> int:
+        return self.subgroups * self.down * info.matrix_shape[0]
+
+    def staged_chunks(self, info: DeviceInfo) -> int:
+        key, value, queries = self.depth // 8 | 1, self.width // 8 | 1, self.queries(info)
+        one_round = self.keys * (key + value)
+        return max(one_round + max(one_round, queries * key), queries * (self.width // 4 | 1))
+
+    def fits(self, info: DeviceInfo) -> bool:
+        scratch = 6 * self.subgroups * math.prod(info.matrix_shape[:2])
+        shared = 16 * self.staged_chunks(info) + scratch * (info.tier == "cooperative_matrix")
+        threads = self.subgroups * info.subgroup_size
+        return shared + EXTREMES_BYTES <= info.max_shared_bytes and threads <= info.max_threads
+
+
+def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
+    info, (m, n, k) = target.info, target.info.matrix_shape
+    channels = [max(view.shape[-1], 1) for view in (primitive.key, primitive.value)]
+    if info.tier == "plain" or n != k or max(channels) > _MOST_MATRIX_CHANNELS:
+        return None
+    depth, width = (aligned(count, n) for count in channels)
+    if info.kind == "cpu":  # It spends longer on compiling a large layout than that could save.
+        return _Layout(2, 2, 2 * n, depth, width)
+    # Two fragments of queries halve the reads of shared memory, if registers and rows abound.
+    rows = primitive.x.shape[2]
+    fills = rows >= 8 * m and math.prod(primitive.x.shape[:3]) >= 16 * m * target.cores
+    unmasked = primitive.mask is None and not primitive.causal
+    doubled = fills and unmasked and depth + width <= _MOST_MATRIX_CHANNELS
+    shapes = [(4, 2, 64)] * doubled + [(4, 1, 64), (4, 1, 32), (2, 1, 16)]
+    layouts = (_Layout(*shape, depth, width) for shape in shapes)
+    return next((layout for layout in layouts if layout.fits(info)), None)
+
+
+def _by_matrices(
+    target: Target, primitive: Attention, views: list[View], layout: _Layout
+) -> Dispatch:
+    info, block = target.info, layout.queries(target.info)
     kernel = Kernel(
         target,
-        "attention_workgroup" + "_whole" * whole,
-        _THREADS,
-        QUERIES=block,
-        KEYS=span,
-        DEPTH=aligned(channels, 32),
-        WIDTH=aligned(width, 32),
-        HALF_OUTPUT=matrices[-1].dtype == FLOAT16,
+        "attention_matrix" + "2" * (info.tier == "cooperative_matrix2"),
+        layout.subgroups * info.subgroup_size,
+        M=info.matrix_shape[0],
+        N=info.matrix_shape[1],
+        SHARED_CHUNKS=layout.staged_chunks(info),
+        **{name.upper(): value for name, value in layout._asdict().items()},
     )
-    define_matrices(kernel, matrices, (rows, keys, channels, width))
-    groups = _define_scores(kernel, primitive, block, span, width)
-    return kernel.dispatch("attention float16 workgroup", groups, "float16")
+
+    def load(view: View, tile: tuple[int, int], *at: Operand) -> Lanes:
+        return kernel.read_words(view, _place(kernel, view, tile, *at)._replace(lanes=8), FLOAT16)
+
+    @kernel.hook
+    def store(head: Operand, row: Operand, channel: Operand, lanes: Lanes) -> None:
+        at = _place(kernel, views[3], (block, layout.width), head, row, channel)
+        kernel.write(views[3], at, lanes)
+
+    kernel.define("load_query", functools.partial(load, views[0], (block, layout.depth)))
+    kernel.define("load_key", functools.partial(load, views[1], (layout.keys, layout.depth)))
+    kernel.define("load_value", functools.partial(load, views[2], (layout.keys, layout.width)))
+    groups = _define_scores(kernel, primitive, block, layout.keys, layout.width)
+    return kernel.dispatch("attention float16", groups, "float16")
 
 
 def _shared_bytes(across: int, rows_each: int) -> int:
@@ -76,7 +126,11 @@ def _staged(
     layouts = (16, 4), (16, 2), (16, 1), (8, 1)
     fits = [layout for layout in layouts if _shared_bytes(*layout) <= target.info.max_shared_bytes]
     rows_per_core = math.prod(query.shape[:3]) // target.cores
-    across, each = next((f for f in fits if _THREADS // f[0] * f[1] <= rows_per_core), fits[-2:][0])
+    # The most queries to a workgroup that still fill the device, or else nearly the fewest.
+    filling = [
+        (across, each) for across, each in fits if _THREADS // across * each <= rows_per_core
+    ]
+    across, each = (filling or fits[-2:])[0]
     block, span = _THREADS // across * each, 4 * across
     kernel = Kernel(target, "attention", _THREADS, ACROSS=across, ROWS_EACH=each)
 
@@ -127,9 +181,7 @@ def _merged(target: Target, means: View, totals: View, output: View) -> Dispatch
         total, sums = sum(weights), [0] * 4
         for at, weight in zip(parts, weights, strict=True):
             lanes = kernel.read(means, Place([*at, (chunk * 4, 1)], 4))
-            sums = [
-                kernel.op("multiply_add", weight, *two) for two in zip(lanes, sums, strict=True)
-            ]
+            sums = kernel.lanewise("multiply_add_float", [weight] * 4, lanes, sums)
         divisor = kernel.select(kernel.op("matches", total, 0), 1.0, total)
         kernel.write(
             output,
@@ -168,6 +220,8 @@ def _define_scores(
     @kernel.hook
     def locate(group: Operand) -> Lanes:
         head, row, column, part = kernel.split(group, grid)
+        if primitive.causal:  # The rows that see the most keys start first.
+            row = kernel.size(grid[1] - 1) - row
         seen = kernel.size(keys)
         if parts > 1:
             seen = kernel.call("minimum_int", seen, (part + 1) * kernel.size(share))
@@ -176,12 +230,18 @@ def _define_scores(
         return [head, row * block, column * width, seen]
 
     @kernel.hook
-    def score(head: Operand, row: Operand, key: Operand, product: Operand) -> Operand:
+    def load_mask(head: Operand, row: Operand, key: Operand) -> Operand:
+        if primitive.mask is None:
+            return 0
+        at = _place(kernel, primitive.mask, (block, span), head, row, key)
+        return kernel.read(primitive.mask, at._replace(lanes=1))[0]
+
+    @kernel.hook
+    def score(row: Operand, key: Operand, product: Operand, mask: Operand) -> Operand:
         value = kernel.call("multiply_float", product, primitive.scale)
         visible = kernel.below(key, keys, span)
         if primitive.mask is not None:
-            at = _place(kernel, primitive.mask, (block, span), head, row, key)
-            value = value + kernel.read(primitive.mask, at._replace(lanes=1))[0]
+            value = value + mask
         if primitive.causal:
             visible = kernel.all(visible, kernel.call("below", key, row + 1))
         return kernel.select(visible, value, -math.inf)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 
 from xgraph.ir.dtypes import FLOAT32, INT32
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
-from xgraph.vulkan.kernels.elementwise import each_item
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.kernel import Kernel, Place
+from xgraph.vulkan.kernels.fold import Fold
+from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.kernels.operands import Operands
-from xgraph.vulkan.kernels.reduction import Fold
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.linker import Lanes, Operand
 
 #: The outputs along an image's row that one thread of `sliding` computes.
 _SLIDE = 4
@@ -79,5 +80,5 @@ def _add_terms(
         zero = operands.a_zero(kernel, batch, row, True) if operands.integer else 0
         a = [x - zero for x in kernel.read(operands.a, place, fill=zero)] * (4 // place.lanes)
         b = operands.b_terms(kernel, batch, term, index, column, 4, True)
-        total = [kernel.call(name, *lane) for lane in zip(a, b, total, strict=True)]
+        total = kernel.lanewise(name, a, b, total)
     return list(total)

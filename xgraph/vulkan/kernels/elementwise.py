@@ -1,53 +1,21 @@
-"""Kernels in which each thread computes a few neighbouring results on its own."""
+"""Elementwise programs, alone and as epilogues."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT8, INT32, INT64, UINT8
-from xgraph.lower.primitives import Gather, Map, Resample
+from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT8, UINT8
+from xgraph.lower.primitives import Map
 from xgraph.lower.program import Instruction, Program, copy_of
-from xgraph.lower.view import Buffer, View, at_least_rank, coalesce
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
-from xgraph.vulkan.spirv import Lanes, Operand
-
-#: One int32 in host memory, which a kernel sets when an index is out of range.
-STATUS = View.dense(Buffer("output", 4, -1), INT32, (1,))
-
-KINDS = {FLOAT32: "float", INT32: "int", INT64: "long"}
-#: Threads that go down a column before they move along a row, when a kernel transposes.
-_DOWN = 8
-
-
-def each_item(
-    target: Target, name: str, count: int, compute: Callable[[Kernel, Operand], None]
-) -> Dispatch:
-    threads = target.threads(256 if count > 512 * target.cores else 128)
-    kernel = Kernel(target, "map", threads)
-    kernel.define("item_count", lambda: kernel.size(count))
-    kernel.define("compute", lambda item: compute(kernel, item))
-    return kernel.dispatch(name, -(-count // threads))
-
-
-def each_crosswise(
-    target: Target,
-    name: str,
-    sizes: tuple[int, int, int],
-    compute: Callable[[Kernel, Operand, Operand, Operand, Operand], None],
-) -> Dispatch:
-    """Calls `compute(kernel, outer, row, column, valid)` in an order that suits a transposition."""
-    outer, rows, columns = sizes
-    shape = outer, -(-rows // _DOWN), columns
-
-    def locate(kernel: Kernel, item: Operand) -> None:
-        first, band, column = kernel.split(item // _DOWN, shape)
-        row = band * _DOWN + item % _DOWN
-        compute(kernel, first, row, column, kernel.below(row, rows, _DOWN))
-
-    return each_item(target, name, math.prod(shape) * _DOWN, locate)
+from xgraph.lower.view import View, at_least_rank, coalesce
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.encoding import KINDS, rounded
+from xgraph.vulkan.kernel import Kernel, Place
+from xgraph.vulkan.kernels.items import BAND_ROWS, each_crosswise, each_item
+from xgraph.vulkan.linker import Lanes, Operand
 
 
 def evaluate(
@@ -65,6 +33,8 @@ def evaluate(
             lanes = [
                 kernel.number(instruction.value) if is_float else instruction.value
             ] * place.lanes
+        elif instruction.op == "narrow" and instruction.value in FLOATS:
+            lanes = rounded(kernel, instruction.value, values[instruction.args[0]])
         else:
             source = KINDS[program.instructions[instruction.args[-1]].dtype]
             operands = zip(*[values[position] for position in instruction.args], strict=True)
@@ -76,8 +46,6 @@ def evaluate(
 def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand) -> Operand:
     op, value, x = instruction.op, instruction.value, args[0]
     match op:
-        case "narrow" if value in FLOATS:
-            return kernel.call(f"round_{value}", x)
         case "narrow" if value in (INT8, UINT8, BOOL):
             return kernel.call("signed_field" if value == INT8 else "unsigned_field", x, 0, 8)
         case "cast":
@@ -140,58 +108,11 @@ def elementwise(target: Target, primitive: Map) -> Iterator[Dispatch]:
 def _transposed_axis(views: Sequence[View]) -> int | None:
     """An axis along which some operand is dense, where it is not along the last."""
     for view in views[1:]:
-        if abs(view.strides[-1]) > 1 and view.shape[-1] >= _DOWN and 1 in view.strides:
+        if abs(view.strides[-1]) > 1 and view.shape[-1] >= BAND_ROWS and 1 in view.strides:
             axis = view.strides.index(1)
-            return axis if view.shape[axis] >= _DOWN else None
+            return axis if view.shape[axis] >= BAND_ROWS else None
     return None
 
 
 def copy(target: Target, output: View, source: View) -> Dispatch:
     return next(elementwise(target, Map(output, copy_of(source))))
-
-
-def gather(target: Target, primitive: Gather) -> Iterator[Dispatch]:
-    data = as_bits(target, [primitive.output, primitive.x])
-    output, x, indices = (at_least_rank(v, 1) for v in coalesce([*data, primitive.indices]))
-    takes_rows = indices.strides[-1] == 0 and output.shape[-1] % 4 == primitive.stride % 4 == 0
-    lanes = 4 if takes_rows else 1
-
-    def compute(kernel: Kernel, item: Operand) -> None:
-        place = Place([(item * lanes, len(output.shape))], lanes)
-        index = kernel.read(indices, place._replace(lanes=1))[0]
-        position = kernel.call(
-            f"wrapped_{KINDS[indices.dtype]}", index, kernel.size(primitive.limit)
-        )
-        inside = kernel.below(position, primitive.limit)
-        shift = kernel.select(inside, position, 0) * kernel.size(primitive.stride)
-        kernel.write(output, place, kernel.read(x, place, shift))
-        kernel.write(STATUS, Place([(0, 1)], 1, kernel.call("fails", inside)), [1])
-
-    yield each_item(target, "gather", output.size // lanes, compute)
-
-
-def resample(target: Target, primitive: Resample) -> Iterator[Dispatch]:
-    *pixels, channels = primitive.output.shape
-    shape = (*pixels, -(-channels // 4))
-
-    def compute(kernel: Kernel, item: Operand) -> None:
-        image, row, column, chunk = kernel.split(item, shape)
-
-        def place(y: Operand, x: Operand) -> Place:
-            return Place([(image, 1), (y, 1), (x, 1), (chunk * 4, 1)], 4)
-
-        def blend(
-            starts: View, weights: View, at: Operand, sample: Callable[[Operand], Lanes]
-        ) -> Lanes:
-            start, weight = (kernel.read(table, Place([(at, 1)]))[0] for table in (starts, weights))
-            ends = sample(start), sample(start + kernel.call("not_equal_float", weight, 0))
-            return [kernel.call("interpolate", *pair, weight) for pair in zip(*ends, strict=True)]
-
-        def along_rows(x: Operand) -> Lanes:
-            tables = primitive.rows, primitive.row_weights
-            return blend(*tables, row, lambda y: kernel.read(primitive.x, place(y, x)))
-
-        lanes = blend(primitive.columns, primitive.column_weights, column, along_rows)
-        kernel.write(primitive.output, place(row, column), lanes)
-
-    yield each_item(target, "resample", math.prod(shape), compute)

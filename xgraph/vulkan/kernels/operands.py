@@ -11,11 +11,13 @@ import numpy as np
 from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
 from xgraph.lower.primitives import Conv, Product
 from xgraph.lower.view import View
-from xgraph.vulkan.kernel import Kernel, Place, Target
+from xgraph.vulkan.dispatch import Target
+from xgraph.vulkan.encoding import pack_fields
+from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.elementwise import evaluate
-from xgraph.vulkan.kernels.reduction import window_pixel
+from xgraph.vulkan.kernels.pool import window_pixel
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.linker import Lanes, Operand
 
 
 class Operands:
@@ -206,7 +208,7 @@ class Operands:
         if not self._block:
             zeros = self.b_zeros(kernel, batch, column, lanes)
             centered = [value - zero for value, zero in zip(values, zeros, strict=True)]
-            return centered if self.integer else _floats(kernel, centered)
+            return centered if self.integer else kernel.lanewise("cast_int_float", centered)
         if self._block % self.depth:
             block = (
                 kernel.call("minimum_int", row * self.depth + index, self.terms - 1) // self._block
@@ -216,7 +218,9 @@ class Operands:
         at = Place([(block, 1), (column, 1)], lanes, valid)
         zeros, scales = (_lanes(kernel, table, at) for table in (self._zeros, self._scales))
         centered = [value - zero for value, zero in zip(values, zeros, strict=True)]
-        return _each(kernel, "multiply_float", _floats(kernel, centered), scales)
+        return kernel.lanewise(
+            "multiply_float", kernel.lanewise("cast_int_float", centered), scales
+        )
 
     def b_bytes(
         self, kernel: Kernel, batch: Operand, row: Operand, column: Operand, valid: Operand
@@ -226,35 +230,10 @@ class Operands:
             return kernel.read(self.b, self.b_place(batch, row, column, 4, valid))
         words = kernel.read(self.b, self.b_place(batch, row // 2, column, 4, valid))
         terms = [self.b_fields(kernel, words, row % 2 * 4 + i) for i in range(4)]
-        return [kernel.pack(fields, 8)[0] for fields in zip(*terms, strict=True)]
+        return [pack_fields(kernel, fields, 8)[0] for fields in zip(*terms, strict=True)]
 
     def finish(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> None:
-        kernel.write(self.output, place, self.results(kernel, place, sums))
-
-    def define_grid(
-        self, kernel: Kernel, height: int, width: int, splits: int = 1, share: int = 0
-    ) -> int:
-        """Gives each workgroup a tile and a part of the sum, and returns their number."""
-        down, across = -(-self.rows // height), -(-self.columns // width)
-        # Walking down bands of tiles, the workgroups in flight share rows of both A and B.
-        band = math.gcd(down, 8) if across > 8 else 1
-        grid = self.batch, splits, down // band, across, band
-
-        @kernel.hook
-        def locate(group: Operand) -> Lanes:
-            batch, split, outer, column, inner = kernel.split(group, grid)
-            return [
-                batch,
-                (outer * band + inner) * height,
-                column * width,
-                split * kernel.size(share),
-            ]
-
-        kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
-        return math.prod(grid)
-
-    def results(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> Lanes:
-        """Takes the finished sums through the scales, the bias and the epilogue."""
+        """Takes the sums through the scales, the bias and the epilogue, and stores them."""
         product, integer, lanes = self.product, self.integer, list(sums)
 
         def by_column(view: View) -> Lanes:
@@ -262,29 +241,22 @@ class Operands:
 
         if integer is not None:
             if integer.bias is None:
-                lanes = _floats(kernel, lanes)
+                lanes = kernel.lanewise("cast_int_float", lanes)
             else:
-                lanes = _each(kernel, "exact_sum", lanes, by_column(integer.bias))
+                lanes = kernel.lanewise("exact_sum", lanes, by_column(integer.bias))
             scales = _lanes(kernel, self._by_column(integer.scale), place)
             if integer.row_parameters is not None:
                 at = Place([*place.coordinates[:2], (0, 1)], 1, place.valid)
                 row_scale = kernel.read(integer.row_parameters, at) * place.lanes
-                scales = _each(kernel, "multiply_float", row_scale, scales)
-            lanes = _each(kernel, "multiply_float", lanes, scales)
+                scales = kernel.lanewise("multiply_float", row_scale, scales)
+            lanes = kernel.lanewise("multiply_float", lanes, scales)
         elif self._scales is not None and not self._block:
-            lanes = _each(kernel, "multiply_float", lanes, _lanes(kernel, self._scales, place))
+            lanes = kernel.lanewise("multiply_float", lanes, _lanes(kernel, self._scales, place))
         if product.bias is not None:
-            lanes = _each(kernel, "add_float", lanes, by_column(product.bias))
-        return evaluate(kernel, product.epilogue.with_views(self._arranged), place, lanes)
+            lanes = kernel.lanewise("add_float", lanes, by_column(product.bias))
+        lanes = evaluate(kernel, product.epilogue.with_views(self._arranged), place, lanes)
+        kernel.write(self.output, place, lanes)
 
 
 def _lanes(kernel: Kernel, table: View | float | None, place: Place) -> Lanes:
     return kernel.read(table, place) if isinstance(table, View) else [table] * place.lanes
-
-
-def _each(kernel: Kernel, name: str, *operands: Sequence[Operand]) -> Lanes:
-    return [kernel.call(name, *lane) for lane in zip(*operands, strict=True)]
-
-
-def _floats(kernel: Kernel, integers: Sequence[Operand]) -> Lanes:
-    return _each(kernel, "cast_int_float", integers)

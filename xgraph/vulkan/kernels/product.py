@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 
-from xgraph.ir.dtypes import FLOAT16, FLOAT32, UINT8
+from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8
 from xgraph.lower.primitives import Conv, Product
 from xgraph.lower.view import View
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
+from xgraph.vulkan.device import aligned
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.encoding import encode, pack_fields
+from xgraph.vulkan.kernel import Kernel, Place, is_vector
 from xgraph.vulkan.kernels import tiling
 from xgraph.vulkan.kernels.direct import direct, sliding
+from xgraph.vulkan.kernels.fold import fold
+from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.kernels.operands import Operands
-from xgraph.vulkan.kernels.reduction import fold
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.kernels.workgroup import workgroup_product
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.linker import Lanes, Operand
 
 #: Up to this many rows, staging B in shared memory costs more than it saves.
 _FEW_ROWS = 4
 #: A group with fewer outputs would leave most of a tile empty.
 _FEW_COLUMNS = 8
-_MANY_ROWS, _MANY_PRODUCTS = 1024, 1 << 32
+_MANY_ROWS, _MANY_COLUMNS, _MANY_PRODUCTS = 1024, 1024, 1 << 32
 
 
 def product(
@@ -41,21 +45,22 @@ def product(
     arithmetic = "int8" if operands.integer else "float32"
     if not operands.integer and target.info.tier != "plain" and (target.half or halves):
         arithmetic = "float16"
-    # Blocks are the fastest layout, but a B that changes must be packed anew in every run.
-    repaid = operands.rows >= _MANY_ROWS and math.prod(sizes) >= _MANY_PRODUCTS
+    large = math.prod(sizes) >= _MANY_PRODUCTS
+    # Blocks are the fastest layout, but a B that changes must be packed anew in every run. That
+    # pays sooner if its rows are not aligned.
+    repaid = large and operands.rows >= _MANY_ROWS * (1 if operands.columns % 8 else 2)
     blocked = arithmetic == "float16" and target.info.packs_fragments and operands.depth == 1
     blocked &= repaid or not operands.b_in_place
-    if not blocked and (dispatch := workgroup_product(target, operands)):
-        yield dispatch
-    else:
-        tile = tiling.choose(target, arithmetic, blocked, *sizes)
-        yield from _Tiled(target, operands, tile).dispatches()
+    tile = tiling.choose(target, arithmetic, blocked, *sizes)
+    yield from _Tiled(target, operands, tile, large).dispatches()
 
 
 class _Tiled:
     """The hooks of gemm.glsl. When the sum is split, a second dispatch adds the parts in order."""
 
-    def __init__(self, target: Target, operands: Operands, tile: tiling.Tiling) -> None:
+    def __init__(
+        self, target: Target, operands: Operands, tile: tiling.Tiling, large: bool
+    ) -> None:
         self.target, self.operands, self.tile = target, operands, tile
         self.dtype = FLOAT16 if tile.arithmetic == "float16" else FLOAT32
         #: The terms in one step of the template's sum.
@@ -65,6 +70,12 @@ class _Tiled:
         self.splits = -(-self.steps // self.share)
         self.whole = direct(operands)
         self.partials = View.temporary(self.whole.dtype, (self.splits, self.whole.items * 4))
+        self.chunk = 16 // self.dtype.itemsize
+        #: A as aligned chunks, [batch, rows, words], where reading it piecemeal would cost more.
+        self.restaged: View | None = None
+        if large and operands.columns >= _MANY_COLUMNS and self._reads_piecemeal():
+            words = aligned(self.steps, tile.k) // self.chunk * 4
+            self.restaged = View.temporary(INT32, (operands.batch, operands.rows, words))
         dot = operands.integer is not None and target.info.integer_dot
         module = f"gemm_{tile.arithmetic}" + "_dot" * dot + "_blocked" * tile.blocked
         settings = tile.settings(target.info) | {"ONE_ROUND": self.share == tile.k}
@@ -72,11 +83,14 @@ class _Tiled:
 
     def dispatches(self) -> Iterator[Dispatch]:
         kernel, operands, tile = self.kernel, self.operands, self.tile
-        groups = operands.define_grid(kernel, tile.m, tile.n, self.splits, self.share)
+        groups = self._define_grid()
         kernel.hook(self.round_count)
         kernel.hook(self.load_fragment if tile.blocked else self.load_b)
         kernel.hook(self.finish)
-        kernel.define("load_a", self.load_bytes if operands.integer else self.load_a)
+        if self.restaged is None:
+            kernel.define("load_a", functools.partial(self._a_chunk, kernel))
+        else:
+            yield self._restage(self.restaged)
         if operands.integer:
             kernel.hook(self.a_zero)
             kernel.hook(self.b_zeros)
@@ -85,6 +99,27 @@ class _Tiled:
         if self.splits > 1:
             yield from fold(self.target, self.whole.of_partials(self.partials))
 
+    def _define_grid(self) -> int:
+        """Gives each workgroup a tile and a part of the sum, and returns their number."""
+        kernel, operands, height, width = self.kernel, self.operands, self.tile.m, self.tile.n
+        down, across = -(-operands.rows // height), -(-operands.columns // width)
+        # Walking down bands of tiles, the workgroups in flight share rows of both A and B.
+        band = math.gcd(down, 8) if across > 8 else 1
+        grid = operands.batch, self.splits, down // band, across, band
+
+        @kernel.hook
+        def locate(group: Operand) -> Lanes:
+            batch, split, outer, column, inner = kernel.split(group, grid)
+            return [
+                batch,
+                (outer * band + inner) * height,
+                column * width,
+                split * kernel.size(self.share),
+            ]
+
+        kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
+        return math.prod(grid)
+
     def round_count(self, first: Operand) -> Operand:
         most, rounds = self.share // self.tile.k, -(-self.steps // self.tile.k)
         if rounds % most == 0:
@@ -92,36 +127,57 @@ class _Tiled:
         left = self.kernel.call("subtract_int", self.kernel.size(rounds), first // self.tile.k)
         return self.kernel.call("minimum_int", left, self.kernel.size(most))
 
-    def _has_row(self, row: Operand) -> Operand:
-        return self.kernel.below(row, self.operands.rows, self.tile.m)
+    def _has_row(self, kernel: Kernel, row: Operand) -> Operand:
+        return kernel.below(row, self.operands.rows, self.tile.m)
 
     def _has_column(self, column: Operand) -> Operand:
         return self.kernel.below(column, self.operands.columns, self.tile.n)
 
-    def _a_places(self, batch: Operand, row: Operand, k: Operand, count: int) -> list[Place]:
-        """Places that together hold `count` terms, each as wide as A allows."""
-        kernel, operands = self.kernel, self.operands
+    def _reads_piecemeal(self) -> bool:
+        a, terms = self.target.stored(self.operands.a), self.chunk * self.step
+        whole = a.shape[-1] % terms == 0 and is_vector(a, self.operands.place(0, 0, 0, terms, True))
+        return self.operands.is_plain and not whole
+
+    def _restage(self, copy: View) -> Dispatch:
+        """Makes the product read a copy of A, and returns the dispatch that writes that."""
+        shape = *copy.shape[:2], copy.shape[2] // 4
+
+        def place(batch: Operand, row: Operand, chunk: Operand, valid: Operand = True) -> Place:
+            return Place([(batch, 1), (row, 1), (chunk * 4, 1)], 4, valid)
+
+        def compute(kernel: Kernel, item: Operand) -> None:
+            batch, row, chunk = kernel.split(item, shape)
+            words = self._a_chunk(kernel, batch, row, chunk * self.chunk)
+            kernel.write(copy, place(batch, row, chunk), words)
+
+        @self.kernel.hook
+        def load_a(batch: Operand, row: Operand, k: Operand) -> Lanes:
+            valid = self._has_row(self.kernel, row)
+            return self.kernel.read(copy, place(batch, row, k // self.chunk, valid))
+
+        return each_item(self.target, "align", math.prod(shape), compute)
+
+    def _a_places(self, kernel: Kernel, batch: Operand, row: Operand, k: Operand) -> list[Place]:
+        """Places that together hold a chunk of terms, each as wide as A allows."""
+        operands, count = self.operands, self.chunk * self.step
         may_overhang = operands.is_plain and not operands.integer  # Absent lanes read as 0.
         lanes = count if may_overhang else math.gcd(count, operands.run)
         places = []
         for start in range(0, count, lanes):
-            inside = kernel.below(k + start, operands.terms, self.tile.k * self.step)
-            valid = kernel.all(self._has_row(row), inside)
-            places.append(operands.a_place(kernel, batch, row, k + start, lanes, valid))
+            term = k * self.step + start
+            inside = kernel.below(term, operands.terms, self.tile.k * self.step)
+            valid = kernel.all(self._has_row(kernel, row), inside)
+            places.append(operands.a_place(kernel, batch, row, term, lanes, valid))
         return places
 
-    def load_a(self, batch: Operand, row: Operand, k: Operand) -> Lanes:
-        kernel, a = self.kernel, self.operands.a
-        places = self._a_places(batch, row, k, 16 // self.dtype.itemsize)
-        if places[0].lanes > 1:
-            return [word for place in places for word in kernel.read_words(a, place, self.dtype)]
-        return kernel.encode(self.dtype, [kernel.read(a, place)[0] for place in places])
-
-    def load_bytes(self, batch: Operand, row: Operand, k: Operand) -> Lanes:
-        """Absent terms are the zero point."""
-        kernel, a = self.kernel, self.operands.a
-        zero = self.operands.a_zero(kernel, batch, row, self._has_row(row))
-        places = self._a_places(batch, row, k * 4, 16)
+    def _a_chunk(self, kernel: Kernel, batch: Operand, row: Operand, k: Operand) -> Lanes:
+        """Four words of A, from step k of the sum. Absent terms stand for the real number 0."""
+        a, places = self.operands.a, self._a_places(kernel, batch, row, k)
+        if not self.operands.integer:
+            if places[0].lanes > 1:
+                return [word for p in places for word in kernel.read_words(a, p, self.dtype)]
+            return encode(kernel, self.dtype, [kernel.read(a, p)[0] for p in places])
+        zero = self.operands.a_zero(kernel, batch, row, self._has_row(kernel, row))
         if places[0].lanes >= 4:
             zeros = kernel.call("bitwise_and_int", zero, 0xFF) * 0x01010101
             words = [
@@ -130,17 +186,13 @@ class _Tiled:
                 for w in kernel.read_words(a, p, a.dtype)
             ]
         else:
-            words = kernel.pack([x for p in places for x in kernel.read(a, p, fill=zero)], 8)
-        return self._signed(a, words)
-
-    def _signed(self, source: View, words: Lanes) -> Lanes:
-        """Unsigned bytes and their zero points both move down by 128."""
-        if source.dtype != UINT8:
-            return words
-        return [self.kernel.call("bitwise_xor_int", word, 0x80808080) for word in words]
+            words = pack_fields(
+                kernel, [x for p in places for x in kernel.read(a, p, fill=zero)], 8
+            )
+        return _signed(kernel, a, words)
 
     def a_zero(self, batch: Operand, row: Operand) -> Operand:
-        zero = self.operands.a_zero(self.kernel, batch, row, self._has_row(row))
+        zero = self.operands.a_zero(self.kernel, batch, row, self._has_row(self.kernel, row))
         return zero - 128 * (self.operands.a.dtype == UINT8)
 
     def b_zeros(self, batch: Operand, column: Operand) -> Lanes:
@@ -161,22 +213,24 @@ class _Tiled:
         return kernel.read_words(blocks, Place(at, 8), FLOAT16)
 
     def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
-        kernel, operands, lanes = self.kernel, self.operands, 16 // self.dtype.itemsize
+        kernel, operands, lanes = self.kernel, self.operands, self.chunk
         valid = kernel.all(kernel.below(k, self.steps, self.tile.k), self._has_column(column))
         if operands.integer:
             words = operands.b_bytes(kernel, batch, k, column, valid)
-            return self._signed(operands.product.weights, words)
+            return _signed(kernel, operands.product.weights, words)
         if operands.depth == 1:
             place = operands.b_place(batch, k, column, lanes, valid)
             return kernel.read_words(operands.b, place, self.dtype)
         at = k // operands.depth, k % operands.depth
-        return kernel.encode(self.dtype, operands.b_terms(kernel, batch, *at, column, lanes, valid))
+        return encode(
+            kernel, self.dtype, operands.b_terms(kernel, batch, *at, column, lanes, valid)
+        )
 
     def finish(
         self, batch: Operand, row: Operand, column: Operand, first: Operand, sums: Lanes
     ) -> None:
         kernel, operands = self.kernel, self.operands
-        valid = kernel.all(self._has_row(row), self._has_column(column))
+        valid = kernel.all(self._has_row(kernel, row), self._has_column(column))
         if self.splits == 1:
             operands.finish(kernel, operands.place(batch, row, column, 4, valid), sums)
             return
@@ -184,3 +238,10 @@ class _Tiled:
         at = (batch * kernel.size(operands.rows) + row) * kernel.size(width) + column
         place = Place([(first // kernel.size(self.share), 1), (at, 1)], 4, valid)
         kernel.write(self.partials, place, sums)
+
+
+def _signed(kernel: Kernel, source: View, words: Lanes) -> Lanes:
+    """Unsigned bytes and their zero points both move down by 128."""
+    if source.dtype != UINT8:
+        return words
+    return [kernel.call("bitwise_xor_int", word, 0x80808080) for word in words]

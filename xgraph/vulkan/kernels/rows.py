@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower.primitives import Normalize, Primitive, QuantizeRows
 from xgraph.lower.view import Buffer, View
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target, power_of_two
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
+from xgraph.vulkan.kernel import Kernel, Place, is_vector
+from xgraph.vulkan.linker import Lanes, Operand
 
 #: Rows too few to fill the device are quantized in parts of at least this length.
 _SHORTEST_PART = 1024
@@ -24,27 +26,49 @@ class _Rows:
         self._count, self._chunks = math.prod(self._grid), max(-(-x.shape[-1] // (4 * parts)), 1)
         each = 1 if self._count * self._chunks <= 1024 * target.cores else 4
         sharers = target.threads(min(power_of_two(2 * -(-self._chunks // each) - 1), 1024))
+        # Even a short row takes enough threads to cover a sector of memory in one access.
+        aligned = is_vector(target.stored(x), Place([(0, len(x.shape) - 1), (0, 1)], 4))
+        covering = min(self._chunks if aligned else x.shape[-1] // 2 - 1, 8)
+        sharers = max(sharers, power_of_two(max(covering, 1)))
+        self._lane_step = 1 if aligned else sharers
         threads, unroll = target.threads(max(sharers, 128)), min(-(-self._chunks // sharers), 4)
         self._per_group, self._round = threads // sharers, 4 * sharers * unroll
-        self.kernel = kernel = Kernel(
-            target, f"rows_{kind}", threads, SHARERS=sharers, UNROLL=unroll
-        )
         self._length = x.shape[-1] if parts == 1 else 4 * self._chunks
+        self.kernel = kernel = Kernel(
+            target,
+            f"rows_{kind}",
+            threads,
+            SHARERS=sharers,
+            UNROLL=unroll,
+            ONE_ROUND=self._length <= self._round,
+            LANE_STEP=self._lane_step,
+        )
         kernel.define("row_count", lambda: kernel.size(self._count))
         kernel.define("row_length", lambda: kernel.size(self._length))
-        kernel.define("load", lambda *at: kernel.read(x, self.place(x, *at)))
+        kernel.define("load", functools.partial(self.read, x))
 
     def split(self, index: Operand) -> Lanes:
         """The row and the part."""
         return self.kernel.split(index, self._grid)
 
-    def place(self, view: View, index: Operand, column: Operand) -> Place:
+    def read(self, view: View, index: Operand, column: Operand) -> Lanes:
+        places = self._places(view, index, column)
+        return [lane for place in places for lane in self.kernel.read(view, place)]
+
+    def write(self, view: View, index: Operand, column: Operand, lanes: Lanes) -> None:
+        for i, place in enumerate(self._places(view, index, column)):
+            self.kernel.write(view, place, lanes[i : i + place.lanes])
+
+    def _places(self, view: View, index: Operand, first: Operand) -> Iterator[Place]:
         kernel, (row, part) = self.kernel, self.split(index)
-        inside = kernel.below(column, self._length, self._round)
-        if self._grid[1] > 1:
-            column = part * kernel.size(self._length) + column
-            inside = kernel.all(inside, kernel.below(column, view.shape[-1]))
-        return Place([(row, len(view.shape) - 1), (column, 1)], 4, inside)
+        lanes = 4 if self._lane_step == 1 else 1
+        for i in range(0, 4, lanes):
+            column = first + i * self._lane_step
+            inside = kernel.below(column, self._length, self._round)
+            if self._grid[1] > 1:
+                column = part * kernel.size(self._length) + column
+                inside = kernel.all(inside, kernel.below(column, view.shape[-1]))
+            yield Place([(row, len(view.shape) - 1), (column, 1)], lanes, inside)
 
     def dispatch(self) -> Dispatch:
         return self.kernel.dispatch(self._kind, -(-self._count // self._per_group))
@@ -57,12 +81,11 @@ def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
 
     @kernel.hook
     def store(row: Operand, column: Operand, lanes: Lanes) -> None:
-        at = rows.place(primitive.output, row, column)
         for op, vector in ("multiply", primitive.weight), ("add", primitive.bias):
             if vector is not None:
-                operands = kernel.read(vector, at._replace(coordinates=[(column, 1)]))
-                lanes = [kernel.op(op, *pair) for pair in zip(lanes, operands, strict=True)]
-        kernel.write(primitive.output, at, lanes)
+                operands = rows.read(vector.broadcast(primitive.x.shape), row, column)
+                lanes = kernel.lanewise(f"{op}_float", lanes, operands)
+        rows.write(primitive.output, row, column, lanes)
 
     yield rows.dispatch()
 
@@ -111,8 +134,7 @@ def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]
 
     @kernel.hook
     def store(index: Operand, column: Operand, lanes: Lanes) -> None:
-        integers = [kernel.call("cast_float_int", lane) for lane in lanes]
-        kernel.write(primitive.output, rows.place(primitive.output, index, column), integers)
+        rows.write(primitive.output, index, column, kernel.lanewise("cast_float_int", lanes))
 
     @kernel.hook
     def store_parameters(index: Operand, *parameters: Operand) -> None:

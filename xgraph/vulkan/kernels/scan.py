@@ -2,60 +2,95 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 
 from xgraph.lower.view import View
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
-from xgraph.vulkan.kernels.elementwise import KINDS, each_item
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.encoding import KINDS
+from xgraph.vulkan.kernel import Kernel, Place
+from xgraph.vulkan.kernels.items import each_item
+from xgraph.vulkan.linker import Operand
 
-_RUN = 8
+_THREADS = 128
+#: The most terms that one thread sums, along a row and down columns.
+_ROW_RUN, _COLUMN_RUN = 9, 8
 
 
 def running_sum(target: Target, x: View, output: View) -> Iterator[Dispatch]:
-    """Each thread sums a short run, starting from the running sum of the totals of those before."""
+    """Along the middle axis. Each part of a long run starts from the running sum of the totals."""
     outer, length, inner = x.shape
-    lanes = 4 if inner > 1 else 1
-    shape = outer, -(-length // _RUN), -(-inner // lanes)
-    totals, carried = (View.temporary(x.dtype, (*shape[:2], inner)) for _ in range(2))
-
-    def place(kernel: Kernel, view: View, item: Operand, step: int, shift: int) -> Place:
-        first, part, chunk = kernel.split(item, shape)
-        at = part * step + shift
-        inside = kernel.below(at, view.shape[1], step if shift >= 0 else 0)
-        return Place([(first, 1), (at, 1), (chunk * lanes, 1)], lanes, inside)
-
-    def whole_run(kernel: Kernel, item: Operand) -> Place:
-        """Where the run lies side by side."""
-        first, part, _ = kernel.split(item, shape)
-        return Place([(first, 1), (part * _RUN, 2)], _RUN)
-
-    def sums(kernel: Kernel, item: Operand, start: Lanes) -> list[Lanes]:
-        def add(x: Lanes, y: Lanes) -> Lanes:
-            return [
-                kernel.call(f"add_{KINDS[output.dtype]}", *two) for two in zip(x, y, strict=True)
-            ]
-
-        if inner == 1:
-            terms = [[lane] for lane in kernel.read(x, whole_run(kernel, item))]
-        else:
-            terms = [kernel.read(x, place(kernel, x, item, _RUN, i)) for i in range(_RUN)]
-        return list(itertools.accumulate(terms, add, initial=start))[1:]
-
-    def store_total(kernel: Kernel, item: Operand) -> None:
-        kernel.write(totals, place(kernel, totals, item, 1, 0), sums(kernel, item, [0] * lanes)[-1])
-
-    def store_run(kernel: Kernel, item: Operand) -> None:
-        results = sums(kernel, item, kernel.read(carried, place(kernel, carried, item, 1, -1)))
-        if inner == 1:
-            kernel.write(output, whole_run(kernel, item), [result[0] for result in results])
-        else:
-            for i, result in enumerate(results):
-                kernel.write(output, place(kernel, output, item, _RUN, i), result)
-
-    if shape[1] > 1:
-        yield each_item(target, "cumsum", math.prod(shape), store_total)
+    parts = -(-length // (_THREADS * _ROW_RUN if inner == 1 else _COLUMN_RUN))
+    scan = _along_rows if inner == 1 else _down_columns
+    totals, carried = (View.temporary(x.dtype, (outer, parts, inner)) for _ in range(2))
+    if parts > 1:
+        yield scan(target, x, totals, None)
         yield from running_sum(target, totals, carried)
-    yield each_item(target, "cumsum", math.prod(shape), store_run)
+    yield scan(target, x, output, carried)
+
+
+def _along_rows(target: Target, x: View, output: View, carried: View | None) -> Dispatch:
+    """A tile holds whole rows or a part of one. Without `carried`, the output is their totals."""
+    rows, length, _ = x.shape
+    parts = -(-length // (_THREADS * _ROW_RUN))
+    share = -(-length // parts)
+    # Rows too few to fill the device get smaller tiles.
+    run = min(-(-max(share, x.size // (8 * target.cores)) // _THREADS) | 1, _ROW_RUN)
+    rows_each = max(_THREADS * run // length, 1)
+    grid = -(-rows // rows_each), parts
+    kernel = Kernel(target, f"scan_{KINDS[x.dtype]}", _THREADS, RUN=run)
+
+    def place(group: Operand, slot: Operand) -> Place:
+        band, part = kernel.split(group, grid)
+        column = part * kernel.size(share) + slot
+        index = band * kernel.size(rows_each * length) + column
+        inside = kernel.below(slot, rows_each * share, _THREADS * run)
+        within = kernel.below(column, length) if parts > 1 else kernel.below(index, x.size)
+        return Place([(index, 3)], 1, kernel.all(inside, within))
+
+    def before(group: Operand) -> Operand:
+        if carried is None or parts == 1:
+            return 0
+        later = kernel.call("holds", kernel.split(group, grid)[1])
+        return kernel.read(carried, Place([(group - 1, 3)], 1, later))[0]
+
+    @kernel.hook
+    def store(group: Operand, slot: Operand, total: Operand) -> None:
+        if carried is None:
+            last = kernel.call("matches_int", slot, kernel.size(share - 1))
+            kernel.write(output, Place([(group, 3)], 1, last), [total])
+        else:
+            kernel.write(output, place(group, slot), [total])
+
+    kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
+    kernel.define("row_length", lambda: kernel.size(share))
+    kernel.define("carried", before)
+    kernel.define("load", lambda *at: kernel.read(x, place(*at))[0])
+    return kernel.dispatch("cumsum", math.prod(grid))
+
+
+def _down_columns(target: Target, x: View, output: View, carried: View | None) -> Dispatch:
+    """A thread takes a part of four columns. Without `carried`, the output is their totals."""
+    outer, length, inner = x.shape
+    shape = outer, -(-length // _COLUMN_RUN), -(-inner // 4)
+
+    def compute(kernel: Kernel, item: Operand) -> None:
+        first, part, chunk = kernel.split(item, shape)
+
+        def place(view: View, row: Operand, multiple: int = 0) -> Place:
+            inside = kernel.below(row, view.shape[1], multiple)
+            return Place([(first, 1), (row, 1), (chunk * 4, 1)], 4, inside)
+
+        places = [place(x, part * _COLUMN_RUN + i, _COLUMN_RUN) for i in range(_COLUMN_RUN)]
+        start = [0] * 4 if carried is None else kernel.read(carried, place(carried, part - 1))
+        add = functools.partial(kernel.lanewise, f"add_{KINDS[x.dtype]}")
+        _, *sums = itertools.accumulate([kernel.read(x, at) for at in places], add, initial=start)
+        if carried is None:
+            kernel.write(output, place(output, part, 1), sums[-1])
+        else:
+            for at, lanes in zip(places, sums, strict=True):
+                kernel.write(output, at, lanes)
+
+    return each_item(target, "cumsum", math.prod(shape), compute)

@@ -6,8 +6,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from xgraph.vulkan.device import DeviceInfo
-from xgraph.vulkan.kernel import EXTREMES_BYTES, Target
+from xgraph.vulkan.discovery import DeviceInfo
+from xgraph.vulkan.dispatch import Target
+from xgraph.vulkan.kernel import EXTREMES_BYTES
 
 
 class Tiling(NamedTuple):

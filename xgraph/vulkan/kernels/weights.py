@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, DType
 from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.device import aligned
-from xgraph.vulkan.kernel import Dispatch, Kernel, Place, Target
-from xgraph.vulkan.kernels.elementwise import as_bits, each_crosswise
-from xgraph.vulkan.spirv import Lanes, Operand
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.encoding import encode, pack_fields
+from xgraph.vulkan.kernel import Kernel, Place
+from xgraph.vulkan.kernels.elementwise import as_bits
+from xgraph.vulkan.kernels.items import each_crosswise
+from xgraph.vulkan.linker import Lanes, Operand
 
 
 class Packing(NamedTuple):
@@ -36,7 +39,7 @@ class Packing(NamedTuple):
     def terms(self) -> int:
         return math.prod(self.source.shape[-1 - self.term_axes : -1])
 
-    def new_view(self, kind: str) -> View:
+    def new_view(self, kind: Literal["constant", "temporary"]) -> View:
         *batch, columns = self.source.shape[: -1 - self.term_axes] + self.source.shape[-1:]
         shape = (*batch, -(-self.terms * self.bits // 32), aligned(columns, 8))
         if self.block:
@@ -44,7 +47,7 @@ class Packing(NamedTuple):
             counts = -(-columns // self.block[0]), -(-self.terms // self.block[1]) + 1
             shape = (*batch, *counts, math.prod(self.block))
         dtype = self.dtype if self.dtype in FLOATS else INT32
-        return View.dense(Buffer(kind, math.prod(shape) * dtype.itemsize), dtype, shape)  # type: ignore[arg-type]
+        return View.dense(Buffer(kind, math.prod(shape) * dtype.itemsize), dtype, shape)
 
     def dispatch(self, target: Target, packed: View) -> Dispatch:
         return (self._into_blocks if self.block else self._into_rows)(target, packed)
@@ -73,7 +76,7 @@ class Packing(NamedTuple):
             outer, down, across = kernel.split(fragment, grid)
             at = outer, down * depth + k, across * width + column
             lanes = self._read(kernel, source, at, 1, kernel.below(fragment, count))
-            return lanes[0] if source.dtype not in FLOATS else kernel.encode(FLOAT16, lanes)[0]
+            return lanes[0] if source.dtype not in FLOATS else encode(kernel, FLOAT16, lanes)[0]
 
         @kernel.hook
         def store(fragment: Operand, lane: Operand, chunk: Lanes) -> None:
@@ -98,7 +101,9 @@ class Packing(NamedTuple):
                 self._read(kernel, source, (outer, row * depth + i, chunk * 4), 4, True)
                 for i in range(depth)
             ]
-            lanes = [kernel.pack(fields, self.bits)[0] for fields in zip(*terms, strict=True)]
+            lanes = [
+                pack_fields(kernel, fields, self.bits)[0] for fields in zip(*terms, strict=True)
+            ]
             kernel.write(
                 packed, Place([(outer, len(batch)), (row, 1), (chunk * 4, 1)], 4, valid), lanes
             )

@@ -1,0 +1,99 @@
+"""Which Vulkan devices this machine has, and what each can do."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Literal, TypeAlias
+
+import attrs
+
+from xgraph import _vulkan
+from xgraph.errors import Error
+
+Tier: TypeAlias = Literal["plain", "cooperative_matrix", "cooperative_matrix2"]
+TIERS: tuple[Tier, ...] = ("plain", "cooperative_matrix", "cooperative_matrix2")
+
+#: By VkPhysicalDeviceType.
+_KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
+_NVIDIA, _MESA = 0x10DE, 0x10005
+_PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
+
+
+@attrs.frozen
+class DeviceInfo:
+    """What a device reports. Sizes are in bytes."""
+
+    #: As in `device="vulkan:1"`. GPUs come before software devices.
+    index: int
+    name: str
+    #: "discrete", "integrated", "virtual", "cpu" or "other".
+    kind: str
+    driver: str
+    api_version: str
+    memory_bytes: int
+    #: The best way it has to multiply float16 matrices, capped by XGRAPH_VULKAN_TIER.
+    tier: Tier
+    integer_dot: bool
+    #: A feature that xgraph needs and the device lacks; None if it can be used.
+    missing: str | None
+    #: Multiprocessors or compute units; 0 if it does not say.
+    cores: int = attrs.field(repr=False)
+    subgroup_size: int = attrs.field(repr=False)
+    max_groups: int = attrs.field(repr=False)
+    max_threads: int = attrs.field(repr=False)
+    max_shared_bytes: int = attrs.field(repr=False)
+    max_buffer_bytes: int = attrs.field(repr=False)
+    max_texture_extent: int = attrs.field(repr=False)
+    timestamp_bits: int = attrs.field(repr=False)
+    tick_seconds: float = attrs.field(repr=False)
+    keeps_nan: bool = attrs.field(repr=False)
+    #: Whether its conversions to float16 can be made to follow IEEE 754.
+    rounds_float16: bool = attrs.field(repr=False)
+    matrix_shape: tuple[int, int, int] = attrs.field(repr=False)
+    #: Whether a lane is known to hold eight distinct elements of B, the same in every shader.
+    packs_fragments: bool = attrs.field(repr=False)
+    #: Differs whenever compiled pipelines may.
+    identity: str = attrs.field(repr=False)
+    loader_index: int = attrs.field(repr=False)
+
+
+def devices() -> list[DeviceInfo]:
+    """Every device, best first. Raises `xg.Error` if Vulkan itself is missing."""
+    cap = os.environ.get("XGRAPH_VULKAN_TIER") or TIERS[-1]
+    if cap not in TIERS:
+        raise Error(f"XGRAPH_VULKAN_TIER must be one of {', '.join(TIERS)}, not {cap!r:.40}")
+    return list(_devices(TIERS.index(cap)))
+
+
+@functools.cache
+def _devices(highest_tier: int) -> list[DeviceInfo]:
+    found = _vulkan.devices(os.environ.get("XGRAPH_VULKAN_VALIDATE") == "1")
+    for position, raw in enumerate(found):
+        version, identifiers = raw["api_version"], ("vendor_id", "device_id", "driver_version")
+        raw.update(
+            kind=_KINDS[raw["kind"]],
+            api_version=f"{version >> 22 & 127}.{version >> 12 & 1023}.{version & 4095}",
+            tier=TIERS[min(bool(raw["matrix_m"]) + raw["matrix_row_ops"], highest_tier)],
+            integer_dot=bool(raw["integer_dot"]),
+            keeps_nan=bool(raw["keeps_nan"]),
+            rounds_float16=bool(raw["rounds_float16"]),
+            matrix_shape=(raw["matrix_m"], raw["matrix_n"], raw["matrix_k"]),
+            packs_fragments=raw["vendor_id"] in (_NVIDIA, _MESA)
+            and raw["matrix_n"] * raw["matrix_k"] == 8 * raw["subgroup_size"],
+            identity=repr([raw[key] for key in (*identifiers, "driver", "cache_uuid")]),
+            loader_index=position,
+        )
+    found.sort(key=lambda raw: (raw["missing"] is not None, _PREFERENCE.index(raw["kind"])))
+    names = attrs.fields_dict(DeviceInfo).keys() - {"index"}
+    return [DeviceInfo(i, **{name: raw[name] for name in names}) for i, raw in enumerate(found)]
+
+
+def device_info(index: int | None) -> DeviceInfo:
+    found = devices()
+    if not found:
+        raise Error("Vulkan: no device was found; install a driver, or use device='cpu'")
+    if not 0 <= (index or 0) < len(found):
+        listed = ", ".join(f"vulkan:{info.index} ({info.name})" for info in found)
+        raise Error(f"Vulkan: there is no device {index}; this machine has {listed}")
+    return found[index or 0]

@@ -1,0 +1,74 @@
+"""What kernels are made for, and what they become."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import attrs
+
+from xgraph.lower.view import Buffer, View
+from xgraph.vulkan.discovery import DeviceInfo
+
+PUSH_WORDS = 32
+
+
+class Shader(NamedTuple):
+    spirv: bytes
+    whole_subgroups: bool
+
+
+@attrs.frozen(eq=False)
+class Dispatch:
+    name: str
+    #: As in `Step`.
+    arithmetic: str
+    shader: Shader
+    groups: tuple[int, int]
+    #: Push constants. Each of `pointers` is the word at which a buffer's address gets added.
+    words: list[int]
+    pointers: list[tuple[int, Buffer]]
+    reads: set[Buffer]
+    writes: set[Buffer]
+    #: [workgroups, 2]: the greatest and least float that each wrote to a watched buffer.
+    extremes: View | None = None
+
+
+@attrs.define
+class Target:
+    """What the kernels of one plan are made for."""
+
+    info: DeviceInfo
+    #: Whether float32 products may multiply in float16.
+    half: bool = False
+    #: How many sizes a kernel may push, which lets plans share it. The rest are compiled in, which
+    #: is faster.
+    pushed_sizes: int = 0
+    #: Whether the constants of elementwise programs are pushed like sizes.
+    pushes_numbers: bool = False
+    #: The dispatches that are expected to run side by side.
+    neighbours: int = 1
+    #: Temporaries whose contents are really this dense view, of another dtype.
+    stand_ins: dict[Buffer, View] = attrs.Factory(dict)
+    #: Buffers whose range will be needed, with the dispatches that have written them so far.
+    watched: dict[Buffer, list[Dispatch]] = attrs.Factory(dict)
+
+    def stored(self, view: View) -> View:
+        real = self.stand_ins.get(view.buffer)
+        if real is None:
+            return view
+        return View(real.buffer, real.dtype, real.offset + view.offset, view.shape, view.strides)
+
+    @property
+    def cores(self) -> int:
+        cores = self.info.cores or (4 if self.info.kind == "cpu" else 16)
+        return max(cores // self.neighbours, 1)
+
+    def threads(self, wanted: int) -> int:
+        """A workgroup size, for kernels that share up to 32 bytes for each thread."""
+        limit = min(self.info.max_threads, self.info.max_shared_bytes // 32)
+        return min(wanted, power_of_two(limit))
+
+
+def power_of_two(limit: int) -> int:
+    """The largest one up to `limit`, and at least 1."""
+    return 1 << max(limit.bit_length() - 1, 0)
