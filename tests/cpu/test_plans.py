@@ -152,3 +152,11 @@ def test_a_huge_window_keeps_its_mean_accurate(size):
     b = xg.Builder()
     session = xg.Session(b.output("y", b.input("x", (1, *size, 1)).avg_pool2d(size)).build())
     assert session(np.full((1, *size, 1), 0.7, np.float32)) == pytest.approx(0.7, rel=1e-5)
+
+
+def test_both_halves_of_a_rotary_embedding_are_one_op():
+    b = xg.Builder()
+    graph = b.output("y", b.input("x", (1, 5, 2, 40)).rope(_normal(5, 40))).build()
+    x = _normal(1, 5, 2, 40)
+    assert [step.kernel for step in xg.Session(graph).plan({"x": x}).steps] == ["rotate"]
+    assert xg.Session(graph)(x).tobytes() == xg.Session(graph, optimize=False)(x).tobytes()

@@ -149,6 +149,14 @@ def concatenate_in_bands(t, shape):
     return t.builder.concatenate([x, y * t.data(5), x[..., ::-1], x * x - x * t.data(67), y], -1)
 
 
+@cases(parts=[2, 3, 4, 5, 6], dtype=["float32", "int8", "int64"], cropped=[False, True])
+def concatenate_copies(t, parts, dtype, cropped):
+    inputs = [
+        t.input((2, 30, 9, channels), dtype) for channels in (67, 64, 16, 130, 20, 90)[:parts]
+    ]
+    return t.builder.concatenate([x[:, 1:, 2:] if cropped else x for x in inputs], -1)
+
+
 @cases()
 def concatenate_many(t):
     parts = [t.input((2, n % 4)).abs() if n % 3 else t.data((2, 2)) for n in range(1, 100)]

@@ -1,7 +1,7 @@
 """Matrix products, convolutions and attention."""
 
 import numpy as np
-from sketch import FLOATS, QUANTIZED, SCHEMES, UNBLOCKED
+from sketch import FLOATS, QUANTIZED, SCHEMES, UNBLOCKED, VIEWS
 
 from op_cases.table import TAILS, cases
 
@@ -303,6 +303,15 @@ def attention_of_lower_rank(t, shape):
     return x.attention(x, x)
 
 
-@cases()
-def rope(t):
-    return t.input((2, 9, 3, 20)).rope(t.data((16, 20)))
+@cases(shape=[(2, 9, 3, 20), (1, 1, 1, 2), (1, 150, 2, 70), (1, 3, 1, 2200), (2, 0, 3, 8)])
+def rope(t, shape):
+    return t.input(shape).rope(t.data((shape[1] + 7, shape[3])))
+
+
+@cases(view=[None, *VIEWS], pairs=[1, 5, 37])
+def rotation_of_neighbours(t, view, pairs):
+    t.view = view
+    x, cos, sin = t.input((3, 50, pairs, 2)), t.input((50, pairs, 1)), t.input((50, 1, 1))
+    a, b = x.split(2, axis=-1)
+    turned = (cos * a - b * sin).concatenate(cos * b + a * sin, axis=-1)
+    return turned, (a * cos - b * sin).concatenate(a * cos + b * sin, axis=-1)

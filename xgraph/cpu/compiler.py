@@ -9,6 +9,7 @@ from xgraph.cpu.blocks import takes_blocks
 from xgraph.cpu.chain import join_chains, join_siblings, straighten
 from xgraph.cpu.encode import PlanWriter
 from xgraph.cpu.long_rows import fold_long_rows
+from xgraph.cpu.one_pass import join_copies, join_rotations
 from xgraph.cpu.packing import Work
 from xgraph.cpu.select import select_tasks
 from xgraph.cpu.target import Target
@@ -36,9 +37,10 @@ def compile_graph(
     isa, threads, bfloat16, optimize, one_shape = settings
     target = Target(isa, threads, bfloat16, weights, workspace, _execute, one_shape)
     primitives = lower(graph, optimize, takes_blocks)
+    work: Work = [*primitives]
     if optimize:
-        primitives = fold_long_rows(absorb_terms(primitives), threads)
-    stages = _stages(target, [*primitives], chains=optimize)
+        work = join_rotations(isa, fold_long_rows(absorb_terms(primitives), threads))
+    stages = _stages(target, work, chains=optimize)
     writer = PlanWriter(target, stages, len(graph.inputs), lasts=True)
     ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
     return Compiled(writer.plan(ports), writer.arena_size, stages)
@@ -49,7 +51,7 @@ def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
     stages = join_chains(stages, target.threads) if chains else stages
     for stage in stages:
         straighten(stage)
-    return join_siblings(stages) if chains else stages
+    return join_copies(join_siblings(stages)) if chains else stages
 
 
 def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
