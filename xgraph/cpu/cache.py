@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
+import mmap
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -142,7 +144,15 @@ def _graph_chunks(graph: Graph) -> Iterator[bytes | memoryview]:
 
 @functools.cache
 def _build() -> bytes:
-    package = Path(xgraph.__file__).parent
-    sources = sorted(path for name in _COMPILER for path in (package / name).glob("*.py"))
-    code = digest(path.read_bytes() for path in (Path(_cpu.__file__), *sources))
-    return code + f"{xgraph.__version__} {np.__version__}".encode()
+    """Tells apart any two versions of the code, released or not."""
+    return digest(_code_chunks()) + f"{xgraph.__version__} {np.__version__}".encode()
+
+
+def _code_chunks() -> Iterator[bytes | memoryview]:
+    with open(_cpu.__file__, "rb") as file:
+        yield memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    for package in _COMPILER:
+        folder = os.path.join(os.path.dirname(xgraph.__file__), package)
+        for name in sorted(name for name in os.listdir(folder) if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                yield file.read()
