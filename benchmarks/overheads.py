@@ -1,6 +1,7 @@
 """Times what is not arithmetic: a call, building, loading, a new input length, and the import."""
 
 import argparse
+import compileall
 import statistics
 import subprocess
 import sys
@@ -144,6 +145,8 @@ def main() -> int:
         "--only", nargs="+", choices=PARTS, default=list(PARTS), help="time only these parts"
     )
     arguments = parser.parse()
+    # pip has compiled the peers' Python, but nothing may have compiled a checkout's.
+    compileall.compile_dir(Path(xg.__file__).parent, quiet=2)
     comparisons = []
     with tempfile.TemporaryDirectory() as folder:
         for part in arguments.only:

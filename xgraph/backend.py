@@ -5,9 +5,8 @@ from __future__ import annotations
 import abc
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-import attrs
 import numpy as np
 
 from xgraph.graph import Graph
@@ -37,16 +36,14 @@ class DeviceTensor(abc.ABC):
 Data: TypeAlias = Array | DeviceTensor
 
 
-@attrs.frozen
-class Options:
+class Options(NamedTuple):
     threads: int | None
     precision: Precision
     cache: Path | None
     optimize: bool
 
 
-@attrs.frozen
-class Step:
+class Step(NamedTuple):
     """One entry of a plan, for people to read."""
 
     kernel: str
@@ -69,8 +66,7 @@ class Step:
         return cls(kernel, nodes, sum(p.flops for p in primitives), traffic, arithmetic)
 
 
-@attrs.frozen
-class Roofline:
+class Roofline(NamedTuple):
     """Measured limits of a device, as a session uses it."""
 
     #: Per second, for each kind of `Step.arithmetic`.

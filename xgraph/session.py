@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast, get_args
 
-import attrs
 import numpy as np
 
 from xgraph import _cpu, feeds
@@ -80,7 +79,7 @@ class Session(_cpu.Caller):
         with _compiling():
             if device != "reference":
                 graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
-            self._prepared = self.backend.prepare(graph, self._origins)
+            self._rewritten = self.backend.prepare(graph, self._origins)
         if all(dims.is_static(port.shape) for port in graph.inputs):
             self._compiled(_fixed_shapes(graph.inputs))
 
@@ -117,7 +116,7 @@ class Session(_cpu.Caller):
 
     def prepare(self, inputs: Mapping[str, Any]) -> tuple[Executable, list[Data], list[Data]]:
         """What would run on these inputs, the inputs as it takes them, and room for the outputs."""
-        return self._prepare(feeds.by_name(self.graph.inputs, inputs, "input"))
+        return self._set_up_run(feeds.by_name(self.graph.inputs, inputs, "input"))
 
     def origins(self, executable: Executable) -> dict[Value, Value]:
         """For nodes in the executable's steps, the equal values of this session's graph."""
@@ -139,23 +138,22 @@ class Session(_cpu.Caller):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session travels as its graph and settings, and compiles again where it lands."""
-        settings = attrs.asdict(self._options, recurse=False)
-        return functools.partial(Session, device=self.device, isa=self._isa, **settings), (
-            self.graph,
-        )
+        settings = {"device": self.device, "isa": self._isa, **self._options._asdict()}
+        return functools.partial(Session, **settings), (self.graph,)
 
     def __repr__(self) -> str:
         return f"<Session on {self.backend.description}: {self.graph!r}>"
 
     def _call(self, *arrays: Any, **named: Any) -> Any:
-        """Any call but one with the last call's shapes, which the base class runs by itself."""
+        """The base class passes on to this every call that it cannot give to `_recent`."""
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
-        executable, inputs, outputs = self._prepare(arrays)
+        executable, inputs, outputs = self._set_up_run(arrays)
         if executable.mapped_cache:
             self._run_unexpired(inputs, outputs)
         else:
             executable.run(inputs, outputs)
+            # The base class runs a CPU plan by itself, for as long as the shapes repeat.
             self._recent = None if self._closed else getattr(executable, "plan", None)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -167,7 +165,7 @@ class Session(_cpu.Caller):
             if not executable.has_expired():
                 return
 
-    def _prepare(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
+    def _set_up_run(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
         ports = self.graph.inputs
         if len(arrays) != len(ports):
             names = [port.name for port in ports]
@@ -175,15 +173,12 @@ class Session(_cpu.Caller):
         inputs = list(map(feeds.converted, ports, arrays))
         self._check_residence(inputs)
         executable, shapes, _ = self._compiled(tuple([data.shape for data in inputs]))
+        pairs = zip(shapes, self.graph.outputs, strict=True)
         try:
-            pairs = zip(shapes, self.graph.outputs, strict=True)
-            return (
-                executable,
-                inputs,
-                [self.backend.new_output(s, p.dtype, inputs) for s, p in pairs],
-            )
+            outputs = [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]
         except MemoryError as error:
             raise _out_of_memory(error) from None
+        return executable, inputs, outputs
 
     def _check_residence(self, tensors: list[Data]) -> None:
         if self.device in ("cpu", "reference") and any(
@@ -192,6 +187,7 @@ class Session(_cpu.Caller):
             raise Error(f"a {self.device} session cannot use a device tensor; call its numpy()")
 
     def _compiled(self, shapes: tuple[Ints, ...]) -> _Compiled:
+        """`_plans` is kept in order of use, so that the first is the one to drop."""
         with self._lock:
             if self._closed:
                 raise Error("the session is closed")
@@ -205,9 +201,9 @@ class Session(_cpu.Caller):
 
     def _compile(self, shapes: tuple[Ints, ...]) -> _Compiled:
         storage.check_unchanged(self.graph)
-        sizes = sizes_of(self._prepared, shapes)
+        sizes = sizes_of(self._rewritten, shapes)
         origins = dict(self._origins) if sizes else self._origins
-        graph = specialize(self._prepared, sizes, origins)
+        graph = specialize(self._rewritten, sizes, origins)
         with _compiling():
             executable = self.backend.compile(graph)
         return _Compiled(executable, _fixed_shapes(graph.outputs), origins)

@@ -15,6 +15,7 @@ from xgraph.cpu.weights import Weights
 from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.ir import dims
+from xgraph.ir.dtypes import Array
 from xgraph.value import Value
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ class CpuBackend(Backend):
         self._workspace, self._weights = _cpu.Workspace(), Weights()
         self._cache_path = options.cache
         self._cache: Cache | None = None
+        self._constants: list[Array] = []
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
@@ -102,32 +104,27 @@ class CpuBackend(Backend):
     def compile(self, graph: Graph) -> CpuExecutable:
         if self._cache and self._cache.file.was_overwritten():
             self._cache, self._weights = None, Weights(self._constants)
-        cache, key = self._cache, ("plan", *[port.shape for port in graph.inputs])
-        if entry := cache and cache.get(key):
-            executable = self._restored(graph, *entry)
-        else:
-            plan, arena_size, stages = _compile(
-                graph, self._settings, self._weights, self._workspace
-            )
-            executable = CpuExecutable(plan, arena_size, lambda: stages)
-            if cache and not cache.is_filled:
-                storage.check_unchanged(graph)
-                arguments = [None if item is self._workspace else item for item in plan.arguments]
-                cache.fill({**self._weights.kept, key: (arguments, arena_size)})
-        if cache and cache.file.is_mapped:
-            executable.mapped_cache = cache.file
+        executable = self._from_cache(graph) or self._from_scratch(graph)
+        if self._cache and self._cache.file.is_mapped:
+            executable.mapped_cache = self._cache.file
         return executable
 
-    def _restored(self, graph: Graph, arguments: tuple[Any, ...], arena_size: int) -> CpuExecutable:
-        settings, workspace = self._settings, self._workspace
-
-        def stages() -> list[Task]:
+    def _from_scratch(self, graph: Graph) -> CpuExecutable:
+        plan, arena_size, stages = _compile(graph, self._settings, self._weights, self._workspace)
+        if self._cache and not self._cache.is_filled:
             storage.check_unchanged(graph)
-            with np.errstate(all="ignore"):
-                return _compile(graph, settings, Weights(), _cpu.Workspace()).stages
+            # In the file, None stands for the workspace.
+            arguments = [None if item is self._workspace else item for item in plan.arguments]
+            self._cache.fill({**self._weights.kept, _plan_key(graph): (arguments, arena_size)})
+        return CpuExecutable(plan, arena_size, lambda: stages)
 
-        whole: list[Any] = [workspace if item is None else item for item in arguments]
-        return CpuExecutable(_cpu.Plan(*whole), arena_size, stages)
+    def _from_cache(self, graph: Graph) -> CpuExecutable | None:
+        if not (entry := self._cache and self._cache.get(_plan_key(graph))):
+            return None
+        stored, arena_size = entry
+        arguments: list[Any] = [self._workspace if item is None else item for item in stored]
+        stages = functools.partial(_stages_alone, graph, self._settings)
+        return CpuExecutable(_cpu.Plan(*arguments), arena_size, stages)
 
     def roofline(self) -> Roofline:
         from xgraph.cpu.roofline import measure
@@ -146,3 +143,14 @@ def _compile(
     from xgraph.cpu.compiler import compile_graph
 
     return compile_graph(graph, settings, weights, workspace)
+
+
+def _stages_alone(graph: Graph, settings: Settings) -> list[Task]:
+    """Shares nothing with the session, whose lock it does not hold."""
+    storage.check_unchanged(graph)
+    with np.errstate(all="ignore"):
+        return _compile(graph, settings, Weights(), _cpu.Workspace()).stages
+
+
+def _plan_key(graph: Graph) -> tuple[Any, ...]:
+    return "plan", *[port.shape for port in graph.inputs]

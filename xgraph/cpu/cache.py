@@ -26,6 +26,8 @@ from xgraph.lower.view import View
 #: The packages whose code decides what a graph compiles to.
 _COMPILER = "cpu", "lower", "ops", "ir"
 _INDEX_SIZE_BYTES = 8
+#: A mapped constant of this many bytes leaves the resident size once it is hashed.
+_WORTH_RELEASING = 1 << 20
 
 
 class Cache:
@@ -139,6 +141,8 @@ def _graph_chunks(graph: Graph) -> Iterator[bytes | memoryview]:
             yield repr(data.strides).encode()
             in_memory_order = sorted(range(data.ndim), key=lambda axis: -data.strides[axis])
             yield from arrays.stored_chunks(data.transpose(in_memory_order))
+            if data.nbytes >= _WORTH_RELEASING:
+                storage.release_pages(data)
     yield repr([positions[port.value] for port in graph.outputs]).encode()
 
 

@@ -160,6 +160,7 @@ def _pair_up(ops: list[_Op]) -> list[int]:
 
 
 def _native(instruction: Instruction, taken: DType) -> tuple[str, tuple[Any, ...]]:
+    """The native op's name and numbers. `taken` is the dtype of the last argument."""
     op, dtype, _, value = instruction
     if value is None:
         if op == "cast":

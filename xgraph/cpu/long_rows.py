@@ -33,6 +33,7 @@ def _is_starved(conv: Conv, threads: int) -> bool:
 def _parts(conv: Conv) -> list[Conv]:
     """The two ends, which may reach padding, and overlapping rows between them."""
     stride, left, width = conv.stride[1], conv.padding[1], conv.output.shape[2]
+    # The input pixels that one output pixel spans.
     span = window_reach(conv, conv.weights.shape[1:3]).width - (width - 1) * stride
     # Rows are several times as long as their overlap, which some kernels copy.
     pixels = _PIXELS * -(-4 * span // (_PIXELS * stride))
@@ -42,6 +43,8 @@ def _parts(conv: Conv) -> list[Conv]:
         return [conv]
 
     def part(start: int, rows: int, pixels: int) -> Conv:
+        """The output from pixel `start` on, as `rows` rows of `pixels` each."""
+
         def folded(view: View, start: int, size: int, step: int) -> View:
             view = view.slice(2, start, size)
             item, _, pixel, channel = view.strides
@@ -63,5 +66,5 @@ def _parts(conv: Conv) -> list[Conv]:
         )
 
     last = first + rows * pixels
-    spans = (0, 1, first), (first, rows, pixels), (last, 1, width - last)
-    return [part(*span) for span in spans if span[2]]
+    pieces = (0, 1, first), (first, rows, pixels), (last, 1, width - last)
+    return [part(start, count, length) for start, count, length in pieces if length]
