@@ -69,8 +69,8 @@ def _with_one_bit_changed(rng, graph):
     if constants:
         constants[rng.randrange(len(constants))] ^= 1 << rng.randrange(8)
     try:
-        return xg.load(file)
-    except xg.Error:
+        return xg.Session(xg.load(file)).graph
+    except xg.Error:  # A scale is not positive, or folding met an index out of range.
         return graph
 
 
