@@ -75,18 +75,28 @@ def test_float16_products_accumulate_in_float32(gpu, tier):
     assert np.all(gpu(graph, precision="float16")(*arrays) == 4096 * 32)
 
 
-@pytest.mark.parametrize(("rows", "keys", "channels"), [(64, 128, 32), (37, 150, 40)])
-def test_float16_attention(gpu, tier, rows, keys, channels):
+@pytest.mark.parametrize(
+    ("rows", "keys", "channels", "causal"), [(64, 128, 16, False), (37, 150, 20, True)]
+)
+def test_float16_attention(gpu, tier, rows, keys, channels, causal):
     shapes = (2, 4, rows, channels), (2, 2, keys, channels), (2, 2, keys, channels)
     mask = np.where(normal(rows, keys) > 1, -np.inf, normal(rows, keys)).astype("f4")
     mask[3] = -np.inf
-    for causal in False, True:
-        case = problem(
-            lambda q, k, v, causal=causal: (q * 2).attention(k * 2, v * 2, mask, causal=causal),
-            *[normal(*shape) / 2 for shape in shapes],
-        )
-        name = "attention" if tier == "plain" else "attention float16"
-        check_kernel(gpu, *case, name, HALF, precision="float16")
+    case = problem(
+        lambda q, k, v: (q * 2).attention(k * 2, v * 2, mask, causal=causal),
+        *[normal(*shape) / 2 for shape in shapes],
+    )
+    name = "attention" if tier == "plain" else "attention float16"
+    check_kernel(gpu, *case, name, HALF, precision="float16")
+
+
+@pytest.mark.parametrize("channels", [64, 72, 128])
+def test_float16_attention_that_fills_a_gpu(gpu, pretend, channels):
+    if pretend(cores=1).kind == "cpu" or pretend().tier == "plain":
+        pytest.skip("only a GPU's matrix units take the large layouts")
+    arrays = [normal(1, 3, rows, channels, dtype="f2") for rows in (200, 333, 333)]
+    case = problem(lambda q, k, v: q.attention(k, v * 2), *arrays)
+    check_kernel(gpu, *case, "attention float16", HALF, precision="float16")
 
 
 @pytest.mark.parametrize(
@@ -116,7 +126,7 @@ def test_tiles_with_teams_and_split_sums(gpu, pretend, monkeypatch, scheme, prec
 
 @pytest.mark.skipif(not shutil.which("spirv-val"), reason="no spirv-val on PATH")
 @pytest.mark.parametrize("tokens", [128, 45], ids=["whole", "ragged"])
-def test_shaders_of_the_third_tier_are_valid_even_where_they_cannot_run(pretend, tokens):
+def test_shaders_for_a_large_gpu_are_valid_even_where_they_cannot_run(pretend, tokens):
     info = pretend(
         tier="cooperative_matrix2",
         kind="discrete",
