@@ -24,7 +24,7 @@ static int isa_count = 1;
 
 DECLARE(avx2)
 DECLARE(avx512)
-extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx,
+extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_uint8_amx,
     xg_dot_bfloat16_amx;
 extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
     xg_dot_bfloat16_avx512bf16_pairs;
@@ -56,7 +56,7 @@ static void detect(void) {
   isas[isa_count++] = isa;
   if (!bf16 || !has_amx()) return;
   isa.name = "amx";
-  *more++ = &xg_dot_int8_amx, *more++ = &xg_dot_bfloat16_amx;
+  *more++ = &xg_dot_int8_amx, *more++ = &xg_dot_uint8_amx, *more++ = &xg_dot_bfloat16_amx;
   isas[isa_count++] = isa;
 }
 

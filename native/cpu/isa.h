@@ -48,6 +48,19 @@ typedef struct Ending {
   int32_t zero_points, flip;
 } Ending;
 
+// Rows that one instruction loads into a matrix register. The first `skipped` are another band's.
+typedef struct Band {
+  const char *input;
+  int row, skipped;
+} Band;
+
+enum { MAX_BANDS = 38 };
+typedef struct Bands {
+  // The rows in a band, the bytes between them, and the steps that one instruction takes.
+  int64_t count, height, stride, depth;
+  Band list[MAX_BANDS];
+} Bands;
+
 // out = ending(start + input * weights + residual), for one panel of columns.
 typedef struct Tiles {
   const char *const *input;
@@ -61,7 +74,7 @@ typedef struct Tiles {
   int64_t start_step;
   char *const *out;
   const char *const *residual;
-  int64_t out_offset, residual_offset, columns;
+  int64_t out_offset, residual_offset, residual_size, columns;
   // The vectors of weights in a step.
   int vectors;
   // The height of the tallest register tile to use.
@@ -74,6 +87,10 @@ typedef struct Tiles {
   // For 4-bit weights: the bytes of input that share a scale, and how a block is laid out.
   int64_t block_bytes, panel, scale_size;
   bool has_zeros;
+  // For matrix registers. If there is a `finish`, it takes the sums in place of the ending.
+  const Bands *bands;
+  int pass_steps;
+  void (*finish)(const struct Tiles *, const char *sums, int64_t stride, int64_t row, int64_t rows);
 } Tiles;
 
 // Computes `count` register tiles from `row` on.
@@ -94,8 +111,8 @@ typedef void StripFunction(const Strip *, int64_t pixels);
 #define COUNT_SHAPE(width, stride) +1
 
 // What a dot's weights are: plain; two steps of each column side by side; 4 bits in scaled blocks;
-// or plain with the steps padded to a multiple of 16, for input rows that have been gathered.
-#define FORMS(X) X(plain) X(pairs) X(blocks) X(gathered)
+// or plain with the steps padded to a multiple of 16, for matrix registers.
+#define FORMS(X) X(plain) X(pairs) X(blocks) X(matrix)
 #define FORM_ID(name) FORM_##name,
 enum { FORMS(FORM_ID) };
 
@@ -108,8 +125,8 @@ typedef struct Dot {
   // For each count of vectors: the most rows in a tile, and a function for each count of rows.
   int rows[MAX_TILE_VECTORS];
   TileFunction *tiles[MAX_TILE_VECTORS][MAX_TILE_ROWS];
-  // Or one function for any count of rows.
-  TileFunction *whole;
+  // Or, for matrix registers, one function. With `partial`, it leaves the sums there.
+  void (*bands)(Tiles *, char *partial);
   // If it does depthwise convolution: a function for each shape, and the taps in a step.
   StripFunction *strips[STRIP_SHAPES(COUNT_SHAPE)];
   int taps;

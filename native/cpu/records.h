@@ -9,7 +9,7 @@ enum { ITEM_RANK = 6, MAX_OPERANDS = 10, MAX_CHAIN = 8 };
 // variable or a constant.
 enum { BLOCK = 1024, MAX_SLOTS = 112, MAX_VARIABLES = 52 };
 // Each thread's scratch starts with this many bytes for kernels. Its windows follow.
-enum { KERNEL_SCRATCH = 512 << 10 };
+enum { KERNEL_SCRATCH = 768 << 10 };
 // Kernels may read this far past the end of a window.
 enum { WINDOW_SLACK = 256 };
 // The longest row of input for a dot that gathers its rows.

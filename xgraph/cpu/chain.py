@@ -48,17 +48,11 @@ def _join(producer: Task, consumer: Task, threads: int) -> bool:
     if not _line_up(producer, head, alone=head is consumer):
         return False
     head.source = producer
-    if len(chain) > 1 and (head.kernel == "copy" or _converts_itself(producer, head)):
+    if len(chain) > 1 and head.kernel == "copy":
         # The head only filled a window, which the producer can do itself.
         producer.operands[0], chain[-2].source = head.output, producer
         producer.primitives += head.primitives
     return True
-
-
-def _converts_itself(producer: Task, head: Task) -> bool:
-    """Whether the producer's finish can write what the head would make of its output."""
-    narrows = head.kernel == "to_bfloat16" and head.shape[-1] % 2 == 0
-    return narrows and producer.arithmetic != "int8" and producer.kernel in ("gemm", "depthwise")
 
 
 def _pays(producer: Task, readers: list[Task], threads: int) -> bool:
@@ -68,7 +62,7 @@ def _pays(producer: Task, readers: list[Task], threads: int) -> bool:
         fresh = sum(t.kernel == "gemm" for t in producer.chain()) <= 1
         return fresh or sum(weights) < l2_size() // 4
     per_item = nbytes(producer.output) // producer.items
-    is_large = per_item > threads * l2_size() // 4
+    is_large = per_item > max(threads, 2) * l2_size() // 4
     if all(task.is_elementwise for task in producer.chain()):
         # Threads that share out the channels would each compute all of the producer.
         is_cheap = producer.cycles * threads < sum(task.cycles for task in readers)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from xgraph import _cpu
 from xgraph.cpu.blocks import takes_blocks
 from xgraph.cpu.chain import join_chains, join_siblings, straighten
 from xgraph.cpu.encode import PlanWriter
+from xgraph.cpu.in_place import overwrite_residuals
 from xgraph.cpu.long_rows import fold_long_rows
+from xgraph.cpu.narrowing import narrow_activations
 from xgraph.cpu.one_pass import join_copies, join_rotations
 from xgraph.cpu.packing import Work
-from xgraph.cpu.select import select_tasks
+from xgraph.cpu.select import rounds_input, select_tasks
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
 from xgraph.cpu.terms import absorb_terms
@@ -37,10 +40,14 @@ def compile_graph(
     isa, threads, bfloat16, optimize, one_shape = settings
     target = Target(isa, threads, bfloat16, weights, workspace, _execute, one_shape)
     primitives = lower(graph, optimize, takes_blocks)
-    work: Work = [*primitives]
     if optimize:
-        work = join_rotations(isa, fold_long_rows(absorb_terms(primitives), threads))
+        primitives = fold_long_rows(absorb_terms(primitives), threads)
+    if bfloat16:
+        primitives = narrow_activations(primitives, partial(rounds_input, target))
+    work: Work = join_rotations(isa, primitives) if optimize else [*primitives]
     stages = _stages(target, work, chains=optimize)
+    if optimize:
+        overwrite_residuals(stages)
     writer = PlanWriter(target, stages, len(graph.inputs), lasts=True)
     ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
     return Compiled(writer.plan(ports), writer.arena_size, stages)

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from xgraph.cpu.records import ACTIVATIONS
-from xgraph.ir.dtypes import FLOAT32, INT8, UINT8, DType
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, DType
 from xgraph.lower.primitives import Conv
 from xgraph.lower.program import WIDE, Instruction, Program, needed
 from xgraph.lower.view import View
@@ -53,18 +53,18 @@ class _Cursor:
             return None
         return self.program.instructions[add.args[add.args[0] == self.position]]
 
-    def loaded(self, instruction: Instruction | None, size: int) -> View | None:
+    def loaded(self, instruction: Instruction | None, dtypes: tuple[DType, ...]) -> View | None:
         if instruction is None or instruction.op != "load":
             return None
         view = self.program.operands[instruction.value]
-        return view if view.dtype.itemsize == size and view.has_dense_rows else None
+        return view if view.dtype in dtypes and view.has_dense_rows else None
 
     def bounds(self) -> tuple[float, float]:
         clamp = self.take("clamp")
         return (-math.inf, math.inf) if clamp is None else clamp.value
 
 
-def split_epilogue(conv: Conv) -> Finish:
+def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
     program, output, integer = conv.epilogue, conv.output, conv.integer
     cursor = _Cursor(program)
     first = cursor.peek()
@@ -83,8 +83,9 @@ def split_epilogue(conv: Conv) -> Finish:
             fields |= _byte_fields(fields, dtype, residual is not None or integer.scale.max() < 0.5)
         fits = output.dtype == dtype or output.dtype.itemsize == dtype.itemsize == 1
     else:
-        fields, residual = _real(cursor)
-        dtype, fits = FLOAT32, output.dtype == FLOAT32
+        reals = (FLOAT32, BFLOAT16) if bfloat16 else (FLOAT32,)
+        fields, residual = _real(cursor, reals)
+        dtype, fits = FLOAT32, output.dtype in reals
     if fits and cursor.position == len(program.instructions) - 1:
         return Finish(fields, residual, output, None)
     between = View.temporary(dtype, output.shape)
@@ -108,8 +109,8 @@ def _byte_fields(fields: dict[str, float], dtype: DType, fits_int32: bool) -> di
     return stored
 
 
-def _real(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
-    residual = cursor.loaded(cursor.addend(), 4)
+def _real(cursor: _Cursor, dtypes: tuple[DType, ...]) -> tuple[dict[str, float], View | None]:
+    residual = cursor.loaded(cursor.addend(), dtypes)
     if residual is not None:
         cursor.take("add")
     low, high = cursor.bounds()
@@ -137,14 +138,13 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
     start = cursor.position
     own, other = cursor.take("dequantize"), cursor.addend()
     if own and own.value[1] == alone["zero_point"] and other and other.op == "dequantize":
-        residual = cursor.loaded(cursor.program.instructions[other.args[0]], 1)
+        residual = cursor.loaded(cursor.program.instructions[other.args[0]], (INT8, UINT8))
         cursor.take("add")
         bounds = cursor.bounds()
         quantize = cursor.take("quantize")
         if (
             quantize
             and residual is not None
-            and residual.dtype in (INT8, UINT8)
             and _are_ordinary(own.value[0], other.value[0], quantize.value.scale)
         ):
             flip = 128 * (residual.dtype == INT8)

@@ -16,7 +16,7 @@ from xgraph.cpu.packing import Layout, Work
 from xgraph.cpu.records import RECORDS, TRIANGLES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
 from xgraph.ir.node import Ints
 from xgraph.lower.primitives import Conv
 from xgraph.lower.view import View
@@ -24,7 +24,7 @@ from xgraph.lower.view import View
 #: With fewer rows than this, packing weights that change on every run does not pay.
 _ROWS_WORTH_PACKING = 16
 #: With fewer bytes in a row, moving sums out of the tile registers costs more than they save.
-_FEWEST_GATHERED = {"float32": 0, "bfloat16": 64, "int8": 512}
+_FEWEST_MATRIX_BYTES = {"float32": 0, "bfloat16": 16, "int8": 128}
 #: With fewer steps, adding up the pairs costs more than they save.
 _FEWEST_PAIRED_STEPS = 16
 #: With fewer terms, padding an odd count of channels for bfloat16 costs more than it saves.
@@ -109,9 +109,10 @@ def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
     ragged = layout.run(shape) * x.dtype.itemsize % 4 > 0
     scattered = layout.merged and x.strides[-2] != shape[-1]
     source = None
-    if padded or ragged or scattered or layout.dtype == "bfloat16":
+    converts = layout.dtype == "bfloat16" and x.dtype == FLOAT32
+    if padded or ragged or scattered or converts:
         source = copy_task(target.isa, x)
-        if layout.dtype == "bfloat16":
+        if converts:
             source.kernel, source.operands[0] = "to_bfloat16", View.temporary(BFLOAT16, x.shape)
         x = source.output
     return _Input(x, stride, reach._replace(alignment=layout.alignment), source, pointwise)
@@ -146,11 +147,11 @@ def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
     layout, columns = Layout(dtype, 1, merged=merged), shape[-4] // conv.groups
     steps, half = layout.shape(shape)[-2], target.isa.lanes // 2
     forms = []
-    if columns > half and _FEWEST_GATHERED[dtype] <= 4 * steps <= _cpu.GATHERED_BYTES:
-        forms.append("gathered")
+    if columns > half and _FEWEST_MATRIX_BYTES[dtype] <= 4 * steps <= _cpu.GATHERED_BYTES:
+        forms.append("matrix")
     if columns <= 3 * half and layout.steps(shape) % 2 == 0 and steps >= _FEWEST_PAIRED_STEPS:
         forms += ["pairs"] * conv.weights.is_constant
-    return target.isa.dot(dtype, *forms)
+    return target.isa.dot(dtype, *forms, signed=conv.x.dtype != UINT8)
 
 
 def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Packed:

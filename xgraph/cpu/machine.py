@@ -21,7 +21,7 @@ class Dot(NamedTuple):
 
     number: int
     dtype: str
-    #: "plain", "pairs", "blocks" or "gathered", as native/cpu/isa.h explains.
+    #: "plain", "pairs", "blocks" or "matrix", as native/cpu/isa.h explains.
     form: str
     lanes: int
     #: The largest register tile.
@@ -38,7 +38,7 @@ class Dot(NamedTuple):
     @property
     def products_per_cycle(self) -> int:
         depth = {"float32": 1, "bfloat16": 2, "int8": 4}[self.dtype]
-        return self.lanes * depth * (4 if self.form == "gathered" else 2)
+        return self.lanes * depth * (4 if self.form == "matrix" else 2)
 
 
 class Isa(NamedTuple):
@@ -48,9 +48,10 @@ class Isa(NamedTuple):
     ops: dict[str, int]
     dots: tuple[Dot, ...]
 
-    def dot(self, dtype: str, *forms: str) -> Dot:
+    def dot(self, dtype: str, *forms: str, signed: bool = True) -> Dot:
         """The dot in the first of these forms that there is one for, or else the plain one."""
-        by_form = {dot.form: dot for dot in self.dots if dot.dtype == dtype}
+        dots = sorted(self.dots, key=lambda dot: dot.signed_input == signed)
+        by_form = {dot.form: dot for dot in dots if dot.dtype == dtype}
         return next(by_form[form] for form in (*forms, "plain") if form in by_form)
 
     @property

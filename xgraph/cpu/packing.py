@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     def shape(self, shape: Ints) -> Ints:
         steps = self.steps(shape) * shape[-3] * (1 if self.merged else shape[-2])
         panels = -(-(shape[-4] // self.groups) // self.panel)
-        padded = steps + -steps % 16 if self.form == "gathered" else steps
+        padded = steps + -steps % 16 if self.form == "matrix" else steps
         return *shape[:-4], self.groups * panels, padded, self.panel
 
 
@@ -136,7 +136,7 @@ def pack(weights: View, layout: Layout, packed: View) -> Work:
     *_, outputs, height, width, depth = source.shape
     packed = packed._replace(dtype=source.dtype)
     columns = outputs // layout.groups
-    if packed.buffer.kind != "output" and (columns % layout.panel or layout.form == "gathered"):
+    if packed.buffer.kind != "output" and (columns % layout.panel or layout.form == "matrix"):
         work.append(_zero(packed))
     source = split(source, -4, layout.groups, columns)
     target = split(packed, -3, layout.groups, packed.shape[-3] // layout.groups)

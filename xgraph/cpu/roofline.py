@@ -23,7 +23,7 @@ def peak_flops(threads: int = 1, dtype: str = "float32", isa: str | None = None)
 
     def typical_rate(_: int) -> float:
         rates = [
-            _cpu.peak_rate(chosen.number, chosen.dot(dtype, "gathered").number)
+            _cpu.peak_rate(chosen.number, chosen.dot(dtype, "matrix").number)
             for _ in range(_SAMPLES)
         ]
         return float(np.quantile(rates, 0.75))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -20,7 +20,7 @@ from xgraph.cpu.task import Reach, Task, as_rows
 from xgraph.cpu.terms import SumOfTerms
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.lower import primitives
-from xgraph.lower.primitives import Conv, MatMul, Primitive
+from xgraph.lower.primitives import Conv, MatMul, Primitive, Product
 from xgraph.lower.program import PLAIN, copy_of
 from xgraph.lower.view import View
 
@@ -48,7 +48,7 @@ def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") ->
     if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
     conv = depthwise.without_multiplier(target, work, conv)
-    finish = split_epilogue(conv)
+    finish = split_epilogue(conv, target.bfloat16)
     if blocks.suits(conv):
         task = blocks.blocks_task(target, conv, finish)
     elif winograd.suits(target, conv):
@@ -67,6 +67,14 @@ def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") ->
     else:
         work.append(task)
     return rest
+
+
+def rounds_input(target: Target, product: Product) -> bool:
+    """Whether it will multiply in bfloat16, and can read that type where it lies."""
+    conv = product if isinstance(product, Conv) else _as_conv(cast(MatMul, product))
+    plain = conv.integer is None and conv.weights.is_constant and conv.weights.size and conv.x.size
+    even = conv.weights.shape[-1] % 2 == 0
+    return bool(plain and even and not blocks.suits(conv) and not winograd.suits(target, conv))
 
 
 def _without_terms(conv: Conv) -> Conv:

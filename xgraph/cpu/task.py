@@ -13,6 +13,8 @@ from xgraph.lower.view import View, coalesce
 
 #: What a core reads from the shared cache.
 BYTES_PER_CYCLE = 20
+#: Its place among the operands of a kernel that has a `Finish`.
+RESIDUAL = 4
 
 
 class Reach(NamedTuple):

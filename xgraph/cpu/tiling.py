@@ -6,14 +6,16 @@ import math
 from typing import NamedTuple
 
 from xgraph.cpu.machine import l2_size
-from xgraph.cpu.task import Task, nbytes
+from xgraph.cpu.task import BYTES_PER_CYCLE, Task, nbytes
 
 #: Less work than this is not worth a thread.
 _CYCLES_PER_THREAD = 2500
-#: What it costs to bring a byte from memory or from another core.
-_CYCLES_PER_BYTE = 0.2
+#: Memory and other cores are slower to read than the shared cache.
+_CYCLES_PER_BYTE = 4 / BYTES_PER_CYCLE
 #: Enough tiles that a thread that runs late can be helped.
 _TILES_PER_THREAD = 4
+#: Tiles are not made smaller than this only to have more of them.
+_TILE_PIXELS = 96
 #: What siblings write in a tile, which stays in cache with their inputs.
 _SIBLING_BYTES = 128 << 10
 
@@ -88,48 +90,60 @@ def choose_tiling(stage: Task, threads: int) -> Tiling:
     cycles = sum(task.cycles for task in chain)
     threads = max(min(threads, int(cycles / _CYCLES_PER_THREAD)), 1)
     if stage.siblings:
-        size = sum(nbytes(task.output) for task in (stage, *stage.siblings)) // items
-        share = -(-size * items // threads)
-        band = -(-share // -(-share // _SIBLING_BYTES))
-        return Tiling(max(band // size, 1), min(-(-size // band), rows), channels, False)
+        return _sibling_tiling(stage, threads)
     if threads == 1 and len(chain) == 1:
         return Tiling(items, 1, channels, False)
-    narrow = _channelwise(chain)
-    unit = math.lcm(*(task.channel_unit for task in narrow)) or channels
-    if narrow[-1].kernel == "gemm" and narrow[-1].arithmetic != "int8":
-        unit = narrow[-1].channel_unit if all(task.channel_unit for task in narrow) else channels
-    units = -(-channels // unit)
-    ways = _ways(chain, threads, units, unit) if threads > 1 else 1
+    per_thread = _tiles_per_thread(stage, cycles / threads)
+    ways, channel_tile = _split_channels(chain, threads, per_thread)
     row_ways = threads // ways
-    weights = sum(task.weight_bytes for task in chain)
-
-    channel_tile = -(-units // ways) * unit
-    wanted = max(min(_TILES_PER_THREAD, int(cycles / threads / _CYCLES_PER_THREAD / 8)), 1)
-    if stage.kernel == "copy" and stage.input.strides[-1] > 2 and items == 1:
-        wanted = 1  # A band of a transpose reads short pieces of its input.
-    if row_ways == 1 and (len(narrow) > 1 or ways > 1):
-        # Narrow tiles keep a panel of weights, and its window, in the nearest cache.
-        finest = len(narrow) > 1 and any(task.kernel == "gemm" for task in narrow)
-        if finest and len(narrow) == len(chain):
-            channel_tile = unit
-        elif ways > 1 and units % (ways * wanted) == 0:
-            channel_tile //= wanted
-
-    budget = (
-        max(l2_size() - weights, l2_size() * 9 // 16) // 2
-        if weights < l2_size()
-        else l2_size() * 5 // 8
-    )
-    one, two = (sum(w.size for w in windows(chain, n, channel_tile)) for n in (1, 2))
-    band = max((budget - one) // (two - one) + 1, 1) if two > one else rows
-    band = min(band, stage.most_rows)
     # Each thread's share of the rows is a whole number of bands.
     step = row_ways // math.gcd(row_ways, items) if items < 4 * row_ways else 1
-    parts = -(-rows // (band * step)) * step
-    if row_ways > 1 and ways == 1 and rows * width * items >= 96 * threads * wanted:
-        parts = max(parts, -(-row_ways * wanted // (items * step)) * step)
-    item_tile = max(items // (row_ways * wanted * 4), 1) if parts == 1 else 1
-    slides = len(narrow) == len(chain) and row_ways == 1
+    parts = -(-rows // (_tallest_band(chain, channel_tile) * step)) * step
+    if row_ways > 1 and ways == 1 and rows * width * items >= _TILE_PIXELS * threads * per_thread:
+        parts = max(parts, -(-row_ways * per_thread // (items * step)) * step)
+    item_tile = max(items // (row_ways * per_thread * 4), 1) if parts == 1 else 1
+    slides = _channelwise(chain) == chain and row_ways == 1
     return Tiling(
         item_tile, min(parts, rows), channel_tile, slides or (ways > 1 and len(chain) == 1)
     )
+
+
+def _sibling_tiling(stage: Task, threads: int) -> Tiling:
+    (rows, _, channels), items = stage.shape[-3:], stage.items
+    size = sum(nbytes(task.output) for task in (stage, *stage.siblings)) // items
+    share = -(-size * items // threads)
+    band = -(-share // -(-share // _SIBLING_BYTES))
+    return Tiling(max(band // size, 1), min(-(-size // band), rows), channels, False)
+
+
+def _tiles_per_thread(stage: Task, cycles: float) -> int:
+    if stage.kernel == "copy" and stage.input.strides[-1] > 2 and stage.items == 1:
+        return 1  # A band of a transpose reads short pieces of its input.
+    return max(min(_TILES_PER_THREAD, int(cycles / _CYCLES_PER_THREAD / 8)), 1)
+
+
+def _split_channels(chain: list[Task], threads: int, per_thread: int) -> tuple[int, int]:
+    """The threads that share out the channels, and the channels in a tile."""
+    narrow, channels = _channelwise(chain), chain[0].shape[-1]
+    unit = math.lcm(*(task.channel_unit for task in narrow)) or channels
+    if narrow[-1].kernel == "gemm" and narrow[-1].arithmetic != "int8":
+        # Kernels of floats can start at any channel, though they would rather not.
+        unit = narrow[-1].channel_unit if all(task.channel_unit for task in narrow) else channels
+    units = -(-channels // unit)
+    ways = _ways(chain, threads, units, unit) if threads > 1 else 1
+    tile = -(-units // ways) * unit
+    if threads // ways > 1:
+        return ways, tile
+    if len(narrow) == len(chain) > 1 and any(task.kernel == "gemm" for task in narrow):
+        # Narrow tiles keep a panel of weights, and its window, in the nearest cache.
+        return ways, unit
+    return ways, tile // per_thread if ways > 1 and units % (ways * per_thread) == 0 else tile
+
+
+def _tallest_band(chain: list[Task], channels: int) -> int:
+    """The most rows whose windows stay in L2 beside the weights, if those can stay at all."""
+    weights, cache = sum(task.weight_bytes for task in chain), l2_size()
+    budget = max(cache - weights, cache * 9 // 16) // 2 if weights < cache else cache * 5 // 8
+    one, two = (sum(window.size for window in windows(chain, rows, channels)) for rows in (1, 2))
+    band = max((budget - one) // (two - one) + 1, 1) if two > one else chain[0].shape[-3]
+    return min(band, chain[0].most_rows)

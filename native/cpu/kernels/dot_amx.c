@@ -1,14 +1,20 @@
-// Intel's tile registers, for int8 and bfloat16: 32 rows by 32 columns, 16 steps at a time.
+// Intel's tile registers, for int8 and bfloat16. A block is two bands of up to 16 rows, by 32
+// columns. Registers 0 to 3 hold its sums, 4 and 5 its input, and 6 and 7 the weights.
 #include "kernels.h"
 
-enum { SIDE = 16, ROWS = 2 * SIDE, ROW_BYTES = 64 };
+enum { SIDE = 16, ROW_BYTES = 64, SUMS_ROW = 2 * ROW_BYTES, BAND_BYTES = SIDE * SUMS_ROW };
+typedef enum Kind { UNSIGNED, SIGNED, REAL } Kind;
 
-static void configure_tiles(void) {
-  static const _Alignas(64) struct {
+static void configure_tiles(uint8_t rows, uint8_t steps) {
+  const uint16_t input = (uint16_t)(4 * steps);
+  const _Alignas(64) struct {
     uint8_t palette, reserved[15];
     uint16_t row_bytes[16];
     uint8_t rows[16];
-  } wanted = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+  } wanted = {1,
+              {0},
+              {64, 64, 64, 64, input, input, 64, 64},
+              {rows, rows, rows, rows, rows, rows, steps, steps}};
   // Another library on this thread may have set other shapes. Looking is cheaper than loading.
   _Alignas(64) char current[64];
   __asm__ volatile("sttilecfg %0" : "=m"(current));
@@ -17,38 +23,12 @@ static void configure_tiles(void) {
 
 #define MULTIPLY(sums, input, weights)                                                             \
   do {                                                                                             \
-    if (real) _tile_dpbf16ps(sums, input, weights);                                                \
+    if (kind == REAL) _tile_dpbf16ps(sums, input, weights);                                        \
+    else if (kind == SIGNED) _tile_dpbssd(sums, input, weights);                                   \
     else _tile_dpbusd(sums, input, weights);                                                       \
   } while (0)
-
-// `input` is `ROWS` rows that are `stride` bytes apart.
-INLINE void multiply_block(Tiles *t, const char *input, int64_t stride, int64_t bytes,
-                           const char *start, char *sums, const bool real, const bool tall,
-                           const bool wide) {
-  _tile_loadd(0, start, t->start_step);
-  if (wide) _tile_loadd(1, start + ROW_BYTES, t->start_step);
-  if (tall) _tile_loadd(2, start + SIDE * t->start_step, t->start_step);
-  if (tall && wide) _tile_loadd(3, start + SIDE * t->start_step + ROW_BYTES, t->start_step);
-  const char *weights = t->weights, *upcoming = t->upcoming;
-  const int64_t step = t->weight_step, ahead = t->upcoming_step * SIDE;
-  for (int64_t offset = 0; offset < bytes; offset += ROW_BYTES, weights += SIDE * step) {
-    _tile_loadd(4, input + offset, stride);
-    _tile_loadd(6, weights, step);
-    MULTIPLY(0, 4, 6);
-    if (wide) _tile_loadd(7, weights + ROW_BYTES, step);
-    if (wide) MULTIPLY(1, 4, 7);
-    if (tall) _tile_loadd(5, input + SIDE * stride + offset, stride);
-    if (tall) MULTIPLY(2, 5, 6);
-    if (tall && wide) MULTIPLY(3, 5, 7);
-    for (const char *end = upcoming + ahead; upcoming < end; upcoming += 64)
-      __builtin_prefetch(upcoming, 0, 2);
-  }
-  t->upcoming = upcoming;
-  _tile_stored(0, sums, 2 * ROW_BYTES);
-  if (wide) _tile_stored(1, sums + ROW_BYTES, 2 * ROW_BYTES);
-  if (tall) _tile_stored(2, sums + SIDE * 2 * ROW_BYTES, 2 * ROW_BYTES);
-  if (tall && wide) _tile_stored(3, sums + SIDE * 2 * ROW_BYTES + ROW_BYTES, 2 * ROW_BYTES);
-}
+// GCC does not know that tile loads and stores touch memory.
+#define FENCE() __asm__ volatile("" : : : "memory")
 
 INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool real,
                      const int rows, const int vectors) {
@@ -57,53 +37,126 @@ INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool
   end_tile(t, row, sums, real, rows, vectors);
 }
 
-// The matrix kernel has gathered the rows: they are evenly spaced, and padded to whole tiles.
-INLINE void multiply(Tiles *t, int64_t row, int64_t count, const bool real) {
-  configure_tiles();
-  _Alignas(64) char sums[ROWS * 2 * ROW_BYTES];
-  const int64_t bytes = t->segments->end - t->segments->begin,
-                stride = count > 1 ? t->input[1] - t->input[0] : 0;
-  for (int64_t end = row + count; row < end; row += ROWS) {
-    const char *input = t->input[row] + t->segments->begin, *start = t->start + row * t->start_step;
-    __asm__ volatile("" : : : "memory"); // GCC does not know that tile loads read memory.
-    if (end - row > SIDE && t->columns > SIDE)
-      multiply_block(t, input, stride, bytes, start, sums, real, true, true);
-    else
-      multiply_block(t, input, stride, bytes, start, sums, real, end - row > SIDE,
-                     t->columns > SIDE);
-    __asm__ volatile("" : : "r"(sums) : "memory");
-    for (int64_t i = 0, left; (left = least(ROWS, end - row) - i) > 0; i += left >= 8 ? 8 : 1) {
-      const char *values = sums + i * 2 * ROW_BYTES;
-      if (left >= 8)
-        t->columns > SIDE ? end_rows(t, row + i, values, real, 8, 2)
-                          : end_rows(t, row + i, values, real, 8, 1);
-      else
-        t->columns > SIDE ? end_rows(t, row + i, values, real, 1, 2)
-                          : end_rows(t, row + i, values, real, 1, 1);
-    }
+INLINE void end_band(const Tiles *t, const Band *band, const char *sums, const bool real,
+                     const int vectors) {
+  int64_t row = band->row + band->skipped, left = t->bands->height - band->skipped;
+  sums += band->skipped * SUMS_ROW;
+  if (t->finish) {
+    t->finish(t, sums, SUMS_ROW, row, left);
+    return;
+  }
+#define END_ROWS(rows)                                                                             \
+  for (; left >= rows; left -= rows, row += rows, sums += rows * SUMS_ROW)                         \
+    end_rows(t, row, sums, real, rows, vectors);
+  END_ROWS(8) END_ROWS(4) END_ROWS(2) END_ROWS(1)
+}
+
+// Bands whose sums have left the tile registers. They end while the next block is multiplied.
+typedef struct Waiting {
+  const Band *next, *end;
+  const char *sums;
+} Waiting;
+
+static __attribute__((noinline)) void end_next(const Tiles *t, Waiting *waiting, bool real) {
+  const Band *band = waiting->next++;
+  if (real)
+    t->vectors > 1 ? end_band(t, band, waiting->sums, true, 2)
+                   : end_band(t, band, waiting->sums, true, 1);
+  else
+    t->vectors > 1 ? end_band(t, band, waiting->sums, false, 2)
+                   : end_band(t, band, waiting->sums, false, 1);
+  waiting->sums += BAND_BYTES;
+}
+
+// Brings the next panel's part of the residual, or else of the output, as far as L2.
+INLINE void fetch_band(const Tiles *t, const Band *band) {
+  const char *const *rows = t->residual ? t->residual : (const char *const *)t->out;
+  const int64_t size = t->residual ? t->residual_size : t->ending.size;
+  const int64_t offset = (t->residual ? t->residual_offset : t->out_offset) + 2 * LANES * size;
+  for (int64_t row = band->row; row < band->row + t->bands->height; row++) {
+    __builtin_prefetch(rows[row] + offset, 0, 2);
+    if (size == 4) __builtin_prefetch(rows[row] + offset + 64, 0, 2);
   }
 }
 
-INLINE double spin(const bool real) {
+INLINE void multiply_block(Tiles *t, const Band *band, Waiting *waiting, char *sums,
+                           const Kind kind, const bool tall, const bool wide) {
+  const Bands *bands = t->bands;
+  const char *start = t->start_step ? t->start + (band - bands->list) * BAND_BYTES : t->start;
+  const int64_t start_row = t->start_step ? SUMS_ROW : 0;
+  FENCE();
+  _tile_loadd(0, start, start_row);
+  if (wide) _tile_loadd(1, start + ROW_BYTES, start_row);
+  if (tall) _tile_loadd(2, start + SIDE * start_row, start_row);
+  if (tall && wide) _tile_loadd(3, start + SIDE * start_row + ROW_BYTES, start_row);
+  const char *upper = band[0].input, *lower = band[tall].input;
+  const char *weights = t->weights, *upcoming = t->upcoming;
+  const int64_t step = t->weight_step, stride = bands->stride, depth = bands->depth;
+  // The waiting bands end at the start of the sum, and half way through it.
+  int64_t turn = 0, gap = t->pass_steps / (int)depth / 2, due = 1;
+  for (const Segment *segment = t->segments; segment < t->segments_end; segment++)
+    for (int64_t offset = segment->begin; offset < segment->end;
+         offset += 4 * depth, weights += depth * step) {
+      _tile_loadd(4, upper + offset, stride);
+      _tile_loadd(6, weights, step);
+      MULTIPLY(0, 4, 6);
+      if (wide) _tile_loadd(7, weights + ROW_BYTES, step);
+      if (wide) MULTIPLY(1, 4, 7);
+      if (tall) _tile_loadd(5, lower + offset, stride);
+      if (tall) MULTIPLY(2, 5, 6);
+      if (tall && wide) MULTIPLY(3, 5, 7);
+      for (const char *end = upcoming + depth * t->upcoming_step; upcoming < end; upcoming += 64)
+        __builtin_prefetch(upcoming, 0, 2);
+      if (++turn == due && waiting->next < waiting->end)
+        end_next(t, waiting, kind == REAL), due += gap;
+    }
+  t->upcoming = upcoming;
+  while (waiting->next < waiting->end) end_next(t, waiting, kind == REAL);
+  FENCE();
+  _tile_stored(0, sums, SUMS_ROW);
+  if (wide) _tile_stored(1, sums + ROW_BYTES, SUMS_ROW);
+  if (tall) _tile_stored(2, sums + BAND_BYTES, SUMS_ROW);
+  if (tall && wide) _tile_stored(3, sums + BAND_BYTES + ROW_BYTES, SUMS_ROW);
+  __asm__ volatile("" : : "r"(sums) : "memory");
+}
+
+// Sums that go on in a later pass are kept by band, at `partial`.
+INLINE void multiply(Tiles *t, char *partial, const Kind kind) {
+  const Bands *bands = t->bands;
+  configure_tiles((uint8_t)bands->height, (uint8_t)bands->depth);
+  _Alignas(64) char last[2 * BAND_BYTES];
+  Waiting waiting = {0};
+  for (int64_t number = 0; number < bands->count; number += 2) {
+    const Band *band = bands->list + number;
+    const bool tall = number + 1 < bands->count, wide = t->vectors > 1;
+    char *sums = partial ? partial + number * BAND_BYTES : last;
+    for (int i = 0; !partial && t->fetches_out && i <= tall; i++) fetch_band(t, band + i);
+    tall &&wide ? multiply_block(t, band, &waiting, sums, kind, true, true)
+                : multiply_block(t, band, &waiting, sums, kind, tall, wide);
+    if (!partial) waiting = (Waiting){band, band + 1 + tall, last};
+  }
+  while (waiting.next < waiting.end) end_next(t, &waiting, kind == REAL);
+}
+
+INLINE double spin(const Kind kind) {
   enum { ROUNDS = 20000 };
-  configure_tiles();
+  configure_tiles(SIDE, SIDE);
   for (int round = 0; round < ROUNDS; round++) {
     MULTIPLY(0, 4, 6);
     MULTIPLY(1, 4, 7);
     MULTIPLY(2, 5, 6);
     MULTIPLY(3, 5, 7);
   }
-  return (double)ROUNDS * ROWS * ROWS * (real ? ROW_BYTES / 2 : ROW_BYTES);
+  return (double)ROUNDS * 4 * SIDE * SIDE * (kind == REAL ? ROW_BYTES / 2 : ROW_BYTES);
 }
 
-#define AMX_DOT(name, real)                                                                        \
-  static void multiply_##name(Tiles *t, int64_t row, int64_t count) {                              \
-    multiply(t, row, count, real);                                                                 \
-  }                                                                                                \
-  static double spin_##name(void) { return spin(real); }                                           \
-  const Dot PER_ISA(dot_##name) = {.dtype = #name, .lanes = LANES, .vectors = 2, .rows = {ROWS,    \
-      ROWS},                                                                                       \
-                                   .whole = multiply_##name, .form = FORM_gathered,                \
+#define AMX_DOT(name, type, kind)                                                                  \
+  static void multiply_##name(Tiles *t, char *partial) { multiply(t, partial, kind); }             \
+  static double spin_##name(void) { return spin(kind); }                                           \
+  const Dot PER_ISA(dot_##name) = {.dtype = type, .form = FORM_matrix, .lanes = LANES,             \
+                                   .vectors = 2, .signed_input = kind != UNSIGNED,                 \
+                                   .rows = {2 * SIDE, 2 * SIDE}, .bands = multiply_##name,         \
                                    .spin = spin_##name};
-AMX_DOT(int8, false)
-AMX_DOT(bfloat16, true)
+AMX_DOT(uint8, "int8", UNSIGNED)
+AMX_DOT(int8, "int8", SIGNED)
+AMX_DOT(bfloat16, "bfloat16", REAL)

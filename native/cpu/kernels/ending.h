@@ -15,11 +15,25 @@ INLINE void store_bfloat16(char *to, Floats x, int64_t n) {
   n >= LANES ? _mm256_storeu_si256((void *)to, halves)
              : _mm256_mask_storeu_epi16(to, lanes_below(n), halves);
 }
+INLINE void store_two_bfloat16(char *to, Floats first, Floats second) {
+  __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(first) : "v"(first), "v"(second));
+  store(to, first);
+}
+INLINE Floats load_bfloat16(const char *from, int64_t n) {
+  const __m256i halves = n >= LANES ? _mm256_loadu_si256((const void *)from)
+                                    : _mm256_maskz_loadu_epi16(lanes_below(n), from);
+  return (Floats)((Words)_mm512_cvtepu16_epi32(halves) << 16);
+}
 #else
 enum { WRITES_BFLOAT16 = false };
+#define store_two_bfloat16(to, first, second) ((void)0)
+#define load_bfloat16(from, n) ((void)(n), splat(0))
 #define store_bfloat16(to, x, n) ((void)(n))
 #endif
 
+INLINE Floats load_as(const int size, const char *from, int64_t n) {
+  return size == 2 ? load_bfloat16(from, n) : load_up_to(from, n);
+}
 INLINE void store_as(const int size, char *to, Floats x, int64_t n) {
   size == 2 ? store_bfloat16(to, x, n) : store_up_to(to, x, n);
 }
@@ -36,11 +50,15 @@ INLINE void store_registers(const int size, Registers sums, char *const *out, in
   char *ends[MAX_TILE_ROWS];
   UNROLLED(i, rows) {
     char *row = out[i] + offset;
-    UNROLL for (int v = 0; v < vectors - 1; v++, row += size * LANES)
-        store_as(size, row, sums[i][v], LANES);
+    const int paired = size == 2 ? (vectors - (last < LANES)) & ~1 : 0;
+    UNROLL for (int v = 0; v + 1 < vectors; v += 2) if (v < paired)
+        store_two_bfloat16(row + v * size * LANES, sums[i][v], sums[i][v + 1]);
+    UNROLLED(v, vectors - 1)
+      if (v >= paired) store_as(size, row + v * size * LANES, sums[i][v], LANES);
+    row += (vectors - 1) * size * LANES;
     if (deferred)
       tails[i] = sums[i][vectors - 1], ends[i] = row;
-    else
+    else if (paired < vectors)
       store_as(size, row, sums[i][vectors - 1], last);
   }
   if (deferred) store_tails(ends, tails, rows, last);
@@ -129,6 +147,15 @@ INLINE void requantize_tile(const Tiles *t, int64_t row, Registers sums, int64_t
   STORE_WITH(store_quantized, &ending);
 }
 
+INLINE void add_residual(const Tiles *t, int64_t row, Registers sums, const int size, int64_t last,
+                         const int rows, const int vectors) {
+  const char *const *residual = t->residual + row;
+  const int64_t offset = t->residual_offset;
+  EACH_REGISTER(rows, vectors)
+    sums[i][v] +=
+        load_as(size, residual[i] + offset + size * v * LANES, v < vectors - 1 ? LANES : last);
+}
+
 // Ends a tile of the matrix kernel, whose sums are floats if they are `real`.
 INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows,
                      const int vectors) {
@@ -144,15 +171,11 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
       sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES) +
                    load(ending.bias + v * VECTOR_BYTES);
   }
-  if (t->residual) {
-    const char *const *residual = t->residual + row;
-    const int64_t offset = t->residual_offset;
-    if (last == LANES)
-      EACH_REGISTER(rows, vectors) sums[i][v] += load(residual[i] + offset + v * VECTOR_BYTES);
-    else
-      EACH_REGISTER(rows, vectors)
-        sums[i][v] +=
-            load_up_to(residual[i] + offset + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
-  }
+  if (WRITES_BFLOAT16 && t->residual_size == 2)
+    last == LANES ? add_residual(t, row, sums, 2, LANES, rows, vectors)
+                  : add_residual(t, row, sums, 2, last, rows, vectors);
+  else if (t->residual)
+    last == LANES ? add_residual(t, row, sums, 4, LANES, rows, vectors)
+                  : add_residual(t, row, sums, 4, last, rows, vectors);
   end_real(&ending, sums, t->out + row, t->out_offset, last, rows, vectors);
 }

@@ -1,6 +1,7 @@
 // Turns sums of products, still in L1, into a kernel's output.
 #include "functions.h"
 #include "kernels.h"
+#include "rows.h"
 
 void store_tails(char *const *to, const Floats *x, int count, int64_t n) {
   for (int i = 0; i < count; i++) store_up_to(to[i], x[i], n);
@@ -44,10 +45,10 @@ INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
     }                                                                                              \
   } while (0)
 
-INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
+static void finish_real(const Call *call, const Sums *sums) {
   const Finish *finish = call->parameters;
-  const char *scales = bare ? NULL : call->data[SCALE], *biases = call->data[BIAS];
-  const bool adds = !bare && call->data[RESIDUAL], limits = !bare && clamps(finish);
+  const char *scales = call->data[SCALE], *biases = call->data[BIAS];
+  const bool adds = call->data[RESIDUAL], limits = clamps(finish);
   const bool narrows = WRITES_BFLOAT16 && call->operands[OUT].size == 2;
   const int64_t end = sums->column + sums->columns, activation = finish->activation;
   const Floats low = splat((float)finish->low), high = splat((float)finish->high);
@@ -66,7 +67,10 @@ INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
         else
           EACH_ROW(i) x[i] = x[i] * scale + bias;
       }
-      if (adds) ALL_OR_PART(x[i] += load_up_to(g.residual[i] + 4 * c, left));
+      if (adds && WRITES_BFLOAT16 && call->operands[RESIDUAL].size == 2)
+        ALL_OR_PART(x[i] += load_bfloat16(g.residual[i] + 2 * c, left));
+      else if (adds)
+        ALL_OR_PART(x[i] += load_up_to(g.residual[i] + 4 * c, left));
       if (limits)
         EACH_ROW(i) x[i] = clamp(x[i], low, high);
       switch (activation) {
@@ -79,6 +83,32 @@ INLINE void finish_real(const Call *call, const Sums *sums, const bool bare) {
       else
         ALL_OR_PART(store_up_to(g.out[i] + 4 * c, x[i], left));
     }
+  }
+}
+
+// The usual finish, of an activation alone, has a tight loop over two rows at a time.
+INLINE void activate_rows(const Sums *sums, const int activation, const int size) {
+  const Sums s = *sums;
+  for (int64_t first = 0; first < s.rows; first += 2) {
+    const int64_t second = row_in_group(&s, first, 1);
+    const char *values[] = {s.values + first * s.stride, s.values + second * s.stride};
+    char *out[] = {s.out[first] + size * s.column, s.out[second] + size * s.column};
+    ALONG_ROW(s.columns, {
+      Floats x[2];
+      UNROLLED(r, 2) x[r] = activate(activation, load(values[r] + 4 * i));
+      UNROLLED(r, 2) store_as(size, out[r] + size * i, x[r], left);
+    });
+  }
+}
+
+static void finish_activation(const Call *call, const Sums *sums) {
+  const bool narrows = WRITES_BFLOAT16 && call->operands[OUT].size == 2;
+  switch (((const Finish *)call->parameters)->activation) {
+#define ROWS_CASE(name)                                                                            \
+  case ACTIVATION_##name:                                                                          \
+    narrows ? activate_rows(sums, ACTIVATION_##name, 2) : activate_rows(sums, ACTIVATION_##name, 4); \
+    break;
+    ACTIVATIONS(ROWS_CASE)
   }
 }
 
@@ -112,9 +142,9 @@ void finish_sums(const Call *call, const Sums *sums) {
   if (finish->rounds)
     finish_rounded(call, sums);
   else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish))
-    finish_real(call, sums, true);
+    finish_activation(call, sums);
   else
-    finish_real(call, sums, false);
+    finish_real(call, sums);
 }
 
 // Rounds the input of a product into its window. An odd count of channels is followed by a zero.

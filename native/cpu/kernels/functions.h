@@ -36,6 +36,24 @@ INLINE Floats power_of_two(Floats x) {
   return times_power_of_two(rest, x);
 }
 
+// 2^x + addend. The power's relative error is at most 7e-7.
+#if LANES == 16
+INLINE Floats quick_power_plus(Floats x, const float addend) {
+  static const Floats sixteenths = {1,           1.04427373f, 1.09050775f, 1.13878858f,
+                                    1.18920708f, 1.24185777f, 1.29683959f, 1.35425556f,
+                                    1.41421354f, 1.47682619f, 1.54221082f, 1.61049032f,
+                                    1.68179286f, 1.75625217f, 1.8340081f,  1.91520655f};
+  Floats rest;
+  const Floats coarse = times_power_of_two(look_up(sixteenths, split_sixteenths(x, &rest)), x);
+  const Floats fine = POLYNOMIAL(rest, 1, 0.693052988f, 0.245101432f);
+  return addend ? multiply_add(coarse, fine, splat(addend)) : coarse * fine;
+}
+#else
+INLINE Floats quick_power_plus(Floats x, const float addend) {
+  return addend ? power_of_two(x) + addend : power_of_two(x);
+}
+#endif
+
 // x - n ln 2, for a whole n.
 INLINE Floats less_doublings(Floats x, Floats n) {
   if (FUSES) return multiply_add(n, splat(-LN_2), x);
@@ -132,8 +150,8 @@ INLINE Floats floor_remainder(Floats a, Floats b) {
   return patch(with_sign(rest, b), rare, exact_remainder, a, b);
 }
 
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + power_of_two(x * -LOG2_E)); }
-INLINE Floats silu(Floats x) { return x / (1 + power_of_two(x * -LOG2_E)); }
+INLINE Floats sigmoid(Floats x) { return 1 / quick_power_plus(x * -LOG2_E, 1); }
+INLINE Floats silu(Floats x) { return x / quick_power_plus(x * -LOG2_E, 1); }
 INLINE Floats hyperbolic_tangent(Floats x) {
   x = clamp(x, splat(-9.1f), splat(9.1f));
   Floats above = POLYNOMIAL(x * x, 1, 0.128323391f, 0.00285146944f, 1.03797456e-5f);
@@ -192,7 +210,7 @@ INLINE Floats gelu(Floats x) {
 }
 INLINE Floats approx_gelu(Floats x) {
   const float linear = -1.59576912f * LOG2_E;
-  return x / (1 + power_of_two(x * POLYNOMIAL(x * x, linear, linear * 0.044715f)));
+  return x / quick_power_plus(x * POLYNOMIAL(x * x, linear, linear * 0.044715f), 1);
 }
 INLINE Floats error_function(Floats x) {
   Floats near = x * POLYNOMIAL(x * x, 1.12837923f, -0.376106054f, 0.112594835f, -0.0259452723f,

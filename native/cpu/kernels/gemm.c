@@ -1,135 +1,12 @@
 // Matrix products and convolutions. Each output pixel is a row, whose taps are read in place.
-#include "kernels.h"
+#include "chunk.h"
 
 enum {
-  // Rows that share one pass over a panel of weights.
-  CHUNK = 256,
-  LISTED = CHUNK + 8,
-  // Rows whose sums wait in L1 to be finished.
-  BATCH = 24,
   // Steps in one pass, so that their weights and the next ones stay in L2.
   BLOCK_STEPS = 512,
   // With this many rows, 4-bit weights are turned into floats once and not in every tile.
   ROWS_WORTH_EXPANDING = 24,
-  SUM_BYTES = 4 * MAX_PANEL,
 };
-
-typedef struct Chunk {
-  const char *input[LISTED], *residual[LISTED];
-  char *out[LISTED], *partial[LISTED], *raw[2 * BATCH];
-  int64_t count;
-  float row_scales[CHUNK];
-  int32_t row_zeros[CHUNK], row_sums[CHUNK];
-  // Whether rows differ in scale or zero point. If not, theirs are these.
-  bool rows_differ;
-  float scale;
-  int32_t zero;
-  // The input rows of a dot that needs them evenly spaced.
-  const char *gathered[CHUNK];
-  int64_t gathered_group;
-} Chunk;
-
-enum {
-  PARTIAL_OFFSET = 16 << 10,
-  RAW_OFFSET = PARTIAL_OFFSET + (CHUNK + 32) * SUM_BYTES,
-  GATHER_OFFSET = RAW_OFFSET + 64 * SUM_BYTES,
-};
-_Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET &&
-                   GATHER_OFFSET + 32 * (GATHERED_BYTES + 64) <= KERNEL_SCRATCH,
-               "a chunk must fit in scratch");
-
-// The addresses of `count` pixels from (y, x) on, in an operand that is read with these strides.
-INLINE void list_pixels(const char **list, const char *data, int64_t row, int64_t pixel,
-                        int64_t width, int64_t y, int64_t x, int64_t count) {
-  if (width == 1 || row == width * pixel) {
-    list_evenly(list, data + y * row + x * pixel, width == 1 ? row : pixel, count);
-    return;
-  }
-  for (int64_t run; count; count -= run, list += run, y++, x = 0) {
-    run = least(count, width - x);
-    list_evenly(list, data + y * row + x * pixel, pixel, run);
-  }
-}
-
-static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
-  const Gemm *gemm = call->parameters;
-  const Operand *o = call->operands;
-  int64_t width = call->step->width, y = first / width, x = first % width, count = chunk->count;
-  list_pixels(chunk->input, call->data[INPUT], o[INPUT].row * gemm->stride_y,
-              o[INPUT].pixel * gemm->stride_x, width, y, x, count);
-  list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x,
-              count);
-  if (call->data[RESIDUAL])
-    list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y,
-                x, count);
-  bool dynamic = call->data[ROW_PARAMETERS];
-  chunk->rows_differ = dynamic && (gemm->block_bytes || (o[ROW_PARAMETERS].row && count > 1));
-  for (int64_t i = 0; dynamic && i < count; i++) {
-    chunk->row_scales[i] = load_float(at(call, ROW_PARAMETERS, first + i, 0, 0));
-    chunk->row_zeros[i] = (int32_t)load_float(at(call, ROW_PARAMETERS, first + i, 0, 1));
-  }
-  chunk->scale = dynamic ? chunk->row_scales[0] : 1;
-  chunk->zero =
-      (int32_t)gemm->input_zero + (dynamic && !chunk->rows_differ ? chunk->row_zeros[0] : 0);
-  chunk->gathered_group = -1;
-}
-
-INLINE int64_t tap_offset(const Call *call, int64_t y, int64_t x) {
-  const Gemm *gemm = call->parameters;
-  const Operand *input = &call->operands[INPUT];
-  return y * gemm->dilation_y * input->row + x * gemm->dilation_x * input->pixel;
-}
-
-// Lists where steps [step, end) are in a row, and returns how far it got.
-static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, int64_t base,
-                             int64_t step, int64_t end) {
-  const Gemm *gemm = call->parameters;
-  int64_t tap = step ? step / gemm->steps : 0, within = step - tap * gemm->steps, count = 0;
-  int64_t y = tap ? tap / gemm->tap_columns : 0, x = tap - y * gemm->tap_columns;
-  for (; step < end && count < MAX_SEGMENTS; within = 0) {
-    int64_t steps = least(gemm->steps - within, end - step);
-    int64_t begin = base + tap_offset(call, y, x) + 4 * within;
-    segments[count++] = (Segment){begin, begin + 4 * steps};
-    step += steps;
-    if (++x == gemm->tap_columns) x = 0, y++;
-  }
-  tiles->segments_end = segments + count;
-  return step;
-}
-
-// Copies each row's taps together, and pads them with zeros.
-static void gather_rows(const Call *call, Chunk *chunk, int64_t base, int64_t stride) {
-  const Gemm *gemm = call->parameters;
-  char *first = call->scratch + GATHER_OFFSET;
-  int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->steps;
-  const int32_t flip = (int32_t)gemm->flip;
-  for (int64_t i = 0; i < chunk->count; i++) chunk->gathered[i] = first + i * stride;
-  for (int64_t tap = 0; tap < taps; tap++) {
-    int64_t offset = base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
-    for (int64_t i = 0; i < chunk->count; i++) {
-      const char *from = chunk->input[i] + offset;
-      char *to = first + i * stride + tap * run;
-      for (int64_t k = 0; k < run; k += VECTOR_BYTES)
-        store(to + k, (Floats)((Ints)load_up_to(from + k, (run - k) / 4) ^ flip));
-      if (tap == taps - 1 && taps * run % VECTOR_BYTES) store(to + run, splat(0));
-    }
-  }
-}
-
-// Weights that have a zero point need the sum of each row's input, as the dot sees it.
-static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t base) {
-  const Gemm *gemm = call->parameters;
-  uint8_t bias = dot->signed_input ? 128 : 0, flip = (uint8_t)gemm->flip ^ bias;
-  for (int64_t i = 0; i < chunk->count; i++) {
-    uint32_t sum = 0;
-    for (int64_t tap = 0; tap < gemm->tap_rows * gemm->tap_columns; tap++) {
-      const uint8_t *bytes = (const uint8_t *)chunk->input[i] + base +
-                             tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
-      for (int64_t k = 0; k < gemm->run_bytes; k++) sum += (uint32_t)(bytes[k] ^ flip) - bias;
-    }
-    chunk->row_sums[i] = (int32_t)sum;
-  }
-}
 
 // sums[row][column] -= (rows[row] + shift) * columns[column], in floats for a dot of blocks.
 INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift,
@@ -173,18 +50,45 @@ static void load_start(const Call *call, int32_t zero, char *start, int64_t colu
   }
 }
 
+// The work on one panel of columns. A dot sees the tiles alone.
+typedef struct Panel {
+  Tiles tiles;
+  const Call *call;
+  const Chunk *chunk;
+  int64_t column, columns;
+} Panel;
+
+static void finish_rows(const Tiles *tiles, const char *raw, int64_t stride, int64_t row,
+                        int64_t rows) {
+  const Panel *panel = (const Panel *)tiles;
+  const Call *call = panel->call;
+  const Chunk *chunk = panel->chunk;
+  Sums sums = {
+      raw, stride, rows, panel->column, panel->columns, chunk->out + row, chunk->residual + row,
+      NULL};
+  if (call->data[ROW_PARAMETERS]) sums.row_scales = chunk->row_scales + row;
+  if (chunk->rows_differ) {
+    if (tiles->block_bytes)
+      subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
+    else
+      subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
+  }
+  if (call->data[WEIGHT_ZEROS])
+    subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
+  finish_sums(call, &sums);
+}
+
 // The last pass over a panel, when the tiles cannot finish their own sums.
-static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, Chunk *chunk,
-                                int64_t column) {
+static void multiply_and_finish(Panel *panel, const Dot *dot, Chunk *chunk) {
+  const Call *call = panel->call;
+  Tiles *tiles = &panel->tiles;
   char *raw = call->scratch + RAW_OFFSET;
-  int64_t columns = tiles->columns, stride = 4 * ((columns + LANES - 1) / LANES * LANES);
-  int64_t batch = dot->whole ? dot->rows[0] : BATCH;
-  tiles->columns = stride / 4;
+  const int64_t column = panel->column, columns = panel->columns, stride = 4 * tiles->columns;
   tiles->out = chunk->raw;
   list_evenly((const char **)chunk->raw, raw, stride, 2 * BATCH);
   for (int64_t row = 0, rows; row < chunk->count; row += rows) {
     // A short remainder joins the batch before it, so that no tile is very low.
-    rows = chunk->count - row < batch * 3 / 2 ? chunk->count - row : batch;
+    rows = chunk->count - row < BATCH * 3 / 2 ? chunk->count - row : BATCH;
     if (is_far(call, OUT))
       fetch_rows((const char *const *)chunk->out + row, rows, call->operands[OUT].size, column,
                  columns);
@@ -192,18 +96,37 @@ static void multiply_and_finish(const Call *call, const Dot *dot, Tiles *tiles, 
       fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
     multiply_rows(dot, tiles, 0, rows);
     tiles->input += rows, tiles->start += rows * tiles->start_step;
-    Sums sums = {raw, stride, rows, column, columns, chunk->out + row, chunk->residual + row, NULL};
-    if (call->data[ROW_PARAMETERS]) sums.row_scales = chunk->row_scales + row;
-    if (chunk->rows_differ) {
-      if (dot->form == FORM_blocks)
-        subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
-      else
-        subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
-    }
-    if (call->data[WEIGHT_ZEROS])
-      subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
-    finish_sums(call, &sums);
+    finish_rows(tiles, raw, stride, row, rows);
   }
+}
+
+// Lets the tiles finish their own sums, if they can. `scale` and `bias` have room for a panel.
+static bool set_ending(Panel *panel, char *scale, char *bias) {
+  const Call *call = panel->call;
+  const Gemm *gemm = call->parameters;
+  const Chunk *chunk = panel->chunk;
+  const int64_t column = panel->column, columns = panel->columns;
+  Tiles *tiles = &panel->tiles;
+  bool scales = gemm->integer && !gemm->rounds && !gemm->activation && !chunk->rows_differ;
+  if (!(scales || ends_in_registers(call)) || call->data[WEIGHT_ZEROS]) return false;
+  tiles->columns = columns;
+  tiles->out = chunk->out;
+  tiles->ending = ending_of(call, scale, column, columns);
+  if (scales) {
+    load_panel(scale, call->data[SCALE], column, columns);
+    load_panel(bias, call->data[BIAS], column, columns);
+    for (int64_t c = 0; c < 4 * columns; c += VECTOR_BYTES)
+      store(scale + c, chunk->scale * load(scale + c));
+    tiles->ending.scale = scale, tiles->ending.bias = bias;
+  }
+  tiles->out_offset = tiles->ending.size * column;
+  tiles->fetches_out = is_far(call, OUT);
+  if (!call->data[RESIDUAL]) return true;
+  tiles->residual = chunk->residual;
+  tiles->residual_size = call->operands[RESIDUAL].size;
+  tiles->residual_offset = tiles->residual_size * column;
+  if (gemm->rounds) tiles->addition = addition_of(call->parameters);
+  return true;
 }
 
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
@@ -215,72 +138,71 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
+  if (dot->bands && !chunk->gathered) total = gemm->steps * gemm->tap_rows * gemm->tap_columns;
   if (narrow) weight_step = 4 * gemm->panel, total = gemm->steps;
   if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
   int vectors =
       (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int height = tile_height(dot, vectors, total), passes = ((int)chunk->count + height - 1) / height;
-  Tiles tiles = {.input = dot->whole ? chunk->gathered : chunk->input,
-                 .segments = segments,
-                 .segments_end = segments + 1,
-                 .weight_step = weight_step,
-                 .upcoming_step = (int)(least(weight_step, 64 * passes) + passes - 1) / passes,
-                 .start = start,
-                 .out = chunk->partial,
-                 .columns = (columns + LANES - 1) / LANES * LANES,
-                 .vectors = vectors,
-                 .height = height,
-                 .ending.size = 4,
-                 .flip = (uint32_t)gemm->flip,
-                 .block_bytes = gemm->block_bytes,
-                 .panel = gemm->panel,
-                 .scale_size = gemm->scale_size,
-                 .has_zeros = gemm->has_zeros};
-  if (dot->form == FORM_blocks) tiles.upcoming_step = passes > 1 ? weight_step / passes : 0;
-  int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS;
-  int64_t block = blocks > 1 ? (total / blocks + 8) & ~7 : total;
+  Panel panel = {
+      .call = call,
+      .chunk = chunk,
+      .column = column,
+      .columns = columns,
+      .tiles = {.input = chunk->input,
+                .segments = segments,
+                .segments_end = segments + 1,
+                .weight_step = weight_step,
+                .upcoming_step = (int)(least(weight_step, 64 * passes) + passes - 1) / passes,
+                .start = start,
+                .out = chunk->partial,
+                .columns = (columns + LANES - 1) / LANES * LANES,
+                .vectors = vectors,
+                .height = height,
+                .ending.size = 4,
+                .flip = (uint32_t)gemm->flip,
+                .block_bytes = gemm->block_bytes,
+                .panel = gemm->panel,
+                .scale_size = gemm->scale_size,
+                .has_zeros = gemm->has_zeros,
+                .bands = &chunk->bands}};
+  Tiles *tiles = &panel.tiles;
+  if (dot->form == FORM_blocks) tiles->upcoming_step = passes > 1 ? weight_step / passes : 0;
+  const int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS,
+                unit = dot->bands ? chunk->bands.depth : 8;
+  const int64_t block = blocks > 1 ? (total + blocks * unit - 1) / (blocks * unit) * unit : total;
+  char *partial = call->scratch + PARTIAL_OFFSET;
   for (int64_t step = 0;;) {
-    int64_t end = total;
-    if (dot->whole || dot->form == FORM_blocks)
-      segments[0] = (Segment){0, dot->whole ? 4 * total : gemm->run_bytes};
+    int64_t end = least(step + block, total);
+    if (dot->form == FORM_blocks)
+      end = total, segments[0] = (Segment){0, gemm->run_bytes};
+    else if (dot->bands && chunk->gathered)
+      segments[0] = (Segment){4 * step, 4 * end};
     else
-      end = list_segments(call, &tiles, segments, base, step, least(step + block, total));
+      end = list_segments(call, tiles, segments, base, step, end);
+    tiles->pass_steps = (int)(end - step);
     if (narrow) {
-      tiles.weights = call->scratch + GATHER_OFFSET;
-      tiles.upcoming = narrow->expand(&tiles, weights, call->operands[WEIGHTS].pixel, step, end);
+      tiles->weights = call->scratch + GATHER_OFFSET;
+      tiles->upcoming = narrow->expand(tiles, weights, call->operands[WEIGHTS].pixel, step, end);
     } else {
-      tiles.weights = weights + step * weight_step;
-      tiles.upcoming = weights + end * weight_step;
+      tiles->weights = weights + step * weight_step;
+      tiles->upcoming = weights + end * weight_step;
     }
     if (end == total) break;
-    char *partial = call->scratch + PARTIAL_OFFSET;
-    if (!step) list_evenly((const char **)chunk->partial, partial, 4 * tiles.columns, chunk->count);
-    multiply_rows(dot, &tiles, 0, chunk->count);
-    tiles.start = partial;
-    tiles.start_step = 4 * tiles.columns;
+    if (!step)
+      list_evenly((const char **)chunk->partial, partial, 4 * tiles->columns, chunk->count);
+    dot->bands ? dot->bands(tiles, partial) : multiply_rows(dot, tiles, 0, chunk->count);
+    tiles->start = partial;
+    tiles->start_step = 4 * tiles->columns;
     step = end;
   }
-  tiles.columns = columns;
-  bool scales = gemm->integer && !gemm->rounds && !gemm->activation && !chunk->rows_differ;
-  if (!(scales || ends_in_registers(call)) || call->data[WEIGHT_ZEROS]) {
-    multiply_and_finish(call, dot, &tiles, chunk, column);
-    return;
+  const bool ends = set_ending(&panel, scale, bias);
+  if (dot->bands) {
+    tiles->finish = ends ? NULL : finish_rows;
+    dot->bands(tiles, NULL);
+  } else {
+    ends ? multiply_rows(dot, tiles, 0, chunk->count) : multiply_and_finish(&panel, dot, chunk);
   }
-  tiles.out = chunk->out;
-  tiles.residual = call->data[RESIDUAL] ? chunk->residual : NULL;
-  tiles.ending = ending_of(call, scale, column, columns);
-  if (scales) {
-    load_panel(scale, call->data[SCALE], column, columns);
-    load_panel(bias, call->data[BIAS], column, columns);
-    for (int64_t c = 0; c < 4 * columns; c += VECTOR_BYTES)
-      store(scale + c, chunk->scale * load(scale + c));
-    tiles.ending.scale = scale, tiles.ending.bias = bias;
-  }
-  tiles.out_offset = tiles.ending.size * column;
-  tiles.residual_offset = 4 * column;
-  if (tiles.residual && gemm->rounds) tiles.addition = addition_of(call->parameters);
-  tiles.fetches_out = is_far(call, OUT);
-  multiply_rows(dot, &tiles, 0, chunk->count);
 }
 
 // The weights operand is [panels, steps, columns]. Each group has panels of its own.
@@ -292,25 +214,25 @@ KERNEL(gemm) {
   int64_t first = call->y0 * call->step->width, left = (call->y1 - call->y0) * call->step->width;
   int64_t group_columns = call->step->channels / gemm->groups;
   int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
-  // An odd number of cache lines keeps gathered rows in different cache sets.
-  int64_t gather_stride = (4 * call->operands[WEIGHTS].width + 64) | 64, limit = CHUNK, unit = 24;
-  if (dot->whole) {
-    unit = dot->rows[0];
-    limit = least(CHUNK, (KERNEL_SCRATCH - GATHER_OFFSET) / gather_stride / unit * unit);
-  }
-  for (int64_t chunks = (left + limit - 1) / limit; left; chunks--) {
-    int64_t even = ((left + chunks - 1) / chunks + unit - 1) / unit * unit;
-    chunk->count = least(left, least(even, limit));
+  const Chunking chunking = choose_chunking(call, dot);
+  for (int64_t chunks = (left + chunking.limit - 1) / chunking.limit; left; chunks--) {
+    const int64_t even =
+        ((left + chunks - 1) / chunks + chunking.unit - 1) / chunking.unit * chunking.unit;
+    chunk->count = least(left, least(even, chunking.limit));
     list_chunk(call, chunk, first);
+    chunk->gathered = !chunking.run;
+    if (dot->bands && chunking.run)
+      list_bands(&chunk->bands, chunk->input, chunk->count, least(chunking.run, chunk->count),
+                 depth_in_place((int)gemm->steps));
     for (int64_t column = call->c0, columns; column < end; column += columns) {
       int64_t group = gemm->groups > 1 ? column / group_columns : 0,
               within = column - group * group_columns;
       int64_t base = group * gemm->group_bytes;
       columns = least(gemm->panel, group_columns - within);
-      if (group != chunk->gathered_group) {
-        if (dot->whole) gather_rows(call, chunk, base, gather_stride);
+      if (group != chunk->group) {
+        if (chunk->gathered) gather_rows(call, chunk, base);
         if (call->data[WEIGHT_ZEROS]) sum_rows(call, dot, chunk, base);
-        chunk->gathered_group = group;
+        chunk->group = group;
       }
       const char *weights = at(call, WEIGHTS, group * group_panels + within / gemm->panel, 0, 0);
       multiply_panel(call, dot, chunk, weights, base, column, columns);

@@ -113,10 +113,6 @@ INLINE int tile_height(const Dot *dot, int vectors, int64_t steps) {
 
 // Runs a dot's tiles over any count of rows, in tiles of nearly equal height.
 INLINE void multiply_rows(const Dot *dot, Tiles *tiles, int64_t row, int64_t rows) {
-  if (dot->whole) {
-    dot->whole(tiles, row, rows);
-    return;
-  }
   int vectors = tiles->vectors - 1;
   int count = ((int)rows + tiles->height - 1) / tiles->height;
   int height = (int)rows / count, taller = (int)rows % count;

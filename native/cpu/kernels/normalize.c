@@ -67,7 +67,8 @@ INLINE Floats exponentiate(char *out, Scores s, float top) {
   int64_t i = 0;
   for (; i + TOGETHER * LANES <= s.length; i += TOGETHER * LANES) {
     Floats x[TOGETHER];
-    UNROLLED(v, TOGETHER) x[v] = power_of_two((score(s, i + v * LANES, LANES) - top) * LOG2_E);
+    UNROLLED(v, TOGETHER)
+      x[v] = quick_power_plus((score(s, i + v * LANES, LANES) - top) * LOG2_E, 0);
     UNROLLED(v, TOGETHER) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
     if (__builtin_expect((i + TOGETHER * LANES) % SUM_BLOCK == 0, false)) {
       // The next block starts with what rounding takes from the total, as in Kahan's sum.
@@ -76,7 +77,7 @@ INLINE Floats exponentiate(char *out, Scores s, float top) {
     }
   }
   for (; i < s.length; i += LANES) {
-    Floats x = power_of_two((score(s, i, s.length - i) - top) * LOG2_E);
+    Floats x = quick_power_plus((score(s, i, s.length - i) - top) * LOG2_E, 0);
     store_up_to(out + 4 * i, x, s.length - i);
     sum += first_lanes(x, s.length - i, 0);
   }

@@ -39,21 +39,18 @@ INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int r
       load(start + v * VECTOR_BYTES);
 }
 
+INLINE void fetch_row(const char *row, int64_t size, const int vectors) {
+  UNROLL for (int offset = 0; offset < vectors * VECTOR_BYTES;
+              offset += 64) if (!offset || offset < size * vectors * LANES)
+      __builtin_prefetch(row + offset);
+}
+
 INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
   if (!t->fetches_out) return;
-  const int bytes = vectors * VECTOR_BYTES;
-  UNROLLED(i, rows) {
-    const char *out = t->out[row + i] + t->out_offset;
-    __builtin_prefetch(out);
-    if (t->ending.size > 1)
-      UNROLL for (int offset = 64; offset < bytes; offset += 64) __builtin_prefetch(out + offset);
-  }
-  if (t->residual && t->ending.size == 1)
-    UNROLLED(i, rows) __builtin_prefetch(t->residual[row + i] + t->out_offset);
-  else if (t->residual)
+  UNROLLED(i, rows) fetch_row(t->out[row + i] + t->out_offset, t->ending.size, vectors);
+  if (t->residual)
     UNROLLED(i, rows)
-      UNROLL for (int offset = 0; offset < bytes; offset += 64)
-          __builtin_prefetch(t->residual[row + i] + t->residual_offset + offset);
+      fetch_row(t->residual[row + i] + t->residual_offset, t->residual_size, vectors);
 }
 
 INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,

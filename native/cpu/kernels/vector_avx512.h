@@ -60,6 +60,11 @@ INLINE Ints round_to_ints(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE Floats fraction(Floats x) { return _mm512_reduce_ps(x, 9); }
+// floor(16 x) in the low four bits, for |x| below 2^18, and what that leaves of x.
+INLINE Ints split_sixteenths(Floats x, Floats *rest) {
+  *rest = _mm512_reduce_ps(x, 4 << 4 | 9);
+  return (Ints)_mm512_add_round_ps(x, _mm512_set1_ps(0x1.8p19f), 9);
+}
 INLINE Floats times_power_of_two(Floats x, Floats n) { return _mm512_scalef_ps(x, n); }
 INLINE Floats look_up(Floats table, Ints lanes) {
   return _mm512_permutexvar_ps((__m512i)lanes, table);

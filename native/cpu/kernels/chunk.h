@@ -1,0 +1,152 @@
+// A chunk of the matrix kernel's rows: where each row's input, output and residual are.
+#pragma once
+
+#include "bands.h"
+
+enum {
+  // Rows that share one pass over a panel of weights.
+  CHUNK = 256,
+  LISTED = CHUNK + 8,
+  // Rows whose sums wait in L1 to be finished.
+  BATCH = 24,
+  SUM_BYTES = 4 * MAX_PANEL,
+};
+
+typedef struct Chunk {
+  const char *input[LISTED], *residual[LISTED];
+  char *out[LISTED], *partial[LISTED], *raw[2 * BATCH];
+  int64_t count;
+  float row_scales[CHUNK];
+  int32_t row_zeros[CHUNK], row_sums[CHUNK];
+  // Whether rows differ in scale or zero point. If not, theirs are these.
+  bool rows_differ;
+  float scale;
+  int32_t zero;
+  // The group that the bands and the rows' sums are for.
+  int64_t group;
+  Bands bands;
+  bool gathered;
+} Chunk;
+
+enum {
+  PARTIAL_OFFSET = 16 << 10,
+  RAW_OFFSET = PARTIAL_OFFSET + (CHUNK + 64) * SUM_BYTES,
+  GATHER_OFFSET = RAW_OFFSET + 64 * SUM_BYTES,
+};
+_Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET &&
+                   GATHER_OFFSET + 32 * (GATHERED_BYTES + 64) <= KERNEL_SCRATCH,
+               "a chunk must fit in scratch");
+
+// The addresses of `count` pixels from (y, x) on, in an operand that is read with these strides.
+INLINE void list_pixels(const char **list, const char *data, int64_t row, int64_t pixel,
+                        int64_t width, int64_t y, int64_t x, int64_t count) {
+  if (width == 1 || row == width * pixel) {
+    list_evenly(list, data + y * row + x * pixel, width == 1 ? row : pixel, count);
+    return;
+  }
+  for (int64_t run; count; count -= run, list += run, y++, x = 0) {
+    run = least(count, width - x);
+    list_evenly(list, data + y * row + x * pixel, pixel, run);
+  }
+}
+
+static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
+  const Gemm *gemm = call->parameters;
+  const Operand *o = call->operands;
+  int64_t width = call->step->width, y = first / width, x = first % width, count = chunk->count;
+  list_pixels(chunk->input, call->data[INPUT], o[INPUT].row * gemm->stride_y,
+              o[INPUT].pixel * gemm->stride_x, width, y, x, count);
+  list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x,
+              count);
+  if (call->data[RESIDUAL])
+    list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y,
+                x, count);
+  bool dynamic = call->data[ROW_PARAMETERS];
+  chunk->rows_differ = dynamic && (gemm->block_bytes || (o[ROW_PARAMETERS].row && count > 1));
+  for (int64_t i = 0; dynamic && i < count; i++) {
+    chunk->row_scales[i] = load_float(at(call, ROW_PARAMETERS, first + i, 0, 0));
+    chunk->row_zeros[i] = (int32_t)load_float(at(call, ROW_PARAMETERS, first + i, 0, 1));
+  }
+  chunk->scale = dynamic ? chunk->row_scales[0] : 1;
+  chunk->zero =
+      (int32_t)gemm->input_zero + (dynamic && !chunk->rows_differ ? chunk->row_zeros[0] : 0);
+  chunk->group = -1;
+}
+
+INLINE int64_t tap_offset(const Call *call, int64_t y, int64_t x) {
+  const Gemm *gemm = call->parameters;
+  const Operand *input = &call->operands[INPUT];
+  return y * gemm->dilation_y * input->row + x * gemm->dilation_x * input->pixel;
+}
+
+// Lists where steps [step, end) are in a row, and returns how far it got.
+static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, int64_t base,
+                             int64_t step, int64_t end) {
+  const Gemm *gemm = call->parameters;
+  int64_t tap = step ? step / gemm->steps : 0, within = step - tap * gemm->steps, count = 0;
+  int64_t y = tap ? tap / gemm->tap_columns : 0, x = tap - y * gemm->tap_columns;
+  for (; step < end && count < MAX_SEGMENTS; within = 0) {
+    int64_t steps = least(gemm->steps - within, end - step);
+    int64_t begin = base + tap_offset(call, y, x) + 4 * within;
+    segments[count++] = (Segment){begin, begin + 4 * steps};
+    step += steps;
+    if (++x == gemm->tap_columns) x = 0, y++;
+  }
+  tiles->segments_end = segments + count;
+  return step;
+}
+
+// An odd number of cache lines keeps gathered rows in different cache sets.
+INLINE int64_t gathered_stride(const Call *call) {
+  return (4 * call->operands[WEIGHTS].width + 64) | 64;
+}
+
+// Chunks have a multiple of `unit` rows, up to `limit`. `run` is as `run_in_place` gives it.
+typedef struct Chunking {
+  int64_t unit, limit, run;
+} Chunking;
+
+INLINE Chunking choose_chunking(const Call *call, const Dot *dot) {
+  if (!dot->bands) return (Chunking){24, CHUNK, CHUNK};
+  const int64_t run = run_in_place(call, CHUNK);
+  const int64_t unit = run && run < CHUNK ? run * (run <= BAND_SIDE ? 2 : 1) : 2 * BAND_SIDE;
+  const int64_t limit =
+      run ? CHUNK : least(CHUNK, (KERNEL_SCRATCH - GATHER_OFFSET) / gathered_stride(call));
+  return (Chunking){unit, limit - limit % unit, run};
+}
+
+// Copies each row's taps together, and pads them with zeros.
+static void gather_rows(const Call *call, Chunk *chunk, int64_t base) {
+  const int64_t stride = gathered_stride(call);
+  const Gemm *gemm = call->parameters;
+  char *first = call->scratch + GATHER_OFFSET;
+  int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->steps;
+  for (int64_t tap = 0; tap < taps; tap++) {
+    int64_t offset = base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
+    for (int64_t i = 0; i < chunk->count; i++) {
+      const char *from = chunk->input[i] + offset;
+      char *to = first + i * stride + tap * run;
+      for (int64_t k = 0; k < run; k += VECTOR_BYTES)
+        store(to + k, load_up_to(from + k, (run - k) / 4));
+      if (tap == taps - 1 && taps * run % VECTOR_BYTES) store(to + run, splat(0));
+    }
+  }
+  const char *rows[LISTED];
+  list_evenly(rows, first, stride, chunk->count);
+  list_bands(&chunk->bands, rows, chunk->count, chunk->count, BAND_SIDE);
+}
+
+// Weights that have a zero point need the sum of each row's input, as the dot sees it.
+static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t base) {
+  const Gemm *gemm = call->parameters;
+  uint8_t bias = dot->signed_input ? 128 : 0, flip = (uint8_t)gemm->flip ^ bias;
+  for (int64_t i = 0; i < chunk->count; i++) {
+    uint32_t sum = 0;
+    for (int64_t tap = 0; tap < gemm->tap_rows * gemm->tap_columns; tap++) {
+      const uint8_t *bytes = (const uint8_t *)chunk->input[i] + base +
+                             tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
+      for (int64_t k = 0; k < gemm->run_bytes; k++) sum += (uint32_t)(bytes[k] ^ flip) - bias;
+    }
+    chunk->row_sums[i] = (int32_t)sum;
+  }
+}

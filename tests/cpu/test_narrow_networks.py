@@ -1,0 +1,102 @@
+"""Networks in bfloat16 and in bytes, on data for which every rounding is known."""
+
+import numpy as np
+import pytest
+from devices import CPUS
+from guard_pages import run_guarded
+
+import xgraph as xg
+
+pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)
+
+
+def _whole_number_network(rng):
+    """Every tensor holds small integers, which bfloat16 stores exactly."""
+
+    def conv(x, outputs, kernel=1, groups=1, **options):
+        shape = outputs, kernel, kernel, x.shape[3] // groups
+        weights = rng.choice([-1, 1], shape) * (rng.random(shape) < 6 / np.prod(shape[1:]))
+        bias = rng.integers(-2, 3, outputs).astype(np.float32)
+        return x.conv2d(weights.astype(np.float32), bias, groups=groups, padding="same", **options)
+
+    def channels():
+        return int(rng.choice([2, 6, 16, 17, 24, 32, 40, 64, 98, 288]))
+
+    b, width = xg.Builder(), int(rng.choice([1, 5, 7, 13, 14, 17, 33, 56, 257]))
+    x = b.input("x", (rng.integers(1, 3), rng.integers(1, 2 + 500 // width), width, channels()))
+    image = rng.integers(-3, 4, x.shape).astype(np.float32)
+    for _ in range(4):
+        depth, kernel = x.shape[3], int(rng.choice([1, 1, 3]))
+        inner = conv(x, channels(), kernel).clamp(0, 6)
+        match rng.integers(6):
+            case 0:
+                x = conv(inner, channels(), 3, stride=2)
+            case 1:
+                x = conv(conv(inner, inner.shape[3], 3, inner.shape[3]).clamp(0, 6), depth) + x
+            case 2:
+                x = inner.concat(conv(x, 6, 3, dilation=2), axis=3)
+            case 3:
+                x = conv(inner * inner[:, :1, :1], depth) - x
+            case 4:
+                x = conv(conv(inner, 12).clamp(-4, 4), 40, 3, groups=2)
+            case _:
+                x = conv(inner, depth, kernel) + x
+        x = x.clamp(-8, 8)
+    return b.output("y", conv(x, 9)).build(), image
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_bfloat16_is_exact_on_small_integers(cpu, seed):
+    graph, image = _whole_number_network(np.random.default_rng(seed))
+    expected = xg.Session(graph, device="reference")(image)
+    assert expected.std() > 0
+    for threads in 1, 3:
+        session = cpu(graph, precision="bfloat16", threads=threads)
+        (result,) = run_guarded(session, graph, [image], [expected], at_end=threads == 1)
+        # Winograd's algorithm is not exact.
+        np.testing.assert_allclose(result, expected, atol=0.1)
+
+
+def test_a_residual_that_is_read_again_is_not_overwritten(cpu):
+    rng, b = np.random.default_rng(0), xg.Builder()
+    w, data = rng.integers(-2, 3, (2, 24, 24)).astype(np.float32)
+    first = b.input("x", data.shape) @ w
+    second = (first @ w).relu() @ w + first
+    third = (second @ w).relu() @ w + second
+    graph = b.output("y", third.clamp(-99, 99) @ w + first).build()
+    np.testing.assert_array_equal(cpu(graph)(data), xg.Session(graph, device="reference")(data))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize(
+    "scales", [(1, 1, 2), (0.3, 0.1, 0.6), (0.0137, 0.0291, 0.0333), (1e-30, 1, 1e-9)]
+)
+def test_every_pair_of_bytes_adds_as_in_float32(cpu, dtype, scales):
+    every = np.arange(256).astype(dtype)
+    left, right = (np.ascontiguousarray(a.reshape(-1, 32)) for a in np.meshgrid(every, every))
+    (first, second, third), b = (xg.Quant(scale, 7) for scale in scales), xg.Builder()
+    identity = b.constant(np.eye(32, dtype=np.int8), quant=xg.Quant(1))
+    x = b.input("x", left.shape, dtype, quant=first).fully_connected(identity, quant=first)
+    y = x.add(b.input("y", right.shape, dtype, quant=second), quant=third)
+    a, c, out = np.float32(scales)
+    total = ((left - np.float32(7)) * a + (right - np.float32(7)) * c) / out
+    expected = (np.rint(total) + 7).clip(every.min(), every.max())
+    np.testing.assert_array_equal(cpu(b.output("z", y).build())(left, right), expected)
+
+
+@pytest.mark.parametrize("zero_point", [0, 128, 255])
+@pytest.mark.parametrize("scale", [1e-3, 1e6])
+@pytest.mark.parametrize(("channels", "kernel"), [(8, 3), (30, 5), (70, 3), (100, 2)])
+def test_depthwise_bytes_at_their_extremes(cpu, zero_point, scale, channels, kernel):
+    rng, b = np.random.default_rng(channels), xg.Builder()
+    image, weights = (
+        rng.choice([0, 1, 128, 255], shape).astype(np.uint8)
+        for shape in ((2, 6, 9, channels), (channels, kernel, kernel, 1))
+    )
+    x = b.input("x", image.shape, np.uint8, quant=xg.Quant(1, 200))
+    constant = b.constant(weights, quant=xg.Quant(scale, zero_point))
+    graph = b.output("y", x.conv2d(constant, groups=channels, quant=xg.Quant(1, 100))).build()
+    windows = np.lib.stride_tricks.sliding_window_view(image - np.int64(200), (kernel,) * 2, (1, 2))
+    sums = (windows * (weights[..., 0] - np.int64(zero_point))).sum((-2, -1))
+    expected = (np.rint(sums.astype(np.float32) * np.float32(scale)) + 100).clip(0, 255)
+    np.testing.assert_array_equal(cpu(graph)(image), expected)
