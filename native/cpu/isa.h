@@ -81,6 +81,9 @@ typedef struct Tiles {
   int height;
   Ending ending;
   Addition addition;
+  // NULL, or the zero point of each column of weights, which multiplies the sum of each row.
+  const char *weight_zeros;
+  const int32_t *row_sums;
   bool fetches_out;
   // Flips the sign bits of input bytes.
   uint32_t flip;

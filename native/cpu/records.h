@@ -69,7 +69,8 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // Weights too large for a byte are a sum of `layers`.
 #define DEPTHWISE_FIELDS(I, F)                                                                     \
   FINISH_FIELDS(I, F) SLIDE_FIELDS(I, F) I(dot) I(shape) I(layers) I(flip)
-#define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left)
+// `flip` makes signed bytes unsigned.
+#define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left) I(flip)
 
 #define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left)
 // With a `dot` of -1 the weights are transformed as they are used.
@@ -98,9 +99,9 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
   X(Instruction, INSTRUCTION_FIELDS)
 
 #define KERNELS(X)                                                                                 \
-  X(copy) X(map) X(to_bfloat16) X(gemm) X(inner_products) X(depthwise) X(winograd_input)           \
-  X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize) X(quantize_rows) X(gather)        \
-  X(resample)
+  X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
+  X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
+  X(quantize_rows) X(gather) X(resample)
 
 #define INTEGER_FIELD(name) int64_t name;
 #define FLOAT_FIELD(name) double name;

@@ -100,3 +100,26 @@ def test_depthwise_bytes_at_their_extremes(cpu, zero_point, scale, channels, ker
     sums = (windows * (weights[..., 0] - np.int64(zero_point))).sum((-2, -1))
     expected = (np.rint(sums.astype(np.float32) * np.float32(scale)) + 100).clip(0, 255)
     np.testing.assert_array_equal(cpu(graph)(image), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("channels", [7, 64, 150])
+def test_a_table_gives_what_the_program_gives(cpu, dtype, channels):
+    b, quant = xg.Builder(), xg.Quant(0.05, 100)
+    x = b.input("x", ("rows", channels + 3), dtype, quant=quant)[:, 1:-2]
+    y = x.multiply(x.sigmoid(quant=xg.Quant(1 / 256)), quant=xg.Quant(0.03, 20))
+    session = cpu(b.output("y", y).build())
+    data = np.random.default_rng(0).integers(0, 256, (1000, channels + 3)).astype(dtype)
+    assert any("look_up" in step.kernel for step in session.prepare({"x": data})[0].steps())
+    by_program = np.concatenate([session(rows) for rows in np.split(data, 50)])
+    np.testing.assert_array_equal(session(data), by_program)
+
+
+@pytest.mark.parametrize("channels", [1, 7, 32, 58, 131])
+def test_a_channel_shuffle_of_bytes(cpu, channels):
+    data = np.random.default_rng(0).integers(0, 256, (5, 2, channels), np.uint8)
+    b = xg.Builder()
+    session = cpu(b.output("y", b.input("x", data.shape, np.uint8).swapaxes(1, 2)).build())
+    expected = data.swapaxes(1, 2).copy()
+    (result,) = run_guarded(session, session.graph, [data], [expected], at_end=True)
+    np.testing.assert_array_equal(result, expected)

@@ -43,6 +43,12 @@ def global_pool(t, shape, dtype):
     return t.input(shape, dtype, (-1, 2)).global_avg_pool2d(keepdims=True)
 
 
+@cases(dtype=["qint8", "quint8"], channels=[3, 64, 83], padding=[1, 4])
+def max_pool_of_bytes(t, dtype, channels, padding):
+    """The wider padding makes windows that hold nothing else."""
+    return t.input((2, 9, 7, channels), dtype).max_pool2d(3, stride=2, padding=padding)
+
+
 @cases(kernel=[2, (3, 2)], padding=["valid", "same"])
 def argmax_pool(t, kernel, padding):
     maxima, positions = t.input((2, 7, 9, 5)).argmax_pool2d(kernel, padding=padding)

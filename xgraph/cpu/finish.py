@@ -72,8 +72,11 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
     if rounds and integer is not None and integer.row_parameters is None and conv.bias is None:
         fields, residual = _rounded(cursor)
         dtype = INT8 if fields["low"] + fields["zero_point"] < 0 else UINT8
+        # What is left may then be a table from bytes to bytes.
+        stays_bytes = output.dtype.itemsize == 1 and len(program.operands) == (residual is not None)
         if (
-            (real := cursor.peek())
+            not stays_bytes
+            and (real := cursor.peek())
             and real.op == "dequantize"
             and real.value[1] == fields["zero_point"]
         ):

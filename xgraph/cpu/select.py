@@ -9,12 +9,12 @@ import attrs
 import numpy as np
 
 from xgraph.cpu import blocks, depthwise, inner_products, rowwise, winograd
-from xgraph.cpu.elementwise import map_task
 from xgraph.cpu.finish import split_epilogue
 from xgraph.cpu.gemm import gemm_task
 from xgraph.cpu.packing import Work, split
 from xgraph.cpu.pool import pool_task
 from xgraph.cpu.records import NORMS, RECORDS
+from xgraph.cpu.tables import table_or_map_task
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_rows
 from xgraph.cpu.terms import SumOfTerms
@@ -61,7 +61,7 @@ def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") ->
         task = gemm_task(target, work, conv, finish, triangle)
     if finish.rest is None:
         return task
-    rest = map_task(target.isa, conv.output, finish.rest)
+    rest = table_or_map_task(target, conv.output, finish.rest)
     if task.feeds:
         rest.source = task
     else:
@@ -162,7 +162,7 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
 
 
 _RULES: dict[type, Callable[[Target, Any], Work]] = {
-    primitives.Map: lambda target, p: [map_task(target.isa, p.output, p.program)],
+    primitives.Map: lambda target, p: [table_or_map_task(target, p.output, p.program)],
     primitives.Conv: _conv,
     primitives.MatMul: lambda target, p: _conv(target, _as_conv(inner_products.vector_first(p))),
     primitives.Attention: _attention,

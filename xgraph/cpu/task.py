@@ -82,7 +82,7 @@ class Task:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.kernel in ("map", "copy", "to_bfloat16")
+        return self.kernel in ("map", "copy", "to_bfloat16", "look_up")
 
     def chain(self) -> list[Task]:
         """This task, then its source, and so on."""

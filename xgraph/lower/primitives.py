@@ -124,7 +124,10 @@ class MatMul(Product):
 
 @attrs.define(eq=False)
 class Pool(Primitive):
-    """Windows as in `Conv`. The maximum ignores padding; the mean divides its sum by a count."""
+    """Windows as in `Conv`. The maximum ignores padding; the mean divides its sum by a count.
+
+    The maximum also takes int8 or uint8, and gives their lowest value for a window of padding.
+    """
 
     x: View
     kind: Literal["max", "mean"]

@@ -11,6 +11,7 @@ from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.convolution import CONV2D
 from xgraph.ops.elementwise import CLAMP
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL, sums_integers
+from xgraph.ops.pooling import MAX_POOL2D
 from xgraph.ops.quantization import QUANTIZE, QUANTIZE_DYNAMIC
 from xgraph.ops.resize import RESIZE
 from xgraph.ops.shape import CONCATENATE, PAD, TRANSPOSE
@@ -21,7 +22,8 @@ from xgraph.value import Value
 
 def widen(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
     """Afterwards only these take narrow or quantized data: elementwise ops (quantized only for
-    conversions and a clamp that keeps its parameters), ops that move data, and products.
+    conversions and a clamp that keeps its parameters), max pooling that keeps its parameters, ops
+    that move data, and products.
     """
     return rewrite(graph, _widen, origins)
 
@@ -55,6 +57,13 @@ def _widen(node: Value, uses: Uses) -> Value | None:
         return None
     if op is CLAMP and node.quant == node.inputs[0].quant:
         return None
+    if (
+        op is MAX_POOL2D
+        and _is_stored_like(node, node.inputs[0])
+        and node.quant
+        and node.quant.per_tensor
+    ):
+        return None
     operands = [x if x.dtype == dtypes.BOOL else _wide(x) for x in node.inputs]
     return _stored_like(node, Value.apply(op, *operands, **node.attrs))
 
@@ -73,8 +82,12 @@ def _wide(x: Value) -> Value:
     return _folded(x.dequantize() if x.quant else x.astype(WIDE[x.dtype]))
 
 
+def _is_stored_like(node: Value, x: Value) -> bool:
+    return (x.dtype, x.quant) == (node.dtype, node.quant)
+
+
 def _stored_like(node: Value, x: Value) -> Value:
-    if (x.dtype, x.quant) == (node.dtype, node.quant):
+    if _is_stored_like(node, x):
         return x
     if node.quant is None:
         return x.astype(node.dtype)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bands.h"
+#include "rows.h"
 
 enum {
   // Rows that share one pass over a panel of weights.
@@ -136,17 +137,30 @@ static void gather_rows(const Call *call, Chunk *chunk, int64_t base) {
   list_bands(&chunk->bands, rows, chunk->count, chunk->count, BAND_SIDE);
 }
 
+INLINE Floats plus_words(Floats a, Floats b) { return (Floats)((Words)a + (Words)b); }
+
 // Weights that have a zero point need the sum of each row's input, as the dot sees it.
 static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t base) {
   const Gemm *gemm = call->parameters;
-  uint8_t bias = dot->signed_input ? 128 : 0, flip = (uint8_t)gemm->flip ^ bias;
-  for (int64_t i = 0; i < chunk->count; i++) {
-    uint32_t sum = 0;
-    for (int64_t tap = 0; tap < gemm->tap_rows * gemm->tap_columns; tap++) {
-      const uint8_t *bytes = (const uint8_t *)chunk->input[i] + base +
-                             tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
-      for (int64_t k = 0; k < gemm->run_bytes; k++) sum += (uint32_t)(bytes[k] ^ flip) - bias;
-    }
-    chunk->row_sums[i] = (int32_t)sum;
+  const uint32_t bias = dot->signed_input ? 128 : 0,
+                 flip = (uint32_t)gemm->flip ^ bias * 0x01010101;
+  const int64_t run = gemm->run_bytes, taps = gemm->tap_rows * gemm->tap_columns;
+  for (int64_t first = 0; first < chunk->count; first += LANES) {
+    Floats totals[LANES] = {0};
+    for (int64_t y = 0; y < gemm->tap_rows; y++)
+      for (int64_t x = 0; x < gemm->tap_columns; x++)
+        for (int64_t k = 0, offset = base + tap_offset(call, y, x); k < run; k += VECTOR_BYTES) {
+          const int64_t left = least(run - k, VECTOR_BYTES);
+          const Words kept =
+              (Words)((AllBytes)(lane_numbers() * 0x04040404 + 0x03020100) < (uint8_t)left);
+          UNROLLED(i, LANES) {
+            const char *from = chunk->input[least(first + i, chunk->count - 1)] + offset + k;
+            const Words bytes = ((Words)load_up_to(from, (left + 3) / 4) ^ flip) & kept;
+            const Words pairs = (bytes & 0xFF00FF) + (bytes >> 8 & 0xFF00FF);
+            totals[i] = (Floats)((Words)totals[i] + (pairs & 0xFFFF) + (pairs >> 16));
+          }
+        }
+    store(chunk->row_sums + first,
+          (Floats)((Words)across_each(plus_words, totals) - bias * (uint32_t)(run * taps)));
   }
 }

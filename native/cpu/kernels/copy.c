@@ -95,6 +95,17 @@ INLINE void interleave(char *to, const char *from, int64_t plane, int64_t pixels
   }
 }
 
+INLINE void interleave_bytes(char *to, const char *from, int64_t plane, int64_t pixels) {
+  for (int64_t done = 0; done < pixels; done += 2 * LANES) {
+    const int64_t left = least(pixels - done, 2 * LANES);
+    const AllBytes first = (AllBytes)load_first_bytes(from + done, left),
+                   second = (AllBytes)load_first_bytes(from + plane + done, left);
+    AllHalves pairs;
+    for (int i = 0; i < 2 * LANES; i++) pairs[i] = (uint16_t)(first[i] | second[i] << 8);
+    store_first_bytes(to + 2 * done, (Ints)pairs, 2 * left);
+  }
+}
+
 void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows, int64_t columns,
                  int64_t size) {
   if (t.column == size && f.column == size && columns > 1) {
@@ -119,6 +130,10 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
     case 0: copy_stepping(to, t.row, from, f.row, rows, columns, 0); return;
     case 8: copy_stepping(to, t.row, from, f.row, rows, columns, 2); return;
     }
+  if (size == 1 && columns == 2 && t.row == 2 && t.column == 1 && f.row == 1) {
+    interleave_bytes(to, from, f.column, rows);
+    return;
+  }
   if (columns < 8 && rows > columns) {
     // Short inner loops are slow, and whole columns would leave the cache.
     for (int64_t row = 0; row < rows; row += 256)

@@ -28,7 +28,7 @@ INLINE Floats load_bfloat16(const char *from, int64_t n) {
 enum { WRITES_BFLOAT16 = false };
 #define store_two_bfloat16(to, first, second) ((void)0)
 #define load_bfloat16(from, n) ((void)(n), splat(0))
-#define store_bfloat16(to, x, n) ((void)(n))
+#define store_bfloat16(to, x, n) ((void)(to), (void)(x), (void)(n))
 #endif
 
 INLINE Floats load_as(const int size, const char *from, int64_t n) {
@@ -162,6 +162,10 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
   const int64_t last = t->columns - (vectors - 1) * LANES;
   const Ending ending = t->ending;
   if (!real) {
+    if (t->weight_zeros)
+      EACH_REGISTER(rows, vectors)
+        sums[i][v] = (Floats)((Words)sums[i][v] - (Words)load(t->weight_zeros + v * VECTOR_BYTES) *
+                                                      (uint32_t)t->row_sums[row + i]);
     if (!ending.bias) {
       ending.scale ? requantize_tile(t, row, sums, last, rows, vectors)
                    : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);

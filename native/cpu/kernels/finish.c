@@ -146,19 +146,3 @@ void finish_sums(const Call *call, const Sums *sums) {
   else
     finish_real(call, sums);
 }
-
-// Rounds the input of a product into its window. An odd count of channels is followed by a zero.
-KERNEL(to_bfloat16) {
-  const int64_t width = call->step->width, from_pixel = call->operands[INPUT].pixel,
-                to_pixel = call->operands[OUT].pixel;
-  int64_t columns = call->c1 - call->c0, pixels = width;
-  if (from_pixel == 4 * columns && to_pixel == 2 * columns) columns *= width, pixels = 1;
-  for (int64_t y = call->y0; WRITES_BFLOAT16 && y < call->y1; y++) {
-    const char *from = at(call, INPUT, y, 0, call->c0);
-    char *to = at(call, OUT, y, 0, call->c0);
-    for (int64_t x = 0; x < pixels; x++, from += from_pixel, to += to_pixel)
-      for (int64_t c = 0; c < columns; c += LANES)
-        store_bfloat16(to + 2 * c, load_up_to(from + 4 * c, columns - c),
-                       columns + columns % 2 - c);
-  }
-}

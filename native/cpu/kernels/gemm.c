@@ -100,15 +100,20 @@ static void multiply_and_finish(Panel *panel, const Dot *dot, Chunk *chunk) {
   }
 }
 
-// Lets the tiles finish their own sums, if they can. `scale` and `bias` have room for a panel.
-static bool set_ending(Panel *panel, char *scale, char *bias) {
+// Lets the tiles finish their own sums, if they can. They will read `vectors`.
+static bool set_ending(Panel *panel, char vectors[3][SUM_BYTES]) {
+  char *scale = vectors[0], *bias = vectors[1], *zeros = vectors[2];
   const Call *call = panel->call;
   const Gemm *gemm = call->parameters;
   const Chunk *chunk = panel->chunk;
   const int64_t column = panel->column, columns = panel->columns;
   Tiles *tiles = &panel->tiles;
   bool scales = gemm->integer && !gemm->rounds && !gemm->activation && !chunk->rows_differ;
-  if (!(scales || ends_in_registers(call)) || call->data[WEIGHT_ZEROS]) return false;
+  if (!scales && !ends_in_registers(call)) return false;
+  if (call->data[WEIGHT_ZEROS]) {
+    load_panel(zeros, call->data[WEIGHT_ZEROS], column, columns);
+    tiles->weight_zeros = zeros, tiles->row_sums = chunk->row_sums;
+  }
   tiles->columns = columns;
   tiles->out = chunk->out;
   tiles->ending = ending_of(call, scale, column, columns);
@@ -132,7 +137,7 @@ static bool set_ending(Panel *panel, char *scale, char *bias) {
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
-  _Alignas(64) char start[SUM_BYTES], scale[SUM_BYTES], bias[SUM_BYTES];
+  _Alignas(64) char start[SUM_BYTES], ending[3][SUM_BYTES];
   const Dot *narrow = dot->expand && chunk->count >= ROWS_WORTH_EXPANDING ? dot : NULL;
   if (narrow) dot = call->isa->dots[0];
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
@@ -196,7 +201,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     tiles->start_step = 4 * tiles->columns;
     step = end;
   }
-  const bool ends = set_ending(&panel, scale, bias);
+  const bool ends = set_ending(&panel, ending);
   if (dot->bands) {
     tiles->finish = ends ? NULL : finish_rows;
     dot->bands(tiles, NULL);

@@ -58,7 +58,18 @@ INLINE void pool_vectors(const char *input, Strides strides, int64_t rows, int64
                 v < vectors - 1 ? LANES : last);
 }
 
-INLINE void pool(const Call *call, const bool mean) {
+INLINE void pool_bytes(const char *input, Strides strides, int64_t rows, int64_t columns, char *out,
+                       int64_t count, uint8_t flip) {
+  AllBytes top = {0};
+  for (; rows--; input += strides.row)
+    for (int64_t x = 0; x < columns; x++) {
+      const AllBytes tap = (AllBytes)load_first_bytes(input + x * strides.column, count) ^ flip;
+      for (int i = 0; i < VECTOR_BYTES; i++) top[i] = tap[i] > top[i] ? tap[i] : top[i];
+    }
+  store_first_bytes(out, (Ints)(top ^ flip), count);
+}
+
+INLINE void pool(const Call *call, const bool mean, const bool bytes) {
   const Pool p = *(const Pool *)call->parameters;
   const Operand image = call->operands[INPUT];
   const Strides strides = {image.row * p.dilation_y, image.pixel * p.dilation_x};
@@ -72,6 +83,10 @@ INLINE void pool(const Call *call, const bool mean) {
     for (int64_t x = 0; x < width; x++, out += out_pixel) {
       Taps columns = taps_inside(x * p.stride_x - p.left, p.kernel_x, p.dilation_x, p.width);
       const char *input = row + columns.first * image.pixel;
+      for (int64_t c = 0; bytes && c < channels; c += VECTOR_BYTES)
+        pool_bytes(input + c, strides, rows.count, columns.count, out + c,
+                   least(channels - c, VECTOR_BYTES), (uint8_t)p.flip);
+      if (bytes) continue;
       float count = mean ? load_float(call->data[ROW_COUNTS] + 4 * y) *
                                load_float(call->data[COLUMN_COUNTS] + 4 * x)
                          : 1;
@@ -89,4 +104,9 @@ INLINE void pool(const Call *call, const bool mean) {
   }
 }
 
-KERNEL(pool) { call->data[ROW_COUNTS] ? pool(call, true) : pool(call, false); }
+KERNEL(pool) {
+  if (call->operands[OUT].size == 1)
+    pool(call, false, true);
+  else
+    call->data[ROW_COUNTS] ? pool(call, true, false) : pool(call, false, false);
+}

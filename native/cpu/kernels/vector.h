@@ -97,6 +97,7 @@ INLINE int32_t load_int(const void *from) {
 // Each instruction set defines these:
 //   load_part, store_part   the first n lanes, for 0 < n <= LANES; the others load as 0
 //   load_bytes, store_bytes the same, with a byte for each lane
+//   load_first_bytes        the first n bytes of a vector, for n up to its size
 //   load_parts              a vector from 1, 2 or 4 places, of 16 bytes or more each
 //   saturate_zipped         the reverse of `zip_bytes` for whole lanes: four vectors plus a 16-bit
 //                           number, as unsigned bytes in one vector
@@ -122,6 +123,10 @@ INLINE Floats load_up_to(const void *from, int64_t n) {
 }
 INLINE void store_up_to(void *to, Floats x, int64_t n) {
   n >= LANES ? store(to, x) : store_part(to, x, n);
+}
+
+INLINE void store_first_bytes(void *to, Ints x, int64_t n) {
+  n == VECTOR_BYTES ? store(to, (Floats)x) : store_quarters(to, x, 0, 4, n - 3 * LANES);
 }
 
 // Keeps the compiler from loading x again for each use.

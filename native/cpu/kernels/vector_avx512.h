@@ -18,6 +18,9 @@ INLINE void store_bytes(void *to, Ints x, int64_t n) {
   n >= LANES ? _mm_storeu_si128(to, bytes) : _mm_mask_storeu_epi8(to, lanes_below(n), bytes);
 }
 
+INLINE Ints load_first_bytes(const void *from, int64_t n) {
+  return (Ints)_mm512_maskz_loadu_epi8(~(__mmask64)0 >> (64 - n), from);
+}
 INLINE Ints load_parts(const char *from, int64_t step, const int parts) {
   if (parts == 1) return (Ints)load(from);
   __m256i halves[2];

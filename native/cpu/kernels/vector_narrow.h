@@ -139,6 +139,12 @@ INLINE void store_bytes(void *to, Ints x, int64_t n) {
              : copy_few(to, (const char *)&bytes, n & (LANES - 1));
 }
 
+INLINE Ints load_first_bytes(const void *from, int64_t n) {
+  if (n == VECTOR_BYTES) return (Ints)load(from);
+  Ints x = {0};
+  copy_few((char *)&x, from, n);
+  return x;
+}
 INLINE Ints load_parts(const char *from, int64_t step, const int parts) {
 #if defined(USE_AVX2)
   if (parts == 2) return (Ints)_mm256_loadu2_m128i((const void *)(from + step), (const void *)from);

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from xgraph.ir.dtypes import FLOAT32
+from xgraph.ir.dtypes import FLOAT32, integer_range
 from xgraph.ir.node import Ints
 from xgraph.lower.primitives import Conv, Pool
+from xgraph.lower.program import WIDE
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.fold import Fold, fold
@@ -40,7 +41,8 @@ def pool(target: Target, primitive: Pool) -> Iterator[Dispatch]:
         image, row, column, chunk = kernel.split(item, shape)
         pixel, inside = window_pixel(kernel, primitive, primitive.kernel, [row, column], term)
         place = Place([(image, 1), *pixel, (chunk * 4, 1)], 4, inside)
-        return job.combine(kernel, total, kernel.read(primitive.x, place, fill=job.identity))
+        fill = job.identity if output.dtype == FLOAT32 else integer_range(output.dtype)[0]
+        return job.combine(kernel, total, kernel.read(primitive.x, place, fill=fill))
 
     def finish(kernel: Kernel, item: Operand, total: Lanes) -> None:
         image, row, column, chunk = kernel.split(item, shape)
@@ -52,5 +54,13 @@ def pool(target: Target, primitive: Pool) -> Iterator[Dispatch]:
         kernel.write(output, Place([(image, 1), (row, 1), (column, 1), (chunk * 4, 1)], 4), total)
 
     kind, terms = "max" if primitive.kind == "max" else "sum", math.prod(primitive.kernel)
-    job = Fold(f"{primitive.kind} pool", kind, FLOAT32, math.prod(shape), terms, accumulate, finish)
+    job = Fold(
+        f"{primitive.kind} pool",
+        kind,
+        WIDE[output.dtype],
+        math.prod(shape),
+        terms,
+        accumulate,
+        finish,
+    )
     return fold(target, job)
