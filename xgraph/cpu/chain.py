@@ -129,7 +129,7 @@ def _is_next_part(first: Task, task: Task) -> bool:
     start, part = (first, *first.siblings)[-1].output, task.output
     if part.buffer is not start.buffer or len(first.siblings) + 2 > _cpu.MAX_CHAIN:
         return False
-    if not all(t.is_elementwise and t.source is None for t in (first, task)):
+    if not all(t.is_elementwise and t.feeds and t.source is None for t in (first, task)):
         return False
     if any(view and view.buffer is part.buffer for t in (first, task) for view in t.operands[1:]):
         return False

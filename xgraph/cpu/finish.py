@@ -71,7 +71,7 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
     rounds = first is not None and first.op == "quantize" and first.value.scale == 1
     if rounds and integer is not None and integer.row_parameters is None and conv.bias is None:
         fields, residual = _rounded(cursor)
-        dtype = INT8 if fields["low"] + fields["zero_point"] < 0 else UINT8
+        dtype = INT8 if min(fields["low"], 0) + fields["zero_point"] < 0 else UINT8
         # What is left may then be a table from bytes to bytes.
         stays_bytes = output.dtype.itemsize == 1 and len(program.operands) == (residual is not None)
         if (

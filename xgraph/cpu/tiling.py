@@ -126,8 +126,8 @@ def _split_channels(chain: list[Task], threads: int, per_thread: int) -> tuple[i
     """The threads that share out the channels, and the channels in a tile."""
     narrow, channels = _channelwise(chain), chain[0].shape[-1]
     unit = math.lcm(*(task.channel_unit for task in narrow)) or channels
-    if narrow[-1].kernel == "gemm" and narrow[-1].arithmetic != "int8":
-        # Kernels of floats can start at any channel, though they would rather not.
+    if narrow[-1].kernel == "gemm" and all(task.arithmetic != "int8" for task in narrow):
+        # Only a product, or a depthwise convolution of bytes, must start at a panel.
         unit = narrow[-1].channel_unit if all(task.channel_unit for task in narrow) else channels
     units = -(-channels // unit)
     ways = _ways(chain, threads, units, unit) if threads > 1 else 1

@@ -77,7 +77,9 @@ def _integer_sum(node: Value, bias: View | None) -> IntegerSum:
     assert x is not None and weights is not None
     scale = x.scale * weights.scale.reshape(-1)
     if node.quant is not None:
-        scale = scale / node.quant.scale
+        # An infinite scale would turn a sum of zero into NaN.
+        with np.errstate(over="ignore"):
+            scale = np.minimum(scale / node.quant.scale, np.finfo(FLOAT32).max)
     return IntegerSum(int(x.zero_point), bias, np.broadcast_to(scale, shape_of(node)[-1:]))
 
 

@@ -138,7 +138,10 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
   _Alignas(64) char start[SUM_BYTES], ending[3][SUM_BYTES];
-  const Dot *narrow = dot->expand && chunk->count >= ROWS_WORTH_EXPANDING ? dot : NULL;
+  // How many rows a window lacks depends on which thread ran the tile before.
+  const bool slides = call->operands[OUT].space == SPACE_window;
+  const int64_t rows = slides ? call->step->rows * call->step->width : chunk->count;
+  const Dot *narrow = dot->expand && rows >= ROWS_WORTH_EXPANDING ? dot : NULL;
   if (narrow) dot = call->isa->dots[0];
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
