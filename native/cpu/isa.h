@@ -42,6 +42,7 @@ typedef struct Ending {
   const char *scale, *bias;
   bool clamps;
   float low, high;
+  int activation;
   // Elements of 2 bytes are bfloat16.
   int size;
   // For bytes: the zero point as an unsigned byte in each half, and the bits that make them signed.

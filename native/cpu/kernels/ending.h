@@ -1,7 +1,7 @@
 // Stores sums that are still in registers.
 #pragma once
 
-#include "vector.h"
+#include "functions.h"
 
 typedef Floats Registers[MAX_TILE_ROWS][MAX_TILE_VECTORS];
 #define EACH_REGISTER(rows, vectors) UNROLLED(i, rows) UNROLLED(v, vectors)
@@ -93,9 +93,21 @@ INLINE void clamp_registers(const Ending *ending, Registers sums, const int rows
   (last >= LANES ? store(how, sums, out, offset, LANES, rows, vectors)                             \
                  : store(how, sums, out, offset, last, rows, vectors))
 
+// These two follow the short sums of mobile networks. Each one is code in every tile.
+INLINE bool activates_in_registers(int64_t activation) {
+  return !activation ||
+         (LANES == 16 && (activation == ACTIVATION_silu || activation == ACTIVATION_hardswish));
+}
+
 INLINE void end_real(const Ending *ending, Registers sums, char *const *out, int64_t offset,
                      int64_t last, const int rows, const int vectors) {
   clamp_registers(ending, sums, rows, vectors);
+  if (LANES == 16 && ending->activation) {
+    if (ending->activation == ACTIVATION_silu)
+      EACH_REGISTER(rows, vectors) sums[i][v] = silu(sums[i][v]);
+    else
+      EACH_REGISTER(rows, vectors) sums[i][v] = hardswish(sums[i][v]);
+  }
   WRITES_BFLOAT16 && ending->size == 2 ? STORE_WITH(store_registers, 2)
                                        : STORE_WITH(store_registers, 4);
 }

@@ -108,7 +108,8 @@ static bool set_ending(Panel *panel, char vectors[3][SUM_BYTES]) {
   const Chunk *chunk = panel->chunk;
   const int64_t column = panel->column, columns = panel->columns;
   Tiles *tiles = &panel->tiles;
-  bool scales = gemm->integer && !gemm->rounds && !gemm->activation && !chunk->rows_differ;
+  bool scales = gemm->integer && !gemm->rounds && activates_in_registers(gemm->activation) &&
+                !chunk->rows_differ;
   if (!scales && !ends_in_registers(call)) return false;
   if (call->data[WEIGHT_ZEROS]) {
     load_panel(zeros, call->data[WEIGHT_ZEROS], column, columns);

@@ -47,7 +47,7 @@ INLINE bool clamps(const Finish *finish) {
 // Whether an `Ending`, after any float residual, is the whole finish.
 INLINE bool ends_in_registers(const Call *call) {
   const Finish *finish = call->parameters;
-  if (!finish->rounds) return !call->data[SCALE] && !finish->activation;
+  if (!finish->rounds) return !call->data[SCALE] && activates_in_registers(finish->activation);
   return (ADDS_IN_TILES || !call->data[RESIDUAL]) && call->operands[OUT].size == 1;
 }
 
@@ -62,6 +62,7 @@ INLINE Ending unscaled_ending(const Call *call) {
   return (Ending){.clamps = clamps(finish),
                   .low = (float)finish->low,
                   .high = (float)finish->high,
+                  .activation = (int)finish->activation,
                   .size = (int)call->operands[OUT].size,
                   .zero_points = (int32_t)finish->zero_point * 0x10001,
                   .flip = (int32_t)finish->output_flip};
