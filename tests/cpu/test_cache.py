@@ -4,6 +4,7 @@ import collections
 import os
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import fuzz_cache
@@ -100,6 +101,46 @@ def test_a_cache_for_something_else_is_rebuilt(path, other):
     options = {"threads": 1} | options
     assert answer(graph, cache=path, **options) == answer(graph, **options)
     assert path.read_bytes() != stale or len(CPUS) == 1
+
+
+@pytest.mark.parametrize("can_start", [True, False])
+def test_threads_that_share_the_hashing_agree_with_one(path, monkeypatch, can_start):
+    expected = answer(network(), cache=path, threads=3)
+    monkeypatch.setattr(cache, "_WORTH_A_THREAD", 1)
+    start = threading.Thread.start if can_start else RuntimeError("can't start new thread")
+    with mock.patch.object(threading.Thread, "start", autospec=True, side_effect=start) as started:
+        with forbidden("lower"):
+            assert answer(network(), cache=path, threads=3) == expected
+        assert started.call_count == (2 if can_start else 1)
+        other = network(seed=1)
+        assert answer(other, cache=path, threads=3) == answer(other, threads=3)
+
+
+def test_a_session_does_not_watch_the_stale_file_that_it_replaced(path):
+    answer(network(seed=1), cache=path)
+    executable, _, _ = xg.Session(network(), cache=path).prepare({"x0": IMAGES[:2]})
+    assert executable.mapped_cache is None
+
+
+def test_a_name_is_told_from_the_arithmetic_that_it_spells(path):
+    arrays = np.ones(2, "f"), np.ones(5, "f")
+    for position, expected in enumerate([3, 5]):
+        b = xg.Builder()
+        x, y = b.input("x", ("n",)), b.input("y", ("n + 1",))
+        graph = b.output("z", x.sum() * [x.shape[0] + 1, y.shape[0]][position]).build()
+        assert xg.Session(graph, cache=path)(*arrays) == 2 * expected
+
+
+def test_loading_from_a_cache_imports_no_compiler_and_no_graph_writer(tmp_path):
+    network().save(tmp_path / "net.xg")
+    code = "import sys, xgraph as xg; xg.Session(xg.load('net.xg'), cache='c'); print(*sys.modules)"
+    filling, cached = (
+        set(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split())
+        for _ in range(2)
+    )
+    compilers = {"xgraph.cpu.compiler", "xgraph.lower.program"}
+    assert compilers <= filling
+    assert cached.isdisjoint({*compilers, "xgraph.formats.binary.writer"})
 
 
 def test_scales_are_part_of_the_weights(path):

@@ -96,7 +96,8 @@ class CpuBackend(Backend):
         if self._cache_path is not None:
             from xgraph.cpu.cache import Cache
 
-            self._cache = Cache(self._cache_path, graph, (self._settings, machine.l2_size()))
+            target = self._settings, machine.l2_size()
+            self._cache = Cache(self._cache_path, graph, target, self._settings.threads)
         self._constants = [value.data for value in graph.values if value.data is not None]
         self._weights = Weights(self._constants, self._cache.get if self._cache else None)
         return graph

@@ -6,9 +6,9 @@ import math
 from typing import NamedTuple
 
 from xgraph.cpu.records import ACTIVATIONS
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, DType
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, WIDE, DType
 from xgraph.lower.primitives import Conv
-from xgraph.lower.program import WIDE, Instruction, Program, needed
+from xgraph.lower.program import Instruction, Program, needed
 from xgraph.lower.view import View
 
 

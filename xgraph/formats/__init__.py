@@ -19,14 +19,14 @@ Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 #: The module that reads each file identifier, which is in bytes 4 to 7.
 _READERS = {
-    storage.GRAPH_IDENTIFIER: "formats.binary",
+    storage.GRAPH_IDENTIFIER: "formats.binary.reader",
     b"TFL3": "formats.tflite",
     **dict.fromkeys([b"ET12", b"XH00", b"XN00", b"XN01", b"VH00", b"VK00"], "formats.executorch"),
 }
 
 #: The module and function that write each format, as bytes or as an iterable of pieces.
 WRITERS = {
-    "xgraph": ("binary", "chunks"),
+    "xgraph": ("binary.writer", "chunks"),
     "text": ("text", "chunks"),
     "executorch-xnnpack": ("executorch", "write_xnnpack"),
     "executorch-vulkan": ("executorch", "write_vulkan"),

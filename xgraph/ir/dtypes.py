@@ -31,6 +31,11 @@ QUANTIZED = frozenset({INT8, UINT8, INT4, INT32})
 BY_NAME = {dtype.name: dtype for dtype in sorted(ANY | {INT4}, key=str)}
 #: Takes either byte order to the one object for its dtype; `dtype.name` is far slower.
 CANONICAL = {form: dtype for dtype in BY_NAME.values() for form in (dtype, dtype.newbyteorder())}
+#: What kernels compute in, for each dtype that is stored.
+WIDE: dict[DType, DType] = {
+    dtype: FLOAT32 if dtype in FLOATS else INT64 if dtype == INT64 else INT32
+    for dtype in BY_NAME.values()
+}
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xgraph.ir import dtypes
-from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType
+from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, WIDE, DType
 from xgraph.ir.quant import Quant
 from xgraph.lower.view import View
 from xgraph.ops.quantization import quantize_array
@@ -69,11 +69,6 @@ class Program(NamedTuple):
 
 #: The epilogue that does nothing.
 PLAIN = Program((Instruction("result", FLOAT32),))
-
-WIDE: dict[DType, DType] = {
-    dtype: FLOAT32 if dtype in FLOATS else INT64 if dtype == INT64 else INT32
-    for dtype in dtypes.BY_NAME.values()
-}
 
 
 def copy_of(view: View) -> Program:

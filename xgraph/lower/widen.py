@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
-from xgraph.ir.dtypes import FLOAT32, INT32
+from xgraph.ir.dtypes import FLOAT32, INT32, WIDE
 from xgraph.ir.quant import DYNAMIC
-from xgraph.lower.program import WIDE
 from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.convolution import CONV2D
 from xgraph.ops.elementwise import CLAMP

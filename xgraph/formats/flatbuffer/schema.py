@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 import struct
@@ -30,60 +29,54 @@ _DEFINITION = re.compile(r"\b(table|struct|enum|union)\s+(\w+)\s*(?::\s*(\w+))?[
 _FIELD = re.compile(r"\s*(\w+)\s*:\s*(\[)?\s*(\w+)\s*\]?\s*(?:=\s*([\w.+-]+))?\s*(?:\((.*)\))?\s*")
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+# These are plain classes, since generated ones are slow to define, and every load waits.
 class Scalar:
     """A number, or an enum if it has `names`."""
 
-    layout: struct.Struct
-    names: dict[int, str] = dataclasses.field(default_factory=dict)
-    numbers: dict[str, int] = dataclasses.field(default_factory=dict)
-
-    @property
-    def alignment(self) -> int:
-        return self.layout.size
+    def __init__(self, layout: struct.Struct, numbers: dict[str, int] | None = None) -> None:
+        self.layout, self.alignment, self.numbers = layout, layout.size, numbers or {}
+        self.names = {number: name for name, number in self.numbers.items()}
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Struct:
     """A struct of numbers."""
 
-    layout: struct.Struct
-    alignment: int
-    fields: tuple[str, ...]
+    def __init__(self, fields: dict[str, Scalar]) -> None:
+        layout = "<"
+        for field in fields.values():
+            layout += "x" * (-struct.calcsize(layout) % field.alignment) + field.layout.format[1:]
+        self.alignment = max(field.alignment for field in fields.values())
+        self.layout = struct.Struct(layout + "x" * (-struct.calcsize(layout) % self.alignment))
+        self.fields = tuple(fields)
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class String:
     pass
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Vector:
-    item: Scalar | Struct | String | TableType
-    force_align: int
+    def __init__(self, item: Scalar | Struct | String | TableType, force_align: int) -> None:
+        self.item, self.force_align = item, force_align
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Union:
-    members: dict[int, tuple[str, TableType]] = dataclasses.field(default_factory=dict)
-    tags: dict[str, int] = dataclasses.field(default_factory=dict)
+    def __init__(self) -> None:
+        self.members: dict[int, tuple[str, TableType]] = {}
+        self.tags: dict[str, int] = {}
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Field:
-    name: str
-    type: Type
-    #: A union's tag is in the slot before.
-    slot: int
-    required: bool
+    def __init__(self, name: str, type: Type, slot: int, required: bool) -> None:
+        """A union's tag is in the slot before."""
+        self.name, self.type, self.slot, self.required = name, type, slot, required
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class TableType:
-    name: str
-    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
-    #: What each field reads as when it is absent.
-    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.fields: dict[str, Field] = {}
+        #: What each field reads as when it is absent.
+        self.defaults: dict[str, Any] = {}
 
 
 Type: TypeAlias = Scalar | Struct | String | Vector | Union | TableType
@@ -96,11 +89,9 @@ _BUILT_IN: dict[str, Any] = {
 } | {"string": String()}
 
 
-@dataclasses.dataclass(eq=False, repr=False)
 class Schema:
-    types: dict[str, Any]
-    root: TableType
-    identifier: bytes | None
+    def __init__(self, types: dict[str, Any], root: TableType, identifier: bytes | None) -> None:
+        self.types, self.root, self.identifier = types, root, identifier
 
 
 @functools.cache
@@ -115,10 +106,9 @@ def parse_schema(text: str) -> Schema:
     types = dict(_BUILT_IN)
     for keyword, name, base, body in definitions:
         if keyword == "enum":
-            numbers = _numbered(body, first=0)
-            types[name] = Scalar(types[base].layout, {n: k for k, n in numbers.items()}, numbers)
+            types[name] = Scalar(types[base].layout, _numbered(body, first=0))
         elif keyword == "struct":
-            types[name] = _struct({field[0]: types[field[2]] for field in _fields(body)})
+            types[name] = Struct({field[0]: types[field[2]] for field in _fields(body)})
         else:
             types[name] = TableType(name) if keyword == "table" else Union()
     for keyword, name, _, body in definitions:
@@ -155,15 +145,6 @@ def _fields(body: str) -> list[tuple[str, ...]]:
             raise ValueError(f"cannot parse the schema field {line.strip()!r}")
         fields.append(match.groups(""))
     return fields
-
-
-def _struct(fields: dict[str, Scalar]) -> Struct:
-    layout = "<"
-    for field in fields.values():
-        layout += "x" * (-struct.calcsize(layout) % field.alignment) + field.layout.format[1:]
-    alignment = max(field.alignment for field in fields.values())
-    layout += "x" * (-struct.calcsize(layout) % alignment)
-    return Struct(struct.Struct(layout), alignment, tuple(fields))
 
 
 def _fill_table(table: TableType, body: str, types: dict[str, Any]) -> None:
