@@ -105,7 +105,7 @@ def _results(jobs: list[Callable[[], Any]], helpers: int) -> list[Any]:
     threads = []
     with contextlib.suppress(RuntimeError):  # The process may have no more threads.
         for _ in range(helpers):
-            (thread := threading.Thread(target=work)).start()
+            (thread := threading.Thread(target=work, daemon=True)).start()
             threads.append(thread)
     work()
     for thread in threads:
