@@ -14,8 +14,6 @@ from xgraph.graph import Port
 from xgraph.ir import dtypes
 from xgraph.ir.node import Ints
 
-_PYTHON_TYPES = bool, int, float, list, tuple
-
 
 def by_name(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[Any]:
     """The values of a dict, in the order of the ports."""
@@ -36,7 +34,7 @@ def converted(port: Port, given: Any) -> Data:
             if given.dtype != port.dtype:
                 raise Error(f"it must be {port.dtype}, not {given.dtype}")
             return given
-        if type(given) in _PYTHON_TYPES:
+        if type(given) in dtypes.PYTHON_TYPES:
             return dtypes.from_python(given, port.dtype)
         array = dtypes.as_array(given)
         if array.dtype.kind in "OSTU":
@@ -73,7 +71,7 @@ def _shared(port: Port, given: Any, kind: str) -> Data:
     """An input or output to bind: the caller's own memory, which must suit kernels as it is."""
     array: Any = given
     suits = isinstance(given, DeviceTensor)
-    if not suits and type(given) not in _PYTHON_TYPES:
+    if not suits and type(given) not in dtypes.PYTHON_TYPES:
         try:
             array, again = dtypes.as_array(given), dtypes.as_array(given)
         except Error as error:

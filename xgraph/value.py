@@ -17,8 +17,6 @@ from xgraph.ops import Ops
 from xgraph.ops.indexing import ARANGE, subscript
 from xgraph.ops.method import Operand
 
-_PYTHON_DATA = (float, int, list, tuple)
-
 
 def _operator(name: str) -> Callable[[Value, Operand], Value]:
     function: Callable[[Value, Operand], Value] = getattr(Ops, name)
@@ -56,7 +54,12 @@ def _definiteness(operand: Any) -> tuple[bool, ...]:
     if isinstance(operand, Value):
         return (True, True, True)
     dtype = dtypes.INT64 if isinstance(operand, str) else Value.lift(operand).dtype
-    return False, dtype in dtypes.FLOATS, not isinstance(operand, _PYTHON_DATA), dtype != np.bool_
+    return (
+        False,
+        dtype in dtypes.FLOATS,
+        not isinstance(operand, dtypes.PYTHON_TYPES),
+        dtype != np.bool_,
+    )
 
 
 class Value(Node, Ops):
@@ -86,7 +89,7 @@ class Value(Node, Ops):
                 raise Error(f"{operand!r} may not fit {dtype}; widen the operand with astype()")
             size = cls.new_range(dims.as_dim(operand), 1, 1).reshape(())
             return size if dtype is None else size.astype(dtype)
-        if isinstance(operand, _PYTHON_DATA) or (dtype and isinstance(operand, np.number)):
+        if isinstance(operand, dtypes.PYTHON_TYPES) or (dtype and isinstance(operand, np.number)):
             return cls.new_constant(dtypes.from_python(operand, dtype), quant)
         array = dtypes.as_array(operand)
         if array.size > MAX_ELEMENTS:

@@ -1,6 +1,5 @@
 """The dtypes that a graph may hold, and conversions of callers' data to arrays."""
 
-import sys
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -8,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xgraph.errors import Error
+from xgraph.ir.dlpack import from_dlpack
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -27,6 +27,8 @@ INTEGERS = frozenset({INT64, INT32, INT8, UINT8})
 NUMBERS = FLOATS | INTEGERS
 ANY = NUMBERS | {BOOL}
 QUANTIZED = frozenset({INT8, UINT8, INT4, INT32})
+#: What `from_python` converts.
+PYTHON_TYPES = float, int, bool, list, tuple
 
 BY_NAME = {dtype.name: dtype for dtype in sorted(ANY | {INT4}, key=str)}
 #: Takes either byte order to the one object for its dtype; `dtype.name` is far slower.
@@ -62,13 +64,18 @@ def as_array(given: Any) -> Array:
     if type(given) is np.ndarray:
         return given
     try:
-        if str(getattr(given, "dtype", "")) == "torch.bfloat16":  # NumPy takes only its bits.
-            return np.asarray(given.view(sys.modules["torch"].int16)).view(BFLOAT16)
-        if hasattr(given, "__dlpack__") and not hasattr(given, "__array__"):
-            return np.from_dlpack(given)
+        if hasattr(given, "__dlpack__") and not _converts_itself(given):
+            return from_dlpack(given)
         return np.asarray(memoryview(given) if isinstance(given, bytes) else given)
     except (TypeError, ValueError, BufferError, RuntimeError, MemoryError) as error:
         raise Error(f"cannot read this {type(given).__name__} as an array: {error}") from None
+
+
+def _converts_itself(tensor: Any) -> bool:
+    """A library with a bfloat16 of its own, as PyTorch has, cannot put that in a NumPy array."""
+    dtype = getattr(tensor, "dtype", None)
+    has_own_bfloat16 = not isinstance(dtype, np.dtype) and "bfloat16" in str(dtype)
+    return hasattr(tensor, "__array__") and not has_own_bfloat16
 
 
 def exactly(array: Array, dtype: DType) -> Array | None:
