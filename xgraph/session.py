@@ -6,7 +6,6 @@ import contextlib
 import functools
 import operator
 import os
-import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -230,10 +229,10 @@ def _open(device: str, options: Options, isa: str | None) -> Backend:
         from xgraph.reference_backend import ReferenceBackend
 
         return ReferenceBackend()
-    if isinstance(device, str) and (match := re.fullmatch(r"vulkan(?::([0-9]{1,4}))?", device)):
+    if isinstance(device, str) and device.startswith("vulkan"):
         from xgraph.vulkan.backend import VulkanBackend
 
-        return VulkanBackend(int(match[1]) if match[1] else None, options)
+        return VulkanBackend(device, options)
     raise Error(f"device must be 'cpu', 'vulkan', 'vulkan:N' or 'reference', not {device!r:.40}")
 
 

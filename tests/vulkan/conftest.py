@@ -17,7 +17,7 @@ def pretend(gpu, monkeypatch):
     from xgraph.vulkan.device import open_device
 
     def change(**facts):
-        device = open_device(None)
+        device = open_device()
         monkeypatch.setattr(device, "info", attrs.evolve(device.info, **facts))
         return device.info
 

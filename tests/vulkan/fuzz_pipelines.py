@@ -49,7 +49,7 @@ def original(index):
 
 
 def damage(rng, path):
-    data, device = original(rng.randrange(len(GRAPHS)))[1], open_device(None)
+    data, device = original(rng.randrange(len(GRAPHS)))[1], open_device()
     path.write_bytes(data)
     match rng.randrange(4):
         case 0:

@@ -141,7 +141,7 @@ def test_shaders_for_a_large_gpu_are_valid_even_where_they_cannot_run(pretend, t
         *[normal(1, 2, rows, 64, dtype="f2") for rows in (tokens, 64)],
     )
     target = Target(info, half=True)
-    constants = Constants(open_device(None), target, Residents())
+    constants = Constants(open_device(), target, Residents())
     plan = Plan(target, lower(widen(graph)), constants)
     dispatches = [dispatch for level in plan.levels for dispatch in level] + constants.dispatches
     assert "attention float16" in [dispatch.name for dispatch in dispatches]

@@ -1,6 +1,7 @@
 """Device tensors and allocation counts."""
 
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,12 @@ def test_round_trip(storage, dtype):
         tensor = vulkan.upload(array, storage=storage)
         assert (tensor.shape, tensor.dtype, tensor.storage) == (shape, dtype, storage)
         np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+
+
+def test_other_libraries_arrays_keep_their_dtype():
+    array = np.int8([1, 2, 3])
+    for given in SimpleNamespace(__dlpack__=array.__dlpack__), memoryview(array):
+        np.testing.assert_array_equal(vulkan.upload(given).numpy(), array, strict=True)
 
 
 @pytest.mark.parametrize("storage", ["buffer", "texture"])
@@ -61,6 +68,7 @@ def test_a_binding_sees_new_values(gpu, storage):
     [
         (lambda: vulkan.upload(np.zeros(2)), "float64"),
         (lambda: vulkan.upload([1.0], "cpu"), "must be 'vulkan'"),
+        (lambda: xg.Session(layer(), device="vulkan:one"), "like 'vulkan:1'"),
         (lambda: vulkan.upload([1.0], storage="image"), "'buffer' or 'texture'"),
         (lambda: vulkan.upload([1], storage="texture"), "not int64"),
         (lambda: vulkan.zeros((1, 1 << 20, 1), storage="texture"), "on an axis"),

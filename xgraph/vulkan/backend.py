@@ -25,8 +25,8 @@ from xgraph.vulkan.transfer import transfer
 
 
 class VulkanBackend(Backend):
-    def __init__(self, index: int | None, options: Options) -> None:
-        self._device, self._options = open_device(index), options
+    def __init__(self, name: str, options: Options) -> None:
+        self._device, self._options = open_device(name), options
         info = self._device.info
         self.description = f"vulkan:{info.index} ({info.name}, {info.tier})"
         self._workspace: Workspace | None

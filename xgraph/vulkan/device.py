@@ -98,9 +98,9 @@ _open_lock = threading.Lock()
 _copiers = ThreadPoolExecutor(_COPIERS)
 
 
-def open_device(index: int | None) -> Device:
+def open_device(name: str = "vulkan") -> Device:
     """The shared `Device`, or a new one if that was lost."""
-    info = device_info(index)
+    info = device_info(name)
     with _open_lock:
         if info.index in _open:
             with contextlib.suppress(Error):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from typing import Literal, TypeAlias
 
 import attrs
@@ -89,11 +90,14 @@ def _devices(highest_tier: int) -> list[DeviceInfo]:
     return [DeviceInfo(i, **{name: raw[name] for name in names}) for i, raw in enumerate(found)]
 
 
-def device_info(index: int | None) -> DeviceInfo:
-    found = devices()
+def device_info(name: str) -> DeviceInfo:
+    match = re.fullmatch(r"vulkan(?::([0-9]{1,9}))?", str(name))
+    if not match:
+        raise Error(f"the device must be 'vulkan' or like 'vulkan:1', not {name!r:.40}")
+    index, found = int(match[1] or 0), devices()
     if not found:
         raise Error("Vulkan: no device was found; install a driver, or use device='cpu'")
-    if not 0 <= (index or 0) < len(found):
+    if index >= len(found):
         listed = ", ".join(f"vulkan:{info.index} ({info.name})" for info in found)
         raise Error(f"Vulkan: there is no device {index}; this machine has {listed}")
-    return found[index or 0]
+    return found[index]

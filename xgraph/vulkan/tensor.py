@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
@@ -73,7 +72,7 @@ class Tensor(DeviceTensor):
 def upload(array: npt.ArrayLike, device: str = "vulkan", *, storage: Storage = "buffer") -> Tensor:
     """A copy of the array on a device."""
     given = _as_array(array, None)
-    tensor = Tensor(_named(device), given.shape, given.dtype, storage)
+    tensor = Tensor(open_device(device), given.shape, given.dtype, storage)
     tensor.write(given)
     return tensor
 
@@ -95,20 +94,13 @@ def zeros(
 
 def memory_usage(device: str = "vulkan") -> MemoryUsage:
     """What all sessions and tensors hold on a device, staging memory included."""
-    return _named(device).usage()
-
-
-def _named(device: str) -> Device:
-    match = re.fullmatch(r"vulkan(?::([0-9]{1,9}))?", str(device))
-    if not match:
-        raise Error(f"the device must be 'vulkan' or like 'vulkan:1', not {device!r:.40}")
-    return open_device(int(match[1] or 0))
+    return open_device(device).usage()
 
 
 def _as_array(given: npt.ArrayLike, dtype: DType | None) -> Array:
-    if not hasattr(given, "__array__"):
+    if type(given) in dtypes.PYTHON_TYPES:
         return dtypes.from_python(given, dtype)
-    array = np.asarray(given)
+    array = dtypes.as_array(given)
     dtype = dtypes.as_dtype(array.dtype) if dtype is None else dtype
     converted = array if array.dtype == dtype else dtypes.exactly(array, dtype)
     if converted is None or dtype == dtypes.INT4:
