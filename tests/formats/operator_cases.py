@@ -75,6 +75,12 @@ CALLS = [
         _WINDOWS.max((3, 5)),
         _BEST // 2 * 4 + _BEST % 2 + [0, 2],
     ),
+    (
+        "max_pool2d_with_indices",
+        (np.full((1, 3, 3), -np.inf, np.float32), (2,), (2,), (1,), (2,), False),
+        np.full((1, 2, 2), -np.inf, np.float32),
+        np.full((1, 2, 2), 4),  # The only tap of each window that is not padding.
+    ),
     ("avg_pool2d", (IMAGE, (2, 2), (), (0, 0), False, True, 3), _WINDOWS.sum((3, 5)) / 3),
     ("_adaptive_avg_pool2d", (IMAGE, (1, 2)), IMAGE.reshape(1, 2, 1, 3, 2, 2).mean((3, 5))),
     ("upsample_nearest2d", (IMAGE, None, (2.0, 1.0)), IMAGE.repeat(2, 2)),

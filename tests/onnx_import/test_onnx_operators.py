@@ -69,6 +69,14 @@ def test_pooling(rank, seed):
     check_node("AveragePool", image(rank), count_include_pad=1, **options | {"dilations": None})
 
 
+@pytest.mark.parametrize(("kernel", "padding"), [(3, 1), (33, 0)])
+def test_indices_name_the_first_of_equal_maxima_at_any_size(device, kernel, padding):
+    x = np.sign(normal(2, 2, 36, 35))
+    options = {"kernel_shape": [kernel] * 2, "strides": [2, 1], "pads": [padding] * 4}
+    proto = one_node("MaxPool", x, outputs=("float", "int64"), dynamic=(0, 2, 3), **options)
+    check(proto, [x], [x[1:, :, 2:, 1:].copy()], device=device)
+
+
 def test_max_pool_in_ceil_mode_drops_a_window_of_padding_alone(device):
     options = {"kernel_shape": [3, 3], "strides": [3, 3], "pads": [1] * 4, "ceil_mode": 1}
     x = normal(1, 2, 6, 5)

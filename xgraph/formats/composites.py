@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from xgraph.formats.foreign import require
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.dtypes import FLOATS, INT64
+from xgraph.ir.dtypes import FLOATS, INT32, INT64
+from xgraph.ir.node import Ints
 from xgraph.ops.method import Axes, axes_of, axis_of, check_rank
 from xgraph.value import Value
 
@@ -73,6 +74,25 @@ def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
     batch, end = x.shape[:batch_dims], batch_dims + len(coordinates)
     first = positions(dims.product(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims))
     return x.fuse_dims(0, end).gather(flat_indices(coordinates, x.shape[batch_dims:end], first))
+
+
+def max_positions(
+    x: Value, maxima: Value, kernel: Shape, stride: Ints, dilation: Ints, before: Shape
+) -> Value:
+    """Where each window's first maximum is, among the flattened axes that were pooled, the last."""
+    first, places = x.ndim - len(kernel), Value.lift(0).reshape(1, 1)
+    axes = x.shape[first:], maxima.shape[first:], kernel, stride, dilation, before
+    # The table has a row for each window and a column for each tap. Padding is negative.
+    for size, count, taps, step, spacing, padding in zip(*axes, strict=True):
+        at = Value.new_range(-padding, count, step).reshape(count, 1, 1)
+        at += Value.new_range(0, taps, spacing)
+        places = ((at >= 0) & (at < size)).where(places[:, None, :, None] * size + at, -1)
+        places = places.fuse_dims(2, 2).fuse_dims(0, 2)
+    seen = x.fuse_dims(first, len(kernel)).gather(places.maximum(0), -1)
+    best = maxima.fuse_dims(first, len(kernel)).expand_dims(-1)
+    tap = (((seen == best) | seen.isnan()) & (places >= 0)).astype(INT32).argmax(-1)
+    chosen = places.flatten().gather(positions(places.shape[0]) * places.shape[1] + tap)
+    return chosen.reshape(maxima.shape)
 
 
 def quotient(x: Value, y: Value | Dim) -> Value:

@@ -116,6 +116,16 @@ def _from_end(index: Dim, size: Dim) -> Dim:
     return index + size * dims.minimum(dims.maximum(-index, 0), 1)
 
 
+def slice_bound(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    """A slice's start or stop on an axis of this size, kept between `low` and `high`."""
+    # Exporters write "to the end" as a huge number.
+    if isinstance(index, int) and isinstance(size, str) and abs(index) >= (1 << 31) - 1:
+        return high if index > 0 else low
+    if dims.never_negative(index):
+        return dims.minimum(index, high)
+    return dims.minimum(dims.maximum(_from_end(index, size), low), high)
+
+
 def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
     """The start, count and step of a Python slice."""
     step = 1 if key.step is None else integer(key.step, "a slice's step")
@@ -126,15 +136,7 @@ def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def bound(given: Any, default: Dim) -> Dim:
-        if given is None:
-            return default
-        index = dims.as_dim(given)
-        # Exporters write "to the end" as a huge number.
-        if isinstance(index, int) and isinstance(size, str) and abs(index) >= (1 << 31) - 1:
-            return high if index > 0 else low
-        if dims.never_negative(index):
-            return dims.minimum(index, high)
-        return dims.minimum(dims.maximum(_from_end(index, size), low), high)
+        return default if given is None else slice_bound(dims.as_dim(given), size, low, high)
 
     start, stop = (
         (bound(key.start, low), bound(key.stop, high))

@@ -14,6 +14,7 @@ from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
 from xgraph.onnx.operands import Labelled, constant
 from xgraph.onnx.table import rule
+from xgraph.ops.indexing import slice_bound
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.value import Value
 
@@ -38,7 +39,7 @@ def slice_(
 
 
 def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
-    """The first index, the count and the step."""
+    """The first index, count and step. Unlike Python's, a backward start is never before 0."""
     if not step:
         raise Error("a step cannot be 0")
     if step > 0:
@@ -53,18 +54,12 @@ def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
 
 
 def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
-    if isinstance(index, int) and isinstance(size, str):
-        if abs(index) >= (1 << 31) - 1:  # Exporters write "to the end" as a huge number.
-            return high if index > 0 else low
-        if index in (-1, 0) or (index == 1 and high == size):
-            return size - 1 if index < 0 else index
-    if isinstance(size, str) and index in (size, size - 1):
-        return dims.minimum(index, high)
-    if dims.never_negative(index):
-        return dims.minimum(index, high)
-    # An index such as -n counts from the end, and n - 5 does for the sizes that make it negative.
-    negative = 1 if dims.never_negative(-index) else dims.minimum(dims.maximum(-index, 0), 1)
-    return dims.minimum(dims.maximum(index + size * negative, low), high)
+    """A dynamic axis is taken to have a first and a last element, which keeps sizes simple."""
+    if isinstance(size, str) and index in (-1, size - 1):
+        return size - 1
+    if isinstance(size, str) and (index == 0 or (index == 1 and high == size)):
+        return index
+    return slice_bound(index, size, low, high)
 
 
 @rule("Gather")

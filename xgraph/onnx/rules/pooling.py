@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
-from xgraph.formats.composites import positions
+from xgraph.formats.composites import max_positions, positions
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import FLOATS
@@ -72,19 +70,16 @@ def average_pool(
     )
 
 
-def _covering(x: Value, pooled: Value, axes: list[Axis], fill: float) -> Value:
-    """x with just the padding that the windows of `pooled` reach into."""
-    widths = [
-        (axis.before, dims.maximum((count - 1) * axis.stride + axis.reach - size - axis.before, 0))
-        for axis, size, count in zip(axes, x.shape[2:], pooled.shape[2:], strict=True)
-    ]
-    return x.pad([(0, 0), (0, 0), *widths], fill)
-
-
 @rule("LpPool", also=[pool_axes])
 def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
     axes = pool_axes(x, ceil_mode, **window)
-    powers = _covering(abs(x) ** p, _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode), axes, 0)
+    counts = _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode).shape[2:]
+    # Just the padding that the windows reach into.
+    widths = [
+        (axis.before, dims.maximum((count - 1) * axis.stride + axis.reach - size - axis.before, 0))
+        for axis, size, count in zip(axes, x.shape[2:], counts, strict=True)
+    ]
+    powers = (abs(x) ** p).pad([(0, 0), (0, 0), *widths])
     means = _pool(Value.avg_pool2d, powers, [axis._replace(before=0, after=0) for axis in axes])
     return (means * math.prod(axis.kernel for axis in axes)) ** (1 / p)
 
@@ -109,19 +104,12 @@ def max_pool(
 
 def _winners(x: Value, maxima: Value, axes: list[Axis], column_major: bool) -> Value:
     """The position in the flattened x of each window's first maximum."""
-    if math.prod(axis.kernel for axis in axes) > 1024:
-        raise Error("indices are not supported for windows of more than 1024 elements")
-    order = [0, 1, *range(2, x.ndim)[:: -1 if column_major else 1]]
-    places = positions(dims.product(x.shape)).reshape([x.shape[i] for i in order]).transpose(order)
-    padded = _covering(x, maxima, axes, -math.inf), _covering(places, maxima, axes, -1)
-    steps = [1, 1, *(axis.stride for axis in axes)]
-
-    def prefer(found: Value, start: tuple[int, ...]) -> Value:
-        seen, place = (v.slice((0, 0, *start), maxima.shape, steps) for v in padded)
-        return (((seen == maxima) | seen.isnan()) & (place >= 0)).where(place, found)
-
-    taps = itertools.product(*(range(0, int(axis.reach), axis.dilation) for axis in axes))
-    return functools.reduce(prefer, reversed(list(taps)), Value.lift(-1))
+    window = zip(*[(a.kernel, a.stride, a.dilation, a.before) for a in axes], strict=True)
+    places, sizes = max_positions(x, maxima, *window), x.shape[2:]
+    if column_major:
+        places = positions(dims.product(sizes)).reshape(sizes[::-1]).transpose().take(places)
+    planes = positions(dims.product(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(axes))
+    return planes * dims.product(sizes) + places
 
 
 @rule("MaxUnpool")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from xgraph.formats.composites import max_positions
 from xgraph.formats.executorch.aten.arithmetic import clamp
 from xgraph.formats.executorch.aten.table import Values, rule
 from xgraph.formats.foreign import TO_NCHW, TO_NHWC, require
@@ -91,16 +92,8 @@ def _max_pool_with_indices(
 ) -> Values:
     """An index counts the pixels of one channel. It costs nothing unless something reads it."""
     maxima = _max_pool(x, kernel, stride, padding, dilation, ceil_mode)
-    kernel, stride, padding, dilation = map(_two, (kernel, stride or kernel, padding, dilation))
-    sides = [(before, before + step) for before, step in zip(padding, stride, strict=True)]
-    windows = x.pad([(0, 0)] * (x.ndim - 2) + sides, -math.inf)
-    starts = [Value.new_range(0, maxima.shape[i - 2], stride[i]).expand_dims(1) for i in range(2)]
-    for i in range(2):
-        windows = windows.take(starts[i] + Value.new_range(0, kernel[i], dilation[i]), i - 2)
-    best = windows.swapaxes(-3, -2).fuse_dims(-2, 2).argmax(-1)
-    row = starts[0] + best // kernel[1] * dilation[0] - padding[0]
-    column = starts[1].T + best % kernel[1] * dilation[1] - padding[1]
-    return maxima, row.maximum(0) * x.shape[-1] + column.maximum(0)
+    window = map(_two, (kernel, stride or kernel, dilation, padding))
+    return maxima, max_positions(x, maxima, *window)
 
 
 @rule("avg_pool2d")
