@@ -20,7 +20,9 @@ def table_or_map_task(target: Target, output: View, program: Program) -> Task:
     task, views = map_task(target.isa, output, program), (output, *program.operands)
     # Only AVX-512 looks up a whole vector at once.
     cycles = output.size / (12 if target.isa.lanes == 16 else 1)
-    suits = len(views) == 2 and all(v.dtype in (INT8, UINT8) and v.has_dense_rows for v in views)
+    # An axis of one channel may be dropped later, and the next take its place.
+    dense = all(v.is_dense or (v.has_dense_rows and v.shape[-1] > 1) for v in views)
+    suits = len(views) == 2 and dense and all(v.dtype in (INT8, UINT8) for v in views)
     if task.kernel == "map" and suits and output.size >= _FEWEST_ELEMENTS and cycles < task.cycles:
         every = View.constant(np.arange(256, dtype=UINT8).view(views[1].dtype))
         table = np.empty(256, output.dtype)
