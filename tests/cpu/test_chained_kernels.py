@@ -54,3 +54,16 @@ def test_4_bit_weights_repeat_whichever_thread_takes_a_tile(cpu, size, threads):
     session = cpu(graph, threads=threads)
     assert_kept(results_of(session, t.arrays), expect(graph, t.arrays))
     assert len({session(*t.arrays).tobytes() for _ in range(100)}) == 1
+
+
+@pytest.mark.parametrize("view", [np.s_[:, :1], np.s_[::-1, 2:]])
+def test_a_table_takes_one_strided_channel(cpu, view):
+    t = Sketch(0)
+    x = t.input((5000, 3), "qint8")
+    check(cpu, t.build(x[view].tanh(quant=x.quant)), t.arrays)
+
+
+def test_unsigned_weights_of_one_input_channel_are_packed(cpu):
+    t = Sketch(0)
+    x = t.input((1, 8, 14, 64), "quint8")
+    check(cpu, t.build(t.conv(x, 576, 3, "u8", groups=64)), t.arrays)
