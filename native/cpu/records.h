@@ -41,6 +41,11 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 #define ACTIVATIONS(X) X(none) X(silu) X(gelu) X(approx_gelu) X(hardswish) X(sigmoid) X(tanh)
 
+// The operands of the kernels that end in a `Finish`. Vectors have one element for each channel.
+#define PLACES(X)                                                                                  \
+  X(OUT) X(INPUT) X(WEIGHTS) X(START) X(RESIDUAL) X(SCALE) X(BIAS) X(COLUMN_SUMS)                  \
+  X(WEIGHT_ZEROS) X(ROW_PARAMETERS)
+
 // What follows a sum of products. A real result is activation(clamp(sum + residual)).
 // One that `rounds` is rint(clamp(sum)), stored as a float times `unit`, or as a byte: plus
 // `zero_point`, saturated as unsigned, and with the bits of `output_flip` flipped. With a quantized

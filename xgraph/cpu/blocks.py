@@ -87,6 +87,7 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
         panel,
         Reach(),
         PIXELWISE,
+        has_panels=True,
         weight_bytes=nbytes(weights),
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_int4_{dot.rows}x{panel}",

@@ -28,7 +28,7 @@ from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.lower.view import View
 
 #: The packages whose code decides what a graph compiles to.
-_COMPILER = "cpu", "lower", "ops", "ir"
+_COMPILER = "cpu", "lower", "rewrite", "ops", "ir"
 _TRAILER = struct.Struct("<Q16s")
 #: The last whose output does not depend on which objects are shared.
 _MARSHAL_VERSION = 2

@@ -127,6 +127,7 @@ def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Ta
         conv.output.size / isa.lanes * (0.7 * weights.shape[-2] + finish.cycles_per_vector),
         unit,
         window_reach(conv, kernel)._replace(channelwise=True, alignment=unit),
+        has_panels=integer is not None,
         weight_bytes=nbytes(weights),
         arithmetic=dot.dtype,
         source=source,

@@ -70,20 +70,7 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
     first = cursor.peek()
     rounds = first is not None and first.op == "quantize" and first.value.scale == 1
     if rounds and integer is not None and integer.row_parameters is None and conv.bias is None:
-        fields, residual = _rounded(cursor)
-        dtype = INT8 if min(fields["low"], 0) + fields["zero_point"] < 0 else UINT8
-        # What is left may then be a table from bytes to bytes.
-        stays_bytes = output.dtype.itemsize == 1 and len(program.operands) == (residual is not None)
-        if (
-            not stays_bytes
-            and (real := cursor.peek())
-            and real.op == "dequantize"
-            and real.value[1] == fields["zero_point"]
-        ):
-            cursor.take("dequantize")
-            fields["unit"], dtype = real.value[0], FLOAT32
-        else:
-            fields |= _byte_fields(fields, dtype, residual is not None or integer.scale.max() < 0.5)
+        fields, residual, dtype = _requantized(cursor, output, float(integer.scale.max()))
         fits = output.dtype == dtype or output.dtype.itemsize == dtype.itemsize == 1
     else:
         reals = (FLOAT32, BFLOAT16) if bfloat16 else (FLOAT32,)
@@ -103,13 +90,31 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
     return Finish(fields, residual, between, rest)
 
 
-def _byte_fields(fields: dict[str, float], dtype: DType, fits_int32: bool) -> dict[str, float]:
-    """The kernels saturate to unsigned bytes, which may be all the clamping that is needed."""
-    zero_point = fields["zero_point"] + 128 * (dtype == INT8)
-    stored = {"zero_point": zero_point, "output_flip": 0x80808080 * (dtype == INT8)}
+def _requantized(
+    cursor: _Cursor, output: View, largest_scale: float
+) -> tuple[dict[str, float], View | None, DType]:
+    """The fields and the residual of an integer sum that is rounded, and its stored dtype."""
+    fields, residual = _rounded(cursor)
+    rounding = cursor.program.instructions[cursor.position].value
+    # What is left may then be a table from bytes to bytes.
+    stays_bytes = output.dtype.itemsize == 1 and len(cursor.program.operands) == bool(residual)
+    real = cursor.peek()
+    if (
+        not stays_bytes
+        and real
+        and real.op == "dequantize"
+        and real.value[1] == rounding.zero_point
+    ):
+        cursor.take("dequantize")
+        return fields | {"unit": real.value[0]}, residual, FLOAT32
+    # The kernels saturate to unsigned bytes, which may be all the clamping that is needed.
+    signed = min(rounding.low, rounding.zero_point) < 0
+    zero_point = rounding.zero_point + 128 * signed
+    fits_int32 = residual is not None or largest_scale < 0.5
     if fits_int32 and (fields["low"], fields["high"]) == (-zero_point, 255 - zero_point):
-        stored |= {"low": -math.inf, "high": math.inf}
-    return stored
+        fields |= {"low": -math.inf, "high": math.inf}
+    fields |= {"zero_point": zero_point, "output_flip": 0x80808080 * signed}
+    return fields, residual, INT8 if signed else UINT8
 
 
 def _real(cursor: _Cursor, dtypes: tuple[DType, ...]) -> tuple[dict[str, float], View | None]:

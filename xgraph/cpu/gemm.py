@@ -13,7 +13,7 @@ from xgraph.cpu.elementwise import copy_task
 from xgraph.cpu.finish import Finish
 from xgraph.cpu.machine import Dot
 from xgraph.cpu.packing import Layout, Work
-from xgraph.cpu.records import RECORDS, TRIANGLES
+from xgraph.cpu.records import PLACES, RECORDS, TRIANGLES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
@@ -29,8 +29,7 @@ _FEWEST_MATRIX_BYTES = {"float32": 0, "bfloat16": 16, "int8": 128}
 _FEWEST_PAIRED_STEPS = 16
 #: With fewer terms, padding an odd count of channels for bfloat16 costs more than it saves.
 _FEWEST_PADDED_TERMS = 64
-#: The output, the input, the residual and the rows' parameters.
-PIXELWISE = 0, 1, 4, 9
+PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL", "ROW_PARAMETERS"))
 
 
 class _Packed(NamedTuple):
@@ -88,6 +87,7 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, triangle: 
         layout.panel if conv.groups == 1 else outputs // conv.groups,
         x.reach,
         PIXELWISE if x.is_pointwise and len(shape) == 4 else None,
+        has_panels=True,
         weight_bytes=4 * math.prod(weights.shape[-3:]),
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_{dot.rows}x{layout.panel}",

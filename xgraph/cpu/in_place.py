@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from xgraph.cpu.chain import stored_views
-from xgraph.cpu.task import RESIDUAL, Task, nbytes
+from xgraph.cpu.records import PLACES
+from xgraph.cpu.task import Task, nbytes
 from xgraph.lower.view import Buffer, View
 
 
@@ -16,7 +17,9 @@ def overwrite_residuals(stages: list[Task]) -> None:
     for stage in stages:
         views = stored_views(stage)
         output = stage.output
-        residual = stage.operands[RESIDUAL] if stage.kernel in ("gemm", "winograd") else None
+        residual = (
+            stage.operands[PLACES["RESIDUAL"]] if stage.kernel in ("gemm", "winograd") else None
+        )
         if (
             residual
             and left[residual.buffer] == 1

@@ -29,5 +29,6 @@ SPACES, KERNELS, ACTIVATIONS, REDUCTIONS, NORMS, TRIANGLES = map(
     _numbered,
     (_cpu.SPACES, _cpu.KERNELS, _cpu.ACTIVATIONS, _cpu.REDUCTIONS, _cpu.NORMS, _cpu.TRIANGLES),
 )
+PLACES = _numbered(_cpu.PLACES)
 #: By "width,stride".
 STRIP_SHAPES = _numbered(_cpu.STRIP_SHAPES)

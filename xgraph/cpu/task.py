@@ -13,8 +13,6 @@ from xgraph.lower.view import View, coalesce
 
 #: What a core reads from the shared cache.
 BYTES_PER_CYCLE = 20
-#: Its place among the operands of a kernel that has a `Finish`.
-RESIDUAL = 4
 
 
 class Reach(NamedTuple):
@@ -51,6 +49,8 @@ class Task:
     reach: Reach | None = None
     #: The operands with an element for each pixel, if the kernel treats all pixels alike.
     pixelwise: Ints | None = None
+    #: Whether tiles must start at a multiple of `channel_unit`. Others only run faster so.
+    has_panels: bool = False
     #: Whether it can write any rows of its output into a window.
     feeds: bool = True
     #: The tallest band that it should get.

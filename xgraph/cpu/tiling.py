@@ -62,12 +62,12 @@ def _channelwise(chain: list[Task]) -> list[Task]:
 
 def _ways(chain: list[Task], threads: int, units: int, unit: int) -> int:
     """Among how many threads to split the channels; each part's rows go to the rest."""
-    stage, narrow = chain[0], _channelwise(chain)
+    stage, sliced = chain[0], _channelwise(chain)
     rows, channels = stage.items * stage.shape[-3], stage.shape[-1]
-    shared = sum(task.cycles for task in chain[len(narrow) :])
-    own = sum(task.cycles for task in narrow)
-    weights = sum(task.weight_bytes for task in narrow)
-    head = narrow[-1]
+    shared = sum(task.cycles for task in chain[len(sliced) :])
+    own = sum(task.cycles for task in sliced)
+    weights = sum(task.weight_bytes for task in sliced)
+    head = sliced[-1]
     read = 0 if head.reach is None or head.reach.channelwise else nbytes(chain[-1].input)
     halo = sum(task.reach.rows - task.reach.step for task in chain[:-1] if task.reach) / 2
 
@@ -124,17 +124,16 @@ def _tiles_per_thread(stage: Task, cycles: float) -> int:
 
 def _split_channels(chain: list[Task], threads: int, per_thread: int) -> tuple[int, int]:
     """The threads that share out the channels, and the channels in a tile."""
-    narrow, channels = _channelwise(chain), chain[0].shape[-1]
-    unit = math.lcm(*(task.channel_unit for task in narrow)) or channels
-    if narrow[-1].kernel == "gemm" and all(task.arithmetic != "int8" for task in narrow):
-        # Only a product, or a depthwise convolution of bytes, must start at a panel.
-        unit = narrow[-1].channel_unit if all(task.channel_unit for task in narrow) else channels
+    sliced, channels = _channelwise(chain), chain[0].shape[-1]
+    unit = math.lcm(*(task.channel_unit for task in sliced)) or channels
+    if sliced[-1].has_panels and all(task.channel_unit for task in sliced):
+        unit = math.lcm(*(task.channel_unit for task in sliced if task.has_panels))
     units = -(-channels // unit)
     ways = _ways(chain, threads, units, unit) if threads > 1 else 1
     tile = -(-units // ways) * unit
     if threads // ways > 1:
         return ways, tile
-    if len(narrow) == len(chain) > 1 and any(task.kernel == "gemm" for task in narrow):
+    if len(sliced) == len(chain) > 1 and any(task.kernel == "gemm" for task in sliced):
         # Narrow tiles keep a panel of weights, and its window, in the nearest cache.
         return ways, unit
     return ways, tile // per_thread if ways > 1 and units % (ways * per_thread) == 0 else tile

@@ -86,6 +86,7 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
         count * outputs / lanes * per_vector,
         panel,
         Reach(gap=16),
+        has_panels=True,
         feeds=False,
         weight_bytes=nbytes(weights) // groups,
         source=source,

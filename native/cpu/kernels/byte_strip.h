@@ -91,7 +91,7 @@ INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t p
                    s->columns - (quarters - 1) * LANES);
 }
 
-INLINE void slide(const Strip *strip, int64_t count, const Variant is) {
+INLINE void convolve(const Strip *strip, int64_t count, const Variant is) {
   const Strip s = *strip;
   // Parts overlap if they do not divide the row.
   const int64_t apart = count / is.parts, pixels = count - (is.parts - 1) * apart,
@@ -111,21 +111,21 @@ INLINE void slide(const Strip *strip, int64_t count, const Variant is) {
   }
 }
 
-INLINE void slide_in_parts(const Strip *s, int64_t count, const int width, const int stride,
-                           const int parts) {
+INLINE void convolve_in_parts(const Strip *s, int64_t count, const int width, const int stride,
+                              const int parts) {
   if (width != 3 || s->taps + TAPS < s->taps_end || !s->ending.scale || s->ending.clamps)
-    slide(s, count, (Variant){width, stride, parts, false, true});
+    convolve(s, count, (Variant){width, stride, parts, false, true});
   else if (s->flip)
-    slide(s, count, (Variant){width, stride, parts, true, true});
+    convolve(s, count, (Variant){width, stride, parts, true, true});
   else
-    slide(s, count, (Variant){width, stride, parts, true, false});
+    convolve(s, count, (Variant){width, stride, parts, true, false});
 }
 
 #define STRIP_FUNCTION(width, stride)                                                              \
   static void strip_##width##_##stride(const Strip *s, int64_t count) {                            \
-    if (LANES >= 16 && s->columns <= LANES) slide_in_parts(s, count, width, stride, 4);            \
-    else if (LANES >= 8 && s->columns <= 2 * LANES) slide_in_parts(s, count, width, stride, 2);    \
-    else slide_in_parts(s, count, width, stride, 1);                                               \
+    if (LANES >= 16 && s->columns <= LANES) convolve_in_parts(s, count, width, stride, 4);            \
+    else if (LANES >= 8 && s->columns <= 2 * LANES) convolve_in_parts(s, count, width, stride, 2);    \
+    else convolve_in_parts(s, count, width, stride, 1);                                               \
   }
 STRIP_SHAPES(STRIP_FUNCTION)
 #define STRIP_ENTRY(width, stride) strip_##width##_##stride,

@@ -95,14 +95,20 @@ INLINE void interleave(char *to, const char *from, int64_t plane, int64_t pixels
   }
 }
 
+// The first half of the bytes.
+INLINE AllHalves widen_to_halves(AllBytes x) {
+  uint8_t half __attribute__((vector_size(2 * LANES)));
+  memcpy(&half, &x, sizeof half);
+  return __builtin_convertvector(half, AllHalves);
+}
+
 INLINE void interleave_bytes(char *to, const char *from, int64_t plane, int64_t pixels) {
   for (int64_t done = 0; done < pixels; done += 2 * LANES) {
     const int64_t left = least(pixels - done, 2 * LANES);
     const AllBytes first = (AllBytes)load_first_bytes(from + done, left),
                    second = (AllBytes)load_first_bytes(from + plane + done, left);
-    AllHalves pairs;
-    for (int i = 0; i < 2 * LANES; i++) pairs[i] = (uint16_t)(first[i] | second[i] << 8);
-    store_first_bytes(to + 2 * done, (Ints)pairs, 2 * left);
+    store_first_bytes(to + 2 * done, (Ints)(widen_to_halves(first) | widen_to_halves(second) << 8),
+                      2 * left);
   }
 }
 

@@ -142,13 +142,13 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   // How many rows a window lacks depends on which thread ran the tile before.
   const bool slides = call->operands[OUT].space == SPACE_window;
   const int64_t rows = slides ? call->step->rows * call->step->width : chunk->count;
-  const Dot *narrow = dot->expand && rows >= ROWS_WORTH_EXPANDING ? dot : NULL;
-  if (narrow) dot = call->isa->dots[0];
+  const Dot *expander = dot->expand && rows >= ROWS_WORTH_EXPANDING ? dot : NULL;
+  if (expander) dot = call->isa->dots[0];
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   if (dot->bands && !chunk->gathered) total = gemm->steps * gemm->tap_rows * gemm->tap_columns;
-  if (narrow) weight_step = 4 * gemm->panel, total = gemm->steps;
+  if (expander) weight_step = 4 * gemm->panel, total = gemm->steps;
   if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
   int vectors =
       (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
@@ -190,9 +190,9 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     else
       end = list_segments(call, tiles, segments, base, step, end);
     tiles->pass_steps = (int)(end - step);
-    if (narrow) {
+    if (expander) {
       tiles->weights = call->scratch + GATHER_OFFSET;
-      tiles->upcoming = narrow->expand(tiles, weights, call->operands[WEIGHTS].pixel, step, end);
+      tiles->upcoming = expander->expand(tiles, weights, call->operands[WEIGHTS].pixel, step, end);
     } else {
       tiles->weights = weights + step * weight_step;
       tiles->upcoming = weights + end * weight_step;

@@ -15,19 +15,8 @@ typedef struct Strides {
 void copy_matrix(char *to, Strides to_strides, const char *from, Strides from_strides, int64_t rows,
                  int64_t columns, int64_t size);
 
-// The operands of the kernels that end in a `Finish`. Vectors have one element for each channel.
-enum {
-  OUT,
-  INPUT,
-  WEIGHTS,
-  START,
-  RESIDUAL,
-  SCALE,
-  BIAS,
-  COLUMN_SUMS,
-  WEIGHT_ZEROS,
-  ROW_PARAMETERS
-};
+#define PLACE(name) name,
+enum { PLACES(PLACE) };
 
 // Sums for some pixels and for `columns` channels from `column` on, and where they go.
 typedef struct Sums {
@@ -103,8 +92,6 @@ INLINE void list_evenly(const char **list, const char *first, int64_t step, int6
 
 #define finish_sums PER_ISA(finish_sums)
 void finish_sums(const Call *call, const Sums *sums);
-
-static const _Alignas(64) char no_start[4 * MAX_PANEL] = {0};
 
 // After a short sum, whose weights stay in L1, fewer stores let the next tile start sooner.
 INLINE int tile_height(const Dot *dot, int vectors, int64_t steps) {

@@ -64,7 +64,7 @@ INLINE void pool_bytes(const char *input, Strides strides, int64_t rows, int64_t
   for (; rows--; input += strides.row)
     for (int64_t x = 0; x < columns; x++) {
       const AllBytes tap = (AllBytes)load_first_bytes(input + x * strides.column, count) ^ flip;
-      for (int i = 0; i < VECTOR_BYTES; i++) top[i] = tap[i] > top[i] ? tap[i] : top[i];
+      top ^= (top ^ tap) & (AllBytes)(tap > top);
     }
   store_first_bytes(out, (Ints)(top ^ flip), count);
 }

@@ -171,6 +171,8 @@ static void multiply_transforming(const Chunk *chunk, const char *weights, int64
   }
 }
 
+static const _Alignas(64) char no_start[4 * MAX_PANEL] = {0};
+
 static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char *weights,
                                  int64_t depth, int64_t panel, int64_t columns) {
   int vectors = (int)((columns - 1) / LANES + 1), height = dot->rows[vectors - 1];
