@@ -101,9 +101,10 @@ INLINE void convolve(const Strip *strip, int64_t count, const Variant is) {
   if (is.lean) load_step(&s, &slider, s.taps, s.weights, is.width);
   for (int64_t y = 0; y < s.rows; y++) {
     int64_t offset = y * s.row + (is.width - is.stride) * s.pixel - last * step;
-    UNROLL for (int first = last; first; first--, offset += step)
-        advance(&s, &slider, offset, first, is);
-    char *out = s.out + y * s.out_row;
+#define LEAD_IN(first)                                                                             \
+  if (first <= last) advance(&s, &slider, offset, first, is), offset += step;
+    LEAD_IN(6)
+    LEAD_IN(5) LEAD_IN(4) LEAD_IN(3) LEAD_IN(2) LEAD_IN(1) char *out = s.out + y * s.out_row;
     for (int64_t left = pixels; left; left--, offset += step, out += s.out_pixel) {
       advance(&s, &slider, offset, 0, is);
       end_pixel(&s, slider.sums[0], out, apart * s.out_pixel, is);
@@ -121,11 +122,18 @@ INLINE void convolve_in_parts(const Strip *s, int64_t count, const int width, co
     convolve(s, count, (Variant){width, stride, parts, true, false});
 }
 
+INLINE void convolve_shape(const Strip *s, int64_t count, const int width, const int stride) {
+  if (LANES >= 16 && s->columns <= LANES)
+    convolve_in_parts(s, count, width, stride, 4);
+  else if (LANES >= 8 && s->columns <= 2 * LANES)
+    convolve_in_parts(s, count, width, stride, 2);
+  else
+    convolve_in_parts(s, count, width, stride, 1);
+}
+
 #define STRIP_FUNCTION(width, stride)                                                              \
   static void strip_##width##_##stride(const Strip *s, int64_t count) {                            \
-    if (LANES >= 16 && s->columns <= LANES) convolve_in_parts(s, count, width, stride, 4);            \
-    else if (LANES >= 8 && s->columns <= 2 * LANES) convolve_in_parts(s, count, width, stride, 2);    \
-    else convolve_in_parts(s, count, width, stride, 1);                                               \
+    convolve_shape(s, count, width, stride);                                                       \
   }
 STRIP_SHAPES(STRIP_FUNCTION)
 #define STRIP_ENTRY(width, stride) strip_##width##_##stride,
