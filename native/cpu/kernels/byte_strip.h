@@ -102,9 +102,9 @@ INLINE void convolve(const Strip *strip, int64_t count, const Variant is) {
   for (int64_t y = 0; y < s.rows; y++) {
     int64_t offset = y * s.row + (is.width - is.stride) * s.pixel - last * step;
 #define LEAD_IN(first)                                                                             \
-  if (first <= last) advance(&s, &slider, offset, first, is), offset += step;
-    LEAD_IN(6)
-    LEAD_IN(5) LEAD_IN(4) LEAD_IN(3) LEAD_IN(2) LEAD_IN(1) char *out = s.out + y * s.out_row;
+  (void)(first <= last ? advance(&s, &slider, offset, first, is), offset += step : 0)
+    LEAD_IN(6), LEAD_IN(5), LEAD_IN(4), LEAD_IN(3), LEAD_IN(2), LEAD_IN(1);
+    char *out = s.out + y * s.out_row;
     for (int64_t left = pixels; left; left--, offset += step, out += s.out_pixel) {
       advance(&s, &slider, offset, 0, is);
       end_pixel(&s, slider.sums[0], out, apart * s.out_pixel, is);

@@ -106,7 +106,8 @@ static void finish_activation(const Call *call, const Sums *sums) {
   switch (((const Finish *)call->parameters)->activation) {
 #define ROWS_CASE(name)                                                                            \
   case ACTIVATION_##name:                                                                          \
-    narrows ? activate_rows(sums, ACTIVATION_##name, 2) : activate_rows(sums, ACTIVATION_##name, 4); \
+    narrows ? activate_rows(sums, ACTIVATION_##name, 2)                                            \
+            : activate_rows(sums, ACTIVATION_##name, 4);                                           \
     break;
     ACTIVATIONS(ROWS_CASE)
   }

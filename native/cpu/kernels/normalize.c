@@ -221,6 +221,23 @@ INLINE void find_range(const char *row, int64_t length, Floats *low, Floats *hig
   *low = lows, *high = highs;
 }
 
+INLINE void quantize_row(char *out, const char *row, int64_t length, float scale,
+                         float zero_point) {
+  const Ending ending = {.zero_points = ((int32_t)zero_point + 128) * 0x10001,
+                         .flip = (int32_t)0x80808080};
+  int64_t done = 0;
+  // A finite scale means a row of finite numbers, which need only saturate.
+  for (; scale < INFINITY && done + 4 * LANES <= length; done += 4 * LANES) {
+    Registers x;
+    UNROLLED(v, 4) x[0][v] = load(row + 4 * (done + v * LANES)) / scale;
+    store_quantized(&ending, x, &out, done, LANES, 1, 4);
+  }
+  ALONG_ROW(length - done, {
+    const Floats x = load_up_to(row + 4 * (done + i), left);
+    store_bytes(out + done + i, quantize(x, splat(scale), zero_point), left);
+  });
+}
+
 // A row that threads share goes in pieces, twice. Without parameters, the output is each piece's
 // extremes. Then all of those stand in for the row.
 INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
@@ -244,9 +261,7 @@ INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
     const float scale = scales[r], zero_point = zero_points[r];
     if (!shared || g.y + r == 0)
       memcpy(at(call, PARAMETERS, g.y + r, 0, 0), (float[]){scale, zero_point}, 8);
-    ALONG_ROW(g.length, {
-      store_bytes(out + i, quantize(load_up_to(row + 4 * i, left), splat(scale), zero_point), left);
-    });
+    quantize_row(out, row, g.length, scale, zero_point);
   }
 }
 

@@ -55,8 +55,8 @@ INLINE void run_row(const Strip *strip, int64_t y, int64_t count, const int widt
 }
 
 #define STRIP_FUNCTION(width, stride)                                                              \
-  static void strips_##width##_##stride(const Strip *strip, int64_t count) {                             \
-    for (int64_t y = 0; y < strip->rows; y++) run_row(strip, y, count, width, stride);            \
+  static void strips_##width##_##stride(const Strip *strip, int64_t count) {                       \
+    for (int64_t y = 0; y < strip->rows; y++) run_row(strip, y, count, width, stride);             \
   }
 STRIP_SHAPES(STRIP_FUNCTION)
 #define STRIP_ENTRY(width, stride) strips_##width##_##stride,

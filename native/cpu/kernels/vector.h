@@ -195,10 +195,12 @@ INLINE void transpose(Floats rows[LANES]) {
 typedef uint8_t AllBytes __attribute__((vector_size(4 * LANES)));
 typedef uint16_t AllHalves __attribute__((vector_size(4 * LANES)));
 // Zips the lower or the upper halves of each run of `run` elements, of which a vector has `count`.
-#define ZIP_RUNS(i, run, count, upper) (i / run * run + i % run / 2 + upper * run / 2 + i % 2 * count)
+#define ZIP_RUNS(i, run, count, upper)                                                             \
+  (i / run * run + i % run / 2 + upper * run / 2 + i % 2 * count)
 #define ZIP_BYTE(i, upper) ZIP_RUNS((i), 16, VECTOR_BYTES, upper)
 #define ZIP_HALF(i, upper) ZIP_RUNS((i), 8, VECTOR_BYTES / 2, upper)
-#define FOUR_BYTES(i, x) ZIP_BYTE(4 * i, x), ZIP_BYTE(4 * i + 1, x), ZIP_BYTE(4 * i + 2, x), ZIP_BYTE(4 * i + 3, x)
+#define FOUR_BYTES(i, x)                                                                           \
+  ZIP_BYTE(4 * i, x), ZIP_BYTE(4 * i + 1, x), ZIP_BYTE(4 * i + 2, x), ZIP_BYTE(4 * i + 3, x)
 #define TWO_HALVES(i, x) ZIP_HALF(2 * i, x), ZIP_HALF(2 * i + 1, x)
 // Lane 4q + r of vector v gets byte 16q + 4v + r of each of the four vectors.
 INLINE void zip_bytes(Ints x[4]) {
