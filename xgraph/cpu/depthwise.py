@@ -76,9 +76,8 @@ def _as_steps(weights: Array, taps: int, width: int) -> tuple[View, int]:
         weights = weights - layers[-1]
     rows = np.concatenate(layers, 1).astype(INT8).reshape(len(weights), -1, width)
     rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % taps), (0, 0)))
-    return View.constant(rows.reshape(len(rows), -1, taps, width).swapaxes(2, 3).copy()), len(
-        layers
-    )
+    steps = rows.reshape(len(rows), -1, taps, width).swapaxes(2, 3)
+    return View.constant(steps.copy()), len(layers)
 
 
 def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:

@@ -135,15 +135,17 @@ def _integer_terms(
     )
 
 
-def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
+def multiplies_bfloat16(target: Target, conv: Conv) -> bool:
     shape = conv.weights.shape
     worth_padding = conv.groups == 1 and math.prod(shape[-3:]) >= _FEWEST_PADDED_TERMS
-    if conv.integer is not None:
-        dtype = "int8"
-    elif target.bfloat16 and conv.weights.is_constant and (shape[-1] % 2 == 0 or worth_padding):
-        dtype = "bfloat16"
-    else:
-        dtype = "float32"
+    may_round = target.bfloat16 and conv.integer is None and conv.weights.is_constant
+    return may_round and (shape[-1] % 2 == 0 or worth_padding)
+
+
+def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
+    shape = conv.weights.shape
+    real = "bfloat16" if multiplies_bfloat16(target, conv) else "float32"
+    dtype = real if conv.integer is None else "int8"
     layout, columns = Layout(dtype, 1, merged=merged), shape[-4] // conv.groups
     steps, half = layout.shape(shape)[-2], target.isa.lanes // 2
     forms = []

@@ -10,7 +10,7 @@ import numpy as np
 
 from xgraph.cpu import blocks, depthwise, inner_products, rowwise, winograd
 from xgraph.cpu.finish import split_epilogue
-from xgraph.cpu.gemm import gemm_task
+from xgraph.cpu.gemm import gemm_task, multiplies_bfloat16
 from xgraph.cpu.packing import Work, split
 from xgraph.cpu.pool import pool_task
 from xgraph.cpu.records import NORMS, RECORDS
@@ -72,9 +72,14 @@ def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") ->
 def rounds_input(target: Target, product: Product) -> bool:
     """Whether it will multiply in bfloat16, and can read that type where it lies."""
     conv = product if isinstance(product, Conv) else _as_conv(cast(MatMul, product))
-    plain = conv.integer is None and conv.weights.is_constant and conv.weights.size and conv.x.size
-    even = conv.weights.shape[-1] % 2 == 0
-    return bool(plain and even and not blocks.suits(conv) and not winograd.suits(target, conv))
+    if (
+        not (conv.weights.size and conv.x.size)
+        or blocks.suits(conv)
+        or winograd.suits(target, conv)
+    ):
+        return False
+    # An odd count of channels is padded as it is converted.
+    return multiplies_bfloat16(target, conv) and conv.weights.shape[-1] % 2 == 0
 
 
 def _without_terms(conv: Conv) -> Conv:
