@@ -6,22 +6,27 @@ from pathlib import Path
 import xgraph
 
 LAYERS = """
-    _cpu _vulkan errors ir ops value graph builder reference rewrite formats cache_file lower
-    backend shadergen cpu vulkan reference_backend feeds session onnx tools quantization
-    difference pytest_plugin cli __main__ __init__
+    _cpu _vulkan errors ir ops value graph builder reference compiler formats
+    runtime shadergen cpu vulkan runtime.reference_backend runtime.session onnx tools
+    pytest_plugin cli __main__ __init__
 """.split()  # noqa: SIM905
 
 #: Their methods load formats and tools on first use.
-FACADES = {"graph.py", "session.py"}
+FACADES = {"graph.py", "runtime/session.py"}
 
 
-def _imported_parts(tree):
+def _layer(parts):
+    names = [name for name in (".".join(parts[:2]), parts[0]) if name in LAYERS]
+    return LAYERS.index(names[0])
+
+
+def _imported_modules(tree):
     """What a module imports from the package, in functions too, unless only for type checkers."""
     for node in ast.iter_child_nodes(tree):
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "xgraph":
-            yield from node.module.split(".")[1:2] or [name.name for name in node.names]
+            yield from ([*node.module.split(".")[1:], name.name] for name in node.names)
         elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            yield from _imported_parts(node)
+            yield from _imported_modules(node)
 
 
 def test_no_module_imports_a_later_layer():
@@ -30,6 +35,6 @@ def test_no_module_imports_a_later_layer():
         tree, place = ast.parse(path.read_text()), path.relative_to(package)
         if str(place) in FACADES:
             tree.body = [node for node in tree.body if not isinstance(node, ast.ClassDef)]
-        layer = LAYERS.index(Path(place.parts[0]).stem)
-        backwards += [(place, part) for part in _imported_parts(tree) if LAYERS.index(part) > layer]
+        layer = _layer(place.with_suffix("").parts)
+        backwards += [(place, parts) for parts in _imported_modules(tree) if _layer(parts) > layer]
     assert backwards == []

@@ -15,13 +15,13 @@ from xgraph.value import Value
 
 if TYPE_CHECKING:
     from xgraph import vulkan
-    from xgraph.difference import diff
     from xgraph.formats import load
-    from xgraph.quantization import quantize, sensitivity
-    from xgraph.session import Session
+    from xgraph.runtime.session import Session
     from xgraph.tools.bench import bench
     from xgraph.tools.compare import compare
+    from xgraph.tools.difference import diff
     from xgraph.tools.inputs import random_inputs
+    from xgraph.tools.quantization import quantize, sensitivity
     from xgraph.tools.results import Results
 
 __version__ = "0.1.0"
@@ -47,14 +47,14 @@ __all__ = [
 #: Names whose modules load on first use.
 _LAZY = {
     "Results": "tools.results",
-    "Session": "session",
+    "Session": "runtime.session",
     "bench": "tools.bench",
     "compare": "tools.compare",
-    "diff": "difference",
+    "diff": "tools.difference",
     "load": "formats",
-    "quantize": "quantization",
+    "quantize": "tools.quantization",
     "random_inputs": "tools.inputs",
-    "sensitivity": "quantization",
+    "sensitivity": "tools.quantization",
 }
 
 if not TYPE_CHECKING:

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import xgraph as xg
-from xgraph.difference import diff
 from xgraph.formats import load
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
+from xgraph.tools.difference import diff
 
 if TYPE_CHECKING:
     import numpy.typing as npt

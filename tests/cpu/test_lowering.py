@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from xgraph.lower.arena import plan_arena
-from xgraph.lower.view import Buffer, View, coalesce
+from xgraph.compiler.lower.arena import plan_arena
+from xgraph.compiler.lower.view import Buffer, View, coalesce
 
 
 def _random_view(rng):

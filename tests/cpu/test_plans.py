@@ -5,7 +5,8 @@ import pytest
 
 import xgraph as xg
 from xgraph import _cpu
-from xgraph.cpu import chain, compiler, records, tiling
+from xgraph.cpu import compiler, records
+from xgraph.cpu.passes import chain, tiling
 
 
 def _normal(*shape):

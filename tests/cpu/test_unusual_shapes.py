@@ -7,7 +7,7 @@ from guard_pages import run_guarded
 from promises import assert_kept, expect, results_of
 from sketch import Sketch
 
-from xgraph.cpu.tiling import choose_tiling
+from xgraph.cpu.passes.tiling import choose_tiling
 
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)
 

@@ -8,7 +8,7 @@ import pytest
 from small_models import dense, graph_of, normal
 
 import xgraph as xg
-from xgraph.backend import Roofline, Step
+from xgraph.runtime.backend import Roofline, Step
 from xgraph.tools import display
 from xgraph.tools.bench import sample
 from xgraph.tools.roofline import timing

@@ -4,7 +4,7 @@ import pytest
 from small_models import cnn, graph_of, line_of, mlp, normal, samples
 
 import xgraph as xg
-from xgraph.rewrite.engine import rewrite
+from xgraph.compiler.rewrite.engine import rewrite
 
 
 @pytest.fixture

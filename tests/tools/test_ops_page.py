@@ -7,7 +7,7 @@ from xgraph.ir.node import OPS
 
 def test_the_page_is_current():
     current = ops_page.PAGE.read_text("utf-8") == ops_page.page()
-    assert current, "docs/ops.md is out of date; run python tests/tools/ops_page.py"
+    assert current, "docs/ops.md is out of date; run python tests/scripts/ops_page.py"
 
 
 @pytest.mark.parametrize("kind", ops_page.TYPES)

@@ -12,8 +12,8 @@ from random_graphs import generate
 from small_models import cnn, dense, graph_of, line_of, mlp, normal, samples
 
 import xgraph as xg
-from xgraph.quantization import calibration
 from xgraph.tools.probe import Probe
+from xgraph.tools.quantization import calibration
 
 SCHEMES = {"int8": 0.03, "dynamic-int8": 0.02, "int4": 0.15}
 

@@ -10,8 +10,8 @@ from promises import ONE_OP, check
 from sketch import Sketch, graph_of
 
 import xgraph as xg
-from xgraph.lower.lower import lower
-from xgraph.lower.widen import widen
+from xgraph.compiler.lower.lower import lower
+from xgraph.compiler.lower.widen import widen
 from xgraph.vulkan.constants import Constants, Residents
 from xgraph.vulkan.device import open_device
 from xgraph.vulkan.discovery import TIERS

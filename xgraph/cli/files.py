@@ -10,16 +10,15 @@ from typing import Any
 import attrs
 import click
 
-from xgraph import difference, quantization
 from xgraph.cli import arrays
 from xgraph.cli.options import FILE, json_option, model_argument, sizes_option
+from xgraph.compiler.rewrite.specialize import specialize
 from xgraph.errors import Error
 from xgraph.formats import WRITERS, load
 from xgraph.formats.arrays import fixed_shape, stored_size
 from xgraph.formats.text.writer import quant_text, shape_text
 from xgraph.graph import Graph, Port
-from xgraph.rewrite.specialize import specialize
-from xgraph.tools import display
+from xgraph.tools import difference, display, quantization
 from xgraph.tools.inputs import all_sizes
 from xgraph.tools.saving import save_text, to_json
 

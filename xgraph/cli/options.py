@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from xgraph.backend import Precision
+from xgraph.runtime.backend import Precision
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -23,7 +23,7 @@ from xgraph.errors import Error
 from xgraph.formats import load
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
-from xgraph.session import Session
+from xgraph.runtime.session import Session
 from xgraph.tools import display
 from xgraph.tools.bench import bench as bench_graphs
 from xgraph.tools.compare import compare as compare_nodes

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from xgraph import _cpu
-from xgraph.backend import Backend, Data, Executable, Options, Roofline, Step
 from xgraph.cpu import machine
 from xgraph.cpu.weights import Weights
 from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dtypes import Array
+from xgraph.runtime.backend import Backend, Data, Executable, Options, Roofline, Step
 from xgraph.value import Value
 
 if TYPE_CHECKING:

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import marshal
 import mmap
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +16,7 @@ import numpy as np
 
 import xgraph
 from xgraph import _cpu
-from xgraph.cache_file import CacheFile, digest
+from xgraph.compiler.lower.view import View
 from xgraph.cpu.weights import memory_of
 from xgraph.formats import arrays, storage
 from xgraph.formats.attributes import exact_key, settings
@@ -25,10 +24,10 @@ from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dtypes import UINT8, Array
 from xgraph.ir.quant import DYNAMIC, Quant
-from xgraph.lower.view import View
+from xgraph.runtime.cache_file import CacheFile, digest
 
 #: The packages whose code decides what a graph compiles to.
-_COMPILER = "cpu", "lower", "rewrite", "ops", "ir"
+_COMPILER = "cpu", "compiler", "ops", "ir"
 _TRAILER = struct.Struct("<Q16s")
 #: The last whose output does not depend on which objects are shared.
 _MARSHAL_VERSION = 2
@@ -200,7 +199,5 @@ def _code_chunks() -> Iterator[bytes | memoryview]:
     with open(_cpu.__file__, "rb") as file:
         yield memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     for package in _COMPILER:
-        folder = os.path.join(os.path.dirname(xgraph.__file__), package)
-        for name in sorted(name for name in os.listdir(folder) if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                yield file.read()
+        for path in sorted((Path(xgraph.__file__).parent / package).rglob("*.py")):
+            yield path.read_bytes()

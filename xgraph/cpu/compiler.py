@@ -6,23 +6,23 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from xgraph import _cpu
-from xgraph.cpu.blocks import takes_blocks
-from xgraph.cpu.chain import join_chains, join_siblings, straighten
+from xgraph.compiler.lower.context import shape_of
+from xgraph.compiler.lower.lower import lower
 from xgraph.cpu.encode import PlanWriter
-from xgraph.cpu.in_place import overwrite_residuals
-from xgraph.cpu.long_rows import fold_long_rows
-from xgraph.cpu.narrowing import narrow_activations
-from xgraph.cpu.one_pass import join_copies, join_rotations
-from xgraph.cpu.packing import Work
-from xgraph.cpu.select import rounds_input, select_tasks
+from xgraph.cpu.kernels.blocks import takes_blocks
+from xgraph.cpu.kernels.packing import Work
+from xgraph.cpu.passes.chain import join_chains, join_siblings, straighten
+from xgraph.cpu.passes.in_place import overwrite_residuals
+from xgraph.cpu.passes.long_rows import fold_long_rows
+from xgraph.cpu.passes.narrowing import narrow_activations
+from xgraph.cpu.passes.one_pass import join_copies, join_rotations
+from xgraph.cpu.passes.select import rounds_input, select_tasks
+from xgraph.cpu.passes.terms import absorb_terms
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
-from xgraph.cpu.terms import absorb_terms
 from xgraph.cpu.weights import Weights
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array
-from xgraph.lower.context import shape_of
-from xgraph.lower.lower import lower
 
 if TYPE_CHECKING:
     from xgraph.cpu.backend import Settings

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xgraph import _cpu
-from xgraph.cpu.chain import stored_views
+from xgraph.compiler.lower.arena import plan_arena
+from xgraph.compiler.lower.view import Buffer, View
+from xgraph.cpu.passes.chain import stored_views
+from xgraph.cpu.passes.tiling import Window, choose_tiling, windows
 from xgraph.cpu.records import KERNELS, RECORDS, SPACES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task
-from xgraph.cpu.tiling import Window, choose_tiling, windows
 from xgraph.errors import Error
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
-from xgraph.lower.arena import plan_arena
-from xgraph.lower.view import Buffer, View
 
 _OPERAND, _STEP, _STAGE = (RECORDS[name].layout for name in ("Operand", "Step", "Stage"))
 _ABSENT = RECORDS["Operand"]()

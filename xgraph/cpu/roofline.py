@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from xgraph import _cpu
-from xgraph.backend import Options, Roofline
 from xgraph.builder import Builder
 from xgraph.cpu import machine
 from xgraph.cpu.backend import CpuBackend
+from xgraph.runtime.backend import Options, Roofline
 
 _SAMPLES = 25
 

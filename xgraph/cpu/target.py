@@ -7,11 +7,11 @@ from collections.abc import Callable
 import attrs
 
 from xgraph import _cpu
+from xgraph.compiler.lower.primitives import Primitive
 from xgraph.cpu.machine import Isa
 from xgraph.cpu.task import Task
 from xgraph.cpu.weights import Weights
 from xgraph.ir.dtypes import Array
-from xgraph.lower.primitives import Primitive
 
 
 @attrs.frozen

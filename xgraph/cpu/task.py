@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import attrs
 
+from xgraph.compiler.lower.primitives import Conv, Pool, Primitive
+from xgraph.compiler.lower.view import View, coalesce
 from xgraph.ir.node import Ints
-from xgraph.lower.primitives import Conv, Pool, Primitive
-from xgraph.lower.view import View, coalesce
 
 #: What a core reads from the shared cache.
 BYTES_PER_CYCLE = 20

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from xgraph.compiler.lower.view import View
 from xgraph.formats import storage
 from xgraph.formats.storage import ALIGNMENT
 from xgraph.ir.dtypes import UINT8, Array, DType
 from xgraph.ir.node import Ints
-from xgraph.lower.view import View
 
 T = TypeVar("T")
 Key = tuple[Any, ...]

@@ -86,7 +86,7 @@ def _reader_of(data: memoryview) -> str:
         raise Error("this is a .ptd file, which holds only weights; load the .pte beside it")
     # A ModelProto starts with field 1, its IR version, which is small and not 0.
     if len(data) > 8 and data[0] == 0x08 and 0 < data[1] < 0x80:
-        return "onnx.importer"
+        return "formats.onnx.importer"
     if _starts_with_table(data):
         return "formats.torch_jit"
     raise Error(

@@ -6,11 +6,11 @@ import abc
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
+from xgraph.compiler.rewrite.fold import fold_constant
 from xgraph.errors import Error
 from xgraph.formats.foreign import Refusals
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
-from xgraph.rewrite.fold import fold_constant
 from xgraph.value import Value
 
 #: What a format knows a written value by.

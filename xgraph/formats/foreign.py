@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from xgraph.compiler.rewrite.fold import transposed_constant
 from xgraph.errors import Error
 from xgraph.formats.arrays import from_stored, stored_size
 from xgraph.ir import dtypes
@@ -18,7 +19,6 @@ from xgraph.ir.node import Ints, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.indexing import TAKE
 from xgraph.ops.quantization import quantize_array
-from xgraph.rewrite.fold import transposed_constant
 from xgraph.value import Value
 
 T = TypeVar("T")

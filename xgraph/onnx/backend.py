@@ -11,11 +11,11 @@ from onnx.backend import base
 
 from xgraph.builder import Builder
 from xgraph.errors import Error
+from xgraph.formats.onnx.importer import UnsupportedModel, convert, required_inputs
+from xgraph.formats.onnx.tensors import TensorReader, stored_dtype
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array
-from xgraph.onnx.importer import UnsupportedModel, convert, required_inputs
-from xgraph.onnx.tensors import TensorReader, stored_dtype
-from xgraph.session import Session
+from xgraph.runtime.session import Session
 
 
 class PreparedModel(base.BackendRep):

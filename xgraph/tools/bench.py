@@ -16,7 +16,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.formats import load
 from xgraph.graph import Graph
-from xgraph.session import Session
+from xgraph.runtime.session import Session
 from xgraph.tools.display import tracked
 from xgraph.tools.inputs import all_sizes, random_inputs
 from xgraph.tools.result import DEFAULTS, Result, Setting, describe

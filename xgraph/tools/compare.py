@@ -11,14 +11,14 @@ import attrs
 import numpy as np
 
 from xgraph import reference
+from xgraph.compiler.rewrite.specialize import sizes_of, specialize
 from xgraph.errors import Error
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
-from xgraph.rewrite.specialize import sizes_of, specialize
-from xgraph.session import Session
+from xgraph.runtime.session import Session
 from xgraph.tools import display
 from xgraph.tools.inputs import random_inputs
 from xgraph.tools.probe import Probe, relative_error

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from xgraph.compiler.rewrite.specialize import specialize
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
@@ -13,7 +14,6 @@ from xgraph.ir.dtypes import Array
 from xgraph.ops.elementwise import CAST
 from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS
 from xgraph.ops.method import integer
-from xgraph.rewrite.specialize import specialize
 from xgraph.value import Value
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from xgraph.graph import Graph, Port
 from xgraph.ir.dtypes import Array
-from xgraph.session import Session
+from xgraph.runtime.session import Session
 from xgraph.value import Value
 
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from xgraph.backend import Executable
 from xgraph.formats.text.writer import line_names, shape_text
+from xgraph.runtime.backend import Executable
 from xgraph.tools import display
 from xgraph.tools.roofline import RATE_HEADER, Timing, timing
 from xgraph.tools.saving import PathLike, save_text, to_json
 
 if TYPE_CHECKING:
-    from xgraph.session import Session
+    from xgraph.runtime.session import Session
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 3, 200
 _NODES_SHOWN = 12

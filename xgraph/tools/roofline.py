@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from xgraph.backend import Roofline, Step
+from xgraph.runtime.backend import Roofline, Step
 from xgraph.tools.display import figure
 
 

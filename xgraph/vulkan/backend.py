@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xgraph.backend import Backend, Data, Executable, Options, Roofline
+from xgraph.compiler.lower.context import shape_of
+from xgraph.compiler.lower.fuse import output_views
+from xgraph.compiler.lower.lower import lower
+from xgraph.compiler.lower.view import View
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
-from xgraph.lower.context import shape_of
-from xgraph.lower.fuse import output_views
-from xgraph.lower.lower import lower
-from xgraph.lower.view import View
+from xgraph.runtime.backend import Backend, Data, Executable, Options, Roofline
 from xgraph.vulkan import roofline
 from xgraph.vulkan.constants import Constants, Residents
 from xgraph.vulkan.device import open_device

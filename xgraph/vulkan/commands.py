@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from xgraph import _vulkan
+from xgraph.compiler.lower.view import Buffer
 from xgraph.ir.dtypes import Array
-from xgraph.lower.view import Buffer
 from xgraph.vulkan.device import Device
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch
 from xgraph.vulkan.pipelines import Pipelines

@@ -10,9 +10,9 @@ import attrs
 import numpy as np
 
 from xgraph import _vulkan
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.formats.storage import release_pages
 from xgraph.ir.dtypes import Array
-from xgraph.lower.view import Buffer, View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory, aligned
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Target

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import attrs
 
-from xgraph.lower.view import Buffer, View
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.vulkan.discovery import DeviceInfo
 
 PUSH_WORDS = 32

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from xgraph import _vulkan
-from xgraph.backend import Data, Executable, Step
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.errors import Error
 from xgraph.ir.dtypes import INT32, Array
-from xgraph.lower.view import Buffer, View
 from xgraph.ops.indexing import OUT_OF_RANGE
+from xgraph.runtime.backend import Data, Executable, Step
 from xgraph.vulkan import commands
 from xgraph.vulkan.constants import Resident
 from xgraph.vulkan.device import ALIGNMENT, Device, Memory, aligned, copy_array

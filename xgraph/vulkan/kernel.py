@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xgraph.compiler.lower.view import Buffer, View, coalesce
 from xgraph.errors import Error
 from xgraph.ir.dtypes import FLOAT32, DType
 from xgraph.ir.node import Ints
-from xgraph.lower.view import Buffer, View, coalesce
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Shader, Target
 from xgraph.vulkan.encoding import decode, encode
 from xgraph.vulkan.linker import Lanes, Linker, Operand, Term

@@ -10,7 +10,7 @@ import platformdirs
 
 import xgraph
 from xgraph import _vulkan
-from xgraph.cache_file import CacheFile, digest
+from xgraph.runtime.cache_file import CacheFile, digest
 from xgraph.vulkan.device import Device
 from xgraph.vulkan.dispatch import Shader
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import attrs
 
-from xgraph.backend import Step
+from xgraph.compiler.lower import primitives
+from xgraph.compiler.lower.arena import plan_arena
+from xgraph.compiler.lower.primitives import Attention, Map, Pool, Primitive, Product
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS
-from xgraph.lower import primitives
-from xgraph.lower.arena import plan_arena
-from xgraph.lower.primitives import Attention, Map, Pool, Primitive, Product
-from xgraph.lower.view import Buffer, View
+from xgraph.runtime.backend import Step
 from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.device import ALIGNMENT
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Shader, Target

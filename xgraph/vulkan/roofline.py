@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 
-from xgraph.backend import Roofline
+from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import FLOAT32, INT32, Array
-from xgraph.lower.view import View
+from xgraph.runtime.backend import Roofline
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device, Memory
 from xgraph.vulkan.dispatch import Target

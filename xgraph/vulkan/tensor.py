@@ -9,11 +9,11 @@ from typing import Literal, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from xgraph.backend import DeviceTensor
 from xgraph.errors import Error
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
+from xgraph.runtime.backend import DeviceTensor
 from xgraph.vulkan.device import Device, Memory, MemoryUsage, flat_bytes, open_device
 from xgraph.vulkan.texture import Texture
 

@@ -8,10 +8,10 @@ import threading
 from typing import Literal
 
 from xgraph import _vulkan
+from xgraph.compiler.lower.view import View
 from xgraph.errors import Error
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
-from xgraph.lower.view import View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import Device
 from xgraph.vulkan.dispatch import PUSH_WORDS, Target

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dtypes import INT32, Array
-from xgraph.lower.view import Buffer, View
 from xgraph.vulkan import commands
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.dispatch import Dispatch, Target

@@ -1,5 +1,5 @@
 // The ops of elementwise programs. Each maps blocks `a` to `d` to a block.
-// `whole`, `x`, `y` and `z` are the instruction's numbers, which xgraph/cpu/elementwise.py writes.
+// `whole`, `x`, `y` and `z` are the instruction's numbers, which xgraph/cpu/kernels/elementwise.py writes.
 #pragma once
 
 #include "functions.h"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from xgraph.builder import Builder
+from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import header, program, vulkan_reader, xnnpack_reader
@@ -19,7 +20,6 @@ from xgraph.formats.executorch.xnnpack_writer import write_xnnpack
 from xgraph.formats.foreign import Refusals
 from xgraph.formats.storage import read_file
 from xgraph.graph import Graph
-from xgraph.rewrite.simplify import simplify
 
 __all__ = ["Header", "load", "read", "vulkan_payload", "write_vulkan", "write_xnnpack"]
 

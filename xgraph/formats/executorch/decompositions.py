@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from xgraph.compiler.rewrite.fold import scalar
 from xgraph.formats.foreign import require
 from xgraph.ir.dtypes import Array
-from xgraph.rewrite.fold import scalar
 from xgraph.value import Value
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from xgraph.compiler.rewrite.engine import use_counts
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.arrays import stored_chunks
 from xgraph.formats.executorch import decompositions, header, xnnpack_lowering
@@ -27,7 +28,6 @@ from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
-from xgraph.rewrite.engine import use_counts
 from xgraph.value import Value
 
 _MAX_RANK, _MAX_EXTERNALS, _MAX_JOINED = 6, 4096, 5

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from xgraph.compiler.rewrite.engine import use_counts
 from xgraph.formats.attributes import settings
 from xgraph.formats.storage import check_unchanged
 from xgraph.formats.text.literals import array_text, number_text
@@ -21,7 +22,6 @@ from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.node import Node
 from xgraph.ir.quant import DYNAMIC, Quant
-from xgraph.rewrite.engine import use_counts
 from xgraph.value import Value
 
 HEADER = "xgraph 1"

@@ -6,6 +6,7 @@ import contextlib
 from pathlib import Path
 
 from xgraph.builder import Builder
+from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import Refusals, entry, require
@@ -13,7 +14,6 @@ from xgraph.formats.tflite import arithmetic, layers, recurrent, shapes
 from xgraph.formats.tflite.table import RULES
 from xgraph.formats.tflite.tensors import Tensors
 from xgraph.graph import Graph
-from xgraph.rewrite.simplify import simplify
 
 __all__ = ["RULES", "arithmetic", "layers", "read", "recurrent", "shapes"]
 

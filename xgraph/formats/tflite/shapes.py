@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xgraph.builder import Builder
+from xgraph.compiler.rewrite.sizes import from_sizes
 from xgraph.formats.composites import gather_nd, positions, squeeze
 from xgraph.formats.foreign import entry, relabelled, require
 from xgraph.formats.tflite.layers import signed
@@ -15,7 +16,6 @@ from xgraph.formats.tflite.table import RULES, Call, Rule, rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ops.method import axis_of, check_rank
-from xgraph.rewrite.sizes import from_sizes
 from xgraph.value import Value
 
 RULES |= {

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from xgraph.compiler.rewrite.sizes import sizes_in
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import clamped, conformed, entry, relabelled, require
@@ -16,7 +17,6 @@ from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
 from xgraph.ops.method import integer
-from xgraph.rewrite.sizes import sizes_in
 from xgraph.value import Value
 
 ACTIVATIONS = {

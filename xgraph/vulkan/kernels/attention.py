@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from xgraph.compiler.lower.primitives import Attention
+from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import FLOAT16, FLOAT32
-from xgraph.lower.primitives import Attention
-from xgraph.lower.view import View
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import Dispatch, Target

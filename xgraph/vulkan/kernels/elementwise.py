@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from xgraph.compiler.lower.primitives import Map
+from xgraph.compiler.lower.program import Instruction, Program, copy_of
+from xgraph.compiler.lower.view import View, at_least_rank, coalesce
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT8, UINT8
-from xgraph.lower.primitives import Map
-from xgraph.lower.program import Instruction, Program, copy_of
-from xgraph.lower.view import View, at_least_rank, coalesce
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encoding import KINDS, rounded
 from xgraph.vulkan.kernel import Kernel, Place

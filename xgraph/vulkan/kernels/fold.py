@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import FLOAT32, DType, integer_range
-from xgraph.lower.view import View
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
 from xgraph.vulkan.encoding import KINDS
 from xgraph.vulkan.kernel import Kernel, Place

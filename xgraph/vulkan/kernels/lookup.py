@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+from xgraph.compiler.lower.primitives import Gather, Resample
+from xgraph.compiler.lower.view import Buffer, View, at_least_rank, coalesce
 from xgraph.ir.dtypes import INT32
-from xgraph.lower.primitives import Gather, Resample
-from xgraph.lower.view import Buffer, View, at_least_rank, coalesce
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encoding import KINDS
 from xgraph.vulkan.kernel import Kernel, Place

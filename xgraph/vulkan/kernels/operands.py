@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from xgraph.compiler.lower.primitives import Conv, Product
+from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
-from xgraph.lower.primitives import Conv, Product
-from xgraph.lower.view import View
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.encoding import pack_fields
 from xgraph.vulkan.kernel import Kernel, Place

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from xgraph.compiler.lower.primitives import Conv, Pool
 from xgraph.ir.dtypes import FLOAT32, WIDE, integer_range
 from xgraph.ir.node import Ints
-from xgraph.lower.primitives import Conv, Pool
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.fold import Fold, fold

@@ -6,9 +6,9 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+from xgraph.compiler.lower.primitives import Conv, Product
+from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8
-from xgraph.lower.primitives import Conv, Product
-from xgraph.lower.view import View
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encoding import encode, pack_fields

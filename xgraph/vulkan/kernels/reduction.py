@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+from xgraph.compiler.lower.primitives import Reduce
+from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import INT64
-from xgraph.lower.primitives import Reduce
-from xgraph.lower.view import View
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encoding import KINDS
 from xgraph.vulkan.kernel import Kernel, Place

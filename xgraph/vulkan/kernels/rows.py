@@ -6,9 +6,9 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+from xgraph.compiler.lower.primitives import Normalize, Primitive, QuantizeRows
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dtypes import FLOAT32
-from xgraph.lower.primitives import Normalize, Primitive, QuantizeRows
-from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
 from xgraph.vulkan.kernel import Kernel, Place, is_vector
 from xgraph.vulkan.linker import Lanes, Operand

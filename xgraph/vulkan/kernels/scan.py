@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from xgraph.lower.view import View
+from xgraph.compiler.lower.view import View
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encoding import KINDS
 from xgraph.vulkan.kernel import Kernel, Place

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, DType
-from xgraph.lower.view import Buffer, View
 from xgraph.vulkan.device import aligned
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encoding import encode, pack_fields

@@ -1,0 +1,77 @@
+"""The state that lowering rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xgraph.compiler.lower.primitives import Map, Primitive
+from xgraph.compiler.lower.program import copy_of
+from xgraph.compiler.lower.view import View
+from xgraph.ir.dtypes import DType
+from xgraph.ir.node import Ints
+from xgraph.ir.quant import Quant
+from xgraph.value import Value
+
+TakesBlocks = Callable[[View, Quant], bool]
+
+
+def shape_of(value: Value) -> Ints:
+    """A graph that is being lowered has fixed shapes."""
+    return value.shape  # type: ignore[return-value]
+
+
+def table(numbers: Any, dtype: DType) -> View:
+    return View.constant(np.ascontiguousarray(numbers, dtype))
+
+
+class Context:
+    def __init__(
+        self, views: dict[Value, View], places: dict[Value, View], takes_blocks: TakesBlocks | None
+    ) -> None:
+        self.views, self.places, self.takes_blocks = views, places, takes_blocks
+        self.primitives: list[Primitive] = []
+        #: The scale and zero point of each row of a dynamically quantized value.
+        self.row_parameters: dict[Value, View] = {}
+        #: The nodes being lowered.
+        self.nodes: tuple[Value, ...] = ()
+
+    def emit(self, primitive: Primitive) -> None:
+        if primitive.writes()[-1].size:
+            primitive.nodes = self.nodes
+            self.primitives.append(primitive)
+
+    def view(self, value: Value) -> View:
+        if value not in self.views:
+            assert value.data is not None
+            self.views[value] = View.constant(value.data)
+        return self.views[value]
+
+    def target(self, node: Value) -> View:
+        """Where to write a node's result. Its rows are dense."""
+        return self.places.get(node) or View.temporary(node.dtype, shape_of(node))
+
+    def dense_target(self, node: Value) -> View:
+        view = self.target(node)
+        return view if view.is_dense else View.temporary(node.dtype, view.shape)
+
+    def copy(self, source: View, target: View) -> None:
+        if not source.same_elements(target):
+            self.emit(Map(target, copy_of(source.broadcast(target.shape))))
+
+    def densified(self, view: View) -> View:
+        dense = View.temporary(view.dtype, view.shape)
+        self.copy(view, dense)
+        return dense
+
+    def rows(self, value: Value) -> View:
+        """The value, with a dense last axis."""
+        if not self.view(value).has_dense_rows:
+            self.views[value] = self.densified(self.views[value])
+        return self.views[value]
+
+    def reshaped(self, view: View, shape: Ints) -> View:
+        """The view in another shape, with a copy if need be."""
+        return view.reshape(shape) or View.dense(self.densified(view).buffer, view.dtype, shape)

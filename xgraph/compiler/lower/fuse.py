@@ -1,0 +1,115 @@
+"""Chooses which nodes run together, and where results are written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+
+from xgraph.compiler.lower.context import shape_of
+from xgraph.compiler.lower.program import MAX_NODES, MAX_OPERANDS
+from xgraph.compiler.lower.view import Buffer, View
+from xgraph.graph import Graph
+from xgraph.ops.indexing import ARANGE
+from xgraph.ops.shape import CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
+from xgraph.value import Value
+
+
+@attrs.define(eq=False)
+class Group:
+    """Elementwise nodes that one program computes, and the product whose epilogue that is."""
+
+    #: Consumers come before their operands; the first is the one that is stored.
+    nodes: list[Value]
+    loads: set[Any]
+    product: Value | None = None
+
+
+def group_nodes(graph: Graph, fuse: bool) -> dict[Value, Group]:
+    """The group of every elementwise node and product."""
+    groups: dict[Value, Group] = {}
+    # The one group that reads each value, or None if anything else reads it too.
+    reader: dict[Value, Group | None] = dict.fromkeys(port.value for port in graph.outputs)
+    for node in reversed(graph.values):
+        group = None
+        if node.op.elementwise or node.op.quantized == "sums":
+            loads = _loads(node)
+            group = reader[node] if fuse else None
+            if group is None or not _has_room(group, node, loads):
+                group = Group([], set())
+            groups[node] = group
+            group.loads.discard(node)
+            if node.op.elementwise:
+                group.nodes.append(node)
+                group.loads.update(loads)
+            else:
+                group.product, group = node, None
+        for operand in node.inputs:
+            if reader.setdefault(operand, group) is not group:
+                reader[operand] = None
+    return groups
+
+
+def _loads(node: Value) -> list[Any]:
+    loads: list[Any] = [x for x in node.inputs if x.data is None or x.data.size != 1]
+    if node.op.quantized == "converts":
+        quant = node.quant or node.inputs[0].quant
+        if quant is not None and not quant.per_tensor:
+            loads += (node, "scale"), (node, "zero point")
+    return loads
+
+
+def _has_room(group: Group, node: Value, loads: list[Any]) -> bool:
+    if node.shape != group.nodes[0].shape:
+        return False
+    if not node.op.elementwise:
+        return group.product is None
+    return len(group.nodes) < MAX_NODES and len(group.loads) - 1 + len(loads) <= MAX_OPERANDS
+
+
+def output_views(graph: Graph) -> list[View]:
+    views = []
+    for index, port in enumerate(graph.outputs):
+        view = View.temporary(port.dtype, shape_of(port.value))
+        views.append(view._replace(buffer=Buffer("output", view.buffer.size, index)))
+    return views
+
+
+def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
+    """Where values had best be written: inside an output, or a concatenated or padded tensor."""
+    places: dict[Value, View] = {}
+
+    def offer(value: Value, view: View | None) -> None:
+        if view is not None and value.inputs and view.has_dense_rows:
+            places.setdefault(value, view)
+
+    for port, view in zip(graph.outputs, outputs, strict=True):
+        offer(port.value, view)
+    for node in reversed(graph.values):
+        op, x = node.op, node.inputs[0] if node.inputs else node
+        if op is CONCATENATE or op is PAD:
+            whole = places.get(node) or View.temporary(node.dtype, shape_of(node))
+            places[node] = whole
+            for operand, part in zip(node.inputs, parts(node, whole), strict=False):
+                offer(operand, part)
+        elif op is RESHAPE and node in places:
+            offer(x, places[node].reshape(shape_of(x)))
+        elif op is TRANSPOSE and x.op.quantized != "moves" and x.op is not ARANGE:
+            # Written in the new order, the result can be reshaped without a copy.
+            whole = places.get(node) or View.temporary(node.dtype, shape_of(node))
+            offer(x, whole.transpose(inverse(node.attrs["axes"])))
+    return places
+
+
+def parts(node: Value, whole: View) -> list[View]:
+    """Where a concatenation puts each operand, or a pad its first."""
+    if node.op is PAD:
+        shape = shape_of(node.inputs[0])
+        for axis, start in enumerate(node.attrs["before"]):
+            whole = whole.slice(axis, start, shape[axis])
+        return [whole]
+    axis, start, views = node.attrs["axis"], 0, []
+    for operand in node.inputs:
+        views.append(whole.slice(axis, start, int(operand.shape[axis])))
+        start += views[-1].shape[axis]
+    return views

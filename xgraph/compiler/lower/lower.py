@@ -1,0 +1,59 @@
+"""From a widened graph with fixed shapes to a list of primitives."""
+
+from __future__ import annotations
+
+import math
+
+from xgraph.compiler.lower import fuse
+from xgraph.compiler.lower.context import Context, TakesBlocks, shape_of
+from xgraph.compiler.lower.primitives import Map, Primitive
+from xgraph.compiler.lower.products import lower_product, start_epilogue
+from xgraph.compiler.lower.program import ProgramWriter
+from xgraph.compiler.lower.rules import RULES
+from xgraph.compiler.lower.view import Buffer, View
+from xgraph.graph import Graph
+
+
+def lower(
+    graph: Graph, optimize: bool = True, takes_blocks: TakesBlocks | None = None
+) -> list[Primitive]:
+    """Primitives in an order that can run. Several may each write a part of one buffer.
+
+    Without `optimize`, every node has primitives and a buffer of its own. A back end that
+    multiplies dynamically quantized rows by weights in blocks says which with `takes_blocks`.
+    """
+    views = {}
+    for index, port in enumerate(graph.inputs):
+        shape = shape_of(port.value)
+        buffer = Buffer("input", math.prod(shape) * port.dtype.itemsize, index)
+        views[port.value] = View.dense(buffer, port.dtype, shape)
+    outputs = fuse.output_views(graph)
+    context = Context(views, fuse.place(graph, outputs) if optimize else {}, takes_blocks)
+    groups = fuse.group_nodes(graph, optimize)
+    for node in graph.nodes:
+        group = groups.get(node)
+        if group is None:
+            context.nodes = (node,)
+            views[node] = RULES[node.op.name](context, node)
+        elif not group.nodes or node is group.nodes[0]:
+            views[node] = context.target(node)
+            _lower_group(context, group, views[node])
+    for port, output in zip(graph.outputs, outputs, strict=True):
+        context.nodes = (port.value,)
+        context.copy(context.view(port.value), output)
+    return context.primitives
+
+
+def _lower_group(context: Context, group: fuse.Group, output: View) -> None:
+    product, members = group.product, group.nodes[::-1]
+    context.nodes = tuple(members if product is None else [product, *members])
+    writer = ProgramWriter(output.shape, context.view)
+    if product is not None:
+        start_epilogue(writer, product)
+    for member in members:
+        writer.add(member)
+    program = writer.finish(context.nodes[-1])
+    if product is None:
+        context.emit(Map(output, program))
+    elif output.size:
+        lower_product(context, product, program, output)

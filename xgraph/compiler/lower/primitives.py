@@ -1,0 +1,227 @@
+"""What back ends implement.
+
+No output is empty. Views may have any strides, but outside `Map` and `Gather` the last axis of
+`x` and of `output` is dense. Data is float32 unless a primitive says otherwise.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import attrs
+
+from xgraph.compiler.lower.program import Program
+from xgraph.compiler.lower.view import View
+from xgraph.ir.dtypes import Array
+from xgraph.ir.node import Ints
+from xgraph.ir.quant import Quant
+from xgraph.value import Value
+
+
+@attrs.define(eq=False)
+class Primitive:
+    output: View
+    #: The graph's nodes that it computes.
+    nodes: tuple[Value, ...] = attrs.field(default=(), kw_only=True)
+
+    def reads(self) -> list[View]:
+        return [
+            view
+            for field in attrs.fields(type(self))[1:]
+            for view in _views(getattr(self, field.name))
+        ]
+
+    def writes(self) -> list[View]:
+        return [self.output]
+
+    @property
+    def flops(self) -> int:
+        """Arithmetic by the plain algorithm, with a multiply-add as two."""
+        return max(view.size for view in (self.output, *self.reads()[:1]))
+
+
+def _views(item: object) -> tuple[View, ...]:
+    if type(item) is View:
+        return (item,)
+    if type(item) is Program:
+        return item.operands
+    if type(item) is IntegerSum:
+        return _views(item.bias) + _views(item.row_parameters)
+    return ()
+
+
+@attrs.define(eq=False)
+class Map(Primitive):
+    """An elementwise program, over any dtypes. It is also the copy and the fill."""
+
+    program: Program
+
+    @property
+    def flops(self) -> int:
+        return self.output.size * sum(bool(i.args) for i in self.program.instructions)
+
+
+@attrs.frozen
+class IntegerSum:
+    """float32(sum((x - zero_point) * (weights - their zero point)) + bias) * scale, exactly."""
+
+    zero_point: int
+    #: int32 [out].
+    bias: View | None
+    #: float32 [out].
+    scale: Array
+    #: For a dynamically quantized `MatMul`: float32 [..., rows, 2], the scale and zero point of
+    #: each row of x. That scale multiplies `scale` first.
+    row_parameters: View | None = None
+
+
+@attrs.define(eq=False)
+class Product(Primitive):
+    """epilogue(sum(x * weights) + bias). The sum may be over nothing.
+
+    With `integer`, x is int8 or uint8 and the weights are int8, uint8 or constant int4. Without,
+    x is float32, and weights are float32 or else constant and narrow or quantized. `integer` comes
+    with weights in blocks only where a back end asked for that; each block's sum takes its scale.
+    """
+
+    x: View
+    weights: View
+    #: Per tensor, per output channel, or per block of the input channels.
+    weight_quant: Quant | None
+    #: float32 [out].
+    bias: View | None
+    integer: IntegerSum | None
+    #: The output has any dtype that the epilogue leads to.
+    epilogue: Program
+
+
+@attrs.define(eq=False)
+class Conv(Product):
+    """x [n, h, w, groups * in] and weights [out, kh, kw, in]. Padding is the real number 0.
+
+    The output's size says how much padding follows the image.
+    """
+
+    stride: Ints
+    dilation: Ints
+    #: Top and left; not negative.
+    padding: Ints
+    groups: int
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.output.size * self.weights.size // self.weights.shape[0]
+
+
+@attrs.define(eq=False)
+class MatMul(Product):
+    """x [..., rows, in] and weights [..., out, in], whose leading axes are broadcast already."""
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.output.size * self.x.shape[-1]
+
+
+@attrs.define(eq=False)
+class Pool(Primitive):
+    """Windows as in `Conv`. The maximum ignores padding; the mean divides its sum by a count.
+
+    The maximum also takes int8 or uint8, and gives their lowest value for a window of padding.
+    """
+
+    x: View
+    kind: Literal["max", "mean"]
+    kernel: Ints
+    stride: Ints
+    dilation: Ints
+    padding: Ints
+    #: For a mean: float32 constants [h] and [w], whose product is the count.
+    row_counts: View | None
+    column_counts: View | None
+
+    @property
+    def flops(self) -> int:
+        return self.output.size * self.kernel[0] * self.kernel[1]
+
+
+@attrs.define(eq=False)
+class Reduce(Primitive):
+    """x [outer, length, inner] is float32, int32 or int64. If inner is 1, length is dense.
+
+    The output is dense: [outer, 1, inner], or like x for a cumsum, and int64 for a position.
+    """
+
+    x: View
+    kind: Literal["sum", "prod", "max", "min", "argmax", "argmin", "cumsum"]
+    #: Divides a float32 sum.
+    divisor: int = 1
+
+
+@attrs.define(eq=False)
+class Normalize(Primitive):
+    """Along the last axis of x [..., length]. Weight and bias are dense [length]."""
+
+    x: View
+    kind: Literal["softmax", "log_softmax", "layer_norm", "rms_norm"]
+    weight: View | None = None
+    bias: View | None = None
+    eps: float = 0.0
+
+
+@attrs.define(eq=False)
+class QuantizeRows(Primitive):
+    """`quantize_dynamic` of x [rows, length]: dense int8, and dense parameters [rows, 2]."""
+
+    x: View
+    parameters: View
+
+    def reads(self) -> list[View]:
+        return [self.x]
+
+    def writes(self) -> list[View]:
+        return [self.output, self.parameters]
+
+
+@attrs.define(eq=False)
+class Attention(Primitive):
+    """As the op, with at least one key. The mask has the scores' shape, and any strides."""
+
+    x: View
+    key: View
+    value: View
+    mask: View | None
+    scale: float
+    causal: bool
+
+    @property
+    def flops(self) -> int:
+        return 2 * (self.x.size + self.output.size) * self.key.shape[2]
+
+
+@attrs.define(eq=False)
+class Gather(Primitive):
+    """output[i] is the element `indices[i] * stride` past x[i], of any dtype; all have one shape.
+
+    Indices are int32 or int64, and negative ones count back from `limit`. One that is out of
+    range reads nothing, and the run raises `ops.indexing.OUT_OF_RANGE`.
+    """
+
+    x: View
+    indices: View
+    stride: int
+    limit: int
+
+
+@attrs.define(eq=False)
+class Resample(Primitive):
+    """Bilinear interpolation of x [n, h, w, c].
+
+    For each output row and column: an int32 source index, and the float32 weight of the index
+    after it. A weight of 0 reads nothing there.
+    """
+
+    x: View
+    rows: View
+    row_weights: View
+    columns: View
+    column_weights: View

@@ -1,0 +1,198 @@
+"""Lowers each core op that is neither elementwise nor a product. A rule returns the result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xgraph.compiler.lower import primitives
+from xgraph.compiler.lower.context import Context, shape_of, table
+from xgraph.compiler.lower.fuse import parts
+from xgraph.compiler.lower.view import View, dense_strides
+from xgraph.errors import Error
+from xgraph.ir.dtypes import FLOAT32, INT32, INT64
+from xgraph.ops.indexing import OUT_OF_RANGE
+from xgraph.ops.resize import sample_points
+from xgraph.value import Value
+
+
+def _reshape(context: Context, node: Value) -> View:
+    x = context.view(node.inputs[0])
+    view = x.reshape(shape_of(node))
+    if view is None:
+        view = context.dense_target(node)
+        context.copy(x, view.restrided(x.shape, dense_strides(x.shape)))
+    return view
+
+
+def _slice(context: Context, node: Value) -> View:
+    view = context.view(node.inputs[0])
+    spans = zip(node.attrs["start"], node.attrs["size"], node.attrs["step"], strict=True)
+    for axis, span in enumerate(spans):
+        view = view.slice(axis, *span)
+    return view
+
+
+def _concatenate(context: Context, node: Value) -> View:
+    whole = context.target(node)
+    for operand, part in zip(node.inputs, parts(node, whole), strict=True):
+        context.copy(context.view(operand), part)
+    return whole
+
+
+def _pad(context: Context, node: Value) -> View:
+    x, filler = map(context.view, node.inputs)
+    whole = inner = context.target(node)
+    for axis, before in enumerate(node.attrs["before"]):
+        context.copy(filler, inner.slice(axis, 0, before))
+        context.copy(filler, inner.slice(axis, before + x.shape[axis], node.attrs["after"][axis]))
+        inner = inner.slice(axis, before, x.shape[axis])
+    context.copy(x, inner)
+    return whole
+
+
+def _arange(context: Context, node: Value) -> View:
+    return table(node.op.reference(**node.attrs), INT64)
+
+
+def _gather(context: Context, output: View, x: View, indices: View, axis: int, count: int) -> None:
+    """`count` axes of the output, from `axis` on, stand for that axis of x."""
+    if indices.size and not x.shape[axis]:
+        raise Error(OUT_OF_RANGE)
+    base = x.restrided(output.shape, (*x.strides[:axis], *[0] * count, *x.strides[axis + 1 :]))
+    chosen = indices.broadcast(output.shape)
+    context.emit(primitives.Gather(output, base, chosen, x.strides[axis], x.shape[axis]))
+
+
+def _take(context: Context, node: Value) -> View:
+    (x, indices), axis = map(context.view, node.inputs), node.attrs["axis"]
+    output, trailing = context.target(node), len(x.shape) - axis - 1
+    lined_up = indices.restrided(indices.shape + (1,) * trailing, indices.strides + (0,) * trailing)
+    _gather(context, output, x, lined_up, axis, len(indices.shape))
+    return output
+
+
+def _take_along_axis(context: Context, node: Value) -> View:
+    x, indices = map(context.view, node.inputs)
+    output = context.target(node)
+    _gather(context, output, x, indices, node.attrs["axis"], 1)
+    return output
+
+
+def _resize(context: Context, node: Value) -> View:
+    x, output, attrs = context.rows(node.inputs[0]), context.target(node), node.attrs
+    (rows, _, row_weights), (columns, _, column_weights) = (
+        sample_points(source, target, scale, attrs["mode"], attrs["coordinates"])
+        for source, target, scale in zip(x.shape[1:3], attrs["size"], attrs["scale"], strict=True)
+    )
+    if attrs["mode"] == "bilinear":
+        tables = map(table, (rows, row_weights, columns, column_weights), (INT32, FLOAT32) * 2)
+        context.emit(primitives.Resample(output, x, *tables))
+    else:
+        batch, height, width, channels = x.shape
+        pixels = context.reshaped(x, (batch, height * width, channels))
+        indices = table((rows[:, None] * width + columns)[..., None], INT64)
+        _gather(context, output, pixels, indices, 1, 2)
+    return output
+
+
+def _pool(context: Context, node: Value) -> View:
+    x, output, attrs = context.rows(node.inputs[0]), context.target(node), node.attrs
+    geometry = attrs["kernel"], attrs["stride"], attrs["dilation"], attrs["padding"][::2]
+
+    def counts(axis: int) -> View | None:
+        if "counted" not in attrs:
+            return None
+        kernel, stride, dilation, padding = (item[axis] for item in geometry)
+        before, after = attrs["counted"][2 * axis : 2 * axis + 2]
+        starts = np.arange(output.shape[1 + axis]) * stride - padding
+        first, end = (
+            np.clip(-((starts - edge) // dilation), 0, kernel)
+            for edge in (-before, x.shape[1 + axis] + after)
+        )
+        return table(end - first, FLOAT32)
+
+    kind: Any = "mean" if "counted" in attrs else "max"
+    context.emit(primitives.Pool(output, x, kind, *geometry, counts(0), counts(1)))
+    return output
+
+
+def _reduce(context: Context, node: Value) -> View:
+    """One pass for each run of neighbouring axes, innermost first."""
+    x, name = context.view(node.inputs[0]), node.op.name
+    axes = node.attrs["axes"] if "axes" in node.attrs else (node.attrs["axis"],)
+    divisor = math.prod(x.shape[axis] for axis in axes) if name == "mean" else 1
+    runs = [
+        [axis for _, axis in run]
+        for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])
+    ]
+    kind: Any = "sum" if name == "mean" else name
+    shape = list(x.shape)
+    for run in reversed(runs):
+        outer, length, inner = (
+            math.prod(sizes)
+            for sizes in (shape[: run[0]], shape[run[0] : run[-1] + 1], shape[run[-1] + 1 :])
+        )
+        x = context.reshaped(x, (outer, length, inner))
+        if x.strides[2 if inner > 1 else 1] != 1 and length * inner > 1:
+            x = context.densified(x)
+        result = (outer, length if kind == "cumsum" else 1, inner)
+        is_last = run is runs[0]
+        target = context.dense_target(node) if is_last else View.temporary(x.dtype, result)
+        target = target.restrided(result, dense_strides(result))
+        context.emit(primitives.Reduce(target, x, kind, divisor if is_last else 1))
+        x, shape[run[0] : run[-1] + 1] = target, [1] * len(run)
+    return context.reshaped(x, shape_of(node))
+
+
+def _normalize(context: Context, node: Value) -> View:
+    x, weight, bias, *_ = *map(context.rows, node.inputs), None, None
+    output, kind = context.target(node), node.op.name
+    context.emit(primitives.Normalize(output, x, kind, weight, bias, node.attrs.get("eps", 0.0)))  # type: ignore[arg-type]
+    return output
+
+
+def _quantize_dynamic(context: Context, node: Value) -> View:
+    x, kept = context.view(node.inputs[0]), node.ndim - node.attrs["axes"]
+    shape = math.prod(x.shape[:kept]), math.prod(x.shape[kept:])
+    rows = context.reshaped(x, shape)
+    rows = rows if rows.has_dense_rows else context.densified(rows)
+    output, parameters = View.temporary(node.dtype, shape), View.temporary(FLOAT32, (shape[0], 2))
+    context.emit(primitives.QuantizeRows(output, rows, parameters))
+    spread = (*x.shape[:kept], *[1] * (node.ndim - kept - 1), 2)
+    context.row_parameters[node] = View.dense(parameters.buffer, FLOAT32, spread)
+    return View.dense(output.buffer, node.dtype, x.shape)
+
+
+def _attention(context: Context, node: Value) -> View:
+    query, key, value = map(context.rows, node.inputs[:3])
+    output, scores = context.target(node), (*query.shape[:3], key.shape[2])
+    mask = context.view(node.inputs[3]).broadcast(scores) if len(node.inputs) > 3 else None
+    if key.shape[2]:
+        context.emit(primitives.Attention(output, query, key, value, mask, **node.attrs))
+    else:
+        context.copy(View.constant(np.zeros((), FLOAT32)), output)
+    return output
+
+
+RULES: dict[str, Callable[[Context, Value], View]] = {
+    "reshape": _reshape,
+    "transpose": lambda context, node: context.view(node.inputs[0]).transpose(node.attrs["axes"]),
+    "broadcast_to": lambda context, node: context.view(node.inputs[0]).broadcast(shape_of(node)),
+    "slice": _slice,
+    "concatenate": _concatenate,
+    "pad": _pad,
+    "arange": _arange,
+    "take": _take,
+    "take_along_axis": _take_along_axis,
+    "resize": _resize,
+    "quantize_dynamic": _quantize_dynamic,
+    "attention": _attention,
+    **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
+    **dict.fromkeys(("sum", "prod", "mean", "max", "min", "argmax", "argmin", "cumsum"), _reduce),
+    **dict.fromkeys(("softmax", "log_softmax", "layer_norm", "rms_norm"), _normalize),
+}

@@ -1,0 +1,59 @@
+"""Tasks for a vector times a matrix that changes on every run."""
+
+from __future__ import annotations
+
+import attrs
+
+from xgraph.compiler.lower.primitives import Conv, MatMul
+from xgraph.compiler.lower.view import View
+from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.records import RECORDS
+from xgraph.cpu.target import Target
+from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task
+
+#: With more rows, or shorter ones, packing the matrix pays.
+_MOST_ROWS = 3
+_FEWEST_TERMS = 16
+
+
+def _is_plain(product: Conv | MatMul) -> bool:
+    weights = product.weights
+    dense = weights.shape[-1] >= _FEWEST_TERMS and weights.has_dense_rows
+    return dense and not weights.is_constant and product.integer is None and product.bias is None
+
+
+def vector_first(product: MatMul) -> MatMul:
+    """A matrix times a column, as that column times the matrix's transpose."""
+
+    def flipped(view: View) -> View:
+        rank = len(view.shape)
+        return view.transpose([*range(rank - 2), rank - 1, rank - 2])
+
+    output = flipped(product.output)
+    if output.shape[-2] > 1 or not output.has_dense_rows or not _is_plain(product):
+        return product
+    epilogue = product.epilogue.with_views(flipped)
+    return attrs.evolve(
+        product, output=output, x=product.weights, weights=product.x, epilogue=epilogue
+    )
+
+
+def suits(conv: Conv) -> bool:
+    rows, width = conv.output.shape[-3:-1]
+    pointwise = (*conv.weights.shape[-3:-1], *conv.stride, conv.groups, width) == (1,) * 6
+    same_pixels = conv.x.shape[-3:-1] == (rows, width) and not any(conv.padding)
+    return pointwise and same_pixels and rows <= _MOST_ROWS and _is_plain(conv)
+
+
+def inner_products_task(target: Target, conv: Conv, finish: Finish) -> Task:
+    shape, strides = conv.weights.shape, conv.weights.strides
+    rows = conv.weights.restrided((*shape[:-2], shape[-1]), (*strides[:-2], strides[-1]))
+    return Task(
+        "inner_products",
+        conv.output.shape,
+        [finish.output, conv.x, rows, None, finish.residual],
+        RECORDS["Finish"](**finish.fields),
+        4 * conv.output.size * shape[-1] / BYTES_PER_CYCLE,
+        target.isa.lanes,
+        Reach(),
+    )

@@ -1,0 +1,24 @@
+"""Tasks for pooling."""
+
+from __future__ import annotations
+
+from xgraph.compiler.lower.primitives import Pool
+from xgraph.cpu.records import RECORDS
+from xgraph.cpu.target import Target
+from xgraph.cpu.task import BYTES_PER_CYCLE, Task, nbytes, slide_fields, window_reach
+from xgraph.ir.dtypes import INT8
+
+
+def pool_task(target: Target, pool: Pool) -> Task:
+    (top, left), (rows, width) = pool.padding, pool.x.shape[1:3]
+    geometry = slide_fields(pool, pool.kernel)
+    flip, lanes = 128 * (pool.x.dtype == INT8), target.isa.lanes * 4 // pool.x.dtype.itemsize
+    return Task(
+        "pool",
+        pool.output.shape,
+        [pool.output, pool.x, pool.row_counts, pool.column_counts],
+        RECORDS["Pool"](**geometry, rows=rows, width=width, top=top, left=left, flip=flip),
+        pool.flops / lanes + nbytes(pool.x) / BYTES_PER_CYCLE,
+        lanes,
+        window_reach(pool, pool.kernel)._replace(left=0, width=0, channelwise=True),
+    )

@@ -1,0 +1,116 @@
+"""Tasks for 3x3 convolution by Winograd's algorithm; see native/cpu/kernels/winograd.c."""
+
+from __future__ import annotations
+
+import math
+
+from xgraph.compiler.lower.primitives import Conv
+from xgraph.compiler.lower.view import View, at_least_rank
+from xgraph.cpu.kernels import packing
+from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.kernels.packing import Layout, Work, split
+from xgraph.cpu.records import RECORDS
+from xgraph.cpu.target import Target
+from xgraph.cpu.task import Reach, Task, nbytes
+from xgraph.ir.dtypes import FLOAT32
+
+_INPUT, _PRODUCT = RECORDS["WinogradInput"], RECORDS["Winograd"]
+_POINTS = 36
+#: With fewer channels, the transforms cost more than they save.
+_FEWEST_CHANNELS = 16
+#: With fewer pixels, most of a tile is wasted.
+_FEWEST_PIXELS = 10
+#: Filters that would be larger than this when transformed are transformed at each use.
+_LARGEST_TRANSFORMED = 4 << 20
+#: Up to here float32 Winograd is about as fast as plain bfloat16, and far more accurate.
+_MOST_FILTERS_BESIDE_BFLOAT16 = 1 << 16
+
+
+def suits(target: Target, conv: Conv) -> bool:
+    """A size that may change plays no part, so that weights are packed once for every size."""
+    outputs, height, width, depth = conv.weights.shape[-4:]
+    return (
+        (height, width, *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
+        and min(outputs // conv.groups, depth) >= _FEWEST_CHANNELS
+        and not (target.one_shape and math.prod(conv.output.shape[1:3]) < _FEWEST_PIXELS)
+        and conv.integer is None
+        and conv.weights.is_constant
+        and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
+    )
+
+
+def _transforms_ahead(filters: int) -> bool:
+    return 4 * _POINTS * filters <= _LARGEST_TRANSFORMED
+
+
+def _bfloat16_is_faster(target: Target, filters: int) -> bool:
+    return target.isa.name == "amx" or filters > _MOST_FILTERS_BESIDE_BFLOAT16
+
+
+def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
+    """Each group of each image is an item."""
+    lanes, dot, groups = target.isa.lanes, target.isa.dot("float32"), conv.groups
+    outputs, depth = conv.weights.shape[0] // groups, conv.weights.shape[3]
+    ahead = _transforms_ahead(groups * outputs * depth)
+    panel = packing.panel_width(dot, outputs) if ahead else lanes
+    (weights,) = packing.made_by(
+        target,
+        work,
+        conv.weights,
+        ("winograd", groups, conv.weight_quant),
+        [(groups, -(-outputs // panel), _POINTS if ahead else 9, depth * panel)],
+        lambda packed: _transform(conv, lanes, panel, packed),
+    )
+    batch, height, width, _ = conv.output.shape
+    x, output, residual, bias = (
+        view
+        and split(
+            view.broadcast((batch, *at_least_rank(view, 4).shape[1:])),
+            -1,
+            groups,
+            view.shape[-1] // groups,
+        ).transpose((0, 3, 1, 2, 4))
+        for view in (conv.x, finish.output, finish.residual, conv.bias)
+    )
+    tiles, padded_depth = (batch, groups, -(-height // 4), -(-width // 4)), depth + -depth % lanes
+    points, count = View.temporary(FLOAT32, (*tiles, _POINTS * padded_depth)), math.prod(tiles)
+    top, left = conv.padding
+    cycles = count * padded_depth / lanes * 100
+    source = Task("winograd_input", points.shape, [points, x], _INPUT(top=top, left=left), cycles)
+    per_vector = _POINTS * depth * (0.5 if ahead else 0.7) + 100 + 16 * finish.cycles_per_vector
+    return Task(
+        "winograd",
+        (*tiles, outputs),
+        [output, points, weights, bias, residual],
+        _PRODUCT(**finish.fields, dot=dot.number if ahead else -1, panel=panel, depth=depth),
+        count * outputs / lanes * per_vector,
+        panel,
+        Reach(gap=16),
+        has_panels=True,
+        feeds=False,
+        weight_bytes=nbytes(weights) // groups,
+        source=source,
+    )
+
+
+def _transform(conv: Conv, lanes: int, panel: int, packed: View) -> Work:
+    groups, panels, points, _ = packed.shape
+    filters = packing.real_weights(conv.weights, conv.weight_quant).transpose((0, 3, 2, 1))
+    filters, depth = split(filters, -4, groups, filters.shape[0] // groups), filters.shape[1]
+    layout = Layout("float32", lanes)
+    plain = View.temporary(FLOAT32, layout.shape(filters.shape))
+    work = packing.pack(filters, layout, plain)
+    # Axes: group, panel, vector in the panel, input channel, point. An element stands for a vector.
+    plain_strides = plain.strides[0], 9 * depth * panel, 9 * depth * lanes, 9 * lanes, lanes
+    inner = (lanes, panel, depth * panel) if points == _POINTS else (0, 9 * lanes, lanes)
+    per_panel = panel // lanes
+    whole, rest = divmod(plain.shape[1], per_panel)
+    for first, count, vectors in (0, whole, per_panel), (whole, panels - whole, rest):
+        if count:
+            shape = groups, count, vectors, depth
+            source = plain.slice(1, first * per_panel, 1).restrided((*shape, 9), plain_strides)
+            result = packed.slice(1, first, 1).restrided(
+                (*shape, points), (*packed.strides[:2], *inner)
+            )
+            work.append(Task("winograd_weights", (*shape, 1), [result, source], cycles=result.size))
+    return work

@@ -1,0 +1,1 @@
+"""The passes that take primitives to tiled stages. `compiler.py` gives their order."""

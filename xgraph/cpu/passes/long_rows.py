@@ -1,0 +1,70 @@
+"""Folds a convolution along one long row, such as a signal, into rows that threads can share."""
+
+from __future__ import annotations
+
+import attrs
+
+from xgraph.compiler.lower.primitives import Conv, Primitive
+from xgraph.compiler.lower.view import View
+from xgraph.cpu.task import window_reach
+
+#: Output pixels in a folded row: a whole number of every kernel's tiles.
+_PIXELS = 96
+#: With fewer rows, the ends are too large a part of the work.
+_FEWEST_ROWS = 8
+
+
+def fold_long_rows(primitives: list[Primitive], threads: int) -> list[Primitive]:
+    folded: list[Primitive] = []
+    for primitive in primitives:
+        if isinstance(primitive, Conv) and _is_starved(primitive, threads):
+            folded += _parts(primitive)
+        else:
+            folded.append(primitive)
+    return folded
+
+
+def _is_starved(conv: Conv, threads: int) -> bool:
+    height, width = conv.weights.shape[1:3]
+    one_row = conv.x.shape[1] == conv.output.shape[1] == height == 1 and not conv.padding[0]
+    return one_row and width > 1 and conv.output.shape[0] < threads
+
+
+def _parts(conv: Conv) -> list[Conv]:
+    """The two ends, which may reach padding, and overlapping rows between them."""
+    stride, left, width = conv.stride[1], conv.padding[1], conv.output.shape[2]
+    # The input pixels that one output pixel spans.
+    span = window_reach(conv, conv.weights.shape[1:3]).width - (width - 1) * stride
+    # Rows are several times as long as their overlap, which some kernels copy.
+    pixels = _PIXELS * -(-4 * span // (_PIXELS * stride))
+    first = -(-left // stride)
+    rows = (min((conv.x.shape[2] + left - span) // stride + 1, width) - first) // pixels
+    if rows < _FEWEST_ROWS:
+        return [conv]
+
+    def part(start: int, rows: int, pixels: int) -> Conv:
+        """The output from pixel `start` on, as `rows` rows of `pixels` each."""
+
+        def folded(view: View, start: int, size: int, step: int) -> View:
+            view = view.slice(2, start, size)
+            item, _, pixel, channel = view.strides
+            shape = view.shape[0], rows, size, view.shape[3]
+            return view.restrided(shape, (item, step * pixel, pixel, channel))
+
+        origin = start * stride - left
+        begin, end = (
+            min(max(edge, 0), conv.x.shape[2])
+            for edge in (origin, origin + (pixels - 1) * stride + span)
+        )
+        return attrs.evolve(
+            conv,
+            output=folded(conv.output, start, pixels, pixels),
+            x=folded(conv.x, begin, end - begin, pixels * stride),
+            epilogue=conv.epilogue.with_views(lambda view: folded(view, start, pixels, pixels)),
+            stride=(1, stride),
+            padding=(0, max(-origin, 0)),
+        )
+
+    last = first + rows * pixels
+    pieces = (0, 1, first), (first, rows, pixels), (last, 1, width - last)
+    return [part(start, count, length) for start, count, length in pieces if length]

@@ -1,0 +1,136 @@
+"""What flows between ONNX nodes, and its conversion to what a rule's annotations ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from xgraph import reference
+from xgraph.compiler.rewrite.sizes import sizes_in
+from xgraph.errors import Error
+from xgraph.formats.foreign import relabelled
+from xgraph.formats.onnx.tensors import graph_dtype
+from xgraph.graph import in_order
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dtypes import Array
+from xgraph.ir.node import INPUT
+from xgraph.value import Value
+
+#: A value, a sequence of them, a constant of a dtype that graphs lack, or None if left out.
+Operand: TypeAlias = Value | list[Value] | Array | None
+#: A value that may carry the parameters of the QuantizeLinear that made it. A rule that only
+#: rearranges elements asks for this, and any other for a `Value`, which has none.
+Labelled: TypeAlias = Value
+#: A value as float32 if it is a narrower float. The rule's results are rounded back, once.
+Wide: TypeAlias = Value
+#: A subgraph, as a function from its inputs to its outputs.
+Body: TypeAlias = Callable[[Sequence[Operand]], list[Operand]]
+
+
+class NotConstant(Error):
+    """An operand decides the graph's structure, but is known only once the graph runs."""
+
+    def __init__(self, value: Value, what: str = "an operand") -> None:
+        super().__init__(f"{what} must be known before the model runs")
+        self.value = value
+
+
+def lift(array: Array) -> Operand:
+    return Value.new_constant(array) if array.dtype in dtypes.ANY else array
+
+
+def labelled(operand: Any) -> Value:
+    if isinstance(operand, np.ndarray):
+        graph_dtype(operand.dtype)
+    if not isinstance(operand, Value):
+        raise Error(f"expected a tensor, not a {type(operand).__name__}")
+    return operand
+
+
+def plain(operand: Any) -> Value:
+    """The operand without quantization parameters: ONNX's integers stand for themselves."""
+    return relabelled(labelled(operand), None)
+
+
+def wide(operand: Any) -> Value:
+    value = plain(operand)
+    return value.astype(dtypes.FLOAT32) if value.dtype in dtypes.FLOATS else value
+
+
+def constant(operand: Any) -> Array:
+    """The elements of an attribute, or of an operand that constants alone decide."""
+    if not isinstance(operand, Value):
+        return np.asarray(operand)
+    if operand.data is not None:
+        return operand.data
+    contents: dict[Value, Any] = {}
+    for value in in_order([], [operand]) if operand.owner is None else [operand]:
+        spans = [item for item in value.attrs.values() if type(item) is tuple]
+        if value.owner is not None or value.op is INPUT or not all(map(dims.is_static, spans)):
+            raise NotConstant(operand)
+        contents[value] = reference.evaluate(value, [contents[x] for x in value.inputs])
+    return np.asarray(contents[operand])
+
+
+def _numbers(operand: Any, kinds: str) -> list[Any]:
+    array = constant(operand)
+    if array.size and array.dtype.kind not in kinds:
+        raise Error(f"expected {'numbers' if 'f' in kinds else 'integers'}, not {array.dtype}")
+    return array.ravel().tolist()
+
+
+def _integers(operand: Any) -> tuple[int, ...]:
+    return tuple(map(int, _numbers(operand, "iub")))
+
+
+def _floats(operand: Any) -> tuple[float, ...]:
+    return tuple(map(float, _numbers(operand, "iufV")))  # NumPy's kind for bfloat16 is V.
+
+
+def shape(operand: Any) -> Shape:
+    computed = isinstance(operand, Value) and (operand.data is None or operand.dtype.kind == "f")
+    sizes = sizes_in(operand) if computed else None
+    return _integers(operand) if sizes is None else tuple(sizes.flat)
+
+
+def _single(convert: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], Any]:
+    def single(operand: Any) -> Any:
+        if len(items := convert(operand)) != 1:
+            raise Error(f"expected one number, not {len(items)}")
+        return items[0]
+
+    return single
+
+
+def _instance(kind: type, what: str) -> Callable[[Any], Any]:
+    def check(operand: Any) -> Any:
+        if not isinstance(operand, kind):
+            raise Error(f"expected {what}")
+        return operand
+
+    return check
+
+
+dim: Callable[[Any], Dim] = _single(shape)
+
+CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "Value": plain,
+    "Labelled": labelled,
+    "Wide": wide,
+    "Operand": lambda operand: operand,
+    "list[Value]": _instance(list, "a sequence"),
+    "Body": _instance(Callable, "a graph"),  # type: ignore[arg-type]
+    "Array": constant,
+    "Shape": shape,
+    "Dim": dim,
+    "Ints": _integers,
+    "Floats": _floats,
+    "int": _single(_integers),
+    "float": _single(_floats),
+    "bool": lambda operand: bool(_single(_integers)(operand)),
+    "str": _instance(str, "a string"),
+    "tuple[str, ...]": _instance(tuple, "strings"),
+}

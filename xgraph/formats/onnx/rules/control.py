@@ -1,0 +1,170 @@
+"""Branches, loops and sequences. A graph has none of them, so they are resolved on import."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from xgraph.errors import Error
+from xgraph.formats.composites import along
+from xgraph.formats.onnx.operands import Body, Operand, constant, plain, shape
+from xgraph.formats.onnx.rules.shape import split_sizes
+from xgraph.formats.onnx.table import rule
+from xgraph.ir import dims
+from xgraph.ir.node import Ints
+from xgraph.value import Value
+
+MAX_ITERATIONS = 10_000
+
+
+def check_iterations(count: dims.Dim) -> int:
+    if not isinstance(count, int) or count > MAX_ITERATIONS:
+        raise Error(
+            f"cannot unroll {count!r} steps; it takes a fixed number up to {MAX_ITERATIONS}"
+        )
+    return count
+
+
+def _stacked(steps: Sequence[Operand], axis: int = 0) -> Value:
+    if not steps:
+        raise Error("there is nothing to join")
+    first, *others = map(plain, steps)
+    return first.stack(*others, axis=axis)
+
+
+@rule("If")
+def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Operand, ...]:
+    # Running both branches would also raise the errors that the condition is there to avoid.
+    return tuple((then_branch if constant(condition).item() else else_branch)([]))
+
+
+@rule("Loop")
+def loop(
+    count: int | None = None, condition: Operand = None, *carried: Operand, body: Body, outputs: int
+) -> tuple[Operand, ...]:
+    going: Operand = Value.lift(True) if condition is None else condition
+    steps = []
+    for step in itertools.count() if count is None else range(count):
+        if condition is not None and not constant(going).item():
+            break
+        check_iterations(step + 1)
+        going, *results = body([Value.lift(step), going, *carried])
+        carried = tuple(results[: len(carried)])
+        steps.append(results[len(carried) :])
+    return *carried, *(_stacked([step[i] for step in steps]) for i in range(outputs - len(carried)))
+
+
+@rule("Scan")
+def scan(
+    *operands: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> tuple[Operand, ...]:
+    if not 0 < num_scan_inputs <= len(operands):
+        raise Error(f"num_scan_inputs cannot be {num_scan_inputs}")
+    state: list[Operand] = list(operands[:-num_scan_inputs])
+    usual = (0,) * num_scan_inputs
+    inputs = [
+        [along(x, axis, i) for i in range(check_iterations(x.shape[axis]))][:: -1 if back else 1]
+        for x, axis, back in zip(
+            operands[len(state) :],
+            scan_input_axes or usual,
+            scan_input_directions or usual,
+            strict=True,
+        )
+    ]
+    steps = []
+    for elements in zip(*inputs, strict=True):
+        results = body([*state, *elements])
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
+    usual = (0,) * len(steps[0])
+    return *state, *(
+        _stacked(column[:: -1 if back else 1], axis)
+        for column, axis, back in zip(
+            zip(*steps, strict=True),
+            scan_output_axes or usual,
+            scan_output_directions or usual,
+            strict=True,
+        )
+    )
+
+
+@rule("SequenceEmpty")
+def sequence_empty(*, dtype: int = 1) -> list[Value]:
+    """The first value to be inserted brings its dtype with it."""
+    return []
+
+
+@rule("SequenceConstruct")
+def sequence_construct(*items: Value) -> list[Value]:
+    return list(items)
+
+
+@rule("SequenceLength")
+def sequence_length(sequence: list[Value]) -> Value:
+    return Value.lift(len(sequence))
+
+
+def _position(position: int, length: int, last: int) -> int:
+    if not -length <= position <= last:
+        raise Error(f"position {position} is out of range for a sequence of {length}")
+    return position + length if position < 0 else position
+
+
+@rule("SequenceAt")
+def sequence_at(sequence: list[Value], position: int) -> Value:
+    return sequence[_position(position, len(sequence), len(sequence) - 1)]
+
+
+@rule("SequenceInsert")
+def sequence_insert(sequence: list[Value], item: Value, position: int | None = None) -> list[Value]:
+    end = len(sequence)
+    index = end if position is None else _position(position, end, end)
+    return [*sequence[:index], item, *sequence[index:]]
+
+
+@rule("SequenceErase")
+def sequence_erase(sequence: list[Value], position: int = -1) -> list[Value]:
+    index = _position(position, len(sequence), len(sequence) - 1)
+    return sequence[:index] + sequence[index + 1 :]
+
+
+@rule("ConcatFromSequence")
+def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: bool) -> Value:
+    if new_axis or not sequence:
+        return _stacked(sequence, axis)
+    return sequence[0].concatenate(*sequence[1:], axis=axis)
+
+
+@rule("SplitToSequence")
+def split_to_sequence(
+    x: Value, split: Value | None = None, *, axis: int, keepdims: bool
+) -> list[Value]:
+    if split is not None and split.ndim:
+        return split_sizes(x, shape(split), axis)
+    total, size = x.shape[axis], 1 if split is None else shape(split)[0]
+    count = check_iterations(-(-total // size))
+    parts = split_sizes(x, tuple(dims.minimum(size, total - size * i) for i in range(count)), axis)
+    return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
+
+
+@rule("Optional")
+def optional(x: Operand = None, *, type: Operand = None) -> Operand:
+    return x
+
+
+@rule("OptionalHasElement")
+def optional_has_element(x: Operand = None) -> Value:
+    return Value.lift(x is not None)
+
+
+@rule("OptionalGetElement")
+def optional_get_element(x: Operand) -> Operand:
+    if x is None:
+        raise Error("the optional is empty")
+    return x

@@ -1,0 +1,171 @@
+"""Slices, gathers and scatters."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.formats import composites
+from xgraph.formats.composites import along, coordinates_in, flat_indices, positions
+from xgraph.formats.onnx.operands import Labelled, constant
+from xgraph.formats.onnx.table import rule
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.node import Ints
+from xgraph.ops.indexing import slice_bound
+from xgraph.ops.method import axis_of, check_choice, check_rank
+from xgraph.value import Value
+
+#: Scatters at run time and TopK compare all pairs, which is refused past this many.
+MAX_PAIRS = 1 << 28
+
+
+def check_pairs(shape: Shape) -> None:
+    if math.prod(dim for dim in shape if isinstance(dim, int)) > MAX_PAIRS:
+        raise Error(f"this would compare {list(shape)} pairs of elements, more than {MAX_PAIRS}")
+
+
+@rule("Slice")
+def slice_(
+    x: Labelled, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    axes = tuple(range(len(starts))) if axes is None else axes
+    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.shape]
+    for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
+        spans[axis] = _span(start, end, step, x.shape[axis_of(axis, x.ndim)])
+    return x.slice(*([span[i] for span in spans] for i in range(3)))  # type: ignore[arg-type]
+
+
+def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
+    """The first index, count and step. Unlike Python's, a backward start is never before 0."""
+    if not step:
+        raise Error("a step cannot be 0")
+    if step > 0:
+        first, last = (_clamped(index, size, 0, size) for index in (start, end))
+    else:
+        first, last = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
+    distance = last - first if step > 0 else first - last
+    # A dynamic axis is taken not to be empty when all of it but one element is asked for.
+    if isinstance(size, int) or distance not in (size, size - 1):
+        distance = 0 if size == 0 else dims.maximum(distance, 0)
+    return first, dims.ceil_divide(distance, abs(step)), step
+
+
+def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    """A dynamic axis is taken to have a first and a last element, which keeps sizes simple."""
+    if isinstance(size, str) and index in (-1, size - 1):
+        return size - 1
+    if isinstance(size, str) and (index == 0 or (index == 1 and high == size)):
+        return index
+    return slice_bound(index, size, low, high)
+
+
+@rule("Gather")
+def gather(x: Labelled, indices: Value, *, axis: int) -> Value:
+    if indices.data is not None and not indices.shape and indices.dtype in dtypes.INTEGERS:
+        return along(x, axis, int(indices.data))
+    return x.gather(indices, axis)
+
+
+@rule("GatherElements")
+def gather_elements(x: Labelled, indices: Value, *, axis: int) -> Value:
+    return composites.gather_elements(x, indices, axis)
+
+
+@rule("GatherND")
+def gather_nd(x: Labelled, indices: Value, *, batch_dims: int = 0) -> Value:
+    return composites.gather_nd(x, indices, batch_dims)
+
+
+def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
+    """Puts the rows of `updates` at these rows of x. Both are matrices."""
+    check_choice(reduction, ("none", "add", "mul", "max", "min", "mean"), "reduction")
+    rows, count = x.shape[0], updates.shape[0]
+    if count == 0:
+        return x
+    if reduction == "none" and places.owner is None and dims.is_static((rows, count)):
+        check_pairs((rows,))
+        sources = np.arange(int(rows))
+        sources[constant(places)] = np.arange(int(rows), int(rows + count))
+        return x.concatenate(updates).gather(sources)
+    hits = positions(rows, 1) == places
+    if reduction == "none":
+        check_pairs(hits.shape)
+        last = hits.where(positions(count), -1).max(1)
+        return (last >= 0).expand_dims(1).where(updates.gather(last), x)
+    hits = hits.expand_dims(2)
+    check_pairs((rows, *updates.shape))
+    if reduction in ("max", "min"):
+        candidates = hits.where(updates, x.expand_dims(1))
+        return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
+    if reduction == "mul":
+        return x * hits.where(updates, 1).prod(1).astype(x.dtype)
+    if reduction == "add":
+        return x + hits.where(updates, 0).sum(1).astype(x.dtype)
+    dtype = dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.INT64
+    total = x.astype(dtype) + hits.where(updates, 0).astype(dtype).sum(1)
+    terms = hits.astype(dtype).sum(1) + 1
+    return (total / terms if x.dtype in dtypes.FLOATS else total // terms).astype(x.dtype)
+
+
+@rule("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    coordinates = coordinates_in(indices, x.ndim)
+    end, first = len(coordinates), Value.lift(0).broadcast_to(indices.shape[:-1])
+    places = flat_indices(coordinates, x.shape[:end], first).flatten()
+    width = dims.product(x.shape[end:])
+    rows = x.reshape(dims.product(x.shape[:end]), width)
+    return _scatter(rows, places, updates.reshape(*places.shape, width), reduction).reshape(x.shape)
+
+
+@rule("ScatterElements", "Scatter")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    check_rank(indices, x.ndim, "the indices")
+    coordinates = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.shape)]
+    coordinates[axis_of(axis, x.ndim)] = indices
+    places = flat_indices(coordinates, x.shape, Value.lift(0))
+    column, changes = (v.flatten().expand_dims(1) for v in (x, updates.reshape(indices.shape)))
+    return _scatter(column, places.flatten(), changes, reduction).reshape(x.shape)
+
+
+@rule("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: int) -> Value:
+    axis, count = axis_of(axis, indices.ndim + 1), int(constant(depth).item())
+    wanted = indices.astype(dtypes.INT64).expand_dims(axis)
+    if opset >= 11:
+        wanted = (wanted < 0).where(wanted + count, wanted)
+    return (wanted == positions(count, indices.ndim - axis)).where(values[1], values[0])
+
+
+@rule("Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
+    offset = positions(x.shape[-1]) - positions(x.shape[-2], 1)
+    diagonal = 0 if k is None else k.reshape(())
+    return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(x: Labelled, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
+    if {batch_axis, time_axis} != {0, 1}:
+        raise Error("batch_axis and time_axis must be 0 and 1, in either order")
+    time = positions(x.shape[time_axis], x.ndim - 1 - time_axis)
+    ends = lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
+    return x.take_along_axis((time < ends).where(ends - 1 - time, time), time_axis)
+
+
+@rule("TensorScatter")
+def tensor_scatter(
+    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+) -> Value:
+    axis = axis_of(axis, cache.ndim)
+    check_choice(mode, ("linear", "circular"), "mode")
+    offset = positions(cache.shape[axis], cache.ndim - 1 - axis)
+    offset -= (Value.lift(0) if starts is None else starts).reshape(-1, *[1] * (cache.ndim - 1))
+    if mode == "circular":
+        offset %= cache.shape[axis]
+    written = (offset >= 0) & (offset < update.shape[axis])
+    return written.where(update.take_along_axis(written.where(offset, 0), axis), cache)

@@ -1,0 +1,163 @@
+"""Softmax and the normalizations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from xgraph.formats import composites
+from xgraph.formats.composites import per_channel, positions
+from xgraph.formats.onnx.operands import Wide
+from xgraph.formats.onnx.table import choose, rule
+from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
+from xgraph.ir import dtypes
+from xgraph.ops.method import axis_of
+from xgraph.ops.shape import RESHAPE
+from xgraph.value import Value
+
+
+def along_axis(function: Callable[[Value, int], Value], x: Value, axis: int, opset: int) -> Value:
+    if opset >= 13:
+        return function(x, axis)
+    # Until then, all the axes from `axis` on counted as one.
+    first = axis_of(axis, x.ndim)
+    return function(x.fuse_dims(first, x.ndim - first), -1).reshape(x.shape)
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    places = positions(x.shape[axis], x.ndim - 1 - axis_of(axis, x.ndim))
+    return (x.argmax(axis, keepdims=True) == places).astype(x.dtype)
+
+
+def _softmax(name: str, function: Callable[[Value, int], Value]) -> None:
+    @rule(name)
+    def apply(x: Value, *, axis: int, opset: int) -> Value:
+        return along_axis(function, x, axis, opset)
+
+
+_softmax("Softmax", Value.softmax)
+_softmax("LogSoftmax", Value.log_softmax)
+_softmax("Hardmax", _hardmax)
+
+
+@rule("BatchNormalization")
+def batch_norm(
+    x: Wide,
+    scale: Wide,
+    bias: Wide,
+    mean: Wide,
+    variance: Wide,
+    *,
+    epsilon: float,
+    momentum: float,
+    training_mode: bool = False,
+) -> tuple[Value, ...]:
+    running: tuple[Value, ...] = ()
+    if training_mode:
+        others = (0, *range(2, x.ndim))
+        found = x.mean(others), (x - x.mean(others, keepdims=True)).square().mean(others)
+        running = tuple(
+            old * momentum + new * (1 - momentum)
+            for old, new in zip((mean, variance), found, strict=True)
+        )
+        mean, variance = found
+    return composites.batch_norm(x, scale, bias, mean, variance, epsilon), *running
+
+
+def _is_all(vector: Value, number: float) -> bool:
+    return vector.data is not None and bool((vector.data == number).all())
+
+
+@rule("InstanceNormalization")
+def instance_norm(x: Wide, scale: Wide, bias: Wide, *, epsilon: float) -> Value:
+    groups = int(scale.shape[0])
+    if x.ndim == 3:
+        image = x.inputs[0] if x.op is RESHAPE else x
+        channels = image.shape[1] if image.ndim > 3 and image.shape[0] == x.shape[0] else None
+        if isinstance(channels, int) and channels % groups == 0:
+            # PyTorch exports group normalization so. On the image, it needs no transposes.
+            x = composites.group_norm(image, groups, None, None, epsilon).reshape(x.shape)
+        else:
+            x = x.layer_norm(eps=epsilon)
+        x = x if _is_all(scale, 1) else x * per_channel(scale, x)
+        return x if _is_all(bias, 0) else x + per_channel(bias, x)
+    return composites.group_norm(x, groups, scale, bias, epsilon)
+
+
+def _check_stash(stash_type: int) -> None:
+    """Statistics are computed in float32, so they can be no wider."""
+    graph_dtype(stored_dtype(stash_type))
+
+
+@rule("GroupNormalization")
+def group_norm(
+    x: Wide,
+    scale: Wide,
+    bias: Wide,
+    *,
+    epsilon: float,
+    num_groups: int,
+    stash_type: int = 1,
+    opset: int,
+) -> Value:
+    _check_stash(stash_type)
+    if opset < 21:  # The scale and the bias had one number for each group.
+        spread = num_groups, x.shape[1] // num_groups
+        scale, bias = (v.expand_dims(1).broadcast_to(spread).flatten() for v in (scale, bias))
+    return composites.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+def _normalize(
+    norm: Callable[..., Value],
+    x: Value,
+    scale: Value,
+    bias: Value | None,
+    axis: int,
+    epsilon: float,
+) -> Value:
+    if all(v is None or v.ndim <= x.ndim - axis_of(axis, x.ndim) for v in (scale, bias)):
+        return norm(x, scale, bias, eps=epsilon, axis=axis)
+    scaled = norm(x, eps=epsilon, axis=axis) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@rule("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int,
+) -> tuple[Value, ...]:
+    stash = graph_dtype(stored_dtype(stash_type))
+    result = _normalize(Value.layer_norm, x, scale, bias, axis, epsilon)
+    if outputs < 2:
+        return (result,)
+    mean, inverse_deviation = composites.statistics(x.astype(dtypes.FLOAT32), axis, epsilon)
+    return result, mean.astype(stash), inverse_deviation.astype(stash)
+
+
+@rule("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    _check_stash(stash_type)
+    if x.dtype != scale.dtype:
+        return x.rms_norm(eps=epsilon, axis=axis).astype(scale.dtype) * scale
+    return _normalize(Value.rms_norm, x, scale, None, axis, epsilon)
+
+
+@rule("LpNormalization")
+def lp_normalization(x: Wide, *, axis: int, p: int) -> Value:
+    total = choose({1: x.abs, 2: x.square}, p, "p")().sum(axis, keepdims=True)
+    norm = total if p == 1 else total.sqrt()
+    return x / (norm == 0).where(1, norm)
+
+
+@rule("LRN")
+def local_response_norm(x: Wide, *, alpha: float, beta: float, bias: float, size: int) -> Value:
+    return composites.local_response_norm(x.moveaxis(1, -1), size, alpha, beta, bias).moveaxis(
+        -1, 1
+    )

@@ -1,0 +1,155 @@
+"""Reductions, running sums, and the positions of extremes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from xgraph.errors import Error
+from xgraph.formats.composites import delayed, mean, positions, running
+from xgraph.formats.onnx.operands import Wide, wide
+from xgraph.formats.onnx.rules.indexing import check_pairs
+from xgraph.formats.onnx.table import rule
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim
+from xgraph.ir.dtypes import FLOATS, DType
+from xgraph.ir.node import Ints
+from xgraph.ops.method import axes_of
+from xgraph.value import Value
+
+Reduce = Callable[[Value, Ints, bool], Value]
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    return (-math.inf, math.inf) if dtype in FLOATS else dtypes.integer_range(dtype)
+
+
+def _extreme(largest: bool) -> Reduce:
+    def reduce(x: Value, axes: Ints, keepdims: bool) -> Value:
+        if x.dtype == dtypes.BOOL:
+            return (x.any if largest else x.all)(axes, keepdims=keepdims)
+        if any(x.shape[axis] == 0 for axis in axes):
+            return _sum(x, axes, keepdims) + _limits(x.dtype)[not largest]
+        return (x.max if largest else x.min)(axes, keepdims=keepdims)
+
+    return reduce
+
+
+def _sum(x: Value, axes: Ints, keepdims: bool) -> Value:
+    return x.sum(axes, keepdims=keepdims).astype(x.dtype)
+
+
+def _log_sum_exp(x: Value, axes: Ints, keepdims: bool) -> Value:
+    top = _extreme(largest=True)(x, axes, True)
+    top = top.isinf().where(0, top)
+    result = (x - top).exp().sum(axes, keepdims=True).log() + top
+    return result if keepdims else result.squeeze(axes)
+
+
+def _in_floats(reduce: Reduce) -> Reduce:
+    return lambda x, *how: reduce(x.astype(dtypes.FLOAT32), *how).astype(x.dtype)
+
+
+def _sum_of(term: Callable[[Value], Value]) -> Reduce:
+    return lambda x, *how: _sum(term(wide(x)), *how).astype(x.dtype)
+
+
+_REDUCTIONS: dict[str, Reduce] = {
+    "ReduceL1": _sum_of(Value.abs),
+    "ReduceL2": _in_floats(lambda x, *how: _sum(x.square(), *how).sqrt()),
+    "ReduceLogSum": _in_floats(lambda x, *how: _sum(x, *how).log()),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceMax": _extreme(largest=True),
+    "ReduceMean": mean,
+    "ReduceMin": _extreme(largest=False),
+    "ReduceProd": lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": _sum_of(Value.square),
+}
+
+
+def _reduction(name: str, reduce: Reduce) -> None:
+    @rule(name)
+    def apply(
+        x: Value, axes: Ints = (), *, keepdims: bool, noop_with_empty_axes: bool = False
+    ) -> Value:
+        chosen = axes_of(axes if axes or noop_with_empty_axes else None, x.ndim)
+        # Over no axes, what comes before and after the sum still applies.
+        return reduce(x, chosen, keepdims) if chosen else reduce(x.expand_dims(0), (0,), False)
+
+
+for _name, _reduce in _REDUCTIONS.items():
+    _reduction(_name, _reduce)
+
+
+def _position(name: str, find: Callable[..., Value]) -> None:
+    @rule(name)
+    def apply(x: Value, *, axis: int, keepdims: bool, select_last_index: bool = False) -> Value:
+        if select_last_index:
+            return -find(x.flip(axis), axis, keepdims=keepdims) + (x.shape[axis] - 1)
+        return find(x, axis, keepdims=keepdims)
+
+
+_position("ArgMax", Value.argmax)
+_position("ArgMin", Value.argmin)
+
+
+@rule("CumSum")
+def cumulative_sum(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Value:
+    return running(Value.cumsum, x, axis, exclusive, reverse)
+
+
+@rule("CumProd")
+def cumulative_product(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Value:
+    length = x.shape[axis]
+    if not isinstance(length, int):
+        raise Error("the axis must have a fixed size")
+
+    def scan(x: Value, axis: int) -> Value:
+        for level in range(max(length - 1, 0).bit_length()):
+            x = x * delayed(x, axis, 1 << level, 1)
+        return x
+
+    return running(scan, x, axis, exclusive, reverse, neutral=1)
+
+
+#: TopK finds up to this many elements one by one, and more by comparing all pairs.
+_FEW = 32
+
+
+def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
+    """Each time, the first of the best elements that are left."""
+    worst = _limits(rows.dtype)[not largest]
+    picks, left = [(rows.argmax if largest else rows.argmin)(-1, keepdims=True)], Value.lift(True)
+    for _ in range(k - 1):
+        left &= positions(rows.shape[-1]) != picks[-1]
+        best = (Value.max if largest else Value.min)(left.where(rows, worst), -1, keepdims=True)
+        picks.append((left & (rows == best)).astype(dtypes.INT32).argmax(-1, keepdims=True))
+    return picks[0].concatenate(*picks[1:], axis=-1)
+
+
+def _pick_by_rank(rows: Value, k: Dim, largest: bool) -> Value:
+    """An element's rank is how many others go before it; among equals, the earlier do."""
+    count, mine, others = rows.shape[-1], rows.expand_dims(-1), rows.expand_dims(-2)
+    check_pairs((*rows.shape, count))
+    earlier = (others == mine) & (positions(count) < positions(count, 1))
+    ranks = ((others > mine if largest else others < mine) | earlier).astype(dtypes.INT32).sum(-1)
+    wanted = positions(k, 1).astype(dtypes.INT32)
+    return (ranks.expand_dims(-2) == wanted).astype(dtypes.INT32).argmax(-1)
+
+
+@rule("TopK")
+def top_k(
+    x: Value, k: Dim, *, axis: int, largest: bool = True, sorted: bool = True
+) -> tuple[Value, Value]:
+    """The results are always sorted, which `sorted=0` allows."""
+    if dims.never_negative(k - x.shape[axis] - 1):
+        raise Error(f"k is {k}, but there are only {x.shape[axis]} elements")
+    rows = x.swapaxes(axis, -1)
+    if x.dtype in FLOATS:
+        rows = rows.isnan().where(math.inf, rows)
+    if isinstance(k, int) and 0 < k <= _FEW:
+        indices = _pick_in_turn(rows, k, largest).swapaxes(axis, -1)
+    else:
+        indices = _pick_by_rank(rows, k, largest).swapaxes(axis, -1)
+    return x.take_along_axis(indices, axis), indices

@@ -1,0 +1,77 @@
+"""GridSample, as a weighted sum of gathers."""
+
+from __future__ import annotations
+
+import itertools
+
+from xgraph.errors import Error
+from xgraph.formats.composites import positions
+from xgraph.formats.onnx.operands import Wide
+from xgraph.formats.onnx.rules.resize import cubic_weight
+from xgraph.formats.onnx.table import choose, rule
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim
+from xgraph.value import Value
+
+#: The pixels that each mode reads, counted from the one at or before the position.
+_OFFSETS = {
+    "nearest": (0,),
+    **dict.fromkeys(("linear", "bilinear"), (0, 1)),
+    **dict.fromkeys(("cubic", "bicubic"), (-1, 0, 1, 2)),
+}
+
+
+def _brought_inside(position: Value, size: Dim, padding_mode: str, align_corners: bool) -> Value:
+    if padding_mode == "reflection":
+        margin = 0 if align_corners else 0.5
+        span = position.operand(dims.maximum(size - 1, 1) if align_corners else size)
+        position = span - abs((position + margin) % (span * 2) - span) - margin
+    return position.maximum(0).minimum(size - 1)
+
+
+def _taps(
+    coordinate: Value, size: Dim, mode: str, padding_mode: str, align_corners: bool
+) -> list[tuple[Value, Value, Value]]:
+    """Along one axis: the index of each pixel that is read, its weight, and whether it exists."""
+    if align_corners:
+        position = (coordinate + 1) / 2 * (size - 1)
+    else:
+        position = ((coordinate + 1) * size - 1) / 2
+    offsets = choose(_OFFSETS, mode, "mode")
+    padded = choose({"zeros": False, "border": True, "reflection": True}, padding_mode, "padding")
+    if padded and len(offsets) < 4:
+        position = _brought_inside(position, size, padding_mode, align_corners)
+    taps = []
+    for offset in offsets:
+        if mode == "nearest":
+            pixel, weight = position.rint(), position.operand(1)
+        else:
+            pixel = position.floor() + offset
+            distance = abs(position - pixel)
+            cubic = len(offsets) == 4
+            weight = cubic_weight(distance, -0.75, Value.where) if cubic else 1 - distance
+        inside = _brought_inside(pixel, size, padding_mode, align_corners)
+        taps.append((inside.astype(dtypes.INT64), weight, (inside == pixel) | padded))
+    return taps
+
+
+@rule("GridSample")
+def grid_sample(x: Wide, grid: Wide, *, align_corners: bool, mode: str, padding_mode: str) -> Value:
+    rank = x.ndim - 2
+    if not 1 <= rank <= 3 or (grid.ndim, grid.shape[-1]) != (x.ndim, rank):
+        raise Error("one to three spatial axes are supported, with a coordinate for each")
+    pixels = x.moveaxis(1, -1).fuse_dims(0, rank + 1)
+    # A grid lists its coordinates from the last axis to the first.
+    axes = [
+        _taps(grid[..., -1 - i], size, mode, padding_mode, align_corners)
+        for i, size in enumerate(x.shape[2:])
+    ]
+    terms = []
+    for taps in itertools.product(*axes):
+        place, weight, exists = positions(x.shape[0], rank), grid.operand(1), Value.lift(True)
+        for size, (index, share, inside) in zip(x.shape[2:], taps, strict=True):
+            place, weight, exists = place * size + index, weight * share, exists & inside
+        term = pixels.gather(place)
+        term = term if mode == "nearest" else term * weight.expand_dims(-1)
+        terms.append(exists.expand_dims(-1).where(term, 0))
+    return sum(terms[1:], terms[0]).moveaxis(-1, 1)

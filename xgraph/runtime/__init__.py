@@ -1,0 +1,1 @@
+"""`Session`, and what it asks of a device."""

@@ -1,0 +1,134 @@
+"""What a `Session` asks of a device."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from xgraph.graph import Graph
+from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.node import Ints
+from xgraph.value import Value
+
+if TYPE_CHECKING:
+    from xgraph.compiler.lower.primitives import Primitive
+    from xgraph.runtime.cache_file import CacheFile
+
+Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
+
+
+class DeviceTensor(abc.ABC):
+    """Data that stays on a device. A session checks its shape and dtype, and hands it on."""
+
+    shape: Ints
+    dtype: DType
+
+    @abc.abstractmethod
+    def numpy(self) -> Array:
+        """Downloads the data."""
+
+
+#: An array here is C-contiguous and aligned, with exactly its port's shape and dtype.
+Data: TypeAlias = Array | DeviceTensor
+
+
+class Options(NamedTuple):
+    threads: int | None
+    precision: Precision
+    cache: Path | None
+    optimize: bool
+
+
+class Step(NamedTuple):
+    """One entry of a plan, for people to read."""
+
+    kernel: str
+    #: The nodes of the compiled graph that it computes.
+    nodes: tuple[Value, ...]
+    flops: int
+    #: What it must read and write at the least.
+    bytes: int
+    #: The dtype that it multiplies in, which sets its peak rate.
+    arithmetic: str = "float32"
+
+    @classmethod
+    def of(cls, kernel: str, primitives: Sequence[Primitive], arithmetic: str = "float32") -> Step:
+        """The step that runs these primitives, and keeps what passes between them to itself."""
+        written = {view.buffer for p in primitives[:-1] for view in p.writes()}
+        views = [view for p in primitives for view in p.reads() if view.buffer not in written]
+        views += primitives[-1].writes() if primitives else []
+        traffic = sum(min(v.size * v.dtype.itemsize, v.buffer.size) for v in views)
+        nodes = tuple(dict.fromkeys(node for p in primitives for node in p.nodes))
+        return cls(kernel, nodes, sum(p.flops for p in primitives), traffic, arithmetic)
+
+
+class Roofline(NamedTuple):
+    """Measured limits of a device, as a session uses it."""
+
+    #: Per second, for each kind of `Step.arithmetic`.
+    flops: dict[str, float]
+    #: (largest working set in bytes, bytes per second), from the smallest set to the largest.
+    bandwidths: tuple[tuple[float, float], ...]
+
+
+class Executable(abc.ABC):
+    """A graph compiled for one set of shapes. Threads may share it."""
+
+    #: The bytes that hold intermediate values.
+    arena_size: int
+    #: A mapped file that it reads as it runs. If that is overwritten, it must be compiled again.
+    mapped_cache: CacheFile | None = None
+
+    def has_expired(self) -> bool:
+        return self.mapped_cache is not None and self.mapped_cache.was_overwritten()
+
+    @abc.abstractmethod
+    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
+        """Fills the outputs, which overlap neither each other nor an input."""
+
+    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Any:
+        """A callable that does `run` on these."""
+        return lambda: self.run(inputs, outputs)
+
+    @abc.abstractmethod
+    def steps(self) -> list[Step]: ...
+
+    @abc.abstractmethod
+    def time(self, inputs: Sequence[Data], outputs: Sequence[Data], runs: int, cold: bool) -> float:
+        """The seconds that `runs` runs take in all, without Python and without transfers.
+
+        With `cold`, caches are emptied before each run, which does not count.
+        """
+
+    @abc.abstractmethod
+    def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
+        """Runs once, and returns the seconds that each of `steps` took."""
+
+
+class Backend(abc.ABC):
+    """One session's use of a device. It holds what plans share, such as packed weights."""
+
+    #: Such as "cpu (avx512, 2 threads)".
+    description: str
+
+    def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
+        """Rewrites that hold for every shape. `origins` is as for `rewrite.engine.rewrite`."""
+        return graph
+
+    @abc.abstractmethod
+    def compile(self, graph: Graph) -> Executable:
+        """Takes the prepared graph, with fixed shapes. A session never calls it twice at once."""
+
+    def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
+        """Room for one result of a run on these inputs."""
+        return np.empty(shape, dtype)
+
+    @abc.abstractmethod
+    def roofline(self) -> Roofline: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Releases the device's resources now, those of every executable included."""

@@ -1,0 +1,59 @@
+"""The NumPy reference, as a device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from xgraph import reference
+from xgraph.formats import storage
+from xgraph.graph import Graph
+from xgraph.runtime.backend import Backend, Executable, Roofline, Step
+from xgraph.value import Value
+
+
+class _Interpreter(Executable):
+    arena_size = 0
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        storage.check_unchanged(self.graph)
+        for output, result in zip(outputs, reference.run(self.graph, inputs), strict=True):
+            output[...] = result
+
+    def steps(self) -> list[Step]:
+        return [
+            Step(f"numpy_{node.op.name}", (node,), 0, _traffic(node)) for node in self.graph.nodes
+        ]
+
+    def time(self, inputs: Sequence[Any], outputs: Sequence[Any], runs: int, cold: bool) -> float:
+        began = time.perf_counter()
+        for _ in range(runs):
+            self.run(inputs, outputs)
+        return time.perf_counter() - began
+
+    def time_steps(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
+        storage.check_unchanged(self.graph)
+        seconds, began = {}, time.perf_counter()
+        for value, _ in reference.trace(self.graph, inputs):
+            seconds[value], began = time.perf_counter() - began, time.perf_counter()
+        return [seconds[node] for node in self.graph.nodes]
+
+
+def _traffic(node: Value) -> int:
+    return sum(int(value.size) * value.dtype.itemsize for value in (node, *node.inputs))
+
+
+class ReferenceBackend(Backend):
+    description = "reference (NumPy)"
+
+    def compile(self, graph: Graph) -> Executable:
+        return _Interpreter(graph)
+
+    def roofline(self) -> Roofline:
+        from xgraph.cpu import machine, roofline
+
+        return roofline.measure(machine.choose_isa().name, 1)

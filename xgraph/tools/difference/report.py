@@ -1,0 +1,208 @@
+"""Describes the differences between matched graphs: causes, and not what follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from xgraph.formats import Source, arrays, load, storage
+from xgraph.formats.attributes import exact_key, settings
+from xgraph.formats.text.literals import number_text
+from xgraph.formats.text.writer import (
+    call_text,
+    line_names,
+    quant_text,
+    setting_text,
+    shape_text,
+    type_text,
+)
+from xgraph.graph import Graph, Port
+from xgraph.ir.dtypes import Array
+from xgraph.ir.quant import DYNAMIC
+from xgraph.tools.difference.matching import Matching
+from xgraph.value import Value
+
+_Change = tuple[str, str]
+
+
+class Difference(NamedTuple):
+    #: "inserted", "removed", "op", "attribute", "operand", "constant", "shape", "dtype",
+    #: "quantization", "name" or "external id".
+    kind: str
+    #: A node goes by its op and its line in `to_text()`: of the new graph, unless it was removed.
+    where: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.detail}"
+
+
+class Diff(tuple[Difference, ...]):
+    """The differences between two graphs. It is empty, and so falsy, if they are equal."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no differences"
+
+
+def diff(a: Graph | Source, b: Graph | Source) -> Diff:
+    """What changed from `a` to `b`. Each is a graph, or something that `load` takes."""
+    old, new = (item if isinstance(item, Graph) else load(item) for item in (a, b))
+    storage.check_unchanged(old)
+    storage.check_unchanged(new)
+    with np.errstate(all="ignore"):
+        return Diff(_Report(old, new).differences())
+
+
+def array_change(old: Array, new: Array) -> str | None:
+    """How far apart two arrays of one shape and dtype are, or None if they have the same bits."""
+    changed = np.flatnonzero(arrays.bits(old) != arrays.bits(new))
+    if not changed.size:
+        return None
+    before, after = old.flat[changed], new.flat[changed]
+    with np.errstate(all="ignore"):
+        gaps = np.abs(after.astype(np.float64) - before.astype(np.float64))
+        worst = gaps.argmax()
+        numbers = f"{number_text(before[worst])} -> {number_text(after[worst])}"
+    if not old.ndim:
+        return f"{numbers} (by {gaps[worst]:.3g})"
+    index = [int(i) for i in np.unravel_index(changed[worst], old.shape)]
+    return (
+        f"{changed.size} of {old.size} differ, by at most {gaps[worst]:.3g} ({numbers} at {index})"
+    )
+
+
+class _Report:
+    def __init__(self, old: Graph, new: Graph) -> None:
+        self.old, self.new = old, new
+        self.matching = Matching(old, new)
+        self.old_names, self.new_names = _names(old), _names(new)
+        self.compared: set[tuple[Value, Value]] = set()
+
+    def differences(self) -> Iterator[Difference]:
+        matching = self.matching
+        yield from self.ports("input", self.old.inputs, self.new.inputs, matching.inputs)
+        for node in self.old.nodes:
+            if node not in matching.forward:
+                detail = f"removed {_call(node, self.old_names)}"
+                yield Difference("removed", f"old {self.old_names[node]}", detail)
+        for node in self.new.nodes:
+            where = self.new_names[node]
+            if node in matching.backward:
+                yield from _at(where, self.node(matching.backward[node], node))
+            else:
+                yield Difference("inserted", where, f"inserted {_call(node, self.new_names)}")
+        yield from self.ports("output", self.old.outputs, self.new.outputs, matching.outputs)
+
+    def ports(
+        self, role: str, old: tuple[Port, ...], new: tuple[Port, ...], pairs: dict[Port, Port]
+    ) -> Iterator[Difference]:
+        for kind, ports, paired in ("removed", old, pairs), ("inserted", new, set(pairs.values())):
+            for port in ports:
+                if port not in paired:
+                    yield Difference(
+                        kind, f"{role} {port.name!r}", f"{kind} {type_text(port.value)}"
+                    )
+        for a, b in pairs.items():
+            where = f"{role} {b.name!r}"
+            if a.name != b.name:
+                yield Difference("name", where, f"renamed from {a.name!r}")
+            if a.external_id != b.external_id:
+                detail = f"external id {a.external_id} -> {b.external_id}"
+                yield Difference("external id", where, detail)
+            compare = _type_changes if role == "input" else self.operand
+            yield from _at(where, compare(a.value, b.value))
+
+    def node(self, a: Value, b: Value) -> Iterator[_Change]:
+        if a.op is not b.op:
+            yield "op", f"op {_call(a, self.old_names)} -> {_call(b, self.new_names)}"
+            return
+        resized = (a.shape, a.dtype) != (b.shape, b.dtype)
+        result = f", giving {shape_text(b)} for {shape_text(a)}" if resized else ""
+        for (name, kind, before), (*_, after) in zip(settings(a), settings(b), strict=True):
+            if exact_key(kind, before) != exact_key(kind, after):
+                change = f"{setting_text(kind, before)} -> {setting_text(kind, after)}"
+                yield "attribute", f"{name} {change}{result}"
+        if not (_inherits_quant(a) and _inherits_quant(b)):
+            yield from _quant_changes(a, b)
+        for position, (before, after) in enumerate(zip(a.inputs, b.inputs, strict=False)):
+            for kind, detail in self.operand(before, after):
+                yield kind, f"operand {position}, {detail}"
+        shared = min(len(a.inputs), len(b.inputs))
+        for verb, node, names in ("removed", a, self.old_names), ("added", b, self.new_names):
+            for position, operand in enumerate(node.inputs[shared:], shared):
+                yield "operand", f"operand {position}, {verb} {names[operand]}"
+
+    def operand(self, a: Value, b: Value) -> Iterator[_Change]:
+        forward, backward = self.matching.forward, self.matching.backward
+        if a.data is not None and b.data is not None:
+            if (a, b) not in self.compared:
+                self.compared.add((a, b))
+                changes = list(_constant_changes(a, b))
+                if not changes and (a in forward or b in backward):
+                    changes = [("operand", "constant has the same contents, but other users")]
+                forward[a], backward[b] = b, a
+                yield from changes
+            return
+        # An insertion or a removal explains a new source.
+        explained = (a.data is None and a not in forward) or (b.data is None and b not in backward)
+        if forward.get(a) is not b and not explained:
+            yield "operand", f"source {self.old_names[a]} -> {self.new_names[b]}"
+
+
+def _at(where: str, changes: Iterator[_Change]) -> Iterator[Difference]:
+    return (Difference(kind, where, detail) for kind, detail in changes)
+
+
+def _names(graph: Graph) -> dict[Value, str]:
+    names = line_names(graph)
+    names.update({v: f"constant {type_text(v)}" for v in graph.values if v.data is not None})
+    return names | {port.value: f"input {port.name!r}" for port in graph.inputs}
+
+
+def _call(node: Value, names: dict[Value, str]) -> str:
+    return f"{call_text(node, names)} giving {type_text(node)}"
+
+
+def _inherits_quant(node: Value) -> bool:
+    first = next((operand.quant for operand in node.inputs if operand.quant), None)
+    return node.op.quantized in ("keeps", "moves") and node.quant == first
+
+
+def _type_changes(a: Value, b: Value) -> Iterator[_Change]:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        kind = "shape" if a.dtype == b.dtype else "dtype"
+        yield kind, f"{kind} {shape_text(a)} -> {shape_text(b)}"
+    yield from _quant_changes(a, b)
+
+
+def _constant_changes(a: Value, b: Value) -> Iterator[_Change]:
+    for kind, detail in _type_changes(a, b):
+        yield kind, f"constant's {detail}"
+    assert a.data is not None and b.data is not None
+    if (a.shape, a.dtype) == (b.shape, b.dtype) and (change := array_change(a.data, b.data)):
+        yield "constant", f"constant {shape_text(b)}: {change}"
+
+
+def _quant_changes(a: Value, b: Value) -> Iterator[_Change]:
+    old, new = a.quant, b.quant
+    if old == new:
+        return
+    if (
+        old is None
+        or new is None
+        or DYNAMIC in (old, new)
+        or (old.axis, old.block, old.scale.shape) != (new.axis, new.block, new.scale.shape)
+    ):
+        before, after = (quant_text(q, brief=True) if q else "none" for q in (old, new))
+        yield "quantization", f"quantization {before} -> {after}"
+        return
+    for name, change in (
+        ("scale", array_change(old.scale, new.scale)),
+        ("zero point", array_change(old.zero_point, new.zero_point)),
+    ):
+        if change:
+            yield "quantization", f"quantization {name}: {change}"
