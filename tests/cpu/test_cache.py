@@ -17,14 +17,10 @@ from sketch import SCHEMES, Sketch
 
 import xgraph as xg
 from xgraph.cpu import cache, compiler, machine
-from xgraph.formats import storage
 
 
-@pytest.fixture(params=["read", "mapped"])
-def path(request, monkeypatch, tmp_path):
-    """A cache's path, taken as that of a small file and of a large one."""
-    if request.param == "mapped":
-        monkeypatch.setattr(storage, "MAP_FROM_SIZE", 0)
+@pytest.fixture
+def path(tmp_path):
     return tmp_path / "cache"
 
 
@@ -116,12 +112,6 @@ def test_threads_that_share_the_hashing_agree_with_one(path, monkeypatch, can_st
         assert answer(other, cache=path, threads=3) == answer(other, threads=3)
 
 
-def test_a_session_does_not_watch_the_stale_file_that_it_replaced(path):
-    answer(network(seed=1), cache=path)
-    executable, _, _ = xg.Session(network(), cache=path).prepare({"x0": IMAGES[:2]})
-    assert executable.mapped_cache is None
-
-
 def test_a_name_is_told_from_the_arithmetic_that_it_spells(path):
     arrays = np.ones(2, "f"), np.ones(5, "f")
     for position, expected in enumerate([3, 5]):
@@ -210,7 +200,6 @@ def test_a_header_does_not_vouch_for_another_body(path):
 def test_a_session_outlives_a_write_into_its_cache(path, damage, batch):
     graph = network(batch)
     expected, result = answer(graph, cache=path), np.empty((2, 5), np.float32)
-    os.utime(path, (0, 0))  # File times may be coarser than this test is long.
     called, bound = (xg.Session(graph, cache=path) for _ in range(2))
     assert called(IMAGES[:2]).tobytes() == expected
     run = bound.bind({"x0": IMAGES[:2]}, {"y0": result})
@@ -255,8 +244,6 @@ def test_a_cached_plan_can_be_shown_and_profiled(path):
 
 SHARER = """
 import sys, numpy as np, xgraph as xg
-from xgraph.formats import storage
-storage.MAP_FROM_SIZE = 0
 b, scale = xg.Builder(), float(sys.argv[2])
 graph = b.output("y", b.input("x", (1, 64)).fully_connected(np.full((64, 64), scale, "f"))).build()
 for _ in range(30):

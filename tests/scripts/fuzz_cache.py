@@ -14,7 +14,6 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
-from unittest import mock
 
 from fuzz_files import mutate_bytes
 from promises import results_of
@@ -22,7 +21,6 @@ from random_graphs import generate
 
 import xgraph as xg
 from xgraph.cpu import available_isas
-from xgraph.formats import storage
 from xgraph.formats.binary import container
 
 SEEDS_FOR_A_GRAPH = 10
@@ -91,8 +89,7 @@ def exercise(seed, path):
         expected = _results(xg.Session(graph, **options), runs)
     path.unlink(missing_ok=True)
     path.write_bytes(contents)
-    mapping = mock.patch.object(storage, "MAP_FROM_SIZE", rng.choice([0, 1 << 30]))
-    with mapping, warnings.catch_warnings(record=True) as warned:
+    with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         session = xg.Session(graph, cache=path, **options)
         assert _results(session, runs) == expected

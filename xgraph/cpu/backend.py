@@ -11,10 +11,8 @@ import numpy as np
 from xgraph import _cpu
 from xgraph.cpu import machine
 from xgraph.cpu.weights import Weights
-from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.ir import dims
-from xgraph.ir.dtypes import Array
 from xgraph.runtime.backend import Backend, Data, Executable, Options, Roofline, Step
 from xgraph.value import Value
 
@@ -87,7 +85,6 @@ class CpuBackend(Backend):
         self._workspace, self._weights = _cpu.Workspace(), Weights()
         self._cache_path = options.cache
         self._cache: Cache | None = None
-        self._constants: list[Array] = []
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
@@ -98,22 +95,16 @@ class CpuBackend(Backend):
 
             target = self._settings, machine.l2_size()
             self._cache = Cache(self._cache_path, graph, target, self._settings.threads)
-        self._constants = [value.data for value in graph.values if value.data is not None]
-        self._weights = Weights(self._constants, self._cache.get if self._cache else None)
+        constants = [value.data for value in graph.values if value.data is not None]
+        self._weights = Weights(constants, self._cache.get if self._cache else None)
         return graph
 
     def compile(self, graph: Graph) -> CpuExecutable:
-        if self._cache and self._cache.file.was_overwritten():
-            self._cache, self._weights = None, Weights(self._constants)
-        executable = self._from_cache(graph) or self._from_scratch(graph)
-        if self._cache and self._cache.file.is_mapped:
-            executable.mapped_cache = self._cache.file
-        return executable
+        return self._from_cache(graph) or self._from_scratch(graph)
 
     def _from_scratch(self, graph: Graph) -> CpuExecutable:
         plan, arena_size, stages = _compile(graph, self._settings, self._weights, self._workspace)
         if self._cache and not self._cache.is_filled:
-            storage.check_unchanged(graph)
             # In the file, None stands for the workspace.
             arguments = [None if item is self._workspace else item for item in plan.arguments]
             self._cache.fill({**self._weights.kept, _plan_key(graph): (arguments, arena_size)})
@@ -148,7 +139,6 @@ def _compile(
 
 def _stages_alone(graph: Graph, settings: Settings) -> list[Task]:
     """Shares nothing with the session, whose lock it does not hold."""
-    storage.check_unchanged(graph)
     with np.errstate(all="ignore"):
         return _compile(graph, settings, Weights(), _cpu.Workspace()).stages
 

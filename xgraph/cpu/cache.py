@@ -62,8 +62,6 @@ class Cache:
             size, _ = _TRAILER.unpack(body[-_TRAILER.size :])
             self._index = marshal.loads(body[: -_TRAILER.size][-size:])
             self._body = np.frombuffer(body, UINT8)
-        else:
-            self.file = CacheFile(path, _spelled(target))  # Lets go of a stale file.
 
     def get(self, key: tuple[Any, ...]) -> Any:
         """The entry, or None."""

@@ -48,7 +48,7 @@ def compile_graph(
     stages = _stages(target, work, chains=optimize)
     if optimize:
         overwrite_residuals(stages)
-    writer = PlanWriter(target, stages, len(graph.inputs), lasts=True)
+    writer = PlanWriter(target, stages, len(graph.inputs))
     ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
     return Compiled(writer.plan(ports), writer.arena_size, stages)
 
@@ -62,5 +62,5 @@ def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
 
 
 def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
-    writer = PlanWriter(target, _stages(target, work, chains=False), 0, lasts=False)
+    writer = PlanWriter(target, _stages(target, work, chains=False), 0)
     writer.plan([(array.dtype, array.shape) for array in outputs]).run(tuple(outputs))

@@ -29,9 +29,7 @@ _LARGEST_WORKSPACE = 1 << 44
 
 
 class PlanWriter:
-    def __init__(self, target: Target, stages: list[Task], input_count: int, lasts: bool) -> None:
-        """A plan that `lasts` is kept for later runs."""
-        self.lasts = lasts
+    def __init__(self, target: Target, stages: list[Task], input_count: int) -> None:
         self.target, self.stages, self.input_count = target, stages, input_count
         levels = ([view.buffer for view in stored_views(stage)] for stage in stages)
         self.offsets, self.arena_size = plan_arena(levels, _LINE)
@@ -111,7 +109,6 @@ class PlanWriter:
         if buffer.kind == "temporary":
             space, offset = "arena", offset + self.offsets[buffer]
         elif buffer.kind == "constant":
-            buffer = self.target.weights.resident(view).buffer if self.lasts else buffer
             space, index = "constant", self.constants.setdefault(buffer, len(self.constants))
         else:
             space, index = "external", buffer.index + self.input_count * (buffer.kind == "output")

@@ -48,14 +48,6 @@ class Weights:
             storage.release_pages(data)
         return self.kept[key]
 
-    def resident(self, view: View) -> View:
-        """A constant that no other program can change: a copy, if it is in a mapped file."""
-        if view.buffer.data is None or not storage.is_mapped(view.buffer.data):
-            return view
-        whole = View.constant(view.buffer.data)
-        copy = self.derived(whole, ("copy",), lambda: _copy_in_layout(whole.array()))
-        return view._replace(buffer=copy.buffer)
-
     def allocate(self, shape: Ints, dtype: DType) -> Array:
         """Zeros, right after the last ones: kernels read ahead into the next layer's weights."""
         size = math.prod(shape) * dtype.itemsize
@@ -74,8 +66,3 @@ def memory_of(array: Array) -> tuple[Array, int]:
     start, width = array.__array_interface__["data"][0] - low, array.itemsize
     whole = View.constant(array)._replace(offset=-start // width)
     return whole.restrided(((high - low) // width,), (1,)).array().view(UINT8), start
-
-
-def _copy_in_layout(array: Array) -> View:
-    memory, start = memory_of(array)
-    return View.constant(np.ndarray(array.shape, array.dtype, memory.copy(), start, array.strides))

@@ -64,7 +64,6 @@ def encode(graph: Graph, format: str) -> storage.Chunks:
     """The graph in one of `WRITERS`, in pieces."""
     if format not in WRITERS:
         raise Error(f"unknown format {format!r:.60}; use one of {', '.join(WRITERS)}")
-    storage.check_unchanged(graph)
     module, function = WRITERS[format]
     written = getattr(importlib.import_module(f"xgraph.formats.{module}"), function)(graph)
     return [written] if isinstance(written, bytes) else written

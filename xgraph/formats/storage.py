@@ -8,54 +8,41 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir.dtypes import Array
 
-if TYPE_CHECKING:
-    from xgraph.graph import Graph
-
 ALIGNMENT = 64
 GRAPH_IDENTIFIER = b"XGRF"
-#: Smaller graph files are read, which takes milliseconds and frees the graph from the file.
-MAP_FROM_SIZE = 32 << 20
-#: The same for a temporary copy. Unlike bytes that were read, its pages can be released.
+#: A larger file is copied to a temporary one, whose pages can be released.
 COPY_FROM_SIZE = 4 << 20
 _HUGE_PAGE = 2 << 20
 
 Chunks = Iterable[bytes | memoryview]
 
 
-class _Mapping(mmap.mmap):
-    #: None for a copy, which no other program can write to.
-    path: Path | None = None
-    descriptor: int
-    stamp: tuple[int, int]
-
-
-_mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
 
 def read_file(path: Path) -> memoryview:
-    """The file's contents, read-only and aligned.
-
-    A large graph file is mapped: our saves replace it and never write into it. Other formats'
-    tools do write in place, so for those a temporary copy is mapped.
-    """
+    """A read-only, aligned copy of the file, which no other program can change."""
     with _reporting("read", path), open(path, "rb") as file:
-        size, _ = opened = stamp(file.fileno())
-        is_graph = file.peek(8)[4:8] == GRAPH_IDENTIFIER
-        if size < (MAP_FROM_SIZE if is_graph else COPY_FROM_SIZE):
+        if os.fstat(file.fileno()).st_size < COPY_FROM_SIZE:
             return _aligned_copy(file.read())
-        if not is_graph:
-            return _private_copy(file)
-        mapping = _map(file)
-        mapping.descriptor, mapping.stamp, mapping.path = os.dup(file.fileno()), opened, path
-        weakref.finalize(mapping, os.close, mapping.descriptor)
-        return memoryview(mapping)
+        return _private_copy(file)
+
+
+def read_into_memory(file: IO[bytes]) -> memoryview:
+    """The whole file, in huge pages where the system has them."""
+    memory = mmap.mmap(-1, os.fstat(file.fileno()).st_size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    file.seek(0)
+    file.readinto(memory)  # type: ignore[attr-defined]
+    return memoryview(memory).toreadonly()
 
 
 def snapshot(buffer: Any) -> memoryview:
@@ -66,11 +53,6 @@ def snapshot(buffer: Any) -> memoryview:
     return view.cast("B") if type(view.obj) is bytes else _aligned_copy(view.cast("B"))
 
 
-def is_mapped(array: Array) -> bool:
-    """Whether `array` is a view of a file that other programs could write to."""
-    return any(mapping.path and _holds(mapping, array) for mapping in _live_mappings())
-
-
 def release_pages(array: Array) -> None:
     """Takes a mapped array out of the resident size. It is read again when it is next used."""
     for mapping in _live_mappings():
@@ -79,28 +61,6 @@ def release_pages(array: Array) -> None:
             start, end = (address - base for address in np.lib.array_utils.byte_bounds(array))
             start -= start % mmap.PAGESIZE
             mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
-
-
-def check_unchanged(graph: Graph) -> None:
-    """Refuses a graph whose mapped file has been written to. Call it before reading constants.
-
-    They would hold other numbers, and reading past the file's new end would kill the process.
-    """
-    for mapping in _live_mappings():
-        changed = mapping.path and stamp(mapping.descriptor) != mapping.stamp
-        if changed and any(
-            value.data is not None and _holds(mapping, value.data) for value in graph.values
-        ):
-            raise Error(
-                f"{str(mapping.path)!r} was overwritten in place after this graph was loaded "
-                "from it; load it again"
-            )
-
-
-def stamp(descriptor: int) -> tuple[int, int]:
-    """An open file's size and time of change, which a write to it alters."""
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
 
 
 def write_file(path: Path, chunks: Chunks) -> None:
@@ -149,8 +109,8 @@ def _reporting(verb: str, path: Path) -> Iterator[None]:
         raise Error(f"cannot {verb} {str(path)!r:.300}: {cause}") from error
 
 
-def _map(file: IO[bytes]) -> _Mapping:
-    mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+def _map(file: IO[bytes]) -> mmap.mmap:
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     _mappings[id(mapping)] = mapping
     return mapping
 
@@ -170,12 +130,12 @@ def _private_copy(file: IO[bytes]) -> memoryview:
         return _aligned_copy(file.read())
 
 
-def _live_mappings() -> list[_Mapping]:
+def _live_mappings() -> list[mmap.mmap]:
     # `valuerefs` takes a copy, so other threads may load files meanwhile.
     return [mapping for ref in _mappings.valuerefs() if (mapping := ref()) is not None]
 
 
-def _holds(mapping: _Mapping, array: Array) -> bool:
+def _holds(mapping: mmap.mmap, array: Array) -> bool:
     return np.may_share_memory(np.frombuffer(mapping, np.uint8), array)
 
 

@@ -16,7 +16,6 @@ from xgraph.value import Value
 
 if TYPE_CHECKING:
     from xgraph.compiler.lower.primitives import Primitive
-    from xgraph.runtime.cache_file import CacheFile
 
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
 
@@ -80,11 +79,6 @@ class Executable(abc.ABC):
 
     #: The bytes that hold intermediate values.
     arena_size: int
-    #: A mapped file that it reads as it runs. If that is overwritten, it must be compiled again.
-    mapped_cache: CacheFile | None = None
-
-    def has_expired(self) -> bool:
-        return self.mapped_cache is not None and self.mapped_cache.was_overwritten()
 
     @abc.abstractmethod
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:

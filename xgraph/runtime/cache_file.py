@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
 import operator
-import os
 import warnings
-import weakref
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
@@ -38,28 +36,15 @@ class CacheFile:
     def __init__(self, path: Path, key: bytes) -> None:
         self.path = path
         self._header = (_MAGIC + digest([key])).ljust(storage.ALIGNMENT, b"\0")
-        #: The descriptor and stamp of the file, once `read` has mapped it.
-        self._mapped: tuple[int, tuple[int, int]] | None = None
 
     def read(self) -> memoryview | None:
-        """The body, if the file is whole and has this key. A large one is mapped, not copied."""
+        """The body, if the file is whole and has this key."""
         with contextlib.suppress(OSError, ValueError):
             if self.path.is_file():  # Opening a pipe would wait.
                 with open(self.path, "rb", buffering=0) as file:
                     if file.read(len(self._header)) == self._header:
-                        return self._checked_body(file.fileno())
+                        return self._checked_body(file)
         return None
-
-    @property
-    def is_mapped(self) -> bool:
-        return self._mapped is not None
-
-    def was_overwritten(self) -> bool:
-        """Whether another program has written into the body that `read` returned.
-
-        It must not be touched then: reading past the file's new end would kill the process.
-        """
-        return self._mapped is not None and storage.stamp(self._mapped[0]) != self._mapped[1]
 
     def write(self, body: list[bytes | memoryview]) -> None:
         """Replaces the file in one step, if it is a cache and can be written."""
@@ -86,21 +71,7 @@ class CacheFile:
         wrong = sum(map(operator.ne, start, _MAGIC))
         return wrong <= (_MOST_WRONG_BYTES if len(start) == len(_MAGIC) else 0)
 
-    def _checked_body(self, descriptor: int) -> memoryview | None:
-        size, _ = stamp = storage.stamp(descriptor)
-        is_large = size >= storage.MAP_FROM_SIZE
-        if is_large:
-            memory = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
-        else:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # The kernel may have no huge pages.
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        if not is_large:
-            os.preadv(descriptor, [memory], 0)
-        body = memoryview(memory).toreadonly()[len(self._header) : -_CHECKSUM_BYTES]
-        if digest([self._header, body]) != memory[-_CHECKSUM_BYTES:]:
-            return None
-        if is_large:
-            self._mapped = os.dup(descriptor), stamp
-            weakref.finalize(self, os.close, self._mapped[0])
-        return body
+    def _checked_body(self, file: IO[bytes]) -> memoryview | None:
+        contents = storage.read_into_memory(file)
+        body = contents[len(self._header) : -_CHECKSUM_BYTES]
+        return body if digest([self._header, body]) == contents[-_CHECKSUM_BYTES:] else None

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from xgraph import reference
-from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.runtime.backend import Backend, Executable, Roofline, Step
 from xgraph.value import Value
@@ -20,7 +19,6 @@ class _Interpreter(Executable):
         self.graph = graph
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        storage.check_unchanged(self.graph)
         for output, result in zip(outputs, reference.run(self.graph, inputs), strict=True):
             output[...] = result
 
@@ -36,7 +34,6 @@ class _Interpreter(Executable):
         return time.perf_counter() - began
 
     def time_steps(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
-        storage.check_unchanged(self.graph)
         seconds, began = {}, time.perf_counter()
         for value, _ in reference.trace(self.graph, inputs):
             seconds[value], began = time.perf_counter() - began, time.perf_counter()

@@ -19,7 +19,6 @@ from xgraph.compiler.lower.widen import widen
 from xgraph.compiler.rewrite.fold import fold
 from xgraph.compiler.rewrite.specialize import sizes_of, specialize
 from xgraph.errors import Error
-from xgraph.formats import storage
 from xgraph.graph import Graph, Port
 from xgraph.ir import dims
 from xgraph.ir.node import Ints
@@ -69,7 +68,6 @@ class Session(_cpu.Caller):
             raise Error(f"cache must be the path of a file, not {cache!r:.40}")
         cache_path = Path(cache).absolute() if cache else None
         options = Options(_thread_count(threads), precision, cache_path, optimize)
-        storage.check_unchanged(graph)
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
         self._options, self._isa = options, isa
         self._plans: dict[tuple[Ints, ...], _Compiled] = {}
@@ -98,8 +96,6 @@ class Session(_cpu.Caller):
         self._check_residence(ins + outs)
         compiled = self._compiled(tuple(data.shape for data in ins))
         feeds.check_outputs(self.graph.outputs, compiled.output_shapes, outs, ins)
-        if compiled.executable.mapped_cache:
-            return functools.partial(self._run_unexpired, ins, outs)
         return compiled.executable.bind(ins, outs)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
@@ -149,21 +145,10 @@ class Session(_cpu.Caller):
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
         executable, inputs, outputs = self._set_up_run(arrays)
-        if executable.mapped_cache:
-            self._run_unexpired(inputs, outputs)
-        else:
-            executable.run(inputs, outputs)
-            # The base class runs a CPU plan by itself, for as long as the shapes repeat.
-            self._recent = None if self._closed else getattr(executable, "plan", None)
+        executable.run(inputs, outputs)
+        # The base class runs a CPU plan by itself, for as long as the shapes repeat.
+        self._recent = None if self._closed else getattr(executable, "plan", None)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def _run_unexpired(self, inputs: list[Data], outputs: list[Data]) -> None:
-        """Checks before the run and after it that nothing has written into a mapped cache."""
-        while True:
-            executable = self._compiled(tuple([data.shape for data in inputs])).executable
-            executable.run(inputs, outputs)
-            if not executable.has_expired():
-                return
 
     def _set_up_run(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
         ports = self.graph.inputs
@@ -192,7 +177,7 @@ class Session(_cpu.Caller):
             if self._closed:
                 raise Error("the session is closed")
             compiled = self._plans.pop(shapes, None)
-            if compiled is None or compiled.executable.has_expired():
+            if compiled is None:
                 compiled = self._compile(shapes)
             self._plans[shapes] = compiled
             if len(self._plans) > MAX_PLANS:
@@ -200,7 +185,6 @@ class Session(_cpu.Caller):
             return compiled
 
     def _compile(self, shapes: tuple[Ints, ...]) -> _Compiled:
-        storage.check_unchanged(self.graph)
         sizes = sizes_of(self._rewritten, shapes)
         origins = dict(self._origins) if sizes else self._origins
         graph = specialize(self._rewritten, sizes, origins)

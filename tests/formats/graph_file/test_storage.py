@@ -36,7 +36,6 @@ def path(tmp_path):
 
 @pytest.fixture
 def mapped(monkeypatch):
-    monkeypatch.setattr(storage, "MAP_FROM_SIZE", 1)
     monkeypatch.setattr(storage, "COPY_FROM_SIZE", 1)
 
 
@@ -67,7 +66,6 @@ def test_the_loaded_bytes_may_be_dropped_or_unaligned(device):
 
 def test_a_mapped_file_may_be_saved_over_or_deleted(path, mapped, device):
     graph = xg.load(path)
-    assert storage.is_mapped(graph.values[1].data)
     graph.save(path)
     scaling(3).save(path)
     assert factor_of(device(xg.load(path))) == {3}
@@ -83,23 +81,11 @@ def test_a_small_file_may_be_overwritten_in_place(path, device):
 
 
 @pytest.mark.parametrize("contents", [b"", scaling(3).to_bytes()], ids=["cut", "replaced"])
-@pytest.mark.parametrize(
-    "use",
-    [
-        xg.Graph.to_bytes,
-        xg.Graph.to_text,
-        lambda graph: xg.diff(graph, scaling(2)),
-        lambda graph: factor_of(xg.Session(graph)),
-    ],
-    ids=["to_bytes", "to_text", "diff", "session"],
-)
-def test_a_mapped_file_overwritten_in_place_is_an_error(path, mapped, contents, use):
-    os.utime(path, (0, 0))
+def test_a_large_file_may_be_overwritten_in_place(path, mapped, contents, device):
     graph = xg.load(path)
     path.write_bytes(contents)
-    with pytest.raises(xg.Error, match="overwritten in place"):
-        use(graph)
-    assert factor_of(xg.Session(scaling(5))) == {5}
+    assert graph == scaling(2)
+    assert factor_of(device(graph)) == {2}
 
 
 def test_a_session_outlives_its_files_contents(path, mapped, native_device):
@@ -119,7 +105,6 @@ def test_a_large_file_of_another_format_may_be_overwritten_in_place(
     array = np.frombuffer(storage.read_file(path), np.uint8)
     path.write_bytes(b"")
     storage.release_pages(array)
-    assert not storage.is_mapped(array)
     assert array.tobytes() == b"weights" * 10_000
 
 

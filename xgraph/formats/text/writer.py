@@ -16,7 +16,6 @@ import numpy as np
 
 from xgraph.compiler.rewrite.engine import use_counts
 from xgraph.formats.attributes import settings
-from xgraph.formats.storage import check_unchanged
 from xgraph.formats.text.literals import array_text, number_text
 from xgraph.graph import Graph
 from xgraph.ir import dims
@@ -28,7 +27,6 @@ HEADER = "xgraph 1"
 
 
 def to_text(graph: Graph, brief: bool = False) -> str:
-    check_unchanged(graph)
     return "".join(f"{line}\n" for line in _lines(graph, brief))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xgraph.formats import Source, arrays, load, storage
+from xgraph.formats import Source, arrays, load
 from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.text.literals import number_text
 from xgraph.formats.text.writer import (
@@ -51,8 +51,6 @@ class Diff(tuple[Difference, ...]):
 def diff(a: Graph | Source, b: Graph | Source) -> Diff:
     """What changed from `a` to `b`. Each is a graph, or something that `load` takes."""
     old, new = (item if isinstance(item, Graph) else load(item) for item in (a, b))
-    storage.check_unchanged(old)
-    storage.check_unchanged(new)
     with np.errstate(all="ignore"):
         return Diff(_Report(old, new).differences())
 

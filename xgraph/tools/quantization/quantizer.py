@@ -10,7 +10,6 @@ import numpy as np
 from xgraph.compiler.rewrite.engine import replace_values, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights
 from xgraph.errors import Error
-from xgraph.formats.storage import check_unchanged
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
@@ -52,7 +51,6 @@ class Quantizer:
         if not isinstance(graph, Graph):
             raise Error(f"quantize takes a Graph, not {type(graph).__name__}; see load()")
         check_choice(scheme, SCHEMES, "quantize: the scheme")
-        check_unchanged(graph)
         self.scheme = scheme
         origins = {value: value for value in graph.values}
         # Folding puts batch norms into weights, and makes a layer of a matmul by a constant.
