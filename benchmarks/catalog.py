@@ -1,6 +1,7 @@
 """The models that are benchmarked, and the input shapes at which they run."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,8 @@ class Network:
     library: Literal["timm", "torchvision", "transformers"]
     name: str
     pretrained: bool = True
+    # By default, an image model classifies and a text model encodes.
+    task: Literal["segment", "transcribe", "generate"] | None = None
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,14 @@ class HubFile:
 @dataclass(frozen=True)
 class Images:
     batch: int
-    size: int
+    height: int
+    width: int
 
     def __str__(self) -> str:
-        return f"{self.batch}x{self.size}x{self.size}"
+        return f"{self.batch}x{self.height}x{self.width}"
 
     def sample(self, seed: int = 0) -> Arrays:
-        shape = (self.batch, 3, self.size, self.size)
+        shape = (self.batch, 3, self.height, self.width)
         return {"image": np.random.default_rng(seed).standard_normal(shape, np.float32)}
 
 
@@ -57,11 +61,52 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Clip:
+    """One recording, at 16,000 samples a second."""
+
+    length: int
+
+    def sample(self, seed: int = 0) -> Arrays:
+        return {"audio": np.random.default_rng(seed).standard_normal((1, self.length), np.float32)}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """New tokens for a decoder, with the keys and values of the `past` tokens before them."""
+
+    length: int
+    layers: int
+    heads: int
+    head_size: int
+    past: int = 0
+
+    def past_names(self) -> list[str]:
+        layers = range(self.layers)
+        return [f"past_key_values.{i}.{part}" for i in layers for part in ("key", "value")]
+
+    def sample(self, seed: int = 0) -> Arrays:
+        ids = Tokens(1, self.length).sample(seed)["input_ids"]
+        shape = (1, self.heads, self.past, self.head_size)
+        past = {name: np.zeros(shape, np.float32) for name in self.past_names()}
+        return decoder_inputs(ids, self.past) | past
+
+
+def decoder_inputs(ids: np.ndarray, past: int) -> Arrays:
+    """What a decoder takes, besides the keys and values, to read `ids` after `past` tokens."""
+    total = past + ids.shape[1]
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((1, total), np.int64),
+        "position_ids": np.arange(past, total)[None],
+    }
+
+
+@dataclass(frozen=True)
 class Model:
     """One row of the results: a network at one input shape."""
 
     name: str
-    inputs: Images | Tokens
+    inputs: Images | Tokens | Clip | Prompt
     # Without a network, only the engines that read ONNX can run the model.
     network: Network | None = None
     # Where the ONNX file comes from, if it is not exported from the network.
@@ -69,6 +114,8 @@ class Model:
     same_file_as: "Model | None" = None
     quantized_from: "Model | None" = None
     unconvertible: tuple[str, ...] = ()  # Formats whose exporters cannot handle the network.
+    # For each input, the axes that the ONNX export leaves dynamic, and their names.
+    dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict, hash=False)
 
     def exists_as(self, suffix: str) -> bool:
         return suffix == ".onnx" or (self.network is not None and suffix not in self.unconvertible)
@@ -82,8 +129,8 @@ def _torchvision(name: str, architecture: str, inputs: Images) -> Model:
     return Model(name, inputs, Network("torchvision", architecture, pretrained=False))
 
 
-_RESNET50 = _timm("resnet50", "resnet50.a1_in1k", Images(1, 224))
-_MOBILENETV2 = _timm("mobilenetv2", "mobilenetv2_100.ra_in1k", Images(1, 224))
+_RESNET50 = _timm("resnet50", "resnet50.a1_in1k", Images(1, 224, 224))
+_MOBILENETV2 = _timm("mobilenetv2", "mobilenetv2_100.ra_in1k", Images(1, 224, 224))
 _MINILM = Model(
     "minilm",
     Tokens(1, 128),
@@ -93,10 +140,10 @@ _MINILM = Model(
 
 SUITES: dict[str, tuple[Model, ...]] = {
     "main": (
-        _timm("resnet18", "resnet18.a1_in1k", Images(1, 224)),
+        _timm("resnet18", "resnet18.a1_in1k", Images(1, 224, 224)),
         _RESNET50,
         _MOBILENETV2,
-        _timm("efficientnet_b0", "efficientnet_b0.ra_in1k", Images(1, 224)),
+        _timm("efficientnet_b0", "efficientnet_b0.ra_in1k", Images(1, 224, 224)),
         _MINILM,
     ),
     "short": (Model("minilm_16", Tokens(1, 16), _MINILM.network, same_file_as=_MINILM),),
@@ -104,16 +151,16 @@ SUITES: dict[str, tuple[Model, ...]] = {
     "others": (
         Model(
             "deit_tiny",
-            Images(2, 224),
+            Images(2, 224, 224),
             Network("timm", "deit_tiny_patch16_224", pretrained=False),
             unconvertible=(".ncnn",),
         ),
-        _timm("convnext_atto", "convnext_atto", Images(1, 288), pretrained=False),
-        _torchvision("squeezenet", "squeezenet1_1", Images(4, 227)),
-        _torchvision("densenet121", "densenet121", Images(1, 192)),
-        _torchvision("mobilenetv3", "mobilenet_v3_large", Images(2, 256)),
-        _torchvision("regnet_y_400mf", "regnet_y_400mf", Images(4, 160)),
-        _torchvision("shufflenetv2", "shufflenet_v2_x1_0", Images(1, 320)),
+        _timm("convnext_atto", "convnext_atto", Images(1, 288, 288), pretrained=False),
+        _torchvision("squeezenet", "squeezenet1_1", Images(4, 227, 227)),
+        _torchvision("densenet121", "densenet121", Images(1, 192, 192)),
+        _torchvision("mobilenetv3", "mobilenet_v3_large", Images(2, 256, 256)),
+        _torchvision("regnet_y_400mf", "regnet_y_400mf", Images(4, 160, 160)),
+        _torchvision("shufflenetv2", "shufflenet_v2_x1_0", Images(1, 320, 320)),
         Model(
             "distilbert",
             Tokens(2, 48, has_token_types=False),
@@ -133,3 +180,42 @@ SUITES: dict[str, tuple[Model, ...]] = {
 }
 
 MODELS: dict[str, Model] = {model.name: model for suite in SUITES.values() for model in suite}
+
+_ANY_IMAGE = {"image": {2: "height", 3: "width"}}
+SMOLLM2_PROMPT = Prompt(8, layers=30, heads=3, head_size=64)
+
+# Exported for `traffic`. Their inputs here are only the examples that the exporter traces.
+DYNAMIC_MODELS: dict[str, Model] = {
+    model.name: model
+    for model in (
+        Model(
+            "resnet18_dynamic",
+            Images(1, 224, 256),
+            MODELS["resnet18"].network,
+            dynamic_axes=_ANY_IMAGE,
+        ),
+        Model(
+            "lraspp_dynamic",
+            Images(1, 224, 256),
+            Network("torchvision", "lraspp_mobilenet_v3_large", pretrained=False, task="segment"),
+            dynamic_axes=_ANY_IMAGE,
+        ),
+        Model(
+            "wav2vec2_dynamic",
+            Clip(16_000),
+            Network("transformers", "facebook/wav2vec2-base-960h", task="transcribe"),
+            dynamic_axes={"audio": {1: "samples"}},
+        ),
+        Model(
+            "smollm2_dynamic",
+            replace(SMOLLM2_PROMPT, past=5),
+            Network("transformers", "HuggingFaceTB/SmolLM2-135M-Instruct", task="generate"),
+            dynamic_axes={
+                "input_ids": {1: "tokens"},
+                "attention_mask": {1: "total"},
+                "position_ids": {1: "tokens"},
+                **{name: {2: "past"} for name in SMOLLM2_PROMPT.past_names()},
+            },
+        ),
+    )
+}

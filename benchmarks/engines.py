@@ -3,11 +3,12 @@
 Each one imports its library on loading, so that a worker process holds one engine and no other.
 """
 
+import itertools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -41,6 +42,8 @@ class Settings:
     int8_activations: bool = False
     # A folder in which the engine may keep compiled state.
     cache: Path | None = None
+    # Whether the shapes of the inputs change from one call to the next.
+    dynamic_shapes: bool = False
 
 
 class Engine(ABC):
@@ -72,6 +75,10 @@ class Engine(ABC):
         call = self.called(inputs)
         return call, call
 
+    def all_outputs(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        """Runs a model that has several outputs. They may be the inputs of the next call."""
+        raise NotImplementedError(self.name)
+
 
 class XGraph(Engine):
     name = module = "xgraph"
@@ -96,6 +103,9 @@ class XGraph(Engine):
     def called(self, inputs: Arrays) -> Call:
         call = partial(self.session, *inputs.values())
         return call if self.has_one_output else lambda: call()[0]
+
+    def all_outputs(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        return self.session(*inputs.values())
 
     def bound(self, inputs: Arrays) -> Bound:
         named = dict(zip(self.input_names, inputs.values(), strict=True))
@@ -130,6 +140,9 @@ class OnnxRuntime(Engine):
         run, outputs = self.session.run, self.outputs
         return lambda: run(outputs, inputs)[0]
 
+    def all_outputs(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        return self.session.run(self.outputs, inputs)
+
     def bound(self, inputs: Arrays) -> Bound:
         from onnxruntime import OrtValue
 
@@ -163,13 +176,23 @@ class OpenVino(Engine):
         if settings.cache:
             # Given a path, it skips reading the model when the cache has it.
             model, config["CACHE_DIR"] = path, str(settings.cache / self.name)
-        elif (model := core.read_model(path)).is_dynamic():
+        elif (model := core.read_model(path)).is_dynamic() and not settings.dynamic_shapes:
             # Fixed shapes unlock its fastest kernels.
             model.reshape({name: list(array.shape) for name, array in inputs.items()})
-        self.request = core.compile_model(model, "CPU", config).create_infer_request()
+        self.compiled = core.compile_model(model, "CPU", config)
+        self.request = self.compiled.create_infer_request()
+
+    @cached_property
+    def _alternating_requests(self) -> Iterator[Any]:
+        # A request overwrites its last outputs. With two, they can be fed back without a copy.
+        return itertools.cycle([self.request, self.compiled.create_infer_request()])
 
     def called(self, inputs: Arrays) -> Call:
         return lambda: self.request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+    def all_outputs(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        request = next(self._alternating_requests)
+        return request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
 
     def bound(self, inputs: Arrays) -> Bound:
         for name, array in inputs.items():

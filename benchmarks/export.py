@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import networks
-from benchmarks.catalog import MODELS
+from benchmarks.catalog import DYNAMIC_MODELS, MODELS, Model, Prompt
 
 Tensors = dict[str, torch.Tensor]
 
@@ -22,6 +22,22 @@ def export_onnx(module: torch.nn.Module, inputs: Tensors, path: Path) -> None:
         path,
         input_names=list(inputs),
         output_names=["output"],
+        external_data=False,
+    )
+
+
+def export_dynamic_onnx(module: torch.nn.Module, inputs: Tensors, path: Path, model: Model) -> None:
+    outputs, shapes = ["output"], tuple(model.dynamic_axes[name] for name in inputs)
+    if isinstance(model.inputs, Prompt):
+        outputs += [n.replace("past_key_values", "present") for n in model.inputs.past_names()]
+        shapes = (shapes,)  # The decoder takes all its inputs as one starred argument.
+    torch.onnx.export(
+        module,
+        tuple(inputs.values()),
+        path,
+        input_names=list(inputs),
+        output_names=outputs,
+        dynamic_shapes=shapes,
         external_data=False,
     )
 
@@ -63,7 +79,7 @@ EXPORTERS = {".onnx": export_onnx, ".pte": export_executorch, ".ncnn": export_nc
 
 
 def main(model_name: str, destination: Path) -> None:
-    model = MODELS[model_name]
+    model = (MODELS | DYNAMIC_MODELS)[model_name]
     assert model.network is not None
     inputs = {name: torch.from_numpy(array) for name, array in model.inputs.sample().items()}
     module = networks.build(model.network, tuple(inputs.values()))
@@ -71,7 +87,10 @@ def main(model_name: str, destination: Path) -> None:
         # Neither ncnn nor XNNPACK has the operators that expand the mask. The timed input has no
         # padding, so they get the same result from slightly less work.
         module.applies_mask = False
-    EXPORTERS[destination.suffix](module, inputs, destination)
+    if model.dynamic_axes:
+        export_dynamic_onnx(module, inputs, destination, model)
+    else:
+        EXPORTERS[destination.suffix](module, inputs, destination)
 
 
 if __name__ == "__main__":

@@ -84,7 +84,7 @@ def print_shares_of_peak(comparisons: Sequence[Comparison], peaks: dict[int, flo
 
     rows = [["workload", "threads", "peak", *comparisons[0].by_engine]]
     for c in comparisons:
-        cells = [describe(c, measurement.median) for measurement in c.by_engine.values()]
+        cells = [describe(c, measurement.time) for measurement in c.by_engine.values()]
         rows.append([c.name, str(c.threads), f"{peaks[c.threads] / 1e9:.0f}", *cells])
     report.print_table("GFLOP/s, and the share of the measured peak", rows)
 

@@ -86,7 +86,7 @@ def batch(engines: Engines) -> None:
             node.CopyFrom(onnx.helper.make_node("Flatten", node.input[:1], node.output))
     able = [engine for engine in engines if engine in (XGraphVulkan, TorchCuda)]
     with tempfile.TemporaryDirectory() as folder:
-        path, samples = Path(folder, "resnet50@32.onnx"), [Images(32, 224).sample()]
+        path, samples = Path(folder, "resnet50@32.onnx"), [Images(32, 224, 224).sample()]
         onnx.save(source, path)
         files, expected = dict.fromkeys(able, path), [np.ones((32, 1000))]
         workload = Workload("resnet50, batch 32", files, samples, expected, math.inf)

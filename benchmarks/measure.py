@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Measurement:
     """One engine's figures. After a failure they are incomplete."""
 
     seconds: list[float] = field(default_factory=list)
+    statistic: Literal["median", "mean"] = "median"
     # An engine that lacks the precision or the cap is shown, but left out of the ratio.
     comparable: bool = True
     error: float | None = None
@@ -44,8 +45,13 @@ class Measurement:
     failure: str | None = None
 
     @property
-    def median(self) -> float | None:
-        return None if self.failure else statistics.median(self.seconds)
+    def time(self) -> float | None:
+        return None if self.failure else getattr(statistics, self.statistic)(self.seconds)
+
+    def note_error(self, error: float, tolerance: float) -> None:
+        self.error = error
+        if not error <= tolerance:  # Negated to catch NaN too.
+            self.failure = f"wrong result: relative error {error:.1e} exceeds {tolerance:g}"
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -66,9 +72,9 @@ class Comparison:
     @property
     def speedup(self) -> float | None:
         """The fastest comparable peer's time over xgraph's."""
-        medians = {n: m.median for n, m in self.by_engine.items() if m.median and m.comparable}
-        ours = medians.pop(XGraph.name, None)
-        return min(medians.values()) / ours if ours and medians else None
+        times = {n: m.time for n, m in self.by_engine.items() if m.time and m.comparable}
+        ours = times.pop(XGraph.name, None)
+        return min(times.values()) / ours if ours and times else None
 
 
 class Bench:
@@ -81,7 +87,7 @@ class Bench:
     def compare(self, workload: Workload, settings: Settings) -> Comparison:
         engines = [engine for engine in self._engines if engine in workload.files]
         results = {engine: self._load(engine, workload, settings) for engine in engines}
-        for engine in _turns(engines, self._rounds):
+        for engine in turns(engines, self._rounds):
             if not (result := results[engine]).failure:
                 with result.noting_failure():
                     remote = self._workers[engine]
@@ -105,7 +111,7 @@ class Bench:
             remote = self._workers[engine]
             result.import_bytes = remote.import_bytes
             outputs = remote.call(worker.load, engine, workload.files[engine], samples, settings)
-            _check(result, outputs, expected, workload.tolerance)
+            result.note_error(relative_error(outputs, expected), workload.tolerance)
         return result
 
 
@@ -118,12 +124,12 @@ def compare_first_runs(
 ) -> Comparison:
     """Runs each probe in a new process every round, for work that happens only once."""
     results = {engine.name: Measurement() for engine in probes}
-    for engine in _turns(list(probes), rounds):
+    for engine in turns(list(probes), rounds):
         if not (result := results[engine.name]).failure:
             with result.noting_failure(), closing(RemoteWorker(engine)) as remote:
                 seconds, output = remote.call(probes[engine])
                 result.seconds.append(seconds)
-                _check(result, [output], [expected], Workload.tolerance)
+                result.note_error(relative_error([output], [expected]), Workload.tolerance)
     return Comparison(name, threads, results)
 
 
@@ -145,18 +151,7 @@ def relative_error(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray])
     return float(np.linalg.norm(ours - theirs) / (np.linalg.norm(theirs) or 1))
 
 
-def _check(
-    result: Measurement,
-    outputs: Sequence[np.ndarray],
-    expected: Sequence[np.ndarray],
-    tolerance: float,
-) -> None:
-    result.error = relative_error(outputs, expected)
-    if not result.error <= tolerance:  # Negated to catch NaN too.
-        result.failure = f"wrong result: relative error {result.error:.1e} exceeds {tolerance:g}"
-
-
-def _turns(items: list[Item], rounds: int) -> Iterator[Item]:
+def turns(items: list[Item], rounds: int) -> Iterator[Item]:
     """Every item once a round, with another going first each time."""
     for first in range(rounds):
         yield from (items[(first + step) % len(items)] for step in range(len(items)))

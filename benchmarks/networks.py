@@ -25,6 +25,33 @@ class TextEncoder(torch.nn.Module):
         return self.model(input_ids, **options).last_hidden_state
 
 
+class OneOutput(torch.nn.Module):
+    """Picks one of a model's named outputs."""
+
+    def __init__(self, model: torch.nn.Module, key: str) -> None:
+        super().__init__()
+        self.model, self.key = model, key
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model(x)[self.key]
+
+
+class Decoder(torch.nn.Module):
+    """Gives a language model each layer's keys and values as plain inputs and outputs."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        import transformers
+
+        ids, mask, positions, *past = inputs
+        cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+        logits = self.model(ids, mask, positions, past_key_values=cache).logits
+        return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
+
+
 def build(network: Network, example: tuple[torch.Tensor, ...]) -> torch.nn.Module:
     """Returns the same weights on every call, so that all engines' files agree."""
     torch.manual_seed(0)
@@ -44,10 +71,21 @@ def _construct(network: Network) -> torch.nn.Module:
         import torchvision
 
         weights = "DEFAULT" if network.pretrained else None
+        if network.task == "segment":
+            segmenter = torchvision.models.get_model(
+                network.name, weights=weights, weights_backbone=None
+            )
+            return OneOutput(segmenter, "out")
         return torchvision.models.get_model(network.name, weights=weights)
 
     import transformers
 
+    if network.task == "transcribe":
+        return OneOutput(transformers.AutoModelForCTC.from_pretrained(network.name), "logits")
+    if network.task == "generate":
+        return Decoder(
+            transformers.AutoModelForCausalLM.from_pretrained(network.name, dtype=torch.float32)
+        )
     return TextEncoder(transformers.AutoModel.from_pretrained(network.name))
 
 

@@ -57,18 +57,22 @@ class Parser(argparse.ArgumentParser):
             help="cap the instruction set of the engines that allow it: xgraph and openvino",
         )
 
-    def parse(self) -> argparse.Namespace:
-        """Also checks what would otherwise fail late, and starts the progress log."""
-        arguments = self.parse_args()
-        if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-            self.error(f"--json: {arguments.json} is not a file in an existing folder")
-        arguments.engines = [self._engines[name] for name in dict.fromkeys(arguments.engines)]
-        for engine in arguments.engines:
+    def require(self, engines: Sequence[type[Engine]]) -> None:
+        for engine in engines:
             package = engine.module.partition(".")[0]
             if not engine.in_torch_environment and importlib.util.find_spec(package) is None:
                 self.error(
                     f"{engine.name} is missing: pip install . -r benchmarks/requirements.txt"
                 )
+
+    def parse(self, *, require_engines: bool = True) -> argparse.Namespace:
+        """Also checks what would otherwise fail late, and starts the progress log."""
+        arguments = self.parse_args()
+        if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+            self.error(f"--json: {arguments.json} is not a file in an existing folder")
+        arguments.engines = [self._engines[name] for name in dict.fromkeys(arguments.engines)]
+        if require_engines:
+            self.require(arguments.engines)
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
         log.propagate = False  # ONNX Runtime's quantizer gives the root logger a handler too.

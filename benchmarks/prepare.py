@@ -4,7 +4,7 @@ import logging
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,14 +24,19 @@ def model_file(model: Model, suffix: str) -> Path:
     """Returns the model's file in the format that `suffix` names, making it if it is missing."""
     if suffix == ".onnx" and model.same_file_as:
         return model_file(model.same_file_as, suffix)
-    path = CACHE / f"{model.name}{suffix}"
+    return cached_file(f"{model.name}{suffix}", partial(_make, model))
+
+
+def cached_file(name: str, make: Callable[[Path], None]) -> Path:
+    """Returns a file in the cache. If it is missing, `make` writes it first."""
+    path = CACHE / name
     if not path.exists():
         logging.getLogger(__name__).info("Preparing %s", path)
         CACHE.mkdir(parents=True, exist_ok=True)
         # Only a finished file reaches the cache, and the exporters' by-products never do.
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             draft = Path(scratch) / path.name
-            _make(model, draft)
+            make(draft)
             draft.replace(path)
     return path
 

@@ -19,7 +19,8 @@ _PER_SECOND = {"ms": 1e3, "us": 1e6}
 
 def print_times(title: str, comparisons: Sequence[Comparison], unit: str = "ms") -> None:
     def describe(measurement: Measurement) -> str:
-        time = f"{statistics.median(measurement.seconds) * _PER_SECOND[unit]:.2f}"
+        assert measurement.time is not None
+        time = f"{measurement.time * _PER_SECOND[unit]:.2f}"
         return time if measurement.comparable else f"({time})"
 
     rows = _rows(comparisons, describe)
@@ -27,9 +28,10 @@ def print_times(title: str, comparisons: Sequence[Comparison], unit: str = "ms")
         ratios = (f"{c.speedup:.2f}x" if c.speedup else "-" for c in comparisons)
         for row, cell in zip(rows, ["fastest peer / xgraph", *ratios], strict=True):
             row.append(cell)
-    print_table(f"{title}: median time, {unit}", rows)
+    statistic = " or ".join({m.statistic for c in comparisons for m in c.by_engine.values()})
+    print_table(f"{title}: {statistic} time, {unit}", rows)
     if not all(m.comparable for c in comparisons for m in c.by_engine.values()):
-        print("\nIn brackets, and not in the ratio: engines without that precision or cap.")
+        print("\nIn brackets, and not in the ratio: engines with other work or other settings.")
 
 
 def print_geometric_means(comparisons: Sequence[Comparison]) -> None:
@@ -89,7 +91,7 @@ def finish(comparisons: Sequence[Comparison], path: Path | None, **facts: Any) -
 
 
 def _to_json(measurement: Measurement) -> dict[str, Any]:
-    fields = {"median_seconds": measurement.median, **asdict(measurement)}
+    fields = {f"{measurement.statistic}_seconds": measurement.time, **asdict(measurement)}
     if measurement.error is not None and not math.isfinite(measurement.error):
         fields["error"] = None  # JSON has no NaN or infinity.
     return fields

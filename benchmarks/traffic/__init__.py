@@ -1,0 +1,1 @@
+"""Requests whose shapes are drawn at random, each of which runs once."""
