@@ -13,7 +13,11 @@ from xgraph import _cpu
 from xgraph.errors import Error
 from xgraph.ir.dtypes import INT8, DType
 
-_KNOWN_ISAS = ("generic", "avx2", "avx512", "amx", "neon")
+#: Each architecture's instruction sets, slowest first, by the name that `uname` gives it.
+_ISAS_BY_ARCHITECTURE = {
+    "x86_64": ("generic", "avx2", "avx512", "amx"),
+    "aarch64": ("generic", "neon"),
+}
 
 
 class Dot(NamedTuple):
@@ -81,8 +85,13 @@ def available_isas() -> list[str]:
 def choose_isa(cap: str | None = None) -> Isa:
     """The fastest instruction set that is not above `cap`, or else XGRAPH_ISA."""
     cap = str(cap or os.environ.get("XGRAPH_ISA", "")).strip().lower()
-    if cap and cap not in _KNOWN_ISAS:
-        raise Error(f"the instruction set must be one of {', '.join(_KNOWN_ISAS)}, not {cap!r:.40}")
+    architecture = os.uname().machine
+    known = _ISAS_BY_ARCHITECTURE.get(architecture, available_isas())
+    if cap and cap not in known:
+        raise Error(
+            f"on {architecture}, the instruction set must be one of {', '.join(known)}, "
+            f"not {cap!r:.40}"
+        )
     return isas().get(cap) or isas()[available_isas()[-1]]
 
 
