@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -109,14 +108,18 @@ class Graph:
             raise Error(f"specialize takes a size for each of {names}, not {list(given)}")
         return specialize(self, given)
 
-    def save(self, path: str | os.PathLike[str], format: str = "xgraph") -> None:
-        """Writes the graph to a file. A save that fails leaves the old file whole."""
-        from xgraph.formats import encode, storage
+    def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
+        """Writes the graph to a file. A save that fails leaves the old file whole.
 
-        storage.write_file(Path(path), encode(self, format))
+        `format` is as for `to_bytes`. By default the suffix picks it, as .xgt picks the text form.
+        """
+        from xgraph.formats import encode, format_of, storage
+
+        file = storage.user_path(path)
+        storage.write_file(file, encode(self, format or format_of(file) or "xgraph"))
 
     def to_bytes(self, format: str = "xgraph") -> bytes:
-        """The graph as a file's contents, in one of these formats: "xgraph", "text",
+        """The graph as a file's contents, in one of these formats: "xgraph", "text", "dot",
         "executorch-xnnpack", "executorch-vulkan" or "torch-jit-xnnpack".
         """
         from xgraph.formats import encode
@@ -153,7 +156,7 @@ class Graph:
         return self is other or (hash(self) == hash(other) and self.digest == other.digest)
 
     def __hash__(self) -> int:
-        # Leaves the constants out, which may be gigabytes that have not been read.
+        # Leaves the constants out, which may be gigabytes.
         return hash((len(self.values), *(port.name for port in self.inputs + self.outputs)))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ import pytest
 
 import xgraph as xg
 from xgraph.formats import load
+from xgraph.formats.binary.container import has_earlier_version
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.tools.difference import diff
@@ -108,12 +109,12 @@ def _file_name(test: str) -> str:
 
 
 def _graph_changes(path: Path, graph: xg.Graph, format: str) -> Iterator[str]:
-    written = graph.to_bytes(format)
-    if path.read_bytes() != written:
+    recorded, written = path.read_bytes(), graph.to_bytes(format)
+    if recorded != written:
         changes = diff(path, written)
         yield from map(str, changes)
         # Editors and git change line ends, and people add comments.
-        if not changes and format != "text":
+        if not changes and format != "text" and not has_earlier_version(recorded):
             yield "the graphs are equal, but the bytes that encode them differ"
 
 

@@ -21,6 +21,7 @@ from random_graphs import generate
 
 import xgraph as xg
 from xgraph.cpu import available_isas
+from xgraph.formats import checksum
 from xgraph.formats.binary import container
 
 SEEDS_FOR_A_GRAPH = 10
@@ -64,6 +65,7 @@ def _with_one_bit_changed(rng, graph):
     _, constants = container.sections(memoryview(file))
     if constants:
         constants[rng.randrange(len(constants))] ^= 1 << rng.randrange(8)
+    file[-checksum.SIZE :] = checksum.digest([file[: -checksum.SIZE]])
     try:
         return xg.Session(xg.load(file)).graph
     except xg.Error:  # A scale is not positive, or folding met an index out of range.

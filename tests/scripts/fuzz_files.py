@@ -18,13 +18,13 @@ import struct
 import sys
 import traceback
 import warnings
-import zlib
 from pathlib import Path
 
 from specimens import RECIPES, ramp, specimen
 
 import xgraph as xg
 from xgraph.compiler.rewrite.specialize import sizes_of, specialize
+from xgraph.formats import checksum
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.binary import container
 from xgraph.ir.dtypes import BY_NAME
@@ -64,8 +64,7 @@ def _mutate_file_bytes(rng, data):
     """Mends the checksum, which would otherwise stop nearly every case at the door."""
     data = bytearray(mutate_bytes(rng, data))
     if len(data) >= 32:
-        (size,) = struct.unpack_from("<I", data, 12)
-        struct.pack_into("<I", data, 24, zlib.crc32(data[32:size]))
+        data[-checksum.SIZE :] = checksum.digest([data[: -checksum.SIZE]])
     return bytes(data)
 
 
@@ -84,7 +83,7 @@ def rewritten(data, edit):
     tables, section = container.sections(memoryview(data))
     root = thaw(fb.read(schema, tables))
     edit(root)
-    return container.frame(fb.write(schema, root), len(section)) + section
+    return b"".join(container.frame(fb.write(schema, root), len(section), [section]))
 
 
 def _places(item):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.formats.storage import write_file
+from xgraph.formats.storage import user_path, write_file
 from xgraph.graph import Graph, Port
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
@@ -41,9 +41,9 @@ def read_inputs(graph: Graph, sources: Sequence[str]) -> dict[str, Array]:
     for source in sources:
         given = max((n for n in names if source.startswith(f"{n}=")), key=len, default=None)
         path = source if given is None else source[len(given) + 1 :]
-        if given is None and "=" in path and not Path(path).exists():
+        if given is None and "=" in path and not user_path(path).exists():
             raise Error(f"{source!r} is neither a file nor NAME=FILE; the inputs are {names}")
-        with _opened(Path(path).expanduser()) as arrays:
+        with _opened(user_path(path)) as arrays:
             if given is not None and given not in arrays and len(arrays) != 1:
                 raise Error(f"{path!r} holds {list(arrays)}, but no {given!r}")
             for key in [given] if given is not None and given in arrays else arrays:

@@ -14,22 +14,22 @@ from xgraph.cli import arrays
 from xgraph.cli.options import FILE, json_option, model_argument, sizes_option
 from xgraph.compiler.rewrite.specialize import specialize
 from xgraph.errors import Error
-from xgraph.formats import WRITERS, load
+from xgraph.formats import SUFFIXES, WRITERS, format_of, load
 from xgraph.formats.arrays import fixed_shape, stored_size
 from xgraph.formats.text.writer import quant_text, shape_text
 from xgraph.graph import Graph, Port
 from xgraph.tools import difference, display, quantization
 from xgraph.tools.inputs import all_sizes
-from xgraph.tools.saving import save_text, to_json
+from xgraph.tools.saving import to_json
 
-_FORMATS_BY_SUFFIX = {".xg": "xgraph", ".xgt": "text", ".txt": "text", ".dot": "dot", ".gv": "dot"}
+_WRITTEN_SUFFIXES = [suffix for suffix, format in SUFFIXES.items() if format in WRITERS]
 
 _destination = click.argument("destination", type=FILE)
 _format_option = click.option(
     "--format",
     "format",
-    type=click.Choice([*WRITERS, "dot"]),
-    help=f"Needed unless the destination ends in {', '.join(_FORMATS_BY_SUFFIX)}.",
+    type=click.Choice(list(WRITERS)),
+    help=f"Needed unless the destination ends in {', '.join(_WRITTEN_SUFFIXES)}.",
 )
 
 
@@ -97,24 +97,17 @@ def convert(
         graph = load(model)
         if sizes:
             graph = specialize(graph, all_sizes(graph, sizes))
-        _save(graph, destination, format)
+        graph.save(destination, format)
     if as_json:
         click.echo(to_json(_saved(graph, destination, format)), nl=False)
 
 
 def _format_of(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS_BY_SUFFIX:
+    if (format := format_of(path)) is None:
         raise click.UsageError(
             f"cannot tell the format of {path.name!r}: end it in .xg, or choose a --format"
         )
-    return _FORMATS_BY_SUFFIX[path.suffix.lower()]
-
-
-def _save(graph: Graph, path: Path, format: str) -> None:
-    if format == "dot":
-        save_text(path, graph.to_dot())
-    else:
-        graph.save(path, format)
+    return format
 
 
 def _saved(graph: Graph, path: Path, format: str) -> dict[str, Any]:
@@ -175,7 +168,7 @@ def quantize(
         for sample in arrays.samples_in(graph, str(path))
     ]
     quantized = quantization.quantize(graph, scheme, samples, exclude=exclude)
-    _save(quantized, destination, format)
+    quantized.save(destination, format)
     errors = quantization.sensitivity(graph, scheme, samples, exclude=exclude) if report else None
     if as_json:
         details = {"scheme": scheme, "sensitivity": errors and attrs.asdict(errors)}

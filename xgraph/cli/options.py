@@ -8,25 +8,36 @@ from typing import Any, TypeVar, get_args
 
 import click
 
+from xgraph.formats.storage import user_path
 from xgraph.runtime.backend import Precision
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-#: Not checked here: whatever opens it says what is wrong.
-FILE = click.Path(path_type=Path, readable=False)
+
+class File(click.Path):
+    """It is not checked here: whatever opens it says what is wrong."""
+
+    def __init__(self) -> None:
+        super().__init__(readable=False)
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Path:
+        return user_path(value)
 
 
-class Destination(click.Path):
+FILE = File()
+
+
+class Destination(File):
     """A file to write. Its suffix is checked, or `--save a.xg b.xg` would destroy a model."""
 
     def __init__(self, *suffixes: str) -> None:
-        super().__init__(readable=False)
+        super().__init__()
         self.suffixes = suffixes
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Path:
         if Path(value).suffix.lower() not in self.suffixes:
             self.fail(f"{value!r} must end in {' or '.join(self.suffixes)}", param, ctx)
-        return Path(value)
+        return super().convert(value, param, ctx)
 
 
 def _listed(kind: Any) -> Callable[..., list[Any] | None]:

@@ -24,13 +24,41 @@ _READERS = {
     **dict.fromkeys([b"ET12", b"XH00", b"XN00", b"XN01", b"VH00", b"VK00"], "formats.executorch"),
 }
 
-#: The module and function that write each format, as bytes or as an iterable of pieces.
+#: The module and function that write each format, as bytes, a string or an iterable of pieces.
 WRITERS = {
-    "xgraph": ("binary.writer", "chunks"),
-    "text": ("text", "chunks"),
-    "executorch-xnnpack": ("executorch", "write_xnnpack"),
-    "executorch-vulkan": ("executorch", "write_vulkan"),
-    "torch-jit-xnnpack": ("torch_jit", "write"),
+    "xgraph": ("formats.binary.writer", "chunks"),
+    "text": ("formats.text", "chunks"),
+    "dot": ("tools.drawing", "to_dot"),
+    "executorch-xnnpack": ("formats.executorch", "write_xnnpack"),
+    "executorch-vulkan": ("formats.executorch", "write_vulkan"),
+    "torch-jit-xnnpack": ("formats.torch_jit", "write"),
+}
+
+#: The format that each suffix names. Some of them are read but not written.
+SUFFIXES = {
+    ".xg": "xgraph",
+    ".xgt": "text",
+    ".txt": "text",
+    ".dot": "dot",
+    ".gv": "dot",
+    ".onnx": "onnx",
+    ".ort": "onnxruntime",
+    ".tflite": "tflite",
+    ".lite": "tflite",
+    ".litert": "tflite",
+    ".pte": "executorch",
+    ".ptd": "executorch",
+    **dict.fromkeys([".pt", ".pth", ".pt2", ".ptl"], "pytorch"),
+    ".pb": "protobuf",
+    ".h5": "keras",
+    ".keras": "keras",
+    ".mlmodel": "coreml",
+    ".mlpackage": "coreml",
+    ".gguf": "gguf",
+    ".safetensors": "safetensors",
+    ".npy": "numpy",
+    ".npz": "numpy",
+    ".json": "json",
 }
 
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\r\n]*+)*+xgraph\s")
@@ -50,7 +78,7 @@ def load(source: Source) -> Graph:
         except TypeError:
             raise Error(f"load takes a path or bytes, not {type(source).__name__}") from None
         return _read(data, None)
-    path = Path(os.fsdecode(source))
+    path = storage.user_path(source)
     data = storage.read_file(path)
     try:
         return _read(data, path)
@@ -60,12 +88,25 @@ def load(source: Source) -> Graph:
         raise Error(f"{str(path)!r}: {error}") from None
 
 
+def format_of(path: Path) -> str | None:
+    """The one of `WRITERS` that the path's suffix names, or None if it names no format."""
+    format = SUFFIXES.get(path.suffix.lower())
+    if format is not None and format not in WRITERS:
+        raise Error(
+            f"cannot save {path.name!r}: xgraph does not write {path.suffix} files; "
+            "end the name in .xg for a graph file, or in .xgt for its text form"
+        )
+    return format
+
+
 def encode(graph: Graph, format: str) -> storage.Chunks:
     """The graph in one of `WRITERS`, in pieces."""
     if format not in WRITERS:
         raise Error(f"unknown format {format!r:.60}; use one of {', '.join(WRITERS)}")
     module, function = WRITERS[format]
-    written = getattr(importlib.import_module(f"xgraph.formats.{module}"), function)(graph)
+    written = getattr(importlib.import_module(f"xgraph.{module}"), function)(graph)
+    if isinstance(written, str):
+        return [written.encode(errors="backslashreplace")]
     return [written] if isinstance(written, bytes) else written
 
 

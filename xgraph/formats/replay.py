@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from xgraph.errors import Error
+from xgraph.formats.upgrade import upgraded_attributes
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import DType
@@ -48,7 +49,7 @@ def apply(
 ) -> Value:
     """An op's result, which must be of the type that the file states."""
     quant = None if stated is None or stated.quant is DYNAMIC else stated.quant
-    value = Value.apply_untrusted(op, operands, attributes, quant)
+    value = Value.apply_untrusted(op, operands, upgraded_attributes(op, attributes), quant)
     if stated is not None and (
         value.dtype != stated.dtype
         or (value.quant is None) != (stated.quant is None)

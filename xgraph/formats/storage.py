@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir.dtypes import Array
+from xgraph.parallel import run_jobs
 
 ALIGNMENT = 64
 GRAPH_IDENTIFIER = b"XGRF"
 #: A larger file is copied to a temporary one, whose pages can be released.
 COPY_FROM_SIZE = 4 << 20
 _HUGE_PAGE = 2 << 20
+#: Large files are read, and leave the resident size, in blocks of this many bytes.
+_BLOCK = 8 << 20
+#: More threads than this gain nothing, since memory is the limit.
+_MOST_READERS = 8
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -27,22 +34,28 @@ Chunks = Iterable[bytes | memoryview]
 _mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path that a caller gave, with `~` for the home folder."""
+    try:
+        return Path(os.path.expanduser(os.fsdecode(path)))
+    except (TypeError, ValueError):
+        raise Error(f"expected a path, not {path!r:.60}") from None
+
+
 def read_file(path: Path) -> memoryview:
     """A read-only, aligned copy of the file, which no other program can change."""
-    with _reporting("read", path), open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size < COPY_FROM_SIZE:
+    with _reporting("read", path), open(user_path(path), "rb") as file:
+        if not file.seekable():
             return _aligned_copy(file.read())
-        return _private_copy(file)
+        if _stamp(file).size >= COPY_FROM_SIZE:
+            with contextlib.suppress(OSError):  # The temporary folder is full or read-only.
+                return _read_into(_temporary_memory, file)
+        return read_into_memory(file)
 
 
-def read_into_memory(file: IO[bytes]) -> memoryview:
-    """The whole file, in huge pages where the system has them."""
-    memory = mmap.mmap(-1, os.fstat(file.fileno()).st_size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    file.seek(0)
-    file.readinto(memory)  # type: ignore[attr-defined]
-    return memoryview(memory).toreadonly()
+def read_into_memory(file: io.BufferedReader) -> memoryview:
+    """The whole file, read-only, in the process's own memory. A large one is in huge pages."""
+    return _read_into(_aligned_memory, file)
 
 
 def snapshot(buffer: Any) -> memoryview:
@@ -63,8 +76,16 @@ def release_pages(array: Array) -> None:
             mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
+def released_blocks(data: memoryview) -> Iterator[memoryview]:
+    """`data` in pieces, each of which gets `release_pages` after its turn."""
+    for start in range(0, len(data), _BLOCK):
+        yield (block := data[start : start + _BLOCK])
+        release_pages(np.asarray(block))
+
+
 def write_file(path: Path, chunks: Chunks) -> None:
     """Replaces the file in one step: whatever happens, it is the old one or the new one."""
+    path = user_path(path)
     with _reporting("save", path):
         if path.exists() and not path.is_file():
             # A pipe or a device has no contents to lose, and must not be replaced.
@@ -104,30 +125,59 @@ def _write_in_huge_pages(file: IO[bytes], chunks: Chunks) -> None:
 def _reporting(verb: str, path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, MemoryError) as error:
         cause = getattr(error, "strerror", None) or error
         raise Error(f"cannot {verb} {str(path)!r:.300}: {cause}") from error
 
 
-def _map(file: IO[bytes]) -> mmap.mmap:
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+class _Stamp(NamedTuple):
+    size: int
+    modified: int
+
+
+def _stamp(file: io.BufferedReader) -> _Stamp:
+    status = os.fstat(file.fileno())
+    return _Stamp(status.st_size, status.st_mtime_ns)
+
+
+def _read_into(allocate: Callable[[int], memoryview], file: io.BufferedReader) -> memoryview:
+    stamp = _stamp(file)
+    memory = allocate(stamp.size)
+
+    def read_block(start: int) -> int:
+        block = memory[start : start + _BLOCK]
+        count = 0
+        while more := os.preadv(file.fileno(), [block[count:]], start + count):
+            count += more
+        release_pages(np.asarray(block))
+        return count
+
+    jobs = [functools.partial(read_block, start) for start in range(0, stamp.size, _BLOCK)]
+    readers = min(len(jobs), os.cpu_count() or 1, _MOST_READERS)
+    # Most formats have no checksum that would show a mixture of two files.
+    if sum(run_jobs(jobs, readers - 1)) != stamp.size or _stamp(file) != stamp:
+        raise ValueError("another program is writing to it")
+    return memory.toreadonly()
+
+
+def _temporary_memory(size: int) -> memoryview:
+    """Memory that an unnamed file backs, so that its pages can be released."""
+    import tempfile  # Slow to import, and seldom needed.
+
+    with tempfile.TemporaryFile() as file:
+        os.posix_fallocate(file.fileno(), 0, size)
+        mapping = mmap.mmap(file.fileno(), size)
+    with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
     _mappings[id(mapping)] = mapping
-    return mapping
+    return memoryview(mapping)
 
 
-def _private_copy(file: IO[bytes]) -> memoryview:
-    # Slow to import, and seldom needed.
-    import shutil
-    import tempfile
-
-    try:
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(file, copy, 1 << 20)
-            copy.flush()
-            return memoryview(_map(copy))
-    except OSError:  # The temporary folder is full or read-only.
-        file.seek(0)
-        return _aligned_copy(file.read())
+def _aligned_memory(size: int) -> memoryview:
+    # NumPy asks for huge pages for a large array.
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else ALIGNMENT
+    room = np.empty(size + alignment, np.uint8)
+    return room[-room.ctypes.data % alignment :][:size].data
 
 
 def _live_mappings() -> list[mmap.mmap]:
@@ -140,7 +190,6 @@ def _holds(mapping: mmap.mmap, array: Array) -> bool:
 
 
 def _aligned_copy(data: bytes | memoryview) -> memoryview:
-    room = np.empty(len(data) + ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % ALIGNMENT :][: len(data)].data
+    copy = _aligned_memory(len(data))
     copy[:] = data
     return copy.toreadonly()

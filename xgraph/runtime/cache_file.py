@@ -6,25 +6,14 @@ import contextlib
 import operator
 import warnings
 from pathlib import Path
-from typing import IO
-
-import xxhash
 
 from xgraph.errors import Error
-from xgraph.formats import storage
+from xgraph.formats import checksum, storage
+from xgraph.formats.checksum import digest as digest
 
 _MAGIC = b"\x89xgraph cache\r\n\x1a"
 #: A file with more wrong bytes than this in its magic string is somebody else's.
 _MOST_WRONG_BYTES = 2
-_CHECKSUM_BYTES = 16
-
-
-def digest(chunks: storage.Chunks) -> bytes:
-    """Runs at the speed of memory. It detects accidents, not forgeries."""
-    state = xxhash.xxh3_128()
-    for chunk in chunks:
-        state.update(chunk)
-    return state.digest()
 
 
 class CacheFile:
@@ -38,29 +27,23 @@ class CacheFile:
         self._header = (_MAGIC + digest([key])).ljust(storage.ALIGNMENT, b"\0")
 
     def read(self) -> memoryview | None:
-        """The body, if the file is whole and has this key."""
-        with contextlib.suppress(OSError, ValueError):
+        """An aligned, private copy of the body, if the file is whole and has this key."""
+        with contextlib.suppress(OSError, ValueError, MemoryError):
             if self.path.is_file():  # Opening a pipe would wait.
-                with open(self.path, "rb", buffering=0) as file:
+                with open(self.path, "rb") as file:
                     if file.read(len(self._header)) == self._header:
-                        return self._checked_body(file)
+                        return self._body_of(storage.read_into_memory(file))
         return None
 
     def write(self, body: list[bytes | memoryview]) -> None:
         """Replaces the file in one step, if it is a cache and can be written."""
-
-        def chunks() -> storage.Chunks:
-            yield self._header
-            yield from body
-            yield digest([self._header, *body])
-
         with contextlib.suppress(Error, OSError, ValueError):
             if self.path.exists() and not self._is_cache():
                 message = f"{str(self.path)!r} is not a cache file, so it was left alone"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
                 return
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            storage.write_file(self.path, chunks())
+            storage.write_file(self.path, checksum.appended([self._header, *body]))
 
     def _is_cache(self) -> bool:
         """An empty or damaged one counts."""
@@ -71,7 +54,8 @@ class CacheFile:
         wrong = sum(map(operator.ne, start, _MAGIC))
         return wrong <= (_MOST_WRONG_BYTES if len(start) == len(_MAGIC) else 0)
 
-    def _checked_body(self, file: IO[bytes]) -> memoryview | None:
-        contents = storage.read_into_memory(file)
-        body = contents[len(self._header) : -_CHECKSUM_BYTES]
-        return body if digest([self._header, body]) == contents[-_CHECKSUM_BYTES:] else None
+    def _body_of(self, contents: memoryview) -> memoryview | None:
+        start = len(self._header)
+        # The file may have changed since its header was read.
+        is_sound = contents[:start] == self._header and checksum.matches(contents)
+        return contents[start : -checksum.SIZE] if is_sound else None

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import shutil
 import struct
 import subprocess
@@ -14,13 +15,15 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from fuzz_files import MUTATIONS, damaged, exercise, rewritten
+import xxhash
+from fuzz_files import MUTATIONS, damaged, exercise, rewritten, thaw
 from random_graphs import generate
 from specimens import RECIPES, inputs_for, ramp, specimen
 
 import xgraph as xg
-from xgraph.formats import arrays
-from xgraph.formats.flatbuffer.schema import SCHEMAS
+from xgraph.formats import arrays, flatbuffer
+from xgraph.formats.binary import container
+from xgraph.formats.flatbuffer.schema import SCHEMAS, parse_schema
 
 
 def constant_graph(array, quant=None):
@@ -103,7 +106,7 @@ def test_any_layout_is_stored_as_a_contiguous_copy(dtype, chunk, monkeypatch):
 
 def test_int4_takes_half_a_byte():
     weights = np.array([[1, -2, 7], [-8, 0, -1]], ml_dtypes.int4)
-    assert constant_graph(weights, xg.Quant(1)).to_bytes()[-4:] == b"\xe1\x07\x08\x0f"
+    assert constant_graph(weights, xg.Quant(1)).to_bytes()[-20:-16] == b"\xe1\x07\x08\x0f"
 
 
 def test_any_true_byte_is_stored_as_one():
@@ -131,7 +134,8 @@ def test_flatc_decodes_the_file(tmp_path):
     }
     data = (tmp_path / "net.xg").read_bytes()
     start = -(-struct.unpack_from("<I", data, 12)[0] // 64) * 64 + bias["data"]["offset"]
-    assert data[start:] == ramp((2,)).tobytes()
+    assert data[start:-16] == ramp((2,)).tobytes()
+    assert data[-16:] == xxhash.xxh3_128_digest(data[:-16])
 
 
 def test_graphs_compare_hash_and_pickle_by_content():
@@ -167,15 +171,32 @@ def test_truncation_anywhere_is_named():
             xg.load(data[:size])
 
 
-def test_no_flipped_bit_changes_the_graph_unnoticed():
-    data = specimen("max_pool2d").to_bytes()
+def test_damage_to_any_byte_is_an_error():
+    data = specimen("int8_per_channel", "int4_per_block").to_bytes()
     for at in range(len(data)):
-        flipped = bytearray(data)
-        flipped[at] ^= 1 << at % 8
-        try:
-            assert xg.load(flipped).to_bytes() == data
-        except xg.Error as error:
-            assert str(error)
+        # Flipping two bits of the version gives version 1.
+        for bits in 1 << at % 8, 3:
+            flipped = bytearray(data)
+            flipped[at] ^= bits
+            with pytest.raises(xg.Error):
+                xg.load(flipped)
+
+
+@pytest.mark.parametrize("table", ["Graph", "Node", "Input", "Output", "TensorType"])
+def test_a_field_from_a_later_release_is_refused(table):
+    text = re.sub(r"//.*", "", (SCHEMAS / "xgraph.fbs").read_text())
+    later = parse_schema(re.sub(rf"(table {table} {{[^}}]*)", r"\1 novelty: string;", text))
+    tables, data = container.sections(memoryview(specimen("add").to_bytes()))
+    root = thaw(flatbuffer.read(later, tables))
+
+    def file():
+        return b"".join(container.frame(flatbuffer.write(later, root), len(data), [data]))
+
+    assert xg.load(file()) == specimen("add")
+    holders = {name: root[f"{name.lower()}s"][0] for name in ("Node", "Input", "Output")}
+    (holders | {"Graph": root, "TensorType": root["nodes"][0]["type"]})[table]["novelty"] = "new"
+    with pytest.raises(xg.Error, match=f"a feature that this xgraph lacks .*{table}"):
+        xg.load(file())
 
 
 def _set(*path_and_value):
@@ -186,6 +207,13 @@ def _set(*path_and_value):
         item[key] = value
 
     return edit
+
+
+def _name_data_as_other_shapes(root):
+    first = root["nodes"][0]
+    for ones in range(6):
+        shape = [{"size": 6}] + [{"size": 1}] * ones
+        root["nodes"].append(first | {"type": first["type"] | {"shape": shape}})
 
 
 @pytest.mark.parametrize(
@@ -209,7 +237,8 @@ def _set(*path_and_value):
         (_set("outputs", 0, "value", 4), "unknown value 4"),
         (_set("outputs", 0, "external_id", 0), "external id 0 is taken"),
         (_set("outputs", []), "needs an output"),
-        (lambda root: root["nodes"].extend(root["nodes"][:1] * 9), "overlaps"),
+        (_set("nodes", 2, "data", {"offset": 0, "size": 0}), "only a constant has data"),
+        (_name_data_as_other_shapes, "overlaps"),
     ],
 )
 def test_a_file_that_makes_no_sense_is_refused_with_the_cause(edit, cause):
@@ -219,8 +248,8 @@ def test_a_file_that_makes_no_sense_is_refused_with_the_cause(edit, cause):
 
 def test_a_later_version_is_refused():
     data = bytearray(specimen("add").to_bytes())
-    data[8] = 2
-    with pytest.raises(xg.Error, match="version 2"):
+    data[8] = 3
+    with pytest.raises(xg.Error, match="version 3"):
         xg.load(data)
 
 

@@ -17,6 +17,7 @@ from specimens import ramp, specimen
 
 import xgraph as xg
 from xgraph.formats import encode, storage
+from xgraph.runtime.cache_file import CacheFile
 
 
 def scaling(factor):
@@ -37,6 +38,7 @@ def path(tmp_path):
 @pytest.fixture
 def mapped(monkeypatch):
     monkeypatch.setattr(storage, "COPY_FROM_SIZE", 1)
+    monkeypatch.setattr(storage, "_BLOCK", 4096)
 
 
 @contextlib.contextmanager
@@ -108,6 +110,33 @@ def test_a_large_file_of_another_format_may_be_overwritten_in_place(
     assert array.tobytes() == b"weights" * 10_000
 
 
+def test_damage_to_a_large_file_is_an_error(path, mapped):
+    sound = path.read_bytes()
+    for at in range(1000, len(sound), 1000):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        with pytest.raises(xg.Error, match="damaged"):
+            xg.load(path)
+
+
+@pytest.mark.parametrize("size", [100, 20_000], ids=["cut", "same size"])
+def test_a_file_that_changes_while_it_is_read_is_an_error(path, mapped, monkeypatch, size):
+    path.write_bytes(b"a" * 20_000)
+    os.utime(path, (0, 0))
+    monkeypatch.setattr(storage, "release_pages", lambda block: path.write_bytes(b"b" * size))
+    with pytest.raises(xg.Error, match="another program is writing"):
+        storage.read_file(path)
+
+
+@pytest.mark.parametrize("size", [100, 3 << 20])
+def test_the_body_of_a_cache_is_private_and_aligned(tmp_path, size):
+    cache, contents = CacheFile(tmp_path / "cache", b"key"), np.random.default_rng(0).bytes(size)
+    cache.write([contents])
+    body = np.asarray(cache.read())
+    cache.path.write_bytes(b"")
+    assert body.tobytes() == contents
+    assert body.ctypes.data % 64 == 0
+
+
 def test_mappings_leave_no_descriptors(path, mapped):
     gc.collect()
     before = len(os.listdir("/dev/fd"))
@@ -117,7 +146,7 @@ def test_mappings_leave_no_descriptors(path, mapped):
     assert len(os.listdir("/dev/fd")) == before
 
 
-def test_constants_past_2_gib_are_neither_copied_nor_read(tmp_path):
+def test_constants_past_2_gib_stay_out_of_the_heap(tmp_path):
     zeros = xg.Value.new_constant(np.zeros((1 << 31) + 100, np.uint8))
     graph = xg.Builder().output("zeros", zeros).output("marked", ramp((5,))).build()
     with at_most_allocating(16 << 20):
@@ -196,3 +225,21 @@ def test_a_save_that_cannot_start_says_why(path):
     with pytest.raises(xg.Error, match="unknown format 'onnx'"):
         specimen("add").save(path, "onnx")
     assert xg.load(path) == scaling(2)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("m.xg", "xgraph"), ("m.xgt", "text"), ("M.XGT", "text"), ("m.dot", "dot"), ("m.2", "xgraph")],
+)
+def test_the_suffix_picks_the_format(tmp_path, name, format):
+    scaling(2).save(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == scaling(2).to_bytes(format)
+    scaling(2).save(tmp_path / name, "text")
+    assert (tmp_path / name).read_text() == scaling(2).to_text()
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.tflite", "m.PTE", "m.pt", "m.safetensors"])
+def test_the_suffix_of_a_format_that_is_not_written_is_refused(tmp_path, name):
+    with pytest.raises(xg.Error, match=f"does not write {name[1:]} files"):
+        scaling(2).save(tmp_path / name)
+    assert not os.listdir(tmp_path)

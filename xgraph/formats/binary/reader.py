@@ -25,7 +25,7 @@ from xgraph.value import Value
 @collector_paused()
 def read(data: memoryview, path: Path | None = None) -> Graph:
     tables, section = container.sections(data)
-    root = flatbuffer.read(flatbuffer.load_schema("xgraph"), tables)
+    root = flatbuffer.read(flatbuffer.load_schema("xgraph"), tables, strict=True)
     decoder, builder = _Decoder(section), Builder()
     try:
         for port in root.inputs:
@@ -52,6 +52,7 @@ class _Decoder:
         self.unclaimed = len(section)
         self.values: list[Value] = []
         self.types: dict[int, TensorType] = {}
+        self.constants: dict[tuple[int, int, Shape, DType], Array] = {}
         self.parse_dim = functools.cache(dims.parse)
 
     def node(self, node: Table) -> Value:
@@ -59,8 +60,12 @@ class _Decoder:
         if node.op == "constant":
             if node.data is None or node.operands or node.attributes:
                 raise Error("a constant has data, and neither operands nor attributes")
-            array = self.array(node.data, stated.shape, stated.dtype)
-            return Value.new_constant(array, stated.fixed_quant())
+            key = node.data.offset, node.data.size, stated.shape, stated.dtype
+            if key not in self.constants:
+                self.constants[key] = self.array(node.data, stated.shape, stated.dtype)
+            return Value.new_constant(self.constants[key], stated.fixed_quant())
+        if node.data is not None:
+            raise Error(f"only a constant has data, and this is {node.op!r:.60}")
         try:
             operands = tuple([self.values[index] for index in node.operands])
         except IndexError:

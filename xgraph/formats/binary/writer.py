@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from xgraph.formats import arrays, flatbuffer
+from xgraph.formats.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.binary import container
 from xgraph.formats.binary.collector import collector_paused
@@ -24,12 +25,7 @@ def chunks(graph: Graph) -> Iterator[bytes | memoryview]:
     encoder = _Encoder()
     with collector_paused():
         root = flatbuffer.write(flatbuffer.load_schema("xgraph"), encoder.graph(graph))
-    yield container.frame(root, encoder.data_size)
-    end = 0
-    for extent, array in encoder.data:
-        yield bytes(extent["offset"] - end)
-        yield from arrays.stored_chunks(array)
-        end = extent["offset"] + extent["size"]
+    return container.frame(root, encoder.data_size, encoder.data_chunks())
 
 
 class _Encoder:
@@ -39,6 +35,9 @@ class _Encoder:
         self.types: dict[Any, _Table] = {}
         self.attributes: dict[Any, _Table] = {}
         self.dims: dict[str, _Table] = {}
+        self.pool = ArrayPool()
+        #: By the id of the array that stands for all the equal ones.
+        self.constants: dict[int, _Table] = {}
 
     def graph(self, graph: Graph) -> _Table:
         ids = {value: index for index, value in enumerate(graph.values)}
@@ -57,7 +56,7 @@ class _Encoder:
     def node(self, value: Value, ids: dict[Value, int]) -> _Table:
         node: _Table = {"op": value.op.name, "type": self.type(value)}
         if value.data is not None:
-            node["data"] = self.extent(value.data)
+            node["data"] = self.constant(value.data)
         if value.inputs:
             node["operands"] = [ids[operand] for operand in value.inputs]
         if value.attrs:
@@ -102,9 +101,24 @@ class _Encoder:
             return "PerChannel", {"axis": quant.axis, **stored}
         return "PerBlock", {"block": quant.block, **stored}
 
+    def constant(self, array: Array) -> _Table:
+        if array.nbytes < SHARE_FROM_SIZE:  # Else the bytes would show which are one object.
+            return self.extent(array)
+        key = id(self.pool.shared(array))
+        if key not in self.constants:
+            self.constants[key] = self.extent(array)
+        return self.constants[key]
+
     def extent(self, array: Array) -> _Table:
         offset = container.aligned(self.data_size)
         size = arrays.stored_size(array.shape, array.dtype)
         self.data.append(({"offset": offset, "size": size}, array))
         self.data_size = offset + size
         return self.data[-1][0]
+
+    def data_chunks(self) -> Iterator[bytes | memoryview]:
+        end = 0
+        for extent, array in self.data:
+            yield bytes(extent["offset"] - end)
+            yield from arrays.stored_chunks(array)
+            end = extent["offset"] + extent["size"]

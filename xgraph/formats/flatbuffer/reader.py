@@ -54,10 +54,15 @@ def span(data: memoryview, offset: int, size: int, what: str) -> memoryview:
     return data[offset : offset + size]
 
 
-def read(schema: Schema, data: memoryview | bytes, root: str | None = None) -> Table:
-    """The root table. The caller checks the file identifier, since some formats have several."""
+def read(
+    schema: Schema, data: memoryview | bytes, root: str | None = None, *, strict: bool = False
+) -> Table:
+    """The root table. The caller checks the file identifier, since some formats have several.
+
+    A field from a later schema is passed over or, if `strict`, refused.
+    """
     kind = schema.types[root] if root else schema.root
-    reader = _Reader(memoryview(data))
+    reader = _Reader(memoryview(data), strict)
     try:
         return reader.follow(kind, 0)
     except (struct.error, _Damaged, UnicodeDecodeError) as error:
@@ -71,8 +76,8 @@ class _Damaged(Exception):
 
 
 class _Reader:
-    def __init__(self, data: memoryview) -> None:
-        self.data = data
+    def __init__(self, data: memoryview, strict: bool) -> None:
+        self.data, self.strict = data, strict
         self.budget = _FREE_ITEMS + _ITEMS_PER_BYTE * len(data)
         self.text_budget = len(data)
         self.depth = 0
@@ -155,6 +160,14 @@ class _Reader:
         def offset_of(slot: int) -> int:
             return _U16(self.data, vtable + 4 + 2 * slot)[0] if 4 + 2 * slot < size else 0
 
+        if self.strict:
+            last = max((field.slot for field in kind.fields.values()), default=-1)
+            # Writers end a vtable at the last field that is present.
+            if (slot := size // 2 - 3) > last:
+                raise Error(
+                    f"the file uses a feature that this xgraph lacks (field {slot} of the table "
+                    f"{kind.name}); a later release wrote it"
+                )
         self.spend(len(kind.fields) // 8)
         layout = []
         for field in kind.fields.values():

@@ -51,8 +51,12 @@ def array_text(array: Array, brief: bool) -> str:
             numbers = ", ".join(map(number_text, array.flat))
         return f"[{numbers}]" if array.ndim else numbers
     if brief:
-        return f"sha256('{arrays.digest(array)[:16]}')"
+        return f"sha256('{short_digest(array)}')"
     return f"base64('{base64.b64encode(b''.join(arrays.stored_chunks(array))).decode()}')"
+
+
+def short_digest(array: Array) -> str:
+    return arrays.digest(array)[:16]
 
 
 def parse_number(tree: ast.expr, dtype: DType) -> Array:
@@ -91,7 +95,7 @@ def parse_array(tree: ast.expr, shape: tuple[int, ...], dtype: DType) -> Array:
             except (ValueError, Error) as error:
                 raise Misplaced(tree, f"bad base64 data: {error}") from None
         case ast.Call(ast.Name("sha256")):
-            raise Misplaced(tree, "the brief form has only a digest of this array and cannot load")
+            raise Misplaced(tree, "the brief form cannot load: no earlier line has this digest")
     numbers = _elements(tree, shape, dtype)
     return np.array(numbers, dtype).reshape(shape)
 

@@ -13,11 +13,12 @@ from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import arrays, replay
 from xgraph.formats.replay import TensorType
-from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_array, parse_number
+from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_array, parse_number, short_digest
 from xgraph.formats.text.writer import HEADER
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
+from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import OPS, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
@@ -62,6 +63,9 @@ class _Parser:
     def __init__(self) -> None:
         self.builder = Builder()
         self.variables: dict[str, Value] = {}
+        #: The constants so far. They are hashed only once a line names one by its digest.
+        self.unhashed: list[Array] = []
+        self.hashed: dict[tuple[str, tuple[int, ...], DType], Array] = {}
 
     def line(self, code: str) -> None:
         try:
@@ -92,7 +96,7 @@ class _Parser:
                         name, kind.shape, kind.dtype, quant=quant, external_id=id
                     )
                 case ast.Call(ast.Name("constant"), [data], []), TensorType() as kind:
-                    array = parse_array(data, arrays.fixed_shape(kind.shape), kind.dtype)
+                    array = self.constant(data, arrays.fixed_shape(kind.shape), kind.dtype)
                     return Value.new_constant(array, kind.fixed_quant())
                 case ast.Call(ast.Name("input" | "constant")), _:
                     raise Error("expected x: type = input('name') or x: type = constant(data)")
@@ -104,6 +108,16 @@ class _Parser:
             raise
         except Error as error:
             raise Misplaced(call, str(error)) from None
+
+    def constant(self, tree: ast.expr, shape: tuple[int, ...], dtype: DType) -> Array:
+        match tree:
+            case ast.Call(ast.Name("sha256"), [ast.Constant(str(digest))], []):
+                self.hashed |= {(short_digest(a), a.shape, a.dtype): a for a in self.unhashed}
+                self.unhashed.clear()
+                if (digest, shape, dtype) in self.hashed:
+                    return self.hashed[digest, shape, dtype]
+        self.unhashed.append(parse_array(tree, shape, dtype))
+        return self.unhashed[-1]
 
     def operand(self, tree: ast.expr) -> Value:
         if not isinstance(tree, ast.Name):
@@ -132,7 +146,8 @@ def _setting(tree: ast.expr, kind: str) -> Any:
             return parse_number(tree, FLOAT64 if kind == "float" else dtypes.INT64).item()
         case "dim", _:
             return _dim(tree)
-        case ("bool", ast.Constant(bool(setting))) | ("str", ast.Constant(str(setting))):
+        # Which of the two it must be is checked once older forms have been upgraded.
+        case "bool" | "str", ast.Constant(bool(setting) | str(setting)):
             return setting
         case _, ast.List(items) | ast.Tuple(items) if kind in _ITEM_KINDS:
             return tuple(_setting(item, _ITEM_KINDS[kind]) for item in items)

@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from xgraph.compiler.rewrite.engine import use_counts
+from xgraph.formats.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.formats.attributes import settings
 from xgraph.formats.text.literals import array_text, number_text
 from xgraph.graph import Graph
 from xgraph.ir import dims
+from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Node
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
@@ -117,6 +119,15 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
             results.release(name)
         return freed[0] if freed else results.take()
 
+    pool, written = ArrayPool(), set()
+
+    def constant_text(array: Array) -> str:
+        """An array that an earlier line holds is named by its digest."""
+        key = id(pool.shared(array))
+        is_repeat = key in written and array.nbytes >= SHARE_FROM_SIZE
+        written.add(key)
+        return f"constant({array_text(array, brief or is_repeat)})"
+
     yield HEADER
     for port in graph.inputs:
         value, name = port.value, str(port.name)
@@ -127,7 +138,7 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
         if value.data is None:
             call, names[value] = call_text(value, names), result_name(value)
         else:
-            call, names[value] = f"constant({array_text(value.data, brief)})", constants.take()
+            call, names[value] = constant_text(value.data), constants.take()
         yield f"{names[value]}: {type_text(value, brief)} = {call}"
     for port in graph.outputs:
         yield f"output({str(port.name)!r}, {names[port.value]}, id={port.external_id})"

@@ -1,0 +1,49 @@
+"""`ArrayPool`: finds arrays with equal contents, so that one can stand for them all."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+
+import numpy as np
+
+from xgraph.formats import arrays, checksum
+from xgraph.ir.dtypes import Array
+
+#: A smaller array takes little more room than the node that holds it.
+SHARE_FROM_SIZE = 1024
+_SAMPLE_LENGTH = 64
+
+
+class ArrayPool:
+    """It keeps no array alive. Nothing may write to an array that it has seen."""
+
+    def __init__(self) -> None:
+        self._arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+    def shared(self, array: Array) -> Array:
+        """The first array that had this shape, dtype and bits, in any layout."""
+        if array.nbytes < SHARE_FROM_SIZE:
+            return array
+        # A sample tells most arrays apart, which spares reading them.
+        for summary in _sample, _digest:
+            known = self._arrays.setdefault((array.shape, array.dtype, summary(array)), array)
+            if known is array or _have_equal_bits(known, array):
+                return known
+        return array
+
+
+def _sample(array: Array) -> bytes:
+    middle = array.size // 2
+    return arrays.bits(array.flat[middle : middle + _SAMPLE_LENGTH]).tobytes()
+
+
+def _digest(array: Array) -> bytes:
+    return checksum.digest(arrays.stored_chunks(array))
+
+
+def _have_equal_bits(a: Array, b: Array) -> bool:
+    if (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides):
+        return True
+    pairs = zip(arrays.stored_chunks(a), arrays.stored_chunks(b), strict=True)
+    return all(np.array_equal(x, y) for x, y in pairs)
