@@ -9,6 +9,7 @@ import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
+from xgraph.ir.bits import bits
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 
@@ -18,14 +19,6 @@ _CHUNK_BYTES = 4 << 20
 
 def stored_size(shape: tuple[int, ...], dtype: DType) -> int:
     return math.prod(_packed_shape(shape) if dtype == dtypes.INT4 else shape) * dtype.itemsize
-
-
-def bits(array: Array) -> Array:
-    """The elements as unsigned integers, which are equal only if they are stored alike."""
-    raw = array.view(f"u{array.itemsize}")
-    if array.dtype == dtypes.BOOL:
-        return np.asarray(np.minimum(raw, 1))
-    return np.asarray(raw & 15) if array.dtype == dtypes.INT4 else raw
 
 
 def stored_chunks(array: Array) -> Iterator[memoryview]:

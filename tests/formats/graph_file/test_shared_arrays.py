@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xgraph as xg
-from xgraph.formats.array_pool import ArrayPool
+from xgraph.ir.array_pool import ArrayPool
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
 X = np.random.default_rng(1).standard_normal((2, 64), np.float32)

@@ -12,6 +12,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.formats import arrays
 from xgraph.ir import dtypes
+from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array, DType
 
 #: Larger arrays are written in base64 or, in the brief form, as a digest.
@@ -36,8 +37,8 @@ def number_text(number: Any) -> str:
     if not _is_float(number.dtype):
         return str(int(number))
     if number != number:
-        pattern = int(arrays.bits(np.asarray(number)))
-        usual = int(arrays.bits(np.array(math.nan, number.dtype)))
+        pattern = int(bits(np.asarray(number)))
+        usual = int(bits(np.array(math.nan, number.dtype)))
         return "nan" if pattern == usual else f"nan({pattern:#x})"
     wide = np.float32(number) if number.dtype == dtypes.BFLOAT16 else number
     short = float(np.format_float_scientific(wide))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xgraph.formats import Source, arrays, load
+from xgraph.formats import Source, load
 from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.text.literals import number_text
 from xgraph.formats.text.writer import (
@@ -19,6 +19,7 @@ from xgraph.formats.text.writer import (
     type_text,
 )
 from xgraph.graph import Graph, Port
+from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
 from xgraph.tools.difference.matching import Matching
@@ -57,7 +58,7 @@ def diff(a: Graph | Source, b: Graph | Source) -> Diff:
 
 def array_change(old: Array, new: Array) -> str | None:
     """How far apart two arrays of one shape and dtype are, or None if they have the same bits."""
-    changed = np.flatnonzero(arrays.bits(old) != arrays.bits(new))
+    changed = np.flatnonzero(bits(old) != bits(new))
     if not changed.size:
         return None
     before, after = old.flat[changed], new.flat[changed]

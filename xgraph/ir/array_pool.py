@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Hashable
 
 import numpy as np
+import xxhash
 
-from xgraph.formats import arrays, checksum
+from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array
 
 #: A smaller array takes little more room than the node that holds it.
@@ -35,15 +36,13 @@ class ArrayPool:
 
 def _sample(array: Array) -> bytes:
     middle = array.size // 2
-    return arrays.bits(array.flat[middle : middle + _SAMPLE_LENGTH]).tobytes()
+    return bits(array.flat[middle : middle + _SAMPLE_LENGTH]).tobytes()
 
 
 def _digest(array: Array) -> bytes:
-    return checksum.digest(arrays.stored_chunks(array))
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(bits(array)).data)
 
 
 def _have_equal_bits(a: Array, b: Array) -> bool:
-    if (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides):
-        return True
-    pairs = zip(arrays.stored_chunks(a), arrays.stored_chunks(b), strict=True)
-    return all(np.array_equal(x, y) for x, y in pairs)
+    is_same_memory = (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides)
+    return is_same_memory or np.array_equal(bits(a), bits(b))
