@@ -11,8 +11,8 @@ import attrs
 
 from xgraph.errors import Error
 from xgraph.ir import dims
-from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.dynamic_size import DynamicSize, UserDim
 from xgraph.ir.node import CONSTANT, INPUT, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.method import integer
@@ -28,8 +28,8 @@ class Port:
     external_id: int
 
     @property
-    def shape(self) -> Shape:
-        return self.value.shape
+    def shape(self) -> tuple[UserDim, ...]:
+        return DynamicSize.shape(self.value.dims)
 
     @property
     def dtype(self) -> DType:
@@ -45,7 +45,7 @@ class Tensor:
     """A value as XNNPACK describes it. A value with several ports has the id of the first."""
 
     id: int
-    dims: Shape
+    dims: tuple[UserDim, ...]
     dtype: DType
     quant: Quant | None
     external_id: int | None
@@ -93,7 +93,16 @@ class Graph:
         ids = {port.value: port.external_id for port in reversed(self.inputs + self.outputs)}
         outputs = {port.value for port in self.outputs}
         return tuple(
-            Tensor(i, v.shape, v.dtype, v.quant, ids.get(v), v.op is INPUT, v in outputs, v.data)
+            Tensor(
+                i,
+                DynamicSize.shape(v.dims),
+                v.dtype,
+                v.quant,
+                ids.get(v),
+                v.op is INPUT,
+                v in outputs,
+                v.data,
+            )
             for i, v in enumerate(self.values)
         )
 

@@ -9,8 +9,9 @@ import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Dim
+from xgraph.ir.dims import Dim, Symbolic
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.dynamic_size import UnknownSize, UserDim
 from xgraph.ir.node import MAX_ELEMENTS, Node, check_limits, op_error
 from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
@@ -53,7 +54,7 @@ def _definiteness(operand: Any) -> tuple[bool, ...]:
     """Ranks values above arrays, arrays above Python numbers, and floats above integers."""
     if isinstance(operand, Value):
         return (True, True, True)
-    dtype = dtypes.INT64 if isinstance(operand, str) else Value.lift(operand).dtype
+    dtype = dtypes.INT64 if isinstance(operand, str | Symbolic) else Value.lift(operand).dtype
     return (
         False,
         dtype in dtypes.FLOATS,
@@ -74,6 +75,16 @@ class Value(Node, Ops):
         @property
         def inputs(self) -> tuple[Value, ...]: ...
 
+    @property
+    def shape(self) -> tuple[UserDim, ...]:
+        """The sizes of the axes. The package itself works on `dims`."""
+        return UnknownSize.shape(self.dims)
+
+    @property
+    def size(self) -> UserDim:
+        """The number of elements."""
+        return UnknownSize.of(self.element_count)
+
     @classmethod
     def lift(cls, operand: Any, dtype: DType | None = None, quant: Quant | None = None) -> Value:
         """`operand` as a value; an array is copied into a constant.
@@ -84,7 +95,7 @@ class Value(Node, Ops):
             if quant is not None:
                 raise Error("this is already a value; call quantize() on it")
             return operand
-        if isinstance(operand, str):
+        if isinstance(operand, str | Symbolic):
             if dtype is not None and dtype.itemsize == 1:
                 raise Error(f"{operand!r} may not fit {dtype}; widen the operand with astype()")
             size = cls.new_range(dims.as_dim(operand), 1, 1).reshape(())
@@ -143,9 +154,9 @@ class Value(Node, Ops):
             raise op_error("index", error, (self,)) from None
 
     def __iter__(self) -> Iterator[Value]:
-        if not self.shape or not isinstance(self.shape[0], int):
+        if not self.dims or not isinstance(self.dims[0], int):
             raise Error(f"cannot iterate over {self.signature}: its first size is not fixed")
-        return (self[index] for index in range(self.shape[0]))
+        return (self[index] for index in range(self.dims[0]))
 
     def __bool__(self) -> NoReturn:
         raise Error("a value has no truth until the graph runs; use where() to choose")

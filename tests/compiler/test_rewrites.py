@@ -46,20 +46,20 @@ def test_random_graphs_keep_their_results(rewrite):
 def _rearrangement(rng, x, earlier):
     axis = rng.randrange(x.ndim)
     part = (slice(None),) * axis
-    alike = rng.choice([v for v in earlier if v.shape == x.shape])
-    ones = [rng.choice([1, n]) if isinstance(n, int) else 1 for n in x.shape[axis:]]
+    alike = rng.choice([v for v in earlier if v.dims == x.dims])
+    ones = [rng.choice([1, n]) if isinstance(n, int) else 1 for n in x.dims[axis:]]
     return rng.choice(
         [
             *[lambda: x.transpose(rng.sample(range(x.ndim), x.ndim))] * 5,
             *[lambda: x.fuse_dims(axis, rng.randint(2, 3))] * 2,
             lambda: x.split_dim(axis, rng.choice([(2, -1), (-1, 2), (3, -1)])),
-            lambda: x.reshape(rng.sample(x.shape, x.ndim)),
+            lambda: x.reshape(rng.sample(x.dims, x.ndim)),
             lambda: x.expand_dims(axis),
-            lambda: x.expand_dims(axis).broadcast_to((*x.shape[:axis], 2, *x.shape[axis:])),
+            lambda: x.expand_dims(axis).broadcast_to((*x.dims[:axis], 2, *x.dims[axis:])),
             lambda: x.squeeze(axis),
             lambda: x[(*part, slice(None, None, rng.choice([-1, 2])))],
             lambda: x.gather(rng.choice([0, [0, -1], [[0], [-1]]]), axis),
-            lambda: x.pad([(rng.randint(0, 1), rng.randint(0, 1)) for _ in x.shape], 3),
+            lambda: x.pad([(rng.randint(0, 1), rng.randint(0, 1)) for _ in x.dims], 3),
             lambda: x.concatenate(alike, axis=axis),
             lambda: x * data(*ones) - alike,
             lambda: x - x.max(axis, keepdims=True),

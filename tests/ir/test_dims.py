@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import xgraph as xg
-from xgraph.ir import dims
+from xgraph.ir import dim_text, dims
+from xgraph.ir.dynamic_size import DynamicSize
 
 A, B = dims.named("a"), dims.named("b c")
 OPERATIONS = [
@@ -33,7 +34,8 @@ def test_simplifying_keeps_the_value(seed):
             dim, size = symbolic(left, right), plain(x, y)
             assert dims.evaluate(dim, {"a": a, "b c": b}) == size, (dim, a, b)
             assert size >= 0 or not dims.never_negative(dim), (dim, a, b)
-            assert dims.parse(dims.expression(dim)) == dim == pickle.loads(pickle.dumps(dim))
+            assert dim_text.parse(dim_text.expression(dim)) == dim
+            assert dims.as_dim(pickle.loads(pickle.dumps(DynamicSize.of(dim)))) == dim
             known.append((dim, size))
 
 
@@ -49,7 +51,7 @@ def test_equal_sizes_get_one_form():
 def test_a_name_that_spells_a_sum_is_not_that_sum(device):
     b = xg.Builder()
     x, mask = b.input("x", ("n",)), b.input("mask", ("n + 1",))
-    assert x.shape[0] + 1 != mask.shape[0] == "n + 1"
+    assert x.dims[0] + 1 != mask.dims[0] and mask.shape[0] == "n + 1"
     b.output("a", x + (x.shape[0] + 1)).output("b", x + mask.shape[0])
     assert [y.tolist() for y in device(b.build())([0, 0], [0] * 5)] == [[3, 3], [5, 5]]
 
@@ -70,11 +72,61 @@ def test_numpy_integers_are_numbers():
 )
 def test_other_text_is_refused(text):
     with pytest.raises(xg.Error):
-        dims.parse(text)
+        dim_text.parse(text)
 
 
-def test_growth_is_refused():
-    with pytest.raises(xg.Error, match="too long"):
-        dim = A + B
-        for _ in range(20):
-            dim = dim * dim + 1
+def _crop(size, other, low, high):
+    return high(low(size, other + 5), size - 3) + low(size, 7) // 2
+
+
+def _square(size, other, low, high):
+    return (size * size + other) // (size + 2) + size // 3
+
+
+@pytest.mark.parametrize(("grow", "steps"), [(_crop, 150), (_square, 12)])
+def test_arithmetic_grows_linearly(grow, steps):
+    dim, size = A, 23
+    for _ in range(steps):
+        dim, size = grow(dim, B, dims.minimum, dims.maximum), grow(size, 4, min, max)
+    assert dims.evaluate(dim, {"a": 23, "b c": 4}) == size
+    text = dim_text.expression(dim)
+    assert dim_text.parse(text) is dim and len(text) < 20_000 * steps
+
+
+@pytest.mark.parametrize("size", [0, 1, 10, 30, 62, 4095])
+def test_float_arithmetic_rounds_as_floats_do(size):
+    single = dims.floor(dims.float32(dims.float32(A) * float(np.float32(0.7))))
+    double = dims.ceil(dims.sqrt(A / 3) - 0.25)
+    for dim, expected in (
+        (single, int(np.float32(size) * np.float32(0.7))),
+        (double, np.ceil(np.sqrt(size / 3) - 0.25)),
+    ):
+        assert dims.evaluate(dim_text.parse(dim_text.expression(dim)), {"a": size}) == expected
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda n, m: n == 1,
+        lambda n, m: n != 0,
+        lambda n, m: np.int64(2) == n,
+        lambda n, m: n == 2.0,
+        lambda n, m: n % 2,
+        lambda n, m: n,
+        lambda n, m: n == m,
+        lambda n, m: (n, 3) == (4, 3),
+        lambda n, m: 1 in (n, m),
+        lambda n, m: n > 0,
+        lambda n, m: 2.5 < n,  # noqa: SIM300
+    ],
+)
+def test_a_branch_on_a_dynamic_size_is_refused(branch):
+    with pytest.raises(xg.Error, match="until the graph runs"):
+        bool(branch(*xg.Builder().input("x", ("n", "m")).shape))
+
+
+def test_what_holds_for_every_size_is_decided():
+    x = xg.Builder().input("x", ("n", 3))
+    n = x.shape[0]
+    assert x.shape == ("n", 3) == (n, 3) and x.size == 3 * n and isinstance(n, str)
+    assert n != -1 and n != 0.5 and n + 1 != n and n + 1 and n >= 0 and n + 1 > n and n % 2 < 2

@@ -59,24 +59,24 @@ class Generator(Sketch):
             # A step that does not suit its operand is refused, and leaves dead nodes behind.
             with contextlib.suppress(xg.Error):
                 result = self.pick(steps)(self, x)
-                if 0 < math.prod(self.fixed(result.shape)) <= MOST_ELEMENTS:
+                if 0 < math.prod(self.fixed(result.dims)) <= MOST_ELEMENTS:
                     self.values.append(result)
 
     def partner(self, x):
         """Something that broadcasts against x: an earlier value, a constant or an input."""
-        alike = [v for v in self.values if v.shape == x.shape and v.dtype == x.dtype]
+        alike = [v for v in self.values if v.dims == x.dims and v.dtype == x.dtype]
         if alike and self.chance(0.6):
             return self.pick(alike)
-        sizes = [size if isinstance(size, int) or size in self.sizes else 1 for size in x.shape]
+        sizes = [size if isinstance(size, int) or str(size) in self.sizes else 1 for size in x.dims]
         shape = [self.pick([1, size]) for size in sizes[self.random.randint(0, x.ndim) :]]
         if self.chance(0.5) and self.fixed(shape) == tuple(shape):
             return self.builder.constant(self.data(shape, x.real_dtype.name))
         return self.input(shape, x.real_dtype.name)
 
     def fixed_size(self, x, axis):
-        if not x.ndim or isinstance(x.shape[axis], str):
+        if not x.ndim or not isinstance(x.dims[axis], int):
             raise xg.Error("this step needs an axis of fixed size")
-        return x.shape[axis]
+        return x.dims[axis]
 
     def quant_like(self, x):
         return self.quant(f"q{x.dtype}")
@@ -170,18 +170,18 @@ def pointwise(t, x):
 
 
 def conv(t, x):
-    groups = t.pick([g for g in (1, 1, 1, 1, 2, 4) if x.shape[3] % g == 0])
+    groups = t.pick([g for g in (1, 1, 1, 1, 2, 4) if x.dims[3] % g == 0])
     outputs = -(-t.pick(CHANNELS) // groups) * groups
     return t.conv(x, outputs, scheme=t.scheme(x), groups=groups, **_window(t))
 
 
 def conv3x3(t, x):
-    return t.conv(x, t.pick([x.shape[3], 64]), 3, t.scheme(x), padding=1)
+    return t.conv(x, t.pick([x.dims[3], 64]), 3, t.scheme(x), padding=1)
 
 
 def depthwise(t, x):
-    outputs = x.shape[3] * t.pick([1] * 7 + [2])
-    return t.conv(x, outputs, scheme=t.scheme(x), groups=x.shape[3], **_window(t))
+    outputs = x.dims[3] * t.pick([1] * 7 + [2])
+    return t.conv(x, outputs, scheme=t.scheme(x), groups=x.dims[3], **_window(t))
 
 
 def transposed_conv(t, x):
@@ -196,7 +196,7 @@ def pool(t, x):
 
 
 def resize(t, x):
-    size = t.pick([(x.shape[1] * 2, x.shape[2] * 2), (5, 7)])
+    size = t.pick([(x.dims[1] * 2, x.dims[2] * 2), (5, 7)])
     return t.pick([x.resize_bilinear, x.resize_nearest])(size)
 
 
@@ -206,14 +206,14 @@ def pad_image(t, x):
 
 
 def inverted_residual(t, x):
-    y = t.conv(x, x.shape[3] * t.pick([1, 2, 4]), 1, t.scheme(x))
+    y = t.conv(x, x.dims[3] * t.pick([1, 2, 4]), 1, t.scheme(x))
     y = activation(t, depthwise(t, activation(t, y)))
-    y = t.conv(y, x.shape[3], 1, t.scheme(y))
-    return y.add(x, quant=t.quant_like(x)) if y.shape == x.shape else y
+    y = t.conv(y, x.dims[3], 1, t.scheme(y))
+    return y.add(x, quant=t.quant_like(x)) if y.dims == x.dims else y
 
 
 def excite(t, x):
-    gate = t.conv(x.mean((1, 2), keepdims=True), x.shape[3], 1, t.scheme(x))
+    gate = t.conv(x.mean((1, 2), keepdims=True), x.dims[3], 1, t.scheme(x))
     return x.multiply(gate.sigmoid(quant=t.quant_like(gate)), quant=t.quant_like(x))
 
 
@@ -224,7 +224,7 @@ def channels_first(t, x):
 
 
 def branches(t, x):
-    return pointwise(t, x).concatenate(x[..., : -(-x.shape[3] // 2)], conv3x3(t, x), axis=3)
+    return pointwise(t, x).concatenate(x[..., : -(-x.dims[3] // 2)], conv3x3(t, x), axis=3)
 
 
 def requantize(t, x):
@@ -244,7 +244,7 @@ def dense(t, x, outputs=None):
 def matmul(t, x):
     depth = t.fixed_size(x, -1)
     if x.ndim > 1 and t.chance(0.5):
-        return x @ t.partner(x).broadcast_to(x.shape).swapaxes(-1, -2) / depth
+        return x @ t.partner(x).broadcast_to(x.dims).swapaxes(-1, -2) / depth
     return x @ t.weights((depth, t.pick(CHANNELS)), t.pick(["f32", "f32_runtime"]), axis=1)
 
 
@@ -265,7 +265,7 @@ def attention(t, x):
         table = t.data((128, depth), span=(-1, 1))
         q, k = q.rope(table), k.rope(table)
     q, k, v = (part.swapaxes(1, 2) for part in (q, k, v))
-    shape = t.pick([(x.shape[0], 1, 1, x.shape[1]), (x.shape[1],) * 2])
+    shape = t.pick([(x.dims[0], 1, 1, x.dims[1]), (x.dims[1],) * 2])
     if heads == shared and t.chance(0.4):
         mixed = (q @ k.swapaxes(2, 3) * depth**-0.5 + t.input(shape)).softmax() @ v
     else:
@@ -309,7 +309,7 @@ def index(t, x):
 
 
 def join(t, x):
-    others = [t.partner(x).broadcast_to(x.shape) for _ in range(t.random.randint(1, 2))]
+    others = [t.partner(x).broadcast_to(x.dims) for _ in range(t.random.randint(1, 2))]
     first, *rest = t.random.sample([x, *others], len(others) + 1)
     return t.pick([first.concatenate, first.concatenate, first.stack])(*rest, axis=t.axis(x))
 
@@ -404,7 +404,7 @@ def generate(seed):
         # Some sizes suit no run: a window may outgrow its image.
         with contextlib.suppress(xg.Error):
             specialize(graph, t.sizes)
-            shapes = [t.fixed(port.shape) for port in graph.inputs]
+            shapes = [t.fixed(port.value.dims) for port in graph.inputs]
             runs.append(list(map(np.resize, t.arrays, shapes)))
         t.sizes = {name: t.pick([size, size + 1, size + 3, 1]) for name, size in t.sizes.items()}
         if "batch" in t.sizes and t.chance(0.2):

@@ -70,7 +70,7 @@ VIEWS = {
         lambda x: x[(slice(1, -2),) * x.ndim],
     ),
     "stepped": (lambda a: np.stack([np.flip(a), a], -1), lambda x: x[..., 1]),
-    "broadcast": (lambda a: a, lambda x: x[..., :1].broadcast_to(x.shape) if x.ndim else x),
+    "broadcast": (lambda a: a, lambda x: x[..., :1].broadcast_to(x.dims) if x.ndim else x),
     "joined": (lambda a: a, lambda x: x[..., 1:].concat(x[..., :1], axis=-1) if x.ndim else x),
 }
 
@@ -179,11 +179,11 @@ class Sketch:
         return getattr(x, op)(weights, offsets, quant=self.result_quant(scheme), **options)
 
     def conv(self, x, outputs, kernel=1, scheme="f32", op="conv2d", groups=1, **options):
-        shape = (outputs, *np.broadcast_to(kernel, 2).tolist(), x.shape[3] // groups)
+        shape = (outputs, *np.broadcast_to(kernel, 2).tolist(), x.dims[3] // groups)
         return self.layer(op, x, shape, scheme, groups=groups, **options)
 
     def dense(self, x, outputs, scheme="f32", **options):
-        return self.layer("fully_connected", x, (outputs, x.shape[-1]), scheme, **options)
+        return self.layer("fully_connected", x, (outputs, x.dims[-1]), scheme, **options)
 
     def build(self, results):
         for index, value in enumerate(results if isinstance(results, list | tuple) else [results]):

@@ -100,7 +100,7 @@ def with_insertion(graph, user, position):
         operands = [new.get(operand, operand) for operand in value.inputs]
         if value is user:
             source = operands[position]
-            operands[position] = source.apply(OPS["reshape"], source, shape=source.shape)
+            operands[position] = source.apply(OPS["reshape"], source, shape=source.dims)
         new[value] = value.with_inputs(*operands)
     outputs = [attrs.evolve(p, value=new.get(p.value, p.value)) for p in graph.outputs]
     return xg.Graph.of(graph.inputs, outputs)

@@ -53,7 +53,7 @@ def inspect(model: Path, text: bool, dot: bool, as_json: bool) -> None:
         return
     ops = Counter(node.op.name for node in graph.nodes).most_common()
     constants = [value for value in graph.values if value.data is not None]
-    size = sum(stored_size(fixed_shape(value.shape), value.dtype) for value in constants)
+    size = sum(stored_size(fixed_shape(value.dims), value.dtype) for value in constants)
     sides = {"input": graph.inputs, "output": graph.outputs}
     if as_json:
         ports = {f"{side}s": list(map(_port_record, ports)) for side, ports in sides.items()}

@@ -88,7 +88,7 @@ class CpuBackend(Backend):
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
-        one_shape = all(dims.is_static(port.shape) for port in graph.inputs)
+        one_shape = all(dims.is_static(port.value.dims) for port in graph.inputs)
         self._settings = self._settings._replace(one_shape=one_shape)
         if self._cache_path is not None:
             from xgraph.cpu.cache import Cache

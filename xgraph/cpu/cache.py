@@ -21,7 +21,7 @@ from xgraph.cpu.weights import memory_of
 from xgraph.formats import arrays, storage
 from xgraph.formats.attributes import exact_key, settings
 from xgraph.graph import Graph
-from xgraph.ir import dims
+from xgraph.ir import dim_text, dims
 from xgraph.ir.dtypes import UINT8, Array
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.runtime.cache_file import CacheFile, digest
@@ -165,7 +165,7 @@ def _structure_chunks(graph: Graph) -> Iterator[bytes]:
     for value in graph.values:
         operands = [positions[operand] for operand in value.inputs]
         attributes = [_exact(kind, setting) for _, kind, setting in settings(value)]
-        shape = _exact("Shape", value.shape)
+        shape = _exact("Shape", value.dims)
         yield repr((value.op.name, operands, attributes, value.dtype.type, shape)).encode()
         yield _spelled(value.quant)
     yield repr([positions[port.value] for port in graph.outputs]).encode()
@@ -174,7 +174,7 @@ def _structure_chunks(graph: Graph) -> Iterator[bytes]:
 def _exact(kind: str, setting: Any) -> object:
     """A dimension that is named "n + 1" would print as that sum does."""
     if kind == "Shape" and not dims.is_static(setting):
-        return tuple(map(dims.expression, setting))
+        return tuple(map(dim_text.expression, setting))
     return exact_key(kind, setting)
 
 

@@ -42,7 +42,7 @@ def _bandwidth(isa: str, threads: int, size: int) -> float:
         x = builder.input("x", data.shape)
         y = -x if writes else x.sum(1)
         executable = backend.compile(builder.output("y", y).build())
-        arrays, runs = ([data], [np.ones(y.shape, np.float32)]), max((16 << 20) // size, 1)  # type: ignore[type-var]
+        arrays, runs = ([data], [np.ones(y.dims, np.float32)]), max((16 << 20) // size, 1)
         best = max(best, size * runs / min(executable.time(*arrays, runs, False) for _ in range(3)))
     return best
 

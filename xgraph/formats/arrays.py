@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dim_text, dims, dtypes
 from xgraph.ir.bits import bits
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
@@ -51,7 +51,7 @@ def sha256(chunks: Iterable[bytes | memoryview]) -> str:
 
 def fixed_shape(shape: Shape) -> tuple[int, ...]:
     if not dims.is_static(shape):
-        written = ", ".join(map(dims.expression, shape))
+        written = ", ".join(map(dim_text.expression, shape))
         raise Error(f"stored data cannot have the dynamic shape [{written}]")
     return shape  # type: ignore[return-value]
 

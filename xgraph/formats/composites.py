@@ -25,7 +25,7 @@ def along(x: Value, axis: int, key: slice | Dim) -> Value:
 
 def squeeze(x: Value, axes: Axes) -> Value:
     require(
-        axes is not None or dims.is_static(x.shape),
+        axes is not None or dims.is_static(x.dims),
         "without axes, the rank of the result would depend on the sizes of the inputs",
     )
     return x.squeeze(axes)
@@ -37,15 +37,15 @@ def pad_or_crop(x: Value, sides: Sequence[tuple[Dim, Dim]], fill: Value | float 
     padded = x.pad(added, fill) if any(map(any, added)) else x
     return padded.slice(
         [dims.maximum(before, 0) - before for before, _ in sides],
-        [size + before + after for size, (before, after) in zip(x.shape, sides, strict=True)],
+        [size + before + after for size, (before, after) in zip(x.dims, sides, strict=True)],
     )
 
 
 def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     """`take_along_axis`, where the indices may be shorter than x on the other axes."""
     check_rank(indices, x.ndim, "the indices")
-    axis, size = axis_of(axis, x.ndim), list(indices.shape)
-    size[axis] = x.shape[axis]
+    axis, size = axis_of(axis, x.ndim), list(indices.dims)
+    size[axis] = x.dims[axis]
     return x.slice([0] * x.ndim, size).take_along_axis(indices, axis)
 
 
@@ -61,7 +61,7 @@ def flat_indices(coordinates: Sequence[Value], sizes: Shape, start: Value) -> Va
 
 def coordinates_in(indices: Value, limit: int) -> list[Value]:
     """The up to `limit` coordinates that lie along the last axis."""
-    count = indices.shape[-1] if indices.ndim else None
+    count = indices.dims[-1] if indices.ndim else None
     require(
         isinstance(count, int) and count <= limit,
         f"the last size of the indices must be fixed and at most {limit}, not {count}",
@@ -71,9 +71,9 @@ def coordinates_in(indices: Value, limit: int) -> list[Value]:
 
 def gather_nd(x: Value, indices: Value, batch_dims: int = 0) -> Value:
     coordinates = coordinates_in(indices, x.ndim - batch_dims)
-    batch, end = x.shape[:batch_dims], batch_dims + len(coordinates)
+    batch, end = x.dims[:batch_dims], batch_dims + len(coordinates)
     first = positions(dims.product(batch)).reshape(*batch, *[1] * (indices.ndim - 1 - batch_dims))
-    return x.fuse_dims(0, end).gather(flat_indices(coordinates, x.shape[batch_dims:end], first))
+    return x.fuse_dims(0, end).gather(flat_indices(coordinates, x.dims[batch_dims:end], first))
 
 
 def max_positions(
@@ -81,7 +81,7 @@ def max_positions(
 ) -> Value:
     """Where each window's first maximum is, among the flattened axes that were pooled, the last."""
     first, places = x.ndim - len(kernel), Value.lift(0).reshape(1, 1)
-    axes = x.shape[first:], maxima.shape[first:], kernel, stride, dilation, before
+    axes = x.dims[first:], maxima.dims[first:], kernel, stride, dilation, before
     # The table has a row for each window and a column for each tap. Padding is negative.
     for size, count, taps, step, spacing, padding in zip(*axes, strict=True):
         at = Value.new_range(-padding, count, step).reshape(count, 1, 1)
@@ -91,8 +91,8 @@ def max_positions(
     seen = x.fuse_dims(first, len(kernel)).gather(places.maximum(0), -1)
     best = maxima.fuse_dims(first, len(kernel)).expand_dims(-1)
     tap = (((seen == best) | seen.isnan()) & (places >= 0)).astype(INT32).argmax(-1)
-    chosen = places.flatten().gather(positions(places.shape[0]) * places.shape[1] + tap)
-    return chosen.reshape(maxima.shape)
+    chosen = places.flatten().gather(positions(places.dims[0]) * places.dims[1] + tap)
+    return chosen.reshape(maxima.dims)
 
 
 def quotient(x: Value, y: Value | Dim) -> Value:
@@ -104,7 +104,7 @@ def mean(x: Value, axes: Axes, keepdims: bool) -> Value:
     """That of integers rounds toward zero."""
     if x.dtype in FLOATS:
         return x.mean(axes, keepdims=keepdims)
-    count = dims.product(x.shape[axis] for axis in axes_of(axes, x.ndim))
+    count = dims.product(x.dims[axis] for axis in axes_of(axes, x.ndim))
     return quotient(x.astype(INT64).sum(axes, keepdims=keepdims), count).astype(x.dtype)
 
 
@@ -158,7 +158,7 @@ def group_norm(
 
 def local_response_norm(x: Value, size: int, alpha: float, beta: float, bias: float) -> Value:
     """x / (bias + alpha * m) ** beta, where m is the mean square of `size` neighbours in a row."""
-    rows = x.square().reshape(1, dims.product(x.shape[:-1]), x.shape[-1], 1)
+    rows = x.square().reshape(1, dims.product(x.dims[:-1]), x.dims[-1], 1)
     padding = (0, 0), ((size - 1) // 2, size // 2)
     means = rows.avg_pool2d((1, size), stride=1, padding=padding, count_include_pad=True)
-    return x * (means.reshape(x.shape) * alpha + bias).power(-beta)
+    return x * (means.reshape(x.dims) * alpha + bias).power(-beta)

@@ -133,7 +133,7 @@ def ranges_each_pixel(filter: Value, stride: Ints, padding: Shape, groups: int) 
 
     A dynamically quantized input then gets a range for each pixel, rather than for each image.
     """
-    return (*filter.shape[1:3], *stride, groups) == (1,) * 5 and not any(padding)
+    return (*filter.dims[1:3], *stride, groups) == (1,) * 5 and not any(padding)
 
 
 def clamped(x: Value, low: float, high: float) -> Value:

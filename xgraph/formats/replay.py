@@ -54,7 +54,7 @@ def apply(
         value.dtype != stated.dtype
         or (value.quant is None) != (stated.quant is None)
         or (value.quant is DYNAMIC) != (stated.quant is DYNAMIC)
-        or (value.shape != stated.shape and _contradict(value.shape, stated.shape))
+        or (value.dims != stated.shape and _contradict(value.dims, stated.shape))
     ):
         claim = Node(value.op, (), {}, stated.shape, stated.dtype, stated.quant, None, None)
         raise Error(f"{op} gives {value.signature!r}, but the file says {claim.signature!r}")

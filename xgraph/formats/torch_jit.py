@@ -89,7 +89,7 @@ class _Writer(Exporter[_Tensor]):
     def tensor(self, value: Value) -> _Tensor:
         datatype = next((name for name, dtype in _DTYPES.items() if dtype == value.dtype), None)
         require(datatype, "tensors must be float32 or float16")
-        fields = {"datatype": datatype, "num_dims": value.ndim, "dims": value.shape}
+        fields = {"datatype": datatype, "num_dims": value.ndim, "dims": value.dims}
         self.tensors.append({**fields, "external_id": _NONE, "flags": 0})
         return self.tensors[-1]
 

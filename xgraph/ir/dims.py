@@ -1,120 +1,192 @@
-"""Dimensions: integers, names, and arithmetic over them."""
+"""Dimensions: integers, names, and arithmetic over them.
+
+Sizes form a graph of shared subexpressions. Each is made once, so `==` is identity, and says that
+two sizes are always equal. A `Symbolic` that is not `== 1` may still be 1 in some run.
+"""
 
 from __future__ import annotations
 
-import ast
+import functools
 import keyword
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from numbers import Integral
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from xgraph.errors import Error
 
-MAX_EXPRESSION_LENGTH = 10_000
-_MAX_TERMS = 256
+#: Past these, a polynomial becomes one factor of the next, so that arithmetic grows linearly.
+_MAX_TERMS, _MAX_DEGREE = 256, 16
+#: Other texts name a longer factor by its digest.
+_LONGEST_TEXT = 200
+_LARGEST = 1 << 127
+
+_remembered = functools.lru_cache(1 << 13)
 
 
-class _Factor(NamedTuple):
-    """A name, or a function that polynomials cannot express. Factors sort by their text."""
+class Decider(Protocol):
+    """Answers, while a graph is compiled, what only the sizes of a run can tell."""
 
+    def is_negative(self, dim: Symbolic) -> bool: ...
+    def are_equal(self, a: Dim, b: Dim) -> bool: ...
+    def pin(self, dim: Symbolic) -> int: ...
+
+
+DECIDER: ContextVar[Decider | None] = ContextVar("decider", default=None)
+
+
+class Expression:
+    """A number that depends on dynamic sizes."""
+
+    __slots__ = ("__weakref__", "operands", "text")
+    __array_ufunc__ = None  # Makes NumPy's scalars call our reflected operators.
+    #: The expressions that it is made of.
+    operands: tuple[Expression, ...]
     text: str
+
+    def __lt__(self, other: Number) -> bool:
+        return _decide_less(self, other)
+
+    def __gt__(self, other: Number) -> bool:
+        return _decide_less(other, self)
+
+    def __le__(self, other: Number) -> bool:
+        return not _decide_less(other, self)
+
+    def __ge__(self, other: Number) -> bool:
+        return not _decide_less(self, other)
+
+    def __truediv__(self, other: Number) -> Any:
+        return _real("fdiv", self, other)
+
+    def __rtruediv__(self, other: Number) -> Any:
+        return _real("fdiv", other, self)
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __deepcopy__(self, memo: object) -> Expression:
+        return self
+
+
+class Factor(Expression):
+    """A name, or one of `FUNCTIONS` applied to numbers."""
+
+    __slots__ = ("args", "function", "is_abbreviated", "is_never_negative")
     function: str
     args: tuple[Any, ...]
+    is_abbreviated: bool
+    is_never_negative: bool
 
 
-_Terms: TypeAlias = dict[tuple[_Factor, ...], int]
+class Real(Factor):
+    """A float64. Arithmetic on a size gives one where Python would give a float."""
 
+    __slots__ = ()
 
-class Symbolic(str):
-    """A dynamic dimension. It equals its own text, and supports `+`, `-`, `*` and `//`.
+    def __add__(self, other: Number) -> Any:
+        return _real("fadd", self, other)
 
-    It is held as a polynomial in normal form, so sizes that are equal usually compare equal.
-    """
+    def __mul__(self, other: Number) -> Any:
+        return _real("fmul", self, other)
 
-    terms: _Terms
-    __array_ufunc__ = None  # Or NumPy's integers would repeat the text.
-    __hash__ = str.__hash__
+    def __neg__(self) -> Any:
+        return self * -1.0
 
-    def __eq__(self, other: object) -> bool:
-        # Models have dimensions with names such as "n + 1", which need not be that sum.
-        return self.terms == other.terms if type(other) is Symbolic else str.__eq__(self, other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __lt__(self, other: object) -> NoReturn:
-        raise Error(f"the dynamic dimension {self!r} has no size to compare until the graph runs")
-
-    __le__ = __gt__ = __ge__ = __lt__
-
-    def __add__(self, other: Dim) -> Dim:  # type: ignore[override]
-        if not isinstance(other, _ARITHMETIC):
-            return NotImplemented
-        return _from_terms([*self.terms.items(), *_terms(other).items()])
-
-    def __mul__(self, other: Dim) -> Dim:  # type: ignore[override]
-        if not isinstance(other, _ARITHMETIC):
-            return NotImplemented
-        return _from_terms(
-            (tuple(sorted(left + right)), a * b)
-            for left, a in self.terms.items()
-            for right, b in _terms(other).items()
-        )
-
-    def __radd__(self, other: int) -> Dim:
-        return self.__add__(other)
-
-    def __rmul__(self, other: int) -> Dim:  # type: ignore[override]
-        return self.__mul__(other)
-
-    def __neg__(self) -> Dim:
-        return self * -1
-
-    def __sub__(self, other: Dim) -> Dim:
+    def __sub__(self, other: Number) -> Any:
         return self + -other
 
-    def __rsub__(self, other: int) -> Dim:
+    def __rsub__(self, other: Number) -> Any:
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+_Terms: TypeAlias = dict[tuple[Factor, ...], int]
+
+
+class Symbolic(Expression):
+    """A dynamic size: a polynomial in normal form, so that equal sizes are usually the same."""
+
+    __slots__ = ("terms",)
+    terms: _Terms
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, _WHOLE):
+            return _add(self, as_dim(other))
+        return _real("fadd", self, other) if isinstance(other, _FRACTIONAL) else NotImplemented
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, _WHOLE):
+            return _multiply(self, as_dim(other))
+        return _real("fmul", self, other) if isinstance(other, _FRACTIONAL) else NotImplemented
+
+    def __neg__(self) -> Dim:
+        return _multiply(self, -1)
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        if not isinstance(other, _ARITHMETIC):
-            return NotImplemented
-        return floor_divide(self, as_dim(other))
+        return floor_divide(self, as_dim(other)) if isinstance(other, _WHOLE) else NotImplemented
 
     def __rfloordiv__(self, other: int) -> Dim:
         return floor_divide(as_dim(other), self)
 
-    def __mod__(self, other: Dim) -> Dim:  # type: ignore[override]
-        if not isinstance(other, _ARITHMETIC):
-            return NotImplemented
-        return self - self // other * other
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other if isinstance(other, _WHOLE) else NotImplemented
 
-    def __rmod__(self, other: int) -> Dim:  # type: ignore[override]
+    def __rmod__(self, other: int) -> Dim:
         return other - other // self * self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return parse, (expression(self),)
+    def __index__(self) -> int:
+        """While compiling: the run's own size, which the program is then valid for alone."""
+        if (decider := DECIDER.get()) is None:
+            raise TypeError(f"the dynamic dimension {self!r} has no size until the graph runs")
+        return decider.pin(self)
+
+    def __str__(self) -> str:
+        return name_of(self) or self.text
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+class SizeText(str):
+    """The text of a dynamic size, as users get it, with the size itself."""
+
+    size: Symbolic
 
 
 Dim: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Dim, ...]
-_ARITHMETIC = (int, Symbolic, Integral)
+Number: TypeAlias = int | float | Symbolic | Real
+_WHOLE, _FRACTIONAL = (int, Symbolic, Integral), (float, Real)
 
 
 def named(name: str) -> Symbolic:
     """The dynamic dimension called `name`. Any text is a name; it is never parsed."""
     if not name:
         raise Error("a dynamic dimension needs a name, such as 'batch'")
-    dim = Symbolic(name)
-    plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    dim.terms = {(_Factor(name if plain else repr(name), "name", (name,)),): 1}
-    return dim
+    return _whole("name", name)
 
 
 def as_dim(dim: Any) -> Dim:
+    if type(dim) is int or type(dim) is Symbolic:
+        return dim
     if isinstance(dim, str):
-        return dim if isinstance(dim, Symbolic) else named(str(dim))
+        return dim.size if isinstance(dim, SizeText) else named(str(dim))
     try:
         return operator.index(dim)
     except TypeError:
@@ -138,73 +210,103 @@ def name_of(dim: Dim) -> str | None:
     return factor.args[0] if factor and factor.function == "name" else None
 
 
-def names_in(dim: Dim) -> set[str]:
-    names: set[str] = set()
-    for factors in _terms(dim):
-        for factor in factors:
-            names.update(
-                *([factor.args] if factor.function == "name" else map(names_in, factor.args))
-            )
-    return names
+def names_in(*numbers: Number) -> set[str]:
+    factors = (part for part in in_order(numbers) if isinstance(part, Factor))
+    return {factor.args[0] for factor in factors if factor.function == "name"}
+
+
+def in_order(numbers: Iterable[Any], known: Container[Expression] = ()) -> Iterator[Expression]:
+    """Every subexpression that is not known already, after its operands."""
+    done: set[Expression] = set()
+    stack = [number for number in numbers if isinstance(number, Expression)][::-1]
+    while stack:
+        top = stack.pop()
+        if top in done or top in known:
+            continue
+        if waiting := [x for x in reversed(top.operands) if x not in done and x not in known]:
+            stack += [top, *waiting]
+        else:
+            done.add(top)
+            yield top
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return math.prod(dims)
 
 
 def floor_divide(a: Dim, b: Dim) -> Dim:
     if b == 0:
         raise Error("a dimension is divided by zero")
-    if isinstance(b, int):
-        return a // b if isinstance(a, int) else _divide_by_integer(a, b)
-    quotient = _exact_quotient(a, b)
-    return _function("floordiv", a, b) if quotient is None else quotient
+    return a // b if type(a) is type(b) is int else _divide(a, b)
 
 
-def ceil_divide(a: Dim, b: int) -> Dim:
+def ceil_divide(a: Dim, b: Dim) -> Any:
+    """For a positive `b`."""
     return floor_divide(a + (b - 1), b)
+
+
+def round_up(a: Dim, multiple: Dim) -> Any:
+    return ceil_divide(a, multiple) * multiple
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
     if never_negative(b - a):
         return a
-    return b if never_negative(a - b) else _function("min", *sorted((a, b), key=expression))
+    return b if never_negative(a - b) else _whole("min", *sorted((a, b), key=text_of))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     if never_negative(a - b):
         return a
-    return b if never_negative(b - a) else _function("max", *sorted((a, b), key=expression))
+    return b if never_negative(b - a) else _whole("max", *sorted((a, b), key=text_of))
 
 
-def never_negative(dim: Dim, effort: int = 6) -> bool:
+def floor(x: Number) -> Dim:
+    if isinstance(x, Real):
+        return x.args[0] if x.function == "float" else _whole("floor", x)
+    if isinstance(x, float) and not abs(x) < 1 << 63:
+        raise Error(f"a size cannot be {x}")
+    return math.floor(x) if isinstance(x, float) else as_dim(x)
+
+
+def ceil(x: Number) -> Dim:
+    return -floor(-x)
+
+
+def sqrt(x: Number) -> float | Real:
+    return _real("sqrt", x)
+
+
+def float32(x: Number) -> float | Real:
+    """Rounds to float32. After each float64 operation, that gives float32's own result."""
+    return x if isinstance(x, Real) and x.function == "float32" else _real("float32", x)
+
+
+def never_negative(dim: Dim) -> bool:
     """True only if that is certain, given that names are sizes."""
-    if isinstance(dim, int):
-        return dim >= 0
-    terms = dim.terms.items()
-    if all(weight > 0 and all(map(_factor_never_negative, term)) for term, weight in terms):
-        return True
-    # Otherwise the outermost function that stands alone in a term gives way to its bounds.
-    alone = [term[0] for term in dim.terms if len(term) == 1 and term[0].function != "name"]
-    if not alone or effort <= 0:
-        return False
-    factor = max(alone, key=lambda factor: len(factor.text))
-    weight, rest = dim.terms[factor,], _from_terms(item for item in terms if item[0] != (factor,))
-    if factor.function == "floordiv" and isinstance(divisor := factor.args[1], int):
-        bound = factor.args[0] - (divisor - 1) * (weight > 0)
-        return never_negative(rest * divisor + bound * weight + divisor - 1, effort - 1)
-    if factor.function in ("min", "max"):
-        needed = any if (factor.function == "max") == (weight > 0) else all
-        return needed(never_negative(rest + arg * weight, effort - 2) for arg in factor.args)
-    return False
+    return _never_negative(dim, 6) if isinstance(dim, Symbolic) else dim >= 0
+
+
+def less(a: Dim, b: Dim) -> bool:
+    """For rules: true only if that is certain. Other cases are checked once sizes are known."""
+    difference = a - b
+    if not isinstance(difference, Symbolic):
+        return difference < 0
+    decider = DECIDER.get()
+    return decider.is_negative(difference) if decider else never_negative(-difference - 1)
 
 
 def differ(a: Dim, b: Dim) -> bool:
-    """True only if the two can never be equal. Other cases are checked once sizes are known."""
-    return a != b and isinstance(a - b, int)
+    """For rules, as `less` is."""
+    if a == b or not isinstance(a - b, Symbolic):
+        return a != b
+    decider = DECIDER.get()
+    return decider is not None and not decider.are_equal(a, b)
+
+
+def stretches_to(dim: Dim, full: Dim) -> bool:
+    """For rules: false only if it is certain that `dim` is neither `full` nor 1."""
+    return dim == 1 or not differ(dim, full) or not differ(dim, 1)
 
 
 def broadcast(*dims: Dim) -> Dim:
@@ -212,6 +314,8 @@ def broadcast(*dims: Dim) -> Dim:
     fixed = {dim for dim in dims if isinstance(dim, int) and dim != 1}
     if len(fixed) > 1:
         raise Error(f"sizes {' and '.join(map(str, sorted(fixed)))} do not broadcast")
+    if DECIDER.get():
+        return functools.reduce(_decide_broadcast, dims)
     if fixed:
         return fixed.pop()
     options: set[Dim] = set()
@@ -221,7 +325,7 @@ def broadcast(*dims: Dim) -> Dim:
     options -= {1} | {dim for dim in options if _is_capped_form(dim, options)}
     if len(options) < 2:
         return options.pop() if options else 1
-    return _function("broadcast", *sorted(options, key=expression))
+    return _whole("broadcast", *sorted(options, key=text_of))
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -230,117 +334,233 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(broadcast(*dims) for dims in zip(*padded, strict=True))
 
 
+def evaluator(
+    sizes: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]] | None = None
+) -> Callable[[Any], Any]:
+    """A function that gives a number's value with these sizes for the names, which may be dynamic
+    themselves. It computes each subexpression once. `functions` stand in for `FUNCTIONS`.
+    """
+    values: dict[Expression, Any] = {}
+    apply = functions or FUNCTIONS
+
+    def value_of(number: Any) -> Any:
+        if not isinstance(number, Expression):
+            return number
+        for part in () if number in values else in_order([number], values):
+            if isinstance(part, Factor):
+                named = part.function == "name"
+                args = map(value_of, part.args)
+                values[part] = sizes[part.args[0]] if named else apply[part.function](*args)
+            elif isinstance(part, Symbolic):
+                terms = part.terms.items()
+                total = sum(math.prod(map(values.__getitem__, t), start=w) for t, w in terms)
+                if isinstance(total, int) and abs(total) > _LARGEST:
+                    raise Error("a size overflows 64 bits")
+                values[part] = total
+        return values[number]
+
+    return value_of
+
+
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
-    if isinstance(dim, int):
-        return dim
-    total = 0
-    for factors, weight in dim.terms.items():
-        for _, function, args in factors:
-            if function == "name":
-                weight *= sizes[args[0]]
-            else:
-                weight *= int(_FUNCTIONS[function](*(evaluate(arg, sizes) for arg in args)))
-        total += weight
-    return total
+    return evaluator(sizes)(dim)
 
 
-def expression(dim: Dim) -> str:
-    """Text that `parse` turns back into `dim`. Names that are not identifiers are quoted."""
-    return str(dim) if isinstance(dim, int) else _text(dim.terms)
+def text_of(number: Number | Factor) -> str:
+    """Short text that tells expressions apart. Names that are not identifiers are quoted."""
+    return number.text if isinstance(number, Expression) else repr(number)
 
 
-def parse(text: str) -> Dim:
+def spell(expression: Expression, name: Callable[[Any], str]) -> str:
+    """One level of an expression's text. `name` gives that of its operands."""
+    if isinstance(expression, Factor):
+        return _call_text(expression.function, expression.args, name)
+    assert isinstance(expression, Symbolic)
+    return _sum_text(expression.terms, name)
+
+
+def _call_text(function: str, args: tuple[Any, ...], name: Callable[[Any], str]) -> str:
+    if function == "name":
+        plain = args[0].isascii() and args[0].isidentifier() and not keyword.iskeyword(args[0])
+        return args[0] if plain else repr(args[0])
+    texts = list(map(name, args))
+    if function == "floordiv":
+        return "({}//{})".format(*(text if text.isalnum() else f"({text})" for text in texts))
+    return f"{function}({', '.join(texts)})"
+
+
+def _sum_text(terms: _Terms, name: Callable[[Any], str]) -> str:
+    text = ""
+    for factors, weight in terms.items():
+        parts = [str(abs(weight))] * (abs(weight) != 1 or not factors) + list(map(name, factors))
+        sign = "-" if weight < 0 else "+"
+        text += (f" {sign} " if text else sign.strip("+")) + "*".join(parts)
+    return text
+
+
+_E = TypeVar("_E", bound=Expression)
+_made: weakref.WeakValueDictionary[tuple[type, str], Any] = weakref.WeakValueDictionary()
+_making = threading.RLock()
+os.register_at_fork(
+    before=_making.acquire,
+    after_in_parent=_making.release,
+    after_in_child=_making._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+def _unique(expression: _E) -> _E:
+    with _making:
+        return _made.setdefault((type(expression), expression.text), expression)
+
+
+def _factor(kind: type[Factor], function: str, *args: Any) -> Any:
+    factor = kind()
+    factor.function, factor.args = function, args
+    factor.text = _call_text(function, args, text_of)
+    factor.operands = tuple(arg for arg in args if isinstance(arg, Expression))
+    factor.is_abbreviated = function != "name" and len(factor.text) > _LONGEST_TEXT
+    if factor.is_abbreviated:
+        import hashlib  # Slow to import, and seldom needed.
+
+        factor.text = f"{function}(#{hashlib.blake2s(factor.text.encode()).hexdigest()[:24]})"
+    signs = (x.is_never_negative if isinstance(x, Real) else never_negative(x) for x in args)
+    needed = any if function == "max" else all
+    factor.is_never_negative = function in ("name", "broadcast") or needed(signs)
+    return _unique(factor)
+
+
+@_remembered
+def _whole(function: str, *args: Any) -> Any:
+    return _from_terms([((_factor(Factor, function, *args),), 1)])
+
+
+def _real(function: str, *args: Any) -> Any:
+    reals = [x if isinstance(x, Real) else _as_real(x) for x in args]
+    if Real not in map(type, reals):
+        return _ON_FLOATS[function](*reals)
+    if function != "fadd" and reals[1:] == [1.0]:
+        return reals[0]
+    return _factor(Real, function, *reals)
+
+
+def _as_real(number: Any) -> float | Real:
+    return _factor(Real, "float", number) if isinstance(number, Symbolic) else float(number)
+
+
+def _rounded_to_float32(x: float) -> float:
     try:
-        if len(text) <= MAX_EXPRESSION_LENGTH:
-            return from_syntax(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        pass
-    raise Error(f"{text[:80]!r} is not a dimension")
+        return struct.unpack("f", struct.pack("f", x))[0]
+    except OverflowError:
+        return math.copysign(math.inf, x)
 
 
-def from_syntax(tree: ast.expr) -> Dim:
-    match tree:
-        case ast.Constant(int(number)):
-            return int(number)
-        case ast.Constant(str(name)) | ast.Name(name):
-            return named(name)
-        case ast.UnaryOp(ast.USub(), operand):
-            return -from_syntax(operand)
-        case ast.BinOp(left, symbol, right) if type(symbol) in _OPERATORS:
-            return _OPERATORS[type(symbol)](from_syntax(left), from_syntax(right))
-        case ast.Call(ast.Name("broadcast"), [_, _, *_] as args, []):
-            return broadcast(*map(from_syntax, args))
-        case ast.Call(ast.Name("min" | "max" as name), [left, right], []):
-            return _FUNCTIONS[name](from_syntax(left), from_syntax(right))
-    raise Error(f"{ast.unparse(tree)[:80]!r} is not a dimension")
-
-
-_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+_ON_FLOATS: dict[str, Callable[..., float]] = {
+    "fadd": operator.add,
+    "fmul": operator.mul,
+    "fdiv": lambda a, b: a / b if b else a * math.copysign(math.inf, b),
+    "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
+    "float32": _rounded_to_float32,
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": floor_divide,
     "min": minimum,
     "max": maximum,
     "broadcast": broadcast,
+    "group": lambda dim: _grouped(dim),
+    "floor": floor,
+    "float": _as_real,
+    **{name: functools.partial(_real, name) for name in _ON_FLOATS},
 }
-_OPERATORS: dict[type, Callable[[Dim, Dim], Dim]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: floor_divide,
-}
+
+
+def _decide_less(a: Any, b: Any) -> bool:
+    difference = floor(a - b)
+    if not isinstance(difference, Symbolic):
+        return difference < 0
+    if decider := DECIDER.get():
+        return decider.is_negative(difference)
+    if never_negative(difference) or never_negative(-difference - 1):
+        return not never_negative(difference)
+    raise Error(f"{a!r} and {b!r} have no size to compare until the graph runs")
+
+
+def _decide_broadcast(a: Dim, b: Dim) -> Dim:
+    if a == 1 or b == 1:
+        return b if a == 1 else a
+    if not differ(a, b):
+        return b if isinstance(b, int) else a
+    if differ(a, 1) and differ(b, 1):
+        raise Error(f"sizes {a} and {b} do not broadcast")
+    return a if differ(a, 1) else b
 
 
 def _terms(dim: Dim) -> _Terms:
     return dim.terms if isinstance(dim, Symbolic) else {(): int(dim)}
 
 
-def _from_terms(items: Iterable[tuple[tuple[_Factor, ...], int]]) -> Dim:
+def _from_terms(items: Iterable[tuple[tuple[Factor, ...], int]]) -> Dim:
     sums: _Terms = {}
     for factors, weight in items:
         sums[factors] = sums.get(factors, 0) + weight
-    order = sorted(sums, key=lambda factors: (not factors, factors))
+    order = sorted(sums, key=lambda factors: (not factors, [factor.text for factor in factors]))
     terms = {factors: sums[factors] for factors in order if sums[factors]}
     if not any(terms):
         return terms.get((), 0)
-    match list(terms.items()):
-        case [((_Factor(_, "name", (name,)),), 1)]:
-            return named(name)
-    if len(terms) > _MAX_TERMS or len(text := _text(terms)) > MAX_EXPRESSION_LENGTH:
-        raise Error("the arithmetic on a dynamic dimension has grown too long")
-    dim = Symbolic(text)
-    dim.terms = terms
-    return dim
+    dim = Symbolic()
+    dim.terms, dim.text = terms, _sum_text(terms, text_of)
+    dim.operands = tuple(dict.fromkeys(factor for factors in terms for factor in factors))
+    return _unique(dim)
 
 
-def _text(terms: _Terms) -> str:
-    text = ""
-    for factors, weight in terms.items():
-        parts = [str(abs(weight))] * (abs(weight) != 1 or not factors) + [f.text for f in factors]
-        sign = "-" if weight < 0 else "+"
-        text += (f" {sign} " if text else sign.strip("+")) + "*".join(parts)
-    return text
+def _grouped(dim: Dim) -> Dim:
+    return dim if not isinstance(dim, Symbolic) or _only_factor(dim) else _whole("group", dim)
 
 
-def _function(name: str, *args: Dim) -> Dim:
-    texts = [expression(arg) for arg in args]
-    if name == "floordiv":
-        top, bottom = (text if text.isalnum() else f"({text})" for text in texts)
-        text = f"({top}//{bottom})"
-    else:
-        text = f"{name}({', '.join(texts)})"
-    return _from_terms([((_Factor(text, name, args),), 1)])
+@_remembered
+def _add(a: Symbolic, b: Dim) -> Dim:
+    total = _from_terms([*a.terms.items(), *_terms(b).items()])
+    return _grouped(total) if len(_terms(total)) > _MAX_TERMS else total
 
 
-def _only_factor(dim: Dim) -> _Factor | None:
+@_remembered
+def _multiply(a: Dim, b: Dim) -> Dim:
+    degree = max(map(len, _terms(a))) + max(map(len, _terms(b)))
+    if len(_terms(a)) * len(_terms(b)) > _MAX_TERMS or degree > _MAX_DEGREE:
+        a, b = _grouped(a), _grouped(b)
+    return _from_terms(
+        (tuple(sorted(left + right, key=text_of)), v * w)
+        for left, v in _terms(a).items()
+        for right, w in _terms(b).items()
+    )
+
+
+def _only_factor(dim: Dim) -> Factor | None:
     match list(_terms(dim).items()):
         case [((factor,), 1)]:
             return factor
     return None
 
 
-def _factor_never_negative(factor: _Factor) -> bool:
-    if factor.function in ("name", "broadcast"):
+@_remembered
+def _never_negative(dim: Dim, effort: int) -> bool:
+    if not isinstance(dim, Symbolic):
+        return dim >= 0
+    terms = dim.terms.items()
+    if all(weight > 0 and all(f.is_never_negative for f in term) for term, weight in terms):
         return True
-    return (any if factor.function == "max" else all)(map(never_negative, factor.args))
+    # Otherwise the outermost function that stands alone in a term gives way to its bounds.
+    alone = [term[0] for term in dim.terms if len(term) == 1 and term[0].function != "name"]
+    if not alone or effort <= 0:
+        return False
+    factor = max(alone, key=lambda factor: (factor.is_abbreviated, len(factor.text)))
+    weight, rest = dim.terms[factor,], _from_terms(item for item in terms if item[0] != (factor,))
+    if factor.function == "floordiv" and isinstance(divisor := factor.args[1], int):
+        bound = factor.args[0] - (divisor - 1) * (weight > 0)
+        return _never_negative(rest * divisor + bound * weight + divisor - 1, effort - 1)
+    if factor.function in ("min", "max"):
+        needed = any if (factor.function == "max") == (weight > 0) else all
+        return needed(_never_negative(rest + arg * weight, effort - 2) for arg in factor.args)
+    return False
 
 
 def _is_capped_form(dim: Dim, others: set[Dim]) -> bool:
@@ -353,10 +573,14 @@ def _is_capped_form(dim: Dim, others: set[Dim]) -> bool:
     )
 
 
-def _divide_by_integer(a: Symbolic, b: int) -> Dim:
+@_remembered
+def _divide(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Symbolic):
+        quotient = exact_quotient(a, b)
+        return _whole("floordiv", a, b) if quotient is None else quotient
     if b < 0:
         return floor_divide(-a, -b)
-    whole = _from_terms((factors, weight // b) for factors, weight in a.terms.items())
+    whole = _from_terms((factors, weight // b) for factors, weight in _terms(a).items())
     rest = a - whole * b
     if isinstance(rest, int):
         return whole
@@ -366,20 +590,37 @@ def _divide_by_integer(a: Symbolic, b: int) -> Dim:
     if inner and inner.function == "floordiv" and isinstance(inner.args[1], int):
         x, m = inner.args
         return whole + floor_divide(x + offset * m, m * b)
-    return whole + _function("floordiv", rest, b)
+    return whole + _whole("floordiv", rest, b)
 
 
-def _exact_quotient(a: Dim, b: Symbolic) -> Dim | None:
-    """a / b, if dividing by the highest term of `b` happens to give it."""
-    lead = max(b.terms, key=len)
-    items = []
-    for factors, weight in _terms(a).items():
-        rest = list(factors)
-        for factor in lead:
-            if factor not in rest:
-                break
-            rest.remove(factor)
-        else:
-            items.append((tuple(rest), weight // b.terms[lead]))
-    quotient = _from_terms(items)
-    return quotient if quotient * b == a else None
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """a / b, if polynomial division leaves no remainder."""
+    if type(a) is type(b) is int:
+        return None if a % b else a // b
+    return _long_division(a, b)
+
+
+@_remembered
+def _long_division(a: Dim, b: Dim) -> Dim | None:
+    def leading(dim: Dim) -> tuple[list[Factor], int]:
+        factors = min(_terms(dim), key=lambda term: (-len(term), list(map(text_of, term))))
+        return list(factors), _terms(dim)[factors]
+
+    (divisors, divisor), quotient = leading(b), as_dim(0)
+    for _ in range(_MAX_TERMS):
+        if a == 0:
+            return quotient
+        factors, weight = leading(a)
+        for factor in divisors:
+            if factor not in factors:
+                return None
+            factors.remove(factor)
+        if weight % divisor:
+            return None
+        term = _from_terms([(tuple(factors), weight // divisor)])
+        quotient, a = quotient + term, a - term * b
+    return None
+
+
+#: The position in a table whose entries are an expression. No dimension can have its name.
+INDEX: Symbolic = _whole("name", "")

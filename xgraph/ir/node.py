@@ -102,7 +102,7 @@ class Node:
     op: Op
     inputs: tuple[Node, ...]
     attrs: Mapping[str, Any]
-    shape: Shape
+    dims: Shape
     dtype: DType
     quant: Quant | None
     #: A constant's read-only array, in any memory layout.
@@ -112,12 +112,11 @@ class Node:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.dims)
 
     @property
-    def size(self) -> Dim:
-        """The number of elements."""
-        return dims.product(self.shape)
+    def element_count(self) -> Dim:
+        return dims.product(self.dims)
 
     @property
     def real_dtype(self) -> DType:
@@ -126,7 +125,7 @@ class Node:
 
     @property
     def signature(self) -> str:
-        return f"{'q' * bool(self.quant)}{self.dtype}[{', '.join(map(str, self.shape))}]"
+        return f"{'q' * bool(self.quant)}{self.dtype}[{', '.join(map(str, self.dims))}]"
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.signature}>"
@@ -136,7 +135,7 @@ class Node:
         check_limits(shape)
         if dtype == dtypes.INT4:
             raise Error("int4 is for constant weights only")
-        if any(isinstance(dim, str) and dims.name_of(dim) is None for dim in shape):
+        if any(isinstance(dim, Symbolic) and dims.name_of(dim) is None for dim in shape):
             raise Error(f"each dynamic size must be a plain name, not arithmetic as in {shape}")
         if quant is not None:
             quant = checked(quant).fitted(shape, dtype)
@@ -171,7 +170,7 @@ class Node:
                 if operand.quant is not None:
                     quantized = True
             shape, dtype = op.rule(*inputs, **attributes)
-            if not inputs or shape is not inputs[0].shape:
+            if not inputs or shape is not inputs[0].dims:
                 check_limits(shape)
             if quantized or op.quantized == "converts":
                 dtype, quant = _result_quant(op, inputs, shape, dtype, quant)

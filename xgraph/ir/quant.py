@@ -74,7 +74,7 @@ class Quant:
             raise Error(f"a zero point is outside {low}..{high}, the range of {dtype}")
         expected: Shape = ()
         if self.block is not None:
-            if not shape or isinstance(shape[-1], str):
+            if not shape or not isinstance(shape[-1], int):
                 raise Error("blocks need a last axis of fixed size")
             expected = (*shape[:-1], -(-shape[-1] // self.block))
         elif self.axis is not None:

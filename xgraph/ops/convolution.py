@@ -36,12 +36,12 @@ _FILTER = "the filter [out, kh, kw, in/groups]"
 
 
 def _check_channels(x: Node, filter: Node, bias: Node | None, groups: int) -> DType:
-    outputs, inputs = filter.shape[0], filter.shape[3]
+    outputs, inputs = filter.dims[0], filter.dims[3]
     if groups < 1 or not isinstance(outputs, int) or outputs % groups:
         raise Error(f"groups={groups} must divide the filter's {outputs} output channels")
-    if dims.differ(x.shape[3], inputs * groups):
+    if dims.differ(x.dims[3], inputs * groups):
         raise Error(
-            f"the input has {x.shape[3]} channels, but the filter takes {inputs} x {groups} groups;"
+            f"the input has {x.dims[3]} channels, but the filter takes {inputs} x {groups} groups;"
             " images are NHWC and filters [out, kh, kw, in/groups]"
         )
     return product_dtype(x, filter, bias, channel_axis=0)
@@ -65,9 +65,9 @@ def _conv_rule(
     check_rank(filter, 4, _FILTER)
     check_image(x)
     dtype = _check_channels(x, filter, bias, groups)
-    size = window.output_size(x, filter.shape[1:3], stride, dilation, padding)
-    _check_dynamic(x, pointwise=(*filter.shape[1:3], *stride) == (1,) * 4 and not any(padding))
-    return (x.shape[0], *size, filter.shape[0]), dtype
+    size = window.output_size(x, filter.dims[1:3], stride, dilation, padding)
+    _check_dynamic(x, pointwise=(*filter.dims[1:3], *stride) == (1,) * 4 and not any(padding))
+    return (x.dims[0], *size, filter.dims[0]), dtype
 
 
 def _grouped_product(pixels: Array, weights: Array, groups: int) -> Array:
@@ -95,21 +95,21 @@ def _transposed_rule(
     groups: int,
 ) -> Typed:
     check_rank(filter, 4, _FILTER)
-    window.check_window(x, filter.shape[1:3], stride, dilation, padding)
+    window.check_window(x, filter.dims[1:3], stride, dilation, padding)
     _check_dynamic(x, pointwise=False)
-    if len(output_padding) != 2 or any(isinstance(e, int) and e < 0 for e in output_padding):
+    if len(output_padding) != 2 or any(dims.less(e, 0) for e in output_padding):
         raise Error(f"output_padding must be two sizes that are not negative, not {output_padding}")
     size = [
-        (x.shape[1 + i] - 1) * stride[i]
-        + window.extent(filter.shape[1 + i], dilation[i])
+        (x.dims[1 + i] - 1) * stride[i]
+        + window.extent(filter.dims[1 + i], dilation[i])
         + output_padding[i]
         - padding[2 * i]
         - padding[2 * i + 1]
         for i in range(2)
     ]
-    if any(isinstance(dim, int) and dim < 1 for dim in size):
+    if any(dims.less(dim, 1) for dim in size):
         raise Error(f"the result would be {size[0]} by {size[1]} pixels; use less padding")
-    return (x.shape[0], *size, filter.shape[0]), _check_channels(x, filter, bias, groups)
+    return (x.dims[0], *size, filter.dims[0]), _check_channels(x, filter, bias, groups)
 
 
 def _transposed(
@@ -162,7 +162,7 @@ class ConvolutionOps:
             *operands,
             stride=stride,
             dilation=dilation,
-            padding=window.window_padding(x, operands[0].shape[1:3], stride, dilation, padding),
+            padding=window.window_padding(x, operands[0].dims[1:3], stride, dilation, padding),
             groups=integer(groups, "groups"),
             quant=quant,
         )
@@ -182,9 +182,9 @@ class ConvolutionOps:
     ) -> Value:
         """`conv2d` with one group for each channel; the filter is [in * multiplier, kh, kw, 1]."""
         check_image(x)
-        weights, channels = x.operand(filter), integer(x.shape[3], "the channel count")
+        weights, channels = x.operand(filter), integer(x.dims[3], "the channel count")
         check_rank(weights, 4, _FILTER)
-        check_size(weights.shape[3], 1, "the last size of a filter [in * multiplier, kh, kw, 1]")
+        check_size(weights.dims[3], 1, "the last size of a filter [in * multiplier, kh, kw, 1]")
         return x.conv2d(
             weights,
             bias,
@@ -253,7 +253,7 @@ class ConvolutionOps:
         surplus = [
             window.extent(size, spacing) - step + more
             for size, spacing, step, more in zip(
-                operands[0].shape[1:3], dilation, stride, extra, strict=False
+                operands[0].dims[1:3], dilation, stride, extra, strict=False
             )
         ]
         if isinstance(padding, str) and padding != "valid":

@@ -25,10 +25,10 @@ WORDS = frozenset({dtypes.INT32, dtypes.INT64})
 
 
 def _broadcast(x: Node, y: Node) -> dims.Shape:
-    if x.shape == y.shape or not y.shape:
-        return x.shape
+    if x.dims == y.dims or not y.dims:
+        return x.dims
     try:
-        return dims.broadcast_shapes(x.shape, y.shape)
+        return dims.broadcast_shapes(x.dims, y.dims)
     except Error as error:
         raise Error(f"{error}; reshape so that sizes, from the last axis, match or are 1") from None
 
@@ -49,7 +49,7 @@ class _Family(Generic[P]):
     ) -> method[P, Value]:
         def unary_rule(x: Node) -> Typed:
             dtype = common_dtype(allowed, x)
-            return x.shape, dtype if result is None else result
+            return x.dims, dtype if result is None else result
 
         def binary_rule(x: Node, y: Node) -> Typed:
             dtype = common_dtype(allowed, x, y)
@@ -120,19 +120,19 @@ def _cast_rule(x: Node, *, dtype: str) -> Typed:
         raise Error("the operand is quantized; call dequantize() first")
     if dtypes.BY_NAME.get(dtype) not in ANY:
         raise Error(f"cannot cast to {dtype!r:.40}")
-    return x.shape, dtypes.BY_NAME[dtype]
+    return x.dims, dtypes.BY_NAME[dtype]
 
 
 def _clamp_rule(x: Node, *, min: float, max: float) -> Typed:
     if not min <= max:
         raise Error(f"min {min} must not exceed max {max}")
-    return x.shape, common_dtype(FLOATS, x)
+    return x.dims, common_dtype(FLOATS, x)
 
 
 def _where_rule(condition: Node, x: Node, y: Node) -> Typed:
     if condition.dtype != BOOL:
         raise Error(f"the condition must be bool, not {condition.dtype}; compare it, as in c != 0")
-    return dims.broadcast_shapes(condition.shape, _broadcast(x, y)), common_dtype(ANY, x, y)
+    return dims.broadcast_shapes(condition.dims, _broadcast(x, y)), common_dtype(ANY, x, y)
 
 
 def _is_number(operand: Any) -> bool:

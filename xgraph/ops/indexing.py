@@ -36,11 +36,11 @@ def _slice_rule(x: Node, *, start: Shape, size: Shape, step: Ints) -> Typed:
     if not len(start) == len(size) == len(step) == x.ndim or 0 in step:
         raise Error(f"give a start, a size and a nonzero step for each of the {x.ndim} axes")
     for axis, (first, count, stride, limit) in enumerate(
-        zip(start, size, step, x.shape, strict=True)
+        zip(start, size, step, x.dims, strict=True)
     ):
-        if isinstance(count, int) and count > 0:
+        if dims.less(0, count):
             for index in first, first + (count - 1) * stride:
-                if dims.never_negative(-index - 1) or dims.never_negative(index - limit):
+                if dims.less(index, 0) or dims.less(limit - 1, index):
                     raise Error(f"index {index} is out of range for axis {axis} of size {limit}")
     return size, x.real_dtype
 
@@ -57,8 +57,8 @@ def _check_indices(x: Node, indices: Node, axis: int) -> None:
         raise Error("a mask would make the result's size depend on data; use where()")
     if indices.dtype not in (dtypes.INT32, dtypes.INT64) or indices.quant:
         raise Error(f"indices must be int32 or int64, not {indices.dtype}; cast with astype()")
-    limit = x.shape[axis]
-    if limit == 0 and dims.is_static(indices.shape) and indices.size:
+    limit = x.dims[axis]
+    if limit == 0 and dims.less(0, indices.element_count):
         raise Error(f"axis {axis} is empty, so every index is out of range")
     if indices.data is not None and isinstance(limit, int):
         _check_range(indices.data, limit)
@@ -71,7 +71,7 @@ def _check_range(indices: Array, limit: int) -> None:
 
 def _take_rule(x: Node, indices: Node, *, axis: int) -> Typed:
     _check_indices(x, indices, axis)
-    return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.real_dtype
+    return (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]), x.real_dtype
 
 
 def _take(x: Array, indices: Array, *, axis: int) -> Array:
@@ -83,8 +83,8 @@ def _take_along_rule(x: Node, indices: Node, *, axis: int) -> Typed:
     _check_indices(x, indices, axis)
     check_rank(indices, x.ndim, "the indices")
     for i in set(range(x.ndim)) - {axis}:
-        check_size(indices.shape[i], x.shape[i], f"the indices' size on axis {i}")
-    return indices.shape, x.real_dtype
+        check_size(indices.dims[i], x.dims[i], f"the indices' size on axis {i}")
+    return indices.dims, x.real_dtype
 
 
 def _take_along(x: Array, indices: Array, *, axis: int) -> Array:
@@ -119,7 +119,7 @@ def _from_end(index: Dim, size: Dim) -> Dim:
 def slice_bound(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """A slice's start or stop on an axis of this size, kept between `low` and `high`."""
     # Exporters write "to the end" as a huge number.
-    if isinstance(index, int) and isinstance(size, str) and abs(index) >= (1 << 31) - 1:
+    if isinstance(index, int) and isinstance(size, dims.Symbolic) and abs(index) >= (1 << 31) - 1:
         return high if index > 0 else low
     if dims.never_negative(index):
         return dims.minimum(index, high)
@@ -168,15 +168,15 @@ def subscript(x: Value, key: Any) -> Value:
     for k in keys:
         if k is None:
             shape.append(1)
-        elif isinstance(k, int | str | np.integer) and not isinstance(k, bool):
-            index, size = dims.as_dim(k), x.shape[len(spans)]
+        elif isinstance(k, int | str | dims.Symbolic | np.integer) and not isinstance(k, bool):
+            index, size = dims.as_dim(k), x.dims[len(spans)]
             if isinstance(index, int) and isinstance(size, int) and index < -size:
                 raise Error(f"index {index} is out of range for axis {len(spans)} of size {size}")
             spans.append((_from_end(index, size), 1, 1))
         else:
             if not isinstance(k, slice):
                 arrays.append((len(shape), x.lift(k)))
-            spans.append(_span(k if isinstance(k, slice) else slice(None), x.shape[len(spans)]))
+            spans.append(_span(k if isinstance(k, slice) else slice(None), x.dims[len(spans)]))
             shape.append(spans[-1][1])
     if len(arrays) > 1:
         raise Error("only one array of indices is supported; use take() once for each")
@@ -203,7 +203,7 @@ class IndexingOps:
         given = (1,) * x.ndim if step is None else dims.as_shape(step)
         steps = tuple(integer(stride, "a step") for stride in given)
         starts, sizes = dims.as_shape(start), dims.as_shape(size)
-        if (starts, sizes, steps) == ((0,) * x.ndim, x.shape, (1,) * x.ndim):
+        if (starts, sizes, steps) == ((0,) * x.ndim, x.dims, (1,) * x.ndim):
             return x
         return x.apply(SLICE, x, start=starts, size=sizes, step=steps)
 
@@ -230,10 +230,10 @@ class IndexingOps:
         check_rank(chosen, x.ndim, "the indices")
         others = [
             dims.broadcast(*two)
-            for i, two in enumerate(zip(x.shape, chosen.shape, strict=True))
+            for i, two in enumerate(zip(x.dims, chosen.dims, strict=True))
             if i != axis
         ]
         operands = (
-            v.broadcast_to([*others[:axis], v.shape[axis], *others[axis:]]) for v in (x, chosen)
+            v.broadcast_to([*others[:axis], v.dims[axis], *others[axis:]]) for v in (x, chosen)
         )
         return x.apply(TAKE_ALONG_AXIS, *operands, axis=axis)

@@ -43,7 +43,7 @@ def product_dtype(x: Node, weights: Node, bias: Node | None, channel_axis: int) 
         raise Error("sums this long could overflow 32 bits; split them, or dequantize() the input")
     if bias is not None:
         check_rank(bias, 1, "the bias")
-        check_size(bias.shape[0], weights.shape[channel_axis], "the size of the bias")
+        check_size(bias.dims[0], weights.dims[channel_axis], "the size of the bias")
         # An int32 bias without parameters is in units of input scale times weight scale.
         if not (
             bias.dtype == dtypes.INT32 and sums_integers(x, weights) and x.quant is not DYNAMIC
@@ -65,10 +65,10 @@ def _largest_centered(operand: Node) -> int:
 def may_overflow(x: Node, weights: Node, channel_axis: int = 0, bias: Any = 0) -> bool:
     """Whether some input could drive an integer sum, plus `bias`, out of 32 bits."""
     summed = tuple(range(1, weights.ndim)) if channel_axis == 0 else (weights.ndim - 2,)
-    terms = dims.product(weights.shape[axis] for axis in summed)
-    if not isinstance(terms, int):
-        return False
+    terms = dims.product(weights.dims[axis] for axis in summed)
     room = (2**31 - 1 - abs(bias)) // _largest_centered(x)
+    if not isinstance(terms, int):
+        return dims.less(int(np.min(room)), terms * _largest_centered(weights))
     if np.all(terms * _largest_centered(weights) <= room):
         return False
     if weights.data is None or weights.quant is None:
@@ -84,20 +84,20 @@ def sums_integers(x: Node, weights: Node) -> bool:
 
 def _fully_connected_rule(x: Node, weights: Node, bias: Node | None = None) -> Typed:
     check_rank(weights, 2, "the weights [out, in]")
-    if not x.shape or dims.differ(x.shape[-1], weights.shape[1]):
-        raise Error(f"the input's last size must be {weights.shape[1]}; weights are [out, in]")
-    return (*x.shape[:-1], weights.shape[0]), product_dtype(x, weights, bias, channel_axis=0)
+    if not x.dims or dims.differ(x.dims[-1], weights.dims[1]):
+        raise Error(f"the input's last size must be {weights.dims[1]}; weights are [out, in]")
+    return (*x.dims[:-1], weights.dims[0]), product_dtype(x, weights, bias, channel_axis=0)
 
 
 def _matmul_rule(x: Node, y: Node) -> Typed:
     if x.ndim < 2 or y.ndim < 2:
         raise Error("both operands must have rank 2 or more")
-    if dims.differ(x.shape[-1], y.shape[-2]):
-        raise Error(f"inner sizes {x.shape[-1]} and {y.shape[-2]} differ; transpose an operand")
+    if dims.differ(x.dims[-1], y.dims[-2]):
+        raise Error(f"inner sizes {x.dims[-1]} and {y.dims[-2]} differ; transpose an operand")
     if y.quant and y.quant.block:
         raise Error("weights quantized per block are [out, in]; use fully_connected")
-    batch = dims.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    return (*batch, x.shape[-2], y.shape[-1]), product_dtype(x, y, None, channel_axis=y.ndim - 1)
+    batch = dims.broadcast_shapes(x.dims[:-2], y.dims[:-2])
+    return (*batch, x.dims[-2], y.dims[-1]), product_dtype(x, y, None, channel_axis=y.ndim - 1)
 
 
 def _attention_rule(
@@ -105,21 +105,21 @@ def _attention_rule(
 ) -> Typed:
     for name, operand in ("query", query), ("key", key), ("value", value):
         check_rank(operand, 4, f"the {name} [batch, heads, tokens, channels]")
-    batch, heads, queries, channels = query.shape
-    check_size(key.shape[0], batch, "the key's batch size")
-    check_size(key.shape[3], channels, "the key's channel count")
+    batch, heads, queries, channels = query.dims
+    check_size(key.dims[0], batch, "the key's batch size")
+    check_size(key.dims[3], channels, "the key's channel count")
     for axis, name in enumerate(("batch size", "head count", "token count")):
-        check_size(value.shape[axis], key.shape[axis], f"the value's {name}")
-    shared = key.shape[1]
-    if isinstance(heads, int) and isinstance(shared, int) and (not shared or heads % shared):
+        check_size(value.dims[axis], key.dims[axis], f"the value's {name}")
+    shared = key.dims[1]
+    if shared == 0 or dims.differ(heads % shared, 0):
         raise Error(f"the key's {shared} heads must divide the query's {heads}")
     if mask is not None:
-        scores = (batch, heads, queries, key.shape[2])
-        pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-        if mask.ndim > 4 or any(size != 1 and dims.differ(size, full) for size, full in pairs):
+        scores = (batch, heads, queries, key.dims[2])
+        pairs = zip(reversed(mask.dims), reversed(scores), strict=False)
+        if mask.ndim > 4 or not all(dims.stretches_to(size, full) for size, full in pairs):
             raise Error(f"the mask must broadcast to [batch, heads, queries, keys], here {scores}")
         common_dtype(FLOATS, mask)
-    return (batch, heads, queries, value.shape[3]), common_dtype(FLOATS, query, key, value)
+    return (batch, heads, queries, value.dims[3]), common_dtype(FLOATS, query, key, value)
 
 
 def _attention(
@@ -196,7 +196,7 @@ class MatrixOps:
             bias = query.lift(mask)
             operands.append(bias.where(0.0, -math.inf) if bias.dtype == dtypes.BOOL else bias)
         if scale is None:
-            scale = max(integer(query.shape[-1], "without scale=, the channel count"), 1) ** -0.5
+            scale = max(integer(query.dims[-1], "without scale=, the channel count"), 1) ** -0.5
         result = query.apply(
             ATTENTION, *operands, scale=real(scale, "scale"), causal=bool(causal), quant=quant
         )
@@ -211,12 +211,12 @@ class MatrixOps:
         table = x.operand(weights)
         check_rank(x, 4, "the input [batch, tokens, heads, channels]")
         check_rank(table, 2, "the weights [max tokens, channels]")
-        check_size(table.shape[1], x.shape[3], "the weights' channel count")
-        if dims.differ(x.shape[3] % 2, 0):
+        check_size(table.dims[1], x.dims[3], "the weights' channel count")
+        if dims.differ(x.dims[3] % 2, 0):
             raise Error("the channels must pair up; slice off the odd one")
-        if dims.never_negative(x.shape[1] - table.shape[0] - 1):
-            raise Error(f"the weights need a row for each of the {x.shape[1]} tokens")
-        rows = table.slice((0, 0), (x.shape[1], table.shape[1]))
+        if dims.never_negative(x.dims[1] - table.dims[0] - 1):
+            raise Error(f"the weights need a row for each of the {x.dims[1]} tokens")
+        rows = table.slice((0, 0), (x.dims[1], table.dims[1]))
         cos, sin = rows.astype(np.float32).expand_dims(1).split(2, axis=-1)
         first, second = x.astype(np.float32).split(2, axis=-1)
         turned = (first * cos - second * sin).concatenate(first * sin + second * cos, axis=-1)

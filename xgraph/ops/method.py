@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
     from xgraph.value import Value
 
-Operand: TypeAlias = "Value | npt.ArrayLike"
+Operand: TypeAlias = "Value | npt.ArrayLike | dims.Symbolic"
 Axes: TypeAlias = int | Sequence[int] | None
-DimLike: TypeAlias = int | str
+DimLike: TypeAlias = Dim | str
 Pair: TypeAlias = int | Sequence[int]
 
 P = ParamSpec("P")

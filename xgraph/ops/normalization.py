@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 
 def _row_rule(x: Node) -> Typed:
-    if not x.shape:
+    if not x.dims:
         raise Error("a scalar has no axis to normalize; reshape it")
-    return x.shape, common_dtype(FLOATS, x)
+    return x.dims, common_dtype(FLOATS, x)
 
 
 def _log_softmax(x: Array) -> Array:
@@ -45,7 +45,7 @@ def _norm_rule(
     for name, operand in ("the weight", weight), ("the bias", bias):
         if operand is not None:
             check_rank(operand, 1, name)
-            check_size(operand.shape[0], x.shape[-1], f"the size of {name}")
+            check_size(operand.dims[0], x.dims[-1], f"the size of {name}")
             common_dtype(FLOATS, operand)
     return typed
 
@@ -86,11 +86,11 @@ def _norm(
     _row_rule(x)
     first = axis_of(axis, x.ndim)
     if weight is None and bias is not None:
-        weight = x.operand(1).broadcast_to(x.shape[first:])
+        weight = x.operand(1).broadcast_to(x.dims[first:])
     affine = [x.operand(operand) for operand in (weight, bias) if operand is not None]
-    rows = [operand.broadcast_to(x.shape[first:]).flatten() for operand in affine]
+    rows = [operand.broadcast_to(x.dims[first:]).flatten() for operand in affine]
     flat = x.fuse_dims(first, x.ndim - first)
-    return x.apply(op, flat, *rows, eps=real(eps, "eps"), quant=quant).reshape(x.shape)
+    return x.apply(op, flat, *rows, eps=real(eps, "eps"), quant=quant).reshape(x.dims)
 
 
 class NormalizationOps:
@@ -119,7 +119,7 @@ class NormalizationOps:
         quant: Quant | None = None,
     ) -> Value:
         """Normalizes [batch, ..., channels] within each sample and each group of channels."""
-        channels = integer(x.shape[-1], "the channel count") if x.ndim >= 2 else None
+        channels = integer(x.dims[-1], "the channel count") if x.ndim >= 2 else None
         if channels is None or integer(groups, "groups") < 1 or channels % groups:
             raise Error(f"the input must be [batch, ..., channels], in {groups} equal groups")
         common_dtype(FLOATS, x)
@@ -127,8 +127,8 @@ class NormalizationOps:
         pixels = x.widened().expand_dims(1).fuse_dims(1, x.ndim - 1)
 
         def group_mean(values: Value) -> Value:
-            means = values.mean(1).reshape(x.shape[0], 1, groups, size).mean(3, keepdims=True)
-            return means.broadcast_to((x.shape[0], 1, groups, size)).fuse_dims(2, 2)
+            means = values.mean(1).reshape(x.dims[0], 1, groups, size).mean(3, keepdims=True)
+            return means.broadcast_to((x.dims[0], 1, groups, size)).fuse_dims(2, 2)
 
         # The second mean takes up the rounding error of the first, when it dwarfs the spread.
         rough = group_mean(pixels)
@@ -144,4 +144,4 @@ class NormalizationOps:
         if bias is not None:
             shift += x.operand(bias).astype(np.float32)
         result = (pixels - mean) * factor + shift
-        return result.reshape(x.shape).astype(x.real_dtype).quantized_like(x, quant)
+        return result.reshape(x.dims).astype(x.real_dtype).quantized_like(x, quant)

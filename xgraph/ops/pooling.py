@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 def _max_pool_rule(x: Node, *, kernel: Ints, stride: Ints, dilation: Ints, padding: Shape) -> Typed:
     size = window.output_size(x, kernel, stride, dilation, padding)
-    return (x.shape[0], *size, x.shape[3]), common_dtype(FLOATS, x)
+    return (x.dims[0], *size, x.dims[3]), common_dtype(FLOATS, x)
 
 
 def _max_pool(x: Array, **geometry: Ints) -> Array:
@@ -39,7 +39,7 @@ def _avg_pool_rule(
     """`counted` is the part of each side's padding that the divisor includes."""
     typed = _max_pool_rule(x, kernel=kernel, stride=stride, dilation=dilation, padding=padding)
     if len(counted) != 4 or any(
-        isinstance(size, int) and size < 0
+        dims.less(size, 0)
         for part, whole in zip(counted, padding, strict=True)
         for size in (part, whole - part)
     ):
@@ -68,7 +68,7 @@ def _geometry(
     asked = window.window_padding(x, kernel, stride, dilation, padding)
     sides = list(asked)
     for i in range(2 if ceil_mode else 0):
-        reach, start = window.extent(kernel[i], dilation[i]), x.shape[1 + i] + sides[2 * i]
+        reach, start = window.extent(kernel[i], dilation[i]), x.dims[1 + i] + sides[2 * i]
         # The last window must start inside the input or its leading padding.
         last = dims.ceil_divide(start + sides[2 * i + 1] - reach, stride[i])
         last = dims.minimum(last, (start - 1) // stride[i])
@@ -128,7 +128,7 @@ class PoolingOps:
         height, width = kernel = pair(kernel, "kernel")
         sides = window.window_padding(x, kernel, kernel, (1, 1), padding)
         maxima = x.max_pool2d(kernel, padding=(sides[:2], sides[2:]))
-        batch, rows, columns, channels = maxima.shape
+        batch, rows, columns, channels = maxima.dims
         padded = x.dequantize().pad(((0, 0), sides[:2], sides[2:], (0, 0)), -math.inf)
         covered = padded.slice((0, 0, 0, 0), (batch, rows * height, columns * width, channels))
         windows = covered.reshape(batch, rows, height, columns, width, channels).swapaxes(2, 3)
@@ -141,7 +141,7 @@ class PoolingOps:
         """Undoes `argmax_pool2d`: each value returns to its position, and the rest is zero."""
         check_image(x)
         height, width = pair(kernel, "kernel")
-        batch, rows, columns, channels = x.shape
+        batch, rows, columns, channels = x.dims
         chosen = x.lift(indices)
         common_dtype(dtypes.INTEGERS, chosen)
         positions = x.new_range(0, height * width, 1).reshape(height, 1, width, 1)

@@ -67,20 +67,20 @@ def _quantize_rule(x: Node, *, dtype: str) -> Typed:
     common_dtype(FLOATS, x)
     if dtype not in ("int8", "uint8"):
         raise Error(f"the dtype must be int8 or uint8, not {dtype!r:.40}")
-    return x.shape, dtypes.BY_NAME[dtype]
+    return x.dims, dtypes.BY_NAME[dtype]
 
 
 def _dequantize_rule(x: Node) -> Typed:
     if not x.quant:
         raise Error("the operand is not quantized")
-    return x.shape, dtypes.FLOAT32
+    return x.dims, dtypes.FLOAT32
 
 
 def _dynamic_rule(x: Node, *, axes: int) -> Typed:
     common_dtype(FLOATS, x)
     if x.quant or not 1 <= axes <= x.ndim:
         raise Error(f"the operand must be a float with at least axes={axes} axes")
-    return x.shape, dtypes.INT8
+    return x.dims, dtypes.INT8
 
 
 def _quantize_dynamic(x: Array, *, axes: int) -> Stored:

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 def _reduced(x: Node, axes: Ints, keepdims: bool, needs_elements: bool) -> tuple[Any, ...]:
     if axes != axes_of(axes, x.ndim):
         raise Error(f"axes {axes} must be sorted and not negative")
-    if needs_elements and any(x.shape[axis] == 0 for axis in axes):
+    if needs_elements and any(x.dims[axis] == 0 for axis in axes):
         raise Error("an empty axis has no extreme")
     return tuple(
-        1 if i in axes else dim for i, dim in enumerate(x.shape) if keepdims or i not in axes
+        1 if i in axes else dim for i, dim in enumerate(x.dims) if keepdims or i not in axes
     )
 
 
@@ -50,7 +50,7 @@ def _position_rule(x: Node, *, axis: int, keepdims: bool) -> Typed:
 
 def _cumsum_rule(x: Node, *, axis: int) -> Typed:
     check_axis(axis, x.ndim)
-    return x.shape, common_dtype(NUMBERS, x)
+    return x.dims, common_dtype(NUMBERS, x)
 
 
 SUM = _reduction("sum", np.sum, NUMBERS, "real")

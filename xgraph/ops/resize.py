@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims
-from xgraph.ir.dims import Shape
+from xgraph.ir.dim_arrays import tabulate
+from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import ANY, FLOATS, Array
 from xgraph.ir.node import Floats, Ints, Node, Op, Typed
 from xgraph.ir.quant import Quant
@@ -30,29 +31,37 @@ Coordinates: TypeAlias = Literal["half_pixel", "pytorch_half_pixel", "align_corn
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
 COORDINATES = get_args(Coordinates)
-ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+ROUNDINGS: dict[str, Callable[[Number], Dim]] = {
+    "floor": dims.floor,
+    "ceil": dims.ceil,
+    "round_prefer_floor": lambda position: dims.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: dims.floor(position + 0.5),
 }
 
 
-def sample_points(
-    source: int, target: int, scale: float, mode: str, coordinates: str
-) -> tuple[Array, Array, Array]:
-    """Along one axis, for each result: the two source indices and the weight of the second."""
-    index = np.arange(target, dtype=np.float64)
-    top, bottom = (1, scale) if scale else (source, max(target, 1))
+def sample_point(
+    source: Dim, target: Dim, scale: float, mode: str, coordinates: str
+) -> tuple[Dim, Number]:
+    """Along one axis, for result `dims.INDEX`: a source index, and the weight of the next one."""
+    index: Any = dims.INDEX
+    top, bottom = (1, scale) if scale else (source, dims.maximum(target, 1))
     if coordinates == "align_corners":
-        position = index * (source - 1) / max(target - 1, 1)
-    elif coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and target == 1):
+        position = index * (source - 1) / dims.maximum(target - 1, 1)
+    elif coordinates == "asymmetric":
         position = index * top / bottom
     else:
         position = (index + 0.5) * top / bottom - 0.5
-    position = np.clip(position if mode == "bilinear" else ROUNDINGS[mode](position), 0, source - 1)
-    first = np.floor(position).astype(np.int64)
-    return first, np.ceil(position).astype(np.int64), position - first
+    if coordinates == "pytorch_half_pixel":
+        position *= _is_positive(target - 1)
+    whole = dims.floor(position) if mode == "bilinear" else ROUNDINGS[mode](position)
+    first = dims.minimum(dims.maximum(whole, 0), source - 1)
+    if mode != "bilinear":
+        return first, 0.0
+    return first, (position - whole) * _is_positive(dims.minimum(whole + 1, source - 1 - whole))
+
+
+def _is_positive(size: Dim) -> Dim:
+    return dims.minimum(dims.maximum(size, 0), 1)
 
 
 def _rule(x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str) -> Typed:
@@ -62,19 +71,18 @@ def _rule(x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str) -
     check_choice(coordinates, COORDINATES, "coordinates")
     if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
         raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
-    if 0 in x.shape[1:3]:
+    if 0 in x.dims[1:3]:
         raise Error("an image without pixels cannot be resized")
-    return (x.shape[0], *size, x.shape[3]), common_dtype(FLOATS if mode == "bilinear" else ANY, x)
+    return (x.dims[0], *size, x.dims[3]), common_dtype(FLOATS if mode == "bilinear" else ANY, x)
 
 
 def _resize(x: Array, *, size: Ints, scale: Floats, mode: str, coordinates: str) -> Array:
     for axis in (1, 2):
-        first, second, weight = sample_points(
-            x.shape[axis], size[axis - 1], scale[axis - 1], mode, coordinates
-        )
+        point = sample_point(x.shape[axis], size[axis - 1], scale[axis - 1], mode, coordinates)
+        first, weight = (tabulate(entry, size[axis - 1]) for entry in point)
         near, far, weight = (
             x.take(first, axis),
-            x.take(second, axis),
+            x.take(first + (weight > 0), axis),
             weight.reshape(-1, *[1] * (3 - axis)),
         )
         x = (

@@ -38,7 +38,7 @@ PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 def _reshape_rule(x: Node, *, shape: Shape) -> Typed:
     check_limits(shape)
-    have, want = dims.product(x.shape), dims.product(shape)
+    have, want = dims.product(x.dims), dims.product(shape)
     if dims.differ(have, want):
         raise Error(f"{have} elements cannot take shape {shape}; one size may be -1 to infer it")
     return shape, x.real_dtype
@@ -47,24 +47,22 @@ def _reshape_rule(x: Node, *, shape: Shape) -> Typed:
 def _transpose_rule(x: Node, *, axes: Ints) -> Typed:
     if sorted(axes) != list(range(x.ndim)):
         raise Error(f"axes {axes} must name each of the {x.ndim} axes once")
-    return tuple(x.shape[axis] for axis in axes), x.real_dtype
+    return tuple(x.dims[axis] for axis in axes), x.real_dtype
 
 
 def _broadcast_rule(x: Node, *, shape: Shape) -> Typed:
-    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    if x.ndim > len(shape) or any(
-        isinstance(old, int) and old != 1 and dims.differ(old, new) for old, new in pairs
-    ):
+    pairs = zip(reversed(x.dims), reversed(shape), strict=False)
+    if x.ndim > len(shape) or not all(itertools.starmap(dims.stretches_to, pairs)):
         raise Error(f"cannot broadcast to {shape}; sizes, from the last axis, must match or be 1")
     return shape, x.real_dtype
 
 
 def _concatenate_rule(first: Node, *others: Node, axis: int) -> Typed:
     check_axis(axis, first.ndim)
-    shape = list(first.shape)
+    shape = list(first.dims)
     for other in others:
         check_rank(other, first.ndim, "every operand")
-        for i, dim in enumerate(other.shape):
+        for i, dim in enumerate(other.dims):
             if i == axis:
                 shape[i] += dim
             elif dims.differ(dim, shape[i]):
@@ -78,9 +76,9 @@ def _pad_rule(x: Node, value: Node, *, before: Shape, after: Shape) -> Typed:
     check_rank(value, 0, "the padding value")
     if len(before) != x.ndim or len(after) != x.ndim:
         raise Error(f"give one (before, after) pair for each of the {x.ndim} axes")
-    if any(isinstance(size, int) and size < 0 for size in before + after):
+    if any(dims.less(size, 0) for size in before + after):
         raise Error("padding must not be negative; slice to remove elements")
-    shape = tuple(a + b + c for a, b, c in zip(before, x.shape, after, strict=True))
+    shape = tuple(a + b + c for a, b, c in zip(before, x.dims, after, strict=True))
     return shape, common_dtype(ANY, x, value)
 
 
@@ -140,23 +138,23 @@ class ShapeOps:
     @method
     def reshape(x: Value, *shape: DimLike | Sequence[DimLike]) -> Value:
         """The same elements in a new shape. One size may be -1, to be inferred."""
-        sizes = _inferred(dims.as_shape(_spread(shape)), x.size)
-        return x if sizes == x.shape else x.apply(RESHAPE, x, shape=sizes)
+        sizes = _inferred(dims.as_shape(_spread(shape)), x.element_count)
+        return x if sizes == x.dims else x.apply(RESHAPE, x, shape=sizes)
 
     @method
     def copy(x: Value) -> Value:
         """The same elements, as a node of their own."""
-        return x.apply(RESHAPE, x, shape=x.shape)
+        return x.apply(RESHAPE, x, shape=x.dims)
 
     @method
     def flatten(x: Value) -> Value:
         """All the elements along one axis."""
-        return x.reshape([x.size])
+        return x.reshape([x.element_count])
 
     @method
     def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
         """Inserts axes of size 1, at these positions of the result."""
-        shape, axes = list(x.shape), list(_spread((axis,)))
+        shape, axes = list(x.dims), list(_spread((axis,)))
         for position in axes_of(axes, x.ndim + len(axes)):
             shape.insert(position, 1)
         return x.reshape(shape)
@@ -165,13 +163,13 @@ class ShapeOps:
     def squeeze(x: Value, axis: Axes = None) -> Value:
         """Removes the given axes of size 1, or all of them."""
         axes = (
-            [i for i, dim in enumerate(x.shape) if dim == 1]
+            [i for i, dim in enumerate(x.dims) if dim == 1]
             if axis is None
             else axes_of(axis, x.ndim)
         )
-        if any(dims.differ(x.shape[i], 1) for i in axes):
+        if any(dims.differ(x.dims[i], 1) for i in axes):
             raise Error(f"axis {axis} does not have size 1")
-        return x.reshape([dim for i, dim in enumerate(x.shape) if i not in axes])
+        return x.reshape([dim for i, dim in enumerate(x.dims) if i not in axes])
 
     @method
     def fuse_dims(x: Value, axis: int, count: int) -> Value:
@@ -180,15 +178,15 @@ class ShapeOps:
         end = first + integer(count, "count")
         if not first < end <= x.ndim:
             raise Error(f"there are not {count} axes from axis {axis} on")
-        return x.reshape((*x.shape[:first], dims.product(x.shape[first:end]), *x.shape[end:]))
+        return x.reshape((*x.dims[:first], dims.product(x.dims[first:end]), *x.dims[end:]))
 
     @method
     def split_dim(x: Value, axis: int, sizes: Sequence[DimLike]) -> Value:
         """Splits one axis into several. One size may be -1, to be inferred."""
         index = axis_of(axis, x.ndim)
-        parts = _inferred(dims.as_shape(sizes), x.shape[index])
-        check_size(dims.product(parts), x.shape[index], f"the product of {parts}")
-        return x.reshape((*x.shape[:index], *parts, *x.shape[index + 1 :]))
+        parts = _inferred(dims.as_shape(sizes), x.dims[index])
+        check_size(dims.product(parts), x.dims[index], f"the product of {parts}")
+        return x.reshape((*x.dims[:index], *parts, *x.dims[index + 1 :]))
 
     @method
     def transpose(x: Value, *axes: int | Sequence[int]) -> Value:
@@ -215,7 +213,7 @@ class ShapeOps:
     def broadcast_to(x: Value, shape: Sequence[DimLike]) -> Value:
         """Repeats x along new leading axes and axes of size 1."""
         sizes = dims.as_shape(shape)
-        return x if sizes == x.shape else x.apply(BROADCAST, x, shape=sizes)
+        return x if sizes == x.dims else x.apply(BROADCAST, x, shape=sizes)
 
     @method
     def tile(x: Value, reps: DimLike | Sequence[DimLike]) -> Value:
@@ -224,9 +222,7 @@ class ShapeOps:
         x = x.expand_dims(range(len(counts) - x.ndim))
         for axis, count in enumerate(counts, x.ndim - len(counts)):
             if count != 1:
-                repeated = x.expand_dims(axis).broadcast_to(
-                    (*x.shape[:axis], count, *x.shape[axis:])
-                )
+                repeated = x.expand_dims(axis).broadcast_to((*x.dims[:axis], count, *x.dims[axis:]))
                 x = repeated.fuse_dims(axis, 2)
         return x
 
@@ -249,7 +245,7 @@ class ShapeOps:
     def split(x: Value, sections: int | Sequence[DimLike], axis: int = 0) -> list[Value]:
         """Cuts an axis into equal parts, or at the given indices."""
         index = axis_of(axis, x.ndim)
-        size = x.shape[index]
+        size = x.dims[index]
         if isinstance(sections, Iterable):
             cuts: list[Any] = [None, *dims.as_shape(sections), None]
             return [
@@ -262,7 +258,7 @@ class ShapeOps:
             if isinstance(size, int)
             else x.split_dim(index, (sections, size // sections)).fuse_dims(index, 2)
         )
-        shape = (*x.shape[:index], size // sections, *x.shape[index + 1 :])
+        shape = (*x.dims[:index], size // sections, *x.dims[index + 1 :])
         starts: list[Dim] = [0] * x.ndim
         return [
             parts.slice([*starts[:index], shape[index] * i, *starts[index + 1 :]], shape)
@@ -291,9 +287,9 @@ class ShapeOps:
         padded = x.apply(PAD, x, x.operand(constant_values), before=before, after=after)
         if mode == "constant":
             return padded
-        for axis, size in enumerate(x.shape):
+        for axis, size in enumerate(x.dims):
             if before[axis] != 0 or after[axis] != 0:
-                positions = x.new_range(-before[axis], padded.shape[axis], 1)
+                positions = x.new_range(-before[axis], padded.dims[axis], 1)
                 x = x.take(_fold_positions(positions, size, mode), axis)
         return x
 
@@ -321,7 +317,7 @@ def _image(x: Node, block_size: int) -> Shape:
     check_image(x)
     if integer(block_size, "block_size") < 1:
         raise Error(f"block_size must be positive, not {block_size}")
-    return x.shape
+    return x.dims
 
 
 def _check_multiple(size: Dim, factor: int, what: str) -> None:

@@ -20,6 +20,8 @@ Padding: TypeAlias = (
     Literal["valid", "same", "same_lower"] | int | Sequence[DimLike] | Sequence[Sequence[DimLike]]
 )
 
+_LARGEST_PADDING = (1 << 31) - 1
+
 
 def extent(kernel: Dim, dilation: int) -> Dim:
     return (kernel - 1) * dilation + 1
@@ -53,13 +55,13 @@ def same_total(size: Dim, reach: Dim, step: int) -> Dim:
 def window_padding(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Padding) -> Shape:
     check_image(x)
     return explicit_padding(
-        padding, map(same_total, x.shape[1:3], map(extent, kernel, dilation), stride)
+        padding, map(same_total, x.dims[1:3], map(extent, kernel, dilation), stride)
     )
 
 
 def check_window(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Shape) -> None:
     check_image(x)
-    if 0 in x.shape[1:3]:
+    if 0 in x.dims[1:3]:
         raise Error("the image has no pixels; only the batch and the channels may be empty")
     if not dims.is_static(kernel):
         raise Error(f"the kernel's size must be fixed, not {kernel}")
@@ -67,7 +69,7 @@ def check_window(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: 
     check_pair(stride, "stride")
     check_pair(dilation, "dilation")
     if len(padding) != 4 or any(
-        isinstance(side, int) and not 0 <= side < 1 << 31 for side in padding
+        dims.less(side, 0) or dims.less(_LARGEST_PADDING, side) for side in padding
     ):
         raise Error(f"padding must be four sizes that are not negative, not {padding}")
 
@@ -76,9 +78,9 @@ def output_size(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: S
     check_window(x, kernel, stride, dilation, padding)
     sizes = []
     for axis, name in enumerate(("height", "width")):
-        padded = x.shape[1 + axis] + padding[2 * axis] + padding[2 * axis + 1]
+        padded = x.dims[1 + axis] + padding[2 * axis] + padding[2 * axis + 1]
         reach = extent(kernel[axis], dilation[axis])
-        if isinstance(padded, int) and isinstance(reach, int) and padded < reach:
+        if dims.less(padded, reach):
             raise Error(
                 f"the window's {name} {reach} exceeds the padded input's {padded}; add padding"
             )

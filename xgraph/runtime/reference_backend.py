@@ -41,7 +41,7 @@ class _Interpreter(Executable):
 
 
 def _traffic(node: Value) -> int:
-    return sum(int(value.size) * value.dtype.itemsize for value in (node, *node.inputs))
+    return sum(int(value.element_count) * value.dtype.itemsize for value in (node, *node.inputs))
 
 
 class ReferenceBackend(Backend):

@@ -78,7 +78,7 @@ class Session(_cpu.Caller):
             if device != "reference":
                 graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
             self._rewritten = self.backend.prepare(graph, self._origins)
-        if all(dims.is_static(port.shape) for port in graph.inputs):
+        if all(dims.is_static(port.value.dims) for port in graph.inputs):
             self._compiled(_fixed_shapes(graph.inputs))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

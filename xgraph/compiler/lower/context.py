@@ -20,7 +20,7 @@ TakesBlocks = Callable[[View, Quant], bool]
 
 def shape_of(value: Value) -> Ints:
     """A graph that is being lowered has fixed shapes."""
-    return value.shape  # type: ignore[return-value]
+    return value.dims  # type: ignore[return-value]
 
 
 def table(numbers: Any, dtype: DType) -> View:

@@ -60,7 +60,7 @@ def _loads(node: Value) -> list[Any]:
 
 
 def _has_room(group: Group, node: Value, loads: list[Any]) -> bool:
-    if node.shape != group.nodes[0].shape:
+    if node.dims != group.nodes[0].dims:
         return False
     if not node.op.elementwise:
         return group.product is None
@@ -110,6 +110,6 @@ def parts(node: Value, whole: View) -> list[View]:
         return [whole]
     axis, start, views = node.attrs["axis"], 0, []
     for operand in node.inputs:
-        views.append(whole.slice(axis, start, int(operand.shape[axis])))
+        views.append(whole.slice(axis, start, int(operand.dims[axis])))
         start += views[-1].shape[axis]
     return views

@@ -150,7 +150,7 @@ class ProgramWriter:
 
     def _parameters(self, value: Value) -> list[int]:
         assert value.quant is not None
-        spread = value.quant.spread(value.shape)  # type: ignore[arg-type]
+        spread = value.quant.spread(value.dims)  # type: ignore[arg-type]
         return [self.load(View.constant(array.astype(FLOAT32))) for array in spread]
 
     def _quantize(self, node: Value, x: int) -> int:

@@ -14,9 +14,10 @@ from xgraph.compiler.lower.context import Context, shape_of, table
 from xgraph.compiler.lower.fuse import parts
 from xgraph.compiler.lower.view import View, dense_strides
 from xgraph.errors import Error
+from xgraph.ir.dim_arrays import tabulate
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
 from xgraph.ops.indexing import OUT_OF_RANGE
-from xgraph.ops.resize import sample_points
+from xgraph.ops.resize import sample_point
 from xgraph.value import Value
 
 
@@ -85,8 +86,11 @@ def _take_along_axis(context: Context, node: Value) -> View:
 
 def _resize(context: Context, node: Value) -> View:
     x, output, attrs = context.rows(node.inputs[0]), context.target(node), node.attrs
-    (rows, _, row_weights), (columns, _, column_weights) = (
-        sample_points(source, target, scale, attrs["mode"], attrs["coordinates"])
+    (rows, row_weights), (columns, column_weights) = (
+        [
+            tabulate(entry, target)
+            for entry in sample_point(source, target, scale, attrs["mode"], attrs["coordinates"])
+        ]
         for source, target, scale in zip(x.shape[1:3], attrs["size"], attrs["scale"], strict=True)
     )
     if attrs["mode"] == "bilinear":

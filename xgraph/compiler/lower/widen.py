@@ -121,7 +121,7 @@ def _is_pointwise(node: Value) -> bool:
     return (
         node.op is CONV2D
         and node.inputs[1].data is not None
-        and node.inputs[1].shape[1:3] == node.attrs["stride"] == (1, 1)
+        and node.inputs[1].dims[1:3] == node.attrs["stride"] == (1, 1)
         and (node.attrs["padding"], node.attrs["groups"]) == ((0, 0, 0, 0), 1)
     )
 

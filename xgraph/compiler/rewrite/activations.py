@@ -63,7 +63,7 @@ def activation(node: Value, uses: Uses) -> Value | None:
                 continue
             for x in _terms(gate.inputs[0]):
                 if (
-                    (x.shape, x.dtype) == (node.shape, node.dtype)
+                    (x.dims, x.dtype) == (node.dims, node.dtype)
                     and matches(_polynomial(gate.inputs[0], x, None, 0), form.inner)
                     and matches(_polynomial(node, x, gate, 0), form.outer)
                 ):

@@ -103,11 +103,11 @@ def _shared_heads(value: Value) -> Value:
     if spread.op is not BROADCAST or spread.ndim != 5 or spread.inputs[0].ndim != 5:
         return value
     source = spread.inputs[0]
-    shared = (*merged.shape[:heads], repeated.shape[heads], *merged.shape[heads + 1 :])
+    shared = (*merged.dims[:heads], repeated.dims[heads], *merged.dims[heads + 1 :])
     if (
-        tuple(source.shape[axis] for axis in order)
+        tuple(source.dims[axis] for axis in order)
         != (*shared[: heads + 1], 1, *shared[heads + 1 :])
-        or repeated.shape[:heads] + repeated.shape[heads + 2 :]
+        or repeated.dims[:heads] + repeated.dims[heads + 2 :]
         != shared[:heads] + shared[heads + 1 :]
     ):
         return value
@@ -161,22 +161,22 @@ def attention(node: Value, uses: Uses) -> Value | None:
     if not scores or (test is not None and not _finds_blind_queries(test, weights, scores.mask)):
         return None
     (query, query_scale), (key, key_scale) = map(_unscaled, scores.product.inputs)
-    if any(operand.shape[:-2] != query.shape[:-2] for operand in (key, value)):
+    if any(operand.dims[:-2] != query.dims[:-2] for operand in (key, value)):
         return None
     key = transposed(key, (*range(key.ndim - 2), key.ndim - 1, key.ndim - 2))
-    if query.shape[:-1] != node.shape[:-1]:
+    if query.dims[:-1] != node.dims[:-1]:
         # The mask's dynamic sizes have other names than the query's, so it could be the larger.
-        pairs = zip(query.shape[:-1], node.shape[:-1], strict=False)
+        pairs = zip(query.dims[:-1], node.dims[:-1], strict=False)
         if query.ndim != node.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
             return None
-        query = query.broadcast_to((*node.shape[:-1], query.shape[-1]))
-        key, value = (x.broadcast_to(node.shape[:-2] + x.shape[-2:]) for x in (key, value))
+        query = query.broadcast_to((*node.dims[:-1], query.dims[-1]))
+        key, value = (x.broadcast_to(node.dims[:-2] + x.dims[-2:]) for x in (key, value))
     shared_key, shared_value = _shared_heads(key), _shared_heads(value)
-    if shared_key.shape[:-1] == shared_value.shape[:-1]:
+    if shared_key.dims[:-1] == shared_value.dims[:-1]:
         key, value = shared_key, shared_value
     scale = scores.scale * query_scale * key_scale
     try:
         result = query.attention(key, value, scores.mask, scale=scale)
     except Error:  # The mask is larger than the scores, or the dtypes differ.
         return None
-    return result if (result.dtype, result.shape) == (node.dtype, node.shape) else None
+    return result if (result.dtype, result.dims) == (node.dtype, node.dims) else None

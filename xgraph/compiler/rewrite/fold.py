@@ -47,12 +47,12 @@ def fold_node_but_weights(node: Value, uses: Uses) -> Value | None:
 def fold_constant(node: Value) -> Value | None:
     """The node as a constant, if its operands are constants and that wastes no memory."""
     arrays = [operand.data for operand in node.inputs if operand.data is not None]
-    if len(arrays) < len(node.inputs) or node.quant is DYNAMIC or not dims.is_static(node.shape):
+    if len(arrays) < len(node.inputs) or node.quant is DYNAMIC or not dims.is_static(node.dims):
         return None
     if any(type(item) is tuple and not dims.is_static(item) for item in node.attrs.values()):
         return None
     sizes = [array.size for array in arrays]
-    if math.prod(map(int, node.shape)) > max(*sizes, min(sum(sizes), _JOINED), _SMALL):
+    if math.prod(map(int, node.dims)) > max(*sizes, min(sum(sizes), _JOINED), _SMALL):
         return None
     return Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
 
@@ -67,7 +67,7 @@ def scalar(value: Value) -> float | None:
 def reshaped(x: Value, shape: Shape) -> Value:
     """`x.reshape(shape)`, merged with a reshape that made x."""
     # A dynamic reshape also checks the sizes, so it stays unless the check is sure to pass.
-    if x.op is RESHAPE and dims.product(x.inputs[0].shape) == dims.product(x.shape):
+    if x.op is RESHAPE and dims.product(x.inputs[0].dims) == dims.product(x.dims):
         x = x.inputs[0]
     return x.reshape(shape)
 
@@ -90,21 +90,21 @@ def transposed_constant(constant: Value, axes: Ints) -> Value:
 
 def moves_elements(transpose: Value) -> bool:
     """False for a transpose that only moves axes of size 1."""
-    pairs = zip(transpose.attrs["axes"], transpose.shape, strict=True)
+    pairs = zip(transpose.attrs["axes"], transpose.dims, strict=True)
     order = [axis for axis, size in pairs if size != 1]
     return order != sorted(order)
 
 
 def _merge_reshapes(node: Value, uses: Uses) -> Value | None:
     x = node.inputs[0]
-    return reshaped(x, node.shape) if x.op is RESHAPE or x.shape == node.shape else None
+    return reshaped(x, node.dims) if x.op is RESHAPE or x.dims == node.dims else None
 
 
 def _merge_transposes(node: Value, uses: Uses) -> Value | None:
     if node.inputs[0].op is TRANSPOSE:
         node = transposed(node.inputs[0], node.attrs["axes"])
     if node.op is TRANSPOSE and not moves_elements(node):
-        return reshaped(node.inputs[0], node.shape)
+        return reshaped(node.inputs[0], node.dims)
     return node
 
 
@@ -129,7 +129,7 @@ def _absorb_padding(node: Value, uses: Uses) -> Value | None:
 
 def per_channel(constant: Value, like: Value) -> Array | None:
     """The constant's value at each index of the last axis of `like`, if it varies on no other."""
-    data, channels = constant.data, like.shape[-1]
+    data, channels = constant.data, like.dims[-1]
     if (
         data is None
         or constant.dtype != dtypes.FLOAT32
@@ -177,7 +177,7 @@ _POWERS: dict[float | None, Callable[[Value], Value]] = {
 
 def _power(node: Value, uses: Uses) -> Value | None:
     x, exponent = node.inputs
-    if x.shape != node.shape or node.dtype not in dtypes.FLOATS:
+    if x.dims != node.dims or node.dtype not in dtypes.FLOATS:
         return None
     expand = _POWERS.get(scalar(exponent))
     return None if expand is None else expand(x)
@@ -185,7 +185,7 @@ def _power(node: Value, uses: Uses) -> Value | None:
 
 _RULES: dict[Op, Rule] = {
     RESHAPE: _merge_reshapes,
-    BROADCAST: lambda node, uses: node.inputs[0] if node.inputs[0].shape == node.shape else None,
+    BROADCAST: lambda node, uses: node.inputs[0] if node.inputs[0].dims == node.dims else None,
     TRANSPOSE: _merge_transposes,
     MATMUL: _matmul_by_constant,
     CONV2D: _absorb_padding,

@@ -8,7 +8,7 @@ from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import scalar, transposed_constant
 from xgraph.errors import Error
 from xgraph.graph import Graph
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.elementwise import CLAMP
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL, sums_integers
@@ -72,11 +72,11 @@ def _rearranged(weights: Value, node: Value) -> Value | None:
     """Quantized weights after a transpose or a reshape, if their scales can follow."""
     quant = weights.quant
     assert quant is not None and weights.data is not None
-    if quant.block or any(isinstance(dim, str) for dim in node.shape):
+    if quant.block or not dims.is_static(node.dims):
         return None
     if node.op is TRANSPOSE:
         return transposed_constant(weights, node.attrs["axes"])
-    if (axis := quant.axis) is not None and node.shape[: axis + 1] != weights.shape[: axis + 1]:
+    if (axis := quant.axis) is not None and node.dims[: axis + 1] != weights.dims[: axis + 1]:
         return None
     return Value.new_constant(node.op.reference(weights.data, **node.attrs), quant)
 

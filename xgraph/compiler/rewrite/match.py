@@ -22,6 +22,6 @@ def with_scalar(value: Value, op: Op) -> tuple[Value, float] | None:
     """x and c, if the value is op(x, c) for a number c."""
     if is_plain(value, op):
         for x, other in either_way(value):
-            if (number := scalar(other)) is not None and x.shape == value.shape:
+            if (number := scalar(other)) is not None and x.dims == value.dims:
                 return x, number
     return None

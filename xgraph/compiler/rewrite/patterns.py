@@ -58,7 +58,7 @@ def _row_mean(value: Value) -> tuple[Value, int] | None:
 
 def _norm(node: Value, uses: Uses) -> Value | None:
     for x, factor in either_way(node):
-        if (shifted := _under_root(node, factor)) is None or x.shape != node.shape:
+        if (shifted := _under_root(node, factor)) is None or x.dims != node.dims:
             continue
         variance, eps = with_scalar(shifted, ADD) or (shifted, 0.0)
         if not eps >= 0 or not (mean := _row_mean(variance)):

@@ -38,7 +38,7 @@ def merge_duplicates(graph: Graph) -> Graph:
     def identity(value: Value) -> Any:
         if value.data is None or value.data.size > _COMPARED:
             return id(value)
-        return value.dtype, value.shape, value.quant, value.data.tobytes()
+        return value.dtype, value.dims, value.quant, value.data.tobytes()
 
     def rule(node: Value, uses: Uses) -> Value:
         key = node.op, node.quant, *sorted(node.attrs.items()), *map(identity, node.inputs)
@@ -71,21 +71,21 @@ def _defer_broadcast(node: Value) -> Value | None:
     if node.quant and not node.quant.per_tensor:
         return None
     operands = (x.inputs[0] if x.op is BROADCAST else x for x in node.inputs)
-    return node.with_inputs(*operands).broadcast_to(node.shape)
+    return node.with_inputs(*operands).broadcast_to(node.dims)
 
 
 def _unmerge_batch(node: Value, uses: Uses) -> Value | None:
     """Drops the reshapes around a matrix product that was exported for one batch axis only."""
     product = node.inputs[0]
-    if product.op is not MATMUL or uses(product) > 1 or node.shape[-2:] != product.shape[-2:]:
+    if product.op is not MATMUL or uses(product) > 1 or node.dims[-2:] != product.dims[-2:]:
         return None
-    if node.ndim <= product.ndim or any(x.shape[:-2] != product.shape[:-2] for x in product.inputs):
+    if node.ndim <= product.ndim or any(x.dims[:-2] != product.dims[:-2] for x in product.inputs):
         return None
     if any(x.quant and not x.quant.per_tensor for x in product.inputs):
         return None
 
     def unmerged(x: Value) -> Value:
-        shape = node.shape[:-2] + x.shape[-2:]
+        shape = node.dims[:-2] + x.dims[-2:]
         if x.op is SOFTMAX and x.inputs[0].op is RESHAPE and uses(x) == 1:
             return x.with_inputs(reshaped(x.inputs[0], shape))
         return reshaped(x, shape)
@@ -99,11 +99,11 @@ def _flatten_in_place(node: Value) -> Value | None:
     if flat.op is not RESHAPE or flat.inputs[0].op is not TRANSPOSE or weights.data is None:
         return None
     image = flat.inputs[0]
-    axes, sizes = image.attrs["axes"], image.shape[1:]
+    axes, sizes = image.attrs["axes"], image.dims[1:]
     if (
         axes[0] != 0
         or not dims.is_static(sizes)
-        or math.prod(map(int, sizes)) != weights.shape[1]
+        or math.prod(map(int, sizes)) != weights.dims[1]
         or not 0 < weights.data.size <= _REORDERED
         or (weights.quant and (weights.quant.block or weights.quant.axis))
     ):
@@ -120,6 +120,6 @@ def _keep_leading_axes(node: Value, uses: Uses) -> Value | None:
         return None
     flat, *parameters = layer.inputs
     x = flat.inputs[0]
-    if x.shape != (*node.shape[:-1], flat.shape[-1]) or node.shape[-1:] != layer.shape[-1:]:
+    if x.dims != (*node.dims[:-1], flat.dims[-1]) or node.dims[-1:] != layer.dims[-1:]:
         return None
     return layer.with_inputs(x, *parameters)

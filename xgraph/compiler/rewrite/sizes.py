@@ -141,8 +141,8 @@ def _evaluate(value: Value, known: dict[Value, Array], depth: int) -> Array:
         depth > _MAX_DEPTH
         or value.quant
         or value.dtype not in _SIZE_DTYPES
-        or not dims.is_static(value.shape)
-        or math.prod(map(int, value.shape)) > _MAX_ELEMENTS
+        or not dims.is_static(value.dims)
+        or math.prod(map(int, value.dims)) > _MAX_ELEMENTS
     ):
         raise _Unknown
     name = value.op.name

@@ -50,7 +50,7 @@ def specialize(
         for value in graph.values:
             if value.op is INPUT:
                 replaced[value] = Value.new_input(
-                    fixed(value.shape), value.dtype, value.quant, value.owner
+                    fixed(value.dims), value.dtype, value.quant, value.owner
                 )
             elif value.data is None:
                 operands = [replaced.get(operand, operand) for operand in value.inputs]

@@ -40,7 +40,7 @@ def sink_transposes(graph: Graph) -> Graph:
 
 def _before(value: Value, axes: Ints) -> Value:
     """What gives `value`, or broadcasts as it does, once transposed by `axes`."""
-    if all(dim == 1 for dim in value.shape) and value.op is not TRANSPOSE:
+    if all(dim == 1 for dim in value.dims) and value.op is not TRANSPOSE:
         return value
     return transposed(value.expand_dims(range(len(axes) - value.ndim)), inverse(axes))
 
@@ -56,7 +56,7 @@ def _elementwise(node: Value) -> Value | None:
         operand
         for operand in node.inputs
         if operand.op is TRANSPOSE
-        and [dim == 1 for dim in operand.shape] == [dim == 1 for dim in node.shape]
+        and [dim == 1 for dim in operand.dims] == [dim == 1 for dim in node.dims]
     ]
     if not leaders:
         return None
@@ -133,10 +133,10 @@ def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 def _reshape(node: Value, uses: Uses) -> Value | None:
     x, axes = _source(node)
     if not moves_elements(node.inputs[0]):
-        return reshaped(x, node.shape)
-    if 0 in x.shape or 0 in node.shape:
+        return reshaped(x, node.dims)
+    if 0 in x.dims or 0 in node.dims:
         return None
-    groups = _groups(node.inputs[0].shape, node.shape)
+    groups = _groups(node.inputs[0].dims, node.dims)
     groups.sort(key=lambda group: min(axes[axis] for axis in group[0]))
     stored = [axes[axis] for old, _ in groups for axis in old]
     if stored != sorted(stored):
@@ -149,7 +149,7 @@ def _reshape(node: Value, uses: Uses) -> Value | None:
     for axis in range(node.ndim):
         if axis not in order:
             order.insert(order.index(axis - 1) + 1 if axis else 0, axis)
-    return reshaped(x, tuple(node.shape[axis] for axis in order)).transpose(inverse(order))
+    return reshaped(x, tuple(node.dims[axis] for axis in order)).transpose(inverse(order))
 
 
 _RULES: dict[Op, Rule] = {

@@ -15,7 +15,7 @@ from xgraph.formats.flatbuffer import Member, Table
 from xgraph.formats.replay import TensorType
 from xgraph.formats.storage import ALIGNMENT
 from xgraph.graph import Graph
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dim_text, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.quant import DYNAMIC, Quant
@@ -53,7 +53,7 @@ class _Decoder:
         self.values: list[Value] = []
         self.types: dict[int, TensorType] = {}
         self.constants: dict[tuple[int, int, Shape, DType], Array] = {}
-        self.parse_dim = functools.cache(dims.parse)
+        self.parse_dim = functools.cache(dim_text.parse)
 
     def node(self, node: Table) -> Value:
         stated = self.type(node.type)

@@ -10,7 +10,7 @@ from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.binary import container
 from xgraph.formats.binary.collector import collector_paused
 from xgraph.graph import Graph
-from xgraph.ir import dims
+from xgraph.ir import dim_text
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
@@ -71,18 +71,18 @@ class _Encoder:
         return self.attributes[key]
 
     def type(self, value: Value) -> _Table:
-        key = value.dtype, exact_key("Shape", value.shape), value.quant
+        key = value.dtype, exact_key("Shape", value.dims), value.quant
         table = self.types.get(key)
         if table is None:
             table = self.types[key] = {
                 "dtype": value.dtype.name,
-                "shape": self.shape(value.shape),
+                "shape": self.shape(value.dims),
                 "quantization": value.quant and self.quantization(value.quant),
             }
         return table
 
     def shape(self, shape: Shape) -> list[_Table]:
-        texts = map(dims.expression, shape)
+        texts = map(dim_text.expression, shape)
         return [
             self.dims.setdefault(text, {"size": dim} if type(dim) is int else {"expression": text})
             for dim, text in zip(shape, texts, strict=True)

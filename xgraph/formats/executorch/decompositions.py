@@ -50,7 +50,7 @@ rms_norm = _norm(lambda x: x)
 
 
 def causal_mask(node: Value) -> Array:
-    seen = np.tri(int(node.inputs[0].shape[2]), int(node.inputs[1].shape[2]), dtype=np.bool_)
+    seen = np.tri(int(node.inputs[0].dims[2]), int(node.inputs[1].dims[2]), dtype=np.bool_)
     return np.where(seen, 0, -np.inf).astype(node.dtype)
 
 
@@ -58,11 +58,11 @@ def attention(node: Value) -> Value:
     """Only without a mask, since softmax makes NaN of a query that sees no key."""
     require(len(node.inputs) == 3, "attention with a mask has no equivalent")
     query, key, value = node.inputs
-    grouped = query.split_dim(1, (key.shape[1], -1)).fuse_dims(2, 2)
+    grouped = query.split_dim(1, (key.dims[1], -1)).fuse_dims(2, 2)
     scores = (grouped @ key.swapaxes(2, 3)) * node.attrs["scale"]
     if node.attrs["causal"]:
-        scores += np.tile(causal_mask(node), (int(query.shape[1] // key.shape[1]), 1))
-    return (scores.softmax() @ value).reshape(node.shape)
+        scores += np.tile(causal_mask(node), (int(query.dims[1] // key.dims[1]), 1))
+    return (scores.softmax() @ value).reshape(node.dims)
 
 
 def padded_image(x: Value, sides: tuple[int, ...], fill: float = 0) -> Value:
@@ -71,5 +71,5 @@ def padded_image(x: Value, sides: tuple[int, ...], fill: float = 0) -> Value:
 
 
 def scales_follow_sizes(resize: Value) -> bool:
-    sizes = zip(resize.attrs["scale"], resize.inputs[0].shape[1:3], resize.shape[1:3], strict=True)
+    sizes = zip(resize.attrs["scale"], resize.inputs[0].dims[1:3], resize.dims[1:3], strict=True)
     return all(scale == 0 or scale * old == new for scale, old, new in sizes)

@@ -167,10 +167,8 @@ class _Method(Frame):
             return
         tensor = self.tensor(index)
         require(
-            tensor.shape_dynamism
-            or result.shape == tensor.sizes
-            or not dims.is_static(result.shape),
-            f"the result has shape {result.shape}, but the program expects {tensor.sizes}",
+            tensor.shape_dynamism or result.dims == tensor.sizes or not dims.is_static(result.dims),
+            f"the result has shape {result.dims}, but the program expects {tensor.sizes}",
         )
         if tensor.allocation_info and all(tensor.sizes):
             self.memory[_address(tensor)] = self.known[index].transpose(_memory_order(tensor))

@@ -79,7 +79,7 @@ class Emitter(Exporter[Forms]):
     def new_tensor(self, like: Value, nchw: bool = False, shape: Shape | None = None) -> Id:
         require(not like.quant, _NOT_QUANTIZED)
         require(like.dtype != dtypes.BFLOAT16, "the format has no bfloat16")
-        shape = like.shape if shape is None else shape
+        shape = like.dims if shape is None else shape
         sizes = [shape[axis] for axis in TO_NCHW] if nchw else shape
         datatype = like.dtype.name.upper()
         return self.add("VkTensor", datatype=datatype, dims=sizes, constant_id=-1, mem_obj_id=-1)

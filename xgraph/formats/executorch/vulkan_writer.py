@@ -61,7 +61,7 @@ def _convolution(w: Emitter, node: Value) -> Forms | Value:
     else:
         if padding is None:
             whole = node.with_inputs(*node.inputs, padding=(0,) * 4)
-            return whole.slice((0, *a["padding"][::2], 0), node.shape)
+            return whole.slice((0, *a["padding"][::2], 0), node.dims)
         weight = filter.split_dim(0, (a["groups"], -1)).transpose(0, 4, 1, 2, 3).fuse_dims(0, 2)
     parameters = w.stored(weight), w.stored(bias[0] if bias else None)
     geometry = a["stride"], padding, a["dilation"], extra is not None, extra or (0, 0), a["groups"]
@@ -75,11 +75,11 @@ def _linear(w: Emitter, node: Value) -> Forms:
 
 def _matmul(w: Emitter, node: Value) -> Forms | Value:
     x, y = node.inputs
-    if node.ndim <= 3 and x.shape[:-2] == y.shape[:-2]:
+    if node.ndim <= 3 and x.dims[:-2] == y.dims[:-2]:
         return w.call("mm" if node.ndim == 2 else "bmm", node, x, y)
-    batch = node.shape[:-2]
-    x, y = (v.broadcast_to(batch + v.shape[-2:]).fuse_dims(0, len(batch)) for v in (x, y))
-    return (x @ y).reshape(node.shape)
+    batch = node.dims[:-2]
+    x, y = (v.broadcast_to(batch + v.dims[-2:]).fuse_dims(0, len(batch)) for v in (x, y))
+    return (x @ y).reshape(node.dims)
 
 
 def _pool_padding(node: Value) -> Shape | None:
@@ -108,7 +108,7 @@ def _avg_pool(w: Emitter, node: Value) -> Forms | Value:
     def over_whole_windows(image: Value, sides: tuple[int, ...]) -> Value:
         return padded_image(image, sides).avg_pool2d(a["kernel"], stride=a["stride"])
 
-    ones = Value.new_constant(np.ones((1, int(x.shape[1]), int(x.shape[2]), 1), node.dtype))
+    ones = Value.new_constant(np.ones((1, int(x.dims[1]), int(x.dims[2]), 1), node.dtype))
     rest = tuple(whole - part for whole, part in zip(a["padding"], a["counted"], strict=True))
     share = over_whole_windows(padded_image(ones, a["counted"], 1), rest)
     return over_whole_windows(x, a["padding"]) / share
@@ -119,14 +119,14 @@ def _resize(w: Emitter, node: Value) -> Forms:
     mode, coordinates = node.attrs["mode"], node.attrs["coordinates"]
     scales = None
     if not decompositions.scales_follow_sizes(node):
-        factors = zip(node.attrs["scale"], x.shape[1:3], size, strict=True)
+        factors = zip(node.attrs["scale"], x.dims[1:3], size, strict=True)
         require(
             all(int(f * old) == new for f, old, new in factors), "the scales must give the size"
         )
         size, scales = None, w.add("DoubleList", items=node.attrs["scale"])
     if (mode, coordinates) == ("floor", "asymmetric"):
         return w.call("upsample_nearest2d.vec", node, x, size, scales, nchw=True)
-    known = ["half_pixel", "align_corners", *["pytorch_half_pixel"] * (1 not in node.shape[1:3])]
+    known = ["half_pixel", "align_corners", *["pytorch_half_pixel"] * (1 not in node.dims[1:3])]
     require(mode == "bilinear" and coordinates in known, "PyTorch does not resize in this way")
     corners = coordinates == "align_corners"
     return w.call("upsample_bilinear2d.vec", node, x, size, corners, scales, nchw=True)
@@ -140,7 +140,7 @@ def _reduction(name: str, *settings: Any) -> Rule:
         if not w.is_nchw(x):
             return w.call(name, node, x, axes, node.attrs["keepdims"], *settings)
         if not node.attrs["keepdims"]:
-            return node.with_inputs(x, keepdims=True).reshape(node.shape)
+            return node.with_inputs(x, keepdims=True).reshape(node.dims)
         return w.call(name, node, x, [TO_NHWC[axis] for axis in axes], True, *settings, nchw=True)
 
     return rule
@@ -149,18 +149,18 @@ def _reduction(name: str, *settings: Any) -> Rule:
 def _layer_norm(w: Emitter, node: Value) -> Forms:
     x, *affine = node.inputs
     # The runtime needs both parameters.
-    neutral = (Value.new_constant(np.full(int(x.shape[-1]), n, x.dtype)) for n in (1, 0))
+    neutral = (Value.new_constant(np.full(int(x.dims[-1]), n, x.dtype)) for n in (1, 0))
     parameters = [w.stored(value) for value in [*affine, *list(neutral)[len(affine) :]]]
-    statistics = [w.new_tensor(node, shape=(*node.shape[:-1], 1)) for _ in range(2)]
+    statistics = [w.new_tensor(node, shape=(*node.dims[:-1], 1)) for _ in range(2)]
     eps = node.attrs["eps"]
-    return w.call("native_layer_norm", node, x, x.shape[-1:], *parameters, eps, more=statistics)
+    return w.call("native_layer_norm", node, x, x.dims[-1:], *parameters, eps, more=statistics)
 
 
 def _rms_norm(w: Emitter, node: Value) -> Forms | Value:
     x, *affine = node.inputs
     if len(affine) == 2:
         return node.with_inputs(x, affine[0]) + affine[1]
-    weight = affine[0] if affine else Value.new_constant(np.ones(int(x.shape[-1]), x.dtype))
+    weight = affine[0] if affine else Value.new_constant(np.ones(int(x.dims[-1]), x.dtype))
     return w.call("et_vk.rms_norm.default", node, x, w.stored(weight), node.attrs["eps"])
 
 
@@ -194,10 +194,10 @@ def _slice(w: Emitter, node: Value) -> Forms | Value:
     """PyTorch slices one axis at a time, and only forward."""
     x, a = node.inputs[0], node.attrs
     spans = list(zip(a["start"], a["size"], a["step"], strict=True))
-    cut = [axis for axis, span in enumerate(spans) if span != (0, x.shape[axis], 1)]
+    cut = [axis for axis, span in enumerate(spans) if span != (0, x.dims[axis], 1)]
     if len(cut) != 1:
         for axis in cut:
-            whole = [spans[i] if i == axis else (0, size, 1) for i, size in enumerate(x.shape)]
+            whole = [spans[i] if i == axis else (0, size, 1) for i, size in enumerate(x.dims)]
             x = x.slice(*zip(*whole, strict=True))
         return x
     start, size, step = spans[cut[0]]
@@ -209,8 +209,8 @@ def _slice(w: Emitter, node: Value) -> Forms | Value:
 def _take(w: Emitter, node: Value) -> Forms | Value:
     (x, indices), axis = node.inputs, node.attrs["axis"]
     if indices.ndim != 1:
-        return x.take(indices.flatten(), axis).reshape(node.shape)
-    from_start = (indices < 0).where(indices + x.shape[axis], indices)
+        return x.take(indices.flatten(), axis).reshape(node.dims)
+    from_start = (indices < 0).where(indices + x.dims[axis], indices)
     return w.call("index_select", node, x, axis, from_start)
 
 
@@ -265,8 +265,8 @@ RULES: dict[str, Rule] = {
     "log_softmax": lambda w, node: w.call("_log_softmax", node, *node.inputs, -1, False),
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
-    "reshape": lambda w, node: w.call("view_copy", node, *node.inputs, node.shape),
-    "broadcast_to": lambda w, node: w.call("expand_copy", node, *node.inputs, node.shape, False),
+    "reshape": lambda w, node: w.call("view_copy", node, *node.inputs, node.dims),
+    "broadcast_to": lambda w, node: w.call("expand_copy", node, *node.inputs, node.dims, False),
     "transpose": _transpose,
     "concatenate": _concatenate,
     "pad": _pad,

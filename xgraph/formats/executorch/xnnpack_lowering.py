@@ -112,7 +112,7 @@ def _dynamic_layer(node: Value) -> Value | None:
     )
     assert quant is not None and weights.data is not None
     require(
-        not quant.block or quant.block % _BLOCK_MULTIPLE == 0 == weights.shape[1] % quant.block,
+        not quant.block or quant.block % _BLOCK_MULTIPLE == 0 == weights.dims[1] % quant.block,
         f"blocks must be a multiple of {_BLOCK_MULTIPLE} and divide the input's size",
     )
     a = node.attrs
@@ -126,7 +126,7 @@ def _dynamic_layer(node: Value) -> Value | None:
         x.attrs["axes"] == (1 if dense else 3),
         "the input must be quantized row by row or, for a convolution, image by image",
     )
-    if weights.dtype == dtypes.INT4 and weights.shape[1] % 2:  # The runtime misreads half a byte.
+    if weights.dtype == dtypes.INT4 and weights.dims[1] % 2:  # The runtime misreads half a byte.
         return node.with_inputs(x, Value.new_constant(weights.data.astype(np.int8), quant), *bias)
     if not (node.quant or quant.per_tensor or any(b.dtype != dtypes.FLOAT32 for b in bias)):
         return None

@@ -123,7 +123,7 @@ def _convolution(v: _Values, n: fb.Table, method: Any, filter: Value, **more: An
         n.kernel_width,
         n.group_input_channels,
     )
-    require(filter.shape == declared, f"the filter is {filter.shape}, but the node says {declared}")
+    require(filter.dims == declared, f"the filter is {filter.dims}, but the node says {declared}")
     return method(
         v[n.input1_id],
         filter,

@@ -82,11 +82,11 @@ class _Writer(Exporter[int]):
 
     def tensor(self, value: Value) -> int:
         require(value.ndim <= _MAX_RANK, f"tensors have at most {_MAX_RANK} axes")
-        require(all(0 < int(dim) < NONE for dim in value.shape), "each size must be 1 to 2^32 - 2")
+        require(all(0 < int(dim) < NONE for dim in value.dims), "each size must be 1 to 2^32 - 2")
         kind, parameters = self.parameters(value)
         names = [name for name, typed in DATATYPES.items() if typed == (value.dtype, kind)]
         require(names, f"the format has no datatype for {'quantized ' * bool(kind)}{value.dtype}")
-        id, shape = len(self.tensors), value.shape or (1,)
+        id, shape = len(self.tensors), value.dims or (1,)
         tensor = {"datatype": names[0], "num_dims": len(shape), "dims": shape, "id_out": id}
         tensor |= {"external_id": NONE, "flags": 0, "constant_buffer_idx": 0}
         self.tensors.append(tensor)
@@ -188,7 +188,7 @@ def _power(w: _Writer, node: Value) -> Value:
 def _convolution(w: _Writer, node: Value) -> int:
     x, filter, bias = (*node.inputs, None)[:3]
     assert x is not None and filter is not None
-    outputs, *kernel, inputs = filter.shape
+    outputs, *kernel, inputs = filter.dims
     groups, kind = node.attrs["groups"], "XNNConv2d"
     if node.op.name == "conv_transpose2d":
         kind = "XNNConvTranspose2d"
@@ -239,18 +239,18 @@ def _mean(w: _Writer, node: Value) -> int | Value:
     if x.ndim == 4 and axes == (1, 2):
         if node.attrs["keepdims"]:
             return w.node("XNNGlobalAvgPooling2d", node, input_id=x, flags=KEEP_DIMS)
-        return node.with_inputs(x, keepdims=True).reshape(node.shape)
+        return node.with_inputs(x, keepdims=True).reshape(node.dims)
     first = axes[0] if axes else 0
     later = [axis for axis in range(first, x.ndim) if axis not in axes]
     x, end = x.transpose([*range(first), *axes, *later]), first + len(axes)
-    sizes = map(dims.product, (x.shape[:first], x.shape[first:end], (), x.shape[end:]))
-    return x.reshape(*sizes).mean((1, 2), keepdims=True, quant=node.quant).reshape(node.shape)
+    sizes = map(dims.product, (x.dims[:first], x.dims[first:end], (), x.dims[end:]))
+    return x.reshape(*sizes).mean((1, 2), keepdims=True, quant=node.quant).reshape(node.dims)
 
 
 def _sum(w: _Writer, node: Value) -> Value:
     x, axes = node.inputs[0], node.attrs["axes"]
     mean = x.astype(np.float32).mean(axes, keepdims=node.attrs["keepdims"])
-    return (mean * dims.product(x.shape[axis] for axis in axes)).astype(node.dtype)
+    return (mean * dims.product(x.dims[axis] for axis in axes)).astype(node.dtype)
 
 
 def _resize(w: _Writer, node: Value) -> int:
@@ -276,22 +276,22 @@ def _pad(w: _Writer, node: Value) -> int:
 
 
 def _reshape(w: _Writer, node: Value) -> int:
-    x, shape = node.inputs[0], node.shape or (1,)
-    if x.shape == node.shape:
+    x, shape = node.inputs[0], node.dims or (1,)
+    if x.dims == node.dims:
         return w.node("XNNCopy", node, input_id=x)
     return w.node("XNNStaticReshape", node, num_dims=len(shape), new_shape=shape, input_id=x)
 
 
 def _slice(w: _Writer, node: Value) -> int:
-    steps = zip(node.attrs["step"], node.shape, strict=True)
+    steps = zip(node.attrs["step"], node.dims, strict=True)
     require(all(step == 1 or size == 1 for step, size in steps), "every step must be 1")
-    fields = {"num_dims": node.ndim, "offsets": node.attrs["start"], "sizes": node.shape}
+    fields = {"num_dims": node.ndim, "offsets": node.attrs["start"], "sizes": node.dims}
     return w.node("XNNStaticSlice", node, input_id=node.inputs[0], **fields)
 
 
 def _concatenate(w: _Writer, node: Value) -> int | Value:
     axis = node.attrs["axis"]
-    parts = [x for x in node.inputs if x.shape[axis] != 0] or list(node.inputs)
+    parts = [x for x in node.inputs if x.dims[axis] != 0] or list(node.inputs)
     if len(parts) == 1:
         return parts[0].copy()
     if len(parts) > _MAX_JOINED:
@@ -304,8 +304,8 @@ def _concatenate(w: _Writer, node: Value) -> int | Value:
 def _broadcast(w: _Writer, node: Value) -> Value:
     """Multiplies by ones, one axis at a time to keep them few."""
     x = node.inputs[0].expand_dims(range(node.ndim - node.inputs[0].ndim)).copy()
-    for axis, size in enumerate(node.shape):
-        if x.shape[axis] != size:
+    for axis, size in enumerate(node.dims):
+        if x.dims[axis] != size:
             x *= np.ones((int(size), *[1] * (node.ndim - 1 - axis)), node.dtype)
     return x
 

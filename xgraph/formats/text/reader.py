@@ -16,7 +16,7 @@ from xgraph.formats.replay import TensorType
 from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_array, parse_number, short_digest
 from xgraph.formats.text.writer import HEADER
 from xgraph.graph import Graph
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dim_text, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import OPS, check_count
@@ -156,7 +156,7 @@ def _setting(tree: ast.expr, kind: str) -> Any:
 
 def _dim(tree: ast.expr) -> Dim:
     try:
-        return dims.from_syntax(tree)
+        return dim_text.from_syntax(tree)
     except Error as error:
         raise Misplaced(tree, str(error)) from None
 

@@ -18,7 +18,7 @@ from xgraph.compiler.rewrite.engine import use_counts
 from xgraph.formats.attributes import settings
 from xgraph.formats.text.literals import array_text, number_text
 from xgraph.graph import Graph
-from xgraph.ir import dims
+from xgraph.ir import dim_text
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Node
@@ -60,8 +60,8 @@ def type_text(node: Node, brief: bool = True) -> str:
 
 
 def shape_text(node: Node) -> str:
-    sizes = ", ".join(map(dims.expression, node.shape))
-    return f"{node.dtype.name}[{sizes}]" if node.shape else node.dtype.name
+    sizes = ", ".join(map(dim_text.expression, node.dims))
+    return f"{node.dtype.name}[{sizes}]" if node.dims else node.dtype.name
 
 
 def quant_text(quant: Quant, brief: bool) -> str:
@@ -81,7 +81,7 @@ def setting_text(kind: str, setting: Any) -> str:
     if kind == "Floats":
         return f"[{', '.join(setting_text('float', item) for item in setting)}]"
     if kind in ("Ints", "Shape"):
-        return f"[{', '.join(map(dims.expression, setting))}]"
+        return f"[{', '.join(map(dim_text.expression, setting))}]"
     return repr(setting)
 
 

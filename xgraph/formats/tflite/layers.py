@@ -39,7 +39,7 @@ def _convolution(c: Call, filter: Value) -> Value:
     x = c[0]
     check_rank(x, 4, "the input")
     check_rank(filter, 4, "the filter")
-    channels, each = (integer(v.shape[3], "the channel count") for v in (x, filter))
+    channels, each = (integer(v.dims[3], "the channel count") for v in (x, filter))
     groups = channels // max(each, 1)
     axes = 1 if ranges_each_pixel(filter, _window(c)["stride"], (), groups) else 3
     return Value.conv2d(
@@ -70,7 +70,7 @@ def _transposed(c: Call) -> Value:
     check_pair(window["stride"], "stride")
     padding, extra = [], []
     for size, kernel, given, stride in zip(
-        shape[1:3], filter.shape[1:3], x.shape[1:3], window["stride"], strict=True
+        shape[1:3], filter.dims[1:3], x.dims[1:3], window["stride"], strict=True
     ):
         before = same_total(size, kernel, stride) // 2 if window["padding"] == "same" else 0
         surplus = (given - 1) * stride + kernel - before - size
@@ -86,7 +86,7 @@ def _fully_connected(c: Call) -> Value:
     require(not c.options.weights_format, "shuffled weights are not supported")
     x, weights = c[0], c[1]
     check_rank(weights, 2, "the weights")
-    rows = x if c.options.keep_num_dims else x.reshape(-1, weights.shape[1])
+    rows = x if c.options.keep_num_dims else x.reshape(-1, weights.dims[1])
     bias = c[2].flatten() if c.has(2) else None
     return Value.fully_connected(*factors(rows, weights, 1), bias, quant=c.quant(x))
 
@@ -154,6 +154,6 @@ def _l2_normalize(c: Call) -> Value:
 def _local_response(c: Call) -> Value:
     x, options = c[0].astype(dtypes.FLOAT32), c.options
     check_rank(x, 4, "the input")
-    radius = min(options.radius, integer(x.shape[3], "the channel count"))
+    radius = min(options.radius, integer(x.dims[3], "the channel count"))
     size = 2 * radius + 1
     return local_response_norm(x, size, size * options.alpha, options.beta, options.bias)

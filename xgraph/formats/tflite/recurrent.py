@@ -31,7 +31,7 @@ def _lstm(c: Call) -> Value:
     require(activation in ("TANH", *ACTIVATIONS), f"the activation {activation} is not supported")
     check_rank(c[0], 3, "the input")
     time = 0 if options.time_major else 1
-    steps = integer(c[0].shape[time], "the number of steps")
+    steps = integer(c[0].dims[time], "the number of steps")
     c.tensors.unrolled += steps
     require(
         steps and c.tensors.unrolled <= _MAX_STEPS,

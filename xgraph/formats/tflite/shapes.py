@@ -28,12 +28,12 @@ RULES |= {
     "GATHER_ND": Rule(lambda c: gather_nd(c[0], c[1])),
     "RANK": Rule(lambda c: Value.lift(c[0].ndim)),
     "REVERSE_V2": Rule(lambda c: c[0].flip(c.ints(1))),
-    "SHAPE": Rule(lambda c: from_sizes(c[0].shape), "Shape"),
+    "SHAPE": Rule(lambda c: from_sizes(c[0].dims), "Shape"),
     "SPACE_TO_DEPTH": Rule(lambda c: c[0].space_to_depth(c.options.block_size), "SpaceToDepth"),
     "SQUEEZE": Rule(lambda c: squeeze(c[0], c.options.squeeze_dims or None), "Squeeze"),
     "TILE": Rule(lambda c: c[0].tile(c.sizes(1))),
     "TRANSPOSE": Rule(lambda c: c[0].transpose(c.ints(1))),
-    "ZEROS_LIKE": Rule(lambda c: c[0].operand(0).broadcast_to(c[0].shape)),
+    "ZEROS_LIKE": Rule(lambda c: c[0].operand(0).broadcast_to(c[0].dims)),
 }
 
 
@@ -70,7 +70,7 @@ def _split(c: Call) -> list[Value]:
 @rule("SPLIT_V", "SplitV")
 def _split_sizes(c: Call) -> list[Value]:
     x, sizes, axis = c[0], c.sizes(1), axis_of(c.number(2), c[0].ndim)
-    rest = x.shape[axis] - sum(size for size in sizes if size != -1)
+    rest = x.dims[axis] - sum(size for size in sizes if size != -1)
     ends = itertools.accumulate(rest if size == -1 else size for size in sizes)
     return x.split(list(ends)[:-1], axis)
 
@@ -97,7 +97,7 @@ def _mirror_pad(c: Call) -> Value:
 def _slice(c: Call) -> Value:
     x, starts, sizes = c[0], c.sizes(1), c.sizes(2)
     require(len(starts) == len(sizes) == x.ndim, "each axis needs a start and a size")
-    spans = zip(x.shape, starts, sizes, strict=True)
+    spans = zip(x.dims, starts, sizes, strict=True)
     return x.slice(starts, [whole - start if size == -1 else size for whole, start, size in spans])
 
 
@@ -145,10 +145,10 @@ def _gather(c: Call) -> Value:
     if not batch:
         return _take(x, indices, axis)
     require(0 < batch <= min(axis, indices.ndim), f"batch_dims cannot be {batch}")
-    picked = indices.shape[batch:]
+    picked = indices.dims[batch:]
     spread = (*[1] * (axis - batch), dims.product(picked), *[1] * (x.ndim - 1 - axis))
-    result = x.take_along_axis(indices.reshape(*indices.shape[:batch], *spread), axis)
-    return result.reshape((*x.shape[:axis], *picked, *x.shape[axis + 1 :]))
+    result = x.take_along_axis(indices.reshape(*indices.dims[:batch], *spread), axis)
+    return result.reshape((*x.dims[:axis], *picked, *x.dims[axis + 1 :]))
 
 
 @rule("ONE_HOT", "OneHot")
@@ -195,5 +195,5 @@ def _batch_to_space(c: Call) -> Value:
     x, height, width, ((top, bottom), (left, right)) = _blocks(c)
     x = x.split_dim(0, (height, width, -1)).transpose(2, 3, 0, 4, 1, 5)
     x = x.fuse_dims(3, 2).fuse_dims(1, 2)
-    size = x.shape[0], x.shape[1] - top - bottom, x.shape[2] - left - right, x.shape[3]
+    size = x.dims[0], x.dims[1] - top - bottom, x.dims[2] - left - right, x.dims[3]
     return x.slice((0, top, left, 0), size).squeeze([1] * (c[0].ndim == 3))

@@ -156,7 +156,7 @@ def _labels(*graphs: Graph) -> dict[Value, int]:
     for value in (value for graph in graphs for value in graph.values):
         label: Hashable
         if value.data is not None:
-            label = value.dtype, value.shape, arrays.digest(value.data)
+            label = value.dtype, value.dims, arrays.digest(value.data)
         else:
             attributes = tuple(exact_key(kind, setting) for _, kind, setting in settings(value))
             constants = tuple(None if v.data is None else labels[v] for v in value.inputs)

@@ -119,7 +119,7 @@ class _Report:
         if a.op is not b.op:
             yield "op", f"op {_call(a, self.old_names)} -> {_call(b, self.new_names)}"
             return
-        resized = (a.shape, a.dtype) != (b.shape, b.dtype)
+        resized = (a.dims, a.dtype) != (b.dims, b.dtype)
         result = f", giving {shape_text(b)} for {shape_text(a)}" if resized else ""
         for (name, kind, before), (*_, after) in zip(settings(a), settings(b), strict=True):
             if exact_key(kind, before) != exact_key(kind, after):
@@ -172,7 +172,7 @@ def _inherits_quant(node: Value) -> bool:
 
 
 def _type_changes(a: Value, b: Value) -> Iterator[_Change]:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
+    if (a.dims, a.dtype) != (b.dims, b.dtype):
         kind = "shape" if a.dtype == b.dtype else "dtype"
         yield kind, f"{kind} {shape_text(a)} -> {shape_text(b)}"
     yield from _quant_changes(a, b)
@@ -182,7 +182,7 @@ def _constant_changes(a: Value, b: Value) -> Iterator[_Change]:
     for kind, detail in _type_changes(a, b):
         yield kind, f"constant's {detail}"
     assert a.data is not None and b.data is not None
-    if (a.shape, a.dtype) == (b.shape, b.dtype) and (change := array_change(a.data, b.data)):
+    if (a.dims, a.dtype) == (b.dims, b.dtype) and (change := array_change(a.data, b.data)):
         yield "constant", f"constant {shape_text(b)}: {change}"
 
 

@@ -121,7 +121,7 @@ def _parts(graph: Graph, watched: Iterable[Value], sample: Mapping[str, Any]) ->
     batch = next((p.shape[0] for p in ports if p.shape and isinstance(p.shape[0], str)), None)
     if not isinstance(batch, str) or any(batch in port.shape[1:] for port in ports):
         return [sample]
-    elements = sum(dims.evaluate(value.size, sizes) for value in watched)
+    elements = sum(dims.evaluate(value.element_count, sizes) for value in watched)
     count = max(min(-(-elements // _MOST_ELEMENTS), sizes[batch]), 1)
     columns = [
         np.array_split(array, count) if port.shape[:1] == (batch,) else [array] * count

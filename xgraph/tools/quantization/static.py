@@ -40,7 +40,7 @@ _LARGEST_BIAS = 2.0**29
 
 def sums_fit(layer: Value) -> bool:
     """Whether the layer's integer sums are sure to fit the accumulator."""
-    terms = math.prod(map(int, layer.inputs[1].shape[1:]))
+    terms = math.prod(map(int, layer.inputs[1].dims[1:]))
     return terms * 127 * 255 < 2**31 - _LARGEST_BIAS
 
 
@@ -134,7 +134,7 @@ def _evening_strength(layer: Value) -> float:
     """
     if layer.op is FULLY_CONNECTED:
         return 0.5
-    return float(layer.inputs[1].shape[-1] == 1)
+    return float(layer.inputs[1].dims[-1] == 1)
 
 
 def _data_operands(node: Value) -> tuple[Value, ...]:

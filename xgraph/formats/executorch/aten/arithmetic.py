@@ -77,7 +77,7 @@ def _size_arithmetic(name: str, op: str) -> None:
     def size_arithmetic(a: Dim, b: Dim) -> Dim:
         require(b != 0 or op not in ("floordiv", "mod"), "a size is divided by zero")
         result = getattr(operator, op)(a, b)
-        require(isinstance(result, str) or abs(result) < 1 << 63, "a size overflows 64 bits")
+        require(not isinstance(result, int) or abs(result) < 1 << 63, "a size overflows 64 bits")
         return result
 
 
@@ -141,7 +141,7 @@ _extreme("min")
 @rule("var")
 def _variance(x: Value, axes: Ints | None, correction: float | None, keepdims: bool) -> Value:
     reduced = axes_of(axes or None, x.ndim)
-    count = typed(dims.product(x.shape[axis] for axis in reduced), x.dtype)
+    count = typed(dims.product(x.dims[axis] for axis in reduced), x.dtype)
     squares = (x - x.mean(reduced, keepdims=True)).sum_squared(reduced, keepdims=keepdims)
     return squares / (count - (1 if correction is None else correction)).maximum(0)
 

@@ -123,7 +123,7 @@ def _avg_pool(
 @rule("_adaptive_avg_pool2d")
 def _adaptive_avg_pool(x: Value, size: Ints) -> Value:
     image = _nhwc(x)
-    pairs = [(integer(a, "the size"), b) for a, b in zip(image.shape[1:3], _two(size), strict=True)]
+    pairs = [(integer(a, "the size"), b) for a, b in zip(image.dims[1:3], _two(size), strict=True)]
     require(
         all(b > 0 and a % b == 0 for a, b in pairs), "the result's size must divide the input's"
     )
@@ -140,7 +140,7 @@ def _new_size(x: Value, size: Shape | None, scales: Floats | None) -> Sequence[d
     )
     return [
         dim * int(scale) if scale % 1 == 0 else int(integer(dim, "a size to scale") * scale)
-        for dim, scale in zip(x.shape[2:], scales or (), strict=True)
+        for dim, scale in zip(x.dims[2:], scales or (), strict=True)
     ]
 
 

@@ -71,7 +71,7 @@ def _group_norm(
     eps: float,
 ) -> Values:
     result = composites.group_norm(x, groups, weight, bias, eps)
-    grouped = x.reshape(x.shape[0], groups, dims.product(x.shape[1:]) // groups)
+    grouped = x.reshape(x.dims[0], groups, dims.product(x.dims[1:]) // groups)
     return result, *(statistic.squeeze(2) for statistic in composites.statistics(grouped, 2, eps))
 
 

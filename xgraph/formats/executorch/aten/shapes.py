@@ -27,7 +27,7 @@ def _copy(x: Value, *_placement: Unused) -> Value:
 
 @rule("sym_size")
 def _size(x: Labelled, axis: int) -> Dim:
-    return x.shape[axis_of(axis, x.ndim)]
+    return x.dims[axis_of(axis, x.ndim)]
 
 
 @rule("view_copy", "executorch_prim.et_view")
@@ -72,7 +72,7 @@ def _unsqueeze(x: Labelled, axis: int) -> Value:
 @rule("squeeze_copy")
 def _squeeze(x: Labelled, axes: Ints | int | None = None) -> Value:
     """Axes of other sizes than 1 stay."""
-    return x.squeeze([axis for axis in axes_of(axes, x.ndim) if x.shape[axis] == 1])
+    return x.squeeze([axis for axis in axes_of(axes, x.ndim) if x.dims[axis] == 1])
 
 
 @rule("expand_copy")
@@ -80,7 +80,7 @@ def _expand(x: Labelled, shape: Shape, _implicit: Unused = None) -> Value:
     x = x.expand_dims(range(len(shape) - x.ndim))
     require(len(shape) == x.ndim, f"the shape {shape} has too few axes")
     return x.broadcast_to(
-        [old if new == -1 else new for old, new in zip(x.shape, shape, strict=True)]
+        [old if new == -1 else new for old, new in zip(x.dims, shape, strict=True)]
     )
 
 
@@ -98,7 +98,7 @@ def _flip(x: Labelled, axes: Ints) -> Value:
 def _cat(parts: Values, axis: int, *, dtype: DType) -> Value:
     """PyTorch skips empty vectors, whatever the others' rank."""
     require(parts, "there is nothing to join")
-    first, *rest = [x.astype(dtype) for x in parts if x.shape != (0,)] or parts
+    first, *rest = [x.astype(dtype) for x in parts if x.dims != (0,)] or parts
     return first.concatenate(*rest, axis=axis)
 
 
@@ -133,7 +133,7 @@ def _index(x: Labelled, picks: Picks) -> Value:
     axes = [axis for axis, pick in enumerate(picks) if pick is not None]
     require(axes and axes[-1] - axes[0] < len(axes), "the indexed axes must be neighbours")
     coordinates = [pick for pick in picks if pick is not None]
-    merged, sizes = x.fuse_dims(axes[0], len(axes)), x.shape[axes[0] : axes[-1] + 1]
+    merged, sizes = x.fuse_dims(axes[0], len(axes)), x.dims[axes[0] : axes[-1] + 1]
     flat = coordinates[0] if len(axes) == 1 else flat_indices(coordinates, sizes, Value.lift(0))
     return merged.take(flat, axes[0])
 
@@ -176,7 +176,7 @@ def _full(shape: Shape, fill: float | Dim, *_placement: Unused, dtype: DType) ->
 
 @rule("full_like")
 def _full_like(x: Labelled, fill: float, *_placement: Unused, dtype: DType) -> Value:
-    return _full(x.shape, fill, dtype=dtype)
+    return _full(x.dims, fill, dtype=dtype)
 
 
 @rule("scalar_tensor")
@@ -194,7 +194,7 @@ def _arange(
 ) -> Value:
     start, end, step = (0, start, 1) if end is None else (start, end, 1 if step is None else step)
     require(step, "the step cannot be 0")
-    if isinstance(start, str) or isinstance(end, str):
+    if isinstance(start, dims.Symbolic) or isinstance(end, dims.Symbolic):
         require(step > 0 and step % 1 == 0, "a dynamic range needs a positive whole step")
         count = dims.ceil_divide(dims.as_dim(end) - dims.as_dim(start), int(step))
     else:

@@ -69,7 +69,7 @@ def scan(
     state: list[Operand] = list(operands[:-num_scan_inputs])
     usual = (0,) * num_scan_inputs
     inputs = [
-        [along(x, axis, i) for i in range(check_iterations(x.shape[axis]))][:: -1 if back else 1]
+        [along(x, axis, i) for i in range(check_iterations(x.dims[axis]))][:: -1 if back else 1]
         for x, axis, back in zip(
             operands[len(state) :],
             scan_input_axes or usual,
@@ -147,7 +147,7 @@ def split_to_sequence(
 ) -> list[Value]:
     if split is not None and split.ndim:
         return split_sizes(x, shape(split), axis)
-    total, size = x.shape[axis], 1 if split is None else shape(split)[0]
+    total, size = x.dims[axis], 1 if split is None else shape(split)[0]
     count = check_iterations(-(-total // size))
     parts = split_sizes(x, tuple(dims.minimum(size, total - size * i) for i in range(count)), axis)
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]

@@ -28,11 +28,11 @@ from xgraph.value import Value
 def _kernel(filter: Value, kernel_shape: Ints) -> Shape:
     if filter.ndim > 5:
         raise Error("at most three spatial axes are supported")
-    if kernel_shape and kernel_shape != filter.shape[2:]:
+    if kernel_shape and kernel_shape != filter.dims[2:]:
         raise Error(
             f"kernel_shape {list(kernel_shape)} does not match the filter {filter.signature}"
         )
-    return filter.shape[2:]
+    return filter.dims[2:]
 
 
 def _in_volume(
@@ -45,16 +45,16 @@ def _in_volume(
     """Convolves the first spatial axis as a sum of what `plane` makes of the others."""
     widths = [(depth.before, depth.after) if i == 2 else (0, 0) for i in range(x.ndim)]
     padded = x.pad(widths).swapaxes(1, 2)
-    count = (padded.shape[1] - depth.reach) // depth.stride + 1
+    count = (padded.dims[1] - depth.reach) // depth.stride + 1
     terms = []
     for tap in range(check_iterations(depth.kernel)):
         planes = padded.slice(
             [0, tap * depth.dilation, *[0] * (x.ndim - 2)],
-            [x.shape[0], count, *padded.shape[2:]],
+            [x.dims[0], count, *padded.dims[2:]],
             [1, depth.stride, *[1] * (x.ndim - 2)],
         )
         terms.append(plane(planes.fuse_dims(0, 2), along(filter, 2, tap), None if tap else bias))
-    return sum(terms[1:], terms[0]).split_dim(0, (x.shape[0], count)).swapaxes(1, 2)
+    return sum(terms[1:], terms[0]).split_dim(0, (x.dims[0], count)).swapaxes(1, 2)
 
 
 def convolve(
@@ -115,7 +115,7 @@ def conv_transpose(
     axes = given_axes(x, _kernel(filter, kernel_shape), strides, dilations, pads)
     extra = list(dims.as_shape(output_padding or (0,) * len(axes)))
     same = is_same(auto_pad, pads)
-    for i, (axis, size) in enumerate(zip(axes, x.shape[2:], strict=True)):
+    for i, (axis, size) in enumerate(zip(axes, x.dims[2:], strict=True)):
         if output_shape or same:
             target = output_shape[i - len(axes)] if output_shape else size * axis.stride
             surplus = axis.stride * (size - 1) + extra[i] + axis.reach - target

@@ -234,7 +234,7 @@ def dropout(
     if training_mode and (ratio is None or constant(ratio).any()):
         raise Error("training is not supported")
     mask = Value.lift(True).astype(dtypes.BOOL if opset >= 10 else x.dtype)
-    return (x, mask.broadcast_to(x.shape)) if outputs > 1 else (x,)
+    return (x, mask.broadcast_to(x.dims)) if outputs > 1 else (x,)
 
 
 @rule("Expm1")

@@ -32,9 +32,9 @@ def slice_(
     x: Labelled, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
 ) -> Value:
     axes = tuple(range(len(starts))) if axes is None else axes
-    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.shape]
+    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.dims]
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
-        spans[axis] = _span(start, end, step, x.shape[axis_of(axis, x.ndim)])
+        spans[axis] = _span(start, end, step, x.dims[axis_of(axis, x.ndim)])
     return x.slice(*([span[i] for span in spans] for i in range(3)))  # type: ignore[arg-type]
 
 
@@ -55,16 +55,16 @@ def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
 
 def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """A dynamic axis is taken to have a first and a last element, which keeps sizes simple."""
-    if isinstance(size, str) and index in (-1, size - 1):
+    if isinstance(size, dims.Symbolic) and index in (-1, size - 1):
         return size - 1
-    if isinstance(size, str) and (index == 0 or (index == 1 and high == size)):
+    if isinstance(size, dims.Symbolic) and (index == 0 or (index == 1 and high == size)):
         return index
     return slice_bound(index, size, low, high)
 
 
 @rule("Gather")
 def gather(x: Labelled, indices: Value, *, axis: int) -> Value:
-    if indices.data is not None and not indices.shape and indices.dtype in dtypes.INTEGERS:
+    if indices.data is not None and not indices.dims and indices.dtype in dtypes.INTEGERS:
         return along(x, axis, int(indices.data))
     return x.gather(indices, axis)
 
@@ -82,7 +82,7 @@ def gather_nd(x: Labelled, indices: Value, *, batch_dims: int = 0) -> Value:
 def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
     """Puts the rows of `updates` at these rows of x. Both are matrices."""
     check_choice(reduction, ("none", "add", "mul", "max", "min", "mean"), "reduction")
-    rows, count = x.shape[0], updates.shape[0]
+    rows, count = x.dims[0], updates.dims[0]
     if count == 0:
         return x
     if reduction == "none" and places.owner is None and dims.is_static((rows, count)):
@@ -92,11 +92,11 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
         return x.concatenate(updates).gather(sources)
     hits = positions(rows, 1) == places
     if reduction == "none":
-        check_pairs(hits.shape)
+        check_pairs(hits.dims)
         last = hits.where(positions(count), -1).max(1)
         return (last >= 0).expand_dims(1).where(updates.gather(last), x)
     hits = hits.expand_dims(2)
-    check_pairs((rows, *updates.shape))
+    check_pairs((rows, *updates.dims))
     if reduction in ("max", "min"):
         candidates = hits.where(updates, x.expand_dims(1))
         return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
@@ -113,11 +113,11 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
 @rule("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     coordinates = coordinates_in(indices, x.ndim)
-    end, first = len(coordinates), Value.lift(0).broadcast_to(indices.shape[:-1])
-    places = flat_indices(coordinates, x.shape[:end], first).flatten()
-    width = dims.product(x.shape[end:])
-    rows = x.reshape(dims.product(x.shape[:end]), width)
-    return _scatter(rows, places, updates.reshape(*places.shape, width), reduction).reshape(x.shape)
+    end, first = len(coordinates), Value.lift(0).broadcast_to(indices.dims[:-1])
+    places = flat_indices(coordinates, x.dims[:end], first).flatten()
+    width = dims.product(x.dims[end:])
+    rows = x.reshape(dims.product(x.dims[:end]), width)
+    return _scatter(rows, places, updates.reshape(*places.dims, width), reduction).reshape(x.dims)
 
 
 @rule("ScatterElements", "Scatter")
@@ -125,11 +125,11 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
     check_rank(indices, x.ndim, "the indices")
-    coordinates = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.shape)]
+    coordinates = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.dims)]
     coordinates[axis_of(axis, x.ndim)] = indices
-    places = flat_indices(coordinates, x.shape, Value.lift(0))
-    column, changes = (v.flatten().expand_dims(1) for v in (x, updates.reshape(indices.shape)))
-    return _scatter(column, places.flatten(), changes, reduction).reshape(x.shape)
+    places = flat_indices(coordinates, x.dims, Value.lift(0))
+    column, changes = (v.flatten().expand_dims(1) for v in (x, updates.reshape(indices.dims)))
+    return _scatter(column, places.flatten(), changes, reduction).reshape(x.dims)
 
 
 @rule("OneHot")
@@ -143,7 +143,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: in
 
 @rule("Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
-    offset = positions(x.shape[-1]) - positions(x.shape[-2], 1)
+    offset = positions(x.dims[-1]) - positions(x.dims[-2], 1)
     diagonal = 0 if k is None else k.reshape(())
     return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
 
@@ -152,7 +152,7 @@ def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
 def reverse_sequence(x: Labelled, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     if {batch_axis, time_axis} != {0, 1}:
         raise Error("batch_axis and time_axis must be 0 and 1, in either order")
-    time = positions(x.shape[time_axis], x.ndim - 1 - time_axis)
+    time = positions(x.dims[time_axis], x.ndim - 1 - time_axis)
     ends = lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
     return x.take_along_axis((time < ends).where(ends - 1 - time, time), time_axis)
 
@@ -163,9 +163,9 @@ def tensor_scatter(
 ) -> Value:
     axis = axis_of(axis, cache.ndim)
     check_choice(mode, ("linear", "circular"), "mode")
-    offset = positions(cache.shape[axis], cache.ndim - 1 - axis)
+    offset = positions(cache.dims[axis], cache.ndim - 1 - axis)
     offset -= (Value.lift(0) if starts is None else starts).reshape(-1, *[1] * (cache.ndim - 1))
     if mode == "circular":
-        offset %= cache.shape[axis]
-    written = (offset >= 0) & (offset < update.shape[axis])
+        offset %= cache.dims[axis]
+    written = (offset >= 0) & (offset < update.dims[axis])
     return written.where(update.take_along_axis(written.where(offset, 0), axis), cache)

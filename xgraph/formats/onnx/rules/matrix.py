@@ -41,7 +41,7 @@ def gemm(
         result = matmul(a, b.T if transB else b)
     else:
         weights = b if transB else b.T
-        if alpha == 1 and c is not None and c.shape == weights.shape[:1]:
+        if alpha == 1 and c is not None and c.dims == weights.dims[:1]:
             return a.fully_connected(weights, c)
         result = a.fully_connected(weights)
     result = result if alpha == 1 else result * alpha
@@ -57,13 +57,13 @@ class _Term:
             second = labels.index(repeated, first + 1)
             rest = [i for i in range(len(labels)) if i not in (first, second)]
             squares = value.transpose([*rest, first, second]).fuse_dims(len(rest), 2)
-            size = value.shape[first]
+            size = value.dims[first]
             value = squares.gather(Value.new_range(0, size, size + 1), -1)
             labels = [*(labels[i] for i in rest), repeated]
         self.value, self.labels = value, labels
 
     def sizes(self, labels: list[str]) -> list[dims.Dim]:
-        return [self.value.shape[self.labels.index(label)] for label in labels]
+        return [self.value.dims[self.labels.index(label)] for label in labels]
 
     def only(self, labels: list[str]) -> _Term:
         """Sums over the other labels, and puts these in order."""
@@ -87,7 +87,7 @@ class _Term:
             return value.reshape(*front, dims.product(sizes), dims.product(depth))
 
         product = matmul(matrices(self, rows), matrices(other, columns).swapaxes(-1, -2))
-        shape = [*product.shape[:-2], *self.sizes(rows), *other.sizes(columns)]
+        shape = [*product.dims[:-2], *self.sizes(rows), *other.sizes(columns)]
         return _Term(product.reshape(shape), batch + rows + columns)
 
 
@@ -156,21 +156,21 @@ def attention(
     if (past_key is None) != (past_value is None):
         raise Error("past_key and past_value go together")
     if past_key is not None and past_value is not None:
-        offset = past_key.shape[2]
+        offset = past_key.dims[2]
         k, v = past_key.concatenate(k, axis=2), past_value.concatenate(v, axis=2)
-    keys, seen = positions(k.shape[2]), []
+    keys, seen = positions(k.dims[2]), []
     if nonpad_kv_seqlen is not None:
         lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
-        offset = lengths - q.shape[2] if past_key is None else offset
+        offset = lengths - q.dims[2] if past_key is None else offset
         seen.append(keys < lengths)
     causal = is_causal and isinstance(offset, int) and offset == 0
-    ahead = keys - positions(q.shape[2], 1) - offset
+    ahead = keys - positions(q.dims[2], 1) - offset
     seen += [ahead <= 0] * (is_causal and not causal)
     seen += [ahead >= -left_window_size] * (left_window_size >= 0)
     seen += [ahead <= right_window_size] * (right_window_size >= 0)
     if mask is not None:
         mask = mask.where(0.0, -math.inf) if mask.dtype == dtypes.BOOL else mask
-        if (missing := k.shape[2] - mask.shape[-1]) != 0:
+        if (missing := k.dims[2] - mask.dims[-1]) != 0:
             mask = mask.pad([(0, 0)] * (mask.ndim - 1) + [(0, missing)], -math.inf)
     for allowed in seen:
         mask = allowed.where(0.0 if mask is None else mask, -math.inf)

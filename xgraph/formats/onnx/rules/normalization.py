@@ -20,11 +20,11 @@ def along_axis(function: Callable[[Value, int], Value], x: Value, axis: int, ops
         return function(x, axis)
     # Until then, all the axes from `axis` on counted as one.
     first = axis_of(axis, x.ndim)
-    return function(x.fuse_dims(first, x.ndim - first), -1).reshape(x.shape)
+    return function(x.fuse_dims(first, x.ndim - first), -1).reshape(x.dims)
 
 
 def _hardmax(x: Value, axis: int) -> Value:
-    places = positions(x.shape[axis], x.ndim - 1 - axis_of(axis, x.ndim))
+    places = positions(x.dims[axis], x.ndim - 1 - axis_of(axis, x.ndim))
     return (x.argmax(axis, keepdims=True) == places).astype(x.dtype)
 
 
@@ -69,13 +69,13 @@ def _is_all(vector: Value, number: float) -> bool:
 
 @rule("InstanceNormalization")
 def instance_norm(x: Wide, scale: Wide, bias: Wide, *, epsilon: float) -> Value:
-    groups = int(scale.shape[0])
+    groups = int(scale.dims[0])
     if x.ndim == 3:
         image = x.inputs[0] if x.op is RESHAPE else x
-        channels = image.shape[1] if image.ndim > 3 and image.shape[0] == x.shape[0] else None
+        channels = image.dims[1] if image.ndim > 3 and image.dims[0] == x.dims[0] else None
         if isinstance(channels, int) and channels % groups == 0:
             # PyTorch exports group normalization so. On the image, it needs no transposes.
-            x = composites.group_norm(image, groups, None, None, epsilon).reshape(x.shape)
+            x = composites.group_norm(image, groups, None, None, epsilon).reshape(x.dims)
         else:
             x = x.layer_norm(eps=epsilon)
         x = x if _is_all(scale, 1) else x * per_channel(scale, x)
@@ -101,7 +101,7 @@ def group_norm(
 ) -> Value:
     _check_stash(stash_type)
     if opset < 21:  # The scale and the bias had one number for each group.
-        spread = num_groups, x.shape[1] // num_groups
+        spread = num_groups, x.dims[1] // num_groups
         scale, bias = (v.expand_dims(1).broadcast_to(spread).flatten() for v in (scale, bias))
     return composites.group_norm(x, num_groups, scale, bias, epsilon)
 

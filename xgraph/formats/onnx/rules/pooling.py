@@ -39,7 +39,7 @@ def _overhangs(x: Value, axes: list[Axis]) -> bool:
     """Whether ceil mode may add a window that runs past the padding."""
     return any(
         (size + axis.before + axis.after - axis.reach) % axis.stride != 0
-        for size, axis in zip(x.shape[2:], axes, strict=True)
+        for size, axis in zip(x.dims[2:], axes, strict=True)
     )
 
 
@@ -48,9 +48,9 @@ def _pool(function: Callable[..., Value], x: Value, axes: list[Axis], **options:
         kernel = [1, *(axis.kernel for axis in axes)][-2:]
         return on_image(lambda image: function(image, kernel, **keywords(axes), **options), x)
     # A window is a box, so its first axis can be pooled apart from the others.
-    planes = _pool(function, x.fuse_dims(1, 2), axes[1:], **options).split_dim(1, x.shape[1:3])
+    planes = _pool(function, x.fuse_dims(1, 2), axes[1:], **options).split_dim(1, x.dims[1:3])
     columns = _pool(function, planes.fuse_dims(3, x.ndim - 3), [axes[0], Axis()], **options)
-    return columns.split_dim(3, planes.shape[3:])
+    return columns.split_dim(3, planes.dims[3:])
 
 
 @rule("AveragePool", also=[pool_axes])
@@ -73,11 +73,11 @@ def average_pool(
 @rule("LpPool", also=[pool_axes])
 def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
     axes = pool_axes(x, ceil_mode, **window)
-    counts = _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode).shape[2:]
+    counts = _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode).dims[2:]
     # Just the padding that the windows reach into.
     widths = [
         (axis.before, dims.maximum((count - 1) * axis.stride + axis.reach - size - axis.before, 0))
-        for axis, size, count in zip(axes, x.shape[2:], counts, strict=True)
+        for axis, size, count in zip(axes, x.dims[2:], counts, strict=True)
     ]
     powers = (abs(x) ** p).pad([(0, 0), (0, 0), *widths])
     means = _pool(Value.avg_pool2d, powers, [axis._replace(before=0, after=0) for axis in axes])
@@ -105,10 +105,10 @@ def max_pool(
 def _winners(x: Value, maxima: Value, axes: list[Axis], column_major: bool) -> Value:
     """The position in the flattened x of each window's first maximum."""
     window = zip(*[(a.kernel, a.stride, a.dilation, a.before) for a in axes], strict=True)
-    places, sizes = max_positions(x, maxima, *window), x.shape[2:]
+    places, sizes = max_positions(x, maxima, *window), x.dims[2:]
     if column_major:
         places = positions(dims.product(sizes)).reshape(sizes[::-1]).transpose().take(places)
-    planes = positions(dims.product(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(axes))
+    planes = positions(dims.product(x.dims[:2])).reshape(*x.dims[:2], *[1] * len(axes))
     return planes * dims.product(sizes) + places
 
 
@@ -125,9 +125,9 @@ def max_unpool(
     axes = given_axes(x, kernel_shape, strides, (), pads)
     sizes = [
         (size - 1) * axis.stride + axis.kernel - axis.before - axis.after
-        for size, axis in zip(x.shape[2:], axes, strict=True)
+        for size, axis in zip(x.dims[2:], axes, strict=True)
     ]
-    shape = output_shape or (*x.shape[:2], *sizes)
+    shape = output_shape or (*x.dims[:2], *sizes)
     zeros = x.operand(0).broadcast_to([dims.product(shape)])
     return scatter_elements(zeros, places.flatten(), x.flatten(), axis=0).reshape(shape)
 

@@ -32,10 +32,10 @@ def _per_tensor(scale: Value, zero_point: Value | None) -> Quant | None:
 def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     """A scale or zero point, shaped to broadcast against x."""
     if block_size:
-        return parameter.gather(positions(x.shape[axis]) // block_size, axis)
-    if dims.product(parameter.shape) == 1:
+        return parameter.gather(positions(x.dims[axis]) // block_size, axis)
+    if dims.product(parameter.dims) == 1:
         return parameter.reshape(())
-    return parameter.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis_of(axis, x.ndim)))
+    return parameter.reshape(x.dims[axis], *[1] * (x.ndim - 1 - axis_of(axis, x.ndim)))
 
 
 @rule("QuantizeLinear", "com.microsoft.QuantizeLinear")

@@ -191,7 +191,7 @@ def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Labelled, axis: int)
 def _centered(x: Value, zero_point: Value | None, axis: int) -> Value:
     """x minus its zero point, as floats that `simplify` can trace back to the integers."""
     if zero_point is None or zero_point.ndim < 2:
-        ones = np.ones(() if zero_point is None else int(zero_point.size), np.float32)
+        ones = np.ones(() if zero_point is None else int(zero_point.element_count), np.float32)
         return dequantize(x, Value.new_constant(ones), zero_point, axis=axis)
     return plain(x).astype(FLOAT32) - zero_point.astype(FLOAT32)
 
@@ -211,7 +211,7 @@ def matmul_integer(
     a: Labelled, b: Labelled, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     x, y = _centered(a, a_zero, -2), _centered(b, b_zero, -1)
-    return _exact_sum(lambda k: along(x, -1, k) @ along(y, max(y.ndim - 2, 0), k), x.shape[-1])
+    return _exact_sum(lambda k: along(x, -1, k) @ along(y, max(y.ndim - 2, 0), k), x.dims[-1])
 
 
 @rule("ConvInteger", also=[conv_axes])
@@ -225,7 +225,7 @@ def conv_integer(
     **window: Any,
 ) -> Value:
     axes = conv_axes(x, filter, **window)
-    channels, taps = filter.shape[1], math.prod(axis.kernel for axis in axes)
+    channels, taps = filter.dims[1], math.prod(axis.kernel for axis in axes)
 
     def product(k: slice) -> Value:
         part = along(x.split_dim(1, (group, channels)), 2, k).fuse_dims(1, 2)
@@ -268,7 +268,7 @@ def dynamic_quantize_conv(
     **window: Any,
 ) -> Value:
     """`scale` is what multiplies the result, so it broadcasts against that."""
-    single = all(v is None or v.shape in ((), (1,)) for v in (scale, zero_point))
+    single = all(v is None or v.dims in ((), (1,)) for v in (scale, zero_point))
     weights = _real(filter, scale, zero_point) if single else _centered(filter, zero_point, 0)
     axes = conv_axes(x, filter, **window)
     y = convolve(x, weights, None, axes, group, lambda image: image.quantize_dynamic(4))

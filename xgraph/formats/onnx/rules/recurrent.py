@@ -54,13 +54,13 @@ def _unroll(
     check_rank(x, 3, "the input")
     x = x.swapaxes(0, 1) if layout else x
     backward = choose(_BACKWARD, direction, "direction")
-    names, size = activations or usual * len(backward), state_weights.shape[2]
-    check_size(state_weights.shape[0], len(backward), "the number of directions")
+    names, size = activations or usual * len(backward), state_weights.dims[2]
+    check_size(state_weights.dims[0], len(backward), "the number of directions")
     check_size(hidden_size or size, size, "hidden_size")
     if len(names) < len(usual) * len(backward):
         raise Error(f"each direction needs {len(usual)} activations")
     zero = x.operand(0)
-    bias = zero.broadcast_to((len(backward), 2 * state_weights.shape[1])) if bias is None else bias
+    bias = zero.broadcast_to((len(backward), 2 * state_weights.dims[1])) if bias is None else bias
 
     results = []
     for i, back in enumerate(backward):
@@ -69,11 +69,11 @@ def _unroll(
         layer = _Direction(i, state_weights[i], state_bias, functions)
         inputs = x.fully_connected(input_weights[i], input_bias)
         states: Sequence[Value] = [
-            zero.broadcast_to((x.shape[1], size)) if s is None else s[:, i] if layout else s[i]
+            zero.broadcast_to((x.dims[1], size)) if s is None else s[:, i] if layout else s[i]
             for s in initial
         ]
         outputs = {}
-        for step in range(check_iterations(x.shape[0]))[:: -1 if back else 1]:
+        for step in range(check_iterations(x.dims[0]))[:: -1 if back else 1]:
             new = cell(layer, inputs[step], states)
             if lengths is None:
                 outputs[step], states = new[0], new

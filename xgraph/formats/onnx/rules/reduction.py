@@ -28,7 +28,7 @@ def _extreme(largest: bool) -> Reduce:
     def reduce(x: Value, axes: Ints, keepdims: bool) -> Value:
         if x.dtype == dtypes.BOOL:
             return (x.any if largest else x.all)(axes, keepdims=keepdims)
-        if any(x.shape[axis] == 0 for axis in axes):
+        if any(x.dims[axis] == 0 for axis in axes):
             return _sum(x, axes, keepdims) + _limits(x.dtype)[not largest]
         return (x.max if largest else x.min)(axes, keepdims=keepdims)
 
@@ -86,7 +86,7 @@ def _position(name: str, find: Callable[..., Value]) -> None:
     @rule(name)
     def apply(x: Value, *, axis: int, keepdims: bool, select_last_index: bool = False) -> Value:
         if select_last_index:
-            return -find(x.flip(axis), axis, keepdims=keepdims) + (x.shape[axis] - 1)
+            return -find(x.flip(axis), axis, keepdims=keepdims) + (x.dims[axis] - 1)
         return find(x, axis, keepdims=keepdims)
 
 
@@ -101,7 +101,7 @@ def cumulative_sum(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Val
 
 @rule("CumProd")
 def cumulative_product(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Value:
-    length = x.shape[axis]
+    length = x.dims[axis]
     if not isinstance(length, int):
         raise Error("the axis must have a fixed size")
 
@@ -122,7 +122,7 @@ def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
     worst = _limits(rows.dtype)[not largest]
     picks, left = [(rows.argmax if largest else rows.argmin)(-1, keepdims=True)], Value.lift(True)
     for _ in range(k - 1):
-        left &= positions(rows.shape[-1]) != picks[-1]
+        left &= positions(rows.dims[-1]) != picks[-1]
         best = (Value.max if largest else Value.min)(left.where(rows, worst), -1, keepdims=True)
         picks.append((left & (rows == best)).astype(dtypes.INT32).argmax(-1, keepdims=True))
     return picks[0].concatenate(*picks[1:], axis=-1)
@@ -130,8 +130,8 @@ def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
 
 def _pick_by_rank(rows: Value, k: Dim, largest: bool) -> Value:
     """An element's rank is how many others go before it; among equals, the earlier do."""
-    count, mine, others = rows.shape[-1], rows.expand_dims(-1), rows.expand_dims(-2)
-    check_pairs((*rows.shape, count))
+    count, mine, others = rows.dims[-1], rows.expand_dims(-1), rows.expand_dims(-2)
+    check_pairs((*rows.dims, count))
     earlier = (others == mine) & (positions(count) < positions(count, 1))
     ranks = ((others > mine if largest else others < mine) | earlier).astype(dtypes.INT32).sum(-1)
     wanted = positions(k, 1).astype(dtypes.INT32)
@@ -143,8 +143,8 @@ def top_k(
     x: Value, k: Dim, *, axis: int, largest: bool = True, sorted: bool = True
 ) -> tuple[Value, Value]:
     """The results are always sorted, which `sorted=0` allows."""
-    if dims.never_negative(k - x.shape[axis] - 1):
-        raise Error(f"k is {k}, but there are only {x.shape[axis]} elements")
+    if dims.never_negative(k - x.dims[axis] - 1):
+        raise Error(f"k is {k}, but there are only {x.dims[axis]} elements")
     rows = x.swapaxes(axis, -1)
     if x.dtype in FLOATS:
         rows = rows.isnan().where(math.inf, rows)

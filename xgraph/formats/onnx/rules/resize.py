@@ -126,7 +126,8 @@ def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
         return x.gather(np.clip(indices, 0, last).astype(np.int64), index)
 
     if method.mode == "nearest":
-        result = picked(choose(ROUNDINGS, method.rounding, "nearest_mode")(position))
+        rounded = choose(ROUNDINGS, method.rounding, "nearest_mode")
+        result = picked(np.array(list(map(rounded, position.tolist()))))
     else:
         indices, weights = _taps(axis, position, method)
         table = weights.reshape(weights.shape + trailing).astype(np.float32)
@@ -186,7 +187,7 @@ def resize(
     if bool(scales) == bool(sizes):
         raise Error("exactly one of scales and sizes is needed")
     chosen = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
-    sources = [x.shape[axis] for axis in chosen]
+    sources = [x.dims[axis] for axis in chosen]
     if sizes:
         changed = _sized(sources, sizes, keep_aspect_ratio_policy)
     else:
@@ -204,12 +205,12 @@ def resize(
         exclude_outside,
         extrapolation_value,
     )
-    return _resize(x, [given.get(i, _Axis(n, n)) for i, n in enumerate(x.shape)], method)
+    return _resize(x, [given.get(i, _Axis(n, n)) for i, n in enumerate(x.dims)], method)
 
 
 @rule("Upsample")
 def upsample(x: Wide, scales: Floats, *, mode: str) -> Value:
     if min(scales) < 1:
         raise Error("scales below 1 need Resize from opset 11 on")
-    axes = [_scaled(*two) for two in zip(x.shape, scales, strict=True)]
+    axes = [_scaled(*two) for two in zip(x.dims, scales, strict=True)]
     return _resize(x, axes, _Method(mode, "asymmetric", "floor"))

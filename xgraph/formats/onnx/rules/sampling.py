@@ -58,18 +58,18 @@ def _taps(
 @rule("GridSample")
 def grid_sample(x: Wide, grid: Wide, *, align_corners: bool, mode: str, padding_mode: str) -> Value:
     rank = x.ndim - 2
-    if not 1 <= rank <= 3 or (grid.ndim, grid.shape[-1]) != (x.ndim, rank):
+    if not 1 <= rank <= 3 or (grid.ndim, grid.dims[-1]) != (x.ndim, rank):
         raise Error("one to three spatial axes are supported, with a coordinate for each")
     pixels = x.moveaxis(1, -1).fuse_dims(0, rank + 1)
     # A grid lists its coordinates from the last axis to the first.
     axes = [
         _taps(grid[..., -1 - i], size, mode, padding_mode, align_corners)
-        for i, size in enumerate(x.shape[2:])
+        for i, size in enumerate(x.dims[2:])
     ]
     terms = []
     for taps in itertools.product(*axes):
-        place, weight, exists = positions(x.shape[0], rank), grid.operand(1), Value.lift(True)
-        for size, (index, share, inside) in zip(x.shape[2:], taps, strict=True):
+        place, weight, exists = positions(x.dims[0], rank), grid.operand(1), Value.lift(True)
+        for size, (index, share, inside) in zip(x.dims[2:], taps, strict=True):
             place, weight, exists = place * size + index, weight * share, exists & inside
         term = pixels.gather(place)
         term = term if mode == "nearest" else term * weight.expand_dims(-1)

@@ -61,7 +61,9 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     distance = high - low if stride > 0 else low - high
     # Counting from 0 up to a dynamic size needs no clipping, even if its sign is hard to prove.
     distance = (
-        distance if low == 0 and stride > 0 and isinstance(high, str) else dims.maximum(distance, 0)
+        distance
+        if low == 0 and stride > 0 and isinstance(high, dims.Symbolic)
+        else dims.maximum(distance, 0)
     )
     return Value.new_range(low, dims.ceil_divide(distance, abs(stride)), stride).astype(start.dtype)
 
@@ -69,7 +71,7 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 @rule("EyeLike")
 def eye_like(x: Labelled, *, k: int, dtype: int | None = None) -> Value:
     check_rank(x, 2, "the input")
-    diagonal = positions(x.shape[0], 1) + k == positions(x.shape[1])
+    diagonal = positions(x.dims[0], 1) + k == positions(x.dims[1])
     return diagonal.astype(x.dtype if dtype is None else graph_dtype(stored_dtype(dtype)))
 
 
@@ -80,23 +82,23 @@ def identity(x: Operand) -> Operand:
 
 @rule("Shape")
 def shape_of(x: Labelled, *, start: int = 0, end: int | None = None) -> Value:
-    return from_sizes(x.shape[start:end])
+    return from_sizes(x.dims[start:end])
 
 
 @rule("Size")
 def size_of(x: Labelled) -> Value:
-    return from_sizes(dims.product(x.shape))
+    return from_sizes(dims.product(x.dims))
 
 
 @rule("Reshape")
 def reshape(x: Labelled, shape: Shape, *, allowzero: bool = False) -> Value:
-    return x.reshape([x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(shape)])
+    return x.reshape([x.dims[i] if n == 0 and not allowzero else n for i, n in enumerate(shape)])
 
 
 @rule("Flatten")
 def flatten(x: Labelled, *, axis: int) -> Value:
     cut = axis if axis == x.ndim else axis_of(axis, x.ndim)
-    return x.reshape(dims.product(x.shape[:cut]), dims.product(x.shape[cut:]))
+    return x.reshape(dims.product(x.dims[:cut]), dims.product(x.dims[cut:]))
 
 
 @rule("Squeeze")
@@ -116,7 +118,7 @@ def transpose(x: Labelled, *, perm: Ints | None = None) -> Value:
 
 @rule("Expand")
 def expand(x: Labelled, shape: Shape) -> Value:
-    return x.broadcast_to(dims.broadcast_shapes(x.shape, shape))
+    return x.broadcast_to(dims.broadcast_shapes(x.dims, shape))
 
 
 @rule("Tile")
@@ -132,16 +134,16 @@ def concat(first: Labelled, *others: Labelled, axis: int) -> Value:
     if any(part.quant != first.quant for part in others):
         parts = list(map(plain, parts))
     joined = parts[0].concatenate(*parts[1:], axis=axis)
-    filled = [part for part in parts if part.shape[axis] != 0]
-    return filled[0] if len(filled) == 1 and filled[0].shape == joined.shape else joined
+    filled = [part for part in parts if part.dims[axis] != 0]
+    return filled[0] if len(filled) == 1 and filled[0].dims == joined.dims else joined
 
 
 def split_sizes(x: Value, sizes: Shape, axis: int) -> list[Value]:
     axis = axis_of(axis, x.ndim)
     *starts, total = itertools.accumulate(sizes, initial=0)
-    if dims.differ(total, x.shape[axis]):
-        raise Error(f"sizes {list(sizes)} do not add up to {x.shape[axis]}")
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if dims.differ(total, x.dims[axis]):
+        raise Error(f"sizes {list(sizes)} do not add up to {x.dims[axis]}")
+    before, after = x.dims[:axis], x.dims[axis + 1 :]
     return [
         x.slice([*[0] * len(before), start, *[0] * len(after)], [*before, size, *after])
         for start, size in zip(starts, sizes, strict=True)
@@ -158,7 +160,7 @@ def split(
         return tuple(x.split(outputs, axis))
     if not outputs <= num_outputs <= 1 << 16:
         raise Error(f"num_outputs is {num_outputs}, but the node has {outputs} outputs")
-    total = x.shape[axis]
+    total = x.dims[axis]
     size = dims.ceil_divide(total, num_outputs)
     sizes = (*[size] * (num_outputs - 1), total - size * (num_outputs - 1))
     return tuple(split_sizes(x, sizes, axis))
@@ -202,7 +204,7 @@ def _rearrange(x: Value, sizes: dict[str, Dim], old: str, new: str) -> Value:
 @rule("DepthToSpace")
 def depth_to_space(x: Labelled, *, blocksize: int, mode: str = "DCR") -> Value:
     check_rank(x, 4, "the input")
-    n, channels, h, w = x.shape
+    n, channels, h, w = x.dims
     sizes = {"n": n, "c": channels // blocksize**2, "h": h, "w": w, "i": blocksize, "j": blocksize}
     blocks = _rearrange(x, sizes, f"n{choose(_BLOCK_ORDERS, mode, 'mode')}hw", "nchiwj")
     return blocks.reshape(n, sizes["c"], h * blocksize, w * blocksize)
@@ -211,7 +213,7 @@ def depth_to_space(x: Labelled, *, blocksize: int, mode: str = "DCR") -> Value:
 @rule("SpaceToDepth")
 def space_to_depth(x: Labelled, *, blocksize: int, mode: str = "DCR") -> Value:
     check_rank(x, 4, "the input")
-    n, c, h, w = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    n, c, h, w = *x.dims[:2], x.dims[2] // blocksize, x.dims[3] // blocksize
     sizes = {"n": n, "c": c, "h": h, "w": w, "i": blocksize, "j": blocksize}
     blocks = _rearrange(x, sizes, "nchiwj", f"n{choose(_BLOCK_ORDERS, mode, 'mode')}hw")
     return blocks.reshape(n, c * blocksize**2, h, w)

@@ -59,7 +59,7 @@ def window_axes(
         return axes
     return [
         axis.padded(same_total(size, axis.reach, axis.stride), auto_pad)
-        for axis, size in zip(axes, x.shape[2:], strict=True)
+        for axis, size in zip(axes, x.dims[2:], strict=True)
     ]
 
 
