@@ -149,8 +149,13 @@ void xv_describe(xv_adapter *adapter) {
 
   snprintf(info->driver, sizeof info->driver, "%s %s", v12.driverName, v12.driverInfo);
   info->subgroup_size = v11.subgroupSize;
+  info->min_subgroup_size = v13.minSubgroupSize;
   info->max_buffer_bytes = smaller(v11.maxMemoryAllocationSize, v13.maxBufferSize);
-  info->keeps_nan = v12.shaderSignedZeroInfNanPreserveFloat32;
+  // Without it, a compiler may assume that no value is infinite, not even a mask's.
+  if (!v12.shaderSignedZeroInfNanPreserveFloat32)
+    info->missing = "shaderSignedZeroInfNanPreserveFloat32";
+  info->rounds_float32 = v12.shaderRoundingModeRTEFloat32 &&
+                         v12.roundingModeIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
   info->rounds_float16 =
       v12.shaderRoundingModeRTEFloat16 && v12.shaderDenormPreserveFloat16 &&
       v12.shaderSignedZeroInfNanPreserveFloat16 &&

@@ -90,6 +90,27 @@ def test_float16_attention(gpu, tier, rows, keys, channels, causal):
     check_kernel(gpu, *case, name, HALF, precision="float16")
 
 
+@pytest.mark.parametrize("causal", [False, True], ids=["mask", "causal"])
+def test_hidden_keys_and_values_do_not_leak(gpu, tier, causal):
+    query, key, value = normal(3, 1, 2, 70, 16)
+    mask = None if causal else np.tri(70, dtype=bool)
+    graph = graph_of(lambda q, k, v: q.attention(k, v, mask, causal=causal), query, key, value)
+    session = gpu(graph, precision="float16")
+    expected = session(query, key, value)
+    key[0, 0, 50, 0], key[0, 0, 51, 1], expected[0, 0, 50:] = np.nan, np.inf, np.nan
+    for row, channel, bad in (5, 0, np.inf), (21, 7, np.nan), (69, 13, -np.inf):
+        value[0, 1, row, channel] = expected[0, 1, row:, channel] = bad
+    np.testing.assert_allclose(session(query, key, value), expected, atol=1e-6)
+
+
+def test_small_attention_weights_count_in_float16(gpu, tier):
+    key, value = np.full((1, 1, 300, 16), -18, "f4"), np.full((1, 1, 300, 16), 1e4, "f4")
+    key[:, :, 0] = value[:, :, 0] = 0
+    query = np.full((1, 1, 16, 16), 0.25, "f4")
+    case = problem(lambda q, k, v: q.attention(k, v), query, key, value)
+    check_kernel(gpu, *case, "attention", HALF, precision="float16")
+
+
 @pytest.mark.parametrize("channels", [64, 72, 128])
 def test_float16_attention_that_fills_a_gpu(gpu, pretend, channels):
     if pretend(cores=1).kind == "cpu" or pretend().tier == "plain":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -17,7 +17,9 @@ TIERS: tuple[Tier, ...] = ("plain", "cooperative_matrix", "cooperative_matrix2")
 
 #: By VkPhysicalDeviceType.
 _KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
-_NVIDIA, _MESA = 0x10DE, 0x10005
+_AMD, _INTEL, _NVIDIA, _MESA = 0x1002, 0x8086, 0x10DE, 0x10005
+#: The 32-bit registers of one lane, by vendor, since Vulkan does not say. Mobile GPUs have fewest.
+_REGISTERS, _FEWEST_REGISTERS = {_AMD: 256, _INTEL: 128, _NVIDIA: 256, _MESA: 256}, 64
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 
 
@@ -48,8 +50,12 @@ class DeviceInfo:
     max_texture_extent: int = attrs.field(repr=False)
     timestamp_bits: int = attrs.field(repr=False)
     tick_seconds: float = attrs.field(repr=False)
-    keeps_nan: bool = attrs.field(repr=False)
-    #: Whether its conversions to float16 can be made to follow IEEE 754.
+    #: The 32-bit registers of one lane, and the same in a shader that pins `subgroup_size`.
+    registers: int = attrs.field(repr=False)
+    matrix_registers: int = attrs.field(repr=False)
+    #: Whether its float32 arithmetic can be told to round to nearest.
+    rounds_float32: bool = attrs.field(repr=False)
+    #: Whether its conversions to and from float16 can be made to follow IEEE 754.
     rounds_float16: bool = attrs.field(repr=False)
     matrix_shape: tuple[int, int, int] = attrs.field(repr=False)
     #: Whether a lane is known to hold eight distinct elements of B, the same in every shader.
@@ -72,12 +78,18 @@ def _devices(highest_tier: int) -> list[DeviceInfo]:
     found = _vulkan.devices(os.environ.get("XGRAPH_VULKAN_VALIDATE") == "1")
     for position, raw in enumerate(found):
         version, identifiers = raw["api_version"], ("vendor_id", "device_id", "driver_version")
+        registers = matrix_registers = _REGISTERS.get(raw["vendor_id"], _FEWEST_REGISTERS)
+        if raw["vendor_id"] == _INTEL and raw["min_subgroup_size"]:
+            # Its subgroups have the same registers at any size, so more lanes get fewer each.
+            matrix_registers = registers * raw["min_subgroup_size"] // raw["subgroup_size"]
         raw.update(
+            registers=registers,
+            matrix_registers=matrix_registers,
             kind=_KINDS[raw["kind"]],
             api_version=f"{version >> 22 & 127}.{version >> 12 & 1023}.{version & 4095}",
             tier=TIERS[min(bool(raw["matrix_m"]) + raw["matrix_row_ops"], highest_tier)],
             integer_dot=bool(raw["integer_dot"]),
-            keeps_nan=bool(raw["keeps_nan"]),
+            rounds_float32=bool(raw["rounds_float32"]),
             rounds_float16=bool(raw["rounds_float16"]),
             matrix_shape=(raw["matrix_m"], raw["matrix_n"], raw["matrix_k"]),
             packs_fragments=raw["vendor_id"] in (_NVIDIA, _MESA)
@@ -85,9 +97,14 @@ def _devices(highest_tier: int) -> list[DeviceInfo]:
             identity=repr([raw[key] for key in (*identifiers, "driver", "cache_uuid")]),
             loader_index=position,
         )
-    found.sort(key=lambda raw: (raw["missing"] is not None, _PREFERENCE.index(raw["kind"])))
+    found.sort(key=_rank)
     names = attrs.fields_dict(DeviceInfo).keys() - {"index"}
     return [DeviceInfo(i, **{name: raw[name] for name in names}) for i, raw in enumerate(found)]
+
+
+def _rank(raw: dict[str, Any]) -> tuple[bool, bool, int]:
+    """Even a GPU that cannot be used precedes software, so that nobody gets that by surprise."""
+    return raw["kind"] == "cpu", raw["missing"] is not None, _PREFERENCE.index(raw["kind"])
 
 
 def device_info(name: str) -> DeviceInfo:
@@ -100,4 +117,9 @@ def device_info(name: str) -> DeviceInfo:
     if index >= len(found):
         listed = ", ".join(f"vulkan:{info.index} ({info.name})" for info in found)
         raise Error(f"Vulkan: there is no device {index}; this machine has {listed}")
-    return found[index]
+    chosen = found[index]
+    if chosen.missing:
+        usable = [f"'vulkan:{info.index}' ({info.name})" for info in found if not info.missing]
+        others = " or ".join(["'cpu'", *usable])
+        raise Error(f"Vulkan: {chosen.name} lacks {chosen.missing}; use device={others}")
+    return chosen

@@ -15,7 +15,7 @@ def encode(linker: Linker, dtype: DType, lanes: Sequence[Operand]) -> Lanes:
     if dtype == FLOAT32:
         return linker.lanewise("encode_float32", lanes)
     if dtype in (FLOAT16, BFLOAT16):
-        name = f"encode_{dtype}" + "_natively" * (dtype == FLOAT16 and linker.rounds_float16)
+        name = _conversion(linker, "encode", dtype)
         return [linker.call(name, *pair) for pair in _pairs(lanes)]
     if dtype == INT64:
         return [word for lane in lanes for word in linker.call("split_words", lane)]
@@ -26,7 +26,8 @@ def decode(linker: Linker, dtype: DType, words: Sequence[Operand], count: int) -
     if dtype == FLOAT32:
         return linker.lanewise("decode_float32", words)
     if dtype in (FLOAT16, BFLOAT16):
-        return [lane for word in words for lane in linker.call(f"decode_{dtype}", word)][:count]
+        name = _conversion(linker, "decode", dtype)
+        return [lane for word in words for lane in linker.call(name, word)][:count]
     if dtype == INT64:
         return [linker.call("join_words", *words[2 * i : 2 * i + 2]) for i in range(count)]
     bits, field = 8 * dtype.itemsize, "signed_field" if dtype == INT8 else "unsigned_field"
@@ -41,6 +42,10 @@ def rounded(linker: Linker, dtype: DType, lanes: Sequence[Operand]) -> Lanes:
         return linker.lanewise(f"round_{dtype}", lanes)
     pairs = [linker.call("round_float16_natively", *pair) for pair in _pairs(lanes)]
     return [lane for pair in pairs for lane in pair][: len(lanes)]
+
+
+def _conversion(linker: Linker, direction: str, dtype: DType) -> str:
+    return f"{direction}_{dtype}" + "_natively" * (dtype == FLOAT16 and linker.rounds_float16)
 
 
 def _pairs(lanes: Sequence[Operand]) -> Iterator[tuple[Operand, Operand]]:

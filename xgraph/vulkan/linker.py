@@ -133,7 +133,7 @@ class Linker:
             used |= callees
         words = module.header[:]
         words[3] = self._bound
-        halves = matrices or module.by_name["encode_float16_natively"].id in used
+        halves = matrices or any(module.names[id].endswith("_natively") for id in used)
         words += self._preamble(main, halves)
         words += module.annotations
         for id in sorted(used - self._hooks.keys()):
@@ -145,7 +145,7 @@ class Linker:
 
     def _preamble(self, main: int, halves: bool) -> array[int]:
         """The module's own, with the float controls that the device offers."""
-        controls = [(_KEEP_NAN, 32)] if self._info.keeps_nan else []
+        controls = [(_KEEP_NAN, 32)] + [(_ROUND_TO_EVEN, 32)] * self._info.rounds_float32
         if halves and self.rounds_float16:
             controls += [(control, 16) for control in (_KEEP_SUBNORMALS, _KEEP_NAN, _ROUND_TO_EVEN)]
         capabilities = self._module.capabilities | {capability for (capability, _), _ in controls}

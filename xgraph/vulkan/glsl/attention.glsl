@@ -17,6 +17,7 @@ const int DEPTH = 8;
 // Hooks. `locate` gives the head, the first query, the first output channel and the end of the
 // keys. Loads give zeros out of range, and `score` gives -inf for a key that is hidden. When
 // workgroups share the keys out, `store` needs the greatest score and the total weight to merge them.
+bool hides_keys() { return false; }
 int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
 int first_key(Int group) { return 0; }
@@ -31,6 +32,17 @@ void store(Int head, Int row, Int channel, const vec4 values, Int key, const vec
 shared vec4 queries[QUERIES][DEPTH + 1], keys[KEYS][DEPTH + 1], values[KEYS][ACROSS];
 shared vec4 weights[QUERIES][ACROSS + 1];
 shared float partial[QUERIES][ACROSS + 1];
+// A weight of 0 would not hide a value that is infinite or NaN. So those are staged as 0, and are
+// added afterward for the queries that see them.
+shared bool spoiled;
+// The weight that marks a hidden key.
+#define HIDDEN intBitsToFloat(1 << 31)
+
+vec4 cleaned(const vec4 value) {
+  bvec4 fine = lessThan(abs(value), vec4(INFINITY));
+  if (!all(fine)) spoiled = true;
+  return mix(vec4(0), value, fine);
+}
 
 #define EACH_ROW [[unroll]] for (int i = 0, row = down; i < ROWS_EACH; i++, row += DOWN)
 
@@ -42,6 +54,7 @@ void work() {
   float top[ROWS_EACH], total[ROWS_EACH];
   vec4 result[ROWS_EACH];
   EACH_ROW top[i] = -INFINITY, total[i] = 0, result[i] = vec4(0);
+  if (hides_keys() && thread == 0) spoiled = false;
 
   [[dont_unroll]] for (int first = start; first < tile.w; first += KEYS) {
     vec4 scores[ROWS_EACH], fetched[KEYS / DOWN];
@@ -69,17 +82,24 @@ void work() {
     EACH_ROW {
       float before = top[i];
       EACH(j, ACROSS) top[i] = max(top[i], partial[row][j]);
-      float shift = top[i] == -INFINITY ? 0 : top[i], decay = exp(before - shift);
-      vec4 weight = exp(scores[i] - shift);
-      weights[row][across] = weight;
-      total[i] = total[i] * decay + (weight.x + weight.y) + (weight.z + weight.w);
-      result[i] *= decay;
+      float kept = decay(before, top[i]);
+      vec4 weight = fading4(scores[i] - (top[i] == -INFINITY ? 0 : top[i]));
+      weights[row][across] = hides_keys() ? mix(weight, vec4(HIDDEN), equal(scores[i], vec4(-INFINITY))) : weight;
+      total[i] = total[i] * kept + (weight.x + weight.y) + (weight.z + weight.w);
+      result[i] *= kept;
     }
-    EACH_CHUNK(KEYS, ACROSS, values[y][x] = fetched[n])
+    EACH_CHUNK(KEYS, ACROSS, values[y][x] = hides_keys() ? cleaned(fetched[n]) : fetched[n])
     barrier();
     EACH(c, ACROSS) EACH(j, 4) {
       vec4 value = values[c + j * ACROSS][across];
       EACH_ROW result[i] = fma(vec4(weights[row][c][j]), value, result[i]);
+    }
+    [[dont_unroll]] for (int key = 0, end = hides_keys() && spoiled ? KEYS : 0; key < end; key++) {
+      vec4 value = load_value(tile.x, first + key, tile.z + 4 * across);
+      EACH_ROW {
+        float weight = weights[row][leftover(key, ACROSS)][quotient(key, ACROSS)];
+        if (!sign_bit(weight)) result[i] += weight * only_not_finite(value);
+      }
     }
   }
 

@@ -21,6 +21,8 @@ layout(constant_id = 5) const int WIDTH = 16;
 layout(constant_id = 6) const int M = 16;
 layout(constant_id = 7) const int N = 16;
 layout(constant_id = 8) const int SHARED_CHUNKS = 1;
+// Without a mask its fragments go unused, since Mesa's compiler crashes on filling them with zeros.
+layout(constant_id = 9) const bool MASKED = false;
 layout(local_size_x_id = 0) in;
 
 const int QUERIES = SUBGROUPS * DOWN * M, KEY_CHUNKS = DEPTH / 8, VALUE_CHUNKS = WIDTH / 8, SUM_CHUNKS = WIDTH / 4;
@@ -29,7 +31,11 @@ const int KEY_STRIDE = KEY_CHUNKS | 1, VALUE_STRIDE = VALUE_CHUNKS | 1, SUM_STRI
 const int FIRST_VALUE = KEYS * KEY_STRIDE, ROUND_CHUNKS = FIRST_VALUE + KEYS * VALUE_STRIDE;
 const int BY_ROWS = gl_CooperativeMatrixLayoutRowMajor, BY_COLUMNS = gl_CooperativeMatrixLayoutColumnMajor;
 
+// Weights are multiplied by this, which keeps small ones above float16's subnormals.
+const float WEIGHT_SCALE = 1 << 14;
+
 // Hooks, as in attention.glsl, but that loads give eight float16 channels.
+bool hides_keys() { return false; }
 int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
 ivec4 load_query(Int head, Int row, Int channel) { return ivec4(0); }
@@ -107,9 +113,40 @@ void fetch_round(Int head, Int first) {
 #define ROW(i, c) (tile.y + row + i * M + quotient(int(positions[c]), N))
 #define KEY(first, j, c) (first + j * N + leftover(int(positions[c]), N))
 #define FETCH_MASK(first) \
-  EACH(i, DOWN) EACH(j, KEYS / N) EACH_COMPONENT mask[i][j][c] = load_mask(tile.x, ROW(i, c), KEY(first, j, c));
+  if (MASKED) EACH(i, DOWN) EACH(j, KEYS / N) EACH_COMPONENT mask[i][j][c] = load_mask(tile.x, ROW(i, c), KEY(first, j, c));
+
+// As in attention.glsl, values that are not finite are staged as 0 and added afterward.
+shared bool spoiled;
+
+// The sign bit of each float16 that is not finite.
+ivec4 not_finite(const ivec4 pairs) { return (pairs & 0x7c007c00) + 0x04000400 & 0x80008000; }
+
+void clean_values() {
+  ivec4 found = ivec4(0);
+  EACH_CHUNK(KEYS, VALUE_CHUNKS, found |= not_finite(next_values[n]))
+  [[branch]] if (found != ivec4(0)) {
+    spoiled = true;
+    EACH_CHUNK(KEYS, VALUE_CHUNKS, next_values[n] &= ~((not_finite(next_values[n]) >> 15 & 0x10001) * 0xffff))
+  }
+}
+
+void add_spoiled_values(const ivec4 tile) {
+  [[dont_unroll]] for (int chunk = int(gl_LocalInvocationID.x); chunk < QUERIES * SUM_CHUNKS; chunk += THREADS) {
+    int y = quotient(chunk, SUM_CHUNKS), x = leftover(chunk, SUM_CHUNKS), row = tile.y + y;
+    vec4 result = intBitsToFloat(staged[y * SUM_STRIDE + x]);
+    [[dont_unroll]] for (int key = 0; key < tile.w; key++) {
+      if (score(row, key, 0, load_mask(tile.x, row, key)) == -INFINITY) continue;
+      ivec4 eight = load_value(tile.x, key, 8 * (x >> 1));
+      ivec2 four = (x & 1) == 0 ? eight.xy : eight.zw;
+      result += only_not_finite(vec4(decode_float16(four.x), decode_float16(four.y)));
+    }
+    staged[y * SUM_STRIDE + x] = floatBitsToInt(result);
+  }
+  barrier();
+}
 
 void stage_round(Int start) {
+  if (hides_keys()) clean_values();
   EACH_CHUNK(KEYS, KEY_CHUNKS, staged[start + y * KEY_STRIDE + x] = next_keys[n])
   EACH_CHUNK(KEYS, VALUE_CHUNKS, staged[start + FIRST_VALUE + y * VALUE_STRIDE + x] = next_values[n])
 }
@@ -119,6 +156,10 @@ void work() {
   ivec4 tile = locate(group_index());
   int row = int(gl_SubgroupID) * DOWN * M, stage = 0;
   Sums mask[DOWN][KEYS / N];
+  if (hides_keys()) {
+    if (gl_LocalInvocationID.x == 0) spoiled = false;
+    barrier();
+  }
   find_positions();
   fetch_round(tile.x, 0);
   FETCH_MASK(0)
@@ -152,21 +193,21 @@ void work() {
     }
 
     EACH(i, DOWN) {
-      Sums decay = top[i];
+      Sums kept = top[i];
       EACH(j, KEYS / N) EACH_COMPONENT {
-        scores[i][j][c] = score(ROW(i, c), KEY(first, j, c), scores[i][j][c], mask[i][j][c]);
+        scores[i][j][c] = score(ROW(i, c), KEY(first, j, c), scores[i][j][c], MASKED ? mask[i][j][c] : 0);
         top[i][c] = max(top[i][c], scores[i][j][c]);
       }
       row_maxima(top[i]);
-      EACH_COMPONENT decay[c] = exp(decay[c] - top[i][c]);
-      totals[i] = totals[i] * decay;
-      EACH(w, WIDTH / N) sums[i][w] = sums[i][w] * decay;
+      EACH_COMPONENT kept[c] = decay(kept[c], top[i][c]);
+      totals[i] = totals[i] * kept;
+      EACH(w, WIDTH / N) sums[i][w] = sums[i][w] * kept;
     }
 
     EACH(j, KEYS / N) {
       Left weights[DOWN];
       EACH(i, DOWN) {
-        EACH_COMPONENT scores[i][j][c] = exp(scores[i][j][c] - top[i][c]);
+        EACH_COMPONENT scores[i][j][c] = fading(scores[i][j][c] - top[i][c]) * WEIGHT_SCALE;
         totals[i] = totals[i] + scores[i][j];
         to_left(scores[i][j], weights[i]);
       }
@@ -188,5 +229,6 @@ void work() {
       coopMatStore(sums[i][w] * totals[i], staged, (row + i * M) * SUM_STRIDE + w * (N / 4), SUM_STRIDE, BY_ROWS);
   }
   barrier();
+  [[branch]] if (hides_keys() && spoiled) add_spoiled_values(tile);
   EACH_CHUNK(QUERIES, SUM_CHUNKS, store(tile.x, tile.y + y, 4 * x, intBitsToFloat(staged[y * SUM_STRIDE + x])))
 }

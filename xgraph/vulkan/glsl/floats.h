@@ -1,10 +1,20 @@
-// Elementwise ops on float32. Vulkan promises little of its own functions, in accuracy and at
-// special values, so most are built here. Polynomials are least-squares fits at Chebyshev nodes.
+// Elementwise ops on float32. Vulkan's exp, log, roots and division may be a few ulp off even where
+// the result is exact. It promises nothing for exp far from 0, nor for a divisor outside 2^-126 to
+// 2^126. So their results are corrected here, and dropped outside those ranges.
+// Polynomials are least-squares fits at Chebyshev nodes.
 
-const float PI = 3.14159265358979;
+const float PI = 3.14159265358979, LN2 = 0.693147180559945;
+// The exp of this is about the least normal float.
+const float LEAST_LOG = -87.3;
 
 bool finite(Float x) { return abs(x) < INFINITY; }
+vec4 only_not_finite(const vec4 x) { return mix(x, vec4(0), lessThan(abs(x), vec4(INFINITY))); }
 bool sign_bit(Float x) { return floatBitsToInt(x) < 0; }
+float two_to(Int k) { return intBitsToFloat(k + 127 << 23); }
+
+// |x| is significand(x) * 2^(exponent(x) - 150).
+int exponent(Float x) { return max(floatBitsToInt(x) >> 23 & 0xff, 1); }
+int significand(Float x) { return (floatBitsToInt(x) & ~(1 << 31)) - (exponent(x) - 1 << 23); }
 
 // `precise` keeps the compiler from merging or reordering steps that the graph keeps apart.
 float add_float(Float x, Float y) { precise float z = x + y; return z; }
@@ -19,29 +29,64 @@ BINARY(prelu_float, float, x < 0 ? x * y : x)
 UNARY(floor_float, float, floor(x))
 UNARY(ceil_float, float, ceil(x))
 UNARY(rint_float, float, roundEven(x))
-UNARY(sqrt_float, float, x < 0 ? NAN : x == 0 || isinf(x) ? x : sqrt(x))
-UNARY(rsqrt_float, float, x < 0 ? NAN : x == 0 ? copysign_float(INFINITY, x) : inversesqrt(x))
-UNARY(exp_float, float, exp(x))
 
 float clamp_float(Float x, Float low, Float high) { return x < low ? low : x > high ? high : x; }
 
 float interpolate(Float x, Float y, Float t) { return t == 0 ? x : x * (1 - t) + y * t; }
 
-// What part of a softmax weighs, given its greatest score and that of all parts.
-float part_weight(Float top, Float total, Float overall) { return total == 0 ? 0 : total * exp(top - overall); }
+// x * 2^k, for |k| up to 252.
+float scaled(Float x, Int k) { return multiply_float(multiply_float(x, two_to(k >> 1)), two_to(k - (k >> 1))); }
 
 float top_bits(Float x) { return intBitsToFloat(floatBitsToInt(x) & ~0xfff); }
 
-// The built-in may be 2.5 ulp off. Products of 12-bit halves are exact, and so is the residual.
-float divide_float(Float x, Float y) {
-  precise float q = x / y, q0 = top_bits(q), q1 = q - q0, y0 = top_bits(y), y1 = y - y0;
-  precise float residual = x - q0 * y0 - q0 * y1 - q1 * y0 - q1 * y1;
-  precise float better = q + residual / y;
-  return finite(better) && abs(x) > 1e-30 ? better : q;
+// x - a * b, where those nearly cancel. Products of 12-bit halves are exact, and `fma` need not be.
+float residual(Float x, Float a, Float b) {
+  precise float a0 = top_bits(a), a1 = a - a0, b0 = top_bits(b), b1 = b - b0;
+  precise float rest = x - a0 * b0 - a0 * b1 - a1 * b0 - a1 * b1;
+  return rest;
 }
 
-int quantize(Float scaled, Int zero_point, Int low, Int high) {
-  float bounded = clamp(isnan(scaled) ? 0.0 : scaled, float(low - zero_point), float(high - zero_point));
+// Scaling keeps the divisor in range, and the correction above the subnormals.
+float divide_float(Float x, Float y) {
+  bool tiny = abs(x) < two_to(-90) * clamp(abs(y), 1, two_to(127));
+  float y_scale = abs(y) > two_to(126) ? 0.25 : abs(y) < two_to(-126) ? two_to(24) : 1;
+  precise float a = x * (tiny ? two_to(40) : 1), b = y * y_scale;
+  precise float inverse = b == 0 || isinf(b) ? copysign_float(b == 0 ? INFINITY : 0, b) : 1 / b;
+  precise float q = a * inverse, better = q + residual(a, q, b) * inverse;
+  return multiply_float(finite(better) && q != 0 ? better : q, y_scale * (tiny ? two_to(-40) : 1));
+}
+
+// 1 / sqrt(x) to 2 ulp, for x that is not negative.
+float rough_rsqrt(Float x) { return x < two_to(-126) ? INFINITY : isinf(x) ? 0 : inversesqrt(x); }
+
+// Roots scale x toward 1, so that the residual of their Newton step is in range.
+float sqrt_float(Float x) {
+  precise float a = x * (x < 1 ? two_to(48) : two_to(-48)), inverse = inversesqrt(a), root = a * inverse;
+  precise float better = (root + residual(a, root, root) * inverse * 0.5) * (x < 1 ? two_to(-24) : two_to(24));
+  return a < 0 ? NAN : a == 0 || !finite(a) ? a : better;
+}
+
+float cbrt_float(Float x) {
+  precise float a = x * (abs(x) < 1 ? two_to(48) : two_to(-48));
+  precise float root = copysign_float(exp2(log2(abs(a)) / 3), a), square = root * root;
+  precise float better = root + (residual(a, root, square) + root * residual(square, root, root)) / (3 * square);
+  return a == 0 || !finite(a) ? a : better * (abs(x) < 1 ? two_to(-16) : two_to(16));
+}
+
+UNARY(rsqrt_float, float, divide_float(1, sqrt_float(x)))
+
+// A quick exp(x), for x that is not far above 0.
+float fading(Float x) { return x < LEAST_LOG ? 0 : exp(x); }
+vec4 fading4(const vec4 x) { return vec4(fading(x.x), fading(x.y), fading(x.z), fading(x.w)); }
+
+// What turns a softmax's weights relative to the score `before` into those relative to `after`.
+float decay(Float before, Float after) { return before == after ? 1 : fading(before - after); }
+
+// What part of a softmax weighs, given its greatest score and that of all parts.
+float part_weight(Float top, Float total, Float overall) { return total == 0 ? 0 : total * decay(top, overall); }
+
+int quantize(Float x, Int zero_point, Int low, Int high) {
+  float bounded = clamp(isnan(x) ? 0.0 : x, float(low - zero_point), float(high - zero_point));
   return int(roundEven(bounded)) + zero_point;
 }
 
@@ -56,33 +101,48 @@ float log_float(Float x) {
   return x < 0 ? NAN : x == 0 ? -INFINITY : finite(x) ? log(x) : x;
 }
 
-float expm1(Float x) {
-  if (!(abs(x) < 0.35)) return exp(x) - 1;
+// exp(x) - 1, for |x| up to 0.35.
+float small_expm1(Float x) {
   return x + x * x * (1. / 2 + x * (1. / 6 + x * (1. / 24 + x * (1. / 120 + x * (1. / 720 + x / 5040)))));
 }
 
+// Takes ln 2 in two pieces, the first of which has exact products with whole numbers.
+float exp_float(Float x) {
+  precise float bounded = clamp_float(x, -110, 110), whole = roundEven(bounded * (1 / LN2));
+  precise float rest = bounded - whole * 0.693359375 + whole * 2.12194440e-4;
+  return scaled(add_float(1, small_expm1(rest)), int(whole));
+}
+
+// For x that is not positive.
+float expm1(Float x) { return x > -0.35 ? small_expm1(x) : fading(x) - 1; }
+
 float tanh_float(Float x) {
-  float e = expm1(-2 * abs(x));
-  return copysign_float(e / (e + 2), x);
+  float e = expm1(-2 * abs(x)), size = -e / (e + 2);
+  return copysign_float(e == -1 || size > 1 ? 1 : size, x);
 }
 
 float softplus_float(Float x) {
-  float e = exp(-abs(x));
-  return max(x, 0) + log_ratio(e / (e + 2));
+  float e = fading(-abs(x));
+  return (x < 0 ? 0 : x) + log_ratio(e / (e + 2));
 }
 
-UNARY(sigmoid_float, float, 1 / (1 + exp(-x)))
+float sigmoid_float(Float x) {
+  float y = 1 / (1 + exp(-x));
+  return x < LEAST_LOG ? 0 : x > 17 || y > 1 ? 1 : y;
+}
+
 UNARY(silu_float, float, x * sigmoid_float(x))
 UNARY(approx_gelu_float, float, x * sigmoid_float(1.5957691216 * (x + 0.044715 * x * x * x)))
-UNARY(hardsigmoid_float, float, clamp_float(x / 6 + 0.5, 0, 1))
+UNARY(hardsigmoid_float, float, clamp_float(multiply_float(add_float(x, 3), 1. / 6), 0, 1))
 UNARY(hardswish_float, float, x * hardsigmoid_float(x))
 BINARY(scaled_elu_float, float, x < 0 ? expm1(x) * y : x)
 
 // For x that is not negative.
 float erfc(Float x) {
-  float t = 1 / (1 + x / 2);
+  float t = 1 / (1 + x * 0.5);
   float p = -0.0343445761 + t * (0.289944717 + t * (-0.498125236 + t * (0.29009232 - t * 0.0602450089)));
-  return exp(-x * x) * t * (0.282081715 + t * (0.28246579 + t * (0.242387519 + t * (0.205742708 + t * p))));
+  float tail = exp(-x * x) * t * (0.282081715 + t * (0.28246579 + t * (0.242387519 + t * (0.205742708 + t * p))));
+  return x > 9.3 ? 0 : tail;
 }
 
 float erf_float(Float x) {
@@ -92,40 +152,57 @@ float erf_float(Float x) {
 }
 
 float gelu_float(Float x) {
-  float tail = erfc(abs(x) * 0.707106781187) / 2;
+  float tail = erfc(abs(x) * 0.707106781187) * 0.5;
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-float cbrt_float(Float x) {
-  float root = exp2(log2(abs(x)) / 3);
-  return x == 0 || !finite(x) ? x : copysign_float((2 * root + abs(x) / (root * root)) / 3, x);
+// log2(x) as the sum of two floats, to about 30 bits. x is positive and finite.
+vec2 wide_log2(Float x) {
+  // x is 2^whole * (1 + u), with 1 + u between sqrt(1/2) and sqrt(2).
+  int bits = floatBitsToInt(float(significand(x))), shift = bits - 0x3f3504f3 >> 23;
+  precise float whole = shift + exponent(x) - 150, u = intBitsToFloat(bits - (shift << 23)) - 1;
+  // As in log_ratio. `tail` has the later terms, and the rounding error of s.
+  precise float inverse = 1 / (u + 2), s = u * inverse, t = s * s;
+  precise float tail = residual(u - 2 * s, s, u) * inverse * (1 + t) +
+                       s * t * (1. / 3 + t * (1. / 5 + t * (1. / 7 + t * (1. / 9 + t * (1. / 11)))));
+  const float FACTOR = 2.885390043258667, FACTOR_REST = 3.851925982e-8;  // 2 / ln 2
+  precise float head = s * FACTOR, high = whole + head;
+  precise float low = (whole - high + head) + (s * FACTOR_REST - residual(head, s, FACTOR)) + tail * FACTOR;
+  return vec2(high, low);
+}
+
+// x^y for x that is not negative. It is close enough before its last rounding to hit exact results.
+float any_power(Float x, Float y) {
+  vec2 logarithm = x == 0 ? vec2(-INFINITY, 0) : finite(x) ? wide_log2(x) : vec2(x, 0);
+  precise float high = y * logarithm.x, low = y * logarithm.y - residual(high, y, logarithm.x);
+  if (!(abs(high) < 200)) return high < 0 ? 0 : high * INFINITY;
+  precise float whole = roundEven(high + low), rough = exp2(high - whole + low);
+  vec2 reached = wide_log2(rough);
+  precise float better = rough + rough * LN2 * ((high - whole - reached.x) + (low - reached.y));
+  return scaled(better, int(whole));
 }
 
 float power_float(Float x, Float y) {
-  bool whole = floor(y) == y, odd = whole && floor(y / 2) * 2 != y;
-  // Small whole powers multiply out, so that they are exact where they can be.
-  int count = int(whole ? min(abs(y), 16) : 16);
-  float product = 1, square = abs(x);
-  [[unroll]] for (int bit = 1; bit < 16; bit *= 2, square *= square) product *= (count & bit) != 0 ? square : 1;
-  float size = count == 16 ? exp(y * log_float(abs(x))) : y < 0 ? divide_float(1, product) : product;
+  bool whole = floor(y) == y, odd = whole && floor(y * 0.5) * 2 != y;
+  float size = abs(x);
+  // The usual exponents are constants, for which the compiler keeps one branch.
+  if (y == 0 || x == 1 || (x == -1 && isinf(y))) size = 1;
+  else if (y == 2 || y == 3) size *= y == 2 ? size : size * size;
+  else if (y == 0.5) size = sqrt_float(size);
+  else size = any_power(size, y);
   if (x < 0 && finite(x) && !whole) size = NAN;
-  if (x == 1 || (x == -1 && isinf(y))) size = 1;
   return odd && sign_bit(x) ? -size : size;
 }
 
 float arctan2_float(Float y, Float x) {
   if (isnan(x) || isnan(y)) return NAN;
   float a = abs(x), b = abs(y);
-  float t = b == 0 ? 0 : a == b ? 1 : min(a, b) / max(a, b), s = t * t;
+  float t = b == 0 ? 0 : a == b ? 1 : divide_float(min(a, b), max(a, b)), s = t * t;
   float p = 0.106226535 + s * (-0.0746577875 + s * (0.0422410352 + s * (-0.0157938357 + s * 0.00278170789)));
-  float angle = t * (1 + s * (-0.33333044 + s * (0.199920174 + s * (-0.141989198 + s * p))));
+  float angle = t == 1 ? PI / 4 : t * (1 + s * (-0.33333044 + s * (0.199920174 + s * (-0.141989198 + s * p))));
   if (b > a) angle = PI / 2 - angle;
   return copysign_float(sign_bit(x) ? PI - angle : angle, y);
 }
-
-// |x| is significand(x) * 2^(exponent(x) - 150).
-int exponent(Float x) { return max(floatBitsToInt(x) >> 23 & 0xff, 1); }
-int significand(Float x) { return (floatBitsToInt(x) & ~(1 << 31)) - (exponent(x) - 1 << 23); }
 
 // Long division of the significands, so that it is exact.
 float fmod_float(Float x, Float y) {
@@ -133,8 +210,7 @@ float fmod_float(Float x, Float y) {
   if (abs(x) < abs(y)) return x;
   uint divisor = significand(y), rest = uint(significand(x)) % divisor;
   for (int gap = exponent(x) - exponent(y); gap > 0; gap -= 8) rest = (rest << min(gap, 8)) % divisor;
-  precise float size = float(rest) / (1 << 23) * intBitsToFloat(exponent(y) << 23);
-  return copysign_float(size, x);
+  return copysign_float(scaled(float(rest), exponent(y) - 150), x);
 }
 
 float remainder_float(Float x, Float y) {
@@ -143,7 +219,7 @@ float remainder_float(Float x, Float y) {
 }
 
 float floor_divide_float(Float x, Float y) {
-  if (y == 0) return x / y;
+  if (y == 0) return x * copysign_float(INFINITY, y);
   float rest = fmod_float(x, y);
   float whole = roundEven(divide_float(subtract_float(x, rest), y));
   return rest != 0 && rest < 0 != y < 0 ? whole - 1 : whole;

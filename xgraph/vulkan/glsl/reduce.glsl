@@ -9,6 +9,8 @@ layout(constant_id = 2) const int UNROLL = 1;
 layout(constant_id = 3) const bool ALONG_TERMS = false;
 // Whether the term count is a multiple of SHARERS * UNROLL.
 layout(constant_id = 4) const bool WHOLE_ROUNDS = false;
+// If not 0, the terms are folded in blocks of this many rounds, so that a long sum keeps its digits.
+layout(constant_id = 5) const int BLOCK_ROUNDS = 0;
 layout(local_size_x_id = 0) in;
 
 const int ITEMS = THREADS / SHARERS;
@@ -32,14 +34,17 @@ void main() {
 
   // Spare threads repeat the last item or term, so that no branch stands between two loads.
   int item = min(mine, item_count() - 1), count = term_count();
-  Lanes total = initial();
+  Lanes total = initial(), earlier = initial();
+  int rounds = 0;
   [[dont_unroll]] for (int first = 0; first < count; first += SHARERS * UNROLL) {
     [[unroll]] for (int i = 0; i < UNROLL; i++) {
       int term = first + i * SHARERS + sharer;
       Lanes next = accumulate(total, item, WHOLE_ROUNDS ? term : min(term, count - 1));
       total = WHOLE_ROUNDS || term < count ? next : total;
     }
+    if (BLOCK_ROUNDS > 0 && ++rounds == BLOCK_ROUNDS) earlier = combine(earlier, total), total = initial(), rounds = 0;
   }
+  if (BLOCK_ROUNDS > 0) total = combine(earlier, total);
 
   if (SHARERS > 1) {
     [[unroll]] for (int left = SHARERS; left > 1; left /= min(left, 4)) {

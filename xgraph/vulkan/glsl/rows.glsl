@@ -49,6 +49,25 @@ float sum(const vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 float maximum(const vec4 x) { return maximum_float(maximum_float(x.x, x.y), maximum_float(x.z, x.w)); }
 vec2 widened(const vec2 reach, const vec4 x) { return maxima(reach, vec2(maximum(x), maximum(-x))); }
 
+// A thread's two running sums, and what rounding has added to them (Kahan's summation).
+vec2 total = vec2(0), excess = vec2(0);
+
+void add(const vec2 terms) {
+  if (ONE_ROUND) {
+    total += terms;
+    return;
+  }
+  precise vec2 corrected = terms - excess, next = total + corrected, error = (next - total) - corrected;
+  total = next, excess = mix(error, vec2(0), isinf(next));
+}
+
+// The whole row's sums. The thread's own start afresh.
+vec2 take_sums() {
+  vec2 all = row_sums(total);
+  total = excess = vec2(0);
+  return all;
+}
+
 bvec4 lanes_below(Int first, Int step, Int limit) { return lessThan(first + step * ivec4(0, 1, 2, 3), ivec4(limit)); }
 
 #define EACH_OF(source, count, lane_step, statement)                                 \
@@ -67,48 +86,62 @@ void work() {
   int thread = int(gl_LocalInvocationID.x), sharer = leftover(thread, SHARERS);
   int mine = group_index() * (THREADS / SHARERS) + quotient(thread, SHARERS);
   int row = min(mine, row_count() - 1), size = row_length();
-  vec2 total = vec2(0);
   vec4 held[UNROLL];
   if (ONE_ROUND) EACH_OF(load(row, column), 1, LANE_STEP, held[i] = x)
 
   $if KIND == "softmax":
-    // Each thread sums against its own greatest so far, which spares a long row one pass.
+    // Each thread sums against a score near its own greatest so far, which spares a long row one
+    // pass. That score moves in steps of at least 1, since each move rounds the sum.
     float own = LOWEST;
     if (ONE_ROUND) EACH_CHUNK(own = maximum_float(own, maximum(OR_ELSE(x, LOWEST))))
-    EACH_CHUNK(float higher = ONE_ROUND ? own : maximum_float(own, maximum(OR_ELSE(x, LOWEST)));
-               total.x = total.x * (ONE_ROUND ? 1 : exp(own - higher)) + sum(OR_ELSE(exp(x - higher), 0));
-               own = higher)
-    float top = row_maxima(vec2(own, 0)).x, factor = 1 / row_sums(total * exp(own - top)).x;
+    EACH_CHUNK(float high = maximum(OR_ELSE(x, LOWEST));
+               if (!ONE_ROUND && high - own > 1) (total *= decay(own, high), excess *= decay(own, high), own = high);
+               add(vec2(sum(OR_ELSE(fading4(x - own), 0)), 0)))
+    float top = row_maxima(vec2(own, 0)).x, divisor = row_sums(total * decay(own, top)).x;
+    float factor = divisor == 0 ? NAN : 1 / divisor;
     if (mine != row) return;
-    if (ONE_ROUND) factor *= exp(own - top), top = own;
-    EACH_CHUNK(store(row, column, exp(x - top) * factor))
+    if (ONE_ROUND) factor *= decay(own, top), top = own;
+    EACH_CHUNK(store(row, column, fading4(x - top) * factor))
   $elif KIND == "log_softmax":
     float top = -INFINITY;
     EACH_CHUNK(top = maximum_float(top, maximum(OR_ELSE(x, -INFINITY))))
     top = row_maxima(vec2(top, 0)).x;
     // Maxima are counted apart, so that their 1 does not swallow a tiny rest.
     EACH_CHUNK(vec4 d = OR_ELSE(x - top, -INFINITY); bvec4 tops = equal(d, vec4(0));
-               total += vec2(sum(mix(exp(d), vec4(0), tops)), sum(vec4(tops))))
-    total = row_sums(total);
-    precise float rest = total.x + (total.y - 1);
+               add(vec2(sum(mix(fading4(d), vec4(0), tops)), sum(vec4(tops)))))
+    vec2 weights = take_sums();
+    precise float rest = weights.x + (weights.y - 1);
     float logarithm = rest < 1 ? log_ratio(rest / (rest + 2)) : log_float(rest + 1);
     if (mine != row) return;
     EACH_CHUNK(precise vec4 y = (x - top) - logarithm; store(row, column, y))
-  $elif KIND == "layer_norm":
-    float rough = 0;
-    EACH_CHUNK(rough += sum(x))
-    rough = divide_float(row_sums(vec2(rough, 0)).x, size);
-    // The second mean takes up the rounding error of the first.
-    EACH_CHUNK(vec4 d = OR_ELSE(x - rough, 0); total += vec2(sum(d), sum(d * d)))
-    total = row_sums(total) / size;
-    float factor = rsqrt_float(maximum_float(total.y - total.x * total.x, 0) + epsilon());
+  $elif "norm" in KIND:
+    // Powers of two keep the squares in range. Tiny ones matter only beside a tinier epsilon.
+    float scale = 1;
+    if (epsilon() < two_to(-100)) {
+      float size_seen = 0;
+      EACH_CHUNK(size_seen = maximum_float(size_seen, maximum(abs(x))))
+      if (row_maxima(vec2(size_seen, 0)).x < two_to(-30)) scale = two_to(90);
+    }
+    $if KIND == "layer_norm":
+      EACH_CHUNK(precise vec4 small = x * (scale * two_to(-32)); add(vec2(sum(small), sum(abs(small)))))
+      vec2 first_sums = take_sums();
+      float shrink = two_to(-clamp(exponent(first_sums.y) - 127, 0, 126));
+      precise float rough = first_sums.x * shrink / size * two_to(32);
+      scale *= shrink;
+      // The second mean takes up the rounding error of the first, exactly so if the row is constant.
+      EACH_CHUNK(precise vec4 d = OR_ELSE(x * scale - rough, 0); add(vec2(sum(d), sum(d * d))))
+      vec2 moments = take_sums();
+      float drift = divide_float(moments.x, size), square = maximum_float(moments.y / size - drift * drift, 0);
+    $else:
+      EACH_CHUNK(precise vec4 a = x * scale; precise vec4 b = a * two_to(-90); add(vec2(sum(a * a), sum(b * b))))
+      vec2 squares = take_sums();
+      bool overflowed = !finite(squares.x);
+      float rough = 0, drift = 0, square = (overflowed ? squares.y : squares.x) / size;
+      if (overflowed) scale *= two_to(-90);
+    precise float least = epsilon() == 0 ? 0 : max(epsilon() * scale * scale, two_to(-126));
+    float factor = rough_rsqrt(square + least);
     if (mine != row) return;
-    EACH_CHUNK(precise vec4 y = ((x - rough) - total.x) * factor; store(row, column, y))
-  $elif KIND == "rms_norm":
-    EACH_CHUNK(total.x += sum(x * x))
-    float factor = rsqrt_float(row_sums(total).x / size + epsilon());
-    if (mine != row) return;
-    EACH_CHUNK(store(row, column, x * factor))
+    EACH_CHUNK(precise vec4 y = ((x * scale - rough) - drift) * factor; store(row, column, y))
   $elif KIND == "range":
     EACH_CHUNK(total = widened(total, x))
     total = row_maxima(total);

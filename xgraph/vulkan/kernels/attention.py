@@ -21,6 +21,8 @@ _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
 _MOST_MATRIX_CHANNELS = 128
 _FEWEST_KEYS, _MOST_PARTS = 256, 16
+#: The shared memory of both templates' flags and extremes, with padding.
+_SPARE_BYTES = 16 + EXTREMES_BYTES
 
 
 def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
@@ -58,11 +60,20 @@ class _Layout(NamedTuple):
         one_round = self.keys * (key + value)
         return max(one_round + max(one_round, queries * key), queries * (self.width // 4 | 1))
 
-    def fits(self, info: DeviceInfo) -> bool:
+    def registers(self, info: DeviceInfo, masked: bool) -> float:
+        """About how many a lane needs: for its fragments, and for the next round's loads."""
+        m, n, _ = info.matrix_shape
+        per_query = self.depth / 2 + self.keys * (1 + masked) + self.width + 2 * n
+        loads = self.keys * (self.depth + self.width) / 2 / self.subgroups
+        return (self.down * m * per_query + loads) / info.subgroup_size
+
+    def fits(self, info: DeviceInfo, masked: bool) -> bool:
+        if self.registers(info, masked) > info.matrix_registers:
+            return False
         scratch = 6 * self.subgroups * math.prod(info.matrix_shape[:2])
         shared = 16 * self.staged_chunks(info) + scratch * (info.tier == "cooperative_matrix")
         threads = self.subgroups * info.subgroup_size
-        return shared + EXTREMES_BYTES <= info.max_shared_bytes and threads <= info.max_threads
+        return shared + _SPARE_BYTES <= info.max_shared_bytes and threads <= info.max_threads
 
 
 def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
@@ -76,11 +87,12 @@ def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
     # Two fragments of queries halve the reads of shared memory, if registers and rows abound.
     rows = primitive.x.shape[2]
     fills = rows >= 8 * m and math.prod(primitive.x.shape[:3]) >= 16 * m * target.cores
-    unmasked = primitive.mask is None and not primitive.causal
-    doubled = fills and unmasked and depth + width <= _MOST_MATRIX_CHANNELS
+    masked = primitive.mask is not None
+    sees_all = not masked and not primitive.causal
+    doubled = fills and sees_all and depth + width <= _MOST_MATRIX_CHANNELS
     shapes = [(4, 2, 64)] * doubled + [(4, 1, 64), (4, 1, 32), (2, 1, 16)]
     layouts = (_Layout(*shape, depth, width) for shape in shapes)
-    return next((layout for layout in layouts if layout.fits(info)), None)
+    return next((layout for layout in layouts if layout.fits(info, masked)), None)
 
 
 def _by_matrices(
@@ -93,6 +105,7 @@ def _by_matrices(
         layout.subgroups * info.subgroup_size,
         M=info.matrix_shape[0],
         N=info.matrix_shape[1],
+        MASKED=primitive.mask is not None,
         SHARED_CHUNKS=layout.staged_chunks(info),
         **{name.upper(): value for name, value in layout._asdict().items()},
     )
@@ -116,7 +129,7 @@ def _shared_bytes(across: int, rows_each: int) -> int:
     """The size of the arrays that attention.glsl declares."""
     queries, keys = _THREADS // across * rows_each, 4 * across
     chunks = 9 * (queries + keys) + keys * across
-    return 16 * chunks + 20 * queries * (across + 1) + EXTREMES_BYTES
+    return 16 * chunks + 20 * queries * (across + 1) + _SPARE_BYTES
 
 
 def _staged(
@@ -216,6 +229,7 @@ def _define_scores(
     keys = primitive.key.shape[2]
     grid = batch * heads, -(-rows // block), -(-channels // width), parts
     kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
+    kernel.define("hides_keys", lambda: primitive.mask is not None or bool(primitive.causal))
 
     @kernel.hook
     def locate(group: Operand) -> Lanes:
@@ -242,6 +256,9 @@ def _define_scores(
         visible = kernel.below(key, keys, span)
         if primitive.mask is not None:
             value = value + mask
+            # Adding -inf would not hide a product that is infinite or NaN.
+            hidden = kernel.call("matches_float", mask, -math.inf)
+            visible = kernel.all(visible, kernel.call("fails", hidden))
         if primitive.causal:
             visible = kernel.all(visible, kernel.call("below", key, row + 1))
         return kernel.select(visible, value, -math.inf)

@@ -18,6 +18,8 @@ from xgraph.vulkan.linker import Lanes, Operand
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 #: A thread with more terms than this leaves some to other workgroups, if the device has room.
 _LONG_RUN = 32
+#: The most floats that a thread adds one after another, since each addition rounds.
+_LONGEST_CHAIN = 128
 
 
 @attrs.frozen
@@ -96,6 +98,7 @@ def fold(target: Target, job: Fold) -> Iterator[Dispatch]:
 def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch:
     run = max(-(-job.terms // sharers), 1)
     unroll = run if run <= 9 else next((n for n in (8, 7, 5) if run % n == 0), 4)
+    in_blocks = (job.kind, job.dtype) == ("sum", FLOAT32) and run > _LONGEST_CHAIN
     kernel = Kernel(
         target,
         f"reduce_{KINDS[job.dtype]}",
@@ -104,6 +107,7 @@ def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch
         UNROLL=unroll,
         ALONG_TERMS=job.along_terms,
         WHOLE_ROUNDS=job.terms % (sharers * unroll) == 0,
+        BLOCK_ROUNDS=_LONGEST_CHAIN // unroll if in_blocks else 0,
     )
     kernel.define("item_count", lambda: kernel.size(job.items))
     kernel.define("term_count", lambda: kernel.size(job.terms))

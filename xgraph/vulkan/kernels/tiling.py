@@ -34,10 +34,26 @@ class Tiling(NamedTuple):
 
     def residents(self, info: DeviceInfo) -> int:
         """About how many workgroups a core has registers for."""
-        threads, words = self.threads(info), 0.5 if self._matrix else 1
-        held = self.m * self.n * self.teams + self.k * (self.m + self.n) * words
-        registers = 32 + held / threads + self.worker_m * (0.5 if self._matrix else 4)
-        return max(int(_REGISTERS_PER_CORE / threads / min(registers, 255)), 1)
+        registers = 32 + self._held_words(info) + self.worker_m * (0.5 if self._matrix else 4)
+        return max(int(_REGISTERS_PER_CORE / self.threads(info) / min(registers, 255)), 1)
+
+    def within_registers(self, info: DeviceInfo) -> Tiling | None:
+        """The same tile, shared among enough workers that none spills its sums; or None."""
+        held = self._held_words(info) + (0 if self._matrix else 4 * self.worker_m + self.worker_n)
+        # The last quarter is for addresses and the fragments being multiplied.
+        if held <= 0.75 * (info.matrix_registers if self._matrix else info.registers):
+            return self
+        least_m, least_n = info.matrix_shape[:2] if self._matrix else (1, 4)
+        if self.worker_n > max(self.worker_m, least_n):
+            return self._replace(worker_n=self.worker_n // 2).within_registers(info)
+        if self.worker_m > least_m:
+            return self._replace(worker_m=self.worker_m // 2).within_registers(info)
+        return None
+
+    def _held_words(self, info: DeviceInfo) -> float:
+        """A thread's sums, and its loads for the next round."""
+        loads = self.k * (self.m + self.n) * (0.5 if self._matrix else 1)
+        return (self.m * self.n * self.teams + loads) / self.threads(info)
 
     def settings(self, info: DeviceInfo) -> dict[str, int]:
         per_chunk, fragment = (8, info.matrix_shape) if self._matrix else (4, (1, 4, 4))
@@ -122,6 +138,8 @@ _TUNED = {
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 256)
 #: The steps in one part of a sum. A longer float32 sum would gather too much rounding error.
 _SHORTEST_SHARE, _LONGEST_SHARE = 96, 1 << 14
+#: A sum that is split for its accuracy aims for parts of this many steps.
+_ACCURATE_SHARE = 256
 _REGISTERS_PER_CORE = 1 << 16
 
 
@@ -129,7 +147,8 @@ _REGISTERS_PER_CORE = 1 << 16
 def tiles(info: DeviceInfo, arithmetic: str, blocked: bool) -> list[Tiling]:
     """Those that suit the device."""
     shapes = _TUNED["blocked" if blocked else arithmetic][1]
-    listed = [Tiling(arithmetic, *shape, blocked) for shape in shapes]
+    shared_out = (Tiling(arithmetic, *shape, blocked).within_registers(info) for shape in shapes)
+    listed = [tile for tile in dict.fromkeys(shared_out) if tile]
     worker = info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
     smallest = Tiling(arithmetic, 32, 32, 16, *worker, 1, blocked)
     # A software device spends longer on compiling a large tile than it could save.
@@ -158,6 +177,9 @@ def choose(
         return math.hypot(waves * waiting, per_core * busy) + second
 
     fewest = -(-steps // _LONGEST_SHARE)
+    if fewest > 1 and arithmetic != "int8":
+        # Parts as short as can be, while their results take no more room than the operands.
+        fewest = max(fewest, steps // max(rows * columns // (rows + columns), _ACCURATE_SHARE))
     candidates = (
         tile._replace(splits=max(splits, fewest))
         for tile in tiles(target.info, arithmetic, blocked)
