@@ -29,6 +29,7 @@ extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx
 extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
     xg_dot_bfloat16_avx512bf16_pairs;
 
+#if defined(HAS_AVX512BF16) && defined(HAS_AMX)
 static bool has_amx(void) {
 #ifdef SYS_arch_prctl
   enum { BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25, REQUEST = 0x1023, TILE_DATA = 18 };
@@ -40,6 +41,7 @@ static bool has_amx(void) {
   return false;
 #endif
 }
+#endif
 
 static void detect(void) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
@@ -47,17 +49,22 @@ static void detect(void) {
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl"))
     return;
-  bool vnni = __builtin_cpu_supports("avx512vnni"), bf16 = __builtin_cpu_supports("avx512bf16");
+  bool vnni = __builtin_cpu_supports("avx512vnni");
   Isa isa = vnni ? (Isa)WITH_INT8(avx512, vnni) : (Isa)PLAIN(avx512);
   const Dot **more = isa.dots + 4;
   *more++ = &xg_dot_float32_avx512_pairs;
   if (vnni) *more++ = &xg_dot_int8_vnni_pairs;
+#ifdef HAS_AVX512BF16
+  const bool bf16 = __builtin_cpu_supports("avx512bf16");
   if (bf16) *more++ = &xg_dot_bfloat16_avx512bf16, *more++ = &xg_dot_bfloat16_avx512bf16_pairs;
+#endif
   isas[isa_count++] = isa;
+#if defined(HAS_AVX512BF16) && defined(HAS_AMX)
   if (!bf16 || !has_amx()) return;
   isa.name = "amx";
   *more++ = &xg_dot_int8_amx, *more++ = &xg_dot_uint8_amx, *more++ = &xg_dot_bfloat16_amx;
   isas[isa_count++] = isa;
+#endif
 }
 
 #elif defined(__aarch64__)
