@@ -1,7 +1,10 @@
 """Fixtures that every test file may use."""
 
+import numpy as np
 import pytest
 from devices import DEVICES, NATIVE
+
+from xgraph.cpu.machine import available_isas
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,3 +27,11 @@ def native_device(request):
     """`device` without the reference, for tests that compare against the reference."""
     request.param.require()
     return request.param
+
+
+@pytest.fixture(params=available_isas())
+def each_isa(request, monkeypatch):
+    """Makes each instruction set the default in turn, and lets NumPy overflow quietly."""
+    monkeypatch.setenv("XGRAPH_ISA", request.param)
+    with np.errstate(all="ignore"):
+        yield

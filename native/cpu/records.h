@@ -77,7 +77,8 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // `flip` makes signed bytes unsigned.
 #define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left) I(flip)
 
-#define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left)
+// `rows` and `width` are those of the convolution's output.
+#define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left) I(rows) I(width)
 // With a `dot` of -1 the weights are transformed as they are used.
 #define WINOGRAD_FIELDS(I, F) FINISH_FIELDS(I, F) I(dot) I(panel) I(depth)
 

@@ -5,16 +5,10 @@ import numpy as np
 import pytest
 
 import xgraph as xg
-from xgraph.cpu.machine import available_isas
 
 SMALLEST = 2.0**-125
 
-
-@pytest.fixture(params=available_isas(), autouse=True)
-def isa(request, monkeypatch):
-    monkeypatch.setenv("XGRAPH_ISA", request.param)
-    with np.errstate(all="ignore"):
-        yield
+pytestmark = pytest.mark.usefixtures("each_isa")
 
 
 def run(build, *arrays, threads=1):

@@ -33,6 +33,8 @@ enum {
   PARTIAL_OFFSET = 16 << 10,
   RAW_OFFSET = PARTIAL_OFFSET + (CHUNK + 64) * SUM_BYTES,
   GATHER_OFFSET = RAW_OFFSET + 64 * SUM_BYTES,
+  // Only sums too long to be gathered have totals.
+  TOTALS_OFFSET = KERNEL_SCRATCH - CHUNK * SUM_BYTES,
 };
 _Static_assert(sizeof(Chunk) <= PARTIAL_OFFSET &&
                    GATHER_OFFSET + 32 * (GATHERED_BYTES + 64) <= KERNEL_SCRATCH,

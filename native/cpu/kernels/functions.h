@@ -62,7 +62,8 @@ INLINE Floats less_doublings(Floats x, Floats n) {
 }
 INLINE Floats exponential(Floats x) {
   x = clamp(x, splat(-104), splat(104));
-  Floats n = round_down(x * LOG2_E);
+  // The nudge keeps numbers just below 0 at the exact end of the polynomial.
+  Floats n = round_down(multiply_add(x, splat(LOG2_E), splat(0x1p-20f)));
   Floats rest = POLYNOMIAL(less_doublings(x, n), 1, 1.00000596f, 0.499870837f, 0.1675549f,
                            0.039062649f, 0.0116693666f);
   return times_power_of_two(rest, n);
@@ -87,6 +88,8 @@ INLINE Floats logarithm(Floats x) {
 
 INLINE Floats cube_root(Floats x) {
   Floats size = absolute(x), guess = power_of_two(logarithm(size) * (LOG2_E / 3));
+  // Rounded to 12 bits, the guess is the root itself of any perfect cube, and its square is exact.
+  guess = (Floats)(((Words)guess + 0x800) & ~0xFFFu);
   Floats root = multiply_add(size / (guess * guess) - guess, splat(1.f / 3), guess);
   return with_sign(choose(root == root, root, size), x);
 }
@@ -102,8 +105,9 @@ INLINE Floats shifted_sine(Floats x, const float half_turns) {
   Floats r = multiply_add(m, splat(-3.140625f), x);
   r = multiply_add(m, splat(-9.675025939941406e-4f), r);
   r = multiply_add(m, splat(-1.509957990978376e-7f), r);
-  Floats sine =
-      r * POLYNOMIAL(r * r, 1, -0.166666597f, 0.00833305623f, -0.00019808847f, 2.60402385e-6f);
+  // The fit just passes 1 at its ends, so that the clamp makes those exact.
+  Floats sine = r * POLYNOMIAL(r * r, 1, -0.166666597f, 0.00833305623f, -0.00019808847f, 2.607e-6f);
+  sine = clamp(sine, splat(-1), splat(1));
   return patch((Floats)((Words)sine ^ (Words)n << 31), absolute(x) > 4096, exact_sine, x,
                splat(half_turns));
 }
@@ -114,9 +118,10 @@ INLINE Floats angle(Floats y, Floats x) {
   Ints steep = up > across;
   Floats ratio = choose(steep, across, up) / choose(steep, up, across);
   // Two zeros and two infinities have no quotient.
-  ratio = choose(up == across, lower(up * 0x1p126f, splat(1)), ratio);
+  ratio = choose(up == across, choose(up == 0, up, splat(1)), ratio);
   Floats result = ratio * POLYNOMIAL(ratio * ratio, 1, -0.333323926f, 0.199742138f, -0.140413269f,
                                      0.0996847227f, -0.0602031164f, 0.0247340519f, -0.00482253125f);
+  result = choose(ratio == 1, splat(0.785398163f), result);
   result = choose(steep, 1.57079633f - result, result);
   return with_sign(choose((Ints)x < 0, 3.14159265f - result, result), y);
 }
@@ -153,10 +158,10 @@ INLINE Floats floor_remainder(Floats a, Floats b) {
 INLINE Floats sigmoid(Floats x) { return 1 / quick_power_plus(x * -LOG2_E, 1); }
 INLINE Floats silu(Floats x) { return x / quick_power_plus(x * -LOG2_E, 1); }
 INLINE Floats hyperbolic_tangent(Floats x) {
-  x = clamp(x, splat(-9.1f), splat(9.1f));
   Floats above = POLYNOMIAL(x * x, 1, 0.128323391f, 0.00285146944f, 1.03797456e-5f);
   Floats below = POLYNOMIAL(x * x, 1, 0.461654633f, 0.0234061331f, 2.24738425e-4f, 2.13101416e-7f);
-  return clamp(x * above / below, splat(-1), splat(1));
+  // From here on the true result rounds to 1, which the fit would miss.
+  return clamp(choose(absolute(x) > 9.01f, x, x * above / below), splat(-1), splat(1));
 }
 INLINE Floats softplus(Floats x) {
   Floats small = exponential(-absolute(x)), s = small / (small + 2);
@@ -219,6 +224,11 @@ INLINE Floats error_function(Floats x) {
   return choose(absolute(x) < 0.9f, near, with_sign(far, x));
 }
 
+// Whether x is within `slack` units in the last place of a number with only so many digits.
+INLINE Ints has_few_bits(Floats x, int bits, int slack) {
+  return (Ints)(((Words)x + (uint32_t)slack) << (8 + bits) >> (8 + bits)) <= 2 * slack;
+}
+
 INLINE Floats power(Floats x, Floats y) {
   // Small whole exponents go by squaring, which takes negative bases and keeps integers exact.
   const Ints whole = (y == round_even(y)) & (y >= 0) & (y < 32);
@@ -227,10 +237,13 @@ INLINE Floats power(Floats x, Floats y) {
        bits >>= 1, square *= square)
     product = choose((bits & 1) != 0, product * square, product);
   if (!any(~whole)) return product;
-  Floats exponent = y * logarithm(x);
+  const Floats exponent = y * logarithm(x), estimate = power_of_two(exponent * LOG2_E);
+  // The true result may be a float if it is a small root, or a power of a perfect square.
+  const Ints may_be_exact = has_few_bits(estimate, 8, 128) | has_few_bits(square_root(x), 12, 0) |
+                            (has_few_bits(x, 12, 0) & (y == round_even(y)));
   // The error grows with the exponent. This test also catches every special case.
-  Ints rare = ~(whole | (absolute(exponent) < 16));
-  return patch(choose(whole, product, power_of_two(exponent * LOG2_E)), rare, powf, x, y);
+  const Ints rare = may_be_exact | ~(absolute(exponent) < 16);
+  return patch(choose(whole, product, estimate), rare & ~whole, powf, x, y);
 }
 
 INLINE Floats activate(int64_t activation, Floats x) {

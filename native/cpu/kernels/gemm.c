@@ -4,6 +4,8 @@
 enum {
   // Steps in one pass, so that their weights and the next ones stay in L2.
   BLOCK_STEPS = 512,
+  // Passes whose float sums are simply added up. More are carried into totals.
+  PLAIN_PASSES = 32,
   // With this many rows, 4-bit weights are turned into floats once and not in every tile.
   ROWS_WORTH_EXPANDING = 24,
 };
@@ -135,6 +137,14 @@ static bool set_ending(Panel *panel, char vectors[3][SUM_BYTES]) {
   return true;
 }
 
+// Carries the sums of the passes so far into the totals, or brings those back for the last pass.
+static void carry_partial(Floats *totals, Floats *partial, int64_t vectors, int64_t passes,
+                          bool ends) {
+  if (passes == PLAIN_PASSES) memset(totals, 0, (size_t)vectors * sizeof *totals);
+  for (int64_t v = 0; ends && v < vectors; v++) partial[v] += totals[v];
+  for (int64_t v = 0; !ends && v < vectors; v++) carry(&totals[v], &partial[v]);
+}
+
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
@@ -181,7 +191,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                 unit = dot->bands ? chunk->bands.depth : 8;
   const int64_t block = blocks > 1 ? (total + blocks * unit - 1) / (blocks * unit) * unit : total;
   char *partial = call->scratch + PARTIAL_OFFSET;
-  for (int64_t step = 0;;) {
+  for (int64_t step = 0, done = 0;; done++) {
     int64_t end = least(step + block, total);
     if (dot->form == FORM_blocks)
       end = total, segments[0] = (Segment){0, gemm->run_bytes};
@@ -197,6 +207,10 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
       tiles->weights = weights + step * weight_step;
       tiles->upcoming = weights + end * weight_step;
     }
+    if (done >= PLAIN_PASSES && !gemm->integer && !dot->bands &&
+        (end == total || done % PLAIN_PASSES == 0))
+      carry_partial((Floats *)(call->scratch + TOTALS_OFFSET), (Floats *)partial,
+                    chunk->count * tiles->columns / LANES, done, end == total);
     if (end == total) break;
     if (!step)
       list_evenly((const char **)chunk->partial, partial, 4 * tiles->columns, chunk->count);

@@ -7,16 +7,18 @@ enum { STREAMS = 4 };
 // For a few rows of weights, lanes that sum to their products with the input.
 INLINE void multiply_lanes(const char *input, const char *const weights[STREAMS], int64_t depth,
                            Floats *totals) {
-  UNROLLED(i, STREAMS) totals[i] = splat(0);
+  Floats sums[STREAMS] = {0};
+  UNROLLED(s, STREAMS) totals[s] = splat(0);
   for (int64_t first = 0; first < depth; first += SUM_BLOCK) {
-    Floats sums[STREAMS] = {0};
+    if (first)
+      UNROLLED(s, STREAMS) carry(&totals[s], &sums[s]);
     ALONG_ROW(least(SUM_BLOCK, depth - first), {
       const Floats x = load_up_to(input + 4 * (first + i), left);
       UNROLLED(s, STREAMS)
         sums[s] = multiply_add(x, load_up_to(weights[s] + 4 * (first + i), left), sums[s]);
     });
-    UNROLLED(i, STREAMS) totals[i] += sums[i];
   }
+  UNROLLED(s, STREAMS) totals[s] += sums[s];
 }
 
 // The weights operand has a dense row for each output channel.

@@ -70,11 +70,7 @@ INLINE Floats exponentiate(char *out, Scores s, float top) {
     UNROLLED(v, TOGETHER)
       x[v] = quick_power_plus((score(s, i + v * LANES, LANES) - top) * LOG2_E, 0);
     UNROLLED(v, TOGETHER) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
-    if (__builtin_expect((i + TOGETHER * LANES) % SUM_BLOCK == 0, false)) {
-      // The next block starts with what rounding takes from the total, as in Kahan's sum.
-      const Floats before = total;
-      total += sum, sum -= total - before;
-    }
+    if (__builtin_expect((i + TOGETHER * LANES) % SUM_BLOCK == 0, false)) carry(&total, &sum);
   }
   for (; i < s.length; i += LANES) {
     Floats x = quick_power_plus((score(s, i, s.length - i) - top) * LOG2_E, 0);
@@ -100,12 +96,13 @@ INLINE void softmax_of(const Call *call, Group g, Floats *parts, const bool atte
     EACH_ROW(r, g) parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, true), 0);
     sums = first_lanes(across_each(plus, parts), g.count, 1);
   }
-  if (!attends || any(~((sums > 0x1p-50f) & (sums < 0x1p50f)))) {
+  const Ints moderate = (sums > 0x1p-50f) & (sums < 0x1p50f);
+  if (!attends || any(~moderate)) {
     EACH_ROW(r, g)
       parts[r] = attends ? top_scores(scores_of(call, g, r, true))
                          : top_lanes(g.input + r * g.row, g.length);
     Floats tops = across_each(higher, parts);
-    if (attends) tops = choose(tops == -INFINITY, splat(0), tops);
+    if (attends) tops = choose(moderate | (tops == -INFINITY), splat(0), tops);
     EACH_ROW(r, g)
       parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, attends), tops[r]);
     sums = across_each(plus, parts);
@@ -149,29 +146,72 @@ INLINE void log_softmax(const Call *call, Group g, Floats *parts) {
   }
 }
 
-INLINE void normalize(const Call *call, Group g, Floats *parts) {
-  const Normalize *p = call->parameters;
+// The mean is in two parts, which keeps it exact when it dwarfs the spread.
+typedef struct Moments {
+  Floats means, rests, variances;
+} Moments;
+
+// The mean is summed as distances from a pivot. Without `centers`, it is taken to be 0.
+INLINE Moments moments_of(Group g, Floats *parts, bool centers, Floats pivots) {
   const float share = 1 / (float)g.length;
-  const char *weight = call->data[WEIGHT], *offset = call->data[OFFSET];
-  // The mean in two parts, which keeps it exact when it dwarfs the spread.
   Floats means = {0}, rests = {0};
-  if (p->kind == NORM_layer_norm) {
-    Floats firsts = {0};
-    EACH_ROW(r, g) {
-      const Floats first = splat(load_float(g.input + r * g.row));
-      firsts = choose(lane_numbers() == r, first, firsts);
-      parts[r] = sum_lanes(difference, first, g.input + r * g.row, g.length);
-    }
+  if (centers) {
+    EACH_ROW(r, g)
+      parts[r] = sum_lanes(difference, splat(pivots[r]), g.input + r * g.row, g.length);
     const Floats beyond = across_each(plus, parts) * share;
-    means = firsts + beyond, rests = firsts - means + beyond;
+    means = pivots + beyond, rests = pivots - means + beyond;
   }
   EACH_ROW(r, g)
     parts[r] = sum_lanes(squared_difference, splat(means[r]), g.input + r * g.row, g.length);
-  const Floats variances = absolute(across_each(plus, parts) * share - rests * rests);
-  const Floats factors = reciprocal_root(variances + (float)p->eps), shifts = -rests * factors;
+  return (Moments){means, rests, absolute(across_each(plus, parts) * share - rests * rests)};
+}
+
+// For a row whose first element is too far out to be a pivot.
+static __attribute__((noinline)) Moments moments_again(Group g, Floats *parts, Floats pivots) {
+  return moments_of(g, parts, true, pivots);
+}
+
+// For a row whose squares leave the range of floats.
+static __attribute__((cold)) void normalize_in_doubles(const Call *call, const char *row, char *out,
+                                                       int64_t length) {
+  const Normalize *p = call->parameters;
+  const char *weight = call->data[WEIGHT], *offset = call->data[OFFSET];
+  double sum = 0, squares = 0;
+  for (int64_t i = 0; p->kind == NORM_layer_norm && i < length; i++) sum += load_float(row + 4 * i);
+  const double mean = sum / (double)length;
+  for (int64_t i = 0; i < length; i++)
+    squares += (load_float(row + 4 * i) - mean) * (load_float(row + 4 * i) - mean);
+  const double factor = 1 / sqrt(squares / (double)length + p->eps);
+  for (int64_t i = 0; i < length; i++) {
+    double result = (load_float(row + 4 * i) - mean) * factor;
+    if (weight) result *= load_float(weight + 4 * i);
+    if (offset) result += load_float(offset + 4 * i);
+    memcpy(out + 4 * i, &(float){(float)result}, 4);
+  }
+}
+
+INLINE void normalize(const Call *call, Group g, Floats *parts) {
+  const Normalize *p = call->parameters;
+  const char *weight = call->data[WEIGHT], *offset = call->data[OFFSET];
+  const bool centers = p->kind == NORM_layer_norm;
+  const Ints present = lane_numbers() < (int32_t)g.count;
+  Floats firsts = {0};
+  if (centers)
+    EACH_ROW(r, g)
+      firsts = choose(lane_numbers() == r, splat(load_float(g.input + r * g.row)), firsts);
+  Moments m = moments_of(g, parts, centers, firsts);
+  const Ints outlying = present & (squared_difference(firsts, m.means) > 16 * m.variances);
+  if (any(outlying)) m = moments_again(g, parts, choose(outlying, m.means, firsts));
+  const Floats means = m.means, spreads = m.variances + (float)p->eps;
+  const Floats factors = reciprocal_root(spreads), shifts = -m.rests * factors;
+  const Ints ordinary = (spreads > 0x1p-100f) & (spreads < INFINITY);
   EACH_ROW(r, g) {
     const char *row = g.input + r * g.row;
     char *out = g.out + r * g.out_row;
+    if (!ordinary[r]) {
+      normalize_in_doubles(call, row, out, g.length);
+      continue;
+    }
     const Floats mean = splat(means[r]), factor = splat(factors[r]), shift = splat(shifts[r]);
     ALONG_ROW(g.length, {
       Floats result = multiply_add(load_up_to(row + 4 * i, left) - mean, factor, shift);

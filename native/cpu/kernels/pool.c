@@ -31,12 +31,8 @@ INLINE void fold_taps(Floats (*combine)(Floats, Floats), const char *input, Stri
         else
           parts[v] += tap;
       }
-      // Summing in blocks, each starting with what the last lost, keeps a large window accurate.
       if (combine || __builtin_expect(++taps % 256, 1)) continue;
-      UNROLLED(v, vectors) {
-        const Floats total = sums[v] + parts[v], lost = parts[v] - (total - sums[v]);
-        sums[v] = total, parts[v] = choose(absolute(lost) < INFINITY, lost, splat(0));
-      }
+      UNROLLED(v, vectors) carry(&sums[v], &parts[v]);
     }
   }
   if (!combine)

@@ -3,31 +3,46 @@
 
 enum { ROWS = 2, ROW_WEIGHTS, COLUMNS, COLUMN_WEIGHTS };
 
-// A weight of 0 ignores the far side, which may not exist or be finite.
-INLINE Floats blend(Floats near, Floats far, float weight) {
-  return weight == 0 ? near : multiply_add(far, splat(weight), near * (1 - weight));
+// The two pixels along an axis, as offsets, and their weights. Those add up to exactly 1, and only
+// the lighter product is rounded, so that a flat region stays flat.
+typedef struct Pair {
+  int64_t heavy, light;
+  float heavy_weight, light_weight;
+} Pair;
+
+INLINE Pair pair_at(const Call *call, int positions, int weights, int64_t i, int64_t stride) {
+  const float weight = load_float(call->data[weights] + 4 * i), rest = 1 - weight;
+  const int64_t near = load_int(call->data[positions] + 4 * i) * stride;
+  // A weight of 0 ignores the far side, which may not exist or be finite.
+  const int64_t far = near + (rest != 1) * stride;
+  return weight > 0.5f ? (Pair){far, near, weight, rest} : (Pair){near, far, rest, 1 - rest};
+}
+
+INLINE Floats blend(Floats heavy, Floats light, Pair pair) {
+  if (pair.light_weight == 0) return heavy;
+  const Floats mixed = multiply_add(heavy, splat(pair.heavy_weight), light * pair.light_weight);
+  return FUSES ? mixed : choose(heavy == light, heavy, mixed);
 }
 
 KERNEL(resample) {
   const Operand *image = &call->operands[INPUT];
   const int64_t columns = call->c1 - call->c0, pixel = image->pixel,
                 out_pixel = call->operands[OUT].pixel;
-  const char *positions = call->data[COLUMNS], *weights = call->data[COLUMN_WEIGHTS];
+  const char *input = at(call, INPUT, 0, 0, call->c0);
   for (int64_t y = call->y0, width = call->step->width; y < call->y1; y++) {
-    float down = load_float(call->data[ROW_WEIGHTS] + 4 * y);
-    const char *upper = at(call, INPUT, load_int(call->data[ROWS] + 4 * y), 0, call->c0);
-    const char *lower_row = upper + (down != 0) * image->row;
+    const Pair down = pair_at(call, ROWS, ROW_WEIGHTS, y, image->row);
     char *out = at(call, OUT, y, 0, call->c0);
     for (int64_t x = 0; x < width; x++, out += out_pixel) {
-      float right = load_float(weights + 4 * x);
-      int64_t near = load_int(positions + 4 * x) * pixel, far = near + (right != 0) * pixel;
-      for (int64_t c = 0; c < columns; c += LANES, near += VECTOR_BYTES, far += VECTOR_BYTES) {
-        int64_t left = columns - c;
-        Floats first =
-            blend(load_up_to(upper + near, left), load_up_to(lower_row + near, left), down);
-        Floats second =
-            blend(load_up_to(upper + far, left), load_up_to(lower_row + far, left), down);
-        store_up_to(out + 4 * c, blend(first, second, right), left);
+      const Pair right = pair_at(call, COLUMNS, COLUMN_WEIGHTS, x, pixel);
+      for (int64_t c = 0; c < columns; c += LANES) {
+        const int64_t left = columns - c;
+        Floats sides[2];
+        UNROLLED(i, 2) {
+          const char *column = input + (i ? right.light : right.heavy) + 4 * c;
+          sides[i] = blend(load_up_to(column + down.heavy, left),
+                           load_up_to(column + down.light, left), down);
+        }
+        store_up_to(out + 4 * c, blend(sides[0], sides[1], right), left);
       }
     }
   }

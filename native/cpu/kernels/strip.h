@@ -1,16 +1,22 @@
 // Depthwise convolution of floats, in register tiles of a few pixels by one vector.
 #include "kernels.h"
 
+enum { TAP_BLOCK = 256 };
+
 // With a known kernel width and stride, each input is loaded once.
 INLINE void run_strip(const Strip *s, const char *corner, char *first_out, const int pixels,
                       const int width, const int stride) {
   for (int64_t c = 0; c < 4 * s->columns; c += VECTOR_BYTES) {
     Registers sums;
+    Floats totals[MAX_TILE_ROWS] = {0};
     OPAQUE(s);
     EACH_REGISTER(pixels, 1) sums[i][0] = load(s->start + c);
     const char *weights = s->weights + c;
     const int64_t *tap = s->taps, pixel = s->pixel, weight_step = s->weight_step;
     do {
+      // Only the code for any shape meets filters long enough to be summed in blocks.
+      if (width == 1 && __builtin_expect((tap - s->taps) % TAP_BLOCK == TAP_BLOCK - 1, false))
+        UNROLLED(i, pixels) carry(&totals[i], &sums[i][0]);
       Floats w[7];
       UNROLL for (int k = 0; k < width; k++, weights += weight_step) w[k] = load(weights);
       const char *input = corner + c + *tap;
@@ -22,6 +28,8 @@ INLINE void run_strip(const Strip *s, const char *corner, char *first_out, const
             sums[(j - k) / stride][0] = multiply_add(x, w[k], sums[(j - k) / stride][0]);
       }
     } while (++tap < s->taps_end);
+    if (width == 1 && s->taps_end - s->taps >= TAP_BLOCK)
+      UNROLLED(i, pixels) sums[i][0] += totals[i];
     OPAQUE(s);
     const Ending ending = s->ending;
     char *out[MAX_TILE_ROWS];

@@ -153,6 +153,13 @@ INLINE Floats minimum(Floats a, Floats b) { return choose(a != a, a, lower(a, b)
 INLINE Floats plus(Floats a, Floats b) { return a + b; }
 INLINE Floats times(Floats a, Floats b) { return a * b; }
 
+// Ends one block of a long sum. The next starts with what rounding took from the total, as in
+// Kahan's sum, so that the error does not grow with the count of blocks.
+INLINE void carry(Floats *total, Floats *block) {
+  const Floats sum = *total + *block, lost = *block - (sum - *total);
+  *total = sum, *block = choose(absolute(lost) < INFINITY, lost, splat(0));
+}
+
 #if LANES == 16
 #define LANE_LIST(F, x)                                                                            \
   LANE_LIST_8(F, x), F(8, x), F(9, x), F(10, x), F(11, x), F(12, x), F(13, x), F(14, x), F(15, x)

@@ -1,6 +1,10 @@
 // 3x3 convolution by Winograd's F(4x4, 3x3): 36 products for 16 pixels, in place of 144.
 // It interpolates at 0, +-2/3, +-3/2 and infinity, which halves the error of the usual points.
+//
+// Every pixel of a tile adds to the rounding error of all 16 results. So a tile whose pixels differ
+// widely in size is multiplied directly, and each result's error stays small beside its own terms.
 #include "kernels.h"
+#include "rows.h"
 
 #define A (2.f / 3)
 #define B (3.f / 2)
@@ -9,6 +13,9 @@
 #define NORM_B (1 / (2 * (B * B - A * A)))
 
 enum { POINTS = 36, CHUNK = 36 };
+// The operand of `winograd_input` with two rows: the most and the least that a unit in each channel
+// counts for. The operand of `winograd` with the filters' 9 taps.
+enum { GAINS = 2, TAPS = COLUMN_SUMS };
 
 INLINE Floats add_scaled(Floats x, float factor, Floats y) {
   return multiply_add(splat(factor), y, x);
@@ -67,7 +74,55 @@ INLINE unsigned inside(int64_t first, int64_t size) {
   return bits;
 }
 
-// Each output pixel is a tile: [x point, y point, channels padded to whole vectors].
+// Whether the least that each pixel counts for reaches the most that any does. A NaN, an infinity
+// or a number that a transform could overflow fails.
+INLINE bool is_even(const Call *call, const char *corner, unsigned rows, unsigned columns) {
+  const Operand *image = &call->operands[INPUT];
+  const int64_t channels = image->channels, stride = image->pixel;
+  const char *most_gains = at(call, GAINS, 0, 0, 0), *least_gains = at(call, GAINS, 0, 1, 0);
+  Floats floors[POINTS + LANES], tops = {0};
+  int count = 0;
+  for (int y = 0; y < 6; y++, corner += image->row) {
+    if (!(rows >> y & 1)) continue;
+    Floats high[6] = {0}, low[6] = {0};
+    ALONG_ROW(channels, {
+      const Floats most_gain = load(most_gains + 4 * i);
+      const Floats least_gain = load(least_gains + 4 * i);
+      UNROLLED(x, 6) {
+        if (!(columns >> x & 1)) continue;
+        const Floats size = absolute(load_up_to(corner + x * stride + 4 * i, left));
+        high[x] = multiply_add(size, most_gain, high[x]);
+        low[x] = multiply_add(size, least_gain, low[x]);
+      }
+    });
+    UNROLLED(x, 6)
+      if (columns >> x & 1) floors[count++] = low[x], tops = higher(high[x], tops);
+  }
+  UNROLLED(i, LANES) floors[count + i] = splat(INFINITY);
+  const Floats top = across(plus, tops);
+  Ints even = top < 0x1p100f;
+  for (int i = 0; i < count; i += LANES) even &= across_each(plus, floors + i) >= top;
+  return !any(~even);
+}
+
+// Whether each window from `first` on, of the tile's four, has two pixels or more in the image.
+// The least gains hold only for those.
+INLINE bool windows_overlap(int64_t first, int64_t last, int64_t size) {
+  return size >= 2 && first >= -1 && least(first + 3, last) <= size - 2;
+}
+
+static void copy_tile(const char *corner, Strides strides, unsigned rows, unsigned columns,
+                      int64_t channels, char *out) {
+  for (int64_t c = 0; c < channels; c += LANES)
+    for (int x = 0; x < 6; x++)
+      for (int y = 0; y < 6; y++, out += VECTOR_BYTES) {
+        const char *pixel = corner + y * strides.row + x * strides.column + 4 * c;
+        store(out, rows >> y & columns >> x & 1 ? load_up_to(pixel, channels - c) : splat(0));
+      }
+}
+
+// Each output pixel is a tile, followed by a byte that says whether it is transformed. If so it is
+// [x point, y point, channels padded to whole vectors], and if not [vectors, x, y, lanes].
 KERNEL(winograd_input) {
   const WinogradInput *p = call->parameters;
   const Operand *image = &call->operands[INPUT];
@@ -79,6 +134,15 @@ KERNEL(winograd_input) {
       unsigned rows = inside(top, image->rows), columns = inside(left, image->width);
       const char *corner = at(call, INPUT, top, left, 0);
       char *out = at(call, OUT, y, x, 0);
+      const bool transforms =
+          windows_overlap(top, p->rows - 1 - p->top, image->rows) &&
+          windows_overlap(left, p->width - 1 - p->left, image->width) &&
+          (columns == 63 ? is_even(call, corner, rows, 63) : is_even(call, corner, rows, columns));
+      out[POINTS * point_stride] = transforms;
+      if (!transforms) {
+        copy_tile(corner, strides, rows, columns, channels, out);
+        continue;
+      }
       for (; (rows & columns) == 63 && c + LANES <= channels; c += LANES)
         transform_tile(corner + 4 * c, strides, 63, 63, LANES, out + 4 * c, point_stride);
       for (; c + LANES <= channels; c += LANES)
@@ -198,13 +262,18 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
   }
 }
 
-static void finish_tile(const Call *call, const char *products, int64_t panel, int64_t top,
-                        int64_t left, int64_t column, int64_t columns) {
-  _Alignas(64) char pixels[16 * 4 * MAX_PANEL];
+// A tile's results, before they are finished.
+typedef Floats Pixels[4][4][MAX_PANEL / LANES];
+
+INLINE Floats load_bias(const Call *call, int64_t column, int64_t left) {
+  return call->data[START] ? load_up_to(call->data[START] + 4 * column, left) : splat(0);
+}
+
+static void transform_products(const Call *call, const char *products, int64_t panel,
+                               int64_t column, int64_t columns, Pixels pixels) {
   for (int64_t c = 0; c < columns; c += LANES) {
     Floats half[6][6], m[6];
-    Floats bias = call->data[START] ? load_up_to(call->data[START] + 4 * (column + c), columns - c)
-                                    : splat(0);
+    const Floats bias = load_bias(call, column + c, columns - c);
     const char *product = products + 4 * c;
     UNROLLED(x, 6) {
       UNROLL for (int y = 0; y < 6; y++, product += 4 * panel) {
@@ -216,14 +285,46 @@ static void finish_tile(const Call *call, const char *products, int64_t panel, i
     UNROLLED(y, 4) {
       UNROLLED(x, 6) m[x] = half[x][y];
       transform_output(m);
-      UNROLLED(x, 4) store(pixels + 4 * ((4 * y + x) * MAX_PANEL + c), m[x] + bias);
+      UNROLLED(x, 4) pixels[y][x][c / LANES] = m[x] + bias;
     }
   }
+}
+
+// The plain convolution of a tile that is not transformed, two columns of pixels at a time.
+static void multiply_directly(const Call *call, const char *tile, int64_t column, int64_t columns,
+                              Pixels pixels) {
+  const int64_t depth = ((const Winograd *)call->parameters)->depth;
+  for (int64_t c = 0; c < columns; c += LANES) {
+    const Floats bias = load_bias(call, column + c, columns - c);
+    const char *taps = at(call, TAPS, (column + c) / LANES, 0, 0);
+    UNROLLED(i, 16) pixels[i / 4][i % 4][c / LANES] = bias;
+    for (int64_t begin = 0; begin < depth; begin += FILTER_BLOCK)
+      for (int x = 0; x < 4; x += 2) {
+        Floats sums[8] = {0};
+        for (int64_t k = begin; k < least(begin + FILTER_BLOCK, depth); k++) {
+          const char *input = tile + (k / LANES * POINTS + 6 * x) * VECTOR_BYTES + k % LANES * 4;
+          UNROLLED(t, 9) {
+            const Floats w = load(taps + (9 * k + t) * VECTOR_BYTES) *
+                             ((t / 3 == 1 ? B : 1) * (t % 3 == 1 ? B : 1));
+            OPAQUE(input);
+            UNROLLED(i, 8) {
+              const int pixel = 6 * (i / 4 + t / 3) + i % 4 + t % 3;
+              sums[i] = multiply_add(splat(load_float(input + pixel * VECTOR_BYTES)), w, sums[i]);
+            }
+          }
+        }
+        UNROLLED(i, 8) pixels[i % 4][x + i / 4][c / LANES] += sums[i];
+      }
+  }
+}
+
+static void finish_tile(const Call *call, Pixels pixels, int64_t top, int64_t left, int64_t column,
+                        int64_t columns) {
   const Operand *image = &call->operands[OUT];
   int64_t height = least(4, image->rows - top), width = least(4, image->width - left);
   char *out[16];
   const char *residual[16];
-  Sums sums = {pixels, 4 * MAX_PANEL, 0, column, columns, out, residual, NULL};
+  Sums sums = {(const char *)pixels, 4 * MAX_PANEL, 0, column, columns, out, residual, NULL};
   for (int64_t y = 0; y < height; y++) {
     for (int64_t x = 0; x < width; x++, sums.rows++) {
       out[sums.rows] = at(call, OUT, top + y, left + x, 0);
@@ -242,22 +343,31 @@ KERNEL(winograd) {
   int64_t width = call->step->width, first = call->y0 * width, left = call->y1 * width - first;
   Chunk chunk = {.point_bytes = 4 * (call->operands[INPUT].channels / POINTS)};
   for (int64_t chunks = (left + CHUNK - 1) / CHUNK; left; chunks--) {
-    chunk.count = (left + chunks - 1) / chunks;
-    for (int64_t i = 0; i < chunk.count; i++) {
-      chunk.input[i] = at(call, INPUT, (first + i) / width, (first + i) % width, 0);
+    const int64_t count = (left + chunks - 1) / chunks;
+    const char *tiles[CHUNK];
+    chunk.count = 0;
+    for (int64_t i = 0; i < count; i++) {
+      tiles[i] = at(call, INPUT, (first + i) / width, (first + i) % width, 0);
       chunk.products[i] = call->scratch + i * (POINTS * 4 * p->panel + 64);
+      if (tiles[i][POINTS * chunk.point_bytes]) chunk.input[chunk.count++] = tiles[i];
     }
     for (int64_t column = call->c0; column < call->c1; column += p->panel) {
       int64_t columns = least(p->panel, call->c1 - column);
       const char *weights = at(call, WEIGHTS, column / p->panel, 0, 0);
-      if (p->dot < 0)
+      if (chunk.count && p->dot < 0)
         multiply_transforming(&chunk, weights, p->depth);
-      else
+      else if (chunk.count)
         multiply_transformed(call->isa->dots[p->dot], &chunk, weights, p->depth, p->panel, columns);
-      for (int64_t i = 0; i < chunk.count; i++)
-        finish_tile(call, chunk.products[i], p->panel, (first + i) / width * 4,
-                    (first + i) % width * 4, column, columns);
+      for (int64_t i = 0, done = 0; i < count; i++) {
+        Pixels pixels;
+        if (done < chunk.count && chunk.input[done] == tiles[i])
+          transform_products(call, chunk.products[done++], p->panel, column, columns, pixels);
+        else
+          multiply_directly(call, tiles[i], column, columns, pixels);
+        finish_tile(call, pixels, (first + i) / width * 4, (first + i) % width * 4, column,
+                    columns);
+      }
     }
-    first += chunk.count, left -= chunk.count;
+    first += count, left -= count;
   }
 }

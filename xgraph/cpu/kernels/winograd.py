@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View, at_least_rank
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.finish import Finish
 from xgraph.cpu.kernels.packing import Layout, Work, split
+from xgraph.cpu.kernels.winograd_gains import channel_gains
 from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, nbytes
@@ -16,6 +18,8 @@ from xgraph.ir.dtypes import FLOAT32
 
 _INPUT, _PRODUCT = RECORDS["WinogradInput"], RECORDS["Winograd"]
 _POINTS = 36
+#: Room after a tile's points for its flag. It also keeps tiles from sharing sets of the cache.
+_TILE_END = 16
 #: With fewer channels, the transforms cost more than they save.
 _FEWEST_CHANNELS = 16
 #: With fewer pixels, most of a tile is wasted.
@@ -36,7 +40,19 @@ def suits(target: Target, conv: Conv) -> bool:
         and conv.integer is None
         and conv.weights.is_constant
         and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
+        and bool(_gains(target, conv))
     )
+
+
+def _gains(target: Target, conv: Conv) -> list[View]:
+    """The filters' `channel_gains`, or nothing if they have none."""
+
+    def make() -> list[View]:
+        filters = packing.real_weights(conv.weights, conv.weight_quant).array()
+        gains = channel_gains(filters, conv.groups, target.isa.lanes)
+        return [] if gains is None else [View.constant(gains)]
+
+    return target.weights.derived(conv.weights, ("gains", conv.groups, conv.weight_quant), make)
 
 
 def _transforms_ahead(filters: int) -> bool:
@@ -53,14 +69,13 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
     outputs, depth = conv.weights.shape[0] // groups, conv.weights.shape[3]
     ahead = _transforms_ahead(groups * outputs * depth)
     panel = packing.panel_width(dot, outputs) if ahead else lanes
-    (weights,) = packing.made_by(
-        target,
-        work,
-        conv.weights,
-        ("winograd", groups, conv.weight_quant),
-        [(groups, -(-outputs // panel), _POINTS if ahead else 9, depth * panel)],
-        lambda packed: _transform(conv, lanes, panel, packed),
+    shapes = [(groups, -(-outputs // lanes), 9, depth * lanes)]
+    shapes += [(groups, -(-outputs // panel), _POINTS, depth * panel)] * ahead
+    form = "winograd", groups, conv.weight_quant
+    made = packing.made_by(
+        target, work, conv.weights, form, shapes, lambda *packed: _transform(conv, lanes, packed)
     )
+    taps, weights = made[0], made[-1]
     batch, height, width, _ = conv.output.shape
     x, output, residual, bias = (
         view
@@ -73,19 +88,24 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
         for view in (conv.x, finish.output, finish.residual, conv.bias)
     )
     tiles, padded_depth = (batch, groups, -(-height // 4), -(-width // 4)), depth + -depth % lanes
-    points, count = View.temporary(FLOAT32, (*tiles, _POINTS * padded_depth)), math.prod(tiles)
-    top, left = conv.padding
-    cycles = count * padded_depth / lanes * 100
-    source = Task("winograd_input", points.shape, [points, x], _INPUT(top=top, left=left), cycles)
+    points = View.temporary(FLOAT32, (*tiles, _POINTS * padded_depth + _TILE_END))
+    (top, left), count = conv.padding, math.prod(tiles)
+    source = Task(
+        "winograd_input",
+        points.shape,
+        [points, x, *_gains(target, conv)],
+        _INPUT(top=top, left=left, rows=height, width=width),
+        count * padded_depth / lanes * 100,
+    )
     per_vector = _POINTS * depth * (0.5 if ahead else 0.7) + 100 + 16 * finish.cycles_per_vector
     return Task(
         "winograd",
         (*tiles, outputs),
-        [output, points, weights, bias, residual],
+        [output, points, weights, bias, residual, None, None, taps],
         _PRODUCT(**finish.fields, dot=dot.number if ahead else -1, panel=panel, depth=depth),
         count * outputs / lanes * per_vector,
         panel,
-        Reach(gap=16),
+        Reach(),
         has_panels=True,
         feeds=False,
         weight_bytes=nbytes(weights) // groups,
@@ -93,13 +113,21 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
     )
 
 
-def _transform(conv: Conv, lanes: int, panel: int, packed: View) -> Work:
-    groups, panels, points, _ = packed.shape
+def _transform(conv: Conv, lanes: int, results: Sequence[View]) -> Work:
+    groups = conv.groups
     filters = packing.real_weights(conv.weights, conv.weight_quant).transpose((0, 3, 2, 1))
-    filters, depth = split(filters, -4, groups, filters.shape[0] // groups), filters.shape[1]
+    filters = split(filters, -4, groups, filters.shape[0] // groups)
     layout = Layout("float32", lanes)
     plain = View.temporary(FLOAT32, layout.shape(filters.shape))
     work = packing.pack(filters, layout, plain)
+    return work + [task for packed in results for task in _weights_tasks(plain, packed)]
+
+
+def _weights_tasks(plain: View, packed: View) -> Work:
+    depth, lanes = plain.shape[-2] // 9, plain.shape[-1]
+    groups, panels, points, _ = packed.shape
+    panel = packed.shape[-1] // depth
+    work: Work = []
     # Axes: group, panel, vector in the panel, input channel, point. An element stands for a vector.
     plain_strides = plain.strides[0], 9 * depth * panel, 9 * depth * lanes, 9 * lanes, lanes
     inner = (lanes, panel, depth * panel) if points == _POINTS else (0, 9 * lanes, lanes)
