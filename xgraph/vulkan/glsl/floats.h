@@ -46,10 +46,10 @@ float residual(Float x, Float a, Float b) {
   return rest;
 }
 
-// Scaling keeps the divisor in range, and the correction above the subnormals.
+// Scaling keeps the divisor in range, and its low half and the correction above the subnormals.
 float divide_float(Float x, Float y) {
   bool tiny = abs(x) < two_to(-90) * clamp(abs(y), 1, two_to(127));
-  float y_scale = abs(y) > two_to(126) ? 0.25 : abs(y) < two_to(-126) ? two_to(24) : 1;
+  float y_scale = abs(y) > two_to(90) ? two_to(-40) : abs(y) < two_to(-90) ? two_to(40) : 1;
   precise float a = x * (tiny ? two_to(40) : 1), b = y * y_scale;
   precise float inverse = b == 0 || isinf(b) ? copysign_float(b == 0 ? INFINITY : 0, b) : 1 / b;
   precise float q = a * inverse, better = q + residual(a, q, b) * inverse;
