@@ -24,11 +24,11 @@ _READERS = {
     **dict.fromkeys([b"ET12", b"XH00", b"XN00", b"XN01", b"VH00", b"VK00"], "formats.executorch"),
 }
 
-#: The module and function that write each format, as bytes, a string or an iterable of pieces.
+#: The module and function that write each format, as bytes or as an iterable of pieces.
 WRITERS = {
     "xgraph": ("formats.binary.writer", "chunks"),
     "text": ("formats.text", "chunks"),
-    "dot": ("tools.drawing", "to_dot"),
+    "dot": ("formats", "_write_dot"),
     "executorch-xnnpack": ("formats.executorch", "write_xnnpack"),
     "executorch-vulkan": ("formats.executorch", "write_vulkan"),
     "torch-jit-xnnpack": ("formats.torch_jit", "write"),
@@ -105,9 +105,11 @@ def encode(graph: Graph, format: str) -> storage.Chunks:
         raise Error(f"unknown format {format!r:.60}; use one of {', '.join(WRITERS)}")
     module, function = WRITERS[format]
     written = getattr(importlib.import_module(f"xgraph.{module}"), function)(graph)
-    if isinstance(written, str):
-        return [written.encode(errors="backslashreplace")]
     return [written] if isinstance(written, bytes) else written
+
+
+def _write_dot(graph: Graph) -> bytes:
+    return graph.to_dot().encode(errors="backslashreplace")
 
 
 def _read(data: memoryview, path: Path | None) -> Graph:
