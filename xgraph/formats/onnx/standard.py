@@ -93,4 +93,4 @@ def _type_of(operand: Operand) -> onnx.TypeProto:
     if not isinstance(operand, Value | np.ndarray):
         return onnx.TypeProto()
     element_type = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype)
-    return onnx.helper.make_tensor_type_proto(element_type, operand.dims)
+    return onnx.helper.make_tensor_type_proto(element_type, operand.shape)
