@@ -15,6 +15,7 @@ import pytest
 import xgraph as xg
 from xgraph.formats import load
 from xgraph.formats.binary.container import has_earlier_version
+from xgraph.formats.upgrade import without_square_checks
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.tools.difference import diff
@@ -111,6 +112,8 @@ def _file_name(test: str) -> str:
 def _graph_changes(path: Path, graph: xg.Graph, format: str) -> Iterator[str]:
     recorded, written = path.read_bytes(), graph.to_bytes(format)
     if recorded != written:
+        if format in _SUFFIXES and (has_earlier_version(recorded) or b"causal=True" in recorded):
+            written = without_square_checks(graph).to_bytes(format)
         changes = diff(path, written)
         yield from map(str, changes)
         # Editors and git change line ends, and people add comments.

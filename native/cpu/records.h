@@ -57,15 +57,17 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
   F(output_scale) F(first_low) F(first_high) F(first_scale)                                        \
   I(residual_flip) I(residual_zero) F(residual_scale)
 
-// Causal attention needs no column, or no step, past a row's own number.
+// Causal attention needs no column, or no step, past a row's own number plus `diagonal`.
 #define TRIANGLES(X) X(none) X(columns) X(steps)
 
 // The sum runs over taps, each a run of `steps` 4-byte steps, of which `run_bytes` count.
+// With `hides`, it sums attention's values, and leaves out those that a query does not see.
 #define GEMM_FIELDS(I, F)                                                                          \
   FINISH_FIELDS(I, F)                                                                              \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
   I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes)                     \
-  I(flip) I(input_zero) I(triangle) I(block_bytes) I(scale_size) I(has_zeros)
+  I(flip) I(input_zero) I(block_bytes) I(scale_size) I(has_zeros)                                  \
+  I(triangle) I(diagonal) I(hides)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
@@ -88,9 +90,11 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // Each row but the last leaves the final `overlap` of its terms to the next.
 #define REDUCE_FIELDS(I, F) I(kind) I(is_float) I(overlap) F(divisor)
 
-#define NORMS(X)                                                                                   \
-  X(softmax) X(log_softmax) X(attention) X(causal_attention) X(layer_norm) X(rms_norm)
-#define NORMALIZE_FIELDS(I, F) I(kind) F(scale) F(eps)
+#define NORMS(X) X(softmax) X(log_softmax) X(attention) X(layer_norm) X(rms_norm)
+// In attention, row i sees keys 0 to i + `diagonal`, and with `hides` none whose mask is -inf.
+// A row that is all -inf weighs 0 unless `blind_is_nan`. With `clears_nan`, so does a row of NaN.
+#define NORMALIZE_FIELDS(I, F)                                                                     \
+  I(kind) F(scale) F(eps) I(diagonal) I(hides) I(blind_is_nan) I(clears_nan)
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 

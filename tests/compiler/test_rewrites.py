@@ -195,7 +195,7 @@ MASK, ALLOWED = data(2, 1, 1, 5), np.tri(5, dtype=bool)
         (True, lambda scores: (scores + MASK) * 0.3 + data(3, 5, 5)),
         (True, lambda scores: scores.lift(ALLOWED).where(scores, -math.inf)),
         (True, lambda scores: scores.lift(~ALLOWED).where(-3e38, scores * 0.5)),
-        (False, lambda scores: scores.lift(ALLOWED).where(scores, -1.0)),
+        (True, lambda scores: scores.lift(ALLOWED).where(scores, -1.0)),
         (False, lambda scores: scores * MASK),
         (False, lambda scores: scores + scores.tanh()),
     ],

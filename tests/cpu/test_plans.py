@@ -128,13 +128,14 @@ def test_vectors_times_a_matrix_input(native_device, rows, depth):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 90), (3, 40), (130, 70), (101, 600), (600, 600)])
-def test_causal_attention_in_bands(native_device, queries, keys):
+@pytest.mark.parametrize("causal", ["start", "end"])
+def test_causal_attention_in_bands(native_device, queries, keys, causal):
     b = xg.Builder()
     query, key, value = (
         b.input(name, (1, 2, tokens, channels))
         for name, tokens, channels in (("q", queries, 24), ("k", keys, 24), ("v", keys, 80))
     )
-    session = native_device(b.output("y", query.attention(key, value, causal=True)).build())
+    session = native_device(b.output("y", query.attention(key, value, causal=causal)).build())
     _assert_like_reference(session, *(_normal(*x.shape) for x in (query, key, value)))
 
 

@@ -53,7 +53,7 @@ def test_a_long_sum_of_equal_terms_stays_accurate(cpu, length):
 
 
 @pytest.mark.parametrize("mask", [None, (1, 1, 1, 70), (2, 6, 1, 70), (6, 1, 1)])
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [False, "start", "end"])
 def test_single_queries_that_share_their_keys(cpu, mask, causal):
     t = Sketch(0)
     query, key, value = map(t.input, [(2, 6, 1, 20), (2, 2, 70, 20), (2, 2, 70, 24)])

@@ -213,7 +213,7 @@ def test_fully_connected():
 def test_attention(mask, causal, shared):
     query, key, value = data(2, 6, 5, 8), data(2, shared, 7, 8), data(2, shared, 7, 3)
     expected = oracle("Attention", query, key, value, mask, is_causal=causal)
-    agree(lambda x: x.attention(key, value, mask, causal=causal), query, expected)
+    agree(lambda x: x.attention(key, value, mask, causal=causal and "start"), query, expected)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])

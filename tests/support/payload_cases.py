@@ -81,7 +81,7 @@ def rows(t):
         *(x.softmax(), x.softmax(1), x.mean((0, 2)), x.sum(1, keepdims=True)),
         *(x @ t.data((8, 2)), x @ x.swapaxes(1, 2), query @ key[:, :1].swapaxes(2, 3)),
         *(x.layer_norm(t.data(8), t.data(8)), x.layer_norm(), x.rms_norm(t.data(8), t.data(8))),
-        *(query.attention(key, key), query.attention(key, key, causal=True)),
+        *(query.attention(key, key), query.attention(key, key, causal="start")),
     ]
 
 

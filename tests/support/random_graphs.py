@@ -270,7 +270,7 @@ def attention(t, x):
         mixed = (q @ k.swapaxes(2, 3) * depth**-0.5 + t.input(shape)).softmax() @ v
     else:
         mask = t.input(shape, t.pick(["bool", "float32"])) if t.chance(0.5) else None
-        mixed = q.attention(k, v, mask, causal=t.chance(0.4))
+        mixed = q.attention(k, v, mask, causal=t.chance(0.4) and ("start", "end")[q.shape[-1] % 2])
     return x + dense(t, mixed.swapaxes(1, 2).fuse_dims(2, 2), t.fixed_size(x, -1))
 
 

@@ -63,7 +63,7 @@ OP_RECIPES = {
     "fully_connected": lambda new: new(("n", 3)).fully_connected(ramp((2, 3)), ramp((2,))),
     "matmul": lambda new: new((2, 1, 3)) @ ramp((3, 2)),
     "attention": lambda new: new((1, 2, "n", 2)).attention(
-        ramp((1, 1, 2, 2)), ramp((1, 1, 2, 2)), causal=True, scale=0.5
+        ramp((1, 1, 2, 2)), ramp((1, 1, 2, 2)), causal="start", scale=0.5
     ),
     "conv2d": lambda new: new(("n", "h", 3, 2)).conv2d(
         ramp((2, 3, 3, 2)), ramp((2,)), stride=2, padding="same"

@@ -76,7 +76,7 @@ def test_float16_products_accumulate_in_float32(gpu, tier):
 
 
 @pytest.mark.parametrize(
-    ("rows", "keys", "channels", "causal"), [(64, 128, 16, False), (37, 150, 20, True)]
+    ("rows", "keys", "channels", "causal"), [(64, 128, 16, False), (37, 150, 20, "end")]
 )
 def test_float16_attention(gpu, tier, rows, keys, channels, causal):
     shapes = (2, 4, rows, channels), (2, 2, keys, channels), (2, 2, keys, channels)
@@ -158,7 +158,7 @@ def test_shaders_for_a_large_gpu_are_valid_even_where_they_cannot_run(pretend, t
         rounds_float16=True,
     )
     graph = graph_of(
-        lambda x, y: (x @ y).gelu().attention(x, x, causal=True).fully_connected(normal(48, 64)),
+        lambda x, y: (x @ y).gelu().attention(x, x, causal="start").fully_connected(normal(48, 64)),
         *[normal(1, 2, rows, 64, dtype="f2") for rows in (tokens, 64)],
     )
     target = Target(info, half=True)
@@ -257,7 +257,7 @@ def test_sliding_depthwise_windows(gpu, pretend, scheme):
     check_kernel(gpu, t.build(y), t.arrays, "sliding")
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", [False, "start", "end"])
 def test_few_queries_share_the_keys_out(gpu, causal):
     mask = np.zeros((3, 801), np.float32)
     mask[0, :500] = mask[1] = -np.inf

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOATS, Array, DType
 from xgraph.ir.node import Node, Op, Typed
 from xgraph.ir.quant import DYNAMIC, Quant
@@ -100,9 +101,37 @@ def _matmul_rule(x: Node, y: Node) -> Typed:
     return (*batch, x.dims[-2], y.dims[-1]), product_dtype(x, y, None, channel_axis=y.ndim - 1)
 
 
+#: Which query is aligned with which key. "square" is "start", with as many queries as keys.
+_CAUSAL = ("none", "start", "end", "square")
+
+#: How attention turns scores into weights. The builder's is the first, and the others are what
+#: models spell out: to them -inf is a number like any other, which hides no NaN.
+#:   hiding       a key whose mask is -inf is left out, with its value; no key at all gives zeros
+#:   plain        the softmax, which is NaN for a row that is all -inf
+#:   safe         likewise, but such a row's weights are zero
+#:   nan_to_zero  likewise, but every weight that is NaN becomes zero
+Softmax: TypeAlias = Literal["hiding", "plain", "safe", "nan_to_zero"]
+
+
+def causal_diagonal(causal: str, queries: Dim, keys: Dim) -> Dim | None:
+    """The offset by which query i sees keys 0 to i + offset. None if it sees them all."""
+    if causal == "none":
+        return None
+    return keys - queries if causal == "end" else 0
+
+
 def _attention_rule(
-    query: Node, key: Node, value: Node, mask: Node | None = None, *, scale: float, causal: bool
+    query: Node,
+    key: Node,
+    value: Node,
+    mask: Node | None = None,
+    keep: Node | None = None,
+    *,
+    scale: float,
+    causal: str,
+    softmax: str,
 ) -> Typed:
+    """A score is the scaled product, or 0 where `keep` is false, plus the mask."""
     for name, operand in ("query", query), ("key", key), ("value", value):
         check_rank(operand, 4, f"the {name} [batch, heads, tokens, channels]")
     batch, heads, queries, channels = query.dims
@@ -113,26 +142,62 @@ def _attention_rule(
     shared = key.dims[1]
     if shared == 0 or dims.differ(heads % shared, 0):
         raise Error(f"the key's {shared} heads must divide the query's {heads}")
-    if mask is not None:
-        scores = (batch, heads, queries, key.dims[2])
-        pairs = zip(reversed(mask.dims), reversed(scores), strict=False)
-        if mask.ndim > 4 or not all(dims.stretches_to(size, full) for size, full in pairs):
+    scores = (batch, heads, queries, key.dims[2])
+    for given in (x for x in (mask, keep) if x is not None):
+        pairs = zip(reversed(given.dims), reversed(scores), strict=False)
+        if given.ndim > 4 or not all(dims.stretches_to(size, full) for size, full in pairs):
             raise Error(f"the mask must broadcast to [batch, heads, queries, keys], here {scores}")
+    if mask is not None:
         common_dtype(FLOATS, mask)
+    if keep is not None and keep.dtype != dtypes.BOOL:
+        raise Error(f"the second mask must be bool, not {keep.dtype}")
+    if causal not in _CAUSAL:
+        raise Error(f"causal must be False, True, 'start' or 'end', not {causal!r:.60}")
+    if softmax not in get_args(Softmax):
+        raise Error(f"softmax must be one of {get_args(Softmax)}, not {softmax!r:.60}")
+    if causal != "none" and softmax != "hiding":
+        raise Error(f"a {softmax} softmax cannot be causal")
+    if causal == "square" and dims.differ(queries, key.dims[2]):
+        raise Error(
+            f"causal=True needs as many queries as keys, not {queries} and {key.dims[2]};"
+            " pass 'end' if the queries are the last tokens, as over a cache, or else 'start'"
+        )
     return (batch, heads, queries, value.dims[3]), common_dtype(FLOATS, query, key, value)
 
 
 def _attention(
-    query: Array, key: Array, value: Array, mask: Any = 0, *, scale: float, causal: bool
+    query: Array,
+    key: Array,
+    value: Array,
+    mask: Any = 0,
+    keep: Any = True,
+    *,
+    scale: float,
+    causal: str,
+    softmax: str,
 ) -> Array:
     key, value = (np.repeat(a, query.shape[1] // key.shape[1], axis=1) for a in (key, value))
-    scores = query @ key.swapaxes(2, 3) * scale + mask
-    if causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=np.bool_), scores, -np.inf)
+    # Scores round as in float32. Models rely on a large mask to absorb the product.
+    products = (query @ key.swapaxes(2, 3)).astype(np.float32).astype(np.float64)
+    scores = (np.where(keep, products * scale, 0) + mask).astype(np.float32).astype(np.float64)
+    seen = np.broadcast_to((softmax != "hiding") | (mask != -np.inf), scores.shape)
+    if (diagonal := causal_diagonal(causal, *scores.shape[2:])) is not None:
+        seen = seen & np.tri(query.shape[2], key.shape[2], int(diagonal), dtype=np.bool_)
+    scores = np.where(seen, scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-np.inf)
-    weights = np.exp(scores - np.where(top == -np.inf, 0, top))
-    total = weights.sum(axis=3, keepdims=True)
-    return weights / np.where(total == 0, 1, total) @ value
+    weights = np.exp(scores - top)
+    weights /= weights.sum(axis=3, keepdims=True)
+    if softmax != "plain":
+        weights = np.where(
+            np.isnan(weights) if softmax == "nan_to_zero" else top == -np.inf, 0, weights
+        )
+    # A weight of zero would not hide a value that is infinite or NaN.
+    finite = np.isfinite(value)
+    result: Array = weights @ np.where(finite, value, 0)
+    for index in np.unique(np.nonzero(~finite)[2]):
+        rest = np.where(finite, 0, value)[:, :, index, None]
+        result += np.where(seen[..., index, None], weights[..., index, None] * rest, 0)
+    return result
 
 
 FULLY_CONNECTED = Op(
@@ -140,6 +205,14 @@ FULLY_CONNECTED = Op(
 )
 MATMUL = Op("matmul", _matmul_rule, np.matmul, "sums")
 ATTENTION = Op("attention", _attention_rule, _attention)
+
+
+def attend(*operands: Value, quant: Quant | None = None, **attributes: Any) -> Value:
+    """The attention op, on a query, key and value that may lack the same leading axes."""
+    query = operands[0]
+    missing = tuple(range(4 - query.ndim)) if query.ndim >= 2 else ()
+    whole = [operand.expand_dims(missing) for operand in operands[:3]]
+    return query.apply(ATTENTION, *whole, *operands[3:], quant=quant, **attributes).squeeze(missing)
 
 
 class MatrixOps:
@@ -178,29 +251,32 @@ class MatrixOps:
         value: Operand,
         mask: Operand | None = None,
         *,
-        causal: bool = False,
+        causal: bool | Literal["start", "end"] = False,
         scale: float | None = None,
         quant: Quant | None = None,
     ) -> Value:
         """softmax(query @ key.T * scale + mask) @ value, on [batch, heads, tokens, channels].
 
-        Keys and values may have fewer heads than queries. A bool mask keeps the keys where it is
-        true. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
-        `scale` defaults to 1 / sqrt(channels).
+        Keys and values may have fewer heads than queries. A mask hides a key and its value where
+        it is false or -inf. With `causal`, no query sees a later key: `"start"` aligns the first
+        query with the first key, `"end"` the last with the last, and `True` requires as many
+        queries as keys. A query that sees no key gives zeros. `scale` defaults to
+        1 / sqrt(channels).
         """
         operands = [query, query.operand(key), query.operand(value)]
-        missing = tuple(range(4 - query.ndim)) if query.ndim >= 2 else ()
-        operands = [operand.expand_dims(missing) for operand in operands]
-        check_rank(operands[0], 4, "the query [batch, heads, tokens, channels]")
+        if query.ndim < 2:
+            check_rank(query, 4, "the query [batch, heads, tokens, channels]")
         if mask is not None:
             bias = query.lift(mask)
             operands.append(bias.where(0.0, -math.inf) if bias.dtype == dtypes.BOOL else bias)
         if scale is None:
             scale = max(integer(query.dims[-1], "without scale=, the channel count"), 1) ** -0.5
-        result = query.apply(
-            ATTENTION, *operands, scale=real(scale, "scale"), causal=bool(causal), quant=quant
+        alignment = causal if isinstance(causal, str) else "square" if causal else "none"
+        if alignment == "square" and query.dims[-2:-1] == operands[1].dims[-2:-1]:
+            alignment = "start"
+        return attend(
+            *operands, scale=real(scale, "scale"), causal=alignment, softmax="hiding", quant=quant
         )
-        return result.squeeze(missing)
 
     @method
     def rope(x: Value, weights: Operand) -> Value:

@@ -159,7 +159,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   if (dot->bands && !chunk->gathered) total = gemm->steps * gemm->tap_rows * gemm->tap_columns;
   if (expander) weight_step = 4 * gemm->panel, total = gemm->steps;
-  if (gemm->triangle == TRIANGLE_steps) total = least(total, call->y1);
+  if (gemm->triangle == TRIANGLE_steps) total = least(total, most(call->y1 + gemm->diagonal, 1));
   int vectors =
       (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int height = tile_height(dot, vectors, total), passes = ((int)chunk->count + height - 1) / height;
@@ -229,11 +229,12 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
 }
 
 // The weights operand is [panels, steps, columns]. Each group has panels of its own.
-KERNEL(gemm) {
+static void multiply(const Call *call) {
   const Gemm *gemm = call->parameters;
   const Dot *dot = call->isa->dots[gemm->dot];
   Chunk *chunk = (Chunk *)call->scratch;
-  const int64_t end = gemm->triangle == TRIANGLE_columns ? least(call->c1, call->y1) : call->c1;
+  const int64_t end =
+      gemm->triangle == TRIANGLE_columns ? least(call->c1, call->y1 + gemm->diagonal) : call->c1;
   int64_t first = call->y0 * call->step->width, left = (call->y1 - call->y0) * call->step->width;
   int64_t group_columns = call->step->channels / gemm->groups;
   int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
@@ -262,4 +263,44 @@ KERNEL(gemm) {
     }
     first += chunk->count, left -= chunk->count;
   }
+}
+
+// Attention's operands, in the places of an integer sum's.
+enum { VALUES = SCALE, MASK = BIAS };
+
+static __attribute__((cold)) void sum_seen_values(const Call *call, int64_t y) {
+  const Gemm *gemm = call->parameters;
+  const int64_t keys = least(y + 1 + gemm->diagonal, call->operands[VALUES].rows);
+  for (int64_t c = call->c0; c < call->c1; c += LANES) {
+    Floats total = {0}, sum = {0};
+    for (int64_t key = 0; key < keys; key++) {
+      if (key % BLOCK_STEPS == 0) carry(&total, &sum);
+      if (!call->data[MASK] || load_float(at(call, MASK, y, 0, key)) != -INFINITY)
+        sum += load_float(at(call, INPUT, y, 0, key)) *
+               load_up_to(at(call, VALUES, key, 0, c), call->c1 - c);
+    }
+    store_up_to(at(call, OUT, y, 0, c), total + sum, call->c1 - c);
+  }
+}
+
+// A weight of 0 makes NaN of a hidden value that is not finite, so such rows are summed again.
+static void leave_out_hidden_values(const Call *call) {
+  for (int64_t y = call->y0; y < call->y1; y++) {
+    Floats sums = {0};
+    for (int64_t c = call->c0; c < call->c1; c += LANES)
+      sums += load_up_to(at(call, OUT, y, 0, c), call->c1 - c);
+    if (any(sums != sums)) sum_seen_values(call, y);
+  }
+}
+
+KERNEL(gemm) {
+  const Gemm *gemm = call->parameters;
+  if (!gemm->hides) {
+    multiply(call);
+    return;
+  }
+  Call product = *call;
+  product.data[VALUES] = product.data[MASK] = NULL;
+  multiply(&product);
+  leave_out_hidden_values(call);
 }

@@ -3,7 +3,7 @@
 #include "kernels.h"
 #include "rows.h"
 
-enum { WEIGHT = 2, OFFSET, MASK = 2, PARAMETERS = 2, EXTREMES };
+enum { WEIGHT = 2, OFFSET, MASK = 2, KEEP, PARAMETERS = 2, EXTREMES };
 
 // Rows go pass by pass in groups that fit in L1. Each row's statistics have a lane of a vector.
 typedef struct Group {
@@ -43,22 +43,33 @@ INLINE Floats top_lanes(const char *row, int64_t length) {
 
 // The elements of a row, as softmax takes them.
 typedef struct Scores {
-  const char *row, *mask;
+  const char *row, *mask, *keep;
   int64_t length;
   float scale;
+  bool hides;
 } Scores;
 
-INLINE Scores scores_of(const Call *call, Group g, int r, const bool attends) {
+// The cases of softmax that have code of their own.
+typedef enum Case { ALONE, ATTENDS, ATTENDS_WITH_KEEP } Case;
+
+INLINE Scores scores_of(const Call *call, Group g, int r, const Case which) {
   const Normalize *p = call->parameters;
-  const bool causal = attends && p->kind == NORM_causal_attention;
+  if (which == ALONE) return (Scores){.row = g.input + r * g.row, .length = g.length, .scale = 1};
   return (Scores){g.input + r * g.row,
-                  attends && call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL,
-                  causal ? least(g.y + r + 1, g.length) : g.length, attends ? (float)p->scale : 1};
+                  call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL,
+                  which == ATTENDS_WITH_KEEP ? at(call, KEEP, g.y + r, g.x, 0) : NULL,
+                  most(least(g.y + r + 1 + p->diagonal, g.length), 0),
+                  (float)p->scale,
+                  p->hides};
 }
 
 INLINE Floats score(Scores s, int64_t i, int64_t left) {
   const Floats x = load_up_to(s.row + 4 * i, left);
-  return s.mask ? multiply_add(x, splat(s.scale), load_up_to(s.mask + 4 * i, left)) : x * s.scale;
+  if (!s.mask) return x * s.scale;
+  const Floats mask = load_up_to(s.mask + 4 * i, left);
+  Floats sum = multiply_add(x, splat(s.scale), mask);
+  if (s.keep) sum = choose(load_bytes(s.keep + i, left) != 0, sum, mask);
+  return s.hides ? choose(mask == -INFINITY, mask, sum) : sum;
 }
 
 // Writes exp(score - top), and returns the sums of that.
@@ -89,36 +100,47 @@ INLINE Floats top_scores(Scores s) {
   return tops;
 }
 
-INLINE void softmax_of(const Call *call, Group g, Floats *parts, const bool attends) {
+INLINE void softmax_of(const Call *call, Group g, Floats *parts, const Case which) {
+  const Normalize *p = call->parameters;
+  const bool attends = which != ALONE;
   Floats sums = {0};
   // Attention's scores are mostly so moderate that their top need not be found.
   if (attends) {
-    EACH_ROW(r, g) parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, true), 0);
+    EACH_ROW(r, g) {
+      Scores scores = scores_of(call, g, r, which);
+      // Only a hidden NaN needs hiding, and that spoils the sum.
+      scores.hides = false;
+      parts[r] = exponentiate(g.out + r * g.out_row, scores, 0);
+    }
     sums = first_lanes(across_each(plus, parts), g.count, 1);
   }
   const Ints moderate = (sums > 0x1p-50f) & (sums < 0x1p50f);
   if (!attends || any(~moderate)) {
     EACH_ROW(r, g)
-      parts[r] = attends ? top_scores(scores_of(call, g, r, true))
+      parts[r] = attends ? top_scores(scores_of(call, g, r, which))
                          : top_lanes(g.input + r * g.row, g.length);
     Floats tops = across_each(higher, parts);
     if (attends) tops = choose(moderate | (tops == -INFINITY), splat(0), tops);
     EACH_ROW(r, g)
-      parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, attends), tops[r]);
+      parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, which), tops[r]);
     sums = across_each(plus, parts);
   }
-  const Floats factors = choose(sums == 0, splat(0), 1 / sums);
+  const Floats factors = choose(sums == 0, splat(p->blind_is_nan ? NAN : 0), 1 / sums);
   EACH_ROW(r, g) {
     char *out = g.out + r * g.out_row;
-    const int64_t length = scores_of(call, g, r, attends).length;
     const float factor = factors[r];
+    const bool cleared = attends && p->clears_nan && factor != factor;
+    const int64_t length = cleared ? 0 : scores_of(call, g, r, which).length;
     ALONG_ROW(length, { store_up_to(out + 4 * i, load_up_to(out + 4 * i, left) * factor, left); });
     if (length < g.length) memset(out + 4 * length, 0, 4 * (size_t)(g.length - length));
   }
 }
-INLINE void softmax(const Call *call, Group g, Floats *parts) { softmax_of(call, g, parts, false); }
+INLINE void softmax(const Call *call, Group g, Floats *parts) { softmax_of(call, g, parts, ALONE); }
 INLINE void attention(const Call *call, Group g, Floats *parts) {
-  softmax_of(call, g, parts, true);
+  softmax_of(call, g, parts, ATTENDS);
+}
+INLINE void attention_with_keep(const Call *call, Group g, Floats *parts) {
+  softmax_of(call, g, parts, ATTENDS_WITH_KEEP);
 }
 
 // The largest element gives exactly 1. Summing the rest apart keeps their digits.
@@ -227,7 +249,9 @@ INLINE void normalize(const Call *call, Group g, Floats *parts) {
 
 KERNEL(normalize) {
   const Normalize *p = call->parameters;
-  if (p->kind == NORM_attention || p->kind == NORM_causal_attention)
+  if (p->kind == NORM_attention && call->data[KEEP])
+    each_group(call, attention_with_keep);
+  else if (p->kind == NORM_attention)
     each_group(call, attention);
   else if (p->kind >= NORM_layer_norm)
     each_group(call, normalize);

@@ -267,7 +267,7 @@ def _attention(t, batch, heads, shared, queries, keys, depth, width, dtype="floa
     (0, 2, 2, 3, 3, 4, 4),
     (1, 2, 2, 0, 3, 4, 4),
     (1, 2, 2, 3, 0, 4, 4),
-    causal=[False, True],
+    causal=[False, "start", "end"],
 )
 def attention(t, *sizes, causal):
     return _attention(t, *sizes, causal=causal)
@@ -289,7 +289,8 @@ def attention_mask(t, shape, kind):
         if kind == "constant"
         else t.input(shape, kind)
     )
-    return _attention(t, 2, 3, 3, 13, 70, 16, 16, mask=mask, causal=len(shape) == 2, scale=0.3)
+    causal = len(shape) == 2 and "end"
+    return _attention(t, 2, 3, 3, 13, 70, 16, 16, mask=mask, causal=causal, scale=0.3)
 
 
 @cases(dtype=FLOATS[1:] + QUANTIZED)

@@ -15,6 +15,7 @@ from xgraph.compiler.lower.view import View
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
+from xgraph.ops.matrix import Softmax
 from xgraph.value import Value
 
 
@@ -184,14 +185,21 @@ class QuantizeRows(Primitive):
 
 @attrs.define(eq=False)
 class Attention(Primitive):
-    """As the op, with at least one key. The mask has the scores' shape, and any strides."""
+    """As the op, with at least one key. The masks have the scores' shape, and any strides."""
 
     x: View
     key: View
     value: View
     mask: View | None
+    keep: View | None
     scale: float
-    causal: bool
+    softmax: Softmax
+    #: Query i sees keys 0 to i + diagonal, which may be none of them. None hides no key.
+    diagonal: int | None
+
+    @property
+    def hides_keys(self) -> bool:
+        return self.softmax == "hiding" and (self.mask is not None or self.diagonal is not None)
 
     @property
     def flops(self) -> int:

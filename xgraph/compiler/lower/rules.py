@@ -17,6 +17,7 @@ from xgraph.errors import Error
 from xgraph.ir.dim_arrays import tabulate
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
 from xgraph.ops.indexing import OUT_OF_RANGE
+from xgraph.ops.matrix import causal_diagonal
 from xgraph.ops.resize import sample_point
 from xgraph.value import Value
 
@@ -175,9 +176,13 @@ def _quantize_dynamic(context: Context, node: Value) -> View:
 def _attention(context: Context, node: Value) -> View:
     query, key, value = map(context.rows, node.inputs[:3])
     output, scores = context.target(node), (*query.shape[:3], key.shape[2])
-    mask = context.view(node.inputs[3]).broadcast(scores) if len(node.inputs) > 3 else None
+    mask, keep, *_ = *(context.view(x).broadcast(scores) for x in node.inputs[3:]), None, None
+    diagonal = causal_diagonal(node.attrs["causal"], *scores[2:])
+    # The one query of a decoding step sees every key.
+    diagonal = None if diagonal is None or scores[3] - 1 <= diagonal else int(diagonal)
+    settings = node.attrs["scale"], node.attrs["softmax"], diagonal
     if key.shape[2]:
-        context.emit(primitives.Attention(output, query, key, value, mask, **node.attrs))
+        context.emit(primitives.Attention(output, query, key, value, mask, keep, *settings))
     else:
         context.copy(View.constant(np.zeros((), FLOAT32)), output)
     return output

@@ -19,6 +19,8 @@ Polynomial: TypeAlias = dict[tuple[int, int], float]
 _ONE, _X, _CUBE, _GATE, _GATED = (0, 0), (1, 0), (3, 0), (0, 1), (1, 1)
 _ARITHMETIC = ("add", "multiply", "divide", "square")
 _MAX_DEPTH = 6
+#: Constants beyond this ratio of 1 are there to overflow or round, and are not just coefficients.
+_MODERATE = 100
 
 
 class _Form(NamedTuple):
@@ -86,7 +88,7 @@ def _polynomial(value: Value, x: Value, gate: Value | None, depth: int) -> Polyn
     if value is x or value is gate:
         return {_X if value is x else _GATE: 1}
     if (number := scalar(value)) is not None:
-        return {_ONE: number}
+        return {_ONE: number} if 1 / _MODERATE < abs(number) < _MODERATE else None
     name = value.op.name
     if name not in _ARITHMETIC or depth == _MAX_DEPTH:
         return None
@@ -97,9 +99,12 @@ def _polynomial(value: Value, x: Value, gate: Value | None, depth: int) -> Polyn
     if not left or not right:
         return None
     if name == "add":
+        # Terms that cancel make NaN of an infinity.
+        if any(left[term] * right[term] < 0 for term in left.keys() & right.keys()):
+            return None
         return {term: left.get(term, 0) + right.get(term, 0) for term in left | right}
     if name == "divide":
-        if right.keys() != {_ONE} or not right[_ONE]:
+        if right.keys() != {_ONE}:
             return None
         right = {_ONE: 1 / right[_ONE]}
     product: Polynomial = defaultdict(float)

@@ -11,29 +11,39 @@ from xgraph.compiler.rewrite.match import ADD, DIVIDE, MULTIPLY, either_way, is_
 from xgraph.errors import Error
 from xgraph.ir.node import OPS, Ints, Op
 from xgraph.ops.elementwise import CAST, WHERE
-from xgraph.ops.matrix import MATMUL
+from xgraph.ops.matrix import MATMUL, Softmax, attend
 from xgraph.ops.normalization import SOFTMAX
-from xgraph.ops.reduction import MAX, SUM
+from xgraph.ops.reduction import SUM
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
 from xgraph.value import Value
 
-#: A score this low absorbs any real one, so adding it is the same as putting it in its place.
-_MASKED = -1e20
 _NOT = OPS["bitwise_not"]
+#: Factors are merged only within this ratio of 1, far from where their product leaves float32.
+_MODERATE = 2.0**12
 
 
 class _Scores(NamedTuple):
-    """product * scale + mask."""
+    """where(keep, product * scale, 0) + mask."""
 
     product: Value
     scale: float = 1.0
     mask: Value | None = None
+    keep: Value | None = None
 
-    def masked(self, mask: Value) -> _Scores:
+    def times(self, factor: float) -> _Scores:
+        mask = None if self.mask is None else self.mask * factor
+        return self._replace(scale=self.scale * factor, mask=mask)
+
+    def plus(self, mask: Value) -> _Scores:
         mask = _unbroadcast(mask)
         if _fill(mask) == 0:
             return self
         return self._replace(mask=mask if self.mask is None else self.mask + mask)
+
+    def where(self, keep: Value, fill: Value) -> _Scores:
+        keep, fill = _unbroadcast(keep), _unbroadcast(fill)
+        mask = keep.where(fill.operand(0) if self.mask is None else self.mask, fill)
+        return self._replace(mask=mask, keep=keep if self.keep is None else self.keep & keep)
 
 
 def _unbroadcast(value: Value) -> Value:
@@ -49,9 +59,9 @@ def _fill(value: Value) -> float | None:
 
 
 def _scaled(value: Value) -> tuple[Value, float] | None:
-    """x and c, if the value is x * c for a positive number c."""
+    """x and c, if the value is x * c for a moderate positive number c."""
     for op, power in (MULTIPLY, 1), (DIVIDE, -1):
-        if (found := with_scalar(value, op)) and 0 < found[1] < math.inf:
+        if (found := with_scalar(value, op)) and 1 / _MODERATE <= found[1] <= _MODERATE:
             return found[0], found[1] ** power
     return None
 
@@ -64,27 +74,39 @@ def _scores(value: Value, uses: Uses, steps: int = 4) -> _Scores | None:
     if scaled := _scaled(value):
         x, factor = scaled
         if inner := _scores(x, uses, steps - 1):
-            mask = None if inner.mask is None else inner.mask * factor
-            return _Scores(inner.product, inner.scale * factor, mask)
+            return inner.times(factor)
     elif is_plain(value, ADD):
         for x, mask in either_way(value):
             if inner := _scores(x, uses, steps - 1):
-                return inner.masked(mask)
+                return inner.plus(mask)
     elif is_plain(value, WHERE):
-        condition, *choices = value.inputs
-        for x, fill in choices, choices[::-1]:
-            low = _fill(fill)
-            if low is not None and low <= _MASKED and (inner := _scores(x, uses, steps - 1)):
-                numbers = (x.operand(0 if choice is x else low) for choice in choices)
-                return inner.masked(_unbroadcast(condition).where(*numbers))
+        condition, chosen, other = value.inputs
+        if inner := _scores(chosen, uses, steps - 1):
+            return inner.where(condition, other)
+        if inner := _scores(other, uses, steps - 1):
+            return inner.where(~_unbroadcast(condition), chosen)
     return None
 
 
 def _unscaled(value: Value) -> tuple[Value, float]:
     """The query or key without the share of the scale that some exporters give it."""
-    if value.op is TRANSPOSE and (scaled := _scaled(value.inputs[0])):
-        return transposed(scaled[0], value.attrs["axes"]), scaled[1]
-    return _scaled(value) or (value, 1.0)
+    x, axes = _untransposed(value)
+    if (scaled := _scaled(x)) is None or scaled[1] > 1:
+        return value, 1.0
+    return transposed(scaled[0], axes), scaled[1]
+
+
+def _scale_on_query(query: Value, key: Value) -> tuple[Value, Value]:
+    """Moves the key's share of the scale to the query, so that keys are read where they lie.
+
+    Applied after the product, it would come too late to keep that from overflowing.
+    """
+    key, key_scale = _unscaled(key)
+    if key_scale == 1:
+        return query, key
+    query, query_scale = _unscaled(query)
+    x, axes = _untransposed(query)
+    return transposed(x * (query_scale * key_scale), axes), key
 
 
 def _untransposed(value: Value) -> tuple[Value, Ints]:
@@ -116,16 +138,13 @@ def _shared_heads(value: Value) -> Value:
     return transposed(source.squeeze(copies).transpose(kept), axes)
 
 
-def _finds_blind_queries(test: Value, weights: Value, mask: Value | None) -> bool:
-    """Whether `test` holds just where a query sees no key. The attention op gives those zeros."""
-    if test.data is not None:
-        return not test.data.any()
-    if test.op is OPS["not_equal"]:  # PyTorch tests the weights for NaN.
-        return all(x is weights for x in test.inputs)
-    if _all_masked(test) is weights.inputs[0]:
-        return True
-    best = _tested_for(test, "equal", -math.inf)
-    return best is not None and _over_keys(best, MAX) and _unbroadcast(best.inputs[0]) is mask
+def _softmax_kind(test: Value | None, weights: Value) -> Softmax | None:
+    """The op's name for a softmax whose weights become zero where `test` holds, if it has one."""
+    if test is None or (test.data is not None and not test.data.any()):
+        return "plain"
+    if test.op is OPS["not_equal"] and all(x is weights for x in test.inputs):
+        return "nan_to_zero"
+    return "safe" if _all_masked(test) is weights.inputs[0] else None
 
 
 def _tested_for(test: Value, comparison: str, number: float) -> Value | None:
@@ -158,9 +177,17 @@ def attention(node: Value, uses: Uses) -> Value | None:
         return None
     tested = None if test is None else _all_masked(test)
     scores = _scores(weights.inputs[0], lambda x: uses(x) - (x is tested))
-    if not scores or (test is not None and not _finds_blind_queries(test, weights, scores.mask)):
+    if not scores:
         return None
-    (query, query_scale), (key, key_scale) = map(_unscaled, scores.product.inputs)
+    softmax, sighted = _softmax_kind(test, weights), None
+    if softmax is None:
+        assert test is not None
+        if _unbroadcast(test).dims[-1:] != (1,):
+            return None
+        # Such a row averages the values, and that times 0 is what weights of 0 would give.
+        sighted = ~_unbroadcast(test)
+        softmax, scores = "plain", scores.where(sighted, node.operand(0))
+    query, key = _scale_on_query(*scores.product.inputs)
     if any(operand.dims[:-2] != query.dims[:-2] for operand in (key, value)):
         return None
     key = transposed(key, (*range(key.ndim - 2), key.ndim - 1, key.ndim - 2))
@@ -174,9 +201,11 @@ def attention(node: Value, uses: Uses) -> Value | None:
     shared_key, shared_value = _shared_heads(key), _shared_heads(value)
     if shared_key.dims[:-1] == shared_value.dims[:-1]:
         key, value = shared_key, shared_value
-    scale = scores.scale * query_scale * key_scale
+    operands = query, key, value, *(x for x in (scores.mask, scores.keep) if x is not None)
     try:
-        result = query.attention(key, value, scores.mask, scale=scale)
+        result = attend(*operands, scale=scores.scale, causal="none", softmax=softmax)
     except Error:  # The mask is larger than the scores, or the dtypes differ.
         return None
+    if sighted is not None:
+        result *= sighted.astype(result.dtype)
     return result if (result.dtype, result.dims) == (node.dtype, node.dims) else None

@@ -158,14 +158,28 @@ def _into_weights(node: Value, uses: Uses) -> Value | None:
             continue
         weights, bias = parameters[0], arrays[1] if len(arrays) > 1 else np.zeros_like(vector)
         if node.op is OPS["add"]:
-            return layer.with_inputs(x, weights, Value.new_constant(bias + vector))
-        # Extreme factors could overflow a weight, or turn a zero one into NaN.
-        if weights.dtype == dtypes.FLOAT32 and np.all((abs(vector) < 1e6) & (abs(vector) > 1e-12)):
-            scaled = arrays[0] * vector.reshape(-1, *[1] * (weights.ndim - 1))
-            return layer.with_inputs(
-                x, Value.new_constant(scaled), Value.new_constant(bias * vector)
-            )
+            with np.errstate(all="ignore"):
+                return layer.with_inputs(x, weights, Value.new_constant(bias + vector))
+        if weights.dtype != dtypes.FLOAT32 or not np.all(
+            (abs(vector) < 1e6) & (abs(vector) > 1e-12)
+        ):
+            continue
+        factors = vector.reshape(-1, *[1] * (weights.ndim - 1))
+        scaled, offsets = _product_in_range(arrays[0], factors), _product_in_range(bias, vector)
+        if scaled is not None and offsets is not None:
+            return layer.with_inputs(x, Value.new_constant(scaled), Value.new_constant(offsets))
     return None
+
+
+def _product_in_range(numbers: Array, factors: Array) -> Array | None:
+    """None if a normal number would overflow, or vanish and so make NaN of an infinite input."""
+    with np.errstate(over="raise", under="ignore"):
+        try:
+            product = numbers * factors
+        except FloatingPointError:
+            return None
+    least = np.finfo(np.float32).tiny
+    return None if (abs(numbers[abs(product) < least]) >= least).any() else product
 
 
 _POWERS: dict[float | None, Callable[[Value], Value]] = {

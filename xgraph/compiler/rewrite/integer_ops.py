@@ -63,9 +63,28 @@ def _defer_dequantize(node: Value) -> Value | None:
     if source.data is not None and node.op in (TRANSPOSE, RESHAPE):
         weights = _rearranged(source, node)
         return None if weights is None else weights.dequantize()
-    if not only_chooses(node) or _stored(node.inputs[0]) is None:
+    if not only_chooses(node) or _stored(node.inputs[0]) is None or _may_pool_nothing(node):
         return None
     return node.with_inputs(source, *node.inputs[1:]).dequantize()
+
+
+def _may_pool_nothing(node: Value) -> bool:
+    """Whether a window may hold only padding, which gives a -inf that no stored number can."""
+    if node.op is not MAX_POOL2D:
+        return False
+    kernel, dilation = node.attrs["kernel"], node.attrs["dilation"]
+    return any(
+        size != 0 and (dilation[side // 2] > 1 or not dims.less(size, kernel[side // 2]))
+        for side, size in enumerate(node.attrs["padding"])
+    )
+
+
+def _lifts_zero(node: Value) -> bool:
+    """Whether it clamps what may be NaN away from 0, which is what NaN is quantized as."""
+    if node.op is not CLAMP or node.attrs["min"] <= 0 <= node.attrs["max"]:
+        return False
+    source = node.inputs[0].op
+    return source is not DEQUANTIZE and source.quantized != "sums"
 
 
 def _rearranged(weights: Value, node: Value) -> Value | None:
@@ -103,7 +122,8 @@ def _absorb_quantize(node: Value, uses: Uses, steps: int = 4) -> Value | None:
     assert quant is not None
     if not quant.per_tensor:
         return None
-    if result.op in (CLAMP, RESHAPE, TRANSPOSE) and uses(result) == 1 and steps:
+    commutes = result.op in (CLAMP, RESHAPE, TRANSPOSE) and not _lifts_zero(result)
+    if commutes and uses(result) == 1 and steps:
         # Quantizing keeps the order of numbers, so it can come before these.
         inner = _absorb_quantize(node.with_inputs(result.inputs[0]), uses, steps - 1)
         if inner is not None:

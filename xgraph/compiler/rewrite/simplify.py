@@ -41,7 +41,9 @@ def merge_duplicates(graph: Graph) -> Graph:
         return value.dtype, value.dims, value.quant, value.data.tobytes()
 
     def rule(node: Value, uses: Uses) -> Value:
-        key = node.op, node.quant, *sorted(node.attrs.items()), *map(identity, node.inputs)
+        # As numbers, 0.0 and -0.0 would compare equal.
+        settings = sorted((k, v.hex() if type(v) is float else v) for k, v in node.attrs.items())
+        key = node.op, node.quant, *settings, *map(identity, node.inputs)
         return first.setdefault(key, node)
 
     return rewrite(graph, rule)

@@ -15,7 +15,7 @@ from xgraph.cpu.kernels.elementwise import copy_task
 from xgraph.cpu.kernels.finish import Finish
 from xgraph.cpu.kernels.packing import Layout, Work
 from xgraph.cpu.machine import Dot
-from xgraph.cpu.records import PLACES, RECORDS, TRIANGLES
+from xgraph.cpu.records import PLACES, RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
@@ -47,8 +47,8 @@ class _Input(NamedTuple):
     is_pointwise: bool
 
 
-def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, triangle: str) -> Task:
-    """Appends to `work` what must come before the task."""
+def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings: int) -> Task:
+    """Appends to `work` what must come before the task. `settings` are fields of its record."""
     shape = conv.weights.shape
     outputs, height, width, depth = shape[-4:]
     merged = width > 1 and conv.dilation[1] == conv.groups == 1
@@ -69,8 +69,8 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, triangle: 
         RECORDS["Gemm"](
             **finish.fields,
             **fields,
+            **settings,
             dot=dot.number,
-            triangle=TRIANGLES[triangle],
             panel=layout.panel,
             groups=conv.groups,
             group_bytes=depth * size,

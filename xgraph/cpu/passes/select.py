@@ -19,7 +19,7 @@ from xgraph.cpu.kernels.packing import Work, split
 from xgraph.cpu.kernels.pool import pool_task
 from xgraph.cpu.kernels.tables import table_or_map_task
 from xgraph.cpu.passes.terms import SumOfTerms
-from xgraph.cpu.records import NORMS, RECORDS
+from xgraph.cpu.records import NORMS, RECORDS, TRIANGLES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_rows
 from xgraph.ir.dtypes import FLOAT32
@@ -43,7 +43,7 @@ def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]
     return tasks
 
 
-def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") -> Task:
+def _convolve(target: Target, work: Work, conv: Conv, **fields: int) -> Task:
     """The last task of a convolution. What comes before it is appended to `work`."""
     if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
@@ -55,10 +55,10 @@ def _convolve(target: Target, work: Work, conv: Conv, triangle: str = "none") ->
         task = winograd.winograd_task(target, work, conv, finish)
     elif depthwise.suits(conv):
         task = depthwise.depthwise_task(target, work, conv, finish)
-    elif triangle != "steps" and inner_products.suits(conv):
+    elif inner_products.suits(conv):
         task = inner_products.inner_products_task(target, conv, finish)
     else:
-        task = gemm_task(target, work, conv, finish, triangle)
+        task = gemm_task(target, work, conv, finish, **fields)
     if finish.rest is None:
         return task
     rest = table_or_map_task(target, conv.output, finish.rest)
@@ -125,8 +125,10 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
     """Scores exist only in windows, a band of queries at a time."""
     shared = attention.key.shape[1]
     sharing = attention.x.shape[1] // shared
+    causal = attention.diagonal is not None
+    diagonal = attention.key.shape[2] if attention.diagonal is None else attention.diagonal
     # Single queries that share their keys become rows, and read those keys once.
-    order = (0, 1, 3, 2, 4) if attention.x.shape[2] == 1 and not attention.causal else range(5)
+    order = (0, 1, 3, 2, 4) if attention.x.shape[2] == 1 and not causal else range(5)
 
     def grouped(view: View) -> View:
         return split(view, -3, shared, sharing).transpose(order)
@@ -138,26 +140,43 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
     )
     scores, chances = (View.temporary(FLOAT32, (*query.shape[:4], key.shape[3])) for _ in range(2))
     work: Work = []
-    mask = attention.mask
-    if mask is not None and not mask.has_dense_rows:
-        for axis in range(3):
-            mask = mask if mask.strides[axis] else mask.slice(axis, 0, 1)
-        work.append(primitives.Map(View.temporary(FLOAT32, mask.shape), copy_of(mask)))
-        mask = work[0].output.broadcast((*attention.x.shape[:3], key.shape[3]))
+
+    def dense_rows(mask: View) -> View:
+        if not mask.has_dense_rows:
+            for axis in range(3):
+                mask = mask if mask.strides[axis] else mask.slice(axis, 0, 1)
+            dense = View.temporary(mask.dtype, mask.shape)
+            work.append(primitives.Map(dense, copy_of(mask)))
+            mask = dense.broadcast((*attention.x.shape[:3], key.shape[3]))
+        return as_rows(grouped(mask))
+
+    mask, keep = (view and dense_rows(view) for view in (attention.mask, attention.keep))
     scoring, summing = (
         _as_conv(MatMul(*views, None, None, None, PLAIN))
         for views in ((scores, query, key), (output, chances, value))
     )
-    first = _convolve(target, work, scoring, "columns" if attention.causal else "none")
-    last = _convolve(target, work, summing, "steps" if attention.causal else "none")
-    if attention.causal:
+    columns, steps = (TRIANGLES[name if causal else "none"] for name in ("columns", "steps"))
+    first = _convolve(target, work, scoring, triangle=columns, diagonal=diagonal)
+    if attention.hides_keys:
+        finish = split_epilogue(summing, target.bfloat16)
+        last = gemm_task(target, work, summing, finish, triangle=steps, diagonal=diagonal, hides=1)
+        last.operands += [as_rows(value.transpose((0, 1, 2, 4, 3))), mask]
+    else:
+        last = _convolve(target, work, summing)
+    if causal:
         last.most_rows = _CAUSAL_BAND
-    kind = NORMS["causal_attention" if attention.causal else "attention"]
     last.chain()[-1].source = Task(
         "normalize",
         first.shape,
-        [as_rows(chances), first.output, mask and as_rows(grouped(mask))],
-        RECORDS["Normalize"](kind=kind, scale=attention.scale),
+        [as_rows(chances), first.output, mask, keep],
+        RECORDS["Normalize"](
+            kind=NORMS["attention"],
+            scale=attention.scale,
+            diagonal=diagonal,
+            hides=attention.hides_keys,
+            blind_is_nan=attention.softmax == "plain",
+            clears_nan=attention.softmax == "nan_to_zero",
+        ),
         scores.size / target.isa.lanes * 10,
         reach=Reach(),
         label="softmax",

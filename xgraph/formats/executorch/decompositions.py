@@ -10,6 +10,7 @@ import numpy as np
 from xgraph.compiler.rewrite.fold import scalar
 from xgraph.formats.foreign import require
 from xgraph.ir.dtypes import Array
+from xgraph.ops.matrix import causal_diagonal
 from xgraph.value import Value
 
 
@@ -50,17 +51,23 @@ rms_norm = _norm(lambda x: x)
 
 
 def causal_mask(node: Value) -> Array:
-    seen = np.tri(int(node.inputs[0].dims[2]), int(node.inputs[1].dims[2]), dtype=np.bool_)
-    return np.where(seen, 0, -np.inf).astype(node.dtype)
+    queries, keys = (int(x.dims[2]) for x in node.inputs[:2])
+    diagonal = int(causal_diagonal(node.attrs["causal"], queries, keys) or 0)
+    require(diagonal >= 0, "attention whose first queries see no key has no equivalent")
+    return np.where(np.tri(queries, keys, diagonal, np.bool_), 0, -np.inf).astype(node.dtype)
 
 
 def attention(node: Value) -> Value:
-    """Only without a mask, since softmax makes NaN of a query that sees no key."""
-    require(len(node.inputs) == 3, "attention with a mask has no equivalent")
-    query, key, value = node.inputs
+    """With a mask only if the softmax is plain, which makes NaN of a query that sees no key."""
+    query, key, value, *masks = node.inputs
+    plain = node.attrs["softmax"] == "plain"
+    require(plain or not masks, "attention with a mask has no equivalent")
     grouped = query.split_dim(1, (key.dims[1], -1)).fuse_dims(2, 2)
     scores = (grouped @ key.swapaxes(2, 3)) * node.attrs["scale"]
-    if node.attrs["causal"]:
+    if masks:
+        (mask, *keep), by_head = masks, scores.reshape(*query.dims[:3], key.dims[2])
+        scores = ((keep[0].where(by_head, 0) if keep else by_head) + mask).reshape(scores.dims)
+    if node.attrs["causal"] != "none":
         scores += np.tile(causal_mask(node), (int(query.dims[1] // key.dims[1]), 1))
     return (scores.softmax() @ value).reshape(node.dims)
 

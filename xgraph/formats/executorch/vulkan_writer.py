@@ -166,10 +166,11 @@ def _rms_norm(w: Emitter, node: Value) -> Forms | Value:
 
 def _attention(w: Emitter, node: Value) -> Forms | Value:
     query, key, value, *mask = node.inputs
-    if node.attrs["causal"] and mask:
+    causal = node.attrs["causal"] != "none"
+    if causal and len(mask) == 1:
         joined = mask[0] + decompositions.causal_mask(node)
-        return node.with_inputs(query, key, value, joined, causal=False)
-    if node.attrs["causal"]:
+        return node.with_inputs(query, key, value, joined, causal="none")
+    if causal or len(mask) > 1:
         return decompositions.attention(node)
     arguments = query, key, value, mask[0] if mask else None, node.attrs["scale"]
     return w.call("et_vk.sdpa.default", node, *arguments)

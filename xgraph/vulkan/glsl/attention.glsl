@@ -3,6 +3,7 @@
 #include "library.h"
 #include "chunks.h"
 #include "extremes.h"
+#include "weights.h"
 
 layout(constant_id = 0) const int THREADS = 64;
 // Threads across. Each takes four keys of a block, then four channels of the output.
@@ -17,7 +18,6 @@ const int DEPTH = 8;
 // Hooks. `locate` gives the head, the first query, the first output channel and the end of the
 // keys. Loads give zeros out of range, and `score` gives -inf for a key that is hidden. When
 // workgroups share the keys out, `store` needs the greatest score and the total weight to merge them.
-bool hides_keys() { return false; }
 int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
 int first_key(Int group) { return 0; }
@@ -26,7 +26,7 @@ vec4 load_query(Int head, Int row, Int channel) { return vec4(0); }
 vec4 load_key(Int head, Int key, Int channel) { return vec4(0); }
 vec4 load_value(Int head, Int key, Int channel) { return vec4(0); }
 float load_mask(Int head, Int row, Int key) { return 0; }
-float score(Int row, Int key, Float product, Float mask) { return product; }
+float score(Int head, Int row, Int key, Float product, Float mask) { return product; }
 void store(Int head, Int row, Int channel, const vec4 values, Int key, const vec2 softmax) {}
 
 shared vec4 queries[QUERIES][DEPTH + 1], keys[KEYS][DEPTH + 1], values[KEYS][ACROSS];
@@ -74,7 +74,7 @@ void work() {
     EACH_ROW {
       EACH(j, 4) {
         int key = first + across + j * ACROSS;
-        scores[i][j] = score(tile.y + row, key, scores[i][j], load_mask(tile.x, tile.y + row, key));
+        scores[i][j] = score(tile.x, tile.y + row, key, scores[i][j], load_mask(tile.x, tile.y + row, key));
       }
       partial[row][across] = max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w));
     }
@@ -83,7 +83,8 @@ void work() {
       float before = top[i];
       EACH(j, ACROSS) top[i] = max(top[i], partial[row][j]);
       float kept = decay(before, top[i]);
-      vec4 weight = fading4(scores[i] - (top[i] == -INFINITY ? 0 : top[i]));
+      vec4 weight;
+      EACH(j, 4) weight[j] = weight_of(scores[i][j], top[i] == -INFINITY ? 0 : top[i]);
       weights[row][across] = hides_keys() ? mix(weight, vec4(HIDDEN), equal(scores[i], vec4(-INFINITY))) : weight;
       total[i] = total[i] * kept + (weight.x + weight.y) + (weight.z + weight.w);
       result[i] *= kept;
@@ -108,7 +109,7 @@ void work() {
   EACH_ROW {
     float divisor = 0;
     EACH(j, ACROSS) divisor += partial[row][j];
-    vec4 mean = result[i] / (divisor == 0 ? 1 : divisor);
+    vec4 mean = result[i] / (divisor == 0 ? blind_divisor() : divisor);
     store(tile.x, tile.y + row, tile.z + 4 * across, mean, start, vec2(top[i], divisor));
   }
 }

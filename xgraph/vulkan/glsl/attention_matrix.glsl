@@ -8,6 +8,7 @@ $if ROW_OPS:
 #include "library.h"
 #include "chunks.h"
 #include "extremes.h"
+#include "weights.h"
 
 layout(constant_id = 0) const int THREADS = 32;
 layout(constant_id = 1) const int SUBGROUPS = 1;
@@ -35,14 +36,13 @@ const int BY_ROWS = gl_CooperativeMatrixLayoutRowMajor, BY_COLUMNS = gl_Cooperat
 const float WEIGHT_SCALE = 1 << 14;
 
 // Hooks, as in attention.glsl, but that loads give eight float16 channels.
-bool hides_keys() { return false; }
 int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
 ivec4 load_query(Int head, Int row, Int channel) { return ivec4(0); }
 ivec4 load_key(Int head, Int key, Int channel) { return ivec4(0); }
 ivec4 load_value(Int head, Int key, Int channel) { return ivec4(0); }
 float load_mask(Int head, Int row, Int key) { return 0; }
-float score(Int row, Int key, Float product, Float mask) { return product; }
+float score(Int head, Int row, Int key, Float product, Float mask) { return product; }
 void store(Int head, Int row, Int channel, const vec4 values) {}
 
 #define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
@@ -135,7 +135,7 @@ void add_spoiled_values(const ivec4 tile) {
     int y = quotient(chunk, SUM_CHUNKS), x = leftover(chunk, SUM_CHUNKS), row = tile.y + y;
     vec4 result = intBitsToFloat(staged[y * SUM_STRIDE + x]);
     [[dont_unroll]] for (int key = 0; key < tile.w; key++) {
-      if (score(row, key, 0, load_mask(tile.x, row, key)) == -INFINITY) continue;
+      if (score(tile.x, row, key, 0, load_mask(tile.x, row, key)) == -INFINITY) continue;
       ivec4 eight = load_value(tile.x, key, 8 * (x >> 1));
       ivec2 four = (x & 1) == 0 ? eight.xy : eight.zw;
       result += only_not_finite(vec4(decode_float16(four.x), decode_float16(four.y)));
@@ -195,7 +195,7 @@ void work() {
     EACH(i, DOWN) {
       Sums kept = top[i];
       EACH(j, KEYS / N) EACH_COMPONENT {
-        scores[i][j][c] = score(ROW(i, c), KEY(first, j, c), scores[i][j][c], MASKED ? mask[i][j][c] : 0);
+        scores[i][j][c] = score(tile.x, ROW(i, c), KEY(first, j, c), scores[i][j][c], MASKED ? mask[i][j][c] : 0);
         top[i][c] = max(top[i][c], scores[i][j][c]);
       }
       row_maxima(top[i]);
@@ -207,7 +207,7 @@ void work() {
     EACH(j, KEYS / N) {
       Left weights[DOWN];
       EACH(i, DOWN) {
-        EACH_COMPONENT scores[i][j][c] = fading(scores[i][j][c] - top[i][c]) * WEIGHT_SCALE;
+        EACH_COMPONENT scores[i][j][c] = weight_of(scores[i][j][c], top[i][c]) * WEIGHT_SCALE;
         totals[i] = totals[i] + scores[i][j];
         to_left(scores[i][j], weights[i]);
       }
@@ -224,7 +224,7 @@ void work() {
   barrier();
   EACH(i, DOWN) {
     row_sums(totals[i]);
-    EACH_COMPONENT totals[i][c] = totals[i][c] == 0 ? 1 : 1 / totals[i][c];
+    EACH_COMPONENT totals[i][c] = totals[i][c] == 0 ? blind_divisor() : 1 / totals[i][c];
     EACH(w, WIDTH / N)
       coopMatStore(sums[i][w] * totals[i], staged, (row + i * M) * SUM_STRIDE + w * (N / 4), SUM_STRIDE, BY_ROWS);
   }

@@ -88,7 +88,7 @@ def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
     rows = primitive.x.shape[2]
     fills = rows >= 8 * m and math.prod(primitive.x.shape[:3]) >= 16 * m * target.cores
     masked = primitive.mask is not None
-    sees_all = not masked and not primitive.causal
+    sees_all = not masked and primitive.diagonal is None
     doubled = fills and sees_all and depth + width <= _MOST_MATRIX_CHANNELS
     shapes = [(4, 2, 64)] * doubled + [(4, 1, 64), (4, 1, 32), (2, 1, 16)]
     layouts = (_Layout(*shape, depth, width) for shape in shapes)
@@ -178,10 +178,12 @@ def _staged(
         "attention", _define_scores(kernel, primitive, block, span, span, parts, share)
     )
     if parts > 1:
-        yield _merged(target, means, totals, output)
+        yield _merged(target, means, totals, output, primitive.softmax == "plain")
 
 
-def _merged(target: Target, means: View, totals: View, output: View) -> Dispatch:
+def _merged(
+    target: Target, means: View, totals: View, output: View, blind_is_nan: bool
+) -> Dispatch:
     """Averages the results for each part of the keys, by their weight in the whole softmax."""
     shape = math.prod(output.shape[:3]), -(-output.shape[3] // 4)
 
@@ -195,7 +197,9 @@ def _merged(target: Target, means: View, totals: View, output: View) -> Dispatch
         for at, weight in zip(parts, weights, strict=True):
             lanes = kernel.read(means, Place([*at, (chunk * 4, 1)], 4))
             sums = kernel.lanewise("multiply_add_float", [weight] * 4, lanes, sums)
-        divisor = kernel.select(kernel.op("matches", total, 0), 1.0, total)
+        divisor = kernel.select(
+            kernel.op("matches", total, 0), math.nan if blind_is_nan else 1.0, total
+        )
         kernel.write(
             output,
             Place([(row, 3), (chunk * 4, 1)], 4),
@@ -229,38 +233,51 @@ def _define_scores(
     keys = primitive.key.shape[2]
     grid = batch * heads, -(-rows // block), -(-channels // width), parts
     kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
-    kernel.define("hides_keys", lambda: primitive.mask is not None or bool(primitive.causal))
+    kernel.define("hides_keys", lambda: primitive.hides_keys)
+    kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
+    kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and parts == 1)
+    diagonal = primitive.diagonal
 
     @kernel.hook
     def locate(group: Operand) -> Lanes:
         head, row, column, part = kernel.split(group, grid)
-        if primitive.causal:  # The rows that see the most keys start first.
+        if diagonal is not None:  # The rows that see the most keys start first.
             row = kernel.size(grid[1] - 1) - row
         seen = kernel.size(keys)
         if parts > 1:
             seen = kernel.call("minimum_int", seen, (part + 1) * kernel.size(share))
-        if primitive.causal:
-            seen = kernel.call("minimum_int", seen, (row + 1) * block)
+        if diagonal is not None:
+            seen = kernel.call("minimum_int", seen, (row + 1) * block + kernel.size(diagonal))
         return [head, row * block, column * width, seen]
+
+    def read(mask: View, head: Operand, row: Operand, key: Operand) -> Operand:
+        at = _place(kernel, mask, (block, span), head, row, key)
+        return kernel.read(mask, at._replace(lanes=1))[0]
 
     @kernel.hook
     def load_mask(head: Operand, row: Operand, key: Operand) -> Operand:
-        if primitive.mask is None:
-            return 0
-        at = _place(kernel, primitive.mask, (block, span), head, row, key)
-        return kernel.read(primitive.mask, at._replace(lanes=1))[0]
+        return 0 if primitive.mask is None else read(primitive.mask, head, row, key)
 
     @kernel.hook
-    def score(row: Operand, key: Operand, product: Operand, mask: Operand) -> Operand:
+    def score(
+        head: Operand, row: Operand, key: Operand, product: Operand, mask: Operand
+    ) -> Operand:
         value = kernel.call("multiply_float", product, primitive.scale)
         visible = kernel.below(key, keys, span)
+        if primitive.keep is not None:
+            kept = kernel.call("holds", read(primitive.keep, head, row, key))
+            value = kernel.select(kept, value, 0.0)
         if primitive.mask is not None:
             value = value + mask
+        if primitive.mask is not None and primitive.hides_keys:
             # Adding -inf would not hide a product that is infinite or NaN.
             hidden = kernel.call("matches_float", mask, -math.inf)
             visible = kernel.all(visible, kernel.call("fails", hidden))
-        if primitive.causal:
-            visible = kernel.all(visible, kernel.call("below", key, row + 1))
+        if primitive.softmax == "nan_to_zero":
+            value = kernel.select(kernel.call("matches_float", value, value), value, math.inf)
+        if diagonal is not None:
+            end = kernel.call("maximum_int", row + 1 + kernel.size(diagonal), 0)
+            visible = kernel.all(visible, kernel.call("below", key, end))
         return kernel.select(visible, value, -math.inf)
 
     return math.prod(grid)

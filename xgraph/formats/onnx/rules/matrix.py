@@ -174,5 +174,5 @@ def attention(
             mask = mask.pad([(0, 0)] * (mask.ndim - 1) + [(0, missing)], -math.inf)
     for allowed in seen:
         mask = allowed.where(0.0 if mask is None else mask, -math.inf)
-    result = q.attention(k, v, mask, causal=causal, scale=scale)
+    result = q.attention(k, v, mask, causal="start" if causal else False, scale=scale)
     return result.swapaxes(1, 2).fuse_dims(2, 2) if query.ndim == 3 else result, k, v
