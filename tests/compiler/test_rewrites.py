@@ -230,6 +230,53 @@ def test_attention_weights_that_are_an_output_are_kept():
     assert ops_after(simplify, function, *HEADS)["softmax"] == 1
 
 
+def test_attention_whose_mask_is_broadcast_to_sizes_of_another_name():
+    b = xg.Builder()
+    q, k, v = (b.input(name, (2, 3, "n", 4)) for name in "qkv")
+    mask = b.input("mask", (2, 1, "m", 1))
+    scores = q @ k.swapaxes(2, 3) + mask.broadcast_to((2, 1, "m", "m"))
+    graph, arrays = b.output("y", scores.softmax() @ v).build(), [*HEADS, data(2, 1, 5, 1)]
+    assert "attention" in [node.op.name for node in simplify(graph).nodes]
+    assert_kept(run(simplify(graph), arrays), expect(graph, arrays))
+
+
+def test_attention_whose_one_key_is_broadcast_by_the_mask():
+    def function(q, k, v):
+        return (q @ k[:, :, :1].swapaxes(2, 3) + MASK).softmax() @ v
+
+    assert ops_after(simplify, function, *HEADS)["attention"] == 1
+
+
+def test_the_scale_of_attention_ends_in_the_weights_of_the_query():
+    def function(x):
+        q, k, v = (x.fully_connected(Sketch(i).data((8, 8))) for i in range(3))
+        q, k, v = (part.split_dim(2, (2, 4)).swapaxes(1, 2) for part in (q, k, v))
+        return ((q * 0.3) @ (k.swapaxes(2, 3) * 0.3)).softmax() @ v
+
+    ops = ops_after(simplify, function, ROWS)
+    assert (ops["attention"], ops["multiply"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("fused", "parts"),
+    [
+        (True, lambda x: (-x[..., 4:], x[..., :4])),
+        (False, lambda x: (-x[..., :4], x[..., 4:])),
+        (False, lambda x: (x[..., 4:], -x[..., :4])),
+        (False, lambda x: (-x[..., 3:], x[..., :3])),
+        (False, lambda x: (-x[..., 4:], x[..., ::2])),
+        (False, lambda x: (-x[::-1, :, 4:], x[..., :4])),
+    ],
+)
+def test_rotary_embedding_needs_no_concatenation(fused, parts):
+    def function(x, cos, sin):
+        first, second = parts(x)
+        return sin * first.concatenate(second, axis=2) + x * cos
+
+    ops = ops_after(simplify, function, ROWS, data(5, 8), data(1, 5, 8))
+    assert ("concatenate" not in ops) == fused
+
+
 def test_a_channel_shuffle_costs_one_transpose():
     def function(x):
         first = conv(x).transpose(0, 3, 1, 2)

@@ -152,6 +152,14 @@ def test_norms(device, name, function):
     assert ops_after_checking(device, function, rows) == [name]
 
 
+def test_rotary_embedding(device):
+    def function(x, cos, sin):
+        return x * cos + (-x[..., 10:]).concatenate(x[..., :10], axis=2) * sin
+
+    rows = spoiled_rows([NAN, INF, -INF, 0])
+    assert "concatenate" not in ops_after_checking(device, function, rows, data(20), WEIGHT)
+
+
 def log_softmax(x):
     shifted = x - x.max(-1, keepdims=True)
     return shifted - shifted.exp().sum(-1, keepdims=True).log()

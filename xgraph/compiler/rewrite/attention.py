@@ -71,6 +71,8 @@ def _scores(value: Value, uses: Uses, steps: int = 4) -> _Scores | None:
         return None
     if is_plain(value, MATMUL):
         return _Scores(value)
+    if value.op is BROADCAST:
+        return _scores(value.inputs[0], uses, steps)
     if scaled := _scaled(value):
         x, factor = scaled
         if inner := _scores(x, uses, steps - 1):
@@ -201,6 +203,8 @@ def attention(node: Value, uses: Uses) -> Value | None:
     shared_key, shared_value = _shared_heads(key), _shared_heads(value)
     if shared_key.dims[:-1] == shared_value.dims[:-1]:
         key, value = shared_key, shared_value
+    if key.dims[-2] != value.dims[-2]:  # One key's score may be broadcast to every value.
+        key = key.broadcast_to((*key.dims[:-2], value.dims[-2], key.dims[-1]))
     operands = query, key, value, *(x for x in (scores.mask, scores.keep) if x is not None)
     try:
         result = attend(*operands, scale=scores.scale, causal="none", softmax=softmax)

@@ -1,6 +1,10 @@
-"""Recognizes normalization, activations and attention that exporters spell out in small ops."""
+"""Recognizes normalization, activations, rotary embedding and attention in exporters' small ops."""
 
 from __future__ import annotations
+
+import itertools
+
+import numpy as np
 
 from xgraph.compiler.rewrite.activations import activation
 from xgraph.compiler.rewrite.attention import attention
@@ -17,7 +21,7 @@ from xgraph.compiler.rewrite.match import (
 )
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
-from xgraph.ir.node import OPS, Op
+from xgraph.ir.node import MAX_RANK, OPS, Op
 from xgraph.ops.matrix import MATMUL
 from xgraph.ops.normalization import LAYER_NORM, RMS_NORM
 from xgraph.ops.reduction import MAX, MEAN, SUM
@@ -110,8 +114,45 @@ def _affine(node: Value, uses: Uses) -> Value | None:
     return None
 
 
+def _half(value: Value, x: Value) -> int | None:
+    """0 or 1, if the value is that half of each row of x."""
+    if not is_plain(value, OPS["slice"]) or value.inputs[0] is not x:
+        return None
+    (*starts, first), size = value.attrs["start"], value.dims[-1]
+    if (*value.dims[:-1], 2 * size) != x.dims or any(starts) or set(value.attrs["step"]) != {1}:
+        return None
+    return {0: 0, size: 1}.get(first)
+
+
+def _is_half_turn(value: Value, x: Value) -> bool:
+    """Whether the value is concatenate(-x2, x1), for the halves x1 and x2 of each row of x."""
+    if not is_plain(value, OPS["concatenate"]) or len(value.inputs) != 2 or value.dims != x.dims:
+        return False
+    negated, first = value.inputs
+    return (
+        is_plain(negated, OPS["negative"])
+        and _half(negated.inputs[0], x) == 1
+        and _half(first, x) == 0
+    )
+
+
+def _rotary(node: Value, uses: Uses) -> Value | None:
+    """x * cos + concatenate(-x2, x1) * sin, as one pass that reads the halves where they lie."""
+    if not 0 < node.ndim < MAX_RANK or not isinstance(channels := node.dims[-1], int):
+        return None
+    if not all(is_plain(term, MULTIPLY) and uses(term) == 1 for term in node.inputs):
+        return None
+    for straight, crossed in either_way(node):
+        for (x, cos), (turned, sin) in itertools.product(either_way(straight), either_way(crossed)):
+            if _is_half_turn(turned, x) and all(v.dims[-1:] == (channels,) for v in (x, cos, sin)):
+                x, cos, sin = (v.split_dim(-1, (2, channels // 2)) for v in (x, cos, sin))
+                signed = sin * np.array([[-1], [1]], sin.dtype)
+                return (x * cos + x.flip(-2) * signed).reshape(node.dims)
+    return None
+
+
 _MATCHERS: dict[Op, tuple[Rule, ...]] = {
-    ADD: (_affine,),
+    ADD: (_affine, _rotary),
     SUBTRACT: (_softmax,),
     MULTIPLY: (_norm, activation, _affine),
     DIVIDE: (_norm, activation, _softmax),

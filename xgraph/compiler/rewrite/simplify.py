@@ -8,10 +8,11 @@ from typing import Any
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped
 from xgraph.compiler.rewrite.integer_ops import use_integer_ops
+from xgraph.compiler.rewrite.match import MULTIPLY, with_scalar
 from xgraph.compiler.rewrite.patterns import recognize_patterns
 from xgraph.compiler.rewrite.transposes import sink_transposes
 from xgraph.graph import Graph
-from xgraph.ir import dims
+from xgraph.ir import dims, dtypes
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
 from xgraph.ops.normalization import SOFTMAX
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE, inverse
@@ -65,7 +66,21 @@ def _finish(node: Value, uses: Uses) -> Value | None:
         return reordered
     if node.op is RESHAPE and (direct := _keep_leading_axes(node, uses)) is not None:
         return direct
+    if node.op is MULTIPLY and (earlier := _scale_before_reshape(node, uses)) is not None:
+        return earlier
     return fold_node_but_weights(node, uses)
+
+
+def _scale_before_reshape(node: Value, uses: Uses) -> Value | None:
+    """Brings a factor, such as that of attention's query, to the op that can absorb it."""
+    if node.dtype not in dtypes.FLOATS or (scaled := with_scalar(node, MULTIPLY)) is None:
+        return None
+    x, factor = scaled
+    if x.op is not RESHAPE or uses(x) > 1 or uses(x.inputs[0]) > 1:
+        return None
+    product = x.inputs[0] * factor
+    folded = fold_node_but_weights(product, uses)
+    return x.with_inputs(product if folded is None else folded)
 
 
 def _defer_broadcast(node: Value) -> Value | None:
