@@ -19,6 +19,8 @@ def upgraded_attributes(op: str, attributes: Mapping[str, Any]) -> Mapping[str, 
     """
     if op == "attention" and isinstance(causal := attributes.get("causal"), bool):
         return {"softmax": "hiding", **attributes, "causal": "start" if causal else "none"}
+    if op == "resize" and "arithmetic" not in attributes:
+        return {**attributes, "arithmetic": "float64"}
     return attributes
 
 

@@ -261,6 +261,11 @@ def maximum(a: Dim, b: Dim) -> Dim:
     return b if never_negative(b - a) else _whole("max", *sorted((a, b), key=text_of))
 
 
+def is_positive(dim: Dim) -> Dim:
+    """1 in the runs where it is, and 0 in the others."""
+    return minimum(maximum(dim, 0), 1)
+
+
 def floor(x: Number) -> Dim:
     if isinstance(x, Real):
         return x.args[0] if x.function == "float" else _whole("floor", x)

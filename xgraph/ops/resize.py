@@ -30,55 +30,97 @@ if TYPE_CHECKING:
 Coordinates: TypeAlias = Literal["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding: TypeAlias = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
 
-COORDINATES = get_args(Coordinates)
-ROUNDINGS: dict[str, Callable[[Number], Dim]] = {
-    "floor": dims.floor,
-    "ceil": dims.ceil,
-    "round_prefer_floor": lambda position: dims.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: dims.floor(position + 0.5),
+#: How positions are rounded, which decides the pixel at a tie. PyTorch, ExecuTorch and LiteRT
+#: multiply by a float32 step, and ONNX Runtime divides by a float32 scale.
+Arithmetic: TypeAlias = Literal["float64", "pytorch", "onnx"]
+
+COORDINATES, ARITHMETICS = get_args(Coordinates), get_args(Arithmetic)
+#: Each takes a position, and how far from a half still counts as a tie.
+ROUNDINGS: dict[str, Callable[[Any, float], Dim]] = {
+    "floor": lambda position, slack: dims.floor(position),
+    "ceil": lambda position, slack: dims.ceil(position),
+    "round_prefer_floor": lambda position, slack: dims.ceil(position - (0.5 + slack)),
+    "round_prefer_ceil": lambda position, slack: dims.floor(position + (0.5 + slack)),
 }
+ONNX_TIE_SLACK = 1e-6
+_MAX_COMPARED = 1 << 16
 
 
 def sample_point(
-    source: Dim, target: Dim, scale: float, mode: str, coordinates: str
+    source: Dim, target: Dim, scale: float, mode: str, coordinates: str, arithmetic: str
 ) -> tuple[Dim, Number]:
     """Along one axis, for result `dims.INDEX`: a source index, and the weight of the next one."""
-    index: Any = dims.INDEX
-    top, bottom = (1, scale) if scale else (source, dims.maximum(target, 1))
-    if coordinates == "align_corners":
-        position = index * (source - 1) / dims.maximum(target - 1, 1)
-    elif coordinates == "asymmetric":
-        position = index * top / bottom
-    else:
-        position = (index + 0.5) * top / bottom - 0.5
+    position = _position(source, target, scale, coordinates, arithmetic)
     if coordinates == "pytorch_half_pixel":
-        position *= _is_positive(target - 1)
-    whole = dims.floor(position) if mode == "bilinear" else ROUNDINGS[mode](position)
+        position *= dims.is_positive(target - 1)
+    slack = ONNX_TIE_SLACK * (arithmetic == "onnx")
+    whole = dims.floor(position) if mode == "bilinear" else ROUNDINGS[mode](position, slack)
     first = dims.minimum(dims.maximum(whole, 0), source - 1)
     if mode != "bilinear":
         return first, 0.0
-    return first, (position - whole) * _is_positive(dims.minimum(whole + 1, source - 1 - whole))
+    return first, (position - whole) * dims.is_positive(dims.minimum(whole + 1, source - 1 - whole))
 
 
-def _is_positive(size: Dim) -> Dim:
-    return dims.minimum(dims.maximum(size, 0), 1)
+def _position(source: Dim, target: Dim, scale: float, coordinates: str, arithmetic: str) -> Any:
+    """Where in the source result `dims.INDEX` lies."""
+    single: Callable[[Any], Any] = dims.float32
+    corners = coordinates == "align_corners"
+    half = 0 if corners or coordinates == "asymmetric" else 0.5
+    index = dims.INDEX + half
+    top: Any
+    bottom: Any
+    if corners:
+        top, bottom = source - 1, dims.maximum(target - 1, 1)
+    else:
+        top, bottom = (1, scale) if scale else (source, dims.maximum(target, 1))
+    if arithmetic == "float64":
+        return index * top / bottom - half
+    if arithmetic == "pytorch":
+        return single(index * single(top / bottom)) - half
+    if corners:
+        return single(single(index * top) / bottom)
+    return single(single(index / single(bottom / top)) - half)
 
 
-def _rule(x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str) -> Typed:
+def reads_same_pixels(resize: Node, arithmetic: str) -> bool:
+    """True only if it is certain that this arithmetic would pick what the node's own does."""
+    mode, coordinates, own = (resize.attrs[key] for key in ("mode", "coordinates", "arithmetic"))
+
+    def agree(source: Dim, target: Dim, scale: float) -> bool:
+        if isinstance(source, int) and isinstance(target, int) and target <= _MAX_COMPARED:
+            one, other = (
+                tabulate(sample_point(source, target, scale, mode, coordinates, way)[0], target)
+                for way in (own, arithmetic)
+            )
+            return np.array_equal(one, other)
+        # Nothing rounds where the scale is a power of two.
+        doubles = any(target == source * n and scale in (0, n) for n in (1, 2, 4, 8, 16, 32))
+        return doubles and coordinates != "align_corners"
+
+    axes = resize.inputs[0].dims[1:3], resize.dims[1:3], resize.attrs["scale"]
+    return own == arithmetic or all(map(agree, *axes))
+
+
+def _rule(
+    x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str, arithmetic: str
+) -> Typed:
     """`mode` is "bilinear" or a nearest rounding. A `scale` of 0 is the ratio of the sizes."""
     check_image(x)
     check_choice(mode, ["bilinear", *ROUNDINGS], "the mode")
     check_choice(coordinates, COORDINATES, "coordinates")
+    check_choice(arithmetic, ARITHMETICS, "arithmetic")
     if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
         raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
-    if 0 in x.dims[1:3]:
+    if dims.less(0, dims.product(size)) and dims.less(dims.product(x.dims[1:3]), 1):
         raise Error("an image without pixels cannot be resized")
     return (x.dims[0], *size, x.dims[3]), common_dtype(FLOATS if mode == "bilinear" else ANY, x)
 
 
-def _resize(x: Array, *, size: Ints, scale: Floats, mode: str, coordinates: str) -> Array:
+def _resize(x: Array, *, size: Ints, scale: Floats, mode: str, **method: str) -> Array:
+    if 0 in size:
+        return np.empty((len(x), *size, x.shape[3]), x.dtype)
     for axis in (1, 2):
-        point = sample_point(x.shape[axis], size[axis - 1], scale[axis - 1], mode, coordinates)
+        point = sample_point(x.shape[axis], size[axis - 1], scale[axis - 1], mode, **method)
         first, weight = (tabulate(entry, size[axis - 1]) for entry in point)
         near, far, weight = (
             x.take(first, axis),
@@ -102,20 +144,26 @@ def _apply(
     scale: float | Sequence[float] | None,
     mode: str,
     coordinates: str,
+    arithmetic: str,
     quant: Quant | None,
 ) -> Value:
     factors = (
         (0.0, 0.0) if scale is None else tuple(real(factor, "scale") for factor in both(scale))
     )
-    return x.apply(
+    result = x.apply(
         RESIZE,
         x,
         size=dims.as_shape(both(size)),
         scale=factors,
         mode=mode,
         coordinates=coordinates,
+        arithmetic=arithmetic,
         quant=quant,
     )
+    # Nodes that pick the same pixels have one form, whichever source they come from.
+    if reads_same_pixels(result, "float64"):
+        return result.with_inputs(x, arithmetic="float64")
+    return result
 
 
 class ResizeOps:
@@ -131,7 +179,7 @@ class ResizeOps:
         quant: Quant | None = None,
     ) -> Value:
         """Interpolates to `size` (height, width). `coordinates` and `scale` are as in ONNX."""
-        return _apply(x, size, scale, "bilinear", coordinates, quant)
+        return _apply(x, size, scale, "bilinear", coordinates, "float64", quant)
 
     resize_bilinear_2d = resize_bilinear
 
@@ -143,7 +191,13 @@ class ResizeOps:
         coordinates: Coordinates = "asymmetric",
         rounding: Rounding = "floor",
         scale: float | Sequence[float] | None = None,
+        arithmetic: Arithmetic | None = None,
     ) -> Value:
-        """Repeats or drops pixels to reach `size` (height, width); by default as PyTorch does."""
+        """Repeats or drops pixels to reach `size` (height, width); by default as PyTorch does.
+
+        `arithmetic` decides ties: `"pytorch"` rounds as PyTorch and LiteRT do, and `"onnx"` as
+        ONNX Runtime does. With other `coordinates` or `rounding`, the default is `"float64"`.
+        """
         check_choice(rounding, ROUNDINGS, "rounding")
-        return _apply(x, size, scale, rounding, coordinates, None)
+        usual = "pytorch" if (coordinates, rounding) == ("asymmetric", "floor") else "float64"
+        return _apply(x, size, scale, rounding, coordinates, arithmetic or usual, None)

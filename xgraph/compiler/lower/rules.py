@@ -87,11 +87,11 @@ def _take_along_axis(context: Context, node: Value) -> View:
 
 def _resize(context: Context, node: Value) -> View:
     x, output, attrs = context.rows(node.inputs[0]), context.target(node), node.attrs
+    if not output.size:
+        return output
+    method = attrs["mode"], attrs["coordinates"], attrs["arithmetic"]
     (rows, row_weights), (columns, column_weights) = (
-        [
-            tabulate(entry, target)
-            for entry in sample_point(source, target, scale, attrs["mode"], attrs["coordinates"])
-        ]
+        [tabulate(entry, target) for entry in sample_point(source, target, scale, *method)]
         for source, target, scale in zip(x.shape[1:3], attrs["size"], attrs["scale"], strict=True)
     )
     if attrs["mode"] == "bilinear":

@@ -14,6 +14,7 @@ from xgraph.formats.foreign import TO_NCHW, TO_NHWC, present, require
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Shape
+from xgraph.ops.resize import reads_same_pixels
 from xgraph.value import Value
 
 
@@ -125,6 +126,7 @@ def _resize(w: Emitter, node: Value) -> Forms:
         )
         size, scales = None, w.add("DoubleList", items=node.attrs["scale"])
     if (mode, coordinates) == ("floor", "asymmetric"):
+        require(reads_same_pixels(node, "pytorch"), "PyTorch picks other pixels at these sizes")
         return w.call("upsample_nearest2d.vec", node, x, size, scales, nchw=True)
     known = ["half_pixel", "align_corners", *["pytorch_half_pixel"] * (1 not in node.dims[1:3])]
     require(mode == "bilinear" and coordinates in known, "PyTorch does not resize in this way")

@@ -135,7 +135,9 @@ def _resize_bilinear(c: Call) -> Value:
 def _resize_nearest(c: Call) -> Value:
     size, coordinates = _resizing(c)
     rounding: Any = "floor" if coordinates == "asymmetric" else "round_prefer_ceil"
-    return c[0].resize_nearest(size, coordinates=coordinates, rounding=rounding)
+    return c[0].resize_nearest(
+        size, coordinates=coordinates, rounding=rounding, arithmetic="pytorch"
+    )
 
 
 @rule("SOFTMAX", "Softmax")

@@ -139,7 +139,7 @@ def _new_size(x: Value, size: Shape | None, scales: Floats | None) -> Sequence[d
         "either a size or two positive scales are needed",
     )
     return [
-        dim * int(scale) if scale % 1 == 0 else int(integer(dim, "a size to scale") * scale)
+        dim * int(scale) if scale % 1 == 0 else dims.floor(dim * scale)
         for dim, scale in zip(x.dims[2:], scales or (), strict=True)
     ]
 

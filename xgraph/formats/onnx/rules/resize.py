@@ -127,7 +127,7 @@ def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
 
     if method.mode == "nearest":
         rounded = choose(ROUNDINGS, method.rounding, "nearest_mode")
-        result = picked(np.array(list(map(rounded, position.tolist()))))
+        result = picked(np.array([rounded(p, 0) for p in position.tolist()]))
     else:
         indices, weights = _taps(axis, position, method)
         table = weights.reshape(weights.shape + trailing).astype(np.float32)
