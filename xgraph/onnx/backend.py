@@ -140,7 +140,8 @@ class Backend(base.Backend):
         )
         opset = helper.make_opsetid("", kwargs.pop("opset_version", onnx.defs.onnx_opset_version()))
         model = helper.make_model(graph, opset_imports=[opset])
-        return cls.prepare(model, device, **kwargs).run(inputs)
+        # Inference gives the outputs their types.
+        return cls.prepare(onnx.shape_inference.infer_shapes(model), device, **kwargs).run(inputs)
 
     @classmethod
     def supports_device(cls, device: str) -> bool:

@@ -79,7 +79,7 @@ def _position(source: Dim, target: Dim, scale: float, coordinates: str, arithmet
         return single(index * single(top / bottom)) - half
     if corners:
         return single(single(index * top) / bottom)
-    return single(single(index / single(bottom / top)) - half)
+    return single(single(index / single(bottom / dims.maximum(top, 1))) - half)
 
 
 def reads_same_pixels(resize: Node, arithmetic: str) -> bool:

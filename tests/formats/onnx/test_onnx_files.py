@@ -157,19 +157,52 @@ def test_one_error_lists_everything_that_is_unsupported():
 
 
 def test_sizes_can_be_fixed_for_the_operators_that_need_that(tmp_path):
-    proto = model(
-        "(float[batch, 1, side, ?] x) => (float y)",
-        'y = Resize <mode = "cubic"> (x, , twice)',
-        twice=[1.0, 1.0, 2.0, 2.0],
-    )
+    proto = model("(float[batch, side, ?] x) => (float y)", "y = CumProd(x, last)", 26, last=2)
     onnx.save(proto, path := tmp_path / "net.onnx")
-    with pytest.raises(xg.Error, match=r"\['batch', 'side', 'x_3'\] fixed.*xgraph\.onnx\.load"):
+    with pytest.raises(xg.Error, match=r"\['batch', 'side', 'x_2'\] fixed.*xgraph\.onnx\.load"):
         xg.load(path)
     with pytest.raises(xg.Error, match="there is no 'width'"):
         xgraph.onnx.load(path, sizes={"side": 4, "width": 5})
-    graph, x = xgraph.onnx.load(path, sizes={"side": 4, "x_3": 5}), normal(3, 1, 4, 5)
-    assert graph.inputs[0].shape == ("batch", 1, 4, 5)
-    np.testing.assert_allclose(xg.Session(graph)(x), oracle(proto, x)[0], atol=1e-5)
+    graph, x = xgraph.onnx.load(path, sizes={"side": 4, "x_2": 5}), normal(3, 4, 5)
+    assert graph.inputs[0].shape == ("batch", 4, 5)
+    np.testing.assert_allclose(xg.Session(graph)(x), x.cumprod(2), atol=1e-5)
+
+
+def test_sizes_that_share_a_name_can_be_untied(tmp_path):
+    proto = model("(float[n, 2] a, float[n, 2] b) => (float y)", "y = Concat <axis = 0> (a, b)")
+    onnx.save(proto, path := tmp_path / "net.onnx")
+    arrays = normal(3, 2), normal(1, 2)
+    with pytest.raises(xg.Error, match="'n'"):
+        xg.Session(xg.load(path))(*arrays)
+    graph = xgraph.onnx.load(path, shapes={"b": ("m", 2)})
+    np.testing.assert_array_equal(xg.Session(graph)(*arrays), oracle(proto, *arrays)[0])
+    for shapes, message in ({"c": ["m"]}, "there is no 'c'"), ({"b": ["m"]}, "has rank 2, not 1"):
+        with pytest.raises(xg.Error, match=message):
+            xgraph.onnx.load(path, shapes=shapes)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nodes_may_come_in_any_order(seed):
+    body = """
+        a = Neg(x) b = Relu(a) c = Add(a, b) yes = Constant <value = bool {1}> ()
+        d = If <then_branch = t () => (float[3] r) { r = Mul(s, c) s = Abs(b) },
+                else_branch = e () => (float[3] a) {}> (yes)
+        y = Sub(d, x)"""
+    proto, x = model("(float[3] x) => (float y)", body), normal(3)
+    order = np.random.default_rng(seed).permutation(len(proto.graph.node))
+    nodes = [onnx.NodeProto.FromString(proto.graph.node[i].SerializeToString()) for i in order]
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
+    b = np.maximum(-x, 0)
+    np.testing.assert_allclose(xg.Session(load(proto))(x), b * (b - x) - x, rtol=1e-6)
+
+
+def test_one_value_may_be_several_outputs():
+    proto = model("(float[3] x) => (float y, float y, float y_)", "y = Neg(x) y_ = Abs(x)")
+    x = normal(3)
+    results = xg.Session(load(proto)).run({"x": x})
+    assert list(results) == ["y", "y__", "y_"]
+    np.testing.assert_array_equal(list(results.values()), [-x, -x, abs(x)])
 
 
 @pytest.mark.parametrize(

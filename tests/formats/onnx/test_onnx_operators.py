@@ -96,8 +96,7 @@ def test_resize(mode, coordinates):
     check_node("Resize", image(2), None, None, [2, 4, 3, 13], **options)
     if mode != "cubic":
         check_node("Resize", image(3), None, [1, 1, 2.0, 0.7, 1.3], **options)
-    if mode != "cubic" and coordinates != "half_pixel_symmetric":
-        check_node("Resize", image(2), None, [1, 1, 1.5, 0.6], dynamic=(2, 3), **options)
+    check_node("Resize", image(2), None, [1, 1, 1.5, 0.6], dynamic=(2, 3), **options)
 
 
 BOUNDS = [-(2**63), -9, -3, -1, 0, 1, 2, 6, 2**63 - 1]
@@ -108,7 +107,7 @@ def test_slices_of_a_dynamic_axis(step):
     # Going backward, ONNX Runtime reads the largest end as the smallest, unlike the standard.
     for start, end in itertools.product(BOUNDS, BOUNDS if step > 0 else BOUNDS[:-1]):
         proto = one_node("Slice", normal(1), [start], [end], [0], [step], dynamic=[0])
-        check(proto, *([normal(size)] for size in (1, 2, 5)))
+        check(proto, *([normal(size)] for size in (0, 1, 2, 5)))
 
 
 @pytest.mark.parametrize("size", [1, 3, 4, 5, 9])

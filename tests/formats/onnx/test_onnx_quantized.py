@@ -202,3 +202,20 @@ def test_quantized_integers_can_be_read_as_integers(device):
         other_scale=3.0,
     )
     check(proto, [normal(40)], device=device)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (1, 3), (3, 1), (3, 3)])
+@pytest.mark.parametrize("scales", [0.25, [0.25, 0.5, 0.125]])
+def test_qgemm_broadcasts_its_bias(shape, scales):
+    rng = np.random.default_rng(0)
+    proto = model(
+        "(uint8[3, 4] a) => (float y)",
+        "y = com.microsoft.QGemm <alpha = 0.5> (a, unit, zero, b, scales, zeros, c)",
+        unit=0.5,
+        zero=np.uint8(3),
+        b=rng.integers(-9, 9, (4, 3), np.int8),
+        scales=scales,
+        zeros=np.zeros(np.shape(scales), np.int8),
+        c=rng.integers(-900, 900, shape, np.int32),
+    )
+    check(proto, [rng.integers(0, 99, (3, 4), np.uint8)])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 
 from xgraph.compiler.rewrite.engine import Uses
 from xgraph.compiler.rewrite.fold import scalar
+from xgraph.ir.dtypes import DType
 from xgraph.ir.node import OPS
 from xgraph.value import Value
 
@@ -47,10 +49,14 @@ _FORMS = (
 )
 
 
-def activation(node: Value, uses: Uses) -> Value | None:
-    """The activation that ends in this product or quotient, as one op."""
+def activation(node: Value, uses: Uses, stored: Iterable[DType] = ()) -> Value | None:
+    """The activation that ends in this product or quotient, as one op.
+
+    `stored` holds the float dtypes that its coefficients may have been rounded to.
+    """
+    errors = (2 * float(ml_dtypes.finfo(dtype).eps) for dtype in (node.dtype, *stored))  # type: ignore[no-untyped-call]
     # Exporters print constants to six or seven digits.
-    tolerance = max(1e-6, 2 * float(ml_dtypes.finfo(node.dtype).eps))  # type: ignore[no-untyped-call]
+    tolerance = max(1e-6, *errors)
 
     def matches(found: Polynomial | None, wanted: Polynomial) -> bool:
         return (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from xgraph.compiler.rewrite.match import (
 )
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
+from xgraph.ir.dtypes import DType
 from xgraph.ir.node import MAX_RANK, OPS, Op
 from xgraph.ops.matrix import MATMUL
 from xgraph.ops.normalization import LAYER_NORM, RMS_NORM
@@ -28,11 +30,14 @@ from xgraph.ops.reduction import MAX, MEAN, SUM
 from xgraph.value import Value
 
 
-def recognize_patterns(graph: Graph) -> Graph:
+def recognize_patterns(graph: Graph, stored: Collection[DType] = ()) -> Graph:
     def rule(node: Value, uses: Uses) -> Value | None:
         if node.dtype not in dtypes.FLOATS or any(operand.quant for operand in node.inputs):
             return None
-        results = (match(node, uses) for match in _MATCHERS[node.op])
+        results = (
+            activation(node, uses, stored) if match is activation else match(node, uses)
+            for match in _MATCHERS[node.op]
+        )
         return next((result for result in results if result is not None), None)
 
     return rewrite(graph, dict.fromkeys(_MATCHERS, rule))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from xgraph.compiler.rewrite.engine import Uses, rewrite
@@ -13,6 +14,7 @@ from xgraph.compiler.rewrite.patterns import recognize_patterns
 from xgraph.compiler.rewrite.transposes import sink_transposes
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
+from xgraph.ir.dtypes import DType
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
 from xgraph.ops.normalization import SOFTMAX
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE, inverse
@@ -24,11 +26,14 @@ _COMPARED = 16
 _REORDERED = 1 << 22
 
 
-def simplify(graph: Graph) -> Graph:
-    """The same function with fewer, larger ops, and channels-last images throughout."""
+def simplify(graph: Graph, stored: Collection[DType] = ()) -> Graph:
+    """The same function with fewer, larger ops, and channels-last images throughout.
+
+    `stored` holds the float dtypes in which the model had its scalars, before they were widened.
+    """
     graph = merge_duplicates(rewrite(graph, _prepare))
     graph = merge_duplicates(rewrite(sink_transposes(graph), _prepare))
-    graph = recognize_patterns(use_integer_ops(graph))
+    graph = recognize_patterns(use_integer_ops(graph), stored)
     return merge_duplicates(rewrite(graph, _finish))
 
 

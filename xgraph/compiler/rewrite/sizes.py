@@ -1,184 +1,127 @@
-"""Evaluates arithmetic on tensors that hold sizes, such as a shape, in dynamic dimensions."""
+"""Evaluates tensors that sizes alone decide, such as a shape, as arrays of `dims.Number`."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable
-from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
-import attrs
 import numpy as np
 
+from xgraph.compiler.rewrite import size_arithmetic as arithmetic
+from xgraph.compiler.rewrite.size_arithmetic import Inexpressible
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Dim
+from xgraph.ir.dims import Number, Real
 from xgraph.ir.dtypes import Array, DType
 from xgraph.value import Value
 
-_MAX_ELEMENTS = 64
-_MAX_DEPTH = 12
+#: The elements of the values that are evaluated already, or None where sizes do not decide them.
+Known: TypeAlias = dict[Value, Array | None]
+
+MAX_ELEMENTS = 64
 _SIZE_DTYPES = (dtypes.INT64, dtypes.INT32, dtypes.BOOL, dtypes.FLOAT32)
+_REARRANGING = {"reshape", "transpose", "broadcast_to", "slice", "concatenate", "pad"}
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_FRACTION_UNIT = 2.0**62
 
 
-class _Unknown(Exception):
-    """The value is not a function of sizes that dimensions can express."""
+def each(function: Callable[..., Any], *arrays: Any) -> Array:
+    operands = [np.asarray(array, dtype=object) for array in arrays]
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*operands), dtype=object)
 
 
-@attrs.frozen
-class _Ratio:
-    """Exporters scale sizes in floating point, so a size may be fractional on the way."""
-
-    top: Dim
-    bottom: int = 1
-
-    def exact(self) -> _Ratio:
-        """Itself, if float32 holds it without rounding, for sizes that images have."""
-        if self.bottom > 256 or self.bottom & (self.bottom - 1):
-            raise _Unknown
-        return self
-
-    def whole(self) -> Dim:
-        if self.bottom != 1:
-            raise _Unknown
-        return self.top
-
-    def __add__(self, other: _Ratio) -> _Ratio:
-        a, b = self.exact(), other.exact()
-        return _Ratio(a.top * b.bottom + b.top * a.bottom, a.bottom * b.bottom)
-
-    def __mul__(self, other: _Ratio) -> _Ratio:
-        a, b = self.exact(), other.exact()
-        return _Ratio(a.top * b.top, a.bottom * b.bottom)
-
-    def __neg__(self) -> _Ratio:
-        return _Ratio(-self.top, self.bottom)
+def _stored(dtype: DType, number: Number, float64: bool = False) -> Number:
+    """A number as this dtype holds it."""
+    if dtype == dtypes.FLOAT32:
+        return number if float64 else arithmetic.to_float32(number)
+    if dtype == dtypes.BOOL:
+        return 1 - arithmetic.equal(number, 0)
+    whole, (low, high) = arithmetic.truncate(number), dtypes.integer_range(dtype)
+    if isinstance(whole, int) and not low <= whole <= high:
+        raise Inexpressible  # It wraps around, which only running it reproduces.
+    return whole
 
 
-def _divide(a: _Ratio, b: _Ratio) -> _Ratio:
-    if not isinstance(b.top, int) or b.top <= 0:
-        raise _Unknown
-    return _Ratio(a.exact().top * b.exact().bottom, a.bottom * b.top)
-
-
-def _truncate(top: Dim, bottom: Dim) -> Dim:
-    if bottom == 0 or not dims.never_negative(bottom):
-        raise _Unknown
-    return dims.maximum(top, 0) // bottom - dims.maximum(-top, 0) // bottom
-
-
-def _floor_divide(a: Dim, b: Dim) -> Dim:
-    if b == 0:
-        raise _Unknown
-    return a // b
-
-
-def _less(a: Dim, b: Dim) -> bool:
-    if dims.never_negative(b - a - 1):
-        return True
-    if dims.never_negative(a - b):
-        return False
-    raise _Unknown
-
-
-def _equal(a: Dim, b: Dim) -> bool:
-    if a == b or dims.never_negative(b - a - 1) or dims.never_negative(a - b - 1):
-        return a == b
-    raise _Unknown
-
-
-def _on_integers(function: Callable[..., Dim]) -> Callable[..., _Ratio]:
-    return lambda *ratios: _Ratio(function(*(ratio.whole() for ratio in ratios)) + 0)
-
-
-_ELEMENTWISE: dict[str, Callable[..., _Ratio]] = {
-    "add": lambda a, b: a + b,
-    "subtract": lambda a, b: a + -b,
-    "multiply": lambda a, b: a * b,
-    "negative": lambda a: -a,
-    "divide": _divide,
-    "floor": lambda a: _Ratio(a.top // a.bottom),
-    "ceil": lambda a: _Ratio(dims.ceil_divide(a.top, a.bottom)),
-    "where": lambda condition, a, b: a if condition.top else b,
-    "abs": _on_integers(lambda a: a if dims.never_negative(a) else dims.maximum(a, -a)),
-    "floor_divide": _on_integers(_floor_divide),
-    "remainder": _on_integers(lambda a, b: a - _floor_divide(a, b) * b),
-    "fmod": _on_integers(lambda a, b: a - _truncate(a, b) * b),
-    "minimum": _on_integers(dims.minimum),
-    "maximum": _on_integers(dims.maximum),
-    "equal": _on_integers(_equal),
-    "not_equal": _on_integers(lambda a, b: not _equal(a, b)),
-    "less": _on_integers(_less),
-    "greater": _on_integers(lambda a, b: _less(b, a)),
-    "less_equal": _on_integers(lambda a, b: not _less(b, a)),
-    "greater_equal": _on_integers(lambda a, b: not _less(a, b)),
-}
-_CASTS: dict[DType, Callable[..., _Ratio]] = {
-    dtypes.FLOAT32: lambda a: a,
-    dtypes.BOOL: _on_integers(lambda a: not _equal(a, 0)),
-    **dict.fromkeys(
-        (dtypes.INT32, dtypes.INT64),
-        lambda a: a if a.bottom == 1 else _Ratio(_truncate(a.top, a.bottom)),
-    ),
-}
-_REARRANGING = {"reshape", "transpose", "broadcast_to", "slice", "concatenate", "sum", "prod"}
-
-
-def _each(function: Callable[..., Any], *arrays: Any) -> Array:
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), dtype=object)
-
-
-def _from_number(number: float) -> _Ratio:
-    if not math.isfinite(number):
-        raise _Unknown
-    return _Ratio(*Fraction(number).as_integer_ratio())
-
-
-def _evaluate(value: Value, known: dict[Value, Array], depth: int) -> Array:
-    if value in known:
-        return known[value]
-    if (
-        depth > _MAX_DEPTH
-        or value.quant
-        or value.dtype not in _SIZE_DTYPES
-        or not dims.is_static(value.dims)
-        or math.prod(map(int, value.dims)) > _MAX_ELEMENTS
-    ):
-        raise _Unknown
-    name = value.op.name
-    operands = [_evaluate(operand, known, depth + 1) for operand in value.inputs]
+def _evaluate(value: Value, operands: list[Array], float64: bool) -> Any:
+    name, attributes = value.op.name, value.attrs
+    store = functools.partial(_stored, value.dtype, float64=float64)
     if value.data is not None:
-        result = _each(_from_number, value.data.astype(object))
-    elif name == "arange":
-        start, count, step = value.attrs["span"]
-        result = np.array([_Ratio(start + step * i) for i in range(count)], dtype=object)
-    elif name in _ELEMENTWISE or name == "cast":
-        result = _each(_ELEMENTWISE.get(name) or _CASTS[value.dtype], *operands)
-    elif name == "clamp":
+        return each(arithmetic.from_constant, value.data.astype(object))
+    if name == "arange":
+        start, count, step = attributes["span"]
+        return [start + step * i for i in range(count)]
+    if name == "cast":
+        return each(store, *operands)
+    if name in arithmetic.ELEMENTWISE:
+        return each(store, each(arithmetic.ELEMENTWISE[name], *operands))
+    if name in arithmetic.LOGICAL and value.dtype == dtypes.BOOL:
+        return each(arithmetic.LOGICAL[name], *operands)
+    if name == "clamp":
         result = operands[0]
-        for limit, bound in ("maximum", value.attrs["min"]), ("minimum", value.attrs["max"]):
+        for limit, bound in ("maximum", attributes["min"]), ("minimum", attributes["max"]):
             if math.isfinite(bound):
-                result = _each(_ELEMENTWISE[limit], result, _from_number(bound))
-    elif name == "take" and value.inputs[1].data is not None:
-        result = value.op.reference(operands[0], value.inputs[1].data, **value.attrs)
-    elif name in _REARRANGING and (operands[0].size or name not in ("sum", "prod")):
-        if not dims.is_static(value.attrs.get("start", ())):
-            raise _Unknown
-        result = value.op.reference(*operands, **value.attrs)
-    else:
-        raise _Unknown
-    known[value] = np.asarray(result, dtype=object)
+                result = each(
+                    arithmetic.ELEMENTWISE[limit], result, arithmetic.from_constant(bound)
+                )
+        return result
+    if name in _REDUCTIONS and operands[0].size:
+        combine, result = arithmetic.ELEMENTWISE[_REDUCTIONS[name]], operands[0]
+        step = np.frompyfunc(lambda a, b: store(combine(a, b)), 2, 1)
+        for axis in attributes["axes"]:
+            result = step.reduce(result, axis, keepdims=True)
+        return result.reshape(value.dims)
+    if name == "take" and value.inputs[1].data is not None:
+        return value.op.reference(operands[0], value.inputs[1].data, **attributes)
+    spans = [item for item in attributes.values() if type(item) is tuple]
+    if name in _REARRANGING and all(map(dims.is_static, spans)):
+        return value.op.reference(*operands, **attributes)
+    raise Inexpressible
+
+
+def _could_hold_sizes(value: Value) -> bool:
+    return (
+        value.owner is None
+        and not value.quant
+        and value.dtype in _SIZE_DTYPES
+        and dims.is_static(value.dims)
+        and math.prod(map(int, value.dims)) <= MAX_ELEMENTS
+    )
+
+
+def numbers_in(value: Value, known: Known | None = None, *, float64: bool = False) -> Array | None:
+    """The value's elements, if sizes alone decide them. `known` is kept up to date.
+
+    With `float64`, the float32 ops that are not known already are not rounded.
+    """
+    known = {} if known is None else known
+    stack = [value]
+    while stack:
+        top = stack.pop()
+        if top in known:
+            continue
+        usable = _could_hold_sizes(top)
+        if usable and (waiting := [x for x in top.inputs if x not in known]):
+            stack += [top, *waiting]
+            continue
+        known[top] = None
+        operands = [array for x in top.inputs if (array := known.get(x)) is not None]
+        if usable and len(operands) == len(top.inputs):
+            with contextlib.suppress(Inexpressible):
+                known[top] = np.asarray(_evaluate(top, operands, float64), dtype=object)
     return known[value]
 
 
-def sizes_in(value: Value) -> Array | None:
+def are_whole(numbers: Array) -> bool:
+    return not any(isinstance(number, float | Real) for number in numbers.flat)
+
+
+def sizes_in(value: Value, known: Known | None = None) -> Array | None:
     """The value's elements as an array of dimensions, if sizes alone decide them."""
-    if value.owner is not None:
-        return None
-    try:
-        return _each(_Ratio.whole, _evaluate(value, {}, 0))
-    except _Unknown:
-        return None
+    numbers = numbers_in(value, known)
+    return numbers if numbers is not None and are_whole(numbers) else None
 
 
 def from_sizes(sizes: Any, dtype: DType = dtypes.INT64) -> Value:
@@ -196,10 +139,20 @@ def from_sizes(sizes: Any, dtype: DType = dtypes.INT64) -> Value:
     return joined.reshape(array.shape).astype(dtype)
 
 
-def fold_sizes(node: Value) -> Value | None:
+def from_numbers(numbers: Any) -> Value:
+    """The value that holds an array of numbers, each rounded to float32."""
+    rounded = each(arithmetic.to_float32, numbers)
+    if not any(isinstance(number, dims.Expression) for number in rounded.flat):
+        return Value.new_constant(rounded.astype(dtypes.FLOAT32))
+    if are_whole(rounded):
+        return from_sizes(rounded, dtypes.FLOAT32)
+    # A graph takes only integers from sizes. Both parts and their sum are exact in float32.
+    whole = each(arithmetic.truncate, rounded)
+    fraction = each(lambda x, part: dims.floor((x - part) * _FRACTION_UNIT), rounded, whole)
+    return from_sizes(whole, dtypes.FLOAT32) + from_sizes(fraction, dtypes.FLOAT32) / _FRACTION_UNIT
+
+
+def fold_sizes(node: Value, known: Known | None = None) -> Value | None:
     """The node in its simplest form, if sizes alone decide it."""
-    sizes = sizes_in(node)
-    try:
-        return None if sizes is None else from_sizes(sizes, node.dtype)
-    except OverflowError:  # The arithmetic wraps around, which only running it reproduces.
-        return None
+    sizes = sizes_in(node, known)
+    return None if sizes is None else from_sizes(sizes, node.dtype)

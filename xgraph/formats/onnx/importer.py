@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 
 from xgraph.builder import Builder
 from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.errors import Error
+from xgraph.formats.onnx.empty_extremes import allow_empty_extremes
 from xgraph.formats.onnx.operands import Operand, labelled, lift
 from xgraph.formats.onnx.tensors import TensorReader, graph_dtype, stored_dtype
 from xgraph.formats.onnx.translator import Failed, Scope, Translator, opsets_of
 from xgraph.formats.onnx.wire import parse_model
-from xgraph.formats.storage import read_file
+from xgraph.formats.storage import read_file, user_path
 from xgraph.graph import Graph, in_order
-from xgraph.ir.dtypes import Array
+from xgraph.ir import dims
+from xgraph.ir.dtypes import FLOATS, Array, DType
+from xgraph.ir.node import check_limits
 from xgraph.value import Value
 
 #: What exporters write for a size that they have no name for. These do not tie sizes together.
 _NO_NAME = ("", "?", "None", "-1")
+_FLOAT_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in FLOATS
+}
+
+Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
 
 class UnsupportedModel(Error):
@@ -31,16 +39,47 @@ class UnsupportedModel(Error):
 
     #: Inputs whose contents decide the structure of the graph.
     structural_inputs: frozenset[str] = frozenset()
+    #: Whether any input has a dynamic size.
+    is_dynamic = False
 
 
-def load(path: str | os.PathLike[str], *, sizes: Mapping[str, int]) -> Graph:
-    """`xg.load` for an ONNX file, with a size for some of its dynamic dimensions."""
-    return read(read_file(Path(path)), Path(path), sizes)
+def load(
+    path: str | os.PathLike[str],
+    *,
+    sizes: Mapping[str, int] | None = None,
+    shapes: Shapes | None = None,
+) -> Graph:
+    """`xg.load` for an ONNX file, with a size for some of its dynamic dimensions.
+
+    `shapes` replaces the declared shapes of some inputs, as to untie sizes that share a name.
+    """
+    file = user_path(path)
+    return read(read_file(file), file, sizes, shapes)
 
 
-def read(data: memoryview, path: Path | None, sizes: Mapping[str, int] | None = None) -> Graph:
+def read(
+    data: memoryview,
+    path: Path | None,
+    sizes: Mapping[str, int] | None = None,
+    shapes: Shapes | None = None,
+) -> Graph:
     """The graph of a serialized model. Its constants are views of `data`, which must not change."""
-    return convert(parse_model(data), TensorReader(data, path), {}, sizes or {})
+    model = parse_model(data)
+    _redeclare(model.graph, shapes or {})
+    return convert(model, TensorReader(data, path), {}, sizes or {})
+
+
+def _redeclare(graph: onnx.GraphProto, shapes: Shapes) -> None:
+    inputs = {declared.name: declared for declared in required_inputs(graph)}
+    for name, given in shapes.items():
+        if name not in inputs:
+            raise Error(f"the inputs are {list(inputs)}; there is no {name!r}")
+        shape, tensor = dims.as_shape(given), inputs[name].type.tensor_type
+        check_limits(shape)
+        if tensor.HasField("shape") and len(shape) != len(tensor.shape.dim):
+            raise Error(f"input {name!r} has rank {len(tensor.shape.dim)}, not {len(shape)}")
+        spelled = [dim if isinstance(dim, int) else str(dim) for dim in shape]
+        inputs[name].type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, spelled))
 
 
 def convert(
@@ -54,7 +93,24 @@ def convert(
         raise Error("the ONNX model has no outputs; is it cut short?")
     if not model.opset_import:
         raise Error("the ONNX model names no opset; is it cut short?")
-    builder, translator = Builder(), Translator(model, tensors)
+    try:
+        return _translate(model, tensors, fixed, sizes, nonempty=False)
+    except UnsupportedModel as error:
+        if not error.is_dynamic:
+            raise
+        # A slice such as x[-1:] has one element unless x is empty, and a branch or a rank may
+        # depend on that. Such a graph raises an error when it runs on an empty x.
+        return _translate(model, tensors, fixed, sizes, nonempty=True)
+
+
+def _translate(
+    model: onnx.ModelProto,
+    tensors: TensorReader,
+    fixed: Mapping[str, Array],
+    sizes: Mapping[str, int],
+    nonempty: bool,
+) -> Graph:
+    builder, translator = Builder(), Translator(model, tensors, nonempty)
     names: dict[str, Operand | Failed] = {name: lift(array) for name, array in fixed.items()}
     taken = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim}
     dynamic: set[str] = set()
@@ -76,16 +132,34 @@ def convert(
         model.graph, Scope(ChainMap(names), opsets_of(model.opset_import))
     )
     complete = not any(isinstance(x, Failed) for x in (*inputs.values(), *results))
+    outputs: set[str] = set()
+    reserved = {declared.name for declared in model.graph.output}
     for declared, result in zip(model.graph.output, results, strict=True):
+        name = _unused(declared.name, reserved) if declared.name in outputs else declared.name
+        outputs.add(name)
         try:
             if not isinstance(result, Failed):
-                builder.output(declared.name, labelled(result))
+                builder.output(name, _as_declared(labelled(result), declared))
         except Error as error:
             translator.refuse("output", declared.name, error)
             complete = False
     if not complete:
         raise _refusal(translator, inputs, sorted(dynamic - sizes.keys()))
-    return simplify(builder.build())
+    return allow_empty_extremes(simplify(builder.build(), translator.scalar_dtypes))
+
+
+def _as_declared(result: Value, declared: onnx.ValueInfoProto) -> Value:
+    """Rules compute in float32, so a narrower output is rounded here, once."""
+    dtype = _FLOAT_TYPES.get(declared.type.tensor_type.elem_type)
+    return result.astype(dtype) if dtype is not None and result.dtype in FLOATS else result
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    """The name, with underscores after it until it is new. It is then taken."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
 
 
 def required_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -110,9 +184,7 @@ def _shape(declared: onnx.ValueInfoProto, taken: set[str]) -> list[int | str]:
         elif dim.dim_param not in _NO_NAME:
             shape.append(dim.dim_param)
         else:
-            names = (f"{declared.name}_{axis}{'_' * n}" for n in itertools.count())
-            shape.append(name := next(name for name in names if name not in taken))
-            taken.add(name)
+            shape.append(_unused(f"{declared.name}_{axis}", taken))
     return shape
 
 
@@ -132,5 +204,5 @@ def _refusal(
             " xgraph.onnx.load(path, sizes={...})."
         )
     error = UnsupportedModel("\n".join(lines))
-    error.structural_inputs = frozenset(structural)
+    error.structural_inputs, error.is_dynamic = frozenset(structural), bool(dynamic)
     return error

@@ -8,24 +8,28 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xgraph import reference
-from xgraph.compiler.rewrite.sizes import sizes_in
+from xgraph.compiler.rewrite.sizes import numbers_in, sizes_in
 from xgraph.errors import Error
 from xgraph.formats.foreign import relabelled
+from xgraph.formats.onnx.float64 import UNSUPPORTED, Float64, is_float64
 from xgraph.formats.onnx.tensors import graph_dtype
 from xgraph.graph import in_order
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import INPUT
 from xgraph.value import Value
 
-#: A value, a sequence of them, a constant of a dtype that graphs lack, or None if left out.
-Operand: TypeAlias = Value | list[Value] | Array | None
-#: A value that may carry the parameters of the QuantizeLinear that made it. A rule that only
-#: rearranges elements asks for this, and any other for a `Value`, which has none.
+#: A value, a sequence of them, a tensor of a dtype that graphs lack, or None if left out.
+Operand: TypeAlias = Value | list[Value] | Array | Float64 | None
+#: A value as it is stored: perhaps a narrow float, or with the parameters of the QuantizeLinear
+#: that made it. A rule that only rearranges elements asks for this. Any other asks for a `Value`,
+#: which has no parameters and whose floats are float32.
 Labelled: TypeAlias = Value
-#: A value as float32 if it is a narrower float. The rule's results are rounded back, once.
-Wide: TypeAlias = Value
+#: A `Value`, except that a constant stays narrow.
+Weights: TypeAlias = Value
+#: Floats that may be computed from sizes.
+Numbers: TypeAlias = tuple[Number, ...]
 #: A subgraph, as a function from its inputs to its outputs.
 Body: TypeAlias = Callable[[Sequence[Operand]], list[Operand]]
 
@@ -43,6 +47,8 @@ def lift(array: Array) -> Operand:
 
 
 def labelled(operand: Any) -> Value:
+    if is_float64(operand):
+        raise Error(UNSUPPORTED)
     if isinstance(operand, np.ndarray):
         graph_dtype(operand.dtype)
     if not isinstance(operand, Value):
@@ -51,17 +57,24 @@ def labelled(operand: Any) -> Value:
 
 
 def plain(operand: Any) -> Value:
-    """The operand without quantization parameters: ONNX's integers stand for themselves."""
-    return relabelled(labelled(operand), None)
+    """The operand with float32 for its floats, and with integers that stand for themselves."""
+    value = relabelled(labelled(operand), None)
+    if value.dtype not in dtypes.FLOATS or value.dtype == dtypes.FLOAT32:
+        return value
+    if value.data is None:
+        return value.astype(dtypes.FLOAT32)
+    return Value.new_constant(value.data.astype(dtypes.FLOAT32))
 
 
-def wide(operand: Any) -> Value:
-    value = plain(operand)
-    return value.astype(dtypes.FLOAT32) if value.dtype in dtypes.FLOATS else value
+def _weights(operand: Any) -> Value:
+    value = labelled(operand)
+    return plain(value) if value.data is None else relabelled(value, None)
 
 
 def constant(operand: Any) -> Array:
     """The elements of an attribute, or of an operand that constants alone decide."""
+    if isinstance(operand, Float64):
+        raise Error(UNSUPPORTED)
     if not isinstance(operand, Value):
         return np.asarray(operand)
     if operand.data is not None:
@@ -75,7 +88,7 @@ def constant(operand: Any) -> Array:
     return np.asarray(contents[operand])
 
 
-def _numbers(operand: Any, kinds: str) -> list[Any]:
+def _elements(operand: Any, kinds: str) -> list[Any]:
     array = constant(operand)
     if array.size and array.dtype.kind not in kinds:
         raise Error(f"expected {'numbers' if 'f' in kinds else 'integers'}, not {array.dtype}")
@@ -83,17 +96,22 @@ def _numbers(operand: Any, kinds: str) -> list[Any]:
 
 
 def _integers(operand: Any) -> tuple[int, ...]:
-    return tuple(map(int, _numbers(operand, "iub")))
+    return tuple(map(int, _elements(operand, "iub")))
 
 
 def _floats(operand: Any) -> tuple[float, ...]:
-    return tuple(map(float, _numbers(operand, "iufV")))  # NumPy's kind for bfloat16 is V.
+    return tuple(map(float, _elements(operand, "iufV")))  # NumPy's kind for bfloat16 is V.
 
 
 def shape(operand: Any) -> Shape:
     computed = isinstance(operand, Value) and (operand.data is None or operand.dtype.kind == "f")
     sizes = sizes_in(operand) if computed else None
     return _integers(operand) if sizes is None else tuple(sizes.flat)
+
+
+def numbers(operand: Any) -> Numbers:
+    computed = numbers_in(operand) if isinstance(operand, Value) else None
+    return _floats(operand) if computed is None else tuple(computed.flat)
 
 
 def _single(convert: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], Any]:
@@ -119,7 +137,7 @@ dim: Callable[[Any], Dim] = _single(shape)
 CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Value": plain,
     "Labelled": labelled,
-    "Wide": wide,
+    "Weights": _weights,
     "Operand": lambda operand: operand,
     "list[Value]": _instance(list, "a sequence"),
     "Body": _instance(Callable, "a graph"),  # type: ignore[arg-type]
@@ -128,6 +146,7 @@ CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Dim": dim,
     "Ints": _integers,
     "Floats": _floats,
+    "Numbers": numbers,
     "int": _single(_integers),
     "float": _single(_floats),
     "bool": lambda operand: bool(_single(_integers)(operand)),

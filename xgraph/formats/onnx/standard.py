@@ -12,6 +12,7 @@ from onnx.shape_inference import InferenceError
 
 from xgraph.errors import Error
 from xgraph.formats.onnx.operands import Operand
+from xgraph.ir import dtypes
 from xgraph.value import Value
 
 #: Older opsets broadcast by other rules, and train unless told to test.
@@ -56,6 +57,15 @@ def is_default(attribute: onnx.AttributeProto, default: onnx.AttributeProto | No
     return default is not None and value(attribute) == value(default)
 
 
+def standalone(node: onnx.NodeProto, attributes: Attributes) -> onnx.NodeProto:
+    """The node with these attributes in place of its own, which may refer to a function's."""
+    call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    for name, attribute in attributes.items():
+        call.attribute.append(attribute)
+        call.attribute[-1].name = name
+    return call
+
+
 def definition_of(
     schema: Any, opset: int, node: onnx.NodeProto, operands: list[Operand], attributes: Attributes
 ) -> onnx.FunctionProto:
@@ -72,14 +82,10 @@ def definition_of(
     if schema.has_function:
         body = schema.get_function_with_opset_version(latest(schema.function_opset_versions))
     else:
-        call = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
-        for name, attribute in attributes.items():
-            call.attribute.append(attribute)
-            call.attribute[-1].name = name
         try:
             body = schema.get_context_dependent_function_with_opset_version(
                 latest(schema.context_dependent_function_opset_versions),
-                call.SerializeToString(),
+                standalone(node, attributes).SerializeToString(),
                 [_type_of(operand).SerializeToString() for operand in operands],
             )
         except (InferenceError, RuntimeError) as error:
@@ -92,5 +98,7 @@ def definition_of(
 def _type_of(operand: Operand) -> onnx.TypeProto:
     if not isinstance(operand, Value | np.ndarray):
         return onnx.TypeProto()
-    element_type = onnx.helper.np_dtype_to_tensor_dtype(operand.dtype)
+    # A definition for narrow floats would hold its scalars in them.
+    narrow = operand.dtype in dtypes.FLOATS
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(dtypes.FLOAT32 if narrow else operand.dtype)
     return onnx.helper.make_tensor_type_proto(element_type, operand.shape)

@@ -3,8 +3,12 @@
 A rule's signature says all that the importer needs. Inputs bind by position and attributes by
 name, so a parameter such as `axes` serves the opsets that have it either way. Each argument is
 converted as its annotation asks (see `operands`). An attribute that the signature does not name
-is refused, unless it has its default. Two keywords are special: `opset` is the version in which
-the operator last changed, and `outputs` is how many outputs the node has.
+is refused, unless it has its default. These keywords are special:
+
+    opset     the version in which the operator last changed
+    outputs   how many outputs the node has
+    rounds    whether a cast to a narrow float is to round; see `node_lists.reaching_arithmetic`
+    nonempty  whether dynamic axes are taken to have at least one element; see `importer.convert`
 
 A rule may return NotImplemented, to leave the node to the operator's definition as a function.
 """
@@ -20,8 +24,6 @@ import attrs
 
 from xgraph.errors import Error
 from xgraph.formats.onnx.operands import CONVERSIONS, NotConstant, Operand
-from xgraph.ir import dtypes
-from xgraph.value import Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -61,11 +63,13 @@ class Rule:
         result = self.function(*positional, **named)
         if result is NotImplemented:
             return result
-        results = result if isinstance(result, tuple) else (result,)
-        first = next(iter(self.parameters.values()), None)
-        if first and first.annotation == "Wide" and isinstance(like := operands[0], Value):
-            return tuple(x.astype(like.dtype) if x.dtype in dtypes.FLOATS else x for x in results)
-        return results
+        return result if isinstance(result, tuple) else (result,)
+
+    def takes_tensor(self, position: int) -> bool:
+        """Whether the input at this position has to become a value in the graph."""
+        inputs = [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+        kind = inputs[min(position, len(inputs) - 1)].annotation if inputs else ""
+        return kind.removesuffix(" | None") in ("Value", "Labelled", "Weights")
 
 
 def _convert(parameter: inspect.Parameter, argument: Any) -> Any:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import onnx
 
-from xgraph.compiler.rewrite.fold import fold_constant
-from xgraph.compiler.rewrite.sizes import fold_sizes
+from xgraph.compiler.rewrite.fold import fold_constant, scalar
+from xgraph.compiler.rewrite.sizes import Known, fold_sizes
 from xgraph.errors import Error
 from xgraph.formats.foreign import Refusals
 from xgraph.formats.onnx.dynamic_quantization import fuse_dynamic_quantization
+from xgraph.formats.onnx.float64 import apply_in_float64, is_float64
+from xgraph.formats.onnx.node_lists import in_dependency_order, reaching_arithmetic
 from xgraph.formats.onnx.operands import NotConstant, Operand, lift
 from xgraph.formats.onnx.operators import EXPANDED
 from xgraph.formats.onnx.standard import (
@@ -23,9 +25,11 @@ from xgraph.formats.onnx.standard import (
     definition_of,
     is_default,
     schema_of,
+    standalone,
 )
 from xgraph.formats.onnx.table import RULES
 from xgraph.formats.onnx.tensors import TensorReader
+from xgraph.ir.dtypes import FLOATS, DType
 from xgraph.ops.quantization import DEQUANTIZE
 from xgraph.value import Value
 
@@ -53,6 +57,8 @@ class Scope:
     #: In a function's body, the attributes of the call.
     attributes: Attributes = attrs.Factory(dict)
     depth: int = 0
+    #: The names of the values that are computed with.
+    computed_with: Container[str] = ()
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -70,13 +76,17 @@ def _name_of(node: onnx.NodeProto) -> str:
 class Translator:
     """Goes on past a node that it cannot build, so that one error can list them all."""
 
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader) -> None:
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, nonempty: bool) -> None:
         self.refusals = Refusals()
         #: Values that would have to be constants.
         self.needed: list[Value] = []
+        #: The float dtypes of the constant scalars that operators read.
+        self.scalar_dtypes: set[DType] = set()
         self._tensors = tensors
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._settled: set[Value] = set()
+        self._numbers: Known = {}
+        self._nonempty = nonempty
         self._budget = MAX_UNROLLED
 
     def translate(self, graph: onnx.GraphProto, scope: Scope) -> list[Operand | Failed]:
@@ -100,13 +110,16 @@ class Translator:
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _nodes(
-        self, nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], scope: Scope
+        self, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], scope: Scope
     ) -> list[Operand | Failed]:
         self._budget -= len(nodes) + 1 if scope.depth else 0
         if self._budget < 0:
             raise _TooLarge(f"loops and functions unroll to more than {MAX_UNROLLED} nodes")
         if scope.depth > MAX_NESTING:
             raise _TooLarge(f"the model's graphs and functions nest more than {MAX_NESTING} deep")
+        nodes = in_dependency_order(nodes)
+        escaping = outputs if scope.depth else ()
+        scope = attrs.evolve(scope, computed_with=reaching_arithmetic(nodes, escaping))
         for node in fuse_dynamic_quantization(nodes):
             results: Sequence[Operand | Failed] = [Failed()] * len(node.output)
             try:
@@ -169,13 +182,23 @@ class Translator:
                 raise Error(f"attribute {name!r:.60} is not supported")
         attributes = {**defaults, **attributes}
         known = _unblocked(operands)
+        scalars = (x for x in known if isinstance(x, Value) and scalar(x) is not None)
+        self.scalar_dtypes.update(x.dtype for x in scalars if x.dtype in FLOATS)
         if rule:
             keywords = {
                 k: self._attribute(a, scope) for k, a in attributes.items() if k in rule.parameters
             }
             keywords.setdefault("opset", schema.since_version if schema else opset)
             keywords["outputs"] = _output_count(node)
-            if (results := rule(known, keywords)) is not NotImplemented:
+            keywords["rounds"] = not any(name in scope.computed_with for name in node.output)
+            keywords["nonempty"] = self._nonempty
+            build = functools.partial(rule, keywords=keywords)
+            if any(is_float64(x) and rule.takes_tensor(i) for i, x in enumerate(known)):
+                call = standalone(node, attributes)
+                results = apply_in_float64(build, known, call, scope.opsets)
+            else:
+                results = build(known)
+            if results is not NotImplemented:
                 return results
         assert schema is not None
         return self._call(
@@ -234,7 +257,7 @@ class Translator:
                 new = value.with_inputs(*(replaced.get(x, x) for x in value.inputs))
                 # Quantized weights stay narrow, for the op that will read them.
                 folded = None if new.op is DEQUANTIZE else fold_constant(new)
-                folded = fold_sizes(new) if folded is None else folded
+                folded = fold_sizes(new, self._numbers) if folded is None else folded
                 replaced[value] = new = new if folded is None else folded
                 if new.data is None:
                     self._settled.add(new)

@@ -8,6 +8,7 @@ from typing import Any
 
 from xgraph.errors import Error
 from xgraph.formats.composites import along, pad_or_crop
+from xgraph.formats.onnx.operands import Weights
 from xgraph.formats.onnx.rules.control import check_iterations
 from xgraph.formats.onnx.rules.window import (
     Axis,
@@ -93,14 +94,16 @@ def conv_axes(
 
 
 @rule("Conv", also=[conv_axes])
-def conv(x: Value, filter: Value, bias: Value | None = None, *, group: int, **window: Any) -> Value:
+def conv(
+    x: Value, filter: Weights, bias: Value | None = None, *, group: int, **window: Any
+) -> Value:
     return convolve(x, filter, bias, conv_axes(x, filter, **window), group)
 
 
 @rule("ConvTranspose")
 def conv_transpose(
     x: Value,
-    filter: Value,
+    filter: Weights,
     bias: Value | None = None,
     *,
     auto_pad: str,

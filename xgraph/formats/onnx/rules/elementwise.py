@@ -11,7 +11,8 @@ import numpy as np
 from xgraph.compiler.rewrite.fold import scalar
 from xgraph.errors import Error
 from xgraph.formats.composites import quotient
-from xgraph.formats.onnx.operands import Operand, Wide, constant, labelled, lift, plain
+from xgraph.formats.onnx.float64 import FLOAT64, Float64
+from xgraph.formats.onnx.operands import Operand, constant, labelled, lift, plain
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dtypes
@@ -87,7 +88,7 @@ _binary("Div", quotient)
 
 
 @rule("Mean")
-def mean(first: Wide, *others: Wide) -> Value:
+def mean(first: Value, *others: Value) -> Value:
     return sum(others, first) / (1 + len(others))
 
 
@@ -121,8 +122,13 @@ def is_inf(x: Value, *, detect_negative: bool, detect_positive: bool) -> Value:
     return (x == -math.inf) & detect_negative | (x == math.inf) & detect_positive
 
 
-def _cast(x: Operand, dtype: DType) -> Operand:
+def _cast(x: Operand, dtype: DType, rounds: bool) -> Operand:
     """Constants may pass through dtypes that graphs lack, as float64 scalars often do."""
+    if isinstance(x, Value | Float64) and dtype == x.dtype:
+        return x
+    dtype = dtypes.FLOAT32 if dtype in FLOATS and not rounds else dtype
+    if isinstance(x, Float64):
+        return x.astype(graph_dtype(dtype))
     foreign = isinstance(x, np.ndarray) or (
         dtype not in dtypes.ANY and labelled(x).data is not None
     )
@@ -130,20 +136,23 @@ def _cast(x: Operand, dtype: DType) -> Operand:
     if foreign and numeric and (array := constant(x)).dtype.kind not in "Oc":
         with np.errstate(all="ignore"):
             return lift(array.astype(dtype))
-    return plain(x).astype(graph_dtype(dtype))
+    return Float64.of(plain(x)) if dtype == FLOAT64 else plain(x).astype(graph_dtype(dtype))
 
 
 @rule("Cast")
-def cast(x: Operand, *, to: int, saturate: bool = True, round_mode: str = "up") -> Operand:
+def cast(
+    x: Operand, *, to: int, saturate: bool = True, round_mode: str = "up", rounds: bool
+) -> Operand:
     """`saturate` and `round_mode` concern only 8-bit floats, which are refused."""
-    return _cast(x, stored_dtype(to))
+    return _cast(x, stored_dtype(to), rounds)
 
 
 @rule("CastLike")
 def cast_like(
-    x: Operand, like: Operand, *, saturate: bool = True, round_mode: str = "up"
+    x: Operand, like: Operand, *, saturate: bool = True, round_mode: str = "up", rounds: bool
 ) -> Operand:
-    return _cast(x, like.dtype if isinstance(like, np.ndarray) else labelled(like).dtype)
+    typed = like if isinstance(like, np.ndarray | Float64) else labelled(like)
+    return _cast(x, typed.dtype, rounds)
 
 
 @rule("Clip")
@@ -166,22 +175,22 @@ def clip(
 
 
 @rule("LeakyRelu")
-def leaky_relu(x: Wide, *, alpha: float) -> Value:
+def leaky_relu(x: Value, *, alpha: float) -> Value:
     return x.leaky_relu(alpha)
 
 
 @rule("Elu")
-def elu(x: Wide, *, alpha: float) -> Value:
+def elu(x: Value, *, alpha: float) -> Value:
     return x.elu(alpha)
 
 
 @rule("Selu")
-def selu(x: Wide, *, alpha: float, gamma: float) -> Value:
+def selu(x: Value, *, alpha: float, gamma: float) -> Value:
     return x.elu(alpha) * gamma
 
 
 @rule("Celu")
-def celu(x: Wide, *, alpha: float) -> Value:
+def celu(x: Value, *, alpha: float) -> Value:
     return (x < 0).where(expm1(x / alpha) * alpha, x)
 
 
@@ -201,23 +210,23 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
 
 
 @rule("Swish")
-def swish(x: Wide, *, alpha: float) -> Value:
+def swish(x: Value, *, alpha: float) -> Value:
     return x.silu() if alpha == 1 else x * (x * alpha).sigmoid()
 
 
 @rule("com.microsoft.QuickGelu")
-def quick_gelu(x: Wide, *, alpha: float = 1.702) -> Value:
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return swish(x, alpha=alpha)
 
 
 @rule("HardSigmoid")
-def hard_sigmoid(x: Wide, *, alpha: float, beta: float) -> Value:
+def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
     usual = math.isclose(alpha, 1 / 6, rel_tol=1e-6) and beta == 0.5
     return x.hardsigmoid() if usual else (x * alpha + beta).clip(0, 1)
 
 
 @rule("Softsign")
-def softsign(x: Wide) -> Value:
+def softsign(x: Value) -> Value:
     return x / (abs(x) + 1)
 
 
@@ -238,13 +247,13 @@ def dropout(
 
 
 @rule("Expm1")
-def expm1(x: Wide) -> Value:
+def expm1(x: Value) -> Value:
     below_zero = (-abs(x)).elu()  # expm1(-|x|)
     return (x > 0).where(-below_zero * x.exp(), below_zero).copysign(x)
 
 
 @rule("Log1p")
-def log1p(x: Wide) -> Value:
+def log1p(x: Value) -> Value:
     # Near 0, 1 + x would round x away, so the series of 2 * artanh(x / (2 + x)) stands in.
     t = x / (x + 2)
     square = t.square()
@@ -253,22 +262,22 @@ def log1p(x: Wide) -> Value:
 
 
 @rule("Tan")
-def tan(x: Wide) -> Value:
+def tan(x: Value) -> Value:
     return x.sin() / x.cos()
 
 
 @rule("Atan")
-def atan(x: Wide) -> Value:
+def atan(x: Value) -> Value:
     return x.arctan2(1)
 
 
 @rule("Asin")
-def asin(x: Wide) -> Value:
+def asin(x: Value) -> Value:
     return x.arctan2(((1 - x) * (1 + x)).sqrt())
 
 
 @rule("Acos")
-def acos(x: Wide) -> Value:
+def acos(x: Value) -> Value:
     return ((1 - x) * (1 + x)).sqrt().arctan2(x)
 
 
@@ -279,12 +288,12 @@ def _half_exp(x: Value) -> Value:
 
 
 @rule("Sinh")
-def sinh(x: Wide) -> Value:
+def sinh(x: Value) -> Value:
     return (_half_exp(x) * (abs(x) * -2).elu()).copysign(x)
 
 
 @rule("Cosh")
-def cosh(x: Wide) -> Value:
+def cosh(x: Value) -> Value:
     half = _half_exp(x)
     return half + 0.25 / half
 
@@ -294,18 +303,18 @@ _LARGE = 4096
 
 
 @rule("Asinh")
-def asinh(x: Wide) -> Value:
+def asinh(x: Value) -> Value:
     size, square = abs(x), x.square()
     small = log1p(size + square / ((square + 1).sqrt() + 1))
     return (size > _LARGE).where(size.log() + math.log(2), small).copysign(x)
 
 
 @rule("Acosh")
-def acosh(x: Wide) -> Value:
+def acosh(x: Value) -> Value:
     small = log1p((x - 1) + (x - 1).sqrt() * (x + 1).sqrt())
     return (x > _LARGE).where(x.log() + math.log(2), small)
 
 
 @rule("Atanh")
-def atanh(x: Wide) -> Value:
+def atanh(x: Value) -> Value:
     return (log1p(x) - log1p(-x)) / 2

@@ -6,15 +6,15 @@ import math
 
 import numpy as np
 
+from xgraph.compiler.rewrite.size_arithmetic import truncate
 from xgraph.errors import Error
 from xgraph.formats import composites
 from xgraph.formats.composites import along, coordinates_in, flat_indices, positions
-from xgraph.formats.onnx.operands import Labelled, constant
+from xgraph.formats.onnx.operands import Labelled, constant, numbers
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
-from xgraph.ops.indexing import slice_bound
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.value import Value
 
@@ -29,37 +29,62 @@ def check_pairs(shape: Shape) -> None:
 
 @rule("Slice")
 def slice_(
-    x: Labelled, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None
+    x: Labelled,
+    starts: Shape,
+    ends: Shape,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+    *,
+    nonempty: bool,
 ) -> Value:
     axes = tuple(range(len(starts))) if axes is None else axes
     spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.dims]
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
-        spans[axis] = _span(start, end, step, x.dims[axis_of(axis, x.ndim)])
+        size = x.dims[axis_of(axis, x.ndim)]
+        if nonempty and not isinstance(size, int) and (start, step) == (-1, 1) and _is_end(end):
+            spans[axis] = size - 1, 1, 1
+        elif nonempty and not isinstance(size, int) and (start, end, step) == (0, 1, 1):
+            spans[axis] = 0, 1, 1
+        else:
+            spans[axis] = _span(start, end, step, size)
     return x.slice(*([span[i] for span in spans] for i in range(3)))  # type: ignore[arg-type]
+
+
+def _is_end(index: Dim) -> bool:
+    """Exporters write "to the end" as a huge number."""
+    return isinstance(index, int) and index >= (1 << 31) - 1
 
 
 def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
     """The first index, count and step. Unlike Python's, a backward start is never before 0."""
     if not step:
         raise Error("a step cannot be 0")
-    if step > 0:
-        first, last = (_clamped(index, size, 0, size) for index in (start, end))
+    if isinstance(start, int) and 0 < start < step and _is_end(end):
+        first, distance = dims.as_dim(start), size - start  # Rounding up keeps the count from 0 on.
+    elif step > 0:
+        first, last = _cut(start, size), _cut(end, size)
+        distance = last - first if first == 0 or last == size else dims.maximum(last - first, 0)
     else:
-        first, last = _clamped(start, size, 0, size - 1), _clamped(end, size, -1, size - 1)
-    distance = last - first if step > 0 else first - last
-    # A dynamic axis is taken not to be empty when all of it but one element is asked for.
-    if isinstance(size, int) or distance not in (size, size - 1):
-        distance = 0 if size == 0 else dims.maximum(distance, 0)
-    return first, dims.ceil_divide(distance, abs(step)), step
+        first = dims.minimum(_cut(start, size), size - 1)
+        # An end before the axis takes its first element too.
+        before = 1 if _is_end(-end) else 0 if _is_end(end) else dims.is_positive(-end - size)
+        distance = dims.maximum(first - _cut(end, size) + before, 0)
+    count = dims.ceil_divide(distance, abs(step))
+    return 0 if count == 0 else first, count, step
 
 
-def _clamped(index: Dim, size: Dim, low: int, high: Dim) -> Dim:
-    """A dynamic axis is taken to have a first and a last element, which keeps sizes simple."""
-    if isinstance(size, dims.Symbolic) and index in (-1, size - 1):
-        return size - 1
-    if isinstance(size, dims.Symbolic) and (index == 0 or (index == 1 and high == size)):
-        return index
-    return slice_bound(index, size, low, high)
+def _cut(index: Dim, size: Dim) -> Dim:
+    """Where an index lies, from 0 to `size`. In this form the parts of an axis add up to it."""
+    if _is_end(index) or index == size:
+        return size
+    if index == 0 or _is_end(-index):
+        return 0
+    if dims.never_negative(index):
+        return dims.minimum(index, size)
+    from_end = (size - dims.minimum(-index, size)) * dims.is_positive(-index)
+    return from_end + (
+        0 if dims.never_negative(-index) else dims.minimum(dims.maximum(index, 0), size)
+    )
 
 
 @rule("Gather")
@@ -94,7 +119,7 @@ def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
     if reduction == "none":
         check_pairs(hits.dims)
         last = hits.where(positions(count), -1).max(1)
-        return (last >= 0).expand_dims(1).where(updates.gather(last), x)
+        return x.concatenate(updates).gather((last >= 0).where(last + rows, positions(rows)))
     hits = hits.expand_dims(2)
     check_pairs((rows, *updates.dims))
     if reduction in ("max", "min"):
@@ -134,7 +159,8 @@ def scatter_elements(
 
 @rule("OneHot")
 def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: int) -> Value:
-    axis, count = axis_of(axis, indices.ndim + 1), int(constant(depth).item())
+    axis, (number,) = axis_of(axis, indices.ndim + 1), numbers(depth)
+    count = truncate(number)
     wanted = indices.astype(dtypes.INT64).expand_dims(axis)
     if opset >= 11:
         wanted = (wanted < 0).where(wanted + count, wanted)

@@ -8,14 +8,16 @@ from typing import Any
 
 from xgraph.errors import Error
 from xgraph.formats.composites import positions
+from xgraph.formats.onnx.operands import Weights
 from xgraph.formats.onnx.table import rule
+from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import FLOATS
 from xgraph.value import Value
 
 
 @rule("MatMul")
-def matmul(x: Value, y: Value) -> Value:
+def matmul(x: Value, y: Weights) -> Value:
     if x.dtype in FLOATS:
         return x @ y
     if y.ndim == 1:
@@ -26,7 +28,7 @@ def matmul(x: Value, y: Value) -> Value:
 @rule("Gemm")
 def gemm(
     a: Value,
-    b: Value,
+    b: Weights,
     c: Value | None = None,
     *,
     alpha: float = 1,
@@ -148,7 +150,9 @@ def attention(
     softmax_precision: int = 1,
     outputs: int,
 ) -> Any:
-    if softcap or outputs > 3 or softmax_precision != 1 or value.dtype != query.dtype:
+    """`softmax_precision` is met by float32, unless it asks for more."""
+    graph_dtype(stored_dtype(softmax_precision))
+    if softcap or outputs > 3:
         return NotImplemented
     q, k, v = map(_split_heads, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
     # The position among the keys of the first query.

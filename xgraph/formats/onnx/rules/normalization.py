@@ -6,10 +6,8 @@ from collections.abc import Callable
 
 from xgraph.formats import composites
 from xgraph.formats.composites import per_channel, positions
-from xgraph.formats.onnx.operands import Wide
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
-from xgraph.ir import dtypes
 from xgraph.ops.method import axis_of
 from xgraph.ops.shape import RESHAPE
 from xgraph.value import Value
@@ -41,11 +39,11 @@ _softmax("Hardmax", _hardmax)
 
 @rule("BatchNormalization")
 def batch_norm(
-    x: Wide,
-    scale: Wide,
-    bias: Wide,
-    mean: Wide,
-    variance: Wide,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
     *,
     epsilon: float,
     momentum: float,
@@ -68,7 +66,7 @@ def _is_all(vector: Value, number: float) -> bool:
 
 
 @rule("InstanceNormalization")
-def instance_norm(x: Wide, scale: Wide, bias: Wide, *, epsilon: float) -> Value:
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
     groups = int(scale.dims[0])
     if x.ndim == 3:
         image = x.inputs[0] if x.op is RESHAPE else x
@@ -90,9 +88,9 @@ def _check_stash(stash_type: int) -> None:
 
 @rule("GroupNormalization")
 def group_norm(
-    x: Wide,
-    scale: Wide,
-    bias: Wide,
+    x: Value,
+    scale: Value,
+    bias: Value,
     *,
     epsilon: float,
     num_groups: int,
@@ -131,12 +129,11 @@ def layer_norm(
     stash_type: int = 1,
     outputs: int,
 ) -> tuple[Value, ...]:
-    stash = graph_dtype(stored_dtype(stash_type))
+    _check_stash(stash_type)
     result = _normalize(Value.layer_norm, x, scale, bias, axis, epsilon)
     if outputs < 2:
         return (result,)
-    mean, inverse_deviation = composites.statistics(x.astype(dtypes.FLOAT32), axis, epsilon)
-    return result, mean.astype(stash), inverse_deviation.astype(stash)
+    return result, *composites.statistics(x, axis, epsilon)
 
 
 @rule("RMSNormalization", "SimplifiedLayerNormalization")
@@ -144,20 +141,18 @@ def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     _check_stash(stash_type)
-    if x.dtype != scale.dtype:
-        return x.rms_norm(eps=epsilon, axis=axis).astype(scale.dtype) * scale
     return _normalize(Value.rms_norm, x, scale, None, axis, epsilon)
 
 
 @rule("LpNormalization")
-def lp_normalization(x: Wide, *, axis: int, p: int) -> Value:
+def lp_normalization(x: Value, *, axis: int, p: int) -> Value:
     total = choose({1: x.abs, 2: x.square}, p, "p")().sum(axis, keepdims=True)
     norm = total if p == 1 else total.sqrt()
     return x / (norm == 0).where(1, norm)
 
 
 @rule("LRN")
-def local_response_norm(x: Wide, *, alpha: float, beta: float, bias: float, size: int) -> Value:
+def local_response_norm(x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Value:
     return composites.local_response_norm(x.moveaxis(1, -1), size, alpha, beta, bias).moveaxis(
         -1, 1
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from xgraph.errors import Error
 from xgraph.formats.composites import max_positions, positions
-from xgraph.formats.onnx.operands import Labelled, Wide
+from xgraph.formats.onnx.operands import Labelled
 from xgraph.formats.onnx.rules.indexing import scatter_elements
 from xgraph.formats.onnx.rules.window import Axis, given_axes, keywords, on_image, window_axes
 from xgraph.formats.onnx.table import rule
@@ -71,7 +71,7 @@ def average_pool(
 
 
 @rule("LpPool", also=[pool_axes])
-def lp_pool(x: Wide, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
+def lp_pool(x: Value, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
     axes = pool_axes(x, ceil_mode, **window)
     counts = _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode).dims[2:]
     # Just the padding that the windows reach into.
@@ -143,5 +143,5 @@ def global_max_pool(x: Value) -> Value:
 
 
 @rule("GlobalLpPool")
-def global_lp_pool(x: Wide, *, p: int) -> Value:
+def global_lp_pool(x: Value, *, p: int) -> Value:
     return (abs(x) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p)

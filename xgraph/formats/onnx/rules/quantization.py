@@ -110,7 +110,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    dtype = graph_dtype(stored_dtype(output_dtype)) if output_dtype else scale.dtype
+    dtype = dtypes.WIDE[graph_dtype(stored_dtype(output_dtype))] if output_dtype else scale.dtype
     fixed = [
         v is None or isinstance(v, np.ndarray) or labelled(v).data is not None
         for v in (x, scale, zero_point)

@@ -106,8 +106,12 @@ def qgemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Value:
-    bias = None if c is None else _bias(c.flatten(), a_scale, b_scale)
     weights = _real(b, b_scale, b_zero, 0 if transB else 1)
+    columns = weights.dims[0 if transB else 1]
+    if c is None or c.dims in ((columns,), (1, columns)):
+        bias = _bias(None if c is None else c.flatten(), a_scale, b_scale)
+    else:
+        bias = c.astype(FLOAT32) * (a_scale.reshape(()) * b_scale)
     y = gemm(_real(a, a_scale, a_zero), weights, bias, transA=transA, transB=transB)
     y = y if alpha == 1 else y * alpha
     return y if y_scale is None else _stored(y, y_scale, y_zero, a)
@@ -309,4 +313,4 @@ def matmul_nbits(
     stored = unpack(packed, N)[:, :K].view(ml_dtypes.uint4 if bits == 4 else np.uint8)
     weights = quantized_weights(stored, scales.reshape(N, blocks), zeros, block=block_size)
     rows = x.quantize_dynamic() if accuracy_level == 4 else x
-    return rows.fully_connected(weights, bias).astype(x.dtype)
+    return rows.fully_connected(weights, bias)

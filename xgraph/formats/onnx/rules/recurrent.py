@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xgraph.errors import Error
+from xgraph.formats.onnx.operands import Weights
 from xgraph.formats.onnx.rules.control import check_iterations
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ops.method import check_rank, check_size
@@ -90,8 +91,8 @@ def _unroll(
 @rule("RNN", also=[_unroll])
 def rnn(
     x: Value,
-    w: Value,
-    r: Value,
+    w: Weights,
+    r: Weights,
     bias: Value | None = None,
     lengths: Value | None = None,
     hidden: Value | None = None,
@@ -106,8 +107,8 @@ def rnn(
 @rule("GRU", also=[_unroll])
 def gru(
     x: Value,
-    w: Value,
-    r: Value,
+    w: Weights,
+    r: Weights,
     bias: Value | None = None,
     lengths: Value | None = None,
     hidden: Value | None = None,
@@ -131,8 +132,8 @@ def gru(
 @rule("LSTM", also=[_unroll])
 def lstm(
     x: Value,
-    w: Value,
-    r: Value,
+    w: Weights,
+    r: Weights,
     bias: Value | None = None,
     lengths: Value | None = None,
     hidden: Value | None = None,

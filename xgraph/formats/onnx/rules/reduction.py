@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from xgraph.errors import Error
 from xgraph.formats.composites import delayed, mean, positions, running
-from xgraph.formats.onnx.operands import Wide, wide
+from xgraph.formats.onnx.empty_extremes import worst
 from xgraph.formats.onnx.rules.indexing import check_pairs
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
-from xgraph.ir.dtypes import FLOATS, DType
+from xgraph.ir.dtypes import FLOATS
 from xgraph.ir.node import Ints
 from xgraph.ops.method import axes_of
 from xgraph.value import Value
@@ -20,16 +20,12 @@ from xgraph.value import Value
 Reduce = Callable[[Value, Ints, bool], Value]
 
 
-def _limits(dtype: DType) -> tuple[float, float]:
-    return (-math.inf, math.inf) if dtype in FLOATS else dtypes.integer_range(dtype)
-
-
 def _extreme(largest: bool) -> Reduce:
     def reduce(x: Value, axes: Ints, keepdims: bool) -> Value:
         if x.dtype == dtypes.BOOL:
             return (x.any if largest else x.all)(axes, keepdims=keepdims)
         if any(x.dims[axis] == 0 for axis in axes):
-            return _sum(x, axes, keepdims) + _limits(x.dtype)[not largest]
+            return _sum(x, axes, keepdims) + worst(x.dtype, largest)
         return (x.max if largest else x.min)(axes, keepdims=keepdims)
 
     return reduce
@@ -51,7 +47,7 @@ def _in_floats(reduce: Reduce) -> Reduce:
 
 
 def _sum_of(term: Callable[[Value], Value]) -> Reduce:
-    return lambda x, *how: _sum(term(wide(x)), *how).astype(x.dtype)
+    return lambda x, *how: _sum(term(x), *how)
 
 
 _REDUCTIONS: dict[str, Reduce] = {
@@ -62,7 +58,7 @@ _REDUCTIONS: dict[str, Reduce] = {
     "ReduceMax": _extreme(largest=True),
     "ReduceMean": mean,
     "ReduceMin": _extreme(largest=False),
-    "ReduceProd": lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims),
+    "ReduceProd": lambda x, axes, keepdims: x.prod(axes, keepdims=keepdims).astype(x.dtype),
     "ReduceSum": _sum,
     "ReduceSumSquare": _sum_of(Value.square),
 }
@@ -95,12 +91,12 @@ _position("ArgMin", Value.argmin)
 
 
 @rule("CumSum")
-def cumulative_sum(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Value:
+def cumulative_sum(x: Value, axis: int, *, exclusive: bool, reverse: bool) -> Value:
     return running(Value.cumsum, x, axis, exclusive, reverse)
 
 
 @rule("CumProd")
-def cumulative_product(x: Wide, axis: int, *, exclusive: bool, reverse: bool) -> Value:
+def cumulative_product(x: Value, axis: int, *, exclusive: bool, reverse: bool) -> Value:
     length = x.dims[axis]
     if not isinstance(length, int):
         raise Error("the axis must have a fixed size")
@@ -119,11 +115,11 @@ _FEW = 32
 
 def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
     """Each time, the first of the best elements that are left."""
-    worst = _limits(rows.dtype)[not largest]
+    taken = worst(rows.dtype, largest)
     picks, left = [(rows.argmax if largest else rows.argmin)(-1, keepdims=True)], Value.lift(True)
     for _ in range(k - 1):
         left &= positions(rows.dims[-1]) != picks[-1]
-        best = (Value.max if largest else Value.min)(left.where(rows, worst), -1, keepdims=True)
+        best = (Value.max if largest else Value.min)(left.where(rows, taken), -1, keepdims=True)
         picks.append((left & (rows == best)).astype(dtypes.INT32).argmax(-1, keepdims=True))
     return picks[0].concatenate(*picks[1:], axis=-1)
 
@@ -146,6 +142,9 @@ def top_k(
     if dims.never_negative(k - x.dims[axis] - 1):
         raise Error(f"k is {k}, but there are only {x.dims[axis]} elements")
     rows = x.swapaxes(axis, -1)
+    # Through a slice, an axis that turns out shorter than k is an error.
+    count = rows.dims[-1]
+    rows = rows.slice([0] * x.ndim, [*rows.dims[:-1], dims.maximum(count, k)])
     if x.dtype in FLOATS:
         rows = rows.isnan().where(math.inf, rows)
     if isinstance(k, int) and 0 < k <= _FEW:

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from xgraph.compiler.rewrite import size_arithmetic as arithmetic
+from xgraph.compiler.rewrite.sizes import from_numbers
 from xgraph.errors import Error
-from xgraph.formats.onnx.operands import Wide
+from xgraph.formats.composites import positions
+from xgraph.formats.onnx.operands import Numbers, Operand, constant, numbers
 from xgraph.formats.onnx.rules.window import on_image
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ir import dims
-from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.dtypes import FLOATS, Array
+from xgraph.ir.dims import Dim, Number, Shape
+from xgraph.ir.dtypes import FLOAT32, FLOATS, INT64
 from xgraph.ir.node import Floats, Ints
 from xgraph.ops.method import axis_of, check_choice
-from xgraph.ops.resize import COORDINATES, ROUNDINGS
+from xgraph.ops.resize import COORDINATES, ONNX_TIE_SLACK, ROUNDINGS
 from xgraph.value import Value
 
-#: The most weights that the table for one axis may hold.
-_MAX_WEIGHTS = 1 << 24
+#: Before opset 11, nearest mode rounds up on an axis that shrinks, and otherwise down.
+_CEIL_IF_SHRINKING = "ceil_if_shrinking"
 
 
 class _Axis(NamedTuple):
     source: Dim
     target: Dim
     #: 0 stands for the ratio of the sizes.
-    scale: float = 0
+    scale: Number = 0
     region: Floats = (0, 1)
 
     @property
@@ -46,15 +46,11 @@ class _Method(NamedTuple):
     extrapolation_value: float = 0
 
 
-def _scaled(size: Dim, scale: float) -> _Axis:
-    if not 0 < scale < math.inf:
+def _scaled(size: Dim, scale: Number) -> _Axis:
+    if isinstance(scale, int | float) and not 0 < scale < math.inf:
         raise Error(f"scales must be positive, not {scale}")
-    # The fraction that the float32 scale was rounded from, if there is a simple one.
-    ratio = Fraction(scale).limit_denominator(1000)
-    ratio = ratio if np.float32(float(ratio)) == scale else Fraction(scale)
-    if isinstance(size, int):
-        return _Axis(size, int(np.float32(size) * np.float32(scale)), float(ratio))
-    return _Axis(size, size * ratio.numerator // ratio.denominator, float(ratio))
+    length = arithmetic.multiply(arithmetic.to_float32(size), scale)
+    return _Axis(size, arithmetic.floor(arithmetic.to_float32(length)), scale)
 
 
 def _sized(sources: list[Dim], sizes: Shape, policy: str) -> list[_Axis]:
@@ -67,90 +63,99 @@ def _sized(sources: list[Dim], sizes: Shape, policy: str) -> list[_Axis]:
     return [_Axis(old, math.floor(int(old) * scale + 0.5), scale) for old in sources]
 
 
-def _positions(axis: _Axis, coordinates: str) -> Array:
-    """Where in the source each result lies."""
-    source, target = int(axis.source), int(axis.target)
-    top, bottom = (1, axis.scale) if axis.scale else (source, max(target, 1))
-    index, (start, end) = np.arange(target, dtype=np.float64), axis.region
-    centers = (index + 0.5) * top / bottom - 0.5
-    spread = index * (source - 1) / (target - 1) if target > 1 else None
+def _scale(axis: _Axis) -> Value:
+    if axis.scale != 0:
+        return from_numbers(axis.scale)
+    return from_numbers(axis.target) / from_numbers(axis.source)
+
+
+def _positions(axis: _Axis, coordinates: str) -> Value:
+    """Where in the source each result lies, with ONNX Runtime's float32 arithmetic."""
+    source, target, scale = from_numbers(axis.source), from_numbers(axis.target), _scale(axis)
+    index, (start, end) = positions(axis.target).astype(FLOAT32), axis.region
+    shifted, last, several = (index + 0.5) / scale, source - 1, target > 1
+    cropped = last * start + index * (end - start) * last / (target - 1)
     options = {
-        "half_pixel": centers,
-        "half_pixel_symmetric": centers + source / 2 * (1 - target * top / bottom / source),
-        "pytorch_half_pixel": centers if target > 1 else index,
-        "tf_half_pixel_for_nn": centers + 0.5,
-        "asymmetric": index * top / bottom,
-        "align_corners": index if spread is None else spread,
-        "tf_crop_and_resize": index + (start + end) / 2 * (source - 1)
-        if spread is None
-        else start * (source - 1) + spread * (end - start),
+        "half_pixel": shifted - 0.5,
+        "half_pixel_symmetric": source / 2 * (1 - target / (scale * source)) + shifted - 0.5,
+        "pytorch_half_pixel": several.where(shifted - 0.5, 0),
+        "tf_half_pixel_for_nn": shifted,
+        "asymmetric": index / scale,
+        "align_corners": several.where(index * last / (target - 1), 0),
+        "tf_crop_and_resize": several.where(cropped, last * ((start + end) / 2)),
     }
     return choose(options, coordinates, "coordinate_transformation_mode")
 
 
-def cubic_weight(distance: Any, a: float, where: Any) -> Any:
+def _nearest(axis: _Axis, position: Value, rounding: str) -> Value:
+    below, above = position.floor(), position.ceil()
+    past_half = position - below - 0.5
+    return {
+        "floor": below,
+        "ceil": above,
+        "round_prefer_floor": (past_half > ONNX_TIE_SLACK).where(above, below),
+        "round_prefer_ceil": (past_half >= -ONNX_TIE_SLACK).where(above, below),
+        _CEIL_IF_SHRINKING: (_scale(axis) < 1).where(above, below),
+    }[rounding]
+
+
+def cubic_weight(distance: Value, a: float) -> Value:
     """Keys' kernel, for distances from 0 to 2."""
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return where(distance <= 1, near, far)
+    return (distance <= 1).where(near, far)
 
 
-def _taps(axis: _Axis, position: Array, method: _Method) -> tuple[Array, Array]:
+def _taps(axis: _Axis, position: Value, method: _Method) -> tuple[Value, Value]:
     """The source indices and the weights that make each result, both [taps, results]."""
     radius = choose({"linear": 1, "cubic": 2}, method.mode, "mode")
-    scale = axis.scale or int(axis.target) / int(axis.source)
-    stretch = min(scale, 1) if method.antialias else 1
-    reach = math.ceil(radius / stretch)
-    if 2 * reach * len(position) > _MAX_WEIGHTS:
-        raise Error("the filter is too wide")
-    indices = np.floor(position) + np.arange(1 - reach, reach + 1)[:, None]
-    distance = np.minimum(abs(indices - position) * stretch, radius)
-    weights = (
-        1 - distance if radius == 1 else cubic_weight(distance, method.cubic_coefficient, np.where)
-    )
+    reach, stretch = radius, position.operand(1)
+    if method.antialias:
+        step = 1 / axis.scale if axis.scale != 0 else axis.source / dims.maximum(axis.target, 1)
+        reach, stretch = dims.maximum(dims.ceil(step * radius), radius), _scale(axis).minimum(1)
+    indices = position.floor() + Value.new_range(1 - reach, 2 * reach, 1).astype(FLOAT32)[:, None]
+    distance = (abs(indices - position) * stretch).minimum(radius)
+    weights = 1 - distance if radius == 1 else cubic_weight(distance, method.cubic_coefficient)
     if method.exclude_outside:
-        weights = np.where((indices < 0) | (indices >= axis.source), 0, weights)
+        weights = ((indices < 0) | (indices >= axis.source)).where(0, weights)
     total = weights.sum(0)
-    return indices, weights / np.where(total == 0, 1, total)
+    return indices, weights / (total == 0).where(1, total)
 
 
 def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
-    if not dims.is_static(axis[:2]):
-        raise Error("this way of resizing needs fixed sizes")
-    if not 0 < int(axis.target) <= _MAX_WEIGHTS:
-        raise Error(f"cannot resize an axis to {axis.target} elements")
-    position, last = _positions(axis, method.coordinates), int(axis.source) - 1
+    position, last = _positions(axis, method.coordinates), axis.source - 1
     trailing = (1,) * (x.ndim - 1 - index)
 
-    def picked(indices: Array) -> Value:
-        return x.gather(np.clip(indices, 0, last).astype(np.int64), index)
+    def picked(indices: Value) -> Value:
+        return x.gather(indices.astype(INT64).maximum(0).minimum(last), index)
 
     if method.mode == "nearest":
-        rounded = choose(ROUNDINGS, method.rounding, "nearest_mode")
-        result = picked(np.array([rounded(p, 0) for p in position.tolist()]))
+        result = picked(_nearest(axis, position, method.rounding))
     else:
         indices, weights = _taps(axis, position, method)
-        table = weights.reshape(weights.shape + trailing).astype(np.float32)
-        result = (picked(indices) * table).sum(index)
+        result = (picked(indices) * weights.reshape(weights.dims + trailing)).sum(index)
     if method.coordinates != "tf_crop_and_resize":
         return result
-    outside = Value.lift(((position < 0) | (position > last)).reshape(-1, *trailing))
+    outside = ((position < 0) | (position > last)).reshape(axis.target, *trailing)
     return outside.where(method.extrapolation_value, result)
 
 
 def _fits_op(axes: list[_Axis], method: _Method) -> bool:
-    if len(axes) not in (3, 4) or axes[0].changes or axes[1].changes:
+    if len(axes) not in (3, 4) or any(isinstance(a.scale, dims.Expression) for a in axes[2:]):
         return False
-    return method.mode != "cubic" and not method.antialias and method.coordinates in COORDINATES
+    if method.mode == "nearest":
+        return method.coordinates in COORDINATES and method.rounding in ROUNDINGS
+    return method.coordinates in COORDINATES and method.mode == "linear" and not method.antialias
 
 
 def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:
     check_choice(method.mode, ("nearest", "linear", "cubic"), "mode")
     if method.mode != "nearest" and x.dtype not in FLOATS:
         raise Error(f"only nearest mode is supported for {x.dtype}")
-    if not _fits_op(axes, method):
-        for index, axis in enumerate(axes):
-            x = _resize_axis(x, index, axis, method) if axis.changes else x
+    fits = _fits_op(axes, method)
+    for index, axis in enumerate(axes[:2] if fits else axes):
+        x = _resize_axis(x, index, axis, method) if axis.changes else x
+    if not fits:
         return x
     height, width = [_Axis(1, 1), *axes[2:]][-2:]
     options: dict[str, Any] = {
@@ -160,15 +165,15 @@ def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:
     }
     if method.mode == "linear":
         return on_image(lambda image: image.resize_bilinear(**options), x)
-    options["rounding"] = method.rounding
+    options |= {"rounding": method.rounding, "arithmetic": "onnx"}
     return on_image(lambda image: image.resize_nearest(**options), x)
 
 
 @rule("Resize")
 def resize(
-    x: Wide,
-    roi: Floats = (),
-    scales: Floats = (),
+    x: Value,
+    roi_or_scales: Operand = None,
+    scales: Numbers = (),
     sizes: Shape = (),
     *,
     antialias: bool = False,
@@ -183,7 +188,8 @@ def resize(
     opset: int,
 ) -> Value:
     if opset < 11:  # The second input was the scales.
-        return upsample(x, roi, mode=mode)
+        return upsample(x, numbers(roi_or_scales), mode=mode)
+    check_choice(nearest_mode, ROUNDINGS, "nearest_mode")
     if bool(scales) == bool(sizes):
         raise Error("exactly one of scales and sizes is needed")
     chosen = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
@@ -192,7 +198,8 @@ def resize(
         changed = _sized(sources, sizes, keep_aspect_ratio_policy)
     else:
         changed = [_scaled(*two) for two in zip(sources, scales, strict=True)]
-    if coordinate_transformation_mode == "tf_crop_and_resize" and roi:
+    crops = coordinate_transformation_mode == "tf_crop_and_resize" and roi_or_scales is not None
+    if roi := tuple(map(float, constant(roi_or_scales).flat)) if crops else ():
         regions = zip(roi[: len(chosen)], roi[len(chosen) :], strict=True)
         changed = [axis._replace(region=two) for axis, two in zip(changed, regions, strict=True)]
     given = dict(zip(chosen, changed, strict=True))
@@ -209,8 +216,7 @@ def resize(
 
 
 @rule("Upsample")
-def upsample(x: Wide, scales: Floats, *, mode: str) -> Value:
-    if min(scales) < 1:
-        raise Error("scales below 1 need Resize from opset 11 on")
+def upsample(x: Value, scales: Numbers, *, mode: str) -> Value:
     axes = [_scaled(*two) for two in zip(x.dims, scales, strict=True)]
-    return _resize(x, axes, _Method(mode, "asymmetric", "floor"))
+    grows = all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
+    return _resize(x, axes, _Method(mode, "asymmetric", "floor" if grows else _CEIL_IF_SHRINKING))

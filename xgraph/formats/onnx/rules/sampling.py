@@ -6,7 +6,6 @@ import itertools
 
 from xgraph.errors import Error
 from xgraph.formats.composites import positions
-from xgraph.formats.onnx.operands import Wide
 from xgraph.formats.onnx.rules.resize import cubic_weight
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ir import dims, dtypes
@@ -49,14 +48,16 @@ def _taps(
             pixel = position.floor() + offset
             distance = abs(position - pixel)
             cubic = len(offsets) == 4
-            weight = cubic_weight(distance, -0.75, Value.where) if cubic else 1 - distance
+            weight = cubic_weight(distance, -0.75) if cubic else 1 - distance
         inside = _brought_inside(pixel, size, padding_mode, align_corners)
         taps.append((inside.astype(dtypes.INT64), weight, (inside == pixel) | padded))
     return taps
 
 
 @rule("GridSample")
-def grid_sample(x: Wide, grid: Wide, *, align_corners: bool, mode: str, padding_mode: str) -> Value:
+def grid_sample(
+    x: Value, grid: Value, *, align_corners: bool, mode: str, padding_mode: str
+) -> Value:
     rank = x.ndim - 2
     if not 1 <= rank <= 3 or (grid.ndim, grid.dims[-1]) != (x.ndim, rank):
         raise Error("one to three spatial axes are supported, with a coordinate for each")

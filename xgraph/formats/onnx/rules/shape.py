@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 import numpy as np
 
+from xgraph.compiler.rewrite import size_arithmetic as arithmetic
 from xgraph.compiler.rewrite.sizes import from_sizes
 from xgraph.errors import Error
 from xgraph.formats import composites
 from xgraph.formats.composites import pad_or_crop, positions
 from xgraph.formats.onnx import operands
-from xgraph.formats.onnx.operands import Labelled, Operand, constant, lift, plain
+from xgraph.formats.onnx.float64 import Float64, is_float64
+from xgraph.formats.onnx.operands import Labelled, Operand, lift, plain
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dim_arrays import array_evaluator
+from xgraph.ir.dims import Dim, Real, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Floats, Ints
 from xgraph.ops.method import axis_of, check_choice, check_rank
@@ -41,31 +43,31 @@ def constant_node(
 
 
 @rule("ConstantOfShape")
-def constant_of_shape(shape: Shape, *, value: Array | None = None) -> Value:
+def constant_of_shape(shape: Shape, *, value: Array | None = None) -> Operand:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
-    return plain(lift(fill)).broadcast_to(shape)
+    if not is_float64(fill):
+        return plain(lift(fill)).broadcast_to(shape)
+    both = Float64.of(fill)
+    single, whole = both.single.broadcast_to(shape), both.whole.broadcast_to(shape)
+    if dims.is_static(shape):
+        return np.broadcast_to(fill, tuple(map(int, shape)))
+    return Float64(single, whole, None)
 
 
 @rule("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    bounds = start, limit, delta
-    dynamic = any(x.data is None and x.owner is None for x in bounds)
-    if start.dtype in dtypes.FLOATS and not dynamic:
-        first, end, step = (float(constant(x).item()) for x in bounds)
-        steps = positions(max(math.ceil((end - first) / step), 0))
-        dtype = dtypes.FLOAT32 if stash_type == 1 else graph_dtype(stored_dtype(stash_type))
-        return (steps.astype(dtype) * step + first).astype(start.dtype)
-    low, high, stride = map(operands.dim, bounds)
-    if not isinstance(stride, int) or not stride:
-        raise Error(f"delta must be fixed and not 0, but is {stride}")
-    distance = high - low if stride > 0 else low - high
-    # Counting from 0 up to a dynamic size needs no clipping, even if its sign is hard to prove.
-    distance = (
-        distance
-        if low == 0 and stride > 0 and isinstance(high, dims.Symbolic)
-        else dims.maximum(distance, 0)
-    )
-    return Value.new_range(low, dims.ceil_divide(distance, abs(stride)), stride).astype(start.dtype)
+    graph_dtype(stored_dtype(stash_type))
+    read = operands.numbers if start.dtype in dtypes.FLOATS else operands.shape
+    (first,), (end,), (step,) = map(read, (start, limit, delta))
+    if step == 0:
+        raise Error("delta cannot be 0")
+    if isinstance(step, int) and not any(isinstance(x, float | Real) for x in (first, end)):
+        distance = dims.as_dim(end - first if step > 0 else first - end)
+        count = dims.ceil_divide(dims.maximum(distance, 0), abs(step))
+        return Value.new_range(dims.as_dim(first), count, step).astype(start.dtype)
+    count = arithmetic.ceil(arithmetic.divide(arithmetic.subtract(end, first), step))
+    steps = positions(dims.maximum(count, 0)).astype(start.dtype)
+    return steps * delta.reshape(()) + start.reshape(())
 
 
 @rule("EyeLike")
@@ -92,7 +94,33 @@ def size_of(x: Labelled) -> Value:
 
 @rule("Reshape")
 def reshape(x: Labelled, shape: Shape, *, allowzero: bool = False) -> Value:
-    return x.reshape([x.dims[i] if n == 0 and not allowzero else n for i, n in enumerate(shape)])
+    """Even when computed, 0 stands for the input's size on that axis, and -1 for what is left."""
+    sizes = list(shape)
+    for axis, size in enumerate(() if allowzero else shape):
+        if size == 0:
+            sizes[axis] = x.dims[axis]
+        elif axis < x.ndim and _is_unrelated(size, x):
+            sizes[axis] += x.dims[axis] * arithmetic.equal(size, 0)
+    for axis, size in enumerate(() if -1 in shape else shape):
+        if _is_unrelated(size, x) and not dims.never_negative(size):
+            others = dims.maximum(dims.product(sizes[:axis] + sizes[axis + 1 :]), 1)
+            sizes[axis] += (x.element_count // others + 1) * arithmetic.equal(size, -1)
+    return x.reshape(sizes)
+
+
+def _is_unrelated(size: Dim, x: Value) -> bool:
+    """Whether a size is dynamic, and may be 0 or less while x has elements.
+
+    A size that divides the count of elements is left as it is, so that equal sizes stay the same.
+    Exporters derive one size in several ways, so that is tried on large numbers, not proved.
+    Should such a size be 0 after all, the count does not match, and the run raises an error.
+    """
+    if isinstance(size, int) or size in x.dims or dims.never_negative(size - 1):
+        return False
+    names = sorted(dims.names_in(size, x.element_count))
+    value_of = array_evaluator({name: np.int64(1009 + 102 * i) for i, name in enumerate(names)})
+    count, part = int(value_of(x.element_count)), int(value_of(size))
+    return count == 0 or part <= 0 or count % part != 0
 
 
 @rule("Flatten")
@@ -131,7 +159,7 @@ def tile(x: Labelled, repeats: Shape) -> Value:
 @rule("Concat")
 def concat(first: Labelled, *others: Labelled, axis: int) -> Value:
     parts = [first, *others]
-    if any(part.quant != first.quant for part in others):
+    if any((part.dtype, part.quant) != (first.dtype, first.quant) for part in others):
         parts = list(map(plain, parts))
     joined = parts[0].concatenate(*parts[1:], axis=axis)
     filled = [part for part in parts if part.dims[axis] != 0]
