@@ -1,6 +1,7 @@
 """Checks against ExecuTorch itself. These tests run only where it is installed."""
 
 import json
+import re
 import subprocess
 from importlib import resources
 
@@ -24,6 +25,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import xgraph as xg
 from xgraph.formats import executorch
+from xgraph.formats import flatbuffer as fb
+from xgraph.formats.executorch import header
 
 PARTITIONERS = {"portable": [], "xnnpack": [XnnpackPartitioner], "vulkan": [VulkanPartitioner]}
 
@@ -78,6 +81,35 @@ def test_channels_last(backend):
     check(xg.load(export(module, inputs, backend).buffer), inputs, module(*inputs))
 
 
+@pytest.mark.parametrize("backend", ["portable", "xnnpack"])
+def test_float16_exports_do_not_overflow(backend):
+    """The Vulkan exporter leaves alpha out of the file."""
+
+    def forward(x, layer):
+        return (
+            x.var(1),
+            torch.addmm(layer.bias, x, x.T, alpha=1e-7),
+            x.mean(dtype=torch.float32),
+            layer(x),
+        )
+
+    torch.manual_seed(0)
+    module = torch_models.Function(forward, layer=torch.nn.Linear(256, 4)).half()
+    inputs = ((torch.rand(4, 256) * 255).half(),)
+    check(xg.load(export(module, inputs, backend).buffer), inputs, module(*inputs), 2e-3)
+
+
+@pytest.mark.parametrize("backend", ["portable", "xnnpack"])
+def test_float64_tables(backend):
+    def forward(x):
+        angles = torch.arange(6, dtype=torch.float64).view(2, 3) * 100000.5 + 0.25
+        y = x.double().T.float().T + (angles * angles).sin().float()
+        return y, y
+
+    module, inputs = torch_models.Function(forward), (torch.randn(2, 3),)
+    check(xg.load(export(module, inputs, backend).buffer), inputs, module(*inputs))
+
+
 def test_external_constants(tmp_path):
     module, inputs = make("interrupted")
     program = export(module, inputs, "portable", external_constants=True)
@@ -104,6 +136,45 @@ def test_quantized_exports_match_the_runtime(name, dynamic):
 def test_the_runtime_runs_our_xnnpack_payloads(name):
     graph, arrays = build(name)
     assert_near(run_payload(graph.to_bytes("executorch-xnnpack"), graph, arrays), graph, arrays)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ("executorch_program", "schema/program.fbs"),
+        ("executorch_data", "extension/flat_tensor/serialize/flat_tensor.fbs"),
+        ("executorch_xnnpack", "backends/xnnpack/serialization/runtime_schema.fbs"),
+        ("executorch_vulkan", "backends/vulkan/serialization/schema.fbs"),
+    ],
+)
+def test_our_schemas_have_every_field_that_can_change_a_result(ours, theirs):
+    text = re.sub("//.*", "", (resources.files("executorch") / theirs).read_text())
+    known, missing = fb.load_schema(ours).types, set()
+    aliases = {"_XNNNode1x1": "Unary", "_XNNNode2x1": "Binary", "_XNNCat": "Concatenate"}
+    aliases |= {"_XNNNodeConv": "Convolution", "_XNNPooling2D": "Pooling"}
+    aliases |= {"BackendDelegateInlineData": "Buffer"}
+    for name, body in re.findall(r"table (\w+)\s*{(.*?)}", text, re.DOTALL):
+        table, fields = known.get(aliases.get(name, name)), re.findall(r"(\w+)\s*:[^;]*;", body)
+        read = [field for field in fields if not re.search(rf"{field}:[^;]*deprecated", body)]
+        missing |= {f"{name}.{field}" for field in read[len(table.fields) :]} if table else {name}
+    assert missing <= {
+        *("ContainerMetadata", "CompileSpec", "Frame", "FrameList", "Chain.stacktrace"),
+        *("ExtraTensorInfo.device_type", "ExtraTensorInfo.device_index", "NonConstBufferDevice"),
+        *("ExecutionPlan.non_const_buffer_sizes", "ExecutionPlan.non_const_buffer_device"),
+    }
+
+
+def test_a_slice_of_size_0_takes_the_whole_axis_as_in_the_runtime():
+    b, x = xg.Builder(), np.arange(12, dtype=np.float32).reshape(3, 4)
+    graph, schema = (
+        b.output("y", b.input("x", (3, 4))[:, 1:3]).build(),
+        fb.load_schema("executorch_xnnpack"),
+    )
+    root = fb.read(schema, header.split(memoryview(graph.to_bytes("executorch-xnnpack")))[0])
+    root.xnodes[0].xnode_union.value.sizes = 0, 2
+    payload = header.join(header.XNNPACK, fb.write(schema, root), [])
+    (expected,) = run_payload(payload, graph, [x])
+    np.testing.assert_array_equal(xg.Session(xg.load(payload))(x), expected, strict=True)
 
 
 def test_the_xnnpack_tools_decode_our_payload(tmp_path):

@@ -138,6 +138,20 @@ def test_old_payload_with_inline_constants_and_a_dynamically_quantized_input():
     assert xg.Session(xg.load(payload))(np.float32([[255, 0, 100.4]])).tolist() == [[227.5, -2680]]
 
 
+@pytest.mark.parametrize(
+    ("kind", "fields", "tensor", "cause"),
+    [
+        ("XNNBatchMatrixMultiply", {"input1_id": 10, "input2_id": 10, "flags": 2}, {}, "flags 0x2"),
+        ("XNNAbs", {"input_id": 10}, {"flags": 5}, "flags 0x5"),
+        ("XNNAbs", {"input_id": 10}, {"num_dims": 1}, "num_dims"),
+    ],
+)
+def test_fields_that_are_not_honoured_are_refused(kind, fields, tensor, cause):
+    tensors = ((2, 2), {"flags": 1} | tensor), ((2, 2), {"flags": 2})
+    with pytest.raises(xg.Error, match=cause):
+        xg.load(bare([(kind, fields | {"output_id": 11})], *tensors))
+
+
 def test_nodes_that_only_other_writers_use():
     ids = {"input_id": 10, "output_id": 11}
     image = np.float32([3, 9, 1, 0, 2, 4, 7, 5]).reshape(1, 2, 4, 1)

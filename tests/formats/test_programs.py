@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from operator_cases import CALLS, program_for
-from programs import Program, data_file, needs_named_data, payload
+from programs import Program, data_file, needs_named_data, payload, program_file
 from promises import results_of
 
 import xgraph as xg
 from xgraph.formats import executorch
+from xgraph.formats import flatbuffer as fb
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.pte"))
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -138,6 +139,35 @@ def test_methods(tmp_path):
     with pytest.raises(xg.Error, match=r"no method 'forward', only .'encode', 'decode'"):
         xg.load(tmp_path / "model.pte")
     assert executorch.load(tmp_path / "model.pte", method="decode") == only
+
+
+def test_every_chain_runs():
+    p = Program()
+    y = p.call("exp", p.call("neg", p.input((2, 3)), shape=(2, 3)), shape=(2, 3))
+    root = fb.read(fb.load_schema("executorch_program"), p.to_bytes([y, y]))
+    root.execution_plan[0].chains = [{"instructions": [each]} for each in p.instructions]
+    np.testing.assert_allclose(run(program_file(vars(root), []), X), [np.exp(-X)] * 2, rtol=1e-6)
+    with pytest.raises(xg.Error, match="version must be 0, not 1"):
+        xg.load(program_file(vars(root) | {"version": 1}, []))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"storage_offset": 1}, "storage offset"), ({"layout": 1}, "sparse")]
+)
+def test_tensors_that_lie_otherwise_are_refused(fields, cause):
+    p = Program()
+    with pytest.raises(xg.Error, match=cause):
+        xg.load(p.to_bytes([p.call("neg", p.input((2, 3), **fields), shape=(2, 3))]))
+
+
+def test_a_data_file_must_hold_the_tensor_that_is_expected(tmp_path):
+    (tmp_path / "model.pte").write_bytes(needs_named_data()[0])
+    contents = {"offset": bytes(12), "gain": bytes(4)}
+    (tmp_path / "model.ptd").write_bytes(data_file(contents, scalar_type="FLOAT32"))
+    assert not run(tmp_path / "model.pte", X).any()
+    (tmp_path / "model.ptd").write_bytes(data_file(contents, scalar_type="INT32"))
+    with pytest.raises(xg.Error, match="another type"):
+        xg.load(tmp_path / "model.pte")
 
 
 def test_one_error_lists_everything_unsupported():

@@ -43,7 +43,8 @@ def test_each_scheme_on_every_device(name, native_device):
 
 def test_the_cases_reach_every_rule():
     codes = (code for name in CASES for code in fb.read(SCHEMA, build(name)[0]).operator_codes)
-    assert {code.builtin_code for code in codes} == set(tflite.RULES)
+    names = {f"CUSTOM {c.custom_code!r}" if c.custom_code else c.builtin_code for c in codes}
+    assert names == set(tflite.RULES)
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
@@ -101,6 +102,61 @@ def test_weights_in_blocks():
     np.testing.assert_array_equal(xg.Session(graph, device="reference")(), expected)
 
 
+def test_operators_may_come_in_any_order():
+    m = Model()
+    x = m.input((2, 3))
+    first, second = m.op("NEG", x), m.op("EXP", x)
+    y = m.op("SUB", m.op("MUL", first, second), m.op("ADD", first, first))
+    (expected,) = litert(m.to_bytes(y), m.arrays)
+    for _ in range(10):
+        m.rng.shuffle(m.operators)
+        np.testing.assert_allclose(xg.Session(xg.load(m.to_bytes(y)))(*m.arrays), expected, 1e-5)
+
+
+def test_float16_results_stay_float32_until_the_output(device):
+    m = Model()
+    x, weights = m.input(np.full((1, 64), 100, np.float16)), np.full((3, 64), 50, np.float16)
+    total = m.op("FULLY_CONNECTED", x, weights, None, options="FullyConnected")
+    graph = xg.load(m.to_bytes(m.op("SQRT", total)))
+    expected = np.full((1, 3), 320_000**0.5, np.float16)
+    np.testing.assert_array_equal(device(graph)(*m.arrays), expected, strict=True)
+
+
+def test_float16_weights_stay_narrow():
+    for name in "conv-float16-SAME", "depthwise-float16-SAME", "fully_connected-float16-0":
+        layers = [node for node in xg.load(build(name)[0]).nodes if node.op.quantized == "sums"]
+        assert [node.inputs[1].dtype for node in layers] == [np.float16]
+
+
+def test_float64_is_refused_where_float32_would_differ():
+    m = Model()
+    wide = m.op("CAST", m.input(3, "int32"), dtype="float64")
+    outputs = [m.op("CAST", wide, dtype="int32"), m.op("SIGN", wide)]
+    with pytest.raises(xg.Error, match=r"(?s)cast to int32 could differ.*not computed on"):
+        xg.load(m.to_bytes(outputs))
+
+
+def test_inputs_can_be_resized(tmp_path):
+    m, path = Model(), tmp_path / "model.tflite"
+    x = m.input((1, 7, 6, 4), shape_signature=(1, -1, 6, 4))
+    y = m.op(
+        "CONV_2D", x, m.random((2, 3, 3, 4)), m.random(2), options="Conv2D", stride_h=2, stride_w=1
+    )
+    path.write_bytes(m.to_bytes(y))
+    arrays = [m.random((3, 5, 9, 4))]
+    for shape in (3, 5, 9, 4), ("n", 5, "w", 4):
+        graph = tflite.load(path, shapes={"t0": shape})
+        assert graph.inputs[0].shape == shape
+        assert_close([xg.Session(graph)(*arrays)], litert(path.read_bytes(), arrays), graph)
+    assert tflite.load(path, sizes={"t0_dim1": 9}).outputs[0].shape == (1, 5, 6, 2)
+    with pytest.raises(xg.Error, match=r"inputs are \['t0'\]; there is no 'x'"):
+        tflite.load(path, shapes={"x": (1,)})
+    with pytest.raises(xg.Error, match=r"no 'batch'.*shapes="):
+        tflite.load(path, sizes={"batch": 2})
+    with pytest.raises(xg.Error, match="channel count"):
+        tflite.load(path, shapes={"t0": (1, 7, 6, "c")})
+
+
 def test_constants_after_the_flatbuffer():
     m = Model()
     y = m.op("ADD", m.input(np.float32([1, 2])), [0.0, 0.0])
@@ -136,6 +192,9 @@ def test_one_error_lists_everything_unsupported():
         (lambda m: m.tensors[1].update(shape=[2**31 - 1] * 3), "limit"),
         (lambda m: m.tensors[1].update(sparsity={}), "sparse"),
         (lambda m: m.tensors[1].update(is_variable=True), "state"),
+        (lambda m: m.tensors[1].update(external_buffer=1), "another file"),
+        (lambda m: m.tensors[2].update(type="FLOAT64"), "FLOAT64|float64"),
+        (lambda m: m.tensors[2].update(type="INT32", quantization={"scale": [0.1]}), "8 bits"),
     ],
 )
 def test_damage_is_named(damage, cause):

@@ -23,8 +23,9 @@ def _with_segments(schema, root, segments, make_header):
     return front + b"".join(s + bytes(-len(s) % 128) for s in segments)
 
 
-def data_file(named):
-    root = {"named_data": [{"key": key, "segment_index": i} for i, key in enumerate(named)]}
+def data_file(named, **layout):
+    entries = [{"key": key, "segment_index": i} for i, key in enumerate(named)]
+    root = {"named_data": [entry | {"tensor_layout": layout or None} for entry in entries]}
     return _with_segments(
         "executorch_data",
         root,
@@ -42,6 +43,10 @@ def program_file(root, segments):
     )
 
 
+class Index(int):
+    """The position of a value in a program."""
+
+
 class Program:
     """One method. Each call that makes a value returns its index."""
 
@@ -52,7 +57,7 @@ class Program:
 
     def value(self, kind, **fields):
         self.values.append({"val": (kind, fields)})
-        return len(self.values) - 1
+        return Index(len(self.values) - 1)
 
     def tensor(self, shape, dtype="float32", order=None, address=None, **fields):
         if address is not None:
@@ -66,6 +71,8 @@ class Program:
         return self.inputs[-1]
 
     def argument(self, item):
+        if isinstance(item, Index):
+            return item
         if isinstance(item, np.ndarray):
             self.buffers.append({"storage": item.tobytes()})
             return self.tensor(item.shape, item.dtype, data_buffer_idx=len(self.buffers) - 1)
@@ -89,6 +96,16 @@ class Program:
         call = {"op_index": len(self.operators) - 1, "args": [*arguments, *outs, result]}
         self.instructions.append({"instr_args": ("KernelCall", call)})
         return outs[0]
+
+    def call(self, name, *arguments, shape=(), dtype="float32", **fields):
+        """`kernel` with a new result. Arguments that are not an `Index` are added as values."""
+        indices = list(map(self.argument, arguments))
+        out = self.value("Int") if dtype is int else self.tensor(shape, dtype, **fields)
+        if dtype is not int:
+            return self.kernel(name, indices, out)
+        self.kernel(name, indices, out)
+        self.instructions[-1]["instr_args"][1]["args"].pop()  # A size has no `out` parameter.
+        return out
 
     def segment(self, data):
         self.segments.append(data)

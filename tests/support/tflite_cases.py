@@ -296,7 +296,7 @@ def local_response(m, radius):
     return m.op(name, m.input(IMAGE), options=options, **settings)
 
 
-@case("plain", "time_major", "coupled", "peepholes", "projected")
+@case("plain", "time_major", "coupled", "peepholes", "projected", "normalized")
 def lstm(m, form):
     cells, size = 5, 3 if form == "projected" else 5
 
@@ -308,15 +308,82 @@ def lstm(m, form):
     batch = 4 if form == "time_major" else 2
     state = [m.tensor((batch, n), is_variable=True) for n in (size, cells)]
     weights = *gates((cells, 6)), *gates((cells, size)), *peepholes, *gates(cells), *projection
+    norms = gates(cells) if form == "normalized" else []
     return m.op(
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        *(m.input((2, 4, 6)), *weights, *state),
+        *(m.input((2, 4, 6)), *weights, *state, *norms),
         options="UnidirectionalSequenceLSTM",
         cell_activation="TANH",
         cell_clip=1.2,
         projection_clip=0.9,
         time_major=form == "time_major",
     )
+
+
+@case("plain", "time_major", "coupled", "peepholes", "projected", "normalized", "saturated")
+def int8_lstm(m, form, steps=6):
+    cells, size = 16, 8 if form == "projected" else 16
+    x_quant, state_quant = (0.3 if form == "saturated" else 0.02, 5), (1 / 140, -9)
+    hidden_quant = (1 / 128, 4) if form == "projected" else state_quant
+
+    def numbers(shape, dtype, bound, scale):
+        return m.constant(m.rng.integers(-bound, bound + 1, shape).astype(dtype), (scale, 0))
+
+    def gates(*settings):
+        return [None if form == "coupled" and not i else numbers(*settings) for i in range(4)]
+
+    weights = *gates((cells, 6), "int8", 127, 0.004), *gates((cells, size), "int8", 127, 0.002)
+    peepholes = [
+        numbers(cells, "int16", 30000, 2e-5) if form == "peepholes" else None for _ in "ifo"
+    ]
+    biases, norms = gates(cells, "int32", 5000, 0.004 * x_quant[0]), [None] * 4
+    if form == "normalized":
+        biases, norms = (
+            gates(cells, "int32", 10**7, 3e-5 / 1024),
+            gates(cells, "int16", 30000, 3e-5),
+        )
+    projection = [None] * 2
+    if form == "projected":
+        projection = (
+            numbers((size, cells), "int8", 127, 0.004),
+            numbers(size, "int32", 5000, 0.004 / 128),
+        )
+    shape = (steps, 3, 6) if form == "time_major" else (3, steps, 6)
+    state = m.tensor((3, size), "int8", state_quant, is_variable=True)
+    cell = m.tensor(
+        (3, cells), "int16", (2.0 ** (-14 if form == "saturated" else -11), 0), is_variable=True
+    )
+    y = m.op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        *(m.input(shape, "int8", x_quant), *weights, *peepholes, *biases, *projection),
+        *(state, cell, *norms),
+        options="UnidirectionalSequenceLSTM",
+        quant=state_quant,
+        cell_activation="TANH",
+        cell_clip=0 if form == "saturated" else 1.2,
+        projection_clip=0.3,
+        time_major=form == "time_major",
+    )
+    scales = [m.tensor((0,), "int16", (2.0**-12, 0)) for _ in range(4)]
+    m.operators[-1]["intermediates"] = [
+        t.index for t in (*scales, m.tensor((0,), "int8", hidden_quant))
+    ]
+    return y
+
+
+@case((1, 2, 2, 8, 6), (1, 3, 4, 8, 6), (1, 3, 3, 7, 5), (2, 3, 2, 9, 6), (2, 1, 1, 7, 5))
+def mediapipe_transposed_conv(m, padding, height, width, *size):
+    operands = layer(m, "float32", (2, 4, 3, 4), (5, height, width, 4))[:3]
+    return m.custom("Convolution2DTransposeBias", [padding, 2, 2], *operands, shape=(2, *size, 5))
+
+
+@case((1, 4, 2), (2, 3, 2))
+def mediapipe_pooling(m, padding, rows, columns):
+    window, shape = [3, 2, 3, 2, 0, 0, 0, 0, 0], (2, rows, columns, 4)
+    pooled = m.custom(
+        "MaxPoolingWithArgmax2D", [padding, *window], m.input(IMAGE), shape=shape, count=2
+    )
+    return m.custom("MaxUnpooling2D", [2, *window], *pooled, shape=(2, 2 * rows, 3 * columns, 4))
 
 
 @case(
@@ -374,10 +441,57 @@ def mirror_pad(m, symmetric):
     ([1, 0, 1], [2, 0, 3], [1, 1, 1], "ellipsis_mask", 2),
     ([1, 0, 1], [2, 0, 3], [1, 1, 1], "new_axis_mask", 2),
     ([1, 2, 1, 0], [1, 3, 2, 4], [1, 1, 1, 1], "offset", 1),
+    ([-1, -3, -99, -4], [1, 3, 2, 4], [1, 2, 1, 3], "offset", 1),
+    ([1, 99, -2, 3], [1, -3, -3, -2], [1, -1, -2, 1], "offset", 1),
 )
 def strided_slice(m, starts, ends, steps, key, setting):
     x = m.input(IMAGE)
     return m.op("STRIDED_SLICE", x, starts, ends, steps, options="StridedSlice", **{key: setting})
+
+
+@case()
+def masked_offset(m):
+    spans = [1, 2, 3, 1], [1, 2, 2, 2], [1, 1, 1, 1]
+    return m.op(
+        "STRIDED_SLICE", m.input(IMAGE), *spans, options="StridedSlice", offset=1, begin_mask=6
+    )
+
+
+@case()
+def shifts_out_of_range(m):
+    return m.op("RIGHT_SHIFT", m.input(np.int32([-80, 80, 80, -80])), [-1, -2, 40, 40])
+
+
+@case()
+def long_float_range(m):
+    return m.op("ADD", m.op("RANGE", 0.0, 1000.0, 0.1), m.input(1))
+
+
+@case()
+def sum_of_a_scalar(m):
+    return m.op("SUM", m.input(()), [0], options="Reducer")
+
+
+@case((1, 32), (2, 32), (2, 16), (4, 64))
+def block_shapes(m, *block):
+    weights = m.constant(m.random((4, 64), "int4"))
+    scales = m.constant(abs(m.random((4 // block[0], 64 // block[1]), "float16")))
+    details = {"scales": scales.index, "zero_points": -1, "block_size": 32, "block_shape": block}
+    m.tensors[weights.index]["quantization"] = {"details": ("BlockwiseQuantization", details)}
+    return m.op("ADD", m.op("DEQUANTIZE", weights, dtype="float32"), m.input(1))
+
+
+@case()
+def one_value_as_two_outputs(m):
+    y = m.op("NEG", m.input(3))
+    return [y, y]
+
+
+@case()
+def float64_moved_and_cast(m):
+    wide = m.op("RESHAPE", m.op("CAST", m.input(m.random((2, 3)) * 9), dtype="float64"), [3, 2])
+    table = m.op("RESHAPE", np.float64([2**24 + 1, 1 - 1e-12]), [2, 1])
+    return [m.op("CAST", x, dtype=dtype) for x in (wide, table) for dtype in ("float32", "int32")]
 
 
 @case()

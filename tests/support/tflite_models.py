@@ -85,6 +85,13 @@ class Model:
         )
         return outputs[0] if count == 1 else outputs
 
+    def custom(self, name, numbers, *inputs, **fields):
+        """A custom operator whose options are a struct of these int32."""
+        outputs = self.op("CUSTOM", *inputs, **fields)
+        self.codes[-1]["custom_code"] = name
+        self.operators[-1]["custom_options"] = np.int32(numbers).tobytes()
+        return outputs
+
     def to_bytes(self, outputs):
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         main = {"tensors": self.tensors, "operators": self.operators}
@@ -93,8 +100,13 @@ class Model:
         return fb.write(SCHEMA, {"version": 3, **root})
 
 
-def litert(data, arrays, kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
-    """LiteRT's outputs. `kernels="AUTO"` is its default, which hands what it can to XNNPACK."""
+def litert(data, arrays, kernels=None):
+    """LiteRT's outputs. `kernels="AUTO"` is its default, which hands what it can to XNNPACK.
+
+    Only that runs custom operators. Other models take LiteRT's own kernels.
+    """
+    is_custom = any(code.custom_code for code in fb.read(SCHEMA, data).operator_codes)
+    kernels = kernels or ("AUTO" if is_custom else "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
     module = pytest.importorskip("ai_edge_litert.interpreter")
     interpreter = module.Interpreter(
         model_content=data, experimental_op_resolver_type=module.OpResolverType[kernels]
@@ -106,4 +118,10 @@ def litert(data, arrays, kernels="BUILTIN_WITHOUT_DEFAULT_DELEGATES"):
     for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
         interpreter.set_tensor(details["index"], array)
     interpreter.invoke()
-    return [interpreter.get_tensor(out["index"]) for out in interpreter.get_output_details()]
+    return [
+        # It never allocates an empty result whose shape is computed, and will not return one.
+        interpreter.get_tensor(out["index"])
+        if all(out["shape"])
+        else np.zeros(out["shape"], out["dtype"])
+        for out in interpreter.get_output_details()
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from xgraph.formats.foreign import require
@@ -9,7 +10,9 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import FLOATS, INT32, INT64
 from xgraph.ir.node import Ints
-from xgraph.ops.method import Axes, axes_of, axis_of, check_rank
+from xgraph.ops.indexing import slice_bound
+from xgraph.ops.method import Axes, axes_of, axis_of, check_rank, check_size
+from xgraph.ops.shape import PadMode
 from xgraph.value import Value
 
 
@@ -23,6 +26,44 @@ def along(x: Value, axis: int, key: slice | Dim) -> Value:
     return x[(slice(None),) * axis_of(axis, x.ndim) + (key,)]
 
 
+def from_end(index: Dim, size: Dim) -> Dim:
+    """A negative index counts from the end. Unlike in `x[-n]`, a dynamic -n of 0 does not."""
+    if dims.never_negative(index + 1 - size):  # It is negative only on an empty axis.
+        return index
+    return index + size * dims.is_positive(-index)
+
+
+def python_span(start: Dim | None, stop: Dim | None, step: int, size: Dim) -> tuple[Dim, Dim, int]:
+    """The first index, count and step that Python gives a slice, at every size."""
+    require(step, "a slice's step cannot be 0")
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def bound(index: Dim | None, default: Dim) -> Dim:
+        if index is None:
+            return default
+        if isinstance(index, int):
+            return slice_bound(index, size, low, high)
+        return dims.minimum(dims.maximum(from_end(index, size), low), high)
+
+    first, last = bound(start, low if step > 0 else high), bound(stop, high if step > 0 else low)
+    length = dims.maximum(last - first if step > 0 else first - last, 0)
+    return first, dims.ceil_divide(length, abs(step)), step
+
+
+def slice_axis(x: Value, axis: int, first: Dim, count: Dim, step: int = 1) -> Value:
+    """`x.slice` on one axis."""
+    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.dims]
+    spans[axis_of(axis, x.ndim)] = first, count, step
+    return x.slice(*zip(*spans, strict=True))
+
+
+def split_sizes(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:
+    """Parts of these sizes, which must cover the axis."""
+    starts = list(itertools.accumulate(sizes, initial=dims.as_dim(0)))
+    check_size(starts[-1], x.dims[axis_of(axis, x.ndim)], "the sum of the sizes")
+    return [slice_axis(x, axis, *part) for part in zip(starts, sizes, strict=False)]
+
+
 def squeeze(x: Value, axes: Axes) -> Value:
     require(
         axes is not None or dims.is_static(x.dims),
@@ -31,10 +72,12 @@ def squeeze(x: Value, axes: Axes) -> Value:
     return x.squeeze(axes)
 
 
-def pad_or_crop(x: Value, sides: Sequence[tuple[Dim, Dim]], fill: Value | float = 0) -> Value:
+def pad_or_crop(
+    x: Value, sides: Sequence[tuple[Dim, Dim]], fill: Value | float = 0, mode: PadMode = "constant"
+) -> Value:
     """`sides` holds (before, after) for each axis. Negative ones remove elements."""
     added = [[dims.maximum(side, 0) for side in two] for two in sides]
-    padded = x.pad(added, fill) if any(map(any, added)) else x
+    padded = x.pad(added, fill, mode=mode) if any(map(any, added)) else x
     return padded.slice(
         [dims.maximum(before, 0) - before for before, _ in sides],
         [size + before + after for size, (before, after) in zip(x.dims, sides, strict=True)],

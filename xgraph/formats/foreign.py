@@ -143,3 +143,11 @@ def clamped(x: Value, low: float, high: float) -> Value:
         if tuple(limits) == dtypes.integer_range(x.dtype):
             return x
     return x if (low, high) == (-math.inf, math.inf) else x.clip(low, high)
+
+
+def finished(x: Value, dtype: DType, quant: Quant | None, low: float, high: float) -> Value:
+    """A result in its declared type, after a fused activation. A narrow float is cast last."""
+    if dtype not in dtypes.FLOATS:
+        return clamped(conformed(x, dtype, quant), low, high)
+    real = x if x.dtype in dtypes.FLOATS else conformed(x, dtypes.FLOAT32, None)
+    return clamped(real, low, high).astype(dtype)

@@ -10,6 +10,7 @@ from xgraph.formats import flatbuffer as fb
 from xgraph.formats.arrays import stored_chunks
 from xgraph.formats.exporter import Exporter
 from xgraph.formats.foreign import Refusals, array_of, entry, present, require, stand_in
+from xgraph.formats.narrow_floats import widened
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import DType
@@ -69,7 +70,7 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
         with refusals.of(xnode.xnode and xnode.xnode.kind, f"node {position}"):
             node = xnode.xnode and xnode.xnode.value
             require(node, "this kind of node is unknown")
-            total = value_of(node.input1_id) + value_of(node.input2_id)
+            total = widened(value_of(node.input1_id)) + widened(value_of(node.input2_id))
             values[node.output_id] = total.astype(_dtype(tensor_of(node.output_id)))
     refusals.check("cannot import this PyTorch JIT XNNPACK graph")
     for position, id in enumerate(root.output_ids):

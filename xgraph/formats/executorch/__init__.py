@@ -18,6 +18,7 @@ from xgraph.formats.executorch.vulkan_writer import write_vulkan
 from xgraph.formats.executorch.xnnpack_values import IS_INPUT, IS_OUTPUT, Payload
 from xgraph.formats.executorch.xnnpack_writer import write_xnnpack
 from xgraph.formats.foreign import Refusals
+from xgraph.formats.narrow_floats import widened
 from xgraph.formats.storage import read_file
 from xgraph.graph import Graph
 
@@ -82,5 +83,6 @@ def _vulkan(data: memoryview, builder: Builder, refusals: Refusals) -> None:
         ]
     )
     for position, id in enumerate(payload.graph.output_ids):
-        result = payload.read_tensor(id)
-        builder.output(f"output{position}", result.astype(payload.staging_dtype(id)))
+        result, dtype = payload.read_tensor(id), payload.staging_dtype(id)
+        result = result if result.dtype == dtype else widened(result).astype(dtype)
+        builder.output(f"output{position}", result)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.foreign import entry, present
+from xgraph.formats.foreign import entry, present, require
 from xgraph.formats.storage import read_file
 
 
@@ -21,7 +21,17 @@ class _Segmented:
         self._base: int | None = None
         if data[8:12] == magic:
             (self._base,) = struct.unpack("<Q", fb.span(data, base_at, 8, "the extended header"))
-        self.names = {named.key: named.segment_index for named in self.root.named_data}
+        self.names = {named.key: named for named in self.root.named_data}
+
+    def named_segment(self, key: str, tensor: fb.Table | None) -> memoryview:
+        """Where the file says what tensor these bytes are, that must be `tensor`."""
+        layout = getattr(self.names[key], "tensor_layout", None)
+        if layout and tensor:
+            require(
+                all(getattr(tensor, field) == setting for field, setting in vars(layout).items()),
+                f"the stored constant {key!r:.80} has another type, shape or order than expected",
+            )
+        return self.segment(self.names[key].segment_index)
 
     def segment(self, index: int) -> memoryview:
         place = entry(self.root.segments, index, "segment")
@@ -36,7 +46,9 @@ def _data_file(path: Path) -> _Segmented:
     try:
         if fb.identifier(data) != b"FT01":
             raise Error(f"a .ptd file is marked FT01, not {fb.identifier(data)!r}")
-        return _Segmented(data, "executorch_data", b"FH01", base_at=32)
+        file = _Segmented(data, "executorch_data", b"FH01", base_at=32)
+        require(not file.root.version, f"the schema version must be 0, not {file.root.version}")
+        return file
     except Error as error:
         raise Error(f"{str(path)!r}: {error}") from None
 
@@ -47,6 +59,7 @@ class Container(_Segmented):
         self._path, self._data_files = path, data_files
 
     def payload(self, reference: fb.Table) -> memoryview:
+        require(reference.location in (0, 1), f"the location {reference.location} is unknown")
         if reference.location:
             return self.segment(reference.index)
         return entry(self.root.backend_delegate_data, reference.index, "inline payload").storage
@@ -58,11 +71,11 @@ class Container(_Segmented):
             return entry(self.root.constant_buffer, index, "constant").storage
         return self.segment(table.segment_index)[entry(table.offsets, index, "constant") :]
 
-    def named(self, key: str) -> memoryview:
+    def named(self, key: str, tensor: fb.Table | None = None) -> memoryview:
         if key in self.names:
-            return self.segment(self.names[key])
+            return self.named_segment(key, tensor)
         found = {
-            path.name: file.segment(file.names[key])
+            path.name: file.named_segment(key, tensor)
             for path, file in self._externals.items()
             if key in file.names
         }

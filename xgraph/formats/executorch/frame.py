@@ -14,7 +14,9 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import aten
+from xgraph.formats.float64 import Float64Values
 from xgraph.formats.foreign import Refusals, array_of, entry, present, relabelled, require, stand_in
+from xgraph.formats.narrow_floats import widened
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Symbolic
 from xgraph.ir.dtypes import DType
@@ -32,14 +34,6 @@ def dtype_named(name: str | int) -> DType:
     return dtype
 
 
-def stored_constant(data: memoryview, type_name: str | int, shape: Ints) -> Value:
-    """float64 is narrowed, as ExecuTorch does where such a constant is used."""
-    if type_name != "FLOAT64":
-        return Value.new_constant(array_of(data, dtype_named(type_name), shape))
-    with np.errstate(all="ignore"):
-        return Value.new_constant(array_of(data, np.dtype(np.float64), shape).astype(np.float32))
-
-
 class Frame(abc.ABC):
     #: The kind of a tensor, and the kinds of list that hold indices of other values.
     TENSOR: str
@@ -49,6 +43,7 @@ class Frame(abc.ABC):
         """`size` is that of the file or payload, in bytes."""
         self.members, self.refusals = members, refusals
         self.known: dict[int, Any] = {}
+        self.float64 = Float64Values()
         self._budget = _FREE_ITEMS + size
 
     @abc.abstractmethod
@@ -58,6 +53,15 @@ class Frame(abc.ABC):
     @abc.abstractmethod
     def contents(self, tensor: fb.Table) -> Value | None:
         """What a tensor holds before anything writes it, if anything."""
+
+    def is_float64(self, index: int) -> bool:
+        """Whether a value is a tensor that the runtime holds in float64."""
+        return False
+
+    def constant(self, data: memoryview, type_name: str | int, shape: Ints) -> Value:
+        if type_name == "FLOAT64":
+            return self.float64.constant(array_of(data, np.dtype(np.float64), shape))
+        return Value.new_constant(array_of(data, dtype_named(type_name), shape))
 
     def spend(self, items: int) -> None:
         """Calls may share lists and payloads, so a small file could describe a vast graph."""
@@ -107,7 +111,8 @@ class Frame(abc.ABC):
         """Stores a result, converted to the dtype that its value declares."""
         if isinstance(result, Value):
             dtype = self.declared(self.tensor(index))[1]
-            result = result if result.dtype == dtype else relabelled(result, None).astype(dtype)
+            if result.dtype != dtype:
+                result = widened(relabelled(result, None)).astype(dtype)
         else:
             require(
                 isinstance(result, int | Symbolic) and self.member(index).kind in ("Int", "SymInt"),
@@ -117,9 +122,19 @@ class Frame(abc.ABC):
 
     def call(self, name: str, arguments: Ints, result: int) -> None:
         """Runs an operator. Results that its rule does not give stay unwritten."""
-        rule, targets = aten.rule_for(name), self.spread(result)
+        rules, targets = aten.rules_for(name), self.spread(result)
         kind, first = self.member(entry(targets, 0, "result"))
         dtype = self.declared(first)[1] if kind == self.TENSOR else None
-        results = aten.call(rule, [self.read(index) for index in arguments], dtype)
+        given = [self.read(index) for index in arguments]
+        read = {i: self.known.get(i) for index in arguments for i in self.spread(index)}
+        operands = [x for x in read.values() if isinstance(x, Value)]
+        doubles = [x for i, x in read.items() if isinstance(x, Value) and self.is_float64(i)]
+        in_float64 = self.is_float64(targets[0]) or any(x.ndim for x in doubles)
+        results = aten.call(rules, given, dtype, self.float64.constant if in_float64 else None)
         for target, value in zip(targets, results, strict=False):
+            if isinstance(value, np.ndarray):
+                value = self.float64.constant(value)
+                doubles = [value]
+            if isinstance(value, Value):
+                value = self.float64.result(value, operands, doubles, self.is_float64(target))
             self.write(target, value)

@@ -11,8 +11,9 @@ from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import vulkan_reader, xnnpack_reader, xnnpack_values
 from xgraph.formats.executorch.container import Container
-from xgraph.formats.executorch.frame import Frame, dtype_named, stored_constant
+from xgraph.formats.executorch.frame import Frame, dtype_named
 from xgraph.formats.foreign import Refusals, entry, present, require
+from xgraph.formats.narrow_floats import moved
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
@@ -42,7 +43,11 @@ def _address(tensor: fb.Table) -> Ints:
 
 def _logical(stored: Value, tensor: fb.Table) -> Value:
     """Undoes a tensor's memory order."""
-    return stored.transpose(inverse(_memory_order(tensor)))
+    return moved(stored, lambda x: x.transpose(inverse(_memory_order(tensor))))
+
+
+def _in_memory_order(value: Value, tensor: fb.Table) -> Value:
+    return moved(value, lambda x: x.transpose(_memory_order(tensor)))
 
 
 class _Method(Frame):
@@ -56,14 +61,21 @@ class _Method(Frame):
         self.memory: dict[Ints, Value] = {}
 
     def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
-        # Python's numbers become float64 scalars, which PyTorch narrows where they are used.
-        if tensor.scalar_type == "FLOAT64" and not tensor.sizes:
-            return (), dtypes.FLOAT32
+        require(not tensor.layout, "sparse tensors are not supported")
+        require(not tensor.storage_offset, "a tensor's storage offset must be 0")
+        if tensor.scalar_type == "FLOAT64":
+            return tensor.sizes, dtypes.FLOAT32
         return tensor.sizes, dtype_named(tensor.scalar_type)
+
+    def is_float64(self, index: int) -> bool:
+        kind, tensor = self.member(index)
+        return kind == self.TENSOR and tensor.scalar_type == "FLOAT64"
 
     def contents(self, tensor: fb.Table) -> Value | None:
         extra = tensor.extra_tensor_info
-        external = extra is not None and extra.location == 1
+        location = extra.location if extra else 0
+        require(location in (0, 1), f"the location {location} of a tensor's data is unknown")
+        external = location == 1
         if not external and not tensor.data_buffer_idx:
             return (
                 self._view(tensor) if all(tensor.sizes) else self._stored(tensor, memoryview(b""))
@@ -71,7 +83,7 @@ class _Method(Frame):
         require(tensor.allocation_info is None, "state that lasts between runs is not supported")
         if external:
             name = present(extra.fully_qualified_name, "an external constant's name")
-            return self._stored(tensor, self.container.named(name))
+            return self._stored(tensor, self.container.named(name, tensor))
         return self._stored(tensor, self.container.constant(tensor.data_buffer_idx))
 
     def _view(self, tensor: fb.Table) -> Value | None:
@@ -79,11 +91,18 @@ class _Method(Frame):
         base = self.memory.get(_address(tensor))
         if base is None or self.refusals or base.dtype != self.declared(tensor)[1]:
             return None
-        return _logical(base.reshape(_stored_shape(tensor)), tensor)
+        view = moved(base, lambda x: x.reshape(_stored_shape(tensor)))
+        return self._rearranged(_logical(view, tensor), base, tensor)
 
     def _stored(self, tensor: fb.Table, data: memoryview) -> Value:
-        self.declared(tensor)  # Refuses float64 tensors that are not scalars.
-        return _logical(stored_constant(data, tensor.scalar_type, _stored_shape(tensor)), tensor)
+        self.declared(tensor)
+        stored = self.constant(data, tensor.scalar_type, _stored_shape(tensor))
+        return self._rearranged(_logical(stored, tensor), stored, tensor)
+
+    def _rearranged(self, value: Value, source: Value, tensor: fb.Table) -> Value:
+        """`value`, which holds the elements of `source`, with all their float64 digits."""
+        is_double = tensor.scalar_type == "FLOAT64"
+        return self.float64.result(value, [source], [source] * is_double, is_double)
 
     def graph(self) -> Graph:
         builder = Builder()
@@ -95,7 +114,7 @@ class _Method(Frame):
                     shape = [self.sizes.get((position, i), n) for i, n in enumerate(tensor.sizes)]
                     dtype = dtype_named(tensor.scalar_type)
                     self.write(index, builder.input(f"input{position}", shape, dtype))
-        instructions = entry(self.plan.chains, 0, "chain").instructions
+        instructions = (each for chain in self.plan.chains for each in chain.instructions)
         for position, instruction in enumerate(instructions):
             name, step = self._step(present(instruction.instr_args, f"instruction {position}"))
             with self.refusals.of(name, f"instruction {position}"):
@@ -144,11 +163,13 @@ class _Method(Frame):
         self.spend(len(payload.graph.xnodes) + len(payload.graph.xvalues))
         for external in payload.externals(xnnpack_values.IS_INPUT):
             index = entry(args, external.external_id, "argument")
-            order = _memory_order(self.tensor(index))
-            inputs[external.external_id] = self.read_tensor(index).transpose(order)
+            x = self.read_tensor(index)
+            inputs[external.external_id] = _in_memory_order(x, self.tensor(index))
         for position, value in xnnpack_reader.run(payload, inputs, self.refusals).items():
             tensor = self.tensor(entry(args, position, "argument"))
-            value = _logical(value, tensor) if tensor.sizes else value.reshape(())
+            value = (
+                _logical(value, tensor) if tensor.sizes else moved(value, lambda x: x.reshape(()))
+            )
             self.write(args[position], value)
 
     def _vulkan(self, data: memoryview, args: Ints) -> None:
@@ -171,7 +192,9 @@ class _Method(Frame):
             f"the result has shape {result.dims}, but the program expects {tensor.sizes}",
         )
         if tensor.allocation_info and all(tensor.sizes):
-            self.memory[_address(tensor)] = self.known[index].transpose(_memory_order(tensor))
+            value = self.known[index]
+            stored = self._rearranged(_in_memory_order(value, tensor), value, tensor)
+            self.memory[_address(tensor)] = stored
 
 
 def _dynamic_axes(method: _Method) -> Iterator[_Axis]:
@@ -206,6 +229,8 @@ def _dynamic_axes(method: _Method) -> Iterator[_Axis]:
 
 def read(container: Container, name: str | None) -> Graph:
     """The method called `name`; by default "forward", or the only one."""
+    version = container.root.version
+    require(not version, f"the program's schema version must be 0, not {version}")
     plans = {plan.name: plan for plan in container.root.execution_plan}
     if name is None:
         name = next(iter(plans)) if len(plans) == 1 else "forward"

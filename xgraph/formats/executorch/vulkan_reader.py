@@ -8,7 +8,7 @@ from typing import Any
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import header
-from xgraph.formats.executorch.frame import Frame, dtype_named, stored_constant
+from xgraph.formats.executorch.frame import Frame, dtype_named
 from xgraph.formats.foreign import Refusals, entry, require
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import DType
@@ -31,7 +31,7 @@ class Payload(Frame):
         data, self._section = header.split(data)
         if fb.identifier(data) != b"VK00":
             raise Error(f"a Vulkan graph is marked VK00, not {fb.identifier(data)!r}")
-        self.graph = fb.read(fb.load_schema("executorch_vulkan"), data)
+        self.graph = fb.read(fb.load_schema("executorch_vulkan"), data, strict=True)
         super().__init__([value.value for value in self.graph.values], refusals, len(data))
 
     def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
@@ -54,7 +54,7 @@ class Payload(Frame):
         else:
             what = f"constant {tensor.constant_id}"
             data = fb.span(self._section, place.offset, place.length, what)
-        return stored_constant(data, tensor.datatype, tensor.dims)
+        return self.constant(data, tensor.datatype, tensor.dims)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs for these inputs, both in call order."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.executorch.xnnpack_values import IS_INPUT, IS_OUTPUT, NONE, Payload
+from xgraph.formats.executorch.xnnpack_values import IS_INPUT, IS_OUTPUT, NONE, Payload, check_count
 from xgraph.formats.foreign import (
     Refusals,
-    clamped,
-    conformed,
+    finished,
     permuted,
     present,
     ranges_each_pixel,
@@ -20,6 +20,7 @@ from xgraph.formats.foreign import (
     require,
     stand_in,
 )
+from xgraph.formats.narrow_floats import as_stored, converted, moved, widened
 from xgraph.ir import dtypes
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.method import check_rank
@@ -28,6 +29,16 @@ from xgraph.value import Value
 
 # Flags. The same bit means different things on different nodes.
 TRANSPOSED, SAME_PADDING, LEGACY_RESIZE, ALIGN_CORNERS, KEEP_DIMS = 1, 4, 4, 8, 0x40
+#: The flags that each kind of node honours. Any other is refused.
+_FLAGS = {
+    **dict.fromkeys(("XNNFullyConnected", "XNNBatchMatrixMultiply"), TRANSPOSED),
+    **dict.fromkeys(("XNNConv2d", "XNNDepthwiseConv2d", "XNNConvTranspose2d"), SAME_PADDING),
+    **dict.fromkeys(("XNNAvgPooling2d", "XNNMaxPooling2d", "XNNArgMaxPooling2d"), SAME_PADDING),
+    "XNNStaticResizeBilinear2D": LEGACY_RESIZE | ALIGN_CORNERS,
+}
+#: Flags that any node may have: that its weights are float32, which they declare too, and two about
+#: threads and memory. The exporter also gives KEEP_DIMS to pools that keep their axes regardless.
+_HINTS = 0x08 | 0x10 | 0x20 | KEEP_DIMS
 
 #: The nodes that apply one op to one or two operands, and that op.
 UNARY = {
@@ -74,6 +85,14 @@ class _Values:
         self.known: dict[int, Value] = {}
 
     def __getitem__(self, id: int) -> Value:
+        """A value to compute on, with narrow floats as float32."""
+        return widened(self.declared(id))
+
+    def stored(self, id: int) -> Value:
+        """A value that stays narrow if it is a constant."""
+        return as_stored(self[id])
+
+    def declared(self, id: int) -> Value:
         if id not in self.known:
             payload, tensor = self.payload, self.payload.tensor(id)
             if tensor.constant_buffer_idx:
@@ -138,7 +157,7 @@ def _convolution(v: _Values, n: fb.Table, method: Any, filter: Value, **more: An
 
 
 def _conv(v: _Values, n: fb.Table) -> Value:
-    conv = _convolution(v, n, Value.conv2d, v[n.filter_id])
+    conv = _convolution(v, n, Value.conv2d, v.stored(n.filter_id))
     x, filter, *bias = conv.inputs
     stride, padding = conv.attrs["stride"], conv.attrs["padding"]
     if x.quant is DYNAMIC and ranges_each_pixel(filter, stride, padding, n.groups):
@@ -147,21 +166,22 @@ def _conv(v: _Values, n: fb.Table) -> Value:
 
 
 def _depthwise(v: _Values, n: fb.Table) -> Value:
-    return _convolution(v, n, Value.conv2d, permuted(v[n.filter_id], (3, 1, 2, 0)))
+    return _convolution(v, n, Value.conv2d, permuted(v.stored(n.filter_id), (3, 1, 2, 0)))
 
 
 def _transposed_convolution(v: _Values, n: fb.Table) -> Value:
     extra = n.adjustment_height, n.adjustment_width
-    return _convolution(v, n, Value.conv_transpose2d, v[n.filter_id], output_padding=extra)
+    return _convolution(v, n, Value.conv_transpose2d, v.stored(n.filter_id), output_padding=extra)
 
 
 def _fully_connected(v: _Values, n: fb.Table) -> Value:
-    weights = permuted(v[n.filter_id], (1, 0)) if n.flags & TRANSPOSED else v[n.filter_id]
+    weights = v.stored(n.filter_id)
+    weights = permuted(weights, (1, 0)) if n.flags & TRANSPOSED else weights
     return v[n.input1_id].fully_connected(weights, v.bias(n.bias_id), quant=v.quant(n))
 
 
 def _matmul(v: _Values, n: fb.Table) -> Value:
-    y = v[n.input2_id]
+    y = v.stored(n.input2_id)
     if n.flags & TRANSPOSED:
         y = permuted(y, (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2))
     return v[n.input1_id].matmul(y, quant=v.quant(n))
@@ -200,8 +220,26 @@ def _pad(v: _Values, n: fb.Table) -> Value:
 
 
 def _slice(v: _Values, n: fb.Table) -> Value:
+    """A slice that ends at 0 runs to the end of its axis."""
     x = v[n.input_id]
-    return x[tuple(slice(start, start + size) for start, size in _pairs(x, n.offsets, n.sizes))]
+    check_count(n, n.sizes)
+    pairs = _pairs(x, n.offsets, n.sizes)
+    return x[tuple(slice(start, start + size or None) for start, size in pairs)]
+
+
+def _reshape(v: _Values, n: fb.Table) -> Value:
+    check_count(n, n.new_shape)
+    return v.stored(n.input_id).reshape([size or -1 for size in n.new_shape])
+
+
+def _transpose(v: _Values, n: fb.Table) -> Value:
+    check_count(n, n.perm)
+    return v.stored(n.input_id).transpose(n.perm)
+
+
+def _convert(v: _Values, n: fb.Table) -> Value:
+    x, dtype = v.declared(n.input_id), v.payload.dtype(n.output_id)
+    return converted(x, dtype) if {x.dtype, dtype} <= dtypes.FLOATS else widened(x)
 
 
 def _concatenate(count: int) -> Rule:
@@ -225,7 +263,8 @@ RULES: dict[str, Rule] = {
     **{name: _binary(op) for name, op in BINARY.items()},
     **{f"XNNConcatenate{count}": _concatenate(count) for count in range(2, 6)},
     # Every result is converted to its declared type and clamped, which is all that these do.
-    **dict.fromkeys(("XNNClamp", "XNNConvert", "XNNCopy"), lambda v, n: v[n.input_id]),
+    **dict.fromkeys(("XNNClamp", "XNNCopy"), lambda v, n: v[n.input_id]),
+    "XNNConvert": _convert,
     "XNNELU": lambda v, n: v[n.input_id].elu(n.alpha, quant=v.quant(n)),
     "XNNLeakyReLU": lambda v, n: v[n.input_id].leaky_relu(n.negative_slope, quant=v.quant(n)),
     "XNNConv2d": _conv,
@@ -246,9 +285,9 @@ RULES: dict[str, Rule] = {
     ),
     "XNNStaticResizeBilinear2D": _resize,
     "XNNStaticConstantPad": _pad,
-    "XNNStaticReshape": lambda v, n: v[n.input_id].reshape([size or -1 for size in n.new_shape]),
+    "XNNStaticReshape": _reshape,
     "XNNStaticSlice": _slice,
-    "XNNStaticTranspose": lambda v, n: v[n.input_id].transpose(n.perm),
+    "XNNStaticTranspose": _transpose,
 }
 
 
@@ -256,9 +295,12 @@ def _run_node(values: _Values, xnode: fb.Table) -> None:
     kind, node = present(xnode.xnode_union, "the node's description")
     if kind not in RULES:
         raise Error("this kind of node is unknown")
+    unknown = node.flags & ~(_FLAGS.get(str(kind), 0) | _HINTS)
+    require(not unknown, f"the flags {unknown:#x} are not supported")
     result, payload = RULES[kind](values, node), values.payload
     if isinstance(result, tuple):  # Positions are int32, whatever their value declares.
-        values.known[node.output_value_id], values.known[node.output_index_id] = result
+        id, (maxima, values.known[node.output_index_id]) = node.output_value_id, result
+        values.known[id] = maxima if maxima.quant else maxima.astype(payload.dtype(id))
         return
     id, bounds = node.output_id, xnode.output_min_max
     if (quant := payload.quant(id)) is DYNAMIC:
@@ -270,7 +312,7 @@ def _run_node(values: _Values, xnode: fb.Table) -> None:
     if kind == "XNNClamp" and result.quant and quant and result.dtype == payload.dtype(id):
         values.known[id] = result.clip(low, high, quant=quant)
     else:
-        values.known[id] = clamped(conformed(result, payload.dtype(id), quant), low, high)
+        values.known[id] = finished(result, payload.dtype(id), quant, low, high)
 
 
 def run(payload: Payload, inputs: Mapping[int, Value], refusals: Refusals) -> dict[int, Value]:
@@ -278,10 +320,12 @@ def run(payload: Payload, inputs: Mapping[int, Value], refusals: Refusals) -> di
     values = _Values(payload, refusals)
     for tensor in payload.externals(IS_INPUT):
         x = present(inputs.get(tensor.external_id), f"the delegate's argument {tensor.external_id}")
-        x = relabelled(x.reshape(tensor.dims) if not x.ndim else x, payload.quant(tensor.id_out))
+        x = x if x.ndim else moved(x, methodcaller("reshape", tensor.dims))
+        x = relabelled(x, payload.quant(tensor.id_out))
         dynamic = tensor.dq_datatype != "invalid"
         values.known[tensor.id_out] = x.quantize_dynamic() if dynamic else x
     for position, xnode in enumerate(payload.graph.xnodes):
         with refusals.of(xnode.xnode_union and xnode.xnode_union.kind, f"node {position}"):
             _run_node(values, xnode)
-    return {tensor.external_id: values[tensor.id_out] for tensor in payload.externals(IS_OUTPUT)}
+    outputs = payload.externals(IS_OUTPUT)
+    return {tensor.external_id: values.declared(tensor.id_out) for tensor in outputs}

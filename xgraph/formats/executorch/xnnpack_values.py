@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sized
 
 import numpy as np
 
@@ -43,6 +44,13 @@ def flip_int4(array: Array) -> Array:
     return np.asarray(array.view(np.uint8) & 15 ^ 8).view(dtypes.INT4)
 
 
+def check_count(table: fb.Table, numbers: Sized) -> None:
+    require(
+        table.num_dims in (0, len(numbers)),
+        f"num_dims is {table.num_dims}, but {len(numbers)} numbers are given",
+    )
+
+
 class Payload:
     """A decoded payload. Methods take the ids by which nodes name values."""
 
@@ -53,13 +61,18 @@ class Payload:
             data, self._section = header.split(data)
         if fb.identifier(data) not in (b"XN00", b"XN01"):
             raise Error(f"an XNNPACK graph is marked XN00 or XN01, not {fb.identifier(data)!r}")
-        self.graph = fb.read(fb.load_schema("executorch_xnnpack"), data)
+        self.graph = fb.read(fb.load_schema("executorch_xnnpack"), data, strict=True)
         self._values: dict[int, tuple[fb.Table, fb.Member | None]] = {}
         for value in self.graph.xvalues:
             kind, table = present(value.xvalue_union, "a value's description")
             quantized = kind == "XNNQuantizedTensorValue"
             tensor = present(table.tensor_value if quantized else table, "a value's tensor")
             require(tensor.id_out not in self._values, f"two values have the id {tensor.id_out}")
+            check_count(tensor, tensor.dims)
+            require(
+                not tensor.flags & ~(IS_INPUT | IS_OUTPUT),
+                f"value {tensor.id_out} has the flags {tensor.flags:#x}, which are not supported",
+            )
             self._values[tensor.id_out] = tensor, table.quant_params if quantized else None
 
     def externals(self, flag: int) -> list[fb.Table]:
@@ -117,10 +130,13 @@ class Payload:
         return member.value
 
     def _scales(self, parameters: fb.Table, dtype: DType, shape: tuple[int, ...]) -> Array:
+        count = math.prod(shape)
+        require(
+            parameters.num_scales in (0, count), f"{parameters.num_scales} scales are not {count}"
+        )
         if parameters.scale_buffer_idx:
             scales = array_of(self._buffer(parameters.scale_buffer_idx), dtype, shape)
             return scales.astype(np.float32)
-        count = math.prod(shape)
         require(len(parameters.scale) == count, f"{len(parameters.scale)} scales are not {count}")
         return np.reshape(parameters.scale, shape)
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from xgraph.builder import Builder
@@ -10,26 +13,78 @@ from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import Refusals, entry, require
-from xgraph.formats.tflite import arithmetic, layers, recurrent, shapes
+from xgraph.formats.storage import read_file, user_path
+from xgraph.formats.tflite import arithmetic, layers, mediapipe, recurrent, shapes
 from xgraph.formats.tflite.table import RULES
 from xgraph.formats.tflite.tensors import Tensors
 from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape
+from xgraph.ops.method import DimLike
 
-__all__ = ["RULES", "arithmetic", "layers", "read", "recurrent", "shapes"]
+__all__ = ["RULES", "arithmetic", "layers", "load", "mediapipe", "read", "recurrent", "shapes"]
 
 
-def read(data: memoryview, path: Path | None = None) -> Graph:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    sizes: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[DimLike]] | None = None,
+) -> Graph:
+    """`xg.load` for a TFLite file, with a size for some of its dynamic dimensions, or with new
+    shapes for some of its inputs. A string in a shape names a dynamic dimension.
+    """
+    return read(read_file(user_path(path)), None, sizes, shapes)
+
+
+def read(
+    data: memoryview,
+    path: Path | None = None,
+    sizes: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[DimLike]] | None = None,
+) -> Graph:
     """The model's main subgraph.
 
     The sizes that its signature leaves open are dynamic, unless an operator needs them fixed.
     """
-    model = fb.read(fb.load_schema("tflite"), data)
+    model = fb.read(fb.load_schema("tflite"), data, strict=True)
     require(model.version == 3, f"the model's schema version must be 3, not {model.version}")
     main = entry(model.subgraphs, 0, "subgraph")
-    if any(-1 in entry(main.tensors, index, "tensor").shape_signature for index in main.inputs):
+    dynamic, stored = _input_shapes(main, sizes or {}, shapes or {})
+    if dynamic != stored:
         with contextlib.suppress(Error):
-            return simplify(_graph(data, model, dynamic=True))
-    return simplify(_graph(data, model, dynamic=False))
+            return simplify(_graph(data, model, dynamic))
+    return simplify(_graph(data, model, stored))
+
+
+def _input_shapes(
+    main: fb.Table, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[DimLike]]
+) -> tuple[list[Shape], list[Shape]]:
+    """The inputs' shapes with the open sizes dynamic, and with those as stored."""
+    names = _names(main, main.inputs, "input")
+    if unknown := shapes.keys() - set(names):
+        raise Error(f"the inputs are {names}; there is no {min(unknown, key=str)!r}")
+    dynamic, stored = [], []
+    for name, index in zip(names, main.inputs, strict=True):
+        tensor = entry(main.tensors, index, "tensor")
+        stored.append(dims.as_shape(shapes.get(name, tensor.shape)))
+        dynamic.append(list(stored[-1]))
+        for axis, size in enumerate(tensor.shape_signature[: len(tensor.shape)]):
+            if size == -1 and name not in shapes:
+                only_batch = (axis, len(names)) == (0, 1)
+                dynamic[-1][axis] = dims.named("batch" if only_batch else f"{name}_dim{axis}")
+    named = dims.names_in(*(dim for shape in dynamic for dim in shape))
+    if unknown := sizes.keys() - named:
+        raise Error(
+            f"the dynamic dimensions are {sorted(named)}; there is no {min(unknown, key=str)!r}."
+            " To change a fixed size, give the input's whole shape in shapes="
+        )
+
+    def sized(shape: Sequence[dims.Dim], other: Sequence[dims.Dim]) -> Shape:
+        pairs = zip(map(dims.name_of, shape), other, strict=True)
+        return dims.as_shape(sizes.get(name or "", dim) for name, dim in pairs)
+
+    return list(map(sized, dynamic, dynamic)), list(map(sized, dynamic, stored))
 
 
 def _operator_name(code: fb.Table) -> str:
@@ -41,31 +96,52 @@ def _operator_name(code: fb.Table) -> str:
     return f"CUSTOM {code.custom_code!r}" if name == "CUSTOM" else name
 
 
-def _names(tensors: Tensors, indices: tuple[int, ...], kind: str) -> list[str]:
+def _names(main: fb.Table, indices: tuple[int, ...], kind: str) -> list[str]:
     """The tensors' own names or, if any is missing or repeated, their positions."""
-    names = [tensors.table(index).name for index in indices]
+    names = [entry(main.tensors, index, "tensor").name for index in indices]
     usable = all(names) and len(set(names)) == len(names)
     return names if usable else [f"{kind}{position}" for position in range(len(indices))]
 
 
-def _graph(data: memoryview, model: fb.Table, dynamic: bool) -> Graph:
+def _run_order(main: fb.Table) -> Iterator[int]:
+    """The file's order, except that an operator waits for later ones that write what it reads."""
+    pending = {index for operator in main.operators for index in operator.outputs}
+    pending -= {*main.inputs, -1}
+    readers: dict[int, list[int]] = defaultdict(list)
+    missing: dict[int, set[int]] = {}
+    for position, operator in enumerate(main.operators):
+        missing[position] = pending.intersection(operator.inputs)
+        for index in missing[position]:
+            readers[index].append(position)
+        ready = [] if missing[position] else [position]
+        for done in ready:
+            yield done
+            del missing[done]
+            for index in main.operators[done].outputs:
+                pending.discard(index)
+                for reader in readers.pop(index, ()):
+                    missing[reader].remove(index)
+                    if not missing[reader]:
+                        ready.append(reader)
+    yield from missing  # These form a cycle, so the first is refused for what it reads.
+
+
+def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape]) -> Graph:
     builder, refusals, main = Builder(), Refusals(), model.subgraphs[0]
     tensors = Tensors(data, model, refusals)
-    for name, index in zip(_names(tensors, main.inputs, "input"), main.inputs, strict=True):
-        tensor = tensors.table(index)
-        shape = list(tensor.shape)
-        for axis, size in enumerate(tensor.shape_signature[: len(shape)] if dynamic else ()):
-            if size == -1:
-                shape[axis] = "batch" if (axis, len(main.inputs)) == (0, 1) else f"{name}_dim{axis}"
+    names = _names(main, main.inputs, "input")
+    for name, index, shape in zip(names, main.inputs, input_shapes, strict=True):
         with refusals.of("input", repr(name)):
-            dtype, quant = tensors.dtype(index), tensors.quant(index)
+            dtype, quant = tensors.port_dtype(index), tensors.quant(index)
             tensors.known[index] = builder.input(name, shape, dtype, quant=quant)
-    for position, operator in enumerate(main.operators):
+    for position in _run_order(main):
+        operator = main.operators[position]
         name = _operator_name(entry(model.operator_codes, operator.opcode_index, "operator code"))
         with refusals.of(name, f"operator {position}"):
             require(name in RULES, "this operator is not supported")
             RULES[name].run(tensors, operator)
     refusals.check("cannot import this TFLite model")
-    for name, index in zip(_names(tensors, main.outputs, "output"), main.outputs, strict=True):
+    for name, index in zip(_names(main, main.outputs, "output"), main.outputs, strict=True):
+        tensors.port_dtype(index)
         builder.output(name, tensors[index])
     return builder.build()

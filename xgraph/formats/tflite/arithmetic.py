@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import operator
 
+import numpy as np
+
 from xgraph.formats import composites
 from xgraph.formats.foreign import conformed, relabelled, require
+from xgraph.formats.narrow_floats import converted
 from xgraph.formats.tflite.table import ACTIVATIONS, RULES, Call, Rule, Translation, rule
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ops.method import axis_of
 from xgraph.value import Value
 
@@ -21,16 +24,35 @@ def _binary(op: str) -> Translation:
     return lambda c: getattr(c[0], op)(c[1], quant=c.quant(c[0]))
 
 
+def _comparison(op: str) -> Translation:
+    """Narrow floats are rounded first, or a result would differ from a constant that it equals."""
+    return lambda c: getattr(c.declared(0), op)(c.declared(1))
+
+
 def _clamp(low: float, high: float) -> Translation:
     return lambda c: c[0].clip(low, high, quant=c.quant(c[0]))
 
 
 def _axes(c: Call) -> list[int]:
-    return list({axis_of(axis, c[0].ndim) for axis in c.ints(1)})
+    """Those of a scalar are ignored."""
+    return list({axis_of(axis, c[0].ndim) for axis in c.ints(1) if c[0].ndim})
 
 
 def _reduction(op: str) -> Translation:
     return lambda c: getattr(c[0], op)(_axes(c), keepdims=c.options.keep_dims, quant=c.quant(c[0]))
+
+
+def _extreme(op: str) -> Translation:
+    def translate(c: Call) -> Value:
+        """That of no elements is the opposite end of the type's range."""
+        x, axes = c[0], _axes(c)
+        limits = np.iinfo(x.dtype) if x.real_dtype in dtypes.INTEGERS else np.finfo(np.float32)
+        added = [(0, 1 - dims.is_positive(n) if i in axes else 0) for i, n in enumerate(x.dims)]
+        if any(after != 0 for _, after in added):
+            x = x.pad(added, limits.min if op == "max" else limits.max)
+        return getattr(x, op)(axes, keepdims=c.options.keep_dims, quant=c.quant(x))
+
+    return translate
 
 
 def _truth(op: str) -> Translation:
@@ -39,14 +61,14 @@ def _truth(op: str) -> Translation:
 
 # Operators whose name, in lower case, is ours too.
 _UNARY = "ABS CEIL COS ELU EXP FLOOR LOG LOG_SOFTMAX ROUND RSQRT SIGN SIN SQRT SQUARE TANH"
-_BINARY = (
-    "ATAN2 BITWISE_XOR EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL MAXIMUM MINIMUM NOT_EQUAL POW"
-    " PRELU RIGHT_SHIFT SQUARED_DIFFERENCE"
-)
+_BINARY = "ATAN2 BITWISE_XOR MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"
+_COMPARISONS = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"
 
 RULES |= {
     **{name: Rule(_unary(name.lower())) for name in _UNARY.split()},
     **{name: Rule(_binary(name.lower())) for name in _BINARY.split()},
+    **{name: Rule(_comparison(name.lower())) for name in _COMPARISONS.split()},
+    "RIGHT_SHIFT": Rule(lambda c: c[0] >> c[1].clip(0, 8 * c[0].dtype.itemsize - 1)),
     "NEG": Rule(_unary("negative")),
     "LOGISTIC": Rule(_unary("sigmoid")),
     "HARD_SWISH": Rule(_unary("hardswish")),
@@ -62,13 +84,13 @@ RULES |= {
     "RELU_0_TO_1": Rule(_clamp(0, 1)),
     "SUM": Rule(_reduction("sum"), "Reducer"),
     "REDUCE_PROD": Rule(_reduction("prod"), "Reducer"),
-    "REDUCE_MAX": Rule(_reduction("max"), "Reducer"),
-    "REDUCE_MIN": Rule(_reduction("min"), "Reducer"),
+    "REDUCE_MAX": Rule(_extreme("max"), "Reducer"),
+    "REDUCE_MIN": Rule(_extreme("min"), "Reducer"),
     "REDUCE_ANY": Rule(_truth("any"), "Reducer"),
     "REDUCE_ALL": Rule(_truth("all"), "Reducer"),
     "ARG_MAX": Rule(lambda c: c[0].argmax(c.number(1)), "ArgMax"),
     "ARG_MIN": Rule(lambda c: c[0].argmin(c.number(1)), "ArgMin"),
-    "CAST": Rule(lambda c: relabelled(c[0], None).astype(c.dtype)),
+    "CAST": Rule(lambda c: converted(relabelled(c.declared(0), None), c.dtype)),
     "ADD_N": Rule(lambda c: functools.reduce(operator.add, c.operands())),
 }
 
@@ -77,7 +99,8 @@ RULES |= {
 @rule("DEQUANTIZE")
 def _convert(c: Call) -> Value:
     require(c[0].real_dtype in dtypes.FLOATS, f"{c[0].signature} has no quantization parameters")
-    return conformed(c[0], c.dtype, c.tensors.quant(c.outputs[0]))
+    quant = c.tensors.quant(c.outputs[0])
+    return conformed(c[0], c.dtype, quant) if quant else c[0].dequantize()
 
 
 @rule("DIV", "Div")

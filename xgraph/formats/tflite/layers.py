@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from xgraph.formats.composites import local_response_norm
 from xgraph.formats.foreign import permuted, ranges_each_pixel, require
+from xgraph.formats.narrow_floats import as_stored
 from xgraph.formats.tflite.table import Call, rule
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Shape
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.node import Ints
 from xgraph.ops.method import check_pair, check_rank, integer
-from xgraph.ops.window import same_total
+from xgraph.ops.window import Padding, same_total
 from xgraph.value import Value
 
 
@@ -54,37 +57,49 @@ def _convolution(c: Call, filter: Value) -> Value:
 
 @rule("CONV_2D", "Conv2D")
 def _conv(c: Call) -> Value:
-    return _convolution(c, c[1])
+    return _convolution(c, c.stored(1))
 
 
 @rule("DEPTHWISE_CONV_2D", "DepthwiseConv2D")
 def _depthwise(c: Call) -> Value:
-    return _convolution(c, permuted(c[1], (3, 1, 2, 0)))
+    return _convolution(c, permuted(c.stored(1), (3, 1, 2, 0)))
+
+
+def transposed_convolution(
+    c: Call,
+    x: Value,
+    filter: Value,
+    bias: Value | None,
+    size: Sequence[Dim],
+    stride: Ints,
+    padding: Padding,
+) -> Value:
+    """The padding is that of the convolution which would take a result of `size` back to x."""
+    require(len(size) == 2 and filter.ndim == x.ndim == 4, "the tensors must have rank 4")
+    check_pair(stride, "stride")
+    sides, extra = [], []
+    for wanted, kernel, given, step in zip(
+        size, filter.dims[1:3], x.dims[1:3], stride, strict=True
+    ):
+        before = same_total(wanted, kernel, step) // 2 if padding == "same" else 0
+        surplus = (given - 1) * step + kernel - before - wanted
+        sides.append((before, dims.maximum(surplus, 0)))
+        extra.append(dims.maximum(-surplus, 0))
+    geometry: dict[str, Any] = {"stride": stride, "padding": sides, "output_padding": extra}
+    x, filter = factors(x, as_stored(filter), 3)
+    return x.conv_transpose2d(filter, bias, **geometry, quant=c.quant(x))
 
 
 @rule("TRANSPOSE_CONV", "TransposeConv")
 def _transposed(c: Call) -> Value:
-    """The padding is that of the convolution which would take the result back to the input."""
-    shape, filter, x, window = c.sizes(0), c[1], c[2], _window(c)
-    require(len(shape) == filter.ndim == x.ndim == 4, "the tensors must have rank 4")
-    check_pair(window["stride"], "stride")
-    padding, extra = [], []
-    for size, kernel, given, stride in zip(
-        shape[1:3], filter.dims[1:3], x.dims[1:3], window["stride"], strict=True
-    ):
-        before = same_total(size, kernel, stride) // 2 if window["padding"] == "same" else 0
-        surplus = (given - 1) * stride + kernel - before - size
-        padding.append((before, dims.maximum(surplus, 0)))
-        extra.append(dims.maximum(-surplus, 0))
-    window |= {"padding": padding, "output_padding": extra}
-    x, filter = factors(x, filter, 3)
-    return x.conv_transpose2d(filter, c.optional(3), **window, quant=c.quant(x))
+    return transposed_convolution(c, c[2], c[1], c.optional(3), c.sizes(0)[1:-1], **_window(c))
 
 
 @rule("FULLY_CONNECTED", "FullyConnected")
 def _fully_connected(c: Call) -> Value:
     require(not c.options.weights_format, "shuffled weights are not supported")
-    x, weights = c[0], c[1]
+    require(not c.options.quant_spec, "the quantization that quant_spec describes is not supported")
+    x, weights = c[0], c.stored(1)
     check_rank(weights, 2, "the weights")
     rows = x if c.options.keep_num_dims else x.reshape(-1, weights.dims[1])
     bias = c[2].flatten() if c.has(2) else None
@@ -93,7 +108,7 @@ def _fully_connected(c: Call) -> Value:
 
 @rule("BATCH_MATMUL", "BatchMatMul")
 def _matmul(c: Call) -> Value:
-    x, y = c[0], c[1]
+    x, y = c[0], c.stored(1)
     require(min(x.ndim, y.ndim) >= 2, "both operands must have rank 2 or more")
     x = x.swapaxes(-1, -2) if c.options.adj_x else x
     y = permuted(y, (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2)) if c.options.adj_y else y

@@ -3,67 +3,172 @@
 from __future__ import annotations
 
 from xgraph.formats.composites import along
-from xgraph.formats.foreign import clamped, require
+from xgraph.formats.foreign import clamped, entry, present, relabelled, require
 from xgraph.formats.tflite.layers import factors
 from xgraph.formats.tflite.table import ACTIVATIONS, Call, rule
 from xgraph.ir import dtypes
+from xgraph.ir.quant import Quant
 from xgraph.ops.method import check_rank, integer
 from xgraph.value import Value
 
 _MAX_STEPS = 10_000
-# Positions of inputs. The weights and biases come in fours: input, forget, cell and output gate.
-_INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION = 1, 5, 12, 16
-_PEEPHOLES = {0: 9, 1: 10, 3: 11}
-_LAYER_NORMS = range(20, 24)
+# Positions of inputs. Most come in fours, one for each gate.
+_INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION, _STATE, _CELL, _NORMS = (
+    1,
+    5,
+    12,
+    16,
+    18,
+    19,
+    20,
+)
+_INPUT_GATE, _FORGET_GATE, _CELL_GATE, _OUTPUT_GATE = range(4)
+_PEEPHOLES = {_INPUT_GATE: 9, _FORGET_GATE: 10, _OUTPUT_GATE: 11}
+#: The position of the state before projection among the intermediates. The gates come first.
+_HIDDEN = 4
+#: The scale of the int16 numbers that a gate's activation takes.
+_GATE_SCALE = 2.0**-12
 
 
 def _product(x: Value, weights: Value, bias: Value | None = None) -> Value:
     return Value.fully_connected(*factors(x, weights, 1), bias)
 
 
+def _limited(x: Value, bound: float) -> Value:
+    return x.clip(-bound, bound) if bound > 0 else x
+
+
+class _Layer:
+    """The layer in floats."""
+
+    def __init__(self, c: Call) -> None:
+        self.c, self.time = c, 0 if c.options.time_major else 1
+        # Without an input gate, what is not kept of the cell is replaced.
+        gates = range(0 if c.has(_INPUT_WEIGHTS) else 1, 4)
+        self.norms = {
+            i: (self.real(_NORMS + i), self.real(_BIASES + i)) for i in gates if c.has(_NORMS + i)
+        }
+        self.peepholes = {i: self.real(at) for i, at in _PEEPHOLES.items() if c.has(at)}
+        self.driven = {
+            i: self.summed(
+                i,
+                _product(c[0], c[_INPUT_WEIGHTS + i], None if i in self.norms else c[_BIASES + i]),
+            )
+            for i in gates
+        }
+
+    def real(self, position: int) -> Value:
+        return self.c[position].dequantize()
+
+    def summed(self, gate: int, total: Value) -> Value:
+        """A gate's sum so far, as it is stored."""
+        return total
+
+    def normalized(self, gate: int, total: Value) -> Value:
+        return total.layer_norm(*self.norms[gate], eps=1e-8)
+
+    def activated(self, x: Value) -> Value:
+        name = self.c.options.cell_activation
+        require(name in ("TANH", *ACTIVATIONS), f"the activation {name} is not supported")
+        return x.tanh() if name == "TANH" else clamped(x, *ACTIVATIONS[name])
+
+    def new_cell(self, kept: Value, admitted: Value) -> Value:
+        return _limited(kept + admitted, self.c.options.cell_clip)
+
+    def new_state(self, hidden: Value) -> Value:
+        c = self.c
+        if not c.has(_PROJECTION):
+            return hidden
+        projected = _product(hidden, c[_PROJECTION], c.optional(_PROJECTION + 1))
+        return _limited(projected, c.options.projection_clip)
+
+    def states(self, steps: int) -> list[Value]:
+        """Every run starts from a state of zeros, as LiteRT's first does."""
+
+        def gate(i: int, cell: Value) -> Value:
+            total = along(self.driven[i], self.time, len(states))
+            if states:
+                total = self.summed(i, total + _product(states[-1], self.c[_STATE_WEIGHTS + i]))
+            if i in self.peepholes:
+                total = self.summed(i, total + cell * self.peepholes[i])
+            return self.normalized(i, total) if i in self.norms else total
+
+        states: list[Value] = []
+        cell = Value.lift(0.0)
+        for _ in range(steps):
+            kept = gate(_FORGET_GATE, cell).sigmoid()
+            admitted = gate(_INPUT_GATE, cell).sigmoid() if _INPUT_GATE in self.driven else 1 - kept
+            cell = self.new_cell(kept * cell, admitted * self.activated(gate(_CELL_GATE, cell)))
+            states.append(self.new_state(gate(_OUTPUT_GATE, cell).sigmoid() * self.activated(cell)))
+        return states
+
+
+def _as_int16(x: Value, scale: float) -> Value:
+    """The real numbers that x would be if it were stored as int16."""
+    return (x * (1 / scale)).rint().clip(-(1 << 15), (1 << 15) - 1) * scale
+
+
+class _IntegerLayer(_Layer):
+    """The state is int8. Gates and cell are floats that round and saturate as LiteRT's int16 do."""
+
+    def quant(self, indices: tuple[int, ...], position: int) -> Quant:
+        quant = self.c.tensors.parameters(entry(indices, position, "quantized tensor"))
+        require(quant and quant.per_tensor, "an int8 LSTM needs one scale for each of its tensors")
+        return present(quant, "a scale")
+
+    def real(self, position: int) -> Value:
+        stored = self.c.tensors.integers(self.c.inputs[position])
+        if position in range(_BIASES, _BIASES + 4):  # A norm's bias has 10 more bits than its gain.
+            scale = self.quant(self.c.inputs, position - _BIASES + _NORMS).scale / 1024
+        else:
+            scale = self.quant(self.c.inputs, position).scale
+        return Value.new_constant(stored.astype(dtypes.FLOAT32) * scale)
+
+    def summed(self, gate: int, total: Value) -> Value:
+        if gate not in self.norms:
+            return _as_int16(total, _GATE_SCALE)
+        return _as_int16(total, float(self.quant(self.c.operator.intermediates, gate).scale))
+
+    def normalized(self, gate: int, total: Value) -> Value:
+        return _as_int16(super().normalized(gate, total), _GATE_SCALE)
+
+    def activated(self, x: Value) -> Value:
+        """LiteRT's integer kernel has no other activation, whatever the options name."""
+        return x.tanh()
+
+    def new_cell(self, kept: Value, admitted: Value) -> Value:
+        scale = float(self.quant(self.c.inputs, _CELL).scale)
+        cell = _as_int16(_as_int16(kept, scale) + _as_int16(admitted, scale), scale)
+        return _limited(cell, min(self.c.options.cell_clip / scale, 1 << 15) // 1 * scale)
+
+    def new_state(self, hidden: Value) -> Value:
+        c, quant = self.c, self.quant(self.c.inputs, _STATE)
+        hidden = hidden.quantize(self.quant(c.operator.intermediates, _HIDDEN))
+        if not c.has(_PROJECTION):
+            return relabelled(hidden, quant)
+        state = hidden.fully_connected(c[_PROJECTION], c.optional(_PROJECTION + 1), quant=quant)
+        # The clip applies to the stored numbers, whatever their zero point.
+        bound = min(c.options.projection_clip / float(self.quant(c.outputs, 0).scale), 127) // 1
+        if not bound > 0:
+            return state
+        return state.clip(*(float((n - quant.zero_point) * quant.scale) for n in (-bound, bound)))
+
+
 @rule("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM")
 def _lstm(c: Call) -> Value:
-    """Every run starts from a state of zeros, as LiteRT's first does."""
-    options, activation = c.options, c.options.cell_activation
-    require(c[0].dtype == dtypes.FLOAT32, "only a float32 input is supported")
-    require(not any(map(c.has, _LAYER_NORMS)), "layer normalization is not supported")
-    require(not options.diagonal_recurrent_tensors, "diagonal weights are not supported")
-    require(activation in ("TANH", *ACTIVATIONS), f"the activation {activation} is not supported")
-    check_rank(c[0], 3, "the input")
-    time = 0 if options.time_major else 1
-    steps = integer(c[0].dims[time], "the number of steps")
+    x = c[0]
+    require(
+        x.dtype == (dtypes.INT8 if x.quant else dtypes.FLOAT32),
+        "the input must be a float or quantized int8",
+    )
+    require(not c.options.diagonal_recurrent_tensors, "diagonal weights are not supported")
+    check_rank(x, 3, "the input")
+    layer = (_IntegerLayer if x.quant else _Layer)(c)
+    steps = integer(x.dims[layer.time], "the number of steps")
     c.tensors.unrolled += steps
     require(
         steps and c.tensors.unrolled <= _MAX_STEPS,
         f"a model may have 1 to {_MAX_STEPS} steps in all",
     )
-    # Without an input gate, what is not kept of the cell is replaced.
-    gates = range(0 if c.has(_INPUT_WEIGHTS) else 1, 4)
-    driven = {i: _product(c[0], c[_INPUT_WEIGHTS + i], c[_BIASES + i]) for i in gates}
-
-    def activated(x: Value) -> Value:
-        return x.tanh() if activation == "TANH" else clamped(x, *ACTIVATIONS[activation])
-
-    def limited(x: Value, bound: float) -> Value:
-        return x.clip(-bound, bound) if bound > 0 else x
-
-    def gate(i: int, cell: Value) -> Value:
-        terms = [along(driven[i], time, len(states))]
-        if states:
-            terms.append(_product(states[-1], c[_STATE_WEIGHTS + i]))
-        if i in _PEEPHOLES and c.has(_PEEPHOLES[i]):
-            terms.append(cell * c[_PEEPHOLES[i]].dequantize())
-        return sum(terms[1:], terms[0])
-
-    states: list[Value] = []
-    cell = Value.lift(0.0)
-    for _ in range(steps):
-        kept = gate(1, cell).sigmoid()
-        admitted = gate(0, cell).sigmoid() if 0 in gates else 1 - kept
-        cell = limited(kept * cell + admitted * activated(gate(2, cell)), options.cell_clip)
-        state = gate(3, cell).sigmoid() * activated(cell)
-        if c.has(_PROJECTION):
-            projected = _product(state, c[_PROJECTION], c.optional(_PROJECTION + 1))
-            state = limited(projected, options.projection_clip)
-        states.append(state)
-    return states[0].stack(*states[1:], axis=time)
+    first, *rest = layer.states(steps)
+    return first.stack(*rest, axis=layer.time)

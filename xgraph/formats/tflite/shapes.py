@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
-from typing import Any
-
 import numpy as np
 
 from xgraph.builder import Builder
 from xgraph.compiler.rewrite.sizes import from_sizes
-from xgraph.formats.composites import gather_nd, positions, squeeze
+from xgraph.formats.composites import (
+    from_end,
+    gather_nd,
+    positions,
+    python_span,
+    split_sizes,
+    squeeze,
+)
 from xgraph.formats.foreign import entry, relabelled, require
 from xgraph.formats.tflite.layers import signed
 from xgraph.formats.tflite.table import RULES, Call, Rule, rule
 from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ops.method import axis_of, check_rank
 from xgraph.value import Value
+
+_MAX_FLOAT_RANGE = 1 << 26
 
 RULES |= {
     "BROADCAST_ARGS": Rule(lambda c: from_sizes(dims.broadcast_shapes(c.sizes(0), c.sizes(1)))),
@@ -25,7 +32,7 @@ RULES |= {
     "DEPTH_TO_SPACE": Rule(lambda c: c[0].depth_to_space(c.options.block_size), "DepthToSpace"),
     "EXPAND_DIMS": Rule(lambda c: c[0].expand_dims(c.number(1))),
     "FILL": Rule(lambda c: c[1].broadcast_to(c.sizes(0))),
-    "GATHER_ND": Rule(lambda c: gather_nd(c[0], c[1])),
+    "GATHER_ND": Rule(lambda c: gather_nd(c.stored(0), c[1])),
     "RANK": Rule(lambda c: Value.lift(c[0].ndim)),
     "REVERSE_V2": Rule(lambda c: c[0].flip(c.ints(1))),
     "SHAPE": Rule(lambda c: from_sizes(c[0].dims), "Shape"),
@@ -39,10 +46,16 @@ RULES |= {
 
 @rule("RESHAPE", "Reshape")
 def _reshape(c: Call) -> Value:
+    x, shape = c.stored(0), c.options.new_shape
     if c.has(1) and c[1].ndim == 1:
-        return c[0].reshape(c.sizes(1))
-    # Old converters write a scalar's shape as [0].
-    return c[0].reshape(() if c.options.new_shape == (0,) else c.options.new_shape)
+        shape = c.sizes(1)
+    elif shape == (0,):  # Old converters write a scalar's shape so.
+        shape = ()
+    if 0 in shape and 0 in x.dims and shape.count(-1) == 1:
+        # The -1 is inferred from the sizes that are not 0.
+        have, known = (dims.product(n for n in s if n not in (0, -1)) for s in (x.dims, shape))
+        shape = tuple(have // known if size == -1 else size for size in shape)
+    return x.reshape(shape)
 
 
 @rule("CONCATENATION", "Concatenation")
@@ -71,8 +84,7 @@ def _split(c: Call) -> list[Value]:
 def _split_sizes(c: Call) -> list[Value]:
     x, sizes, axis = c[0], c.sizes(1), axis_of(c.number(2), c[0].ndim)
     rest = x.dims[axis] - sum(size for size in sizes if size != -1)
-    ends = itertools.accumulate(rest if size == -1 else size for size in sizes)
-    return x.split(list(ends)[:-1], axis)
+    return split_sizes(x, [rest if size == -1 else size for size in sizes], axis)
 
 
 def _pairs(c: Call, position: int, count: int) -> Array:
@@ -97,28 +109,50 @@ def _mirror_pad(c: Call) -> Value:
 def _slice(c: Call) -> Value:
     x, starts, sizes = c[0], c.sizes(1), c.sizes(2)
     require(len(starts) == len(sizes) == x.ndim, "each axis needs a start and a size")
-    spans = zip(x.dims, starts, sizes, strict=True)
-    return x.slice(starts, [whole - start if size == -1 else size for whole, start, size in spans])
+    return x.slice(starts, list(map(_slice_size, x.dims, starts, sizes)))
+
+
+def _slice_size(whole: Dim, start: Dim, size: Dim) -> Dim:
+    """-1 takes the rest of the axis, and a dynamic size may turn out to be -1."""
+    rest = whole - start
+    if isinstance(size, int) or dims.never_negative(size):
+        return rest if size == -1 else size
+    return dims.maximum(size, 0) if rest == size + 1 else from_end(size, rest + 1)
 
 
 @rule("STRIDED_SLICE", "StridedSlice")
 def _strided_slice(c: Call) -> Value:
     """Bit i of each mask says how to read entry i of the starts, ends and steps."""
-    options, spans = c.options, (c.sizes(1), c.sizes(2), c.ints(3))
-    require(len(set(map(len, spans))) == 1, "there must be as many starts as ends and steps")
-    keys: list[Any] = []
-    for i, (start, end, step) in enumerate(zip(*spans, strict=True)):
+    x, options, columns = c[0], c.options, (c.sizes(1), c.sizes(2), c.ints(3))
+    require(len(set(map(len, columns))) == 1, "there must be as many starts as ends and steps")
+    entries = range(len(columns[0]))
+    spread = [i for i in entries if options.ellipsis_mask >> i & 1]
+    added = [i for i in entries if options.new_axis_mask >> i & 1 and i not in spread]
+    skipped = x.ndim - (len(entries) - len(spread) - len(added))
+    require(skipped >= 0 and len(spread) < 2, f"there are too many indices for rank {x.ndim}")
+    spans: list[tuple[Dim, Dim, int]] = []
+    shape: Shape = ()
+    for i, (start, end, step) in enumerate(zip(*columns, strict=True)):
+        remaining = x.dims[len(spans) :]
         first = None if options.begin_mask >> i & 1 else start
-        last = None if options.end_mask >> i & 1 else start + end if options.offset else end
-        if options.ellipsis_mask >> i & 1:
-            keys.append(...)
-        elif options.new_axis_mask >> i & 1:
-            keys.append(None)
+        last = None if options.end_mask >> i & 1 else end
+        if i in spread:
+            spans += [(0, size, 1) for size in remaining[:skipped]]
+            shape += remaining[:skipped]
+        elif i in added:
+            shape += (1,)
         elif options.shrink_axis_mask >> i & 1:
-            keys.append(first or 0)
+            spans.append((from_end(first or 0, remaining[0]), 1, 1))
         else:
-            keys.append(slice(first, last, step))
-    return c[0][tuple(keys)]
+            stop = None if options.offset else last
+            first, count, _ = python_span(first, stop, step, remaining[0])
+            if options.offset:  # The end is a length, and LiteRT sizes the result by it alone.
+                count = dims.minimum(count, dims.maximum(-(-end // step), 0))
+            spans.append((first, count, step))
+            shape += (count,)
+    rest = x.dims[len(spans) :]
+    spans += [(0, size, 1) for size in rest]
+    return (x.slice(*zip(*spans, strict=True)) if spans else x).reshape(shape + rest)
 
 
 def _take(x: Value, indices: Value, axis: int) -> Value:
@@ -135,12 +169,12 @@ def _take(x: Value, indices: Value, axis: int) -> Value:
 
 @rule("EMBEDDING_LOOKUP")
 def _embedding(c: Call) -> Value:
-    return _take(signed(c[1]) if c.dtype in dtypes.FLOATS else c[1], c[0], 0)
+    return _take(signed(c.stored(1)) if c.dtype in dtypes.FLOATS else c[1], c[0], 0)
 
 
 @rule("GATHER", "Gather")
 def _gather(c: Call) -> Value:
-    x, indices, axis = c[0], c[1], axis_of(c.options.axis, c[0].ndim)
+    x, indices, axis = c.stored(0), c[1], axis_of(c.options.axis, c[0].ndim)
     batch = c.options.batch_dims + (indices.ndim if c.options.batch_dims < 0 else 0)
     if not batch:
         return _take(x, indices, axis)
@@ -168,8 +202,11 @@ def _range(c: Call) -> Value:
     start, end, delta = np.array(numbers, np.float32)
     with np.errstate(all="ignore"):
         count = np.ceil((end - start) / delta)
-    require(np.isfinite(count), "the range must be finite")
-    return positions(int(count)).astype(c.dtype) * delta + start
+    require(count <= _MAX_FLOAT_RANGE, "a range of floats may have 2^26 elements at most")
+    # LiteRT adds the step again and again, so its rounding errors add up.
+    steps = np.full(int(max(count, 0)), delta)
+    steps[:1] = start
+    return Value.new_constant(steps.cumsum())
 
 
 def _blocks(c: Call) -> tuple[Value, int, int, Array]:

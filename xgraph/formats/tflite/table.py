@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 from xgraph.compiler.rewrite.sizes import sizes_in
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.foreign import clamped, conformed, entry, relabelled, require
+from xgraph.formats.foreign import entry, finished, relabelled, require
+from xgraph.formats.narrow_floats import as_stored, widened
 from xgraph.formats.tflite.tensors import Tensors
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
@@ -28,10 +29,11 @@ ACTIVATIONS = {
 
 
 class Call:
-    """One operator of a model. `call[i]` is its input i."""
+    """One operator of a model. `call[i]` is its input i, with narrow floats as float32."""
 
     def __init__(self, tensors: Tensors, operator: fb.Table, options: str | None) -> None:
         self.tensors, self.inputs, self.outputs = tensors, operator.inputs, operator.outputs
+        self.operator = operator
         self.dtype = tensors.dtype(entry(self.outputs, 0, "output"))
         self.options: Any = fb.Table()
         if options:
@@ -40,7 +42,15 @@ class Call:
             self.options = table if kind == f"{options}Options" else fb.Table(**defaults)
 
     def __getitem__(self, position: int) -> Value:
+        return widened(self.declared(position))
+
+    def declared(self, position: int) -> Value:
+        """An input in the dtype that the model gives it."""
         return self.tensors[entry(self.inputs, position, "input")]
+
+    def stored(self, position: int) -> Value:
+        """An input that stays narrow if it is a constant."""
+        return as_stored(self[position])
 
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and self.inputs[position] != -1
@@ -91,15 +101,26 @@ class Rule(NamedTuple):
         result = self.translate(call)
         results = [result] if isinstance(result, Value) else result
         require(len(results) == len(call.outputs), f"there must be {len(results)} outputs")
+        read = {index: tensors.known[index] for index in call.inputs if index in tensors.known}
+        doubles = [value for index, value in read.items() if tensors.is_float64(index)]
         for index, value in zip(call.outputs, results, strict=True):
-            quant = tensors.quant(index)
+            quant, dtype = tensors.quant(index), tensors.dtype(index)
+            require(
+                dtype != dtypes.INT32
+                or value.real_dtype not in dtypes.FLOATS
+                or not tensors.parameters(index),
+                "a quantized result must have 8 bits",
+            )
             # An operator that only moves elements copies their bytes, whatever its result declares.
             value = relabelled(value, quant) if value.quant and quant else value
-            value = conformed(value, tensors.dtype(index), quant)
-            tensors.known[index] = clamped(value, *ACTIVATIONS[activation])
+            value = finished(value, dtype, quant, *ACTIVATIONS[activation])
+            is_double = tensors.is_float64(index)
+            tensors.known[index] = tensors.float64.result(
+                value, [*read.values()], doubles, is_double
+            )
 
 
-#: By the name of the builtin operator.
+#: By the name of the builtin operator, or by `CUSTOM 'name'`.
 RULES: dict[str, Rule] = {}
 
 

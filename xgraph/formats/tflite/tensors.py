@@ -8,9 +8,10 @@ import numpy as np
 
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
+from xgraph.formats.float64 import Float64Values
 from xgraph.formats.foreign import Refusals, array_of, entry, require, stand_in
 from xgraph.formats.tflite.sparse import densified
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import check_limits
 from xgraph.ir.quant import Quant
@@ -27,6 +28,7 @@ class Tensors:
         self._data, self._buffers, self._refusals = data, model.buffers, refusals
         self._tensors = entry(model.subgraphs, 0, "subgraph").tensors
         self.known: dict[int, Value] = {}
+        self.float64 = Float64Values()
         #: The steps of all the recurrent layers so far.
         self.unrolled = 0
 
@@ -34,26 +36,52 @@ class Tensors:
         if index not in self.known:
             tensor = self.table(index)
             require(not tensor.is_variable, "state that lasts between runs is not supported")
-            if self._stored(tensor) or 0 in tensor.shape:
-                self.known[index] = Value.new_constant(self._array(index), self.quant(index))
-            else:
+            if not self._stored(tensor) and 0 not in tensor.shape:
                 require(self._refusals, f"tensor {index} has no data, and nothing writes it first")
                 self.known[index] = stand_in(tensor.shape, self.dtype(index), self.quant(index))
+            elif self.is_float64(index):
+                self.known[index] = self.float64.constant(self._array(index, np.dtype(np.float64)))
+            else:
+                array = self._array(index, self.dtype(index))
+                self.known[index] = Value.new_constant(array, self.quant(index))
         return self.known[index]
 
     def table(self, index: int) -> fb.Table:
         return entry(self._tensors, index, "tensor")
 
+    def is_float64(self, index: int) -> bool:
+        return bool(self.table(index).type == "FLOAT64")
+
     def dtype(self, index: int) -> DType:
+        return dtypes.FLOAT32 if self.is_float64(index) else self.port_dtype(index)
+
+    def port_dtype(self, index: int) -> DType:
+        """The dtype of an input or an output, which cannot be float64."""
         name = self.table(index).type
         if str(name).lower() not in dtypes.BY_NAME:
             raise Error(f"tensors of type {name} are not supported")
         return dtypes.BY_NAME[name.lower()]
 
+    def integers(self, index: int) -> Array:
+        """The stored numbers of a constant, which may be int16."""
+        is_short = self.table(index).type == "INT16"
+        return self._array(index, np.dtype(np.int16) if is_short else self.dtype(index))
+
+    def custom_options(self, operator: fb.Table) -> memoryview:
+        offset, size = operator.large_custom_options_offset, operator.large_custom_options_size
+        if offset > 1:
+            return fb.span(self._data, offset, size, "an operator's options")
+        return operator.custom_options
+
     def quant(self, index: int) -> Quant | None:
         """Only biases are quantized int32, and they are in the accumulator's units regardless."""
+        is_quantized = self.dtype(index) in dtypes.QUANTIZED - {dtypes.INT32}
+        return self.parameters(index) if is_quantized else None
+
+    def parameters(self, index: int) -> Quant | None:
+        """A tensor's scales and zero points, whatever its type."""
         parameters = self.table(index).quantization
-        if parameters is None or self.dtype(index) not in dtypes.QUANTIZED - {dtypes.INT32}:
+        if parameters is None:
             return None
         if parameters.details is not None:
             return self._block_quant(index, *parameters.details)
@@ -66,17 +94,29 @@ class Tensors:
     def _block_quant(self, index: int, kind: str | int, details: fb.Table) -> Quant:
         require(kind == "BlockwiseQuantization", f"the quantization {kind} is not supported")
         require(details.zero_points < 0, "blocks with zero points are not supported")
-        *rows, width = self.table(index).shape or (0,)
-        require(details.block_size > 0, f"a block cannot have {details.block_size} elements")
-        shape, scales = (*rows, -(-width // details.block_size)), self._array(details.scales)
+        shape = self.table(index).shape or (0,)
+        check_limits(shape)
+        block = details.block_shape or (*[1] * (len(shape) - 1), details.block_size)
         require(
-            min(shape) > 0 and scales.size == math.prod(shape),
-            f"{scales.size} scales do not fit {list(shape)} blocks",
+            len(block) == len(shape) and min(block) > 0,
+            f"the shape {list(shape)} cannot have blocks of {list(block)}",
         )
-        return Quant(scales.astype(np.float32).reshape(shape), block=details.block_size)
+        counts = list(map(dims.ceil_divide, shape, block))
+        dtype = self.dtype(details.scales)
+        require(dtype in dtypes.FLOATS, f"scales must be floats, not {dtype}")
+        scales = self._array(details.scales, dtype).astype(np.float32)
+        require(
+            min(counts) > 0 and scales.size == math.prod(counts),
+            f"{scales.size} scales do not fit {counts} blocks",
+        )
+        require(math.prod(shape) <= 2 * len(self._data), "a tensor in blocks must be a constant")
+        # Our blocks lie within a row, so the rows of a taller one each get its scale.
+        rows = (np.arange(size) // step for size, step in zip(shape[:-1], block, strict=False))
+        scales = scales.reshape(counts)[np.ix_(*rows)]
+        return Quant(np.where(scales == 0, np.float32(_NEGLIGIBLE), scales), block=block[-1])
 
-    def _array(self, index: int) -> Array:
-        tensor, dtype = self.table(index), self.dtype(index)
+    def _array(self, index: int, dtype: DType) -> Array:
+        tensor = self.table(index)
         if tensor.sparsity is not None:
             return densified(tensor, dtype, self._stored(tensor))
         if dtype != dtypes.INT4:
@@ -88,6 +128,7 @@ class Tensors:
         )
 
     def _stored(self, tensor: fb.Table) -> memoryview:
+        require(not tensor.external_buffer, "weights in another file are not supported")
         buffer = entry(self._buffers, tensor.buffer, "buffer")
         if buffer.offset > 1:
             return fb.span(self._data, buffer.offset, buffer.size, f"buffer {tensor.buffer}")

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from xgraph.formats.composites import quotient
-from xgraph.formats.executorch.aten.table import Labelled, Unused, Values, rule
+from xgraph.formats.executorch.aten.table import (
+    Declared,
+    Labelled,
+    Unused,
+    Values,
+    rule,
+    scalar_as_vector,
+)
 from xgraph.formats.foreign import relabelled, require
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
@@ -19,6 +27,11 @@ from xgraph.value import Value
 
 
 def typed(x: Value | float | Dim, dtype: DType) -> Value:
+    """A number becomes an integer as in C: it loses its fraction, and wraps around."""
+    if isinstance(x, int | float) and dtype in dtypes.INTEGERS and math.isfinite(x):
+        return Value.lift(int(x)).astype(dtype)
+    if isinstance(x, int | float) and dtype == dtypes.BOOL:
+        return Value.lift(bool(x))
     return Value.lift(x, dtype).astype(dtype)
 
 
@@ -30,7 +43,14 @@ def _common(*operands: Value | float | Dim) -> DType:
         kind = 2 if x.dtype in dtypes.FLOATS else int(x.dtype != dtypes.BOOL)
         return kind, isinstance(operand, Value) + bool(x.ndim), x.dtype.itemsize
 
-    return Value.lift(max(operands, key=rank)).dtype
+    top = max(map(rank, operands))
+    first, *others = {Value.lift(x).dtype for x in operands if rank(x) == top}
+    return dtypes.WIDE[first] if others else first  # As for int8 with uint8.
+
+
+def _numeric(dtype: DType) -> DType:
+    """Arithmetic on bools is that on 0 and 1."""
+    return dtypes.INT32 if dtype == dtypes.BOOL else dtype
 
 
 def _unary(name: str, op: str) -> None:
@@ -39,37 +59,62 @@ def _unary(name: str, op: str) -> None:
         return getattr(x.astype(dtype), op)()
 
 
+def _rounding(name: str, op: str) -> None:
+    @rule(name)
+    def rounding(x: Value) -> Value:
+        return getattr(x, op)() if x.dtype in dtypes.FLOATS else x
+
+
 def _binary(name: str, op: str) -> None:
     @rule(name)
     def binary(x: Value | float, y: Value | float | Dim, *, dtype: DType) -> Value:
-        return getattr(typed(x, dtype), op)(typed(y, dtype))
+        x, y = (typed(operand, dtype).astype(_numeric(dtype)) for operand in (x, y))
+        return getattr(x, op)(y)
 
 
 def _comparison(name: str, op: str) -> None:
     @rule(name)
-    def comparison(x: Value, y: Value | float | Dim) -> Value:
+    def comparison(x: Declared, y: Declared | float | Dim) -> Value:
+        """Narrow floats round first, or they could differ from a number that they equal."""
         dtype = _common(x, y)
         return getattr(typed(x, dtype), op)(typed(y, dtype))
 
 
 def _reduction(name: str, op: str) -> None:
     @rule(name)
-    def reduction(
-        x: Value,
-        axes: Ints | int | None = None,
-        keepdims: bool = False,
-        _dtype: Unused = None,
-        *,
-        dtype: DType,
+    def whole(x: Value, _dtype: Unused = None, *, dtype: DType) -> Value:
+        return getattr(x.astype(dtype), op)()
+
+    @rule(name)
+    @scalar_as_vector
+    def along_axes(
+        x: Value, axes: Ints | int | None, keepdims: bool, _dtype: Unused = None, *, dtype: DType
     ) -> Value:
-        result = getattr(x.astype(dtype), op)(None if axes == () else axes, keepdims=keepdims)
-        return result.astype(dtype)
+        x = x.astype(dtype).astype(_numeric(dtype))
+        return getattr(x, op)(None if axes == () else axes, keepdims=keepdims)
+
+
+def _truth(name: str, op: str) -> None:
+    @rule(name)
+    @scalar_as_vector
+    def truth(x: Value, axes: Ints | int | None = None, keepdims: bool = False) -> Value:
+        """Unlike for the other reductions, an empty list means no axis."""
+        return getattr(x, op)(axes, keepdims=keepdims)
 
 
 def _position(name: str, op: str) -> None:
     @rule(name)
+    @scalar_as_vector
     def position(x: Value, axis: int | None, keepdims: bool) -> Value:
         return getattr(x, op)(axis, keepdims=keepdims)
+
+
+def _extreme(name: str, op: str) -> None:
+    @rule(name)
+    @scalar_as_vector
+    def extreme(x: Value, axis: int | None = None, keepdims: bool = False) -> Values:
+        x = x.astype(_numeric(x.dtype))
+        return tuple(getattr(x, each)(axis, keepdims=keepdims) for each in (op, f"arg{op}"))
 
 
 def _size_arithmetic(name: str, op: str) -> None:
@@ -83,12 +128,16 @@ def _size_arithmetic(name: str, op: str) -> None:
 
 # Each word is PyTorch's name and, if it differs, ours.
 _FAMILIES: dict[Callable[[str, str], Any], str] = {
-    _unary: "abs neg:negative sign sqrt rsqrt exp log sin cos tanh erf floor ceil round sigmoid"
+    _unary: "abs neg:negative sign sqrt rsqrt exp log sin cos tanh erf sigmoid"
     " silu relu hardsigmoid hardswish reciprocal bitwise_not logical_not",
+    _rounding: "floor ceil round",
     _binary: "mul:multiply pow minimum maximum remainder fmod floor_divide atan2 bitwise_and"
-    " copysign bitwise_or bitwise_xor logical_and logical_or logical_xor",
+    " copysign bitwise_or bitwise_xor logical_and logical_or logical_xor"
+    " max:maximum min:minimum",
     _comparison: "eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal",
-    _reduction: "sum prod mean amax:max amin:min any all",
+    _reduction: "sum prod mean amax:max amin:min",
+    _truth: "any all",
+    _extreme: "max min",
     _position: "argmax argmin",
     _size_arithmetic: "add sub mul floordiv mod",
 }
@@ -97,22 +146,22 @@ for _define, _words in _FAMILIES.items():
         _define(_word.split(":")[0], _word.split(":")[-1])
 
 
-def scaled(x: Value, factor: float) -> Value:
-    return x if factor == 1 else x * factor
+def scaled(x: Value, factor: Value | float) -> Value:
+    return x if not isinstance(factor, Value) and factor == 1 else x * typed(factor, x.dtype)
 
 
 @rule("add")
-def _add(x: Value, y: Value | float | Dim, alpha: float = 1, *, dtype: DType) -> Value:
-    return typed(x, dtype) + scaled(typed(y, dtype), alpha)
+def _add(x: Value, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType) -> Value:
+    return typed(x, _numeric(dtype)) + scaled(typed(y, _numeric(dtype)), alpha)
 
 
 @rule("sub")
-def _sub(x: Value, y: Value | float | Dim, alpha: float = 1, *, dtype: DType) -> Value:
+def _sub(x: Value, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType) -> Value:
     return typed(x, dtype) - scaled(typed(y, dtype), alpha)
 
 
 @rule("rsub")
-def _rsub(x: Value, y: Value | float | Dim, alpha: float = 1, *, dtype: DType) -> Value:
+def _rsub(x: Value, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType) -> Value:
     return _sub(typed(y, dtype), x, alpha, dtype=dtype)
 
 
@@ -128,22 +177,19 @@ def _div(x: Value, y: Value | float | Dim, rounding: str | None = None, *, dtype
     return ratio if dtype in dtypes.INTEGERS else ratio.abs().floor().copysign(ratio)
 
 
-def _extreme(name: str) -> None:
-    @rule(name)
-    def extreme(x: Value, axis: int | None = None, keepdims: bool = False) -> Values:
-        return tuple(getattr(x, op)(axis, keepdims=keepdims) for op in (name, f"arg{name}"))
-
-
-_extreme("max")
-_extreme("min")
+@rule("var")
+def _whole_variance(x: Value, unbiased: bool) -> Value:
+    return _variance(x, None, unbiased, False)
 
 
 @rule("var")
+@scalar_as_vector
 def _variance(x: Value, axes: Ints | None, correction: float | None, keepdims: bool) -> Value:
+    """One overload has the bool `unbiased` in place of the correction, and means the same."""
     reduced = axes_of(axes or None, x.ndim)
     count = typed(dims.product(x.dims[axis] for axis in reduced), x.dtype)
     squares = (x - x.mean(reduced, keepdims=True)).sum_squared(reduced, keepdims=keepdims)
-    return squares / (count - (1 if correction is None else correction)).maximum(0)
+    return squares / (count - (1.0 if correction is None else float(correction))).maximum(0)
 
 
 @rule("isnan")
@@ -157,10 +203,22 @@ def _isinf(x: Value) -> Value:
 
 
 @rule("clamp", "hardtanh")
-def clamp(x: Value, low: float | None, high: float | None, *, dtype: DType) -> Value:
+def clamp(
+    x: Value, low: Value | float | Dim | None, high: Value | float | Dim | None, *, dtype: DType
+) -> Value:
     """Where the bounds cross, the upper one wins."""
-    crossed = low is not None and high is not None and low > high
-    return x.astype(dtype).clip(high if crossed else low, high)
+    x = x.astype(dtype).astype(_numeric(dtype))
+    if (
+        dtype in dtypes.FLOATS
+        and isinstance(low, float | int | None)
+        and isinstance(high, float | int | None)
+    ):
+        first, last = -math.inf if low is None else low, math.inf if high is None else high
+        if first <= last:
+            return x.clip(first, last)
+    for bound, limit in (low, Value.maximum), (high, Value.minimum):
+        x = x if bound is None else limit(x, typed(bound, x.dtype))
+    return x
 
 
 @rule("leaky_relu")
@@ -170,8 +228,10 @@ def _leaky_relu(x: Value, slope: float) -> Value:
 
 @rule("elu")
 def _elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    require(input_scale == 1, "an input scale other than 1 is not supported")
-    return scaled(x.elu(alpha), scale)
+    if input_scale == 1:
+        return scaled(x.elu(alpha), scale)
+    require(input_scale > 0, "the input scale must be positive")
+    return scaled((x > 0).where(x, (x * input_scale).elu(alpha)), scale)
 
 
 @rule("gelu")
@@ -186,13 +246,14 @@ def _where(condition: Value, x: Value | float, y: Value | float, *, dtype: DType
 
 
 @rule("masked_fill")
-def _masked_fill(x: Value, mask: Value, fill: float) -> Value:
+def _masked_fill(x: Value, mask: Value, fill: Value | float) -> Value:
     return _where(mask, fill, x, dtype=x.dtype)
 
 
 @rule("cumsum")
+@scalar_as_vector
 def _cumsum(x: Value, axis: int, _dtype: Unused, *, dtype: DType) -> Value:
-    return x.astype(dtype).cumsum(axis).astype(dtype)
+    return x.astype(dtype).cumsum(axis)
 
 
 @rule("quantized_decomposed.quantize_per_tensor")

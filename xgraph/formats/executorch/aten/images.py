@@ -8,7 +8,7 @@ from typing import Any
 
 from xgraph.formats.composites import max_positions
 from xgraph.formats.executorch.aten.arithmetic import clamp
-from xgraph.formats.executorch.aten.table import Values, rule
+from xgraph.formats.executorch.aten.table import Values, Weights, rule
 from xgraph.formats.foreign import TO_NCHW, TO_NHWC, require
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
@@ -35,7 +35,7 @@ def _like(x: Value, result: Value) -> Value:
 @rule("convolution", "et_vk.conv_with_clamp")
 def _convolution(
     x: Value,
-    weight: Value,
+    weight: Weights,
     bias: Value | None,
     stride: Ints,
     padding: Ints,

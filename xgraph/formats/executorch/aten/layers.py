@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xgraph.formats import composites
 from xgraph.formats.executorch.aten.arithmetic import scaled
-from xgraph.formats.executorch.aten.table import Unused, Values, rule
+from xgraph.formats.executorch.aten.table import Unused, Values, Weights, rule, scalar_as_vector
 from xgraph.formats.foreign import require
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
@@ -13,17 +13,17 @@ from xgraph.value import Value
 
 
 @rule("linear")
-def _linear(x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _linear(x: Value, weight: Weights, bias: Value | None = None) -> Value:
     return x.fully_connected(weight, bias)
 
 
 @rule("mm", "bmm")
-def _matmul(x: Value, y: Value) -> Value:
+def _matmul(x: Value, y: Weights) -> Value:
     return x @ y
 
 
 @rule("addmm")
-def _addmm(bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
+def _addmm(bias: Value, x: Value, y: Weights, beta: float, alpha: float) -> Value:
     product = scaled(x @ y, alpha)
     return product + scaled(bias, beta) if beta else product
 
@@ -36,11 +36,13 @@ def _attention(
 
 
 @rule("_softmax")
+@scalar_as_vector
 def _softmax(x: Value, axis: int, _half_to_float: Unused, *, dtype: DType) -> Value:
     return x.astype(dtype).softmax(axis)
 
 
 @rule("_log_softmax")
+@scalar_as_vector
 def _log_softmax(x: Value, axis: int, _half_to_float: Unused, *, dtype: DType) -> Value:
     return x.astype(dtype).log_softmax(axis)
 

@@ -2,27 +2,48 @@
 
 from __future__ import annotations
 
-import itertools
 import math
+from typing import Any
 
-from xgraph.formats.composites import along, flat_indices, gather_elements, pad_or_crop
-from xgraph.formats.executorch.aten.arithmetic import typed
-from xgraph.formats.executorch.aten.table import Labelled, Picks, Unused, Values, rule
+import numpy as np
+
+from xgraph.formats.composites import (
+    flat_indices,
+    from_end,
+    gather_elements,
+    pad_or_crop,
+    python_span,
+    slice_axis,
+    split_sizes,
+)
+from xgraph.formats.executorch.aten.arithmetic import scaled, typed
+from xgraph.formats.executorch.aten.table import (
+    Declared,
+    Labelled,
+    Picks,
+    Unused,
+    Values,
+    Weights,
+    rule,
+    scalar_as_vector,
+)
+from xgraph.formats.float64 import MAX_ELEMENTS
 from xgraph.formats.foreign import require
-from xgraph.ir import dims
+from xgraph.formats.narrow_floats import converted
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.dtypes import DType
+from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import MAX_RANK, Ints
 from xgraph.ops.method import axes_of, axis_of
 from xgraph.ops.shape import inverse
 from xgraph.value import Value
 
 
-# Every result is converted to its declared dtype, and memory order is no concern of a graph.
+# The result's dtype is the one that it declares, and memory order is no concern of a graph.
 @rule("clone", "alias_copy", "detach_copy", "lift_fresh_copy", "_to_copy", "et_vk.prepack")
 @rule("dim_order_ops._to_dim_order_copy", "dim_order_ops._clone_dim_order")
-def _copy(x: Value, *_placement: Unused) -> Value:
-    return x
+def _copy(x: Declared, *_placement: Unused, declared: DType) -> Value:
+    return converted(x, declared)
 
 
 @rule("sym_size")
@@ -60,6 +81,7 @@ def _permute(x: Labelled, axes: Ints) -> Value:
 
 
 @rule("transpose_copy", "t_copy")
+@scalar_as_vector
 def _transpose(x: Labelled, first: int = 0, second: int = -1) -> Value:
     return x.swapaxes(first, second)
 
@@ -70,6 +92,7 @@ def _unsqueeze(x: Labelled, axis: int) -> Value:
 
 
 @rule("squeeze_copy")
+@scalar_as_vector
 def _squeeze(x: Labelled, axes: Ints | int | None = None) -> Value:
     """Axes of other sizes than 1 stay."""
     return x.squeeze([axis for axis in axes_of(axes, x.ndim) if x.dims[axis] == 1])
@@ -90,6 +113,7 @@ def _repeat(x: Labelled, counts: Shape) -> Value:
 
 
 @rule("flip")
+@scalar_as_vector
 def _flip(x: Labelled, axes: Ints) -> Value:
     return x.flip(axes)
 
@@ -104,7 +128,7 @@ def _cat(parts: Values, axis: int, *, dtype: DType) -> Value:
 
 @rule("split_with_sizes_copy")
 def _split(x: Labelled, sizes: Shape, axis: int) -> list[Value]:
-    return x.split(list(itertools.accumulate(sizes))[:-1], axis)
+    return split_sizes(x, sizes, axis)
 
 
 @rule("stack")
@@ -114,15 +138,16 @@ def _stack(parts: Values, axis: int, *, dtype: DType) -> Value:
 
 @rule("slice_copy")
 def _slice(x: Labelled, axis: int, start: Dim | None, end: Dim | None, step: int) -> Value:
-    return along(x, axis, slice(start, end, step))
+    return slice_axis(x, axis, *python_span(start, end, step, _size(x, axis)))
 
 
 @rule("select_copy")
 def _select(x: Labelled, axis: int, index: Dim) -> Value:
-    return along(x, axis, index)
+    return slice_axis(x, axis, from_end(index, _size(x, axis)), 1).squeeze(axis)
 
 
 @rule("index_select")
+@scalar_as_vector
 def _index_select(x: Labelled, axis: int, indices: Value) -> Value:
     return x.take(indices.flatten(), axis)
 
@@ -140,11 +165,12 @@ def _index(x: Labelled, picks: Picks) -> Value:
 
 @rule("gather")
 def _gather(x: Labelled, axis: int, indices: Value, _sparse_grad: Unused = None) -> Value:
-    return gather_elements(x, indices, axis)
+    source, picks = (v if v.ndim else v.reshape(1) for v in (x, indices))
+    return gather_elements(source, picks, axis).reshape(indices.dims)
 
 
 @rule("embedding")
-def _embedding(table: Value, indices: Value, *_for_training: Unused) -> Value:
+def _embedding(table: Weights, indices: Value, *_for_training: Unused) -> Value:
     return table.take(indices, 0)
 
 
@@ -156,48 +182,88 @@ def _pairs(x: Value, pads: Shape) -> list[tuple[Dim, Dim]]:
 
 @rule("reflection_pad1d", "reflection_pad2d", "reflection_pad3d")
 def _reflect(x: Value, pads: Shape) -> Value:
-    return x.pad(_pairs(x, pads), mode="reflect")
+    return pad_or_crop(x, _pairs(x, pads), mode="reflect")
 
 
 @rule("replication_pad1d", "replication_pad2d", "replication_pad3d")
 def _replicate(x: Value, pads: Shape) -> Value:
-    return x.pad(_pairs(x, pads), mode="edge")
+    return pad_or_crop(x, _pairs(x, pads), mode="edge")
 
 
 @rule("constant_pad_nd")
-def _pad(x: Value, pads: Shape, fill: float) -> Value:
-    return pad_or_crop(x, _pairs(x, pads), fill)
+def _pad(x: Value, pads: Shape, fill: Value | float) -> Value:
+    return pad_or_crop(x, _pairs(x, pads), typed(fill, x.dtype))
 
 
 @rule("full")
-def _full(shape: Shape, fill: float | Dim, *_placement: Unused, dtype: DType) -> Value:
-    return Value.lift(fill).astype(dtype).broadcast_to(shape)
+def _full(shape: Shape, fill: Value | float | Dim, *_placement: Unused, dtype: DType) -> Value:
+    return typed(fill, dtype).broadcast_to(shape)
 
 
 @rule("full_like")
-def _full_like(x: Labelled, fill: float, *_placement: Unused, dtype: DType) -> Value:
+def _full_like(x: Labelled, fill: Value | float | Dim, *_placement: Unused, dtype: DType) -> Value:
     return _full(x.dims, fill, dtype=dtype)
 
 
 @rule("scalar_tensor")
-def _scalar_tensor(fill: float | Dim, *_placement: Unused, dtype: DType) -> Value:
+def _scalar_tensor(fill: Value | float | Dim, *_placement: Unused, dtype: DType) -> Value:
     return _full((), fill, dtype=dtype)
+
+
+def _truncated(number: Any) -> Any:
+    return int(number) if isinstance(number, float) else number
+
+
+# The forms without `out` end with a dtype, a layout, a device and pin_memory, so only the number of
+# arguments tells an end or a step from a dtype.
+@rule("arange")
+def _arange_to(
+    end: Dim | float,
+    _dtype: Unused,
+    _layout: Unused,
+    _device: Unused,
+    _pin: Unused,
+    *,
+    dtype: DType,
+) -> Value | Array:
+    return _arange(end, dtype=dtype)
+
+
+@rule("arange")
+def _arange_between(
+    start: Dim | float,
+    end: Dim | float,
+    _dtype: Unused,
+    _layout: Unused,
+    _device: Unused,
+    _pin: Unused,
+    *,
+    dtype: DType,
+) -> Value | Array:
+    return _arange(start, end, dtype=dtype)
 
 
 @rule("arange")
 def _arange(
     start: Dim | float,
     end: Dim | float | None = None,
-    step: float | None = None,
+    step: float = 1,
     *_placement: Unused,
     dtype: DType,
-) -> Value:
-    start, end, step = (0, start, 1) if end is None else (start, end, 1 if step is None else step)
+) -> Value | Array:
+    """A fixed range of floats is worked out in float64, as in PyTorch."""
+    start, end = (0, start) if end is None else (start, end)
+    numbers = (number for number in (start, end, step) if isinstance(number, float))
+    require(all(map(math.isfinite, numbers)), "the range must be finite")
+    if dtype == dtypes.INT64:  # PyTorch drops their fractions before it counts.
+        start, end, step = map(_truncated, (start, end, step))
     require(step, "the step cannot be 0")
-    if isinstance(start, dims.Symbolic) or isinstance(end, dims.Symbolic):
-        require(step > 0 and step % 1 == 0, "a dynamic range needs a positive whole step")
-        count = dims.ceil_divide(dims.as_dim(end) - dims.as_dim(start), int(step))
+    length = end - start
+    if isinstance(length, int | dims.Symbolic) and step % 1 == 0:
+        count = dims.maximum(-(-length // int(step)), 0)
     else:
-        require(math.isfinite((end - start) / step), "the range must be finite")
-        count = math.ceil((end - start) / step)
-    return typed(Value.new_range(0, count, 1), dtype) * step + typed(start, dtype)
+        count = dims.maximum(dims.ceil(length / step), 0)
+    if dtype in dtypes.FLOATS and isinstance(count, int) and not isinstance(start, dims.Symbolic):
+        require(count <= MAX_ELEMENTS, "a range of floats may have 2^26 elements at most")
+        return np.arange(count, dtype=np.float64) * step + start
+    return scaled(typed(Value.new_range(0, count, 1), dtype), step) + typed(start, dtype)

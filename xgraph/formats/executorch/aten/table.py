@@ -4,45 +4,68 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from xgraph.errors import Error
 from xgraph.formats.foreign import relabelled
+from xgraph.formats.narrow_floats import NARROW, as_stored, unrounded, widened
 from xgraph.ir.dims import Symbolic
-from xgraph.ir.dtypes import DType
+from xgraph.ir.dtypes import FLOAT32, DType
 from xgraph.value import Value
 
 #: An argument that cannot change the numbers, or that the result's declared dtype repeats.
 Unused: TypeAlias = object
 Values: TypeAlias = tuple[Value, ...]
 Picks: TypeAlias = tuple[Value | None, ...]
-#: A tensor whose quantization parameters, which PyTorch does not know of, are kept.
+#: A `Value` is a plain tensor, in float32 if it is a float. These are the other forms of a tensor.
+#: One that is only moved. It may be narrow, and keeps quantization that PyTorch does not know of.
 Labelled: TypeAlias = Value
+#: One that stays narrow if it is a constant.
+Weights: TypeAlias = Value
+#: One in the dtype that the program declares for it.
+Declared: TypeAlias = Value
 
 Rule: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Rule)
 
-#: By `namespace.name`. One rule serves each overload whose arguments fit its parameters.
-#: A rule with the keyword `dtype` is told its result's declared dtype.
-RULES: dict[str, Rule] = {}
+#: By `namespace.name`. An overload takes the first rule whose parameters its arguments fit. A rule
+#: with the keyword `declared` is told its result's dtype, and with `dtype` the one to compute in.
+RULES: dict[str, list[Rule]] = {}
 
 
 def rule(*names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
-        RULES.update({name if "." in name else f"aten.{name}": function for name in names})
+        for name in names:
+            RULES.setdefault(name if "." in name else f"aten.{name}", []).append(function)
         return function
 
     return register
 
 
-def rule_for(name: str) -> Rule:
-    """The rule for `namespace.name.overload`."""
+def rules_for(name: str) -> list[Rule]:
+    """The rules for `namespace.name.overload`."""
     found = RULES.get(".".join(name.split(".")[:2]))
     if found is None:
         raise Error("this operator is not supported")
     return found
+
+
+def scalar_as_vector(function: F) -> F:
+    """For a rule that takes an axis: PyTorch lets a scalar have the axes 0 and -1."""
+
+    @functools.wraps(function)
+    def lifted(x: Value, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim:
+            return function(x, *args, **kwargs)
+        results = function(x.reshape(1), *args, **kwargs)
+        return [result.reshape(()) for result in _as_tuple(results)]
+
+    return cast(F, lifted)
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
 _MISFIT = object()
@@ -52,6 +75,12 @@ _ITEMS = {
     "Floats": "float",
     "Values": "Value",
     "Picks": "Value | None",
+}
+_TENSORS: dict[str, Callable[[Value], Value]] = {
+    "Value": lambda x: widened(relabelled(x, None)),
+    "Labelled": unrounded,
+    "Weights": lambda x: as_stored(widened(relabelled(x, None))),
+    "Declared": lambda x: relabelled(x, None),
 }
 
 
@@ -66,8 +95,8 @@ def _converted(argument: Any, kind: str) -> Any:
             return None
         case "None" if argument is None:
             return None
-        case "Value" | "Labelled" if isinstance(argument, Value):
-            return relabelled(argument, None) if kind == "Value" else argument
+        case _ if kind in _TENSORS and isinstance(argument, Value):
+            return _TENSORS[kind](argument)
         case "int" | "Dim" | "bool" if number and argument % 1 == 0:
             return bool(argument) if kind == "bool" else int(argument)
         case "float" if number:
@@ -83,25 +112,39 @@ def _converted(argument: Any, kind: str) -> Any:
 
 
 @functools.cache
-def _signature(function: Rule) -> tuple[list[inspect.Parameter], float, bool]:
-    """A rule's parameters, the most arguments that it takes, and whether it takes `dtype`."""
-    everything = inspect.signature(function).parameters
-    named = [p for p in everything.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    variadic = any(p.kind is p.VAR_POSITIONAL for p in everything.values())
-    return named, math.inf if variadic else len(named), "dtype" in everything
+def _signature(function: Rule) -> tuple[list[inspect.Parameter], range, list[str]]:
+    """A rule's parameters, how many arguments it takes, and its keywords."""
+    everything = inspect.signature(function).parameters.values()
+    named = [p for p in everything if p.kind is p.POSITIONAL_OR_KEYWORD]
+    most = 1 << 32 if any(p.kind is p.VAR_POSITIONAL for p in everything) else len(named)
+    keywords = [p.name for p in everything if p.kind is p.KEYWORD_ONLY]
+    return named, range(sum(p.default is p.empty for p in named), most + 1), keywords
 
 
-def call(function: Rule, arguments: Sequence[Any], dtype: DType | None) -> tuple[Any, ...]:
-    """A rule's results."""
-    parameters, most, takes_dtype = _signature(function)
-    if not sum(p.default is p.empty for p in parameters) <= len(arguments) <= most:
-        raise Error(f"the form with {len(arguments)} arguments is not supported")
-    converted = []
-    for parameter, argument in zip(parameters, arguments, strict=False):
-        converted.append(_converted(argument, parameter.annotation))
-        if converted[-1] is _MISFIT:
-            raise Error(f"{parameter.name} must be {parameter.annotation}, not {argument!r:.60}")
-    if takes_dtype and dtype is None:
-        raise Error("the result must be a tensor")
-    results = function(*converted, dtype=dtype) if takes_dtype else function(*converted)
-    return tuple(results) if isinstance(results, tuple | list) else (results,)
+def call(
+    rules: Sequence[Rule],
+    arguments: Sequence[Any],
+    dtype: DType | None,
+    as_tensor: Callable[[float], Value] | None = None,
+) -> tuple[Any, ...]:
+    """The results of the rule that fits. `as_tensor` converts numbers where it takes either."""
+    cause = f"the form with {len(arguments)} arguments is not supported"
+    for function in rules:
+        parameters, counts, keywords = _signature(function)
+        if len(arguments) not in counts:
+            continue
+        converted = []
+        for parameter, argument in zip(parameters, arguments, strict=False):
+            kind = parameter.annotation
+            if as_tensor and type(argument) in (int, float) and kind.split(" | ")[0] in _TENSORS:
+                argument = as_tensor(argument)
+            converted.append(_converted(argument, kind))
+            if converted[-1] is _MISFIT:
+                cause = f"{parameter.name} must be {kind}, not {argument!r:.60}"
+                break
+        else:
+            if keywords and dtype is None:
+                raise Error("the result must be a tensor")
+            told = {"declared": dtype, "dtype": FLOAT32 if dtype in NARROW else dtype}
+            return _as_tuple(function(*converted, **{key: told[key] for key in keywords}))
+    raise Error(cause)
