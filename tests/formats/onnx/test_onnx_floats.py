@@ -90,6 +90,7 @@ TABLE = np.array([[0.1, 2 - 1e-12], [2.0**24 + 1, -1e-60]])
     [
         ("float", "a = Add(t, big)  b = Sub(a, big)  c = Sin(b)  y = Cast <to = 1> (c)"),
         ("float", "a = MatMul(t, t)  b = ReduceSum(a)  y = CastLike(b, x)"),
+        ("float", "a = Abs(x)  e = Div(big, big)  y = Pow(a, e)"),
         ("bool", "a = Mul(t, t)  y = Greater(a, t)"),
         ("float", "a = Gather(t, i)  b = Transpose(a)  y = Cast <to = 1> (b)"),
         ("int64", "a = Gather(t, i)  y = Cast <to = 7> (a)"),

@@ -53,6 +53,11 @@ MODELS = {
     "ratio": "d = Add(kf, unit)  r = Div(nf, d)  f = Mul(r, d)" + AS_SIZE,
     "float64": "d = Cast <to = 11> (n)  f = Mul(d, wide)" + AS_SIZE,
     "float64 to float32": "d = Cast <to = 11> (gap)  r = Div(d, wide)  y = Cast <to = 1> (r)",
+    "mean": "both = Concat <axis = 0> (nf, kf)  f = ReduceMean(both)" + AS_SIZE,
+    "through float16": "f = Cast <to = 10> (n)" + AS_SIZE,
+    "infinite": "r = Div(unit, kf)  c = Greater(r, most)  y = Where(c, x, half)",
+    "resize within a box": "m = Add(k, two)  s = Concat <axis = 0> (m, m)  y = Resize"
+    ' <axes = [2, 3], keep_aspect_ratio_policy = "not_smaller"> (image, , , s)',
     "maximum": "y = ReduceMax(x, zero)",
     "minimum": "y = ReduceMin(x)",
     "running sum": "a = Squeeze(zero, zero)  y = CumSum <exclusive = 1, reverse = 1> (x, a)",

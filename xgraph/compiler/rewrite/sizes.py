@@ -24,7 +24,7 @@ Known: TypeAlias = dict[Value, Array | None]
 MAX_ELEMENTS = 64
 _SIZE_DTYPES = (dtypes.INT64, dtypes.INT32, dtypes.BOOL, dtypes.FLOAT32)
 _REARRANGING = {"reshape", "transpose", "broadcast_to", "slice", "concatenate", "pad"}
-_REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum", "mean": "add"}
 _FRACTION_UNIT = 2.0**62
 
 
@@ -72,6 +72,8 @@ def _evaluate(value: Value, operands: list[Array], float64: bool) -> Any:
         step = np.frompyfunc(lambda a, b: store(combine(a, b)), 2, 1)
         for axis in attributes["axes"]:
             result = step.reduce(result, axis, keepdims=True)
+        if name == "mean":
+            result = each(store, each(arithmetic.divide, result, operands[0].size // result.size))
         return result.reshape(value.dims)
     if name == "take" and value.inputs[1].data is not None:
         return value.op.reference(operands[0], value.inputs[1].data, **attributes)
@@ -155,4 +157,13 @@ def from_numbers(numbers: Any) -> Value:
 def fold_sizes(node: Value, known: Known | None = None) -> Value | None:
     """The node in its simplest form, if sizes alone decide it."""
     sizes = sizes_in(node, known)
-    return None if sizes is None else from_sizes(sizes, node.dtype)
+    if sizes is None or any(map(_may_not_be_finite, dims.in_order(sizes.flat))):
+        return None
+    return from_sizes(sizes, node.dtype)
+
+
+def _may_not_be_finite(part: dims.Expression) -> bool:
+    """The ops have a result for 1 / n where n is 0, but as a size it would be an error."""
+    if isinstance(part, dims.Factor) and part.function == "floordiv":
+        return not isinstance(part.args[1], int)
+    return isinstance(part, Real)

@@ -9,9 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from xgraph.compiler.rewrite.fold import scalar
+from xgraph.compiler.rewrite.sizes import numbers_in
 from xgraph.errors import Error
 from xgraph.formats.composites import quotient
-from xgraph.formats.onnx.float64 import FLOAT64, Float64
+from xgraph.formats.onnx.float64 import FLOAT64, Float64, is_float64
 from xgraph.formats.onnx.operands import Operand, constant, labelled, lift, plain
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
@@ -98,7 +99,8 @@ def modulo(x: Value, y: Value, *, fmod: bool) -> Value:
 
 
 @rule("Pow")
-def power(x: Value, y: Value) -> Value:
+def power(x: Value, exponent: Operand) -> Value:
+    y = plain(_cast(exponent, dtypes.FLOAT32, False) if is_float64(exponent) else exponent)
     held = y.dtype == x.dtype or (
         y.data is not None and dtypes.exactly(y.data, x.dtype) is not None
     )
@@ -126,7 +128,9 @@ def _cast(x: Operand, dtype: DType, rounds: bool) -> Operand:
     """Constants may pass through dtypes that graphs lack, as float64 scalars often do."""
     if isinstance(x, Value | Float64) and dtype == x.dtype:
         return x
-    dtype = dtypes.FLOAT32 if dtype in FLOATS and not rounds else dtype
+    # A size that a converter has sent through float16 is still needed as that size.
+    is_size = isinstance(x, Value) and x.data is None and numbers_in(x) is not None
+    dtype = dtypes.FLOAT32 if dtype in FLOATS and (is_size or not rounds) else dtype
     if isinstance(x, Float64):
         return x.astype(graph_dtype(dtype))
     foreign = isinstance(x, np.ndarray) or (

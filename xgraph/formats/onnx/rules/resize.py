@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -46,21 +47,27 @@ class _Method(NamedTuple):
     extrapolation_value: float = 0
 
 
+def _length(size: Dim, scale: Number) -> Number:
+    return arithmetic.to_float32(arithmetic.multiply(arithmetic.to_float32(size), scale))
+
+
 def _scaled(size: Dim, scale: Number) -> _Axis:
     if isinstance(scale, int | float) and not 0 < scale < math.inf:
         raise Error(f"scales must be positive, not {scale}")
-    length = arithmetic.multiply(arithmetic.to_float32(size), scale)
-    return _Axis(size, arithmetic.floor(arithmetic.to_float32(length)), scale)
+    return _Axis(size, arithmetic.floor(_length(size, scale)), scale)
 
 
 def _sized(sources: list[Dim], sizes: Shape, policy: str) -> list[_Axis]:
-    fit = choose({"stretch": None, "not_larger": min, "not_smaller": max}, policy, "the policy")
-    if fit is None:
-        return [_Axis(*two) for two in zip(sources, sizes, strict=True)]
-    if not dims.is_static((*sources, *sizes)):
-        raise Error("keep_aspect_ratio_policy needs fixed sizes")
-    scale = fit(int(new) / int(old) for old, new in zip(sources, sizes, strict=True))
-    return [_Axis(old, math.floor(int(old) * scale + 0.5), scale) for old in sources]
+    fits = {"stretch": None, "not_larger": arithmetic.minimum, "not_smaller": arithmetic.maximum}
+    axes = [_Axis(*two) for two in zip(sources, sizes, strict=True)]
+    if (fit := choose(fits, policy, "the policy")) is None:
+        return axes
+    ratios = (arithmetic.to_float32(arithmetic.divide(a.target, a.source)) for a in axes)
+    scale = functools.reduce(fit, ratios)
+    lengths = (arithmetic.add(_length(size, scale), 0.5) for size in sources)
+    return [
+        _Axis(old, arithmetic.floor(new), scale) for old, new in zip(sources, lengths, strict=True)
+    ]
 
 
 def _scale(axis: _Axis) -> Value:
