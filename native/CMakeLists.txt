@@ -18,11 +18,13 @@ if(XGRAPH_SANITIZE)
   add_link_options(-fsanitize=${XGRAPH_SANITIZE})
 endif()
 
+add_subdirectory(runtime)
 add_subdirectory(cpu)
-Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI python/module.c python/plan.c python/caller.c)
-target_include_directories(_cpu SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
-target_link_libraries(_cpu PRIVATE xgraph_cpu)
-install(TARGETS _cpu LIBRARY DESTINATION xgraph)
+Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
+  python/module.c python/program.c python/caller.c)
+target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
+target_link_libraries(_native PRIVATE xgraph_cpu)
+install(TARGETS _native LIBRARY DESTINATION xgraph)
 
 if(XGRAPH_VULKAN)
   add_subdirectory(vulkan)

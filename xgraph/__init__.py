@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 # In a checkout, this finds the compiled extensions of the installed package.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from xgraph import forking  # noqa: F401  # Importing it registers its hooks.
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.graph import Graph

@@ -110,7 +110,7 @@ class Graph:
 
     def specialize(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> Graph:
         """The graph with a size for each dynamic dimension, as in `graph.specialize(batch=1)`."""
-        from xgraph.compiler.rewrite.specialize import specialize
+        from xgraph.compiler.specialize import specialize
 
         given = {name: integer(size, name) for name, size in {**(sizes or {}), **named}.items()}
         if sorted(map(str, given)) != (names := sorted(self.dynamic_dims)):

@@ -9,6 +9,7 @@ import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
+from xgraph.ir.array_pool import ArrayPool
 from xgraph.ir.dims import Dim, Symbolic
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import UnknownSize, UserDim
@@ -17,6 +18,9 @@ from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
 from xgraph.ops.indexing import ARANGE, subscript
 from xgraph.ops.method import Operand
+
+#: An array that is used again and again, as in a loop, is held once.
+_snapshots = ArrayPool()
 
 
 def _operator(name: str) -> Callable[[Value, Operand], Value]:
@@ -101,12 +105,12 @@ class Value(Node, Ops):
             size = cls.new_range(dims.as_dim(operand), 1, 1).reshape(())
             return size if dtype is None else size.astype(dtype)
         if isinstance(operand, dtypes.PYTHON_TYPES) or (dtype and isinstance(operand, np.number)):
-            return cls.new_constant(dtypes.from_python(operand, dtype), quant)
+            return cls.new_constant(_snapshots.shared(dtypes.from_python(operand, dtype)), quant)
         array = dtypes.as_array(operand)
         if array.size > MAX_ELEMENTS:
             check_limits(array.shape)
         try:
-            return cls.new_constant(_snapshot(array, dtype), quant)
+            return cls.new_constant(_snapshots.shared(_snapshot(array, dtype)), quant)
         except MemoryError:
             raise Error(f"there is no memory to copy {array.nbytes:,} bytes") from None
 
@@ -130,7 +134,7 @@ class Value(Node, Ops):
             assert value.data is not None
             if value.dtype not in dtypes.FLOATS and not self.quant:
                 converted = dtypes.exactly(value.data, self.dtype)
-                return value if converted is None else self.new_constant(converted)
+                return value if converted is None else self.lift(converted)
         return value
 
     def widened(self) -> Value:

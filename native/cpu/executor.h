@@ -1,33 +1,33 @@
-// Checks and runs plans.
+// The CPU as a device for programs.
 #pragma once
 
+#include "../runtime/program.h"
 #include "isa.h"
 
-typedef struct Region {
-  char *data;
-  // Bytes [low, high) from `data` may be used.
-  int64_t low, high;
-} Region;
+extern const Device xg_cpu;
 
-typedef struct Plan {
+// What `prepare` decides for a whole instance.
+typedef struct Setup {
   const Isa *isa;
   int threads;
-  // Starts with the stages.
-  const char *code;
-  int64_t code_size, stage_count;
-  // The externals are the inputs, then the outputs. Their `data` is unused.
-  const Region *constants, *externals;
-  int64_t constant_count, input_count, external_count;
-  int64_t arena_size, scratch_size;
-} Plan;
+  int64_t scratch_size;
+  // Whether a run is long enough to ask if it should stop.
+  bool polls;
+} Setup;
 
-// NULL if every operand stays within its region, or else what is wrong.
-const char *xg_check_plan(const Plan *plan);
+static inline const Target *target_of(const char *code) { return (const Target *)code; }
+static inline Stage *stages_of(const char *code) { return (Stage *)(target_of(code) + 1); }
+// The schedule has a Stage's number, then a buffer's number for each of its slots, and so on.
+static inline const int64_t *schedule_of(const char *code) {
+  return (const int64_t *)(stages_of(code) + target_of(code)->stages);
+}
 
-size_t xg_workspace_size(const Plan *plan);
+const char *xg_check_schedule(const Program *program);
+// The first comes before tiling, which follows the links between tasks, and the second after it.
+const char *xg_check_links(const Instance *instance, const Stage *stage);
+const char *xg_check_bounds(const Instance *instance, const Stage *stage);
 
-// `workspace` is aligned to 64 bytes. `stage_seconds` may be NULL.
-// Returns false if an index was out of range.
-bool xg_run_plan(const Plan *plan, char *const *externals, char *workspace, double *stage_seconds);
-
-static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+// The estimate for a stage's tasks, on one core.
+double xg_stage_cycles(const char *code, const Stage *stage);
+// Sets the stage's tiles and windows. Returns the scratch that a thread needs, or -1 if too much.
+int64_t xg_tile_stage(char *code, Stage *stage, int threads);

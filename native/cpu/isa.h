@@ -10,7 +10,7 @@
 // One kernel call: rows [y0, y1) and channels [c0, c1) of one item.
 typedef struct Call {
   const struct Isa *isa;
-  const Step *step;
+  const Task *task;
   const Operand *operands;
   const void *parameters;
   // Where each operand's first element is, or would be; NULL if the operand is absent.

@@ -1,11 +1,11 @@
-// The records that make up a plan. Python reads these lists, so each is written only here.
-// I is an int64_t field and F a double.
+// The records that make up a program's code on the CPU: a Target, the Stages, the schedule and the
+// Tasks. Python reads these lists, as it does those of ../runtime/records.h.
 #pragma once
 
-#include <stdint.h>
+#include "../runtime/records.h"
 
 enum { ITEM_RANK = 6, MAX_OPERANDS = 10, MAX_CHAIN = 8 };
-// Elementwise programs work on blocks of this many elements, held in slots. A slot is a
+// Formulas work on blocks of this many elements, held in slots. A slot is a
 // variable or a constant.
 enum { BLOCK = 1024, MAX_SLOTS = 112, MAX_VARIABLES = 52 };
 // Each thread's scratch starts with this many bytes for kernels. Its windows follow.
@@ -16,28 +16,43 @@ enum { WINDOW_SLACK = 256 };
 enum { GATHERED_BYTES = 12 << 10 };
 enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
-#define SPACES(X) X(absent) X(external) X(constant) X(arena) X(window)
+// What the code is for, and the costs that decide its tiles; xgraph/cpu/costs.py explains them.
+// `schedule` counts 8-byte words.
+#define TARGET_FIELDS(I, F)                                                                       \
+  I(isa) I(threads) I(stages) I(schedule) I(l2_size) I(tiles_per_thread) I(tile_pixels)            \
+  I(sibling_bytes) F(cycles_per_thread) F(cycles_per_far_byte) F(cycles_per_tile)                  \
+  F(cycles_worth_threads) F(brief_cycles)
+
+#define STORAGES(X) X(absent) X(buffer) X(window)
 
 // A tensor [items..., rows, width, channels] of elements of `size` bytes. Strides are in bytes.
+// Each turn of a stage says which buffer is in each `slot`.
 #define OPERAND_FIELDS(I, F)                                                                       \
-  I(space) I(index) I(offset) I(size) I(rows) I(width) I(channels) I(row) I(pixel) I(channel)      \
+  I(storage) I(slot) I(offset) I(size) I(rows) I(width) I(channels) I(row) I(pixel) I(channel)     \
   I(item0) I(item1) I(item2) I(item3) I(item4) I(item5)
 
 // A kernel over [items, rows, width, channels]. Its operands follow it, then its parameters.
 // Operand 0 is the output.
 //
-// With a `source`, operand 1 is a window: a few rows of that step's output, kept in scratch and
+// With a `source`, operand 1 is a window: a few rows of that task's output, kept in scratch and
 // padded with `fill`. Output rows [a, b) need its rows [a * row_step, (b - 1) * row_step + reach).
 //
-// A `sibling` is a step that runs next on the same items and rows, for all of its own channels.
-#define STEP_FIELDS(I, F)                                                                          \
-  I(kernel) I(operands) I(parameter_bytes) I(rows) I(width) I(channels)                            \
+// A `sibling` is a task that runs next on the same items and rows, for all of its own channels.
+//
+// The fields from `padded_width` on are for tiling; xgraph/cpu/task.py explains them.
+#define TASK_FIELDS(I, F)                                                                          \
+  I(kernel) I(operands) I(parameter_bytes) I(source) I(sibling) I(rows) I(width) I(channels)       \
   I(items0) I(items1) I(items2) I(items3) I(items4) I(items5)                                      \
-  I(source) I(row_step) I(reach) I(top) I(left) I(fill) I(channelwise) I(sibling)
+  I(row_step) I(reach) I(top) I(left) I(fill) I(channelwise) I(padded_width) I(alignment)          \
+  F(cycles) I(weight_bytes) I(channel_unit) I(has_panels) I(reuses_panels) I(most_rows)            \
+  I(prefers_tall_bands)
 
-// Threads share out a stage's tiles, and meet when all are done. `step` is an offset in the plan.
+// Threads share out a stage's tiles, and meet when all are done. Layers that differ only in their
+// buffers are `turns` of one stage, so a new size costs as little for a deep network as for one
+// layer. `task` is an offset in the code. Tiling sets the fields from `items` on.
 #define STAGE_FIELDS(I, F)                                                                         \
-  I(step) I(items) I(item_tile) I(row_parts) I(channel_tile) I(rows_innermost)
+  I(task) I(slots) I(first_turn) I(turns) I(items) I(item_tile) I(row_parts) I(channel_tile)       \
+  I(rows_innermost) I(tiles)
 
 #define ACTIVATIONS(X) X(none) X(silu) X(gelu) X(approx_gelu) X(hardswish) X(sigmoid) X(tanh)
 
@@ -98,11 +113,11 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 
-// A program's parameters are instructions, whose fields name slots. The first are its operands.
+// A formula's parameters are instructions, whose fields name slots. The first are its operands.
 #define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(d) I(whole) F(x) F(y) F(z)
 
 #define RECORDS(X)                                                                                 \
-  X(Operand, OPERAND_FIELDS) X(Step, STEP_FIELDS) X(Stage, STAGE_FIELDS)                           \
+  X(Target, TARGET_FIELDS) X(Operand, OPERAND_FIELDS) X(Task, TASK_FIELDS) X(Stage, STAGE_FIELDS)                           \
   X(Finish, FINISH_FIELDS) X(Gemm, GEMM_FIELDS) X(Depthwise, DEPTHWISE_FIELDS)                     \
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
@@ -113,28 +128,22 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
   X(quantize_rows) X(gather) X(resample)
 
-#define INTEGER_FIELD(name) int64_t name;
-#define FLOAT_FIELD(name) double name;
-#define DECLARE_RECORD(name, FIELDS)                                                               \
-  typedef struct name {                                                                            \
-    FIELDS(INTEGER_FIELD, FLOAT_FIELD)                                                             \
-  } name;
 RECORDS(DECLARE_RECORD)
 
-#define SPACE_ID(name) SPACE_##name,
+#define STORAGE_ID(name) STORAGE_##name,
 #define ACTIVATION_ID(name) ACTIVATION_##name,
 #define REDUCTION_ID(name) REDUCE_##name,
 #define NORM_ID(name) NORM_##name,
 #define TRIANGLE_ID(name) TRIANGLE_##name,
 #define KERNEL_ID(name) KERNEL_##name,
-enum { SPACES(SPACE_ID) };
+enum { STORAGES(STORAGE_ID) };
 enum { ACTIVATIONS(ACTIVATION_ID) };
 enum { REDUCTIONS(REDUCTION_ID) };
 enum { TRIANGLES(TRIANGLE_ID) };
 enum { NORMS(NORM_ID) };
 enum { KERNELS(KERNEL_ID) KERNEL_COUNT };
 
-static inline const Operand *step_operands(const Step *step) { return (const Operand *)(step + 1); }
-static inline const void *step_parameters(const Step *step) {
-  return step_operands(step) + step->operands;
+static inline const Operand *task_operands(const Task *task) { return (const Operand *)(task + 1); }
+static inline const void *task_parameters(const Task *task) {
+  return task_operands(task) + task->operands;
 }

@@ -1,4 +1,4 @@
-// The Python face of the CPU library.
+// The Python face of the runtime and the CPU.
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
@@ -12,41 +12,50 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include "../cpu/executor.h"
+#include "../runtime/program.h"
+#include "../runtime/workspace.h"
 
-enum { MAX_RANK = 8, FEW_ARRAYS = 16 };
-
-typedef struct Port {
-  PyArray_Descr *dtype;
-  int rank;
-  npy_intp shape[MAX_RANK];
-} Port;
-
-// Memory for runs, which the plans of one session share. The GIL guards it.
-typedef struct Workspace {
+// The GIL guards the lists in these objects.
+typedef struct WorkspaceObject {
   PyObject_HEAD
-  struct Block *spare;
-} Workspace;
+  Workspace workspace;
+  bool is_closed;
+} WorkspaceObject;
 
-typedef struct PlanObject {
+typedef struct ProgramObject {
   PyObject_HEAD
-  Plan plan;
-  Port *ports;
-  // Whether a run is so short that letting go of the GIL would be a large part of it.
-  int brief;
-  Workspace *workspace;
-  // The tuple that it was made from, which owns the code, the constants and the ports' dtypes.
+  Program program;
+  // Instances that no run is using, the latest first.
+  Instance *spare;
+  PyArray_Descr **dtypes;
+  WorkspaceObject *workspace;
+  // The tuple that it was made from, which owns the bytes, the constants and the dtypes.
   PyObject *arguments;
-} PlanObject;
+} ProgramObject;
 
-extern PyTypeObject *plan_type, *workspace_type, *bound_type;
-extern PyType_Spec plan_spec, workspace_spec, bound_spec, caller_spec;
+extern PyTypeObject *program_type, *workspace_type, *bound_type;
+extern PyType_Spec program_spec, workspace_spec, bound_spec, caller_spec;
 
-// Whether a kernel can use this object's memory as the port's.
-bool fits_port(const Port *port, PyObject *object);
+// Whether a kernel can use this object's memory as the port's, if its shape is right.
+static inline bool suits_port(const ProgramObject *self, Py_ssize_t port, PyArrayObject *array) {
+  return PyArray_NDIM(array) == self->program.ports[port].rank &&
+         PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY_RO) &&
+         (PyArray_DESCR(array) == self->dtypes[port] ||
+          PyArray_EquivTypes(PyArray_DESCR(array), self->dtypes[port]));
+}
+
+// An instance for these sizes. Returns NULL if a guard fails, or else with an exception set.
+Instance *take_instance(ProgramObject *self, const int64_t *sizes);
+
+static inline void return_instance(ProgramObject *self, Instance *instance) {
+  instance->next = self->spare;
+  self->spare = instance;
+}
 
 // Runs `runs` times, without the GIL unless that is brief. Returns false with an exception set.
-bool run_plan(PlanObject *self, char *const *externals, long runs, double *seconds,
-              double *stage_seconds);
+bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, double *seconds);
+
+// Returns -1 with an exception set.
+int watch_main_thread(void);
 
 void free_object(PyObject *self);

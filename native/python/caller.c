@@ -1,71 +1,124 @@
-// The base class of Session. A call like the last one goes straight to its plan.
+// The base class of Session. A call whose arrays need no conversion, and whose sizes some program
+// accepts, never enters Python.
 #include "binding.h"
-
-#include <structmember.h>
 
 typedef struct Caller {
   PyObject_HEAD
-  PyObject *recent;
+  // A tuple of programs, and the position of the one that ran last.
+  PyObject *programs;
+  Py_ssize_t recent;
 } Caller;
 
-static bool repeats(PlanObject *plan, PyObject *arguments, char **addresses) {
-  if (plan->plan.external_count > FEW_ARRAYS || PyTuple_Size(arguments) != plan->plan.input_count)
-    return false;
-  for (Py_ssize_t i = 0; i < plan->plan.input_count; i++) {
-    PyObject *array = PyTuple_GetItem(arguments, i);
-    if (!PyArray_CheckExact(array) || !fits_port(&plan->ports[i], array)) return false;
-    addresses[i] = PyArray_DATA((PyArrayObject *)array);
+static bool read_inputs(const ProgramObject *self, PyObject *arguments, char **ports,
+                        int64_t *sizes) {
+  const Program *program = &self->program;
+  if (Py_SIZE(arguments) != program->header->inputs) return false;
+  for (int64_t i = 0; i < program->header->sizes; i++) sizes[i] = -1;
+  for (Py_ssize_t i = 0; i < program->header->inputs; i++) {
+    PyArrayObject *array = (PyArrayObject *)PyTuple_GetItem(arguments, i);
+    if (!PyArray_CheckExact(array) || !suits_port(self, i, array)) return false;
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++)
+      if (!xg_match_dim(program, &program->ports[i], axis, PyArray_DIM(array, axis), sizes))
+        return false;
+    ports[i] = PyArray_DATA(array);
   }
   return true;
 }
 
-static PyObject *new_output(const Port *port, char **address) {
-  Py_INCREF((PyObject *)port->dtype);
-  PyObject *array = PyArray_NewFromDescr(&PyArray_Type, port->dtype, port->rank, port->shape, NULL,
-                                         NULL, 0, NULL);
-  if (array) *address = PyArray_DATA((PyArrayObject *)array);
+static PyObject *new_output(const ProgramObject *self, const Instance *instance, int64_t index,
+                            char **ports) {
+  const Port *port = &self->program.ports[index];
+  npy_intp shape[MAX_RANK];
+  for (int axis = 0; axis < port->rank; axis++)
+    shape[axis] = instance->registers[xg_dim_register(port, axis)];
+  Py_INCREF((PyObject *)self->dtypes[index]);
+  PyObject *array = PyArray_NewFromDescr(&PyArray_Type, self->dtypes[index], (int)port->rank, shape,
+                                         NULL, NULL, 0, NULL);
+  if (array) ports[index] = PyArray_DATA((PyArrayObject *)array);
   return array;
 }
 
-static PyObject *new_outputs(PlanObject *plan, char **addresses) {
-  Py_ssize_t first = plan->plan.input_count, count = plan->plan.external_count - first;
-  if (count == 1) return new_output(&plan->ports[first], &addresses[first]);
+static PyObject *new_outputs(const ProgramObject *self, const Instance *instance, char **ports) {
+  const Py_ssize_t first = self->program.header->inputs, count = self->program.header->outputs;
+  if (count == 1) return new_output(self, instance, first, ports);
   PyObject *outputs = PyTuple_New(count);
   for (Py_ssize_t i = 0; outputs && i < count; i++) {
-    PyObject *array = new_output(&plan->ports[first + i], &addresses[first + i]);
+    PyObject *array = new_output(self, instance, first + i, ports);
     if (!array || PyTuple_SetItem(outputs, i, array)) Py_CLEAR(outputs);
   }
   return outputs;
 }
 
-static PyObject *caller_call(Caller *self, PyObject *arguments, PyObject *keywords) {
-  char *addresses[FEW_ARRAYS];
-  PlanObject *plan = (PlanObject *)self->recent;
-  if (keywords || !plan || Py_TYPE(self->recent) != plan_type ||
-      !repeats(plan, arguments, addresses)) {
-    PyObject *method = PyObject_GetAttrString((PyObject *)self, "_call");
-    PyObject *result = method ? PyObject_Call(method, arguments, keywords) : NULL;
-    Py_XDECREF(method);
-    return result;
+// Returns NULL, with no exception set, if Python must take the call.
+static PyObject *run_with(Caller *self, PyObject *programs, ProgramObject *program,
+                          PyObject *arguments, char **ports, int64_t *sizes) {
+  if (!read_inputs(program, arguments, ports, sizes)) return NULL;
+  Instance *instance;
+  for (Py_ssize_t tried = 1; !(instance = take_instance(program, sizes)); tried++) {
+    if (PyErr_Occurred() || tried == Py_SIZE(programs)) return NULL;
+    self->recent = (self->recent + 1) % Py_SIZE(programs);
+    program = (ProgramObject *)PyTuple_GetItem(programs, self->recent);
   }
-  // Another thread may replace the recent plan while this one runs.
-  Py_INCREF((PyObject *)plan);
-  PyObject *outputs = new_outputs(plan, addresses);
-  if (outputs && !run_plan(plan, addresses, 1, NULL, NULL)) Py_CLEAR(outputs);
-  Py_DECREF((PyObject *)plan);
+  PyObject *outputs = new_outputs(program, instance, ports);
+  if (!outputs) PyErr_Clear(); // Python says what was too large.
+  Run run = {.ports = ports};
+  if (outputs && !run_instance(program, instance, &run, 1, NULL)) Py_CLEAR(outputs);
+  return_instance(program, instance);
   return outputs;
 }
 
+static PyObject *run_directly(Caller *self, PyObject *arguments) {
+  enum { FEW_WORDS = 64 };
+  // Another thread may replace the programs while one runs.
+  PyObject *programs = Py_NewRef(self->programs), *outputs = NULL;
+  ProgramObject *program = (ProgramObject *)PyTuple_GetItem(programs, self->recent);
+  const size_t ports = (size_t)program->program.port_count;
+  const size_t sizes = (size_t)program->program.header->sizes;
+  if (ports <= FEW_WORDS && sizes <= FEW_WORDS) {
+    char *addresses[FEW_WORDS];
+    int64_t numbers[FEW_WORDS];
+    outputs = run_with(self, programs, program, arguments, addresses, numbers);
+  } else {
+    int64_t *words = PyMem_Calloc(sizes + ports, sizeof *words);
+    if (words)
+      outputs = run_with(self, programs, program, arguments, (char **)(words + sizes), words);
+    PyMem_Free(words);
+  }
+  Py_DECREF(programs);
+  return outputs;
+}
+
+static PyObject *caller_call(Caller *self, PyObject *arguments, PyObject *keywords) {
+  PyObject *result = keywords || !self->programs ? NULL : run_directly(self, arguments);
+  if (result || PyErr_Occurred()) return result;
+  PyObject *method = PyObject_GetAttrString((PyObject *)self, "_call");
+  result = method ? PyObject_Call(method, arguments, keywords) : NULL;
+  Py_XDECREF(method);
+  return result;
+}
+
+static PyObject *caller_offer(Caller *self, PyObject *programs) {
+  bool fit = PyTuple_CheckExact(programs);
+  for (Py_ssize_t i = 0; fit && i < Py_SIZE(programs); i++)
+    fit = Py_TYPE(PyTuple_GetItem(programs, i)) == program_type;
+  if (!fit) return PyErr_SetString(PyExc_TypeError, "give a tuple of programs"), NULL;
+  PyObject *old = self->programs;
+  if (programs == old) Py_RETURN_NONE;
+  self->programs = Py_SIZE(programs) ? Py_NewRef(programs) : NULL;
+  self->recent = 0;
+  Py_XDECREF(old);
+  Py_RETURN_NONE;
+}
+
 static void caller_dealloc(Caller *self) {
-  Py_XDECREF(self->recent);
+  Py_XDECREF(self->programs);
   free_object((PyObject *)self);
 }
 
-static PyMemberDef caller_members[] = {{"_recent", T_OBJECT, offsetof(Caller, recent), 0, NULL},
-                                       {0}};
-PyType_Spec caller_spec = {"xgraph._cpu.Caller", sizeof(Caller), 0,
+static PyMethodDef caller_methods[] = {{"_offer", (PyCFunction)caller_offer, METH_O, NULL}, {0}};
+PyType_Spec caller_spec = {"xgraph._native.Caller", sizeof(Caller), 0,
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
                            (PyType_Slot[]){{Py_tp_call, caller_call},
                                            {Py_tp_dealloc, caller_dealloc},
-                                           {Py_tp_members, caller_members},
+                                           {Py_tp_methods, caller_methods},
                                            {0}}};

@@ -1,8 +1,10 @@
-// The module xgraph._cpu: its types, and the names and numbers that Python needs to write plans.
+// The module xgraph._native: its types, and the names and numbers that Python needs to write
+// programs.
 #define IMPORTS_NUMPY
 #include "binding.h"
 
-#include "../cpu/threads.h"
+#include "../cpu/executor.h"
+#include "../runtime/threads.h"
 
 #define NAME(name) #name,
 
@@ -47,13 +49,9 @@ static PyObject *peak_rate(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 static PyMethodDef functions[] = {
     {"isas", list_isas, METH_NOARGS, NULL}, {"peak_rate", peak_rate, METH_VARARGS, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._cpu", .m_size = -1,
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._native", .m_size = -1,
                                  .m_methods = functions};
 
-#define WORD(name) #name " "
-#define INTEGER_WORD(name) "q" #name " "
-#define FLOAT_WORD(name) "d" #name " "
-#define RECORD_LINE(name, FIELDS) #name " " FIELDS(INTEGER_WORD, FLOAT_WORD) "\n"
 #define SHAPE_WORD(width, stride) #width "," #stride " "
 #define ADD_WORDS(LIST) PyModule_AddStringConstant(module, #LIST, LIST(WORD))
 #define ADD_NUMBER(name) PyModule_AddIntConstant(module, #name, name)
@@ -63,18 +61,20 @@ static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
   return !*type || PyModule_AddType(module, *type);
 }
 
-PyMODINIT_FUNC PyInit__cpu(void) {
+PyMODINIT_FUNC PyInit__native(void) {
   if (PyArray_ImportNumPyAPI() < 0) return NULL;
   static PyTypeObject *caller_type;
   PyObject *module = PyModule_Create(&definition);
-  if (!module || add_type(module, &plan_spec, &plan_type) ||
+  if (!module || add_type(module, &program_spec, &program_type) ||
       add_type(module, &workspace_spec, &workspace_type) ||
       add_type(module, &bound_spec, &bound_type) || add_type(module, &caller_spec, &caller_type) ||
-      PyModule_AddStringConstant(module, "RECORDS", RECORDS(RECORD_LINE)) || ADD_WORDS(SPACES) ||
-      ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) ||
-      ADD_WORDS(TRIANGLES) || ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) ||
-      ADD_NUMBER(MAX_OPERANDS) || ADD_WORDS(PLACES) || ADD_NUMBER(MAX_THREADS) ||
-      ADD_NUMBER(KERNEL_SCRATCH) || ADD_NUMBER(WINDOW_SLACK) || ADD_NUMBER(GATHERED_BYTES) ||
+      PyModule_AddStringConstant(module, "RECORDS",
+                                 PROGRAM_RECORDS(RECORD_LINE) RECORDS(RECORD_LINE)) ||
+      ADD_WORDS(OPERATORS) || ADD_WORDS(ENTRY_TYPES) || ADD_WORDS(STORAGES) ||
+      ADD_NUMBER(PROGRAM_MAGIC) || watch_main_thread() || ADD_WORDS(SPACES) || ADD_WORDS(KERNELS) ||
+      ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) || ADD_WORDS(TRIANGLES) ||
+      ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) || ADD_NUMBER(MAX_OPERANDS) ||
+      ADD_WORDS(PLACES) || ADD_NUMBER(MAX_THREADS) || ADD_NUMBER(GATHERED_BYTES) ||
       ADD_NUMBER(MAX_DEPTHWISE_TAPS) ||
       PyModule_AddStringConstant(module, "STRIP_SHAPES", STRIP_SHAPES(SHAPE_WORD)))
     Py_CLEAR(module);

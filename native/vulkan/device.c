@@ -3,12 +3,8 @@
 
 #include "internal.h"
 
-static bool may_call_driver(void) {
-  return !xv_forked() || xv_fail("drivers do not survive fork; start processes with 'spawn'");
-}
-
 bool xv_device_usable(const xv_device *device) {
-  return may_call_driver() && (!device->lost || xv_fail("the device was lost"));
+  return xv_may_call_driver() && (!device->lost || xv_fail("the device was lost"));
 }
 
 void xv_device_usage(const xv_device *device, uint64_t *allocations, uint64_t *bytes) {
@@ -124,7 +120,7 @@ static bool create_shared_state(xv_device *device) {
 }
 
 xv_device *xv_device_open(uint32_t index) {
-  if (!may_call_driver()) return NULL;
+  if (!xv_may_call_driver()) return NULL;
   if (index >= xv_vulkan.adapter_count) return xv_fail("there is no device %u", index), NULL;
   const xv_adapter *adapter = &xv_vulkan.adapters[index];
   if (adapter->info.missing)

@@ -13,7 +13,8 @@ xv_instance xv_vulkan;
 static _Thread_local char error[2048];
 static _Thread_local bool invalid_usage;
 static pthread_mutex_t instance_lock = PTHREAD_MUTEX_INITIALIZER;
-static bool forked;
+// The process that first asked for Vulkan. A fork handler would miss a fork that has begun.
+static _Atomic pid_t owner;
 
 const char *xv_error(void) { return error; }
 
@@ -42,14 +43,16 @@ bool xv_check(xv_device *device, VkResult result, const char *doing) {
   }
 }
 
-bool xv_forked(void) { return forked; }
+bool xv_forked(void) { return owner && owner != getpid(); }
 
-static void note_fork(void) { forked = true; }
+bool xv_may_call_driver(void) {
+  return !xv_forked() || xv_fail("drivers do not survive fork; start processes with 'spawn'");
+}
 
 #ifdef __GLIBC__
 static void leave_if_forked(int status, void *unused) {
   (void)unused;
-  if (forked) fflush(NULL), _exit(status);
+  if (xv_forked()) fflush(NULL), _exit(status);
 }
 
 void xv_skip_driver_exit_in_forks(void) { on_exit(leave_if_forked, NULL); }
@@ -99,7 +102,6 @@ static bool create_instance(bool validate) {
     result = create(&info, NULL, &instance);
   }
   if (!xv_check(NULL, result, "starting")) return false;
-  pthread_atfork(NULL, NULL, note_fork);
   xv_vulkan.handle = instance;
 #define X(name) xv_vulkan.name = (PFN_vk##name)find(instance, "vk" #name);
   XV_INSTANCE_FUNCTIONS(X)
@@ -132,6 +134,8 @@ static bool find_adapters(void) {
 }
 
 bool xv_list_devices(bool validate, xv_device_info infos[XV_MAX_DEVICES], uint32_t *count) {
+  if (!xv_may_call_driver()) return false;
+  owner = getpid();
   pthread_mutex_lock(&instance_lock);
   bool listed = (xv_vulkan.handle || create_instance(validate)) &&
                 (xv_vulkan.adapter_count || find_adapters());

@@ -101,6 +101,7 @@ bool xv_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 bool xv_check(xv_device *device, VkResult result, const char *doing);
 // Whether this process is a fork of the one that opened the loader: drivers do not survive that.
 bool xv_forked(void);
+bool xv_may_call_driver(void);
 // A driver's exit handlers may wait for threads that a fork does not have. Handlers run in reverse,
 // so call this after anything that may have added some.
 void xv_skip_driver_exit_in_forks(void);

@@ -128,7 +128,7 @@ def test_loading_from_a_cache_imports_no_compiler_and_no_graph_writer(tmp_path):
         set(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split())
         for _ in range(2)
     )
-    compilers = {"xgraph.cpu.compiler", "xgraph.compiler.lower.program"}
+    compilers = {"xgraph.cpu.compiler", "xgraph.compiler.lower.formula"}
     assert compilers <= filling
     assert cached.isdisjoint({*compilers, "xgraph.formats.binary.writer"})
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import xgraph as xg
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.cpu import compiler, records
 from xgraph.cpu.passes import chain, tiling
 
@@ -65,9 +65,9 @@ def test_grouped_winograd(native_device, groups, depth, outputs):
 @pytest.fixture
 def plan_arguments(monkeypatch):
     """What a real plan was made from."""
-    calls, make = [], _cpu.Plan
+    calls, make = [], _native.Plan
     with monkeypatch.context() as patch:
-        patch.setattr(_cpu, "Plan", lambda *args: calls.append(list(args)) or make(*args))
+        patch.setattr(_native, "Plan", lambda *args: calls.append(list(args)) or make(*args))
         xg.Session(_inverted_residual((1, 80, 80)), threads=1)
     return calls[-1]
 
@@ -95,13 +95,13 @@ def _changed(code, offset, record, changes):
     ],
 )
 def test_a_wrong_plan_is_refused(plan_arguments, record, changes, problem):
-    _cpu.Plan(*plan_arguments)
+    _native.Plan(*plan_arguments)
     code = plan_arguments[2]
     step = records.RECORDS["Stage"].unpack(code)["step"]
     offsets = {"Stage": 0, "Step": step, "Operand": step + records.RECORDS["Step"].layout.size}
     plan_arguments[2] = _changed(code, offsets[record], record, changes)
     with pytest.raises(ValueError, match=problem):
-        _cpu.Plan(*plan_arguments)
+        _native.Plan(*plan_arguments)
 
 
 @pytest.mark.parametrize(("depth", "kernel", "outputs"), [(3, 7, 64), (65, 1, 20), (9, 3, 8)])

@@ -6,7 +6,6 @@ from devices import CPUS
 from guard_pages import run_guarded
 from promises import assert_kept, expect, results_of
 from sketch import Sketch
-
 from xgraph.cpu.passes.tiling import choose_tiling
 
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)

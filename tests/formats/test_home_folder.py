@@ -35,3 +35,9 @@ def test_the_command(home):
     for line in "convert ~/m.xg ~/m.xgt --json", "run ~/m.xgt -i x=~/x.npy --output=~/y.npy":
         assert CliRunner().invoke(main, line).exit_code == 0
     assert np.load(home / "y.npy").tolist() == [-1, -1]
+
+
+def test_a_cache(home):
+    b = xg.Builder()
+    xg.Session(b.output("y", -b.input("x", (2,))).build(), cache="~/caches/m")
+    assert (home / "caches" / "m").is_file()

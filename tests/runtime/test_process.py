@@ -146,3 +146,38 @@ def test_a_run_releases_the_interpreter_lock():
         go.set()
         assert any(step() or not other.is_alive() for _ in range(500))
     """)
+
+
+def test_fork_while_another_thread_imports_the_compiler():
+    run("""
+        importing = threading.Event()
+
+        class Watcher:
+            def find_spec(name, path, target=None):
+                if name == "xgraph.cpu.encode":
+                    importing.set()
+
+        sys.meta_path.insert(0, Watcher)
+        sys.setswitchinterval(1e-5)
+        threading.Thread(target=lambda: xg.Session(graph)).start()
+        importing.wait()
+        in_child(lambda: runs_right(xg.Session(graph)))
+    """)
+
+
+def test_fork_while_another_thread_hashes_a_graph():
+    run("""
+        from xgraph.formats import arrays
+
+        hashing, sha256 = threading.Event(), arrays.sha256
+
+        def slow_sha256(chunks):
+            arrays.sha256 = sha256
+            hashing.set()
+            time.sleep(60)
+
+        arrays.sha256 = slow_sha256
+        threading.Thread(target=lambda: graph.digest, daemon=True).start()
+        hashing.wait()
+        in_child(lambda: graph == xg.load(graph.to_bytes()))
+    """)

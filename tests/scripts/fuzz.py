@@ -19,7 +19,7 @@ from random_graphs import generate
 import xgraph as xg
 import xgraph.cpu.compiler  # Loaded now, so that l2_cache_of finds its modules.
 from xgraph import reference
-from xgraph.compiler.rewrite.specialize import sizes_of, specialize
+from xgraph.compiler.specialize import sizes_of, specialize
 from xgraph.graph import Graph, Port
 from xgraph.ir.quant import DYNAMIC
 
@@ -108,7 +108,7 @@ def _part(graph, contents, outputs, cuts):
         if value.data is not None:
             new[value] = value
         elif value in cuts or value.op.name == "input":
-            new[value] = xg.Value.new_input(value.shape, value.dtype, value.quant, graph)
+            new[value] = xg.Value.new_input(value.dims, value.dtype, value.quant, graph)
             fed[new[value]] = np.array(contents[value], order="C")
         else:
             new[value] = value.with_inputs(*(new[operand] for operand in value.inputs))

@@ -23,7 +23,7 @@ from pathlib import Path
 from specimens import RECIPES, ramp, specimen
 
 import xgraph as xg
-from xgraph.compiler.rewrite.specialize import sizes_of, specialize
+from xgraph.compiler.specialize import sizes_of, specialize
 from xgraph.formats import checksum
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.binary import container

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from xgraph import reference
-from xgraph.compiler.rewrite.specialize import sizes_of, specialize
+from xgraph.compiler.specialize import sizes_of, specialize
 from xgraph.ir import dtypes
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.matrix import sums_integers

@@ -9,7 +9,7 @@ from promises import is_rounded
 from sketch import DTYPES, FLOATS, SCHEMES, VIEWS, Sketch
 
 import xgraph as xg
-from xgraph.compiler.rewrite.specialize import specialize
+from xgraph.compiler.specialize import specialize
 
 #: Ops whose result jumps, so that they must start from the same operands as the reference.
 JUMPS = {"less", "greater", "equal", "floor", "rint", "sign", "argmax", "cast", "quantize_dynamic"}

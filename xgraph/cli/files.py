@@ -12,7 +12,7 @@ import click
 
 from xgraph.cli import arrays
 from xgraph.cli.options import FILE, json_option, model_argument, sizes_option
-from xgraph.compiler.rewrite.specialize import specialize
+from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.formats import SUFFIXES, WRITERS, format_of, load
 from xgraph.formats.arrays import fixed_shape, stored_size

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
 
-from xgraph import _cpu
-from xgraph.compiler.lower.context import shape_of
+from xgraph import _native
 from xgraph.compiler.lower.lower import lower
-from xgraph.cpu.encode import PlanWriter
+from xgraph.compiler.program import Signature
+from xgraph.cpu.encode import encode
 from xgraph.cpu.kernels.blocks import takes_blocks
 from xgraph.cpu.kernels.packing import Work
+from xgraph.cpu.machine import Settings
 from xgraph.cpu.passes.chain import join_chains, join_siblings, straighten
 from xgraph.cpu.passes.in_place import overwrite_residuals
 from xgraph.cpu.passes.long_rows import fold_long_rows
@@ -20,22 +20,18 @@ from xgraph.cpu.passes.select import rounds_input, select_tasks
 from xgraph.cpu.passes.terms import absorb_terms
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
-from xgraph.cpu.weights import Weights
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array
-
-if TYPE_CHECKING:
-    from xgraph.cpu.backend import Settings
-
-
-class Compiled(NamedTuple):
-    plan: _cpu.Plan
-    arena_size: int
-    stages: list[Task]
+from xgraph.runtime.backend import Compiled, Step
+from xgraph.runtime.weights import Weights
 
 
 def compile_graph(
-    graph: Graph, settings: Settings, weights: Weights, workspace: _cpu.Workspace
+    graph: Graph,
+    signature: Signature,
+    settings: Settings,
+    weights: Weights,
+    workspace: _native.Workspace,
 ) -> Compiled:
     isa, threads, bfloat16, optimize, one_shape = settings
     target = Target(isa, threads, bfloat16, weights, workspace, _execute, one_shape)
@@ -48,9 +44,7 @@ def compile_graph(
     stages = _stages(target, work, chains=optimize)
     if optimize:
         overwrite_residuals(stages)
-    writer = PlanWriter(target, stages, len(graph.inputs))
-    ports = [(port.dtype, shape_of(port.value)) for port in graph.inputs + graph.outputs]
-    return Compiled(writer.plan(ports), writer.arena_size, stages)
+    return Compiled(*encode(target, stages, signature), lambda: list(map(_describe, stages)))
 
 
 def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
@@ -62,5 +56,14 @@ def _stages(target: Target, work: Work, chains: bool) -> list[Task]:
 
 
 def _execute(target: Target, work: Work, outputs: list[Array]) -> None:
-    writer = PlanWriter(target, _stages(target, work, chains=False), 0)
-    writer.plan([(array.dtype, array.shape) for array in outputs]).run(tuple(outputs))
+    signature = Signature([], [(array.dtype, array.shape) for array in outputs])
+    code, constants = encode(target, _stages(target, work, chains=False), signature)
+    program = _native.Program(code, tuple(constants), signature.dtypes, target.workspace)
+    program.bind((), tuple(outputs))()
+
+
+def _describe(stage: Task) -> Step:
+    chain = stage.chain()[::-1]
+    name = " > ".join(task.label or task.kernel for task in chain)
+    primitives = [primitive for task in chain for primitive in task.primitives]
+    return Step.of(name, primitives, max(chain, key=lambda task: task.cycles).arithmetic)

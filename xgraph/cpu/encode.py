@@ -1,124 +1,153 @@
-"""Writes stages as a plan for the native library."""
+"""Writes stages as a program for the native library."""
 
 from __future__ import annotations
 
+import dataclasses
+import struct
 from collections.abc import Sequence
+from typing import Any
 
-from xgraph import _cpu
-from xgraph.compiler.lower.arena import plan_arena
-from xgraph.compiler.lower.view import Buffer, View
+from xgraph import _native
+from xgraph.compiler.lower.view import Buffer, View, memory_of
+from xgraph.compiler.program import ProgramWriter, Signature
+from xgraph.compiler.records import RECORDS, Code
+from xgraph.cpu import costs
+from xgraph.cpu.machine import l2_size
 from xgraph.cpu.passes.chain import stored_views
-from xgraph.cpu.passes.tiling import Window, choose_tiling, windows
-from xgraph.cpu.records import KERNELS, RECORDS, SPACES
+from xgraph.cpu.records import KERNELS, STORAGES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task
-from xgraph.errors import Error
-from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.node import Ints
+from xgraph.ir.dims import Number
+from xgraph.ir.dtypes import Array
 
-_OPERAND, _STEP, _STAGE = (RECORDS[name].layout for name in ("Operand", "Step", "Stage"))
-_ABSENT = RECORDS["Operand"]()
-_NO_ITEMS = (0,) * _cpu.ITEM_RANK
-_ONE_ITEM = (1,) * _cpu.ITEM_RANK
+_TARGET, _STAGE, _TASK, _OPERAND = (RECORDS[n] for n in ("Target", "Stage", "Task", "Operand"))
+_NO_ITEMS = (0,) * _native.ITEM_RANK
+_ONE_ITEM = (1,) * _native.ITEM_RANK
+_NO_FIELDS = (0,) * len(_OPERAND.defaults)
+_NO_REACH = Reach(step=0, rows=0)
 _LINE = 64
-#: A shorter run is over before a sleeping thread wakes.
-_CYCLES_WORTH_THREADS = 40_000
-#: A shorter run keeps the GIL.
-_BRIEF_CYCLES = 5000
-_LARGEST_WORKSPACE = 1 << 44
+
+_Fields = tuple[Number, ...]
+#: A task's kernel, whether it has a source, its other fields, its operands and its parameters.
+_TaskRecord = tuple[int, bool, _Fields, tuple[_Fields, ...], Code]
 
 
-class PlanWriter:
-    def __init__(self, target: Target, stages: list[Task], input_count: int) -> None:
-        self.target, self.stages, self.input_count = target, stages, input_count
-        levels = ([view.buffer for view in stored_views(stage)] for stage in stages)
-        self.offsets, self.arena_size = plan_arena(levels, _LINE)
-        self.constants: dict[Buffer, int] = {}
-        self.code: list[bytes] = []
-        self.size = len(stages) * _STAGE.size
-        self.scratch_size = _cpu.KERNEL_SCRATCH
+@dataclasses.dataclass
+class _Stage:
+    number: int
+    first_turn: int
+    turns: int = 0
 
-    def plan(self, ports: Sequence[tuple[DType, Ints]]) -> _cpu.Plan:
-        cycles = sum(task.cycles for stage in self.stages for task in stage.chain())
-        threads = self.target.threads if cycles > _CYCLES_WORTH_THREADS else 1
-        headers = [self._stage(stage, threads) for stage in self.stages]
-        constants: list[Array] = [b.data for b in self.constants if b.data is not None]
-        return _cpu.Plan(
-            self.target.isa.number,
-            threads,
-            b"".join(headers + self.code),
-            len(headers),
-            tuple(constants),
-            tuple(ports),
-            self.input_count,
-            self.arena_size,
-            self.scratch_size,
-            self.target.workspace,
-            cycles < _BRIEF_CYCLES,
+
+def encode(target: Target, stages: Sequence[Task], signature: Signature) -> tuple[bytes, list[Any]]:
+    """The program, and its constants."""
+    return _Encoder(stages, signature).finish(target)
+
+
+class _Encoder:
+    def __init__(self, stages: Sequence[Task], signature: Signature) -> None:
+        #: For each constant array, by id: the bytes that it spans, and where in them it starts.
+        self._spans: dict[int, tuple[Array, int]] = {}
+        levels = [[view.buffer for view in stored_views(stage)] for stage in stages]
+        self._writer = ProgramWriter(signature, levels, _LINE, self._constant)
+        self._stages: dict[tuple[tuple[_TaskRecord, ...], tuple[Any, ...]], _Stage] = {}
+        self._schedule: list[int] = []
+        for stage in stages:
+            self._add_turn(stage)
+
+    def _constant(self, buffer: Buffer) -> tuple[Array, int]:
+        assert buffer.data is not None
+        if id(buffer.data) not in self._spans:
+            self._spans[id(buffer.data)] = memory_of(buffer.data)
+        memory, _ = self._spans[id(buffer.data)]
+        return memory, memory.size
+
+    def _add_turn(self, stage: Task) -> None:
+        slots: dict[Buffer, int] = {}
+        tasks = [*stage.chain(), *stage.siblings]
+        records = tuple(
+            self._task(task, slots, into_window=task is not stage and not stage.siblings)
+            for task in tasks
         )
+        sizes = tuple([(self._writer.sizes[b], b.kind in ("temporary", "output")) for b in slots])
+        new = _Stage(len(self._stages), len(self._schedule))
+        shared = self._stages.setdefault((records, sizes), new)
+        shared.turns += 1
+        self._schedule += [shared.number, *map(self._writer.numbers.__getitem__, slots)]
 
-    def _stage(self, stage: Task, threads: int) -> bytes:
-        chain, tiling = stage.chain(), choose_tiling(stage, threads)
-        shapes = windows(chain, -(-stage.shape[-3] // tiling.row_parts), tiling.channel_tile)
-        offset, operands = _cpu.KERNEL_SCRATCH, []
-        for task, window in zip(chain, shapes, strict=False):
-            if offset + window.size + self.arena_size > _LARGEST_WORKSPACE:
-                raise Error("out of memory: a window, with its padding, is too large to hold")
-            operands.append(_window_operand(window, offset, task.input.dtype.itemsize))
-            offset += -(-(window.size + _cpu.WINDOW_SLACK) // _LINE) * _LINE
-        self.scratch_size = max(self.scratch_size, offset)
-        source = sibling = 0
-        for task in reversed(stage.siblings):
-            sibling = self._step(task, {}, 0, sibling)
-        for depth in reversed(range(len(chain))):
-            given = {0: operands[depth - 1]} if depth else {}
-            given |= {1: operands[depth]} if source else {}
-            source = self._step(chain[depth], given, source, sibling)
-        return _STAGE.pack(source, stage.items, *tiling)
-
-    def _step(self, task: Task, given: dict[int, bytes], source: int, sibling: int) -> int:
-        """Returns the step's offset."""
-        shape, reach = task.shape, task.reach or Reach()
-        items = (*shape[-4::-1], *_ONE_ITEM)[: _cpu.ITEM_RANK]
-        header = _STEP.pack(
-            KERNELS[task.kernel],
-            len(task.operands),
-            len(task.parameters),
+    def _task(self, task: Task, slots: dict[Buffer, int], into_window: bool) -> _TaskRecord:
+        shape, reach = task.shape, task.reach or _NO_REACH
+        fields = (
             *shape[-3:],
-            *items,
-            source,
+            *(*shape[-4::-1], *_ONE_ITEM)[: _native.ITEM_RANK],
             reach.step,
             reach.rows,
             reach.top,
             reach.left,
             reach.fill,
             reach.channelwise,
-            sibling,
+            reach.width,
+            reach.alignment,
+            task.cycles,
+            task.weight_bytes,
+            task.channel_unit,
+            task.has_panels,
+            task.reuses_panels,
+            task.most_rows,
+            task.prefers_tall_bands,
         )
-        operands = [given.get(i) or self._operand(view) for i, view in enumerate(task.operands)]
-        self.code.append(b"".join([header, *operands, task.parameters]))
-        self.size += len(self.code[-1])
-        return self.size - len(self.code[-1])
+        windows = into_window, task.source is not None
+        operands = tuple(
+            [
+                _window(view) if view and i < 2 and windows[i] else self._operand(view, slots)
+                for i, view in enumerate(task.operands)
+            ]
+        )
+        return KERNELS[task.kernel], windows[1], fields, operands, task.parameters
 
-    def _operand(self, view: View | None) -> bytes:
+    def _operand(self, view: View | None, slots: dict[Buffer, int]) -> _Fields:
         if view is None:
-            return _ABSENT
+            return _NO_FIELDS
         buffer, dtype, offset, shape, strides = view
-        size, index = dtype.itemsize, 0
-        offset *= size
-        if buffer.kind == "temporary":
-            space, offset = "arena", offset + self.offsets[buffer]
-        elif buffer.kind == "constant":
-            space, index = "constant", self.constants.setdefault(buffer, len(self.constants))
-        else:
-            space, index = "external", buffer.index + self.input_count * (buffer.kind == "output")
+        size = dtype.itemsize
+        start = 0 if buffer.data is None else self._spans[id(buffer.data)][1]
         steps = [0, 0, 0, *[stride * size for stride in strides]]
-        items = (*steps[-4::-1], *_NO_ITEMS)[: _cpu.ITEM_RANK]
-        return _OPERAND.pack(
-            SPACES[space], index, offset, size, *(1, 1, 1, *shape)[-3:], *steps[-3:], *items
+        return (
+            STORAGES["buffer"],
+            slots.setdefault(buffer, len(slots)),
+            offset * size + start,
+            size,
+            *(1, 1, 1, *shape)[-3:],
+            *steps[-3:],
+            *(*steps[-4::-1], *_NO_ITEMS)[: _native.ITEM_RANK],
         )
 
+    def finish(self, target: Target) -> tuple[bytes, list[Any]]:
+        header = _TARGET(
+            isa=target.isa.number,
+            threads=target.threads,
+            stages=len(self._stages),
+            schedule=len(self._schedule),
+            l2_size=l2_size(),
+            **costs.TILING,
+        )
+        fixed = [header.data]
+        end = len(header.data) + len(self._stages) * _STAGE.layout.size + 8 * len(self._schedule)
+        pieces: list[Code] = []
+        for (records, sizes), stage in self._stages.items():
+            link = 0
+            for kernel, has_source, fields, operands, parameters in reversed(records):
+                links = (link, 0) if has_source else (0, link)
+                counts = kernel, len(operands), len(parameters.data)
+                parts = _TASK.pack((*counts, *links, *fields)), *map(_OPERAND.pack, operands)
+                pieces.append(Code.join([*parts, parameters]))
+                link, end = end, end + len(pieces[-1].data)
+            place = {"first_turn": stage.first_turn, "turns": stage.turns}
+            fixed.append(_STAGE(task=link, slots=len(sizes), **place).data)
+        fixed.append(struct.pack(f"{len(self._schedule)}q", *self._schedule))
+        return self._writer.finish(b"".join(fixed), Code.join(pieces)), self._writer.constants
 
-def _window_operand(window: Window, offset: int, size: int) -> bytes:
-    strides = window.width * window.pixel * size, window.pixel * size, size
-    return _OPERAND.pack(SPACES["window"], 0, offset, size, *window[:3], *strides, *_NO_ITEMS)
+
+def _window(view: View) -> _Fields:
+    """Tiling gives it a place and a shape."""
+    return STORAGES["window"], 0, 0, view.dtype.itemsize, *_NO_FIELDS[4:]

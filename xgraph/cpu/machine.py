@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.errors import Error
 from xgraph.ir.dtypes import INT8, DType
 
@@ -58,9 +58,22 @@ class Isa(NamedTuple):
         by_form = {dot.form: dot for dot in dots if dot.dtype == dtype}
         return next(by_form[form] for form in (*forms, "plain") if form in by_form)
 
+    def has_form(self, dtype: str, form: str) -> bool:
+        return self.dot(dtype, form).form == form
+
     @property
     def dtypes(self) -> set[str]:
         return {dot.dtype for dot in self.dots}
+
+
+class Settings(NamedTuple):
+    """The choices that a program depends on. `Target` describes them."""
+
+    isa: Isa
+    threads: int
+    bfloat16: bool
+    optimize: bool
+    one_shape: bool = False
 
 
 @functools.cache
@@ -73,7 +86,7 @@ def isas() -> dict[str, Isa]:
             {op: code for code, op in enumerate(ops.split())},
             tuple(Dot(kind, *dot) for kind, dot in enumerate(dots)),
         )
-        for number, (name, lanes, ops, dots) in enumerate(_cpu.isas())
+        for number, (name, lanes, ops, dots) in enumerate(_native.isas())
     }
 
 
@@ -98,7 +111,7 @@ def choose_isa(cap: str | None = None) -> Isa:
 def default_threads() -> int:
     """The processors that affinity and the control groups' quota leave to this process."""
     count = len(os.sched_getaffinity(0))
-    return max(min(count, _cpu.MAX_THREADS, math.ceil(min(_quota(Path("/")), count))), 1)
+    return max(min(count, _native.MAX_THREADS, math.ceil(min(_quota(Path("/")), count))), 1)
 
 
 def _quota(root: Path) -> float:

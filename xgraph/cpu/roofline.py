@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.builder import Builder
 from xgraph.cpu import machine
 from xgraph.cpu.backend import CpuBackend
@@ -23,7 +23,7 @@ def peak_flops(threads: int = 1, dtype: str = "float32", isa: str | None = None)
 
     def typical_rate(_: int) -> float:
         rates = [
-            _cpu.peak_rate(chosen.number, chosen.dot(dtype, "matrix").number)
+            _native.peak_rate(chosen.number, chosen.dot(dtype, "matrix").number)
             for _ in range(_SAMPLES)
         ]
         return float(np.quantile(rates, 0.75))
@@ -35,13 +35,15 @@ def peak_flops(threads: int = 1, dtype: str = "float32", isa: str | None = None)
 
 def _bandwidth(isa: str, threads: int, size: int) -> float:
     """Bytes per second, by the faster of reading alone and of reading and writing."""
-    backend, best = CpuBackend(Options(threads, "float32", None, True), isa), 0.0
+    best = 0.0
     for writes in False, True:
         data = np.ones((threads, size // threads // (8 if writes else 4)), np.float32)
         builder = Builder()
         x = builder.input("x", data.shape)
         y = -x if writes else x.sum(1)
-        executable = backend.compile(builder.output("y", y).build())
+        backend = CpuBackend(Options(threads, "float32", None, True), isa)
+        backend.open(builder.output("y", y).build(), {})
+        executable = backend.executable({})
         arrays, runs = ([data], [np.ones(y.dims, np.float32)]), max((16 << 20) // size, 1)
         best = max(best, size * runs / min(executable.time(*arrays, runs, False) for _ in range(3)))
     return best

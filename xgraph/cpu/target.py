@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import attrs
 
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.compiler.lower.primitives import Primitive
 from xgraph.cpu.machine import Isa
 from xgraph.cpu.task import Task
-from xgraph.cpu.weights import Weights
 from xgraph.ir.dtypes import Array
+from xgraph.runtime.weights import Weights
 
 
 @attrs.frozen
@@ -21,7 +21,7 @@ class Target:
     #: Whether products may round their operands to bfloat16.
     bfloat16: bool
     weights: Weights
-    workspace: _cpu.Workspace
+    workspace: _native.Workspace
     #: Runs these at once. Their output buffers are the arrays.
     execute: Callable[[Target, list[Primitive | Task], list[Array]], None]
     #: Whether the graph's shapes are fixed, so that they may decide how weights are packed.

@@ -10,7 +10,6 @@ import functools
 import keyword
 import math
 import operator
-import os
 import struct
 import threading
 import weakref
@@ -20,6 +19,7 @@ from numbers import Integral
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from xgraph.errors import Error
+from xgraph.forking import released_in_child
 
 #: Past these, a polynomial becomes one factor of the next, so that arithmetic grows linearly.
 _MAX_TERMS, _MAX_DEGREE = 256, 16
@@ -27,7 +27,7 @@ _MAX_TERMS, _MAX_DEGREE = 256, 16
 _LONGEST_TEXT = 200
 _LARGEST = 1 << 127
 
-_remembered = functools.lru_cache(1 << 13)
+_remembered = functools.lru_cache(1 << 13, typed=True)
 
 
 class Decider(Protocol):
@@ -151,6 +151,9 @@ class Symbolic(Expression):
     def __rmod__(self, other: int) -> Dim:
         return other - other // self * self
 
+    def __divmod__(self, other: Dim) -> tuple[Dim, Dim]:
+        return self // other, self % other
+
     def __index__(self) -> int:
         """While compiling: the run's own size, which the program is then valid for alone."""
         if (decider := DECIDER.get()) is None:
@@ -249,13 +252,22 @@ def round_up(a: Dim, multiple: Dim) -> Any:
     return ceil_divide(a, multiple) * multiple
 
 
+def common_divisor(*dims: Dim) -> int:
+    """The greatest integer that is certain to divide them all."""
+    return math.gcd(*(weight for dim in dims for weight in _terms(dim).values()))
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
+    if type(a) is type(b) is int:
+        return min(a, b)
     if never_negative(b - a):
         return a
     return b if never_negative(a - b) else _whole("min", *sorted((a, b), key=text_of))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
+    if type(a) is type(b) is int:
+        return max(a, b)
     if never_negative(a - b):
         return a
     return b if never_negative(b - a) else _whole("max", *sorted((a, b), key=text_of))
@@ -264,6 +276,14 @@ def maximum(a: Dim, b: Dim) -> Dim:
 def is_positive(dim: Dim) -> Dim:
     """1 in the runs where it is, and 0 in the others."""
     return minimum(maximum(dim, 0), 1)
+
+
+def larger(a: Number, b: Number) -> Dim:
+    """`maximum` of the whole parts, with no search for a simpler form."""
+    a, b = floor(a), floor(b)
+    if not isinstance(difference := a - b, Symbolic):
+        return a if difference > 0 else b
+    return _whole("max", *sorted((a, b), key=text_of))
 
 
 def floor(x: Number) -> Dim:
@@ -290,6 +310,11 @@ def float32(x: Number) -> float | Real:
 def never_negative(dim: Dim) -> bool:
     """True only if that is certain, given that names are sizes."""
     return _never_negative(dim, 6) if isinstance(dim, Symbolic) else dim >= 0
+
+
+def is_below(dim: Dim, limit: int) -> bool:
+    """Whether that holds for every size. Unlike `<`, it never adds a guard."""
+    return never_negative(limit - 1 - dim)
 
 
 def less(a: Dim, b: Dim) -> bool:
@@ -405,12 +430,7 @@ def _sum_text(terms: _Terms, name: Callable[[Any], str]) -> str:
 
 _E = TypeVar("_E", bound=Expression)
 _made: weakref.WeakValueDictionary[tuple[type, str], Any] = weakref.WeakValueDictionary()
-_making = threading.RLock()
-os.register_at_fork(
-    before=_making.acquire,
-    after_in_parent=_making.release,
-    after_in_child=_making._at_fork_reinit,  # type: ignore[attr-defined]
-)
+_making = released_in_child(threading.RLock())
 
 
 def _unique(expression: _E) -> _E:
@@ -439,6 +459,7 @@ def _whole(function: str, *args: Any) -> Any:
     return _from_terms([((_factor(Factor, function, *args),), 1)])
 
 
+@_remembered
 def _real(function: str, *args: Any) -> Any:
     reals = [x if isinstance(x, Real) else _as_real(x) for x in args]
     if Real not in map(type, reals):

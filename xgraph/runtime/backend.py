@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+import attrs
 import numpy as np
 
+from xgraph.compiler.guards import example
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.value import Value
 
 if TYPE_CHECKING:
+    from xgraph import _native
     from xgraph.compiler.lower.primitives import Primitive
 
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
+#: The least and the greatest of each dynamic size.
+Ranges: TypeAlias = Mapping[str, tuple[int, int]]
 
 
 class DeviceTensor(abc.ABC):
@@ -46,8 +51,9 @@ class Step(NamedTuple):
     """One entry of a plan, for people to read."""
 
     kernel: str
-    #: The nodes of the compiled graph that it computes.
     nodes: tuple[Value, ...]
+    #: The last of them, with the run's sizes.
+    result: Value | None
     flops: int
     #: What it must read and write at the least.
     bytes: int
@@ -60,9 +66,26 @@ class Step(NamedTuple):
         written = {view.buffer for p in primitives[:-1] for view in p.writes()}
         views = [view for p in primitives for view in p.reads() if view.buffer not in written]
         views += primitives[-1].writes() if primitives else []
-        traffic = sum(min(v.size * v.dtype.itemsize, v.buffer.size) for v in views)
+        traffic = sum(
+            min(example(v.size) * v.dtype.itemsize, example(v.buffer.size)) for v in views
+        )
         nodes = tuple(dict.fromkeys(node for p in primitives for node in p.nodes))
-        return cls(kernel, nodes, sum(p.flops for p in primitives), traffic, arithmetic)
+        result = (
+            attrs.evolve(nodes[-1], dims=tuple(map(example, nodes[-1].dims))) if nodes else None
+        )
+        flops = sum(example(p.flops) for p in primitives)
+        return cls(kernel, nodes, result, flops, traffic, arithmetic)
+
+    def in_terms_of(self, origins: Mapping[Value, Value]) -> Step:
+        return self._replace(nodes=tuple(origins[node] for node in self.nodes if node in origins))
+
+
+class Compiled(NamedTuple):
+    """A program as `_native.Program` loads it."""
+
+    code: bytes
+    constants: Sequence[Any]
+    describe: Callable[[], list[Step]]
 
 
 class Roofline(NamedTuple):
@@ -75,8 +98,9 @@ class Roofline(NamedTuple):
 
 
 class Executable(abc.ABC):
-    """A graph compiled for one set of shapes. Threads may share it."""
+    """What runs a graph for one set of sizes. Threads may share it."""
 
+    output_shapes: tuple[Ints, ...]
     #: The bytes that hold intermediate values.
     arena_size: int
 
@@ -89,7 +113,8 @@ class Executable(abc.ABC):
         return lambda: self.run(inputs, outputs)
 
     @abc.abstractmethod
-    def steps(self) -> list[Step]: ...
+    def steps(self) -> list[Step]:
+        """Their nodes are those of the session's own graph."""
 
     @abc.abstractmethod
     def time(self, inputs: Sequence[Data], outputs: Sequence[Data], runs: int, cold: bool) -> float:
@@ -104,18 +129,23 @@ class Executable(abc.ABC):
 
 
 class Backend(abc.ABC):
-    """One session's use of a device. It holds what plans share, such as packed weights."""
+    """One session's use of a device."""
 
     #: Such as "cpu (avx512, 2 threads)".
     description: str
-
-    def prepare(self, graph: Graph, origins: dict[Value, Value]) -> Graph:
-        """Rewrites that hold for every shape. `origins` is as for `rewrite.engine.rewrite`."""
-        return graph
+    #: What the session may run by itself, on arrays in host memory.
+    programs: tuple[_native.Program, ...] = ()
 
     @abc.abstractmethod
-    def compile(self, graph: Graph) -> Executable:
-        """Takes the prepared graph, with fixed shapes. A session never calls it twice at once."""
+    def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
+        """Takes the rewritten graph. `origins` is as for `rewrite.engine.rewrite`."""
+
+    @abc.abstractmethod
+    def executable(self, sizes: Mapping[str, int]) -> Executable:
+        """For a size of each dynamic dimension, in the graph's order. It compiles if it must."""
+
+    def compile_ahead(self, ranges: Ranges) -> None:  # noqa: B027
+        """Afterwards `executable` need not compile for sizes in these ranges."""
 
     def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
         """Room for one result of a run on these inputs."""
@@ -124,5 +154,6 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def roofline(self) -> Roofline: ...
 
-    def close(self) -> None:  # noqa: B027
+    @abc.abstractmethod
+    def close(self) -> None:
         """Releases the device's resources now, those of every executable included."""

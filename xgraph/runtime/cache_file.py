@@ -9,7 +9,6 @@ from pathlib import Path
 
 from xgraph.errors import Error
 from xgraph.formats import checksum, storage
-from xgraph.formats.checksum import digest as digest
 
 _MAGIC = b"\x89xgraph cache\r\n\x1a"
 #: A file with more wrong bytes than this in its magic string is somebody else's.
@@ -24,7 +23,7 @@ class CacheFile:
 
     def __init__(self, path: Path, key: bytes) -> None:
         self.path = path
-        self._header = (_MAGIC + digest([key])).ljust(storage.ALIGNMENT, b"\0")
+        self._header = (_MAGIC + checksum.digest([key])).ljust(storage.ALIGNMENT, b"\0")
 
     def read(self) -> memoryview | None:
         """An aligned, private copy of the body, if the file is whole and has this key."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xgraph import reference
+from xgraph.compiler.specialize import specialize
+from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.runtime.backend import Backend, Executable, Roofline, Step
 from xgraph.value import Value
@@ -15,8 +18,10 @@ from xgraph.value import Value
 class _Interpreter(Executable):
     arena_size = 0
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, sizes: tuple[tuple[str, int], ...]) -> None:
+        self._origins = {value: value for value in graph.values}
+        self.graph = specialize(graph, dict(sizes), self._origins)
+        self.output_shapes = tuple(tuple(map(int, port.shape)) for port in self.graph.outputs)
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         for output, result in zip(outputs, reference.run(self.graph, inputs), strict=True):
@@ -24,7 +29,8 @@ class _Interpreter(Executable):
 
     def steps(self) -> list[Step]:
         return [
-            Step(f"numpy_{node.op.name}", (node,), 0, _traffic(node)) for node in self.graph.nodes
+            Step(f"numpy_{node.op.name}", (self._origins[node],), node, 0, _traffic(node))
+            for node in self.graph.nodes
         ]
 
     def time(self, inputs: Sequence[Any], outputs: Sequence[Any], runs: int, cold: bool) -> float:
@@ -46,9 +52,18 @@ def _traffic(node: Value) -> int:
 
 class ReferenceBackend(Backend):
     description = "reference (NumPy)"
+    _interpreter: Callable[[Any], _Interpreter] | None = None
 
-    def compile(self, graph: Graph) -> Executable:
-        return _Interpreter(graph)
+    def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
+        self._interpreter = functools.lru_cache(1)(functools.partial(_Interpreter, graph))
+
+    def executable(self, sizes: Mapping[str, int]) -> Executable:
+        if self._interpreter is None:
+            raise Error("the session is closed")
+        return self._interpreter(tuple(sizes.items()))
+
+    def close(self) -> None:
+        self._interpreter = None
 
     def roofline(self) -> Roofline:
         from xgraph.cpu import machine, roofline

@@ -6,47 +6,48 @@ import contextlib
 import functools
 import operator
 import os
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 import numpy as np
 
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.compiler.lower.widen import widen
 from xgraph.compiler.rewrite.fold import fold
-from xgraph.compiler.rewrite.specialize import sizes_of, specialize
+from xgraph.compiler.rewrite.share import share_constants
+from xgraph.compiler.specialize import SizeError, sizes_of, specialize
 from xgraph.errors import Error
-from xgraph.graph import Graph, Port
-from xgraph.ir import dims
-from xgraph.ir.node import Ints
+from xgraph.formats.storage import user_path
+from xgraph.graph import Graph
+from xgraph.ir.node import MAX_ELEMENTS
+from xgraph.ops.method import both, integer
 from xgraph.runtime import feeds
-from xgraph.runtime.backend import Backend, Data, DeviceTensor, Executable, Options, Precision
-from xgraph.value import Value
+from xgraph.runtime.backend import (
+    Backend,
+    Data,
+    DeviceTensor,
+    Executable,
+    Options,
+    Precision,
+    Ranges,
+)
 
 if TYPE_CHECKING:
     from xgraph.tools.profile import Plan, Profile
 
-#: A session keeps its plans for this many sets of input shapes.
-MAX_PLANS = 32
+#: The range of a dynamic size that `sizes=` leaves out.
+_DEFAULT_RANGE = 1, 8
 
 
-class _Compiled(NamedTuple):
-    executable: Executable
-    output_shapes: tuple[Ints, ...]
-    origins: dict[Value, Value]
-
-
-class Session(_cpu.Caller):
+class Session(_native.Caller):
     """Runs a graph. `session(*arrays)` takes the inputs in order, and returns an array or a tuple.
 
     `device` is "cpu", "vulkan", "vulkan:N" or "reference". `threads` defaults to the processors
     that this process may use. A `precision` other than "float32" lets products round their
     operands, where the device is faster that way. `cache` is a file for compiled state, which
     makes later sessions start sooner. `isa` caps the CPU's instruction set, as XGRAPH_ISA does.
-    Without `optimize`, nothing is folded or fused. Threads may share a session.
+    Without `optimize`, nothing is folded or fused. `sizes` gives a (least, greatest) pair for
+    dynamic dimensions, and compiles for all of those at once. Threads may share a session.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Session(_cpu.Caller):
         cache: str | os.PathLike[str] | None = None,
         isa: str | None = None,
         optimize: bool = True,
+        sizes: Mapping[str, int | tuple[int, int]] | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise Error(f"a Session takes a Graph, from build() or load(), not {graph!r:.60}")
@@ -66,20 +68,22 @@ class Session(_cpu.Caller):
             raise Error(f"precision must be one of {get_args(Precision)}, not {precision!r:.40}")
         if not isinstance(cache, str | os.PathLike | None):
             raise Error(f"cache must be the path of a file, not {cache!r:.40}")
-        cache_path = Path(cache).absolute() if cache else None
+        cache_path = user_path(cache).absolute() if cache else None
         options = Options(_thread_count(threads), precision, cache_path, optimize)
+        ranges = None if sizes is None else _ranges(graph, sizes)
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
-        self._options, self._isa = options, isa
-        self._plans: dict[tuple[Ints, ...], _Compiled] = {}
-        self._lock, self._closed = threading.Lock(), False
-        self._origins = {value: value for value in graph.values}
-        _sessions.add(self)
+        self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
+        origins = {value: value for value in graph.values}
         with _compiling():
             if device != "reference":
-                graph = widen(fold(graph, self._origins) if optimize else graph, self._origins)
-            self._rewritten = self.backend.prepare(graph, self._origins)
-        if all(dims.is_static(port.value.dims) for port in graph.inputs):
-            self._compiled(_fixed_shapes(graph.inputs))
+                graph = widen(fold(graph, origins) if optimize else graph, origins)
+                graph = share_constants(graph, origins)
+            self.backend.open(graph, origins)
+            if not graph.dynamic_dims:
+                self.backend.executable({})
+            elif ranges:
+                self.backend.compile_ahead(ranges)
+        self._offer(self.backend.programs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Takes the inputs by name, and returns the outputs by name, in order."""
@@ -94,9 +98,9 @@ class Session(_cpu.Caller):
         ins = feeds.all_shared(self.graph.inputs, inputs, "input")
         outs = feeds.all_shared(self.graph.outputs, outputs, "output")
         self._check_residence(ins + outs)
-        compiled = self._compiled(tuple(data.shape for data in ins))
-        feeds.check_outputs(self.graph.outputs, compiled.output_shapes, outs, ins)
-        return compiled.executable.bind(ins, outs)
+        executable = self._executable(ins)
+        feeds.check_outputs(self.graph.outputs, executable.output_shapes, outs, ins)
+        return executable.bind(ins, outs)
 
     def profile(self, inputs: Mapping[str, Any]) -> Profile:
         """The time that each step takes, and its share of the device's roofline."""
@@ -114,17 +118,10 @@ class Session(_cpu.Caller):
         """What would run on these inputs, the inputs as it takes them, and room for the outputs."""
         return self._set_up_run(feeds.by_name(self.graph.inputs, inputs, "input"))
 
-    def origins(self, executable: Executable) -> dict[Value, Value]:
-        """For nodes in the executable's steps, the equal values of this session's graph."""
-        plans = list(self._plans.values())
-        return next((plan.origins for plan in plans if plan.executable is executable), {})
-
     def close(self) -> None:
         """Releases memory and the device now, without waiting for the garbage collector."""
-        with self._lock:
-            self._closed, self._recent = True, None
-            self._plans.clear()
-            self.backend.close()
+        self.backend.close()
+        self._offer(())
 
     def __enter__(self) -> Self:
         return self
@@ -134,20 +131,17 @@ class Session(_cpu.Caller):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A session travels as its graph and settings, and compiles again where it lands."""
-        settings = {"device": self.device, "isa": self._isa, **self._options._asdict()}
-        return functools.partial(Session, **settings), (self.graph,)
+        return functools.partial(Session, **self._settings), (self.graph,)
 
     def __repr__(self) -> str:
         return f"<Session on {self.backend.description}: {self.graph!r}>"
 
     def _call(self, *arrays: Any, **named: Any) -> Any:
-        """The base class passes on to this every call that it cannot give to `_recent`."""
+        """The base class passes on to this every call that it cannot run by itself."""
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
         executable, inputs, outputs = self._set_up_run(arrays)
         executable.run(inputs, outputs)
-        # The base class runs a CPU plan by itself, for as long as the shapes repeat.
-        self._recent = None if self._closed else getattr(executable, "plan", None)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _set_up_run(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
@@ -157,8 +151,8 @@ class Session(_cpu.Caller):
             raise Error(f"the graph takes {len(ports)} inputs, {names}, not {len(arrays)}")
         inputs = list(map(feeds.converted, ports, arrays))
         self._check_residence(inputs)
-        executable, shapes, _ = self._compiled(tuple([data.shape for data in inputs]))
-        pairs = zip(shapes, self.graph.outputs, strict=True)
+        executable = self._executable(inputs)
+        pairs = zip(executable.output_shapes, self.graph.outputs, strict=True)
         try:
             outputs = [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]
         except MemoryError as error:
@@ -171,30 +165,40 @@ class Session(_cpu.Caller):
         ):
             raise Error(f"a {self.device} session cannot use a device tensor; call its numpy()")
 
-    def _compiled(self, shapes: tuple[Ints, ...]) -> _Compiled:
-        """`_plans` is kept in order of use, so that the first is the one to drop."""
-        with self._lock:
-            if self._closed:
-                raise Error("the session is closed")
-            compiled = self._plans.pop(shapes, None)
-            if compiled is None:
-                compiled = self._compile(shapes)
-            self._plans[shapes] = compiled
-            if len(self._plans) > MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            return compiled
-
-    def _compile(self, shapes: tuple[Ints, ...]) -> _Compiled:
-        sizes = sizes_of(self._rewritten, shapes)
-        origins = dict(self._origins) if sizes else self._origins
-        graph = specialize(self._rewritten, sizes, origins)
-        with _compiling():
-            executable = self.backend.compile(graph)
-        return _Compiled(executable, _fixed_shapes(graph.outputs), origins)
+    def _executable(self, inputs: list[Data]) -> Executable:
+        sizes = sizes_of(self.graph, [data.shape for data in inputs])
+        try:
+            with _compiling():
+                return self.backend.executable(sizes)
+        except SizeError as error:
+            raise _explained(self.graph, sizes, error) from None
+        finally:
+            self._offer(self.backend.programs)
 
 
-def _fixed_shapes(ports: Sequence[Port]) -> tuple[Ints, ...]:
-    return tuple(cast(Ints, port.shape) for port in ports)
+def _explained(graph: Graph, sizes: Mapping[str, int], error: SizeError) -> Error:
+    """The error in terms of the user's own graph, which rewrites have not changed."""
+    from xgraph.formats.text.writer import line_names
+
+    try:
+        specialize(graph, sizes)
+    except SizeError as own:
+        return Error(f"node {line_names(graph)[own.node]} {own}")
+    return Error(str(error))
+
+
+def _ranges(graph: Graph, sizes: Any) -> Ranges:
+    if not isinstance(sizes, Mapping):
+        raise Error(f"sizes must be a dict such as {{'batch': (1, 8)}}, not {sizes!r:.60}")
+    ranges = dict.fromkeys(graph.dynamic_dims, _DEFAULT_RANGE)
+    for name, given in sizes.items():
+        if name not in ranges:
+            raise Error(f"sizes: the graph has no dynamic dimension {name!r:.60}, only {[*ranges]}")
+        ends = [integer(end, f"sizes: each end of {name!r}") for end in both(given)]
+        if len(ends) != 2 or not 0 <= ends[0] <= ends[1] <= MAX_ELEMENTS:
+            raise Error(f"sizes: {name!r} needs a (least, greatest) pair, not {given!r:.60}")
+        ranges[name] = ends[0], ends[1]
+    return ranges
 
 
 def _thread_count(threads: Any) -> int | None:
@@ -233,13 +237,3 @@ def _compiling() -> Iterator[None]:
             yield
     except MemoryError as error:
         raise _out_of_memory(error) from None
-
-
-def _renew_locks() -> None:
-    """A forked child would wait for ever on a lock that another thread held."""
-    for session in _sessions:
-        session._lock = threading.Lock()
-
-
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_renew_locks)

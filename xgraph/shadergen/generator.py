@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from xgraph.errors import Error
+from xgraph.formats.storage import user_path
 from xgraph.shadergen import template, variants
 from xgraph.shadergen.template import ShaderError
 
@@ -58,7 +59,7 @@ class Generator:
         if dialect not in ("pytorch", "executorch"):
             raise Error(f"dialect must be 'pytorch' or 'executorch', not {dialect!r}")
         single = isinstance(folders, str | os.PathLike)
-        self.folders = [Path(folder) for folder in ([folders] if single else folders)]  # type: ignore[arg-type, union-attr]
+        self.folders = [user_path(folder) for folder in ([folders] if single else folders)]  # type: ignore[arg-type, union-attr]
         for folder in self.folders:
             if not folder.is_dir():
                 raise ShaderError(folder, None, "this is not a folder")
@@ -99,7 +100,8 @@ class Generator:
         with tempfile.TemporaryDirectory() as scratch:
             source, binary = Path(scratch, "shader.glsl"), Path(scratch, "shader.spv")
             source.write_text(template.join(lines), encoding="utf-8")
-            command = [os.fspath(compiler), *options, *flags, str(source), "-o", str(binary)]
+            program = os.path.expanduser(compiler)
+            command = [program, *options, *flags, str(source), "-o", str(binary)]
             try:
                 done = subprocess.run(command, capture_output=True, text=True, check=False)
             except OSError as error:
@@ -121,7 +123,7 @@ class Generator:
         self, folder: PathLike, compiler: PathLike | None = None, **options: Any
     ) -> list[Path]:
         """Writes NAME.glsl for each variant and, given a compiler, NAME.spv. Returns the paths."""
-        names = list(self.output_shader_map)
+        folder, names = user_path(folder), list(self.output_shader_map)
         files = {f"{name}.glsl": self.source(name).encode() for name in names}
         if compiler is not None:
             with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from xgraph import reference
-from xgraph.compiler.rewrite.specialize import sizes_of, specialize
+from xgraph.compiler.specialize import sizes_of, specialize
 from xgraph.errors import Error
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph

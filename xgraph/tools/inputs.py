@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from xgraph.compiler.rewrite.specialize import specialize
+from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dtypes

@@ -145,10 +145,10 @@ def profile(session: Session, inputs: Mapping[str, Any]) -> Profile:
 
 
 def _plan(session: Session, executable: Executable) -> Plan:
-    steps, origins = executable.steps(), session.origins(executable)
+    steps = executable.steps()
     names = line_names(session.graph)
     position = {value: index for index, value in enumerate(names)}
-    survivors = [[origins[node] for node in step.nodes if node in origins] for step in steps]
+    survivors = [list(step.nodes) for step in steps]
     claimed = set(itertools.chain.from_iterable(survivors))
     described = []
     for step, nodes in zip(steps, survivors, strict=True):
@@ -158,6 +158,6 @@ def _plan(session: Session, executable: Executable) -> Plan:
             claimed.update(absorbed)
             nodes += [x for x in absorbed if x.owner is not None]
         labels = tuple(names[node] for node in sorted(set(nodes), key=position.__getitem__))
-        result = shape_text(step.nodes[-1]) if step.nodes else ""
+        result = "" if step.result is None else shape_text(step.result)
         described.append(PlanStep(step.kernel, labels, result, step.flops, step.bytes))
     return Plan(session.backend.description, tuple(described), executable.arena_size)

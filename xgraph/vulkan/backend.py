@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xgraph.compiler.lower.context import shape_of
 from xgraph.compiler.lower.fuse import output_views
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.view import View
@@ -43,7 +42,7 @@ class VulkanBackend(Backend):
         target = Target(self._device.info, half, pushed_sizes=PUSH_WORDS if self._planned else 0)
         constants = Constants(self._device, target, self._residents)
         plan = Plan(target, lower(graph, self._options.optimize), constants)
-        inputs = [View.temporary(port.dtype, shape_of(port.value)) for port in graph.inputs]
+        inputs = [View.temporary(port.dtype, port.value.dims) for port in graph.inputs]
         ports = [
             (view, transfer(target, view.buffer.size) if view.size else None)
             for view in inputs + output_views(graph)

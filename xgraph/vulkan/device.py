@@ -13,6 +13,7 @@ import numpy as np
 
 from xgraph import _vulkan
 from xgraph.errors import Error
+from xgraph.forking import released_in_child
 from xgraph.ir.dtypes import Array
 from xgraph.vulkan.discovery import DeviceInfo, device_info
 
@@ -57,7 +58,7 @@ class Device:
         self.info = info
         self.handle = _vulkan.open_device(info.loader_index)
         self._staging = Memory(self, _STAGING_BYTES, host=True)
-        self._staging_lock = threading.Lock()
+        self._staging_lock = released_in_child(threading.Lock())
 
     def check(self) -> None:
         """Call it before touching mapped memory, which a fork may lack or share with its parent."""
@@ -94,7 +95,7 @@ class Device:
 
 
 _open: dict[int, Device] = {}
-_open_lock = threading.Lock()
+_open_lock = released_in_child(threading.Lock())
 _copiers = ThreadPoolExecutor(_COPIERS)
 
 

@@ -43,7 +43,7 @@ class Target:
     #: How many sizes a kernel may push, which lets plans share it. The rest are compiled in, which
     #: is faster.
     pushed_sizes: int = 0
-    #: Whether the constants of elementwise programs are pushed like sizes.
+    #: Whether the constants of elementwise formulas are pushed like sizes.
     pushes_numbers: bool = False
     #: The dispatches that are expected to run side by side.
     neighbours: int = 1

@@ -12,6 +12,7 @@ import numpy as np
 from xgraph import _vulkan
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.errors import Error
+from xgraph.forking import released_in_child
 from xgraph.ir.dtypes import INT32, Array
 from xgraph.ops.indexing import OUT_OF_RANGE
 from xgraph.runtime.backend import Data, Executable, Step
@@ -48,7 +49,7 @@ class Workspace:
 
     def __init__(self, device: Device, pipelines: Pipelines) -> None:
         self.device, self.pipelines = device, pipelines
-        self.lock = threading.RLock()
+        self.lock = released_in_child(threading.RLock())
         self.memory: dict[str, Memory] = {}
         self.recordings: weakref.WeakKeyDictionary[VulkanExecutable, dict[Any, Recording]]
         self.recordings = weakref.WeakKeyDictionary()

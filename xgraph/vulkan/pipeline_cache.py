@@ -10,7 +10,8 @@ import platformdirs
 
 import xgraph
 from xgraph import _vulkan
-from xgraph.runtime.cache_file import CacheFile, digest
+from xgraph.formats.checksum import digest
+from xgraph.runtime.cache_file import CacheFile
 from xgraph.vulkan.device import Device
 from xgraph.vulkan.dispatch import Shader
 

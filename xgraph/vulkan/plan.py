@@ -125,8 +125,8 @@ def _without_widening(target: Target, steps: Sequence[Primitive]) -> list[Primit
     """Kernels read any dtype, so a narrow float tensor can stand in for its float32 copy."""
     kept: list[Primitive] = []
     for step in steps:
-        if isinstance(step, Map) and step.program.is_load:
-            source, copy = step.program.operands[0], step.output
+        if isinstance(step, Map) and step.formula.is_load:
+            source, copy = step.formula.operands[0], step.output
             if (
                 (copy.buffer.kind, copy.dtype) == ("temporary", FLOAT32)
                 and source.dtype in FLOATS - {FLOAT32}

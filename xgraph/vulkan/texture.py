@@ -10,6 +10,7 @@ from typing import Literal
 from xgraph import _vulkan
 from xgraph.compiler.lower.view import View
 from xgraph.errors import Error
+from xgraph.forking import released_in_child
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
 from xgraph.vulkan import commands
@@ -27,7 +28,7 @@ _THREADS = 128
 class Texture:
     """A 3-D image: width, height, and the other axes times the blocks of four channels."""
 
-    _lock = threading.Lock()
+    _lock = released_in_child(threading.Lock())
 
     def __init__(self, device: Device, shape: Ints, dtype: DType) -> None:
         if dtype.name not in _FORMATS:

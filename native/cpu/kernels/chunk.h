@@ -56,7 +56,7 @@ INLINE void list_pixels(const char **list, const char *data, int64_t row, int64_
 static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
   const Gemm *gemm = call->parameters;
   const Operand *o = call->operands;
-  int64_t width = call->step->width, y = first / width, x = first % width, count = chunk->count;
+  int64_t width = call->task->width, y = first / width, x = first % width, count = chunk->count;
   list_pixels(chunk->input, call->data[INPUT], o[INPUT].row * gemm->stride_y,
               o[INPUT].pixel * gemm->stride_x, width, y, x, count);
   list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x,

@@ -6,7 +6,7 @@ typedef void Run(char *to, const char *from, int64_t count, const void *paramete
 // Neighbouring pixels and rows join into one run if they follow each other in both operands.
 INLINE void each_run(const Call *call, Run *run) {
   const Operand out = call->operands[OUT], input = call->operands[INPUT];
-  int64_t count = call->c1 - call->c0, width = call->step->width, rows = call->y1 - call->y0;
+  int64_t count = call->c1 - call->c0, width = call->task->width, rows = call->y1 - call->y0;
   if (input.pixel == input.size * count && out.pixel == out.size * count) count *= width, width = 1;
   if (width == 1 && input.row == input.size * count && out.row == out.size * count)
     count *= rows, rows = 1;

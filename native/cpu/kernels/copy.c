@@ -159,8 +159,8 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
 // pixel writes a concatenation from front to back.
 INLINE void copy_parts(const Call *call, const int parts) {
   const Operand *operands = call->operands;
-  const bool down = call->step->width == 1;
-  const int64_t rows = call->y1 - call->y0, pixels = down ? rows : call->step->width;
+  const bool down = call->task->width == 1;
+  const int64_t rows = call->y1 - call->y0, pixels = down ? rows : call->task->width;
   for (int64_t y = 0; y < (down ? 1 : rows); y++) {
     char *places[MAX_OPERANDS];
     int64_t steps[MAX_OPERANDS], bytes[MAX_OPERANDS];
@@ -178,14 +178,14 @@ INLINE void copy_parts(const Call *call, const int parts) {
 
 KERNEL(copy) {
   _Static_assert(MAX_OPERANDS == 10, "each count of parts needs a case");
-  switch (call->step->operands / 2) {
+  switch (call->task->operands / 2) {
   case 2: copy_parts(call, 2); return;
   case 3: copy_parts(call, 3); return;
   case 4: copy_parts(call, 4); return;
   case 5: copy_parts(call, 5); return;
   }
   const Operand *to = &call->operands[0], *from = &call->operands[1];
-  int64_t width = call->step->width, columns = call->c1 - call->c0;
+  int64_t width = call->task->width, columns = call->c1 - call->c0;
   if (width == 1) {
     copy_matrix(at(call, 0, call->y0, 0, call->c0), (Strides){to->row, to->channel},
                 at(call, 1, call->y0, 0, call->c0), (Strides){from->row, from->channel},

@@ -51,7 +51,7 @@ KERNEL(depthwise) {
                  .weight_step = weights->pixel,
                  .flip = (int32_t)p->flip,
                  .ending.size = 4};
-  int64_t width = call->step->width, panel = weights->channels;
+  int64_t width = call->task->width, panel = weights->channels;
   for (int64_t column = call->c0, columns; column < call->c1; column += columns) {
     columns = least(panel - column % panel, call->c1 - column);
     strip.start = p->integer ? call->data[START] + 4 * column : start;

@@ -30,7 +30,7 @@ INLINE void gather_pieces(const Call *call, int64_t y, int64_t x, int64_t count,
 INLINE void gather_elements(const Call *call, const bool wide, const int64_t size) {
   const Operand *to = call->operands, *from = to + INPUT, *indices = to + INDICES;
   for (int64_t y = call->y0; y < call->y1; y++)
-    for (int64_t x = 0; x < call->step->width; x++)
+    for (int64_t x = 0; x < call->task->width; x++)
       gather_pieces(call, y, x, call->c1 - call->c0, to->channel, from->channel, indices->channel,
                     wide, true, size);
 }
@@ -38,7 +38,7 @@ INLINE void gather_elements(const Call *call, const bool wide, const int64_t siz
 KERNEL(gather) {
   const Operand *to = call->operands, *from = to + INPUT, *indices = to + INDICES;
   const bool wide = indices->size == 8;
-  const int64_t width = call->step->width, bytes = (call->c1 - call->c0) * to->size;
+  const int64_t width = call->task->width, bytes = (call->c1 - call->c0) * to->size;
   if (indices->channel || to->channel != to->size || from->channel != to->size) {
     switch (to->size) {
     case 1: gather_elements(call, wide, 1); break;

@@ -25,7 +25,7 @@ INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift,
 // Whether an operand is too large to still be near, so that asking for its lines early pays.
 INLINE bool is_far(const Call *call, int index) {
   const Operand *operand = &call->operands[index];
-  return operand->space != SPACE_window && operand->rows * operand->row > 64 << 10;
+  return operand->storage != STORAGE_window && operand->rows * operand->row > 64 << 10;
 }
 
 INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int64_t column,
@@ -150,8 +150,8 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   const Gemm *gemm = call->parameters;
   _Alignas(64) char start[SUM_BYTES], ending[3][SUM_BYTES];
   // How many rows a window lacks depends on which thread ran the tile before.
-  const bool slides = call->operands[OUT].space == SPACE_window;
-  const int64_t rows = slides ? call->step->rows * call->step->width : chunk->count;
+  const bool slides = call->operands[OUT].storage == STORAGE_window;
+  const int64_t rows = slides ? call->task->rows * call->task->width : chunk->count;
   const Dot *expander = dot->expand && rows >= ROWS_WORTH_EXPANDING ? dot : NULL;
   if (expander) dot = call->isa->dots[0];
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
@@ -235,8 +235,8 @@ static void multiply(const Call *call) {
   Chunk *chunk = (Chunk *)call->scratch;
   const int64_t end =
       gemm->triangle == TRIANGLE_columns ? least(call->c1, call->y1 + gemm->diagonal) : call->c1;
-  int64_t first = call->y0 * call->step->width, left = (call->y1 - call->y0) * call->step->width;
-  int64_t group_columns = call->step->channels / gemm->groups;
+  int64_t first = call->y0 * call->task->width, left = (call->y1 - call->y0) * call->task->width;
+  int64_t group_columns = call->task->channels / gemm->groups;
   int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
   const Chunking chunking = choose_chunking(call, dot);
   for (int64_t chunks = (left + chunking.limit - 1) / chunking.limit; left; chunks--) {

@@ -1,4 +1,4 @@
-// Runs elementwise programs a block at a time, so that intermediate values stay in L1.
+// Runs elementwise formulas a block at a time, so that intermediate values stay in L1.
 #include "kernels.h"
 #include "ops.h"
 
@@ -125,7 +125,7 @@ _Static_assert((SLOT_BYTES * MAX_VARIABLES) + MAX_SLOTS * CONSTANT_BYTES <= KERN
 
 typedef struct Machine {
   const Call *call;
-  const Instruction *program, *end;
+  const Instruction *formula, *end;
   // Whether blocks run down the rows of the image, not along its width.
   bool down;
   // Whether a block's rows are too short for ops, and are packed into one.
@@ -156,7 +156,7 @@ INLINE void copy_out(const Machine *m, int i, int64_t y, int64_t x, int64_t c, i
 
 INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows, int64_t columns) {
   const Call *call = m->call;
-  for (int i = 0; i < call->step->operands; i++) {
+  for (int i = 0; i < call->task->operands; i++) {
     const Operand *operand = &call->operands[i];
     char *place = at(call, i, y, x, c);
     if (m->in_place[i]) {
@@ -170,7 +170,7 @@ INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows,
   }
   const int64_t height = m->packs ? 1 : rows,
                 length = m->packs ? most(rows * columns, LANES) : columns;
-  for (const Instruction *in = m->program; in < m->end; in++)
+  for (const Instruction *in = m->formula; in < m->end; in++)
     ops[in->op](m->slots, in, height, length);
   copy_out(m, OUT, y, x, c, rows, columns);
   if (m->second_output != OUT) copy_out(m, m->second_output, y, x, c, rows, columns);
@@ -186,7 +186,7 @@ static void fill_constant(char *slot, const Instruction *in) {
 // Whether, in every operand, each run of `columns` elements follows the one before.
 INLINE bool runs_on(const Call *call, bool down, int64_t columns) {
   bool follows = true;
-  for (const Operand *operand = call->operands; operand < call->operands + call->step->operands;
+  for (const Operand *operand = call->operands; operand < call->operands + call->task->operands;
        operand++)
     follows &= (down ? operand->row : operand->pixel) == columns * operand->channel;
   return follows;
@@ -194,14 +194,14 @@ INLINE bool runs_on(const Call *call, bool down, int64_t columns) {
 
 KERNEL(map) {
   const Operand *operands = call->operands;
-  int64_t height = call->y1 - call->y0, width = call->step->width, columns = call->c1 - call->c0;
+  int64_t height = call->y1 - call->y0, width = call->task->width, columns = call->c1 - call->c0;
   if (width > 1 && runs_on(call, false, columns)) columns *= width, width = 1;
   if (height > 1 && width == 1 && runs_on(call, true, columns)) columns *= height, height = 1;
 
   Machine m;
-  m.call = call, m.program = call->parameters;
-  m.end = (const Instruction *)((const char *)m.program + call->step->parameter_bytes);
-  m.second_output = m.program->op == ROTATE ? (int)m.program->whole : OUT;
+  m.call = call, m.formula = call->parameters;
+  m.end = (const Instruction *)((const char *)m.formula + call->task->parameter_bytes);
+  m.second_output = m.formula->op == ROTATE ? (int)m.formula->whole : OUT;
   m.packs = columns < LANES;
   const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, BLOCK);
   int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1, block_columns = BLOCK;
@@ -211,7 +211,7 @@ KERNEL(map) {
   const bool fills = !m.packs || (rows - 1) % block_rows * columns + columns >= LANES;
   bool direct = !m.packs;
   int widest = 0;
-  for (int i = 0; i < call->step->operands; i++) {
+  for (int i = 0; i < call->task->operands; i++) {
     const Strides strides = strides_of(&m, &operands[i]);
     const int64_t size = operands[i].size;
     direct &= m.in_place[i] = fills && (strides.column == size || columns == 1) &&
@@ -222,17 +222,17 @@ KERNEL(map) {
     if (size > operands[widest].size) widest = i;
   }
   // Constants come first, each with a slot of its own. Variables are numbered as they appear.
-  char *spare = call->scratch + call->step->operands * SLOT_BYTES;
-  for (; m.program->op <= CONSTANT64; m.program++, spare += CONSTANT_BYTES) {
-    fill_constant(spare, m.program);
-    m.slots[m.program->result] = (Slot){spare, 0, 0};
+  char *spare = call->scratch + call->task->operands * SLOT_BYTES;
+  for (; m.formula->op <= CONSTANT64; m.formula++, spare += CONSTANT_BYTES) {
+    fill_constant(spare, m.formula);
+    m.slots[m.formula->result] = (Slot){spare, 0, 0};
   }
   int64_t last = 0;
-  for (const Instruction *in = m.program; in < m.end; in++)
+  for (const Instruction *in = m.formula; in < m.end; in++)
     if (in->result > last)
       m.slots[last = in->result] = (Slot){spare, 8 * pitch, -1}, spare += SLOT_BYTES;
   // One op has no values to keep in L1, so its blocks need only keep passes over them in L2.
-  if (direct && m.end - m.program == 1) {
+  if (direct && m.end - m.formula == 1) {
     block_columns = columns;
     if (columns <= BLOCK) block_rows = m.down && width > 1 ? 4 * block_rows : rows;
   }

@@ -23,7 +23,7 @@ INLINE void each_group(const Call *call, void (*work)(const Call *, Group, Float
   Floats parts[LANES];
   UNROLLED(r, LANES) parts[r] = splat(1);
   for (int64_t y = call->y0; y < call->y1; y += size)
-    for (int64_t x = 0; x < call->step->width; x++) {
+    for (int64_t x = 0; x < call->task->width; x++) {
       Group group = {y,
                      x,
                      least(size, call->y1 - y),

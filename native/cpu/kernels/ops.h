@@ -1,5 +1,6 @@
-// The ops of elementwise programs. Each maps blocks `a` to `d` to a block.
-// `whole`, `x`, `y` and `z` are the instruction's numbers, which xgraph/cpu/kernels/elementwise.py writes.
+// The ops of elementwise formulas. Each maps blocks `a` to `d` to a block.
+// `whole`, `x`, `y` and `z` are the instruction's numbers, which xgraph/cpu/kernels/elementwise.py
+// writes.
 #pragma once
 
 #include "functions.h"

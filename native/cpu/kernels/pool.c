@@ -69,12 +69,12 @@ INLINE void pool(const Call *call, const bool mean, const bool bytes) {
   const Pool p = *(const Pool *)call->parameters;
   const Operand image = call->operands[INPUT];
   const Strides strides = {image.row * p.dilation_y, image.pixel * p.dilation_x};
-  const int64_t channels = call->c1 - call->c0, width = call->step->width,
+  const int64_t channels = call->c1 - call->c0, width = call->task->width,
                 out_pixel = call->operands[OUT].pixel;
   for (int64_t y = call->y0; y < call->y1; y++) {
     Taps rows = taps_inside(y * p.stride_y - p.top, p.kernel_y, p.dilation_y, p.rows);
     // A window's rows start at the padding.
-    const char *row = at(call, INPUT, rows.first + (call->step->source ? p.top : 0), 0, call->c0);
+    const char *row = at(call, INPUT, rows.first + (call->task->source ? p.top : 0), 0, call->c0);
     char *out = at(call, OUT, y, 0, call->c0);
     for (int64_t x = 0; x < width; x++, out += out_pixel) {
       Taps columns = taps_inside(x * p.stride_x - p.left, p.kernel_x, p.dilation_x, p.width);

@@ -9,7 +9,7 @@ enum { COLUMNS = 1024 };
 
 INLINE int64_t length_of(const Call *call, int64_t y) {
   const Reduce *p = call->parameters;
-  return call->operands[INPUT].width - (y + 1 < call->step->rows ? p->overlap : 0);
+  return call->operands[INPUT].width - (y + 1 < call->task->rows ? p->overlap : 0);
 }
 
 static int64_t position_of(float extreme, const char *row, int64_t length) {

@@ -29,7 +29,7 @@ KERNEL(resample) {
   const int64_t columns = call->c1 - call->c0, pixel = image->pixel,
                 out_pixel = call->operands[OUT].pixel;
   const char *input = at(call, INPUT, 0, 0, call->c0);
-  for (int64_t y = call->y0, width = call->step->width; y < call->y1; y++) {
+  for (int64_t y = call->y0, width = call->task->width; y < call->y1; y++) {
     const Pair down = pair_at(call, ROWS, ROW_WEIGHTS, y, image->row);
     char *out = at(call, OUT, y, 0, call->c0);
     for (int64_t x = 0; x < width; x++, out += out_pixel) {

@@ -127,9 +127,9 @@ KERNEL(winograd_input) {
   const WinogradInput *p = call->parameters;
   const Operand *image = &call->operands[INPUT];
   const Strides strides = {image->row, image->pixel};
-  const int64_t channels = image->channels, point_stride = 4 * (call->step->channels / POINTS);
+  const int64_t channels = image->channels, point_stride = 4 * (call->task->channels / POINTS);
   for (int64_t y = call->y0; y < call->y1; y++)
-    for (int64_t x = 0; x < call->step->width; x++) {
+    for (int64_t x = 0; x < call->task->width; x++) {
       int64_t top = 4 * y - p->top, left = 4 * x - p->left, c = 0;
       unsigned rows = inside(top, image->rows), columns = inside(left, image->width);
       const char *corner = at(call, INPUT, top, left, 0);
@@ -159,7 +159,7 @@ KERNEL(winograd_input) {
 KERNEL(winograd_weights) {
   bool whole = call->operands[OUT].channels == POINTS;
   for (int64_t y = call->y0; y < call->y1; y++)
-    for (int64_t k = 0; k < call->step->width; k++) {
+    for (int64_t k = 0; k < call->task->width; k++) {
       Floats g[3][3], half[3];
       UNROLLED(i, 9)
         g[i / 3][i % 3] =
@@ -340,7 +340,7 @@ static void finish_tile(const Call *call, Pixels pixels, int64_t top, int64_t le
 // The step's pixels are tiles. The weights operand has a row for each panel.
 KERNEL(winograd) {
   const Winograd *p = call->parameters;
-  int64_t width = call->step->width, first = call->y0 * width, left = call->y1 * width - first;
+  int64_t width = call->task->width, first = call->y0 * width, left = call->y1 * width - first;
   Chunk chunk = {.point_bytes = 4 * (call->operands[INPUT].channels / POINTS)};
   for (int64_t chunks = (left + CHUNK - 1) / CHUNK; left; chunks--) {
     const int64_t count = (left + chunks - 1) / chunks;

@@ -1,7 +1,10 @@
 """An array that is used many times is held once."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+from xgraph.cpu.weights import Weights
 
 import xgraph as xg
 from xgraph.ir.array_pool import ArrayPool
@@ -56,3 +59,33 @@ def test_only_equal_bits_shapes_and_dtypes_are_shared():
     pool = ArrayPool()
     assert all(pool.shared(array) is array for array in arrays)
     assert all(pool.shared(np.array(array, order="F")) is array for array in arrays)
+
+
+STEPS = {
+    "fully_connected": lambda x: x.fully_connected(WEIGHTS),
+    "matmul": lambda x: x @ WEIGHTS,
+    "a new view": lambda x: x @ WEIGHTS.T,
+    "a list": lambda x: x @ WEIGHTS.tolist(),
+    "a folded scale": lambda x: x.fully_connected(WEIGHTS) * X[0],
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_an_array_in_a_loop_is_held_and_packed_once(step):
+    def packings(graph):
+        with mock.patch.object(Weights, "allocate", autospec=True, side_effect=allocate) as spy:
+            result = xg.Session(graph)(X)
+        np.testing.assert_allclose(result, xg.Session(graph, device="reference")(X), atol=1e-4)
+        return spy.call_count
+
+    allocate, graph = Weights.allocate, loop(STEPS[step])
+    assert len({v.data.ctypes.data for v in graph.values if v.shape == WEIGHTS.shape}) == 1
+    assert packings(graph) == packings(loop(STEPS[step], 1)) > 0
+
+
+def test_equal_integers_keep_their_own_scales(device):
+    b, ones = xg.Builder(), np.ones((64, 64), np.int8)
+    x = b.input("x", (1, 64))
+    for number, scale in enumerate([1, 2, 2, 1]):
+        b.output(f"y{number}", x.fully_connected(b.constant(ones, quant=xg.Quant(scale))))
+    assert [y[0, 0] for y in device(b.build())(np.ones((1, 64), "f"))] == [64, 128, 128, 64]

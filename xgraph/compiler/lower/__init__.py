@@ -1,4 +1,4 @@
 """Turns a graph into the few primitives that every back end implements.
 
-`widen` runs once for a graph; `lower` runs once for each set of input shapes.
+`widen` runs once for a graph; `lower` runs once for each program.
 """

@@ -5,13 +5,16 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterable
 
+from xgraph.compiler.guards import example
 from xgraph.compiler.lower.view import Buffer
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim
 
 #: Bounds the search for a gap, which keeps planning linear.
 _CANDIDATES = 64
 
 
-def plan_arena(levels: Iterable[Iterable[Buffer]], alignment: int) -> tuple[dict[Buffer, int], int]:
+def plan_arena(levels: Iterable[Iterable[Buffer]], alignment: int) -> tuple[dict[Buffer, Dim], Dim]:
     """Offsets for the temporaries that each level reads or writes, and the arena's size."""
     used = [[b for b in dict.fromkeys(level) if b.kind == "temporary"] for level in levels]
     last_level = {buffer: number for number, level in enumerate(used) for buffer in level}
@@ -20,7 +23,7 @@ def plan_arena(levels: Iterable[Iterable[Buffer]], alignment: int) -> tuple[dict
     size = 0
 
     def length(buffer: Buffer) -> int:
-        return -(-max(buffer.size, 1) // alignment) * alignment
+        return dims.round_up(max(example(buffer.size), 1), alignment)
 
     for number, level in enumerate(used):
         for buffer in level:
@@ -30,7 +33,22 @@ def plan_arena(levels: Iterable[Iterable[Buffer]], alignment: int) -> tuple[dict
         for buffer in level:
             if last_level[buffer] == number:
                 _release(gaps, offsets[buffer], offsets[buffer] + length(buffer))
-    return offsets, size
+    spans = {(start, start + length(buffer), buffer.size) for buffer, start in offsets.items()}
+    moved = _stretched(spans, size, alignment)
+    return {buffer: moved[start] for buffer, start in offsets.items()}, moved[size]
+
+
+def _stretched(spans: set[tuple[int, int, Dim]], size: int, alignment: int) -> dict[int, Dim]:
+    """Where each offset of the example's layout lies for any sizes: past all that ended before."""
+    waiting = sorted(spans, key=lambda span: (-span[1], span[0], dims.text_of(span[2])))
+    moved: dict[int, Dim] = {}
+    reached: Dim = 0
+    for offset in sorted({size, *(start for start, _, _ in spans)}):
+        while waiting and waiting[-1][1] <= offset:
+            start, _, length = waiting.pop()
+            reached = dims.larger(reached, moved[start] + dims.round_up(length, alignment))
+        moved[offset] = reached
+    return moved
 
 
 def _take(gaps: list[tuple[int, int]], length: int, size: int) -> int:

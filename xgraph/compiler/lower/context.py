@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
+from xgraph.compiler.lower.formula import copy_of
 from xgraph.compiler.lower.primitives import Map, Primitive
-from xgraph.compiler.lower.program import copy_of
 from xgraph.compiler.lower.view import View
-from xgraph.ir.dtypes import DType
-from xgraph.ir.node import Ints
+from xgraph.ir.dims import Shape
 from xgraph.ir.quant import Quant
 from xgraph.value import Value
 
 TakesBlocks = Callable[[View, Quant], bool]
-
-
-def shape_of(value: Value) -> Ints:
-    """A graph that is being lowered has fixed shapes."""
-    return value.dims  # type: ignore[return-value]
-
-
-def table(numbers: Any, dtype: DType) -> View:
-    return View.constant(np.ascontiguousarray(numbers, dtype))
 
 
 class Context:
@@ -51,7 +38,7 @@ class Context:
 
     def target(self, node: Value) -> View:
         """Where to write a node's result. Its rows are dense."""
-        return self.places.get(node) or View.temporary(node.dtype, shape_of(node))
+        return self.places.get(node) or View.temporary(node.dtype, node.dims)
 
     def dense_target(self, node: Value) -> View:
         view = self.target(node)
@@ -72,6 +59,6 @@ class Context:
             self.views[value] = self.densified(self.views[value])
         return self.views[value]
 
-    def reshaped(self, view: View, shape: Ints) -> View:
+    def reshaped(self, view: View, shape: Shape) -> View:
         """The view in another shape, with a copy if need be."""
         return view.reshape(shape) or View.dense(self.densified(view).buffer, view.dtype, shape)

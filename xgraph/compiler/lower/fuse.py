@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 
-from xgraph.compiler.lower.context import shape_of
-from xgraph.compiler.lower.program import MAX_NODES, MAX_OPERANDS
+from xgraph.compiler.lower.formula import MAX_NODES, MAX_OPERANDS
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.graph import Graph
 from xgraph.ops.indexing import ARANGE
@@ -17,7 +16,7 @@ from xgraph.value import Value
 
 @attrs.define(eq=False)
 class Group:
-    """Elementwise nodes that one program computes, and the product whose epilogue that is."""
+    """Elementwise nodes that one formula computes, and the product whose epilogue that is."""
 
     #: Consumers come before their operands; the first is the one that is stored.
     nodes: list[Value]
@@ -70,7 +69,7 @@ def _has_room(group: Group, node: Value, loads: list[Any]) -> bool:
 def output_views(graph: Graph) -> list[View]:
     views = []
     for index, port in enumerate(graph.outputs):
-        view = View.temporary(port.dtype, shape_of(port.value))
+        view = View.temporary(port.dtype, port.value.dims)
         views.append(view._replace(buffer=Buffer("output", view.buffer.size, index)))
     return views
 
@@ -88,15 +87,15 @@ def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
     for node in reversed(graph.values):
         op, x = node.op, node.inputs[0] if node.inputs else node
         if op is CONCATENATE or op is PAD:
-            whole = places.get(node) or View.temporary(node.dtype, shape_of(node))
+            whole = places.get(node) or View.temporary(node.dtype, node.dims)
             places[node] = whole
             for operand, part in zip(node.inputs, parts(node, whole), strict=False):
                 offer(operand, part)
         elif op is RESHAPE and node in places:
-            offer(x, places[node].reshape(shape_of(x)))
+            offer(x, places[node].reshape(x.dims))
         elif op is TRANSPOSE and x.op.quantized != "moves" and x.op is not ARANGE:
             # Written in the new order, the result can be reshaped without a copy.
-            whole = places.get(node) or View.temporary(node.dtype, shape_of(node))
+            whole = places.get(node) or View.temporary(node.dtype, node.dims)
             offer(x, whole.transpose(inverse(node.attrs["axes"])))
     return places
 
@@ -104,12 +103,12 @@ def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
 def parts(node: Value, whole: View) -> list[View]:
     """Where a concatenation puts each operand, or a pad its first."""
     if node.op is PAD:
-        shape = shape_of(node.inputs[0])
+        shape = node.inputs[0].dims
         for axis, start in enumerate(node.attrs["before"]):
             whole = whole.slice(axis, start, shape[axis])
         return [whole]
     axis, start, views = node.attrs["axis"], 0, []
     for operand in node.inputs:
-        views.append(whole.slice(axis, start, int(operand.dims[axis])))
+        views.append(whole.slice(axis, start, operand.dims[axis]))
         start += views[-1].shape[axis]
     return views

@@ -1,14 +1,14 @@
-"""From a widened graph with fixed shapes to a list of primitives."""
+"""From a widened graph to a list of primitives."""
 
 from __future__ import annotations
 
 import math
 
 from xgraph.compiler.lower import fuse
-from xgraph.compiler.lower.context import Context, TakesBlocks, shape_of
+from xgraph.compiler.lower.context import Context, TakesBlocks
+from xgraph.compiler.lower.formula import FormulaWriter
 from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.products import lower_product, start_epilogue
-from xgraph.compiler.lower.program import ProgramWriter
 from xgraph.compiler.lower.rules import RULES
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.graph import Graph
@@ -24,7 +24,7 @@ def lower(
     """
     views = {}
     for index, port in enumerate(graph.inputs):
-        shape = shape_of(port.value)
+        shape = port.value.dims
         buffer = Buffer("input", math.prod(shape) * port.dtype.itemsize, index)
         views[port.value] = View.dense(buffer, port.dtype, shape)
     outputs = fuse.output_views(graph)
@@ -47,13 +47,13 @@ def lower(
 def _lower_group(context: Context, group: fuse.Group, output: View) -> None:
     product, members = group.product, group.nodes[::-1]
     context.nodes = tuple(members if product is None else [product, *members])
-    writer = ProgramWriter(output.shape, context.view)
+    writer = FormulaWriter(output.shape, context.view)
     if product is not None:
         start_epilogue(writer, product)
     for member in members:
         writer.add(member)
-    program = writer.finish(context.nodes[-1])
+    formula = writer.finish(context.nodes[-1])
     if product is None:
-        context.emit(Map(output, program))
+        context.emit(Map(output, formula))
     elif output.size:
-        lower_product(context, product, program, output)
+        lower_product(context, product, formula, output)

@@ -1,7 +1,8 @@
 """What back ends implement.
 
-No output is empty. Views may have any strides, but outside `Map` and `Gather` the last axis of
-`x` and of `output` is dense. Data is float32 unless a primitive says otherwise.
+No output is empty, but for a `Map`'s with dynamic sizes. Views may have any strides, but outside
+`Map` and `Gather` the last axis of `x` and of `output` is dense. Data is float32 unless a primitive
+says otherwise.
 """
 
 from __future__ import annotations
@@ -10,8 +11,10 @@ from typing import Literal
 
 import attrs
 
-from xgraph.compiler.lower.program import Program
+from xgraph.compiler.lower.formula import Formula
 from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
@@ -36,15 +39,15 @@ class Primitive:
         return [self.output]
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Dim:
         """Arithmetic by the plain algorithm, with a multiply-add as two."""
-        return max(view.size for view in (self.output, *self.reads()[:1]))
+        return dims.maximum(self.output.size, (self.reads() or [self.output])[0].size)
 
 
 def _views(item: object) -> tuple[View, ...]:
     if type(item) is View:
         return (item,)
-    if type(item) is Program:
+    if type(item) is Formula:
         return item.operands
     if type(item) is IntegerSum:
         return _views(item.bias) + _views(item.row_parameters)
@@ -53,13 +56,13 @@ def _views(item: object) -> tuple[View, ...]:
 
 @attrs.define(eq=False)
 class Map(Primitive):
-    """An elementwise program, over any dtypes. It is also the copy and the fill."""
+    """An elementwise formula, over any dtypes. It is also the copy and the fill."""
 
-    program: Program
+    formula: Formula
 
     @property
-    def flops(self) -> int:
-        return self.output.size * sum(bool(i.args) for i in self.program.instructions)
+    def flops(self) -> Dim:
+        return self.output.size * sum(bool(i.args) for i in self.formula.instructions)
 
 
 @attrs.frozen
@@ -69,7 +72,7 @@ class IntegerSum:
     zero_point: int
     #: int32 [out].
     bias: View | None
-    #: float32 [out].
+    #: float32 [out], or [1] for all.
     scale: Array
     #: For a dynamically quantized `MatMul`: float32 [..., rows, 2], the scale and zero point of
     #: each row of x. That scale multiplies `scale` first.
@@ -93,7 +96,7 @@ class Product(Primitive):
     bias: View | None
     integer: IntegerSum | None
     #: The output has any dtype that the epilogue leads to.
-    epilogue: Program
+    epilogue: Formula
 
 
 @attrs.define(eq=False)
@@ -106,12 +109,14 @@ class Conv(Product):
     stride: Ints
     dilation: Ints
     #: Top and left; not negative.
-    padding: Ints
+    padding: Shape
     groups: int
+    #: False if it is certain that no window passes the bottom or the right edge.
+    pads_end: bool = True
 
     @property
-    def flops(self) -> int:
-        return 2 * self.output.size * self.weights.size // self.weights.shape[0]
+    def flops(self) -> Dim:
+        return 2 * self.output.size * dims.product(self.weights.shape[1:])
 
 
 @attrs.define(eq=False)
@@ -119,7 +124,7 @@ class MatMul(Product):
     """x [..., rows, in] and weights [..., out, in], whose leading axes are broadcast already."""
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Dim:
         return 2 * self.output.size * self.x.shape[-1]
 
 
@@ -135,13 +140,13 @@ class Pool(Primitive):
     kernel: Ints
     stride: Ints
     dilation: Ints
-    padding: Ints
-    #: For a mean: float32 constants [h] and [w], whose product is the count.
+    padding: Shape
+    #: For a mean: float32 [h] and [w], whose product is the count.
     row_counts: View | None
     column_counts: View | None
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Dim:
         return self.output.size * self.kernel[0] * self.kernel[1]
 
 
@@ -155,7 +160,7 @@ class Reduce(Primitive):
     x: View
     kind: Literal["sum", "prod", "max", "min", "argmax", "argmin", "cumsum"]
     #: Divides a float32 sum.
-    divisor: int = 1
+    divisor: Dim = 1
 
 
 @attrs.define(eq=False)
@@ -195,14 +200,14 @@ class Attention(Primitive):
     scale: float
     softmax: Softmax
     #: Query i sees keys 0 to i + diagonal, which may be none of them. None hides no key.
-    diagonal: int | None
+    diagonal: Dim | None
 
     @property
     def hides_keys(self) -> bool:
         return self.softmax == "hiding" and (self.mask is not None or self.diagonal is not None)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> Dim:
         return 2 * (self.x.size + self.output.size) * self.key.shape[2]
 
 
@@ -216,8 +221,8 @@ class Gather(Primitive):
 
     x: View
     indices: View
-    stride: int
-    limit: int
+    stride: Dim
+    limit: Dim
 
 
 @attrs.define(eq=False)

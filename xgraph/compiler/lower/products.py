@@ -9,10 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from xgraph.compiler.lower.context import Context, shape_of
+from xgraph.compiler.lower.context import Context
+from xgraph.compiler.lower.formula import Formula, FormulaWriter, rounding
 from xgraph.compiler.lower.primitives import Conv, IntegerSum, Map, MatMul
-from xgraph.compiler.lower.program import Program, ProgramWriter, rounding
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
@@ -23,7 +25,7 @@ from xgraph.value import Value
 _Fixed: TypeAlias = tuple[Quant | None, View | None, IntegerSum | None]
 
 
-def start_epilogue(writer: ProgramWriter, node: Value) -> None:
+def start_epilogue(writer: FormulaWriter, node: Value) -> None:
     result = writer.emit("result", FLOAT32)
     if node.quant is not None:  # The product's own scale already includes the output's.
         unscaled = rounding(node.quant, node.dtype)._replace(scale=1.0)
@@ -31,7 +33,7 @@ def start_epilogue(writer: ProgramWriter, node: Value) -> None:
     writer.positions[node] = result
 
 
-def lower_product(context: Context, node: Value, epilogue: Program, output: View) -> None:
+def lower_product(context: Context, node: Value, epilogue: Formula, output: View) -> None:
     source, weight_node, *biases = node.inputs
     x, weights = context.rows(source), context.view(weight_node)
     bias = context.rows(biases[0]) if biases else None
@@ -42,12 +44,12 @@ def lower_product(context: Context, node: Value, epilogue: Program, output: View
         integer = _integer_sum(node, bias if joins_sum else None)
         bias = None if joins_sum else bias
     elif source.quant is DYNAMIC and _keeps_blocks(context, weights, weight_node.quant):
-        integer = IntegerSum(0, None, np.ones(weights.shape[0], FLOAT32))
+        integer = IntegerSum(0, None, np.ones(1, FLOAT32))
     elif source.quant is DYNAMIC:
         x = _dequantized_rows(context, x, context.row_parameters[source])
         if weight_node.quant and not weights.is_constant:
             real = weight_node.dequantize()
-            writer = ProgramWriter(weights.shape, context.view)
+            writer = FormulaWriter(weights.shape, context.view)
             writer.add(real)
             weights, weight_node = View.temporary(FLOAT32, weights.shape), real
             context.emit(Map(weights, writer.finish(real)))
@@ -55,7 +57,9 @@ def lower_product(context: Context, node: Value, epilogue: Program, output: View
     if node.op is CONV2D:
         attrs = node.attrs
         geometry = attrs["stride"], attrs["dilation"], attrs["padding"][::2], attrs["groups"]
-        context.emit(Conv(output, x, weights, *fixed, epilogue, *geometry))
+        context.emit(
+            Conv(output, x, weights, *fixed, epilogue, *geometry, any(attrs["padding"][1::2]))
+        )
     elif node.op is CONV_TRANSPOSE2D:
         _transposed(context, node, output, x, weights, fixed, epilogue)
     else:
@@ -80,16 +84,16 @@ def _integer_sum(node: Value, bias: View | None) -> IntegerSum:
         # An infinite scale would turn a sum of zero into NaN.
         with np.errstate(over="ignore"):
             scale = np.minimum(scale / node.quant.scale, np.finfo(FLOAT32).max)
-    return IntegerSum(int(x.zero_point), bias, np.broadcast_to(scale, shape_of(node)[-1:]))
+    return IntegerSum(int(x.zero_point), bias, scale)
 
 
 def _dequantized_rows(context: Context, x: View, parameters: View) -> View:
-    writer = ProgramWriter(x.shape, context.view)
+    writer = FormulaWriter(x.shape, context.view)
     scale, zero_point = (writer.load(parameters.slice(-1, i, 1)) for i in range(2))
     whole = writer.emit("cast", FLOAT32, writer.load(x))
     writer.emit("multiply", FLOAT32, writer.emit("subtract", FLOAT32, whole, zero_point), scale)
     real = View.temporary(FLOAT32, x.shape)
-    context.emit(Map(real, Program(tuple(writer.instructions), tuple(writer.operands))))
+    context.emit(Map(real, Formula(tuple(writer.instructions), tuple(writer.operands))))
     return real
 
 
@@ -99,7 +103,7 @@ def _matmul(
     x: View,
     weights: View,
     fixed: _Fixed,
-    epilogue: Program,
+    epilogue: Formula,
     parameters: View | None,
 ) -> None:
     """Axes along which the weights repeat become rows, where every operand's strides allow."""
@@ -122,27 +126,27 @@ def _matmul(
     quant, bias, integer = fixed
     if parameters is not None and integer is not None:
         integer = IntegerSum(0, None, integer.scale, rest[-1])
-    epilogue = Program(epilogue.instructions, tuple(rest[:count]))
+    epilogue = Formula(epilogue.instructions, tuple(rest[:count]))
     context.emit(MatMul(output, rest[count], weights, quant, bias, integer, epilogue))
 
 
 class _Phase(NamedTuple):
     """Along one axis: the outputs of a transposed convolution that share their filter taps."""
 
-    outputs: tuple[int, int, int]
+    outputs: tuple[int, Dim, int]
     taps: tuple[int, int, int]
     dilation: int
     #: The input position under the first tap of the first output.
     origin: int
 
 
-def _phases(size: int, kernel: int, stride: int, dilation: int, cut: int) -> Iterator[_Phase]:
-    shared = math.gcd(stride, dilation)
+def _phases(size: Dim, kernel: Dim, stride: int, dilation: int, cut: Dim) -> Iterator[_Phase]:
+    shared, cut = math.gcd(stride, dilation), int(cut)
     for first in range(min(stride, size)):
         taps = [tap for tap in range(kernel) if (first + cut - tap * dilation) % stride == 0]
         last = taps[-1] if taps else 0
         yield _Phase(
-            (first, -(-(size - first) // stride), stride),
+            (first, dims.ceil_divide(size - first, stride), stride),
             (last, len(taps), -stride // shared),
             dilation // shared,
             (first + cut - last * dilation) // stride,
@@ -156,7 +160,7 @@ def _transposed(
     x: View,
     weights: View,
     fixed: _Fixed,
-    epilogue: Program,
+    epilogue: Formula,
 ) -> None:
     """One plain convolution for each phase, so that no product is with an inserted zero."""
     attrs = node.attrs
@@ -174,7 +178,7 @@ def _transposed(
         if not (taps.size and seen.size):
             taps = weights.restrided((weights.shape[0], 1, 1, 0), (0, 0, 0, 1))
             seen, padding = x.restrided((*targets[0].shape[:3], 0), (0, 0, 0, 1)), (0, 0)
-        part = Program(epilogue.instructions, tuple(targets[1:]))
+        part = Formula(epilogue.instructions, tuple(targets[1:]))
         dilation = tuple(phase.dilation for phase in phases)
         context.emit(
             Conv(targets[0], seen, taps, *fixed, part, (1, 1), dilation, padding, attrs["groups"])

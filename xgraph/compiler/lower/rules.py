@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from xgraph.compiler.lower import primitives
-from xgraph.compiler.lower.context import Context, shape_of, table
+from xgraph.compiler.lower.context import Context
+from xgraph.compiler.lower.formula import Formula, FormulaWriter
 from xgraph.compiler.lower.fuse import parts
 from xgraph.compiler.lower.view import View, dense_strides
 from xgraph.errors import Error
-from xgraph.ir.dim_arrays import tabulate
+from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
 from xgraph.ops.indexing import OUT_OF_RANGE
 from xgraph.ops.matrix import causal_diagonal
@@ -24,7 +25,7 @@ from xgraph.value import Value
 
 def _reshape(context: Context, node: Value) -> View:
     x = context.view(node.inputs[0])
-    view = x.reshape(shape_of(node))
+    view = x.reshape(node.dims)
     if view is None:
         view = context.dense_target(node)
         context.copy(x, view.restrided(x.shape, dense_strides(x.shape)))
@@ -33,7 +34,7 @@ def _reshape(context: Context, node: Value) -> View:
 
 def _slice(context: Context, node: Value) -> View:
     view = context.view(node.inputs[0])
-    spans = zip(node.attrs["start"], node.attrs["size"], node.attrs["step"], strict=True)
+    spans = zip(node.attrs["start"], node.dims, node.attrs["step"], strict=True)
     for axis, span in enumerate(spans):
         view = view.slice(axis, *span)
     return view
@@ -58,7 +59,8 @@ def _pad(context: Context, node: Value) -> View:
 
 
 def _arange(context: Context, node: Value) -> View:
-    return table(node.op.reference(**node.attrs), INT64)
+    start, _, step = node.attrs["span"]
+    return View.table(start + dims.INDEX * step, node.dims[0], INT64)
 
 
 def _gather(context: Context, output: View, x: View, indices: View, axis: int, count: int) -> None:
@@ -90,19 +92,32 @@ def _resize(context: Context, node: Value) -> View:
     if not output.size:
         return output
     method = attrs["mode"], attrs["coordinates"], attrs["arithmetic"]
-    (rows, row_weights), (columns, column_weights) = (
-        [tabulate(entry, target) for entry in sample_point(source, target, scale, *method)]
-        for source, target, scale in zip(x.shape[1:3], attrs["size"], attrs["scale"], strict=True)
+    (row, row_weight), (column, column_weight) = (
+        sample_point(source, target, scale, *method)
+        for source, target, scale in zip(x.shape[1:3], node.dims[1:3], attrs["scale"], strict=True)
     )
+    height, width = node.dims[1:3]
     if attrs["mode"] == "bilinear":
-        tables = map(table, (rows, row_weights, columns, column_weights), (INT32, FLOAT32) * 2)
+        entries, lengths = (row, row_weight, column, column_weight), (height, height, width, width)
+        tables = map(View.table, entries, lengths, (INT32, FLOAT32) * 2)
         context.emit(primitives.Resample(output, x, *tables))
     else:
-        batch, height, width, channels = x.shape
-        pixels = context.reshaped(x, (batch, height * width, channels))
-        indices = table((rows[:, None] * width + columns)[..., None], INT64)
-        _gather(context, output, pixels, indices, 1, 2)
+        pixels = context.reshaped(x, (x.shape[0], x.shape[1] * x.shape[2], x.shape[3]))
+        starts, columns = map(View.table, (row * x.shape[2], column), (height, width), (INT64,) * 2)
+        indices = _outer_sum(context, starts, columns)
+        _gather(context, output, pixels, context.reshaped(indices, (height, width, 1)), 1, 2)
     return output
+
+
+def _outer_sum(context: Context, rows: View, columns: View) -> View:
+    rows = rows.restrided((*rows.shape, 1), (1, 0))
+    if rows.is_constant and columns.is_constant:
+        return View.constant(rows.array() + columns.array())
+    sums = View.temporary(rows.dtype, (rows.shape[0], columns.shape[0]))
+    writer = FormulaWriter(sums.shape, context.view)
+    writer.emit("add", rows.dtype, writer.load(rows), writer.load(columns))
+    context.emit(primitives.Map(sums, Formula(tuple(writer.instructions), tuple(writer.operands))))
+    return sums
 
 
 def _pool(context: Context, node: Value) -> View:
@@ -114,12 +129,12 @@ def _pool(context: Context, node: Value) -> View:
             return None
         kernel, stride, dilation, padding = (item[axis] for item in geometry)
         before, after = attrs["counted"][2 * axis : 2 * axis + 2]
-        starts = np.arange(output.shape[1 + axis]) * stride - padding
+        start = dims.INDEX * stride - padding
         first, end = (
-            np.clip(-((starts - edge) // dilation), 0, kernel)
+            dims.minimum(dims.maximum(dims.ceil_divide(edge - start, dilation), 0), kernel)
             for edge in (-before, x.shape[1 + axis] + after)
         )
-        return table(end - first, FLOAT32)
+        return View.table(end - first, output.shape[1 + axis], FLOAT32)
 
     kind: Any = "mean" if "counted" in attrs else "max"
     context.emit(primitives.Pool(output, x, kind, *geometry, counts(0), counts(1)))
@@ -151,7 +166,7 @@ def _reduce(context: Context, node: Value) -> View:
         target = target.restrided(result, dense_strides(result))
         context.emit(primitives.Reduce(target, x, kind, divisor if is_last else 1))
         x, shape[run[0] : run[-1] + 1] = target, [1] * len(run)
-    return context.reshaped(x, shape_of(node))
+    return context.reshaped(x, node.dims)
 
 
 def _normalize(context: Context, node: Value) -> View:
@@ -179,7 +194,9 @@ def _attention(context: Context, node: Value) -> View:
     mask, keep, *_ = *(context.view(x).broadcast(scores) for x in node.inputs[3:]), None, None
     diagonal = causal_diagonal(node.attrs["causal"], *scores[2:])
     # The one query of a decoding step sees every key.
-    diagonal = None if diagonal is None or scores[3] - 1 <= diagonal else int(diagonal)
+    diagonal = (
+        None if diagonal is None or dims.never_negative(diagonal + 1 - scores[3]) else diagonal
+    )
     settings = node.attrs["scale"], node.attrs["softmax"], diagonal
     if key.shape[2]:
         context.emit(primitives.Attention(output, query, key, value, mask, keep, *settings))
@@ -191,7 +208,7 @@ def _attention(context: Context, node: Value) -> View:
 RULES: dict[str, Callable[[Context, Value], View]] = {
     "reshape": _reshape,
     "transpose": lambda context, node: context.view(node.inputs[0]).transpose(node.attrs["axes"]),
-    "broadcast_to": lambda context, node: context.view(node.inputs[0]).broadcast(shape_of(node)),
+    "broadcast_to": lambda context, node: context.view(node.inputs[0]).broadcast(node.dims),
     "slice": _slice,
     "concatenate": _concatenate,
     "pad": _pad,

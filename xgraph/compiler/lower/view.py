@@ -9,38 +9,55 @@ from typing import Literal, NamedTuple
 import attrs
 import numpy as np
 
+from xgraph.ir import dims
+from xgraph.ir.dim_arrays import tabulate
+from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
+
+
+class Entries(NamedTuple):
+    """An expression of `dims.INDEX`, for each index below a count. C fills them in."""
+
+    entry: Number
+    length: Dim
+    #: int32, int64 or float32.
+    dtype: DType
 
 
 @attrs.define(eq=False)
 class Buffer:
     """Memory. A back end decides where a temporary lives, and whether it needs to exist at all."""
 
-    kind: Literal["input", "output", "constant", "temporary"]
+    kind: Literal["input", "output", "constant", "table", "temporary"]
     #: In bytes. Inputs, outputs and temporaries are dense.
-    size: int
+    size: Dim
     #: The position among the graph's inputs or outputs.
     index: int = 0
     #: A constant's array, in any layout. Offsets count from its first element.
     data: Array | None = None
+    #: What a table holds, end to end.
+    entries: tuple[Entries, ...] = ()
 
 
 class View(NamedTuple):
-    """Offset and strides count elements. Strides may be zero or negative."""
+    """Offset and strides count elements. Strides may be zero or negative.
+
+    With dynamic sizes, a view has a property such as `is_dense` only if it has it for all sizes.
+    """
 
     buffer: Buffer
     dtype: DType
-    offset: int
-    shape: Ints
-    strides: Ints
+    offset: Dim
+    shape: Shape
+    strides: Shape
 
     @classmethod
-    def dense(cls, buffer: Buffer, dtype: DType, shape: Ints) -> View:
+    def dense(cls, buffer: Buffer, dtype: DType, shape: Shape) -> View:
         return cls(buffer, dtype, 0, shape, dense_strides(shape))
 
     @classmethod
-    def temporary(cls, dtype: DType, shape: Ints) -> View:
+    def temporary(cls, dtype: DType, shape: Shape) -> View:
         return cls.dense(Buffer("temporary", math.prod(shape) * dtype.itemsize), dtype, shape)
 
     @classmethod
@@ -54,26 +71,50 @@ class View(NamedTuple):
         )
         return cls(Buffer("constant", array.nbytes, 0, array), array.dtype, 0, array.shape, strides)
 
+    @classmethod
+    def table(cls, entry: Number, length: Dim, dtype: DType) -> View:
+        """A vector of `Entries`. It is a constant if no dynamic size plays a part."""
+        if isinstance(length, int) and dims.names_in(entry) <= {""}:
+            return cls.constant(np.array(tabulate(entry, length), dtype))
+        entries = Entries(entry * 1.0 if dtype.kind == "f" else entry, length, dtype)
+        return cls.dense(
+            Buffer("table", length * dtype.itemsize, entries=(entries,)), dtype, (length,)
+        )
+
     @property
-    def size(self) -> int:
+    def size(self) -> Dim:
         return math.prod(self.shape)
 
     @property
+    def fixed_shape(self) -> Ints:
+        """For a view such as a constant's. Guards would pin a dynamic size."""
+        return tuple(map(int, self.shape))
+
+    @property
     def is_constant(self) -> bool:
-        return self.buffer.data is not None
+        """Whether its elements are known while compiling."""
+        place = self.offset, *self.shape, *self.strides
+        return self.buffer.data is not None and dims.is_static(place)
 
     @property
     def is_dense(self) -> bool:
-        return self.same_elements(self._replace(strides=dense_strides(self.shape)))
+        return _same_strides(self.shape, self.strides, dense_strides(self.shape))
 
     @property
     def has_dense_rows(self) -> bool:
-        return not self.shape or self.shape[-1] <= 1 or self.strides[-1] == 1
+        return not self.shape or self.shape[-1] in (0, 1) or self.strides[-1] == 1
 
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for the same view of a constant in every plan. Keep `buffer.data` alive with it."""
         return id(self.buffer.data), self.offset, self.shape, self.strides
+
+    def without_repeats(self, axes: int) -> View:
+        """With size 1 along those of the first axes that only repeat the elements."""
+        view = self
+        for axis, stride in enumerate(self.strides[:axes]):
+            view = view if stride else view.slice(axis, 0, 1)
+        return view
 
     def array(self) -> Array:
         """A constant view's elements, without a copy."""
@@ -81,49 +122,52 @@ class View(NamedTuple):
         assert data is not None
         # NumPy's stride tricks do not know ml_dtypes' types, so they work on plain bits.
         bits, width = data.view(f"u{data.itemsize}"), data.itemsize
-        start = np.lib.stride_tricks.as_strided(bits, (2,), (self.offset * width,))[1:]
-        strides = [stride * width for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(start, self.shape, strides).view(self.dtype)
+        start = np.lib.stride_tricks.as_strided(bits, (2,), (int(self.offset) * width,))[1:]
+        strides = [int(stride) * width for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(start, self.fixed_shape, strides).view(self.dtype)
 
     def same_elements(self, other: View) -> bool:
         return (
             self.buffer is other.buffer
             and (self.offset, self.shape) == (other.offset, other.shape)
-            and all(
-                size <= 1 or a == b
-                for size, a, b in zip(self.shape, self.strides, other.strides, strict=True)
-            )
+            and _same_strides(self.shape, self.strides, other.strides)
         )
 
     def transpose(self, axes: Sequence[int]) -> View:
         shape, strides = self.shape, self.strides
         return self.restrided(tuple([shape[i] for i in axes]), tuple([strides[i] for i in axes]))
 
-    def restrided(self, shape: Ints, strides: Ints) -> View:
+    def restrided(self, shape: Shape, strides: Shape) -> View:
         return View(self.buffer, self.dtype, self.offset, shape, strides)
 
-    def broadcast(self, shape: Ints) -> View:
+    def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:
             return self
-        kept = [s if size > 1 else 0 for size, s in zip(self.shape, self.strides, strict=True)]
+        kept = [
+            0 if size in (0, 1) else s for size, s in zip(self.shape, self.strides, strict=True)
+        ]
         return self.restrided(shape, (0,) * (len(shape) - len(kept)) + tuple(kept))
 
-    def slice(self, axis: int, start: int, size: int, step: int = 1) -> View:
+    def slice(self, axis: int, start: Dim, size: Dim, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        offset = self.offset + start * strides[axis] * (size > 0)
-        shape[axis], strides[axis] = size, strides[axis] * step * (size > 1)
+        offset = self.offset + start * strides[axis] * (size != 0)
+        shape[axis], strides[axis] = size, strides[axis] * step * (size not in (0, 1))
         return View(self.buffer, self.dtype, offset, tuple(shape), tuple(strides))
 
-    def reshape(self, shape: Ints) -> View | None:
+    def reshape(self, shape: Shape) -> View | None:
         """The same elements in another shape, if strides can express that."""
         if shape == self.shape:
             return self
-        if 0 in shape:
+        if 0 in shape or self.is_dense:
             return self.restrided(shape, dense_strides(shape))
         runs = [pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1]
-        strides, left, stride = [], 1, 1
+        strides: list[Dim] = []
+        left: Dim = 1
+        stride: Dim = 1
         for size in reversed(shape):
-            while left % size:
+            while (rest := dims.exact_quotient(left, size)) is None:
+                if not runs:
+                    return None
                 more, outer = runs.pop()
                 if left == 1:
                     stride = outer
@@ -131,12 +175,18 @@ class View(NamedTuple):
                     return None
                 left *= more
             strides.append(stride)
-            left, stride = left // size, stride * size
+            left, stride = rest, stride * size
         return self.restrided(shape, tuple(strides[::-1]))
 
 
-def dense_strides(shape: Ints) -> Ints:
-    strides, stride = [], 1
+def _same_strides(shape: Shape, first: Shape, second: Shape) -> bool:
+    pairs = zip(shape, first, second, strict=True)
+    return first == second or all(a == b or size in (0, 1) for size, a, b in pairs)
+
+
+def dense_strides(shape: Shape) -> Shape:
+    strides: list[Dim] = []
+    stride: Dim = 1
     for size in reversed(shape):
         strides.append(stride)
         stride *= size
@@ -146,7 +196,7 @@ def dense_strides(shape: Ints) -> Ints:
 def coalesce(views: Sequence[View], keep_last: int = 0) -> list[View]:
     """Views of one shape, with as few axes as their strides allow. The last ones may differ."""
     lead = len(views[0].shape) - keep_last
-    sizes: list[int] = []
+    sizes: list[Dim] = []
     axes: list[int] = []
     for axis, size in enumerate(views[0].shape[:lead]):
         if size == 1:
@@ -164,3 +214,13 @@ def coalesce(views: Sequence[View], keep_last: int = 0) -> list[View]:
 
 def at_least_rank(view: View, rank: int) -> View:
     return view.broadcast((1,) * (rank - len(view.shape)) + view.shape)
+
+
+def memory_of(array: Array) -> tuple[Array, int]:
+    """The bytes that an array of any layout spans, and the offset of its first element there."""
+    if array.flags.c_contiguous:
+        return array.reshape(-1).view(np.uint8), 0
+    low, high = np.lib.array_utils.byte_bounds(array)
+    start, width = array.__array_interface__["data"][0] - low, array.itemsize
+    whole = View.constant(array)._replace(offset=-start // width)
+    return whole.restrided(((high - low) // width,), (1,)).array().view(np.uint8), start

@@ -9,14 +9,16 @@ import numpy as np
 
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
+from xgraph.compiler.records import RECORDS
+from xgraph.cpu.costs import BYTES_PER_CYCLE
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import map_task
 from xgraph.cpu.kernels.finish import Finish
 from xgraph.cpu.kernels.gemm import PIXELWISE
-from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT4, UINT8
+from xgraph.cpu.task import Reach, Task, nbytes
+from xgraph.ir import dims
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT4, UINT8, Array
 from xgraph.ir.quant import Quant
 
 #: The weights in a packed word.
@@ -32,7 +34,8 @@ def _block_size(quant: Quant, depth: int) -> int:
 def takes_blocks(weights: View, quant: Quant) -> bool:
     """Whether these weights [out, in] can stay 4 bits."""
     return (
-        weights.dtype == INT4 and _block_size(quant, weights.shape[-1]) % _WORD == 0 < weights.size
+        weights.dtype == INT4
+        and _block_size(quant, weights.fixed_shape[-1]) % _WORD == 0 < weights.size
     )
 
 
@@ -49,7 +52,11 @@ def suits(conv: Conv) -> bool:
 
 
 def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
-    quant, integer, (outputs, depth) = conv.weight_quant, conv.integer, conv.weights.shape[::3]
+    quant, integer, (outputs, depth) = (
+        conv.weight_quant,
+        conv.integer,
+        conv.weights.fixed_shape[::3],
+    )
     assert quant is not None
     dot = target.isa.dot("float32" if integer is None else "int8", "blocks")
     panel, block, size = (
@@ -57,9 +64,10 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
         _block_size(quant, depth),
         conv.x.dtype.itemsize,
     )
-    weights, sums, ones, layout = target.weights.derived(
+    *arrays, layout = target.weights.derived(
         conv.weights, ("blocks", quant, dot), lambda: _pack(target, conv, quant, panel, block)
     )
+    (weights, sums, ones), (scale_size, has_zeros) = map(View.constant, arrays), layout.tolist()
     x, source = conv.x, None
     if not dot.signed_input:
         source = map_task(target.isa, View.temporary(UINT8, x.shape), packing.shifted(x, 128))
@@ -81,13 +89,15 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
             steps=depth * size // 4,
             run_bytes=depth * size,
             block_bytes=block * size,
-            **layout,
+            scale_size=scale_size,
+            has_zeros=has_zeros,
         ),
         1.2 * conv.output.size * depth / dot.products_per_cycle + nbytes(weights) / BYTES_PER_CYCLE,
         panel,
         Reach(),
         PIXELWISE,
         has_panels=True,
+        reuses_panels=True,
         weight_bytes=nbytes(weights),
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_int4_{dot.rows}x{panel}",
@@ -96,16 +106,17 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
 
 
 class _Packed(NamedTuple):
-    panels: View
+    panels: Array
     #: For each output, the sum of its real weights, and a scale of 1.
-    sums: View
-    ones: View
-    layout: dict[str, int]
+    sums: Array
+    ones: Array
+    #: The bytes in a scale, and whether blocks have zero points.
+    layout: Array
 
 
 def _pack(target: Target, conv: Conv, quant: Quant, panel: int, block: int) -> _Packed:
-    outputs, depth = conv.weights.shape[::3]
-    panels, blocks = -(-outputs // panel), depth // block
+    outputs, depth = conv.weights.fixed_shape[::3]
+    panels, blocks = dims.ceil_divide(outputs, panel), depth // block
     stored = conv.weights.array().view(UINT8).reshape(outputs, blocks, block) & 15
     starts = np.arange(0, depth, block) // (quant.block or depth)
     scales, zeros = (
@@ -134,6 +145,4 @@ def _pack(target: Target, conv: Conv, quant: Quant, panel: int, block: int) -> _
         padded = np.pad(piece.reshape(outputs, blocks, -1), ((0, -outputs % panel), (0, 0), (0, 0)))
         lanes = padded.reshape(panels, panel, blocks, -1).transpose(0, 2, 3, 1)
         part[...] = np.ascontiguousarray(lanes).view(UINT8).reshape(part.shape)
-    layout = {"scale_size": scales.itemsize, "has_zeros": has_zeros}
-    ones = View.constant(np.ones(outputs, FLOAT32))
-    return _Packed(View.constant(packed), View.constant(sums), ones, layout)
+    return _Packed(packed, sums, np.ones(outputs, FLOAT32), np.array([scales.itemsize, has_zeros]))

@@ -5,15 +5,16 @@ from __future__ import annotations
 import attrs
 import numpy as np
 
-from xgraph import _cpu
+from xgraph import _native
+from xgraph.compiler.lower.formula import copy_of
 from xgraph.compiler.lower.primitives import Conv, Map
-from xgraph.compiler.lower.program import copy_of
 from xgraph.compiler.lower.view import View
+from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import copy_task
 from xgraph.cpu.kernels.finish import Finish
 from xgraph.cpu.kernels.packing import Layout, Work
-from xgraph.cpu.records import RECORDS, STRIP_SHAPES
+from xgraph.cpu.records import STRIP_SHAPES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, nbytes, slide_fields, window_reach
 from xgraph.ir.dtypes import FLOAT32, INT8, INT32, INT64, Array
@@ -27,7 +28,7 @@ _MOST_LAYERS = 3
 
 def suits(conv: Conv) -> bool:
     outputs, height, width, depth = conv.weights.shape[-4:]
-    fits = _MOST_LAYERS * height * width <= _cpu.MAX_DEPTHWISE_TAPS
+    fits = _MOST_LAYERS * height * width <= _native.MAX_DEPTHWISE_TAPS
     if not (outputs == conv.groups > 1 and depth == 1 and fits):
         return False
     return conv.integer is None or all(
@@ -37,9 +38,11 @@ def suits(conv: Conv) -> bool:
 
 def without_multiplier(target: Target, work: Work, conv: Conv) -> Conv:
     """Repeats each input channel for its outputs, if those are too few to fill a vector."""
-    outputs = conv.weights.shape[-4]
+    if conv.groups == 1:
+        return conv
+    outputs = int(conv.weights.shape[-4])
     multiplier = outputs // conv.groups
-    if not (1 < multiplier <= min(target.isa.lanes // 2, _MOST_REPEATS) and conv.groups > 1):
+    if not 1 < multiplier <= min(target.isa.lanes // 2, _MOST_REPEATS):
         return conv
     repeated = View.temporary(conv.x.dtype, (*conv.x.shape[:-1], outputs))
     plain = attrs.evolve(conv, x=repeated, groups=outputs)
@@ -82,7 +85,7 @@ def _as_steps(weights: Array, taps: int, width: int) -> tuple[View, int]:
 
 def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
     isa, integer, quant = target.isa, conv.integer, conv.weight_quant
-    channels, height, width, _ = conv.weights.shape
+    channels, height, width, _ = conv.weights.fixed_shape
     dot = isa.dot("float32" if integer is None else "int8")
     shape = STRIP_SHAPES.get(f"{width},{conv.stride[1]}", 0) if conv.dilation[1] == 1 else 0
     unit = isa.lanes * dot.taps
@@ -98,7 +101,7 @@ def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Ta
         sums = bias - (integer.zero_point + shift) * centered.sum((1, 2))
         start = View.constant(sums[order].astype(INT32))
         fields = {"integer": 1, "flip": 0x80808080 * bool(shift)}
-        scale = np.ascontiguousarray(integer.scale, FLOAT32)
+        scale = np.full(channels, integer.scale, FLOAT32)
         extras = [View.constant(scale), conv.bias, View.constant(scale[order])]
     (weights,) = packing.made_by(
         target,

@@ -1,4 +1,4 @@
-"""Tasks for elementwise programs and copies."""
+"""Tasks for elementwise formulas and copies."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from xgraph.compiler.lower.program import Instruction, Program, copy_of
+from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
 from xgraph.compiler.lower.view import View, at_least_rank
+from xgraph.compiler.records import RECORDS, Code
 from xgraph.cpu.machine import Isa
-from xgraph.cpu.records import RECORDS
 from xgraph.cpu.task import Reach, Task
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType
 
@@ -59,26 +59,26 @@ _OPERAND: _Op = "operand", (), _NOTHING
 _ONE: _Op = "constant32", [], (1, 0.0, 0.0, 0.0)
 
 
-def map_task(isa: Isa, output: View, program: Program) -> Task:
-    """The task keeps the program's shape, so that it can be chained. Operand 1 can be a window."""
-    if program.instructions[-1].op == "constant":
+def map_task(isa: Isa, output: View, formula: Formula) -> Task:
+    """The task keeps the formula's shape, so that it can be chained. Operand 1 can be a window."""
+    if formula.instructions[-1].op == "constant":
         with np.errstate(over="ignore"):
-            number = np.array(program.instructions[-1].value, program.instructions[-1].dtype)
+            number = np.array(formula.instructions[-1].value, formula.instructions[-1].dtype)
             filler = View.constant(number.astype(output.dtype))
-        program = copy_of(filler.broadcast(output.shape))
-    views: list[Any] = [at_least_rank(view, 3) for view in (output, *program.operands)]
-    copies = program.is_load and program.operands[0].dtype == output.dtype
-    per_vector = len(views) + sum(_CYCLES.get(i.op, 1) for i in program.instructions)
+        formula = copy_of(filler.broadcast(output.shape))
+    views: list[Any] = [at_least_rank(view, 3) for view in (output, *formula.operands)]
+    copies = formula.is_load and formula.operands[0].dtype == output.dtype
+    per_vector = len(views) + sum(_CYCLES.get(i.op, 1) for i in formula.instructions)
     if not all(view.has_dense_rows or view.strides[-1] == 0 for view in views):
         per_vector += isa.lanes // 2
     return Task(
         "copy" if copies else "map",
         views[0].shape,
         views,
-        b"" if copies else _assemble(isa, program, output.dtype),
+        Code(b"" if copies else _assemble(isa, formula, output.dtype)),
         output.size * per_vector / isa.lanes,
         _LINE // output.dtype.itemsize,
-        Reach(channelwise=True) if program.operands else None,
+        Reach(channelwise=True) if formula.operands else None,
         tuple(range(len(views))),
     )
 
@@ -91,14 +91,14 @@ def _narrowing(dtype: DType) -> str:
     return f"narrow_{dtype.name}" if dtype in FLOATS else "narrow_byte"
 
 
-def _select(program: Program, stored: DType) -> list[_Op]:
-    """The native ops that compute a program. Each op's position names its value.
+def _select(formula: Formula, stored: DType) -> list[_Op]:
+    """The native ops that compute a formula. Each op's position names its value.
 
     A bool is always followed by its widening, which is left unused if its readers take bytes.
     """
-    ops = [_OPERAND] * (1 + len(program.operands))
+    ops = [_OPERAND] * (1 + len(formula.operands))
     values: list[int] = []
-    instructions = program.instructions
+    instructions = formula.instructions
 
     def emit(name: str, *args: int) -> int:
         ops.append((name, args, _NOTHING))
@@ -111,7 +111,7 @@ def _select(program: Program, stored: DType) -> list[_Op]:
         op, _, arguments, value = instruction
         args = [values[arg] for arg in arguments]
         if op == "load":
-            dtype = program.operands[value].dtype
+            dtype = formula.operands[value].dtype
             values.append(
                 emit(f"widen_{dtype.name}", value + 1) if dtype.itemsize < 4 else value + 1
             )
@@ -178,12 +178,12 @@ def _native(instruction: Instruction, taken: DType) -> tuple[str, tuple[Any, ...
     return op, (zero_point, scale, low - zero_point, high - zero_point)
 
 
-def _assemble(isa: Isa, program: Program, stored: DType) -> bytes:
+def _assemble(isa: Isa, formula: Formula, stored: DType) -> bytes:
     """Gives each value a slot, reusing few of them so that they stay in L1."""
-    ops = _select(program, stored)
+    ops = _select(formula, stored)
     uses = _pair_up(ops)
     constants, body = [], []
-    count = operands = len(program.operands)
+    count = operands = len(formula.operands)
     slots = list(range(len(ops)))
     free: list[int] = []
     for position in range(operands + 1, len(ops)):

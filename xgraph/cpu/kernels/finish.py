@@ -1,12 +1,12 @@
-"""Splits an epilogue into what a product's kernel does itself, and a program for the rest."""
+"""Splits an epilogue into what a product's kernel does itself, and a formula for the rest."""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
+from xgraph.compiler.lower.formula import Formula, Instruction, needed
 from xgraph.compiler.lower.primitives import Conv
-from xgraph.compiler.lower.program import Instruction, Program, needed
 from xgraph.compiler.lower.view import View
 from xgraph.cpu.records import ACTIVATIONS
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, WIDE, DType
@@ -18,7 +18,7 @@ class Finish(NamedTuple):
     residual: View | None
     #: What the kernel writes: the product's output, or else operand 0 of `rest`.
     output: View
-    rest: Program | None
+    rest: Formula | None
 
     @property
     def cycles_per_vector(self) -> int:
@@ -28,16 +28,16 @@ class Finish(NamedTuple):
 class _Cursor:
     """Follows the product's value through instructions that are its only reader."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.position = program, 0
+    def __init__(self, formula: Formula) -> None:
+        self.formula, self.position = formula, 0
         self.readers: dict[int, list[int]] = {}
-        for position, instruction in enumerate(program.instructions):
+        for position, instruction in enumerate(formula.instructions):
             for arg in instruction.args:
                 self.readers.setdefault(arg, []).append(position)
 
     def peek(self) -> Instruction | None:
         readers = self.readers.get(self.position, ())
-        return self.program.instructions[readers[0]] if len(readers) == 1 else None
+        return self.formula.instructions[readers[0]] if len(readers) == 1 else None
 
     def take(self, *ops: str) -> Instruction | None:
         instruction = self.peek()
@@ -51,12 +51,12 @@ class _Cursor:
         add = self.peek()
         if add is None or add.op != "add":
             return None
-        return self.program.instructions[add.args[add.args[0] == self.position]]
+        return self.formula.instructions[add.args[add.args[0] == self.position]]
 
     def loaded(self, instruction: Instruction | None, dtypes: tuple[DType, ...]) -> View | None:
         if instruction is None or instruction.op != "load":
             return None
-        view = self.program.operands[instruction.value]
+        view = self.formula.operands[instruction.value]
         return view if view.dtype in dtypes and view.has_dense_rows else None
 
     def bounds(self) -> tuple[float, float]:
@@ -65,8 +65,8 @@ class _Cursor:
 
 
 def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
-    program, output, integer = conv.epilogue, conv.output, conv.integer
-    cursor = _Cursor(program)
+    formula, output, integer = conv.epilogue, conv.output, conv.integer
+    cursor = _Cursor(formula)
     first = cursor.peek()
     rounds = first is not None and first.op == "quantize" and first.value.scale == 1
     if rounds and integer is not None and integer.row_parameters is None and conv.bias is None:
@@ -76,17 +76,17 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
         reals = (FLOAT32, BFLOAT16) if bfloat16 else (FLOAT32,)
         fields, residual = _real(cursor, reals)
         dtype, fits = FLOAT32, output.dtype in reals
-    if fits and cursor.position == len(program.instructions) - 1:
+    if fits and cursor.position == len(formula.instructions) - 1:
         return Finish(fields, residual, output, None)
     between = View.temporary(dtype, output.shape)
     # The rest reads it first, which makes it the operand that can be a window.
-    load = Instruction("load", WIDE[dtype], (), len(program.operands))
+    load = Instruction("load", WIDE[dtype], (), len(formula.operands))
     rewired = [
         i._replace(args=tuple(0 if arg == cursor.position else arg for arg in i.args))
-        for i in program.instructions[1:]
+        for i in formula.instructions[1:]
     ]
     last = len(rewired) if cursor.position < len(rewired) else 0
-    rest = needed([load, *rewired], [*program.operands, between], last)
+    rest = needed([load, *rewired], [*formula.operands, between], last)
     return Finish(fields, residual, between, rest)
 
 
@@ -95,9 +95,9 @@ def _requantized(
 ) -> tuple[dict[str, float], View | None, DType]:
     """The fields and the residual of an integer sum that is rounded, and its stored dtype."""
     fields, residual = _rounded(cursor)
-    rounding = cursor.program.instructions[cursor.position].value
+    rounding = cursor.formula.instructions[cursor.position].value
     # What is left may then be a table from bytes to bytes.
-    stays_bytes = output.dtype.itemsize == 1 and len(cursor.program.operands) == bool(residual)
+    stays_bytes = output.dtype.itemsize == 1 and len(cursor.formula.operands) == bool(residual)
     real = cursor.peek()
     if (
         not stays_bytes
@@ -146,7 +146,7 @@ def _rounded(cursor: _Cursor) -> tuple[dict[str, float], View | None]:
     start = cursor.position
     own, other = cursor.take("dequantize"), cursor.addend()
     if own and own.value[1] == alone["zero_point"] and other and other.op == "dequantize":
-        residual = cursor.loaded(cursor.program.instructions[other.args[0]], (INT8, UINT8))
+        residual = cursor.loaded(cursor.formula.instructions[other.args[0]], (INT8, UINT8))
         cursor.take("add")
         bounds = cursor.bounds()
         quantize = cursor.take("quantize")

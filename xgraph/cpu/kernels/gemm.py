@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
+from xgraph.compiler.records import RECORDS
+from xgraph.cpu.costs import BYTES_PER_CYCLE
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import copy_task
 from xgraph.cpu.kernels.finish import Finish
 from xgraph.cpu.kernels.packing import Layout, Work
 from xgraph.cpu.machine import Dot
-from xgraph.cpu.records import PLACES, RECORDS
+from xgraph.cpu.records import PLACES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task, nbytes, window_reach
+from xgraph.cpu.task import Reach, Task, nbytes, window_reach
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
-from xgraph.ir.node import Ints
 
 #: With fewer rows than this, packing weights that change on every run does not pay.
 _ROWS_WORTH_PACKING = 16
@@ -40,14 +41,14 @@ class _Packed(NamedTuple):
 
 class _Input(NamedTuple):
     view: View
-    stride: Ints
+    stride: Shape
     reach: Reach
     #: The task that fills a window, if the kernel cannot read the input where it is.
     source: Task | None
     is_pointwise: bool
 
 
-def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings: int) -> Task:
+def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings: Dim) -> Task:
     """Appends to `work` what must come before the task. `settings` are fields of its record."""
     shape = conv.weights.shape
     outputs, height, width, depth = shape[-4:]
@@ -57,7 +58,7 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings
     x = _input(target, conv, layout)
     fields, vectors = _integer_terms(conv, dot, column_sums)
     size = x.view.dtype.itemsize
-    columns = conv.output.size // outputs * weights.shape[-3] * layout.panel
+    columns = dims.product(conv.output.shape[:-1]) * weights.shape[-3] * layout.panel
     per_column = weights.shape[-2] * (4 // size) / dot.products_per_cycle
     per_vector = finish.cycles_per_vector + 2 * (conv.integer is not None)
     cycles = columns * (per_column + per_vector / dot.lanes)
@@ -83,11 +84,12 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings
             steps=layout.steps(shape),
             run_bytes=layout.run(shape) * size,
         ),
-        max(cycles, nbytes(weights) / BYTES_PER_CYCLE),
-        layout.panel if conv.groups == 1 else outputs // conv.groups,
+        dims.larger(cycles, nbytes(weights) / BYTES_PER_CYCLE),
+        layout.panel if conv.groups == 1 else int(outputs) // conv.groups,
         x.reach,
         PIXELWISE if x.is_pointwise and len(shape) == 4 else None,
         has_panels=True,
+        reuses_panels=True,
         weight_bytes=4 * math.prod(weights.shape[-3:]),
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_{dot.rows}x{layout.panel}",
@@ -99,14 +101,15 @@ def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
     x, stride, shape = conv.x, conv.stride, conv.weights.shape
     reach = window_reach(conv, shape[-3:-1])
     bottom = (conv.output.shape[-3] - 1) * reach.step + reach.rows
-    padded = any(conv.padding) or bottom > x.shape[-3] or reach.width > x.shape[-2]
+    spare = x.shape[-3] - bottom, x.shape[-2] - reach.width
+    padded = any(conv.padding) or (conv.pads_end and not all(map(dims.never_negative, spare)))
     pointwise = shape[-3:-1] == (1, 1) and not padded
     if pointwise:
         for axis in -3, -2:
             x = x.slice(axis, 0, conv.output.shape[axis], stride[axis + 3])
         stride, reach = (1, 1), Reach()
     # Runs are read in whole steps, which must not pass the end of a caller's array.
-    ragged = layout.run(shape) * x.dtype.itemsize % 4 > 0
+    ragged = layout.run(shape) * x.dtype.itemsize % 4 != 0
     scattered = layout.merged and x.strides[-2] != shape[-1]
     source = None
     converts = layout.dtype == "bfloat16" and x.dtype == FLOAT32
@@ -127,8 +130,8 @@ def _integer_terms(
         return {}, []
     shift = dot.shift_for(conv.x.dtype)
     zeros = quant.zero_point + packing.signed_offset(conv.weights.dtype)
-    spread = View.constant(np.full(conv.output.shape[-1], zeros, INT32)) if zeros.any() else None
-    scale = View.constant(np.ascontiguousarray(integer.scale, FLOAT32))
+    spread = packing.per_column(zeros, conv.output.shape[-1], INT32) if zeros.any() else None
+    scale = packing.per_column(integer.scale, conv.output.shape[-1], FLOAT32)
     return (
         {"integer": 1, "flip": 0x80808080 * bool(shift), "input_zero": integer.zero_point + shift},
         [scale, conv.bias, column_sums, spread, integer.row_parameters],
@@ -137,9 +140,11 @@ def _integer_terms(
 
 def multiplies_bfloat16(target: Target, conv: Conv) -> bool:
     shape = conv.weights.shape
-    worth_padding = conv.groups == 1 and math.prod(shape[-3:]) >= _FEWEST_PADDED_TERMS
-    may_round = target.bfloat16 and conv.integer is None and conv.weights.is_constant
-    return may_round and (shape[-1] % 2 == 0 or worth_padding)
+    if not (target.bfloat16 and conv.integer is None and conv.weights.is_constant):
+        return False
+    return shape[-1] % 2 == 0 or (
+        conv.groups == 1 and math.prod(shape[-3:]) >= _FEWEST_PADDED_TERMS
+    )
 
 
 def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
@@ -149,16 +154,16 @@ def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
     layout, columns = Layout(dtype, 1, merged=merged), shape[-4] // conv.groups
     steps, half = layout.shape(shape)[-2], target.isa.lanes // 2
     forms = []
-    if columns > half and _FEWEST_MATRIX_BYTES[dtype] <= 4 * steps <= _cpu.GATHERED_BYTES:
-        forms.append("matrix")
-    if columns <= 3 * half and layout.steps(shape) % 2 == 0 and steps >= _FEWEST_PAIRED_STEPS:
-        forms += ["pairs"] * conv.weights.is_constant
+    if target.isa.has_form(dtype, "matrix") and columns > half:
+        forms += ["matrix"] * (_FEWEST_MATRIX_BYTES[dtype] <= 4 * steps <= _native.GATHERED_BYTES)
+    if conv.weights.is_constant and columns <= 3 * half and layout.steps(shape) % 2 == 0:
+        forms += ["pairs"] * (steps >= _FEWEST_PAIRED_STEPS)
     return target.isa.dot(dtype, *forms, signed=conv.x.dtype != UINT8)
 
 
 def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Packed:
     weights, quant = conv.weights, conv.weight_quant
-    columns, batch = weights.shape[-4] // conv.groups, weights.shape[:-4]
+    columns, batch = weights.shape[-4] // conv.groups, conv.output.shape[: len(weights.shape) - 4]
     layout = Layout(dot.dtype, packing.panel_width(dot, columns), conv.groups, merged, dot.form)
     in_place = (
         dot.dtype == "float32"
@@ -167,13 +172,11 @@ def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Pa
         and (weights.strides[-4], conv.groups, columns % layout.panel) == (1, 1, 0)
     )
     if in_place and (
-        conv.output.shape[-3] < _ROWS_WORTH_PACKING or weights.strides[-1] == layout.panel
+        weights.strides[-1] == layout.panel or conv.output.shape[-3] < _ROWS_WORTH_PACKING
     ):
         strides = *weights.strides[:-4], layout.panel, weights.strides[-1], 1
         return _Packed(layout, weights.restrided(layout.shape(weights.shape), strides), None)
 
-    for axis, stride in enumerate(weights.strides[:-4]):
-        weights = weights if stride else weights.slice(axis, 0, 1)
     shapes = [layout.shape(weights.shape)]
     if conv.integer is not None:
         shapes.append((*weights.shape[:-4], 1, 1, weights.shape[-4]))

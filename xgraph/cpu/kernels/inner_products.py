@@ -6,10 +6,11 @@ import attrs
 
 from xgraph.compiler.lower.primitives import Conv, MatMul
 from xgraph.compiler.lower.view import View
+from xgraph.compiler.records import RECORDS
+from xgraph.cpu.costs import BYTES_PER_CYCLE
 from xgraph.cpu.kernels.finish import Finish
-from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import BYTES_PER_CYCLE, Reach, Task
+from xgraph.cpu.task import Reach, Task
 
 #: With more rows, or shorter ones, packing the matrix pays.
 _MOST_ROWS = 3
@@ -18,8 +19,8 @@ _FEWEST_TERMS = 16
 
 def _is_plain(product: Conv | MatMul) -> bool:
     weights = product.weights
-    dense = weights.shape[-1] >= _FEWEST_TERMS and weights.has_dense_rows
-    return dense and not weights.is_constant and product.integer is None and product.bias is None
+    changes = not weights.is_constant and product.integer is None and product.bias is None
+    return changes and weights.has_dense_rows and weights.shape[-1] >= _FEWEST_TERMS
 
 
 def vector_first(product: MatMul) -> MatMul:
@@ -30,7 +31,7 @@ def vector_first(product: MatMul) -> MatMul:
         return view.transpose([*range(rank - 2), rank - 1, rank - 2])
 
     output = flipped(product.output)
-    if output.shape[-2] > 1 or not output.has_dense_rows or not _is_plain(product):
+    if output.shape[-2] != 1 or not output.has_dense_rows or not _is_plain(product):
         return product
     epilogue = product.epilogue.with_views(flipped)
     return attrs.evolve(
@@ -42,7 +43,7 @@ def suits(conv: Conv) -> bool:
     rows, width = conv.output.shape[-3:-1]
     pointwise = (*conv.weights.shape[-3:-1], *conv.stride, conv.groups, width) == (1,) * 6
     same_pixels = conv.x.shape[-3:-1] == (rows, width) and not any(conv.padding)
-    return pointwise and same_pixels and rows <= _MOST_ROWS and _is_plain(conv)
+    return pointwise and same_pixels and _is_plain(conv) and rows <= _MOST_ROWS
 
 
 def inner_products_task(target: Target, conv: Conv, finish: Finish) -> Task:

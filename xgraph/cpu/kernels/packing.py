@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
 from xgraph.compiler.lower.primitives import Map, Primitive, Reduce
-from xgraph.compiler.lower.program import Instruction, Program, copy_of
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.cpu.machine import Dot
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, DType
-from xgraph.ir.node import Ints
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, Array, DType
 from xgraph.ir.quant import Quant
 from xgraph.ops.quantization import Stored
 
@@ -37,20 +38,20 @@ class Layout(NamedTuple):
         """Pixels are padded to a multiple of this: a zero weight would not cancel a stray NaN."""
         return 2 if self.dtype == "bfloat16" else 1
 
-    def depth(self, shape: Ints) -> int:
+    def depth(self, shape: Shape) -> Dim:
         return shape[-1] + -shape[-1] % self.alignment
 
-    def run(self, shape: Ints) -> int:
+    def run(self, shape: Shape) -> Dim:
         """The elements in a run."""
         return self.depth(shape) * (shape[-2] if self.merged else 1)
 
-    def steps(self, shape: Ints) -> int:
+    def steps(self, shape: Shape) -> Dim:
         """The steps in a run."""
         return -(-self.run(shape) * _STORED[self.dtype].itemsize // 4)
 
-    def shape(self, shape: Ints) -> Ints:
+    def shape(self, shape: Shape) -> Shape:
         steps = self.steps(shape) * shape[-3] * (1 if self.merged else shape[-2])
-        panels = -(-(shape[-4] // self.groups) // self.panel)
+        panels = dims.ceil_divide(shape[-4] // self.groups, self.panel)
         padded = steps + -steps % 16 if self.form == "matrix" else steps
         return *shape[:-4], self.groups * panels, padded, self.panel
 
@@ -58,11 +59,13 @@ class Layout(NamedTuple):
 _STORED = {"float32": FLOAT32, "bfloat16": BFLOAT16, "int8": INT8}
 
 
-def panel_width(dot: Dot, columns: int) -> int:
+def panel_width(dot: Dot, columns: Dim) -> int:
     """The widest panel, unless a slightly narrower one leaves no thin remainder."""
+    if not isinstance(columns, int):
+        return dot.vectors * dot.lanes
     if dot.form == "pairs":
         return columns + -columns % (dot.lanes // 2)
-    vectors, widest = -(-columns // dot.lanes), dot.vectors
+    vectors, widest = dims.ceil_divide(columns, dot.lanes), dot.vectors
     # Bytes are narrowed four vectors at a time.
     if dot.dtype != "int8" and 3 < widest < vectors and (vectors % 3 or 3) > (vectors % 4 or 4):
         widest -= 1
@@ -83,7 +86,7 @@ def real_weights(weights: View, quant: Quant | None) -> View:
     return View.constant(Stored(array, scale.reshape(along), zero_point.reshape(along)).real())
 
 
-def split(view: View, axis: int, count: int, size: int) -> View:
+def split(view: View, axis: int, count: Dim, size: Dim) -> View:
     """The first `count * size` elements of a negative axis, as two axes."""
     index = len(view.shape) + axis
     shape, strides = list(view.shape), list(view.strides)
@@ -96,10 +99,17 @@ def _zero(view: View) -> Map:
     return Map(view, copy_of(View.constant(np.zeros((), view.dtype)).broadcast(view.shape)))
 
 
-def shifted(view: View, amount: int) -> Program:
+def per_column(numbers: Array, columns: Dim, dtype: DType) -> View:
+    """A dense vector, from a number for each column or one for all."""
+    if numbers.size == 1:
+        return View.table(numbers.item(), columns, dtype)
+    return View.constant(np.ascontiguousarray(numbers, dtype))
+
+
+def shifted(view: View, amount: int) -> Formula:
     load, constant = Instruction("load", INT32, (), 0), Instruction("constant", INT32, (), amount)
     return (
-        Program((load, constant, Instruction("add", INT32, (0, 1))), (view,))
+        Formula((load, constant, Instruction("add", INT32, (0, 1))), (view,))
         if amount
         else copy_of(view)
     )
@@ -115,7 +125,7 @@ def _as_words(work: Work, weights: View, layout: Layout) -> View:
     stored, shape = _STORED[layout.dtype], weights.shape
     runs = (*shape[:-3], shape[-3] * (1 if layout.merged else shape[-2]))
     padded = View.temporary(stored, (*runs, layout.steps(shape) * 4 // stored.itemsize))
-    if padded.size > weights.size:
+    if padded.size != weights.size:
         work.append(_zero(padded))
     elements = padded.slice(-1, 0, layout.run(shape)).reshape((*shape[:-1], layout.depth(shape)))
     assert elements is not None
@@ -136,7 +146,8 @@ def pack(weights: View, layout: Layout, packed: View) -> Work:
     *_, outputs, height, width, depth = source.shape
     packed = packed._replace(dtype=source.dtype)
     columns = outputs // layout.groups
-    if packed.buffer.kind != "output" and (columns % layout.panel or layout.form == "matrix"):
+    # Padding steps are summed. The columns past the last one are computed, but never stored.
+    if packed.buffer.kind != "output" and layout.form == "matrix":
         work.append(_zero(packed))
     source = split(source, -4, layout.groups, columns)
     target = split(packed, -3, layout.groups, packed.shape[-3] // layout.groups)
@@ -155,11 +166,11 @@ def sum_columns(weights: View, quant: Quant, sums: View) -> Work:
     """For each output channel, the sum of its weights less their zero point."""
     zero_points = View.constant(quant.zero_point.reshape(-1, 1, 1, 1)).broadcast(weights.shape)
     loads = (Instruction("load", INT32, (), i) for i in range(2))
-    program = Program((*loads, Instruction("subtract", INT32, (0, 1))), (weights, zero_points))
+    formula = Formula((*loads, Instruction("subtract", INT32, (0, 1))), (weights, zero_points))
     centered = View.temporary(INT32, weights.shape)
     rows = View.dense(centered.buffer, INT32, (sums.size, math.prod(weights.shape[-3:]), 1))
     return [
-        Map(centered, program),
+        Map(centered, formula),
         Reduce(View.dense(sums.buffer, INT32, (sums.size, 1, 1)), rows, "sum"),
     ]
 
@@ -169,7 +180,7 @@ def made_by(
     work: Work,
     weights: View,
     form: tuple[object, ...],
-    shapes: Sequence[Ints],
+    shapes: Sequence[Shape],
     describe: Callable[..., Work],
 ) -> list[View]:
     """Tensors of 4-byte elements that `describe` computes from weights: once, for constants.
@@ -181,12 +192,12 @@ def made_by(
         work += describe(*views)
         return views
 
-    def make() -> list[View]:
+    def make() -> list[Array]:
         arrays = [target.weights.allocate(shape, INT32) for shape in shapes]
         views = [
             View.dense(Buffer("output", a.nbytes, i), INT32, a.shape) for i, a in enumerate(arrays)
         ]
         target.execute(target, describe(*views), arrays)
-        return [View.constant(array) for array in arrays]
+        return arrays
 
-    return target.weights.derived(weights, form, make)
+    return list(map(View.constant, target.weights.derived(weights, form, make)))

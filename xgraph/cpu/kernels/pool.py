@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from xgraph.compiler.lower.primitives import Pool
-from xgraph.cpu.records import RECORDS
+from xgraph.compiler.records import RECORDS
+from xgraph.cpu.costs import BYTES_PER_CYCLE
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import BYTES_PER_CYCLE, Task, nbytes, slide_fields, window_reach
+from xgraph.cpu.task import Task, nbytes, slide_fields, window_reach
 from xgraph.ir.dtypes import INT8
 
 

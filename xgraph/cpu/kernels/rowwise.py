@@ -8,11 +8,14 @@ from typing import Any
 from xgraph.compiler.lower import primitives
 from xgraph.compiler.lower.primitives import Reduce
 from xgraph.compiler.lower.view import View
+from xgraph.compiler.records import RECORDS, Code
 from xgraph.cpu.kernels.packing import Work
 from xgraph.cpu.passes.terms import SumOfTerms
-from xgraph.cpu.records import NORMS, RECORDS, REDUCTIONS
+from xgraph.cpu.records import NORMS, REDUCTIONS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_images, as_rows
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32
 
 #: Fewer elements than this are not worth sharing among threads.
@@ -23,7 +26,7 @@ _WIDE_ROW = 4096
 
 def normalize_tasks(target: Target, norm: primitives.Normalize) -> Work:
     output, x = as_images([norm.output, norm.x], keep_last=1)
-    cycles = x.size / target.isa.lanes * 6 + x.size // x.shape[-1] * 40
+    cycles = x.size / target.isa.lanes * 6 + math.prod(x.shape[:-1]) * 40
     parameters = RECORDS["Normalize"](kind=NORMS[norm.kind], eps=norm.eps)
     operands = [output, x, norm.weight, norm.bias]
     return [
@@ -39,8 +42,8 @@ def reduce_tasks(target: Target, reduce: Reduce) -> Work:
     kind, center = str(reduce.kind), None
     if isinstance(reduce, SumOfTerms):
         kind, center = reduce.native_kind, reduce.center
-    starved = outer == 1 < parts <= length // 8 and inner < _WIDE_ROW and x.size >= _LONG_REDUCTION
-    if not starved or reduce.kind not in ("sum", "max", "min"):
+    splits = reduce.kind in ("sum", "max", "min") and not dims.is_below(x.size, _LONG_REDUCTION)
+    if not (splits and outer == 1 < parts <= length // 8 and inner < _WIDE_ROW):
         return [_reduce_task(target, kind, [output, x, center], divisor=reduce.divisor)]
     partial, (size, extra) = View.temporary(output.dtype, (1, parts, inner)), divmod(length, parts)
     pieces = x.restrided((parts, size + extra, inner), (size * x.strides[1], *x.strides[1:]))
@@ -52,7 +55,7 @@ def reduce_tasks(target: Target, reduce: Reduce) -> Work:
 
 
 def _reduce_task(
-    target: Target, kind: str, operands: list[Any], divisor: int = 1, overlap: int = 0
+    target: Target, kind: str, operands: list[Any], divisor: Dim = 1, overlap: Dim = 0
 ) -> Task:
     x, lanes = operands[1], target.isa.lanes
     outer, _, inner = x.shape
@@ -70,11 +73,11 @@ def quantize_rows_tasks(target: Target, rows: primitives.QuantizeRows) -> Work:
     def task(output: View, x: View, parameters: View | None, extremes: View | None) -> Task:
         operands = [view and as_rows(view) for view in (output, x, parameters, extremes)]
         cycles = x.size / target.isa.lanes * (5 if parameters else 2) + 60 * x.shape[0]
-        return Task("quantize_rows", (x.shape[0], 1, 1), operands, b"", cycles, feeds=False)
+        return Task("quantize_rows", (x.shape[0], 1, 1), operands, Code(), cycles, feeds=False)
 
     count, length = rows.x.shape
-    parts = math.gcd(length, target.threads)
-    if count > 1 or parts == 1 or length < _LONG_REDUCTION // 4:
+    parts = dims.common_divisor(length, target.threads)
+    if count != 1 or parts == 1 or dims.is_below(length, _LONG_REDUCTION // 4):
         return [task(rows.output, rows.x, rows.parameters, None)]
     shape, extremes = (parts, length // parts), View.temporary(FLOAT32, (parts, 2))
     x, output = (view.restrided(shape, (shape[1], 1)) for view in (rows.x, rows.output))
@@ -97,5 +100,5 @@ def gather_tasks(target: Target, gather: primitives.Gather) -> Work:
 def resample_tasks(target: Target, resample: primitives.Resample) -> Work:
     operands: list[Any] = [resample.output, *resample.reads()]
     shape, lanes = resample.output.shape, target.isa.lanes
-    cycles = math.prod(shape[:3]) * (4 + 4 * -(-shape[3] // lanes))
-    return [Task("resample", shape, operands, b"", cycles, lanes)]
+    cycles = math.prod(shape[:3]) * (4 + 4 * dims.ceil_divide(shape[3], lanes))
+    return [Task("resample", shape, operands, Code(), cycles, lanes)]

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View, at_least_rank
+from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.finish import Finish
 from xgraph.cpu.kernels.packing import Layout, Work, split
 from xgraph.cpu.kernels.winograd_gains import channel_gains
-from xgraph.cpu.records import RECORDS
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, nbytes
-from xgraph.ir.dtypes import FLOAT32
+from xgraph.ir import dims
+from xgraph.ir.dtypes import FLOAT32, Array
 
 _INPUT, _PRODUCT = RECORDS["WinogradInput"], RECORDS["Winograd"]
 _POINTS = 36
@@ -34,11 +35,11 @@ def suits(target: Target, conv: Conv) -> bool:
     """A size that may change plays no part, so that weights are packed once for every size."""
     outputs, height, width, depth = conv.weights.shape[-4:]
     return (
-        (height, width, *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
+        conv.weights.is_constant
+        and (height, width, *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
         and min(outputs // conv.groups, depth) >= _FEWEST_CHANNELS
         and not (target.one_shape and math.prod(conv.output.shape[1:3]) < _FEWEST_PIXELS)
         and conv.integer is None
-        and conv.weights.is_constant
         and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
         and bool(_gains(target, conv))
     )
@@ -47,12 +48,13 @@ def suits(target: Target, conv: Conv) -> bool:
 def _gains(target: Target, conv: Conv) -> list[View]:
     """The filters' `channel_gains`, or nothing if they have none."""
 
-    def make() -> list[View]:
+    def make() -> list[Array]:
         filters = packing.real_weights(conv.weights, conv.weight_quant).array()
         gains = channel_gains(filters, conv.groups, target.isa.lanes)
-        return [] if gains is None else [View.constant(gains)]
+        return [] if gains is None else [gains]
 
-    return target.weights.derived(conv.weights, ("gains", conv.groups, conv.weight_quant), make)
+    form = "gains", conv.groups, conv.weight_quant
+    return list(map(View.constant, target.weights.derived(conv.weights, form, make)))
 
 
 def _transforms_ahead(filters: int) -> bool:
@@ -69,8 +71,8 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
     outputs, depth = conv.weights.shape[0] // groups, conv.weights.shape[3]
     ahead = _transforms_ahead(groups * outputs * depth)
     panel = packing.panel_width(dot, outputs) if ahead else lanes
-    shapes = [(groups, -(-outputs // lanes), 9, depth * lanes)]
-    shapes += [(groups, -(-outputs // panel), _POINTS, depth * panel)] * ahead
+    shapes = [(groups, dims.ceil_divide(outputs, lanes), 9, depth * lanes)]
+    shapes += [(groups, dims.ceil_divide(outputs, panel), _POINTS, depth * panel)] * ahead
     form = "winograd", groups, conv.weight_quant
     made = packing.made_by(
         target, work, conv.weights, form, shapes, lambda *packed: _transform(conv, lanes, packed)
@@ -87,7 +89,10 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
         ).transpose((0, 3, 1, 2, 4))
         for view in (conv.x, finish.output, finish.residual, conv.bias)
     )
-    tiles, padded_depth = (batch, groups, -(-height // 4), -(-width // 4)), depth + -depth % lanes
+    tiles, padded_depth = (
+        (batch, groups, dims.ceil_divide(height, 4), dims.ceil_divide(width, 4)),
+        depth + -depth % lanes,
+    )
     points = View.temporary(FLOAT32, (*tiles, _POINTS * padded_depth + _TILE_END))
     (top, left), count = conv.padding, math.prod(tiles)
     source = Task(
@@ -124,15 +129,15 @@ def _transform(conv: Conv, lanes: int, results: Sequence[View]) -> Work:
 
 
 def _weights_tasks(plain: View, packed: View) -> Work:
-    depth, lanes = plain.shape[-2] // 9, plain.shape[-1]
-    groups, panels, points, _ = packed.shape
-    panel = packed.shape[-1] // depth
+    depth, lanes = plain.fixed_shape[-2] // 9, plain.fixed_shape[-1]
+    groups, panels, points, _ = packed.fixed_shape
+    panel = packed.fixed_shape[-1] // depth
     work: Work = []
     # Axes: group, panel, vector in the panel, input channel, point. An element stands for a vector.
     plain_strides = plain.strides[0], 9 * depth * panel, 9 * depth * lanes, 9 * lanes, lanes
     inner = (lanes, panel, depth * panel) if points == _POINTS else (0, 9 * lanes, lanes)
     per_panel = panel // lanes
-    whole, rest = divmod(plain.shape[1], per_panel)
+    whole, rest = divmod(plain.fixed_shape[1], per_panel)
     for first, count, vectors in (0, whole, per_panel), (whole, panels - whole, rest):
         if count:
             shape = groups, count, vectors, depth

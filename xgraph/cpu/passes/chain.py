@@ -6,10 +6,13 @@ import math
 from collections import Counter
 from typing import Any
 
-from xgraph import _cpu
+from xgraph import _native
+from xgraph.compiler.guards import example, typical
 from xgraph.compiler.lower.view import Buffer, View, coalesce
 from xgraph.cpu.machine import l2_size
 from xgraph.cpu.task import Task, as_images, as_rows, nbytes
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape
 
 
 def stored_views(stage: Task) -> list[View]:
@@ -43,7 +46,9 @@ def join_chains(tasks: list[Task], threads: int) -> list[Task]:
 def _join(producer: Task, consumer: Task, threads: int) -> bool:
     chain = consumer.chain()
     head = chain[-1]
-    if len(chain) + len(producer.chain()) > _cpu.MAX_CHAIN or not _pays(producer, chain, threads):
+    if len(chain) + len(producer.chain()) > _native.MAX_CHAIN or not _pays(
+        producer, chain, threads
+    ):
         return False
     if not _line_up(producer, head, alone=head is consumer):
         return False
@@ -61,13 +66,14 @@ def _pays(producer: Task, readers: list[Task], threads: int) -> bool:
     if all(task.reach is not None and task.reach.channelwise for task in readers):
         fresh = sum(t.kernel == "gemm" for t in producer.chain()) <= 1
         return fresh or sum(weights) < l2_size() // 4
-    per_item = nbytes(producer.output) // producer.items
-    is_large = per_item > max(threads, 2) * l2_size() // 4
+    per_item = math.prod(producer.output.shape[-3:]) * producer.output.dtype.itemsize
+    large = max(threads, 2) * l2_size() // 4
     if all(task.is_elementwise for task in producer.chain()):
         # Threads that share out the channels would each compute all of the producer.
-        is_cheap = producer.cycles * threads < sum(task.cycles for task in readers)
-        return is_cheap or not weights or (is_large and sum(weights) < per_item)
-    return is_large and sum(weights) < min(l2_size() // 4, per_item)
+        if not weights or producer.cycles * threads < sum(task.cycles for task in readers):
+            return True
+        return typical(per_item) > max(large, typical(sum(weights)))
+    return sum(weights) < l2_size() // 4 and typical(per_item) > large
 
 
 def _line_up(producer: Task, reader: Task, alone: bool) -> bool:
@@ -82,7 +88,7 @@ def _line_up(producer: Task, reader: Task, alone: bool) -> bool:
     return alone and reader.is_elementwise and _reshape(reader, written.shape)
 
 
-def _reshape(task: Task, shape: tuple[int, ...]) -> bool:
+def _reshape(task: Task, shape: Shape) -> bool:
     views = [view and view.reshape(shape) for view in task.operands]
     if None in views:
         return False
@@ -118,7 +124,6 @@ def join_siblings(stages: list[Task]) -> list[Task]:
     for stage in stages:
         if joined and _is_next_part(joined[-1], stage):
             joined[-1].siblings += (stage,)
-            joined[-1].cycles += stage.cycles
             joined[-1].primitives += stage.primitives
         else:
             joined.append(stage)
@@ -127,20 +132,21 @@ def join_siblings(stages: list[Task]) -> list[Task]:
 
 def _is_next_part(first: Task, task: Task) -> bool:
     start, part = (first, *first.siblings)[-1].output, task.output
-    if part.buffer is not start.buffer or len(first.siblings) + 2 > _cpu.MAX_CHAIN:
+    if part.buffer is not start.buffer or len(first.siblings) + 2 > _native.MAX_CHAIN:
         return False
     if not all(t.is_elementwise and t.feeds and t.source is None for t in (first, task)):
         return False
     if any(view and view.buffer is part.buffer for t in (first, task) for view in t.operands[1:]):
         return False
     # Within the shortest stride, parts cannot overlap.
-    steps = [step for step, size in zip(part.strides[:-1], part.shape, strict=False) if size > 1]
+    steps = [step for step, size in zip(part.strides[:-1], part.shape, strict=False) if size != 1]
     return (
         (part.shape[:-1], part.strides, part.dtype)
         == (start.shape[:-1], start.strides, start.dtype)
         and part.strides[-1] == 1
+        and dims.is_static((start.shape[-1], part.shape[-1], part.offset - first.output.offset))
         and start.offset + start.shape[-1] <= part.offset
-        and part.offset + part.shape[-1] - first.output.offset <= math.gcd(*steps)
+        and part.offset + part.shape[-1] - first.output.offset <= dims.common_divisor(*steps)
     )
 
 
@@ -148,7 +154,7 @@ def _in_memory_order(views: list[View]) -> list[View]:
     """The output's densest axis last, and before it the input's if that is another."""
     views = coalesce(views)
     output, source = views[0], views[min(1, len(views) - 1)]
-    order = sorted(range(len(output.shape)), key=lambda axis: -abs(output.strides[axis]))
+    order = sorted(range(len(output.shape)), key=lambda axis: -abs(example(output.strides[axis])))
     if len(order) > 1:
         views = coalesce([view.transpose(order) for view in views])
         source, order = views[min(1, len(views) - 1)], list(range(len(views[0].shape)))

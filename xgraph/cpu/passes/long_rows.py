@@ -7,6 +7,8 @@ import attrs
 from xgraph.compiler.lower.primitives import Conv, Primitive
 from xgraph.compiler.lower.view import View
 from xgraph.cpu.task import window_reach
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim
 
 #: Output pixels in a folded row: a whole number of every kernel's tiles.
 _PIXELS = 96
@@ -37,15 +39,15 @@ def _parts(conv: Conv) -> list[Conv]:
     span = window_reach(conv, conv.weights.shape[1:3]).width - (width - 1) * stride
     # Rows are several times as long as their overlap, which some kernels copy.
     pixels = _PIXELS * -(-4 * span // (_PIXELS * stride))
-    first = -(-left // stride)
-    rows = (min((conv.x.shape[2] + left - span) // stride + 1, width) - first) // pixels
+    first = dims.ceil_divide(left, stride)
+    rows = (dims.minimum((conv.x.shape[2] + left - span) // stride + 1, width) - first) // pixels
     if rows < _FEWEST_ROWS:
         return [conv]
 
-    def part(start: int, rows: int, pixels: int) -> Conv:
+    def part(start: Dim, rows: Dim, pixels: Dim, pads_end: bool) -> Conv:
         """The output from pixel `start` on, as `rows` rows of `pixels` each."""
 
-        def folded(view: View, start: int, size: int, step: int) -> View:
+        def folded(view: View, start: Dim, size: Dim, step: Dim) -> View:
             view = view.slice(2, start, size)
             item, _, pixel, channel = view.strides
             shape = view.shape[0], rows, size, view.shape[3]
@@ -53,7 +55,7 @@ def _parts(conv: Conv) -> list[Conv]:
 
         origin = start * stride - left
         begin, end = (
-            min(max(edge, 0), conv.x.shape[2])
+            dims.minimum(dims.maximum(edge, 0), conv.x.shape[2])
             for edge in (origin, origin + (pixels - 1) * stride + span)
         )
         return attrs.evolve(
@@ -63,8 +65,9 @@ def _parts(conv: Conv) -> list[Conv]:
             epilogue=conv.epilogue.with_views(lambda view: folded(view, start, pixels, pixels)),
             stride=(1, stride),
             padding=(0, max(-origin, 0)),
+            pads_end=pads_end and conv.pads_end,
         )
 
     last = first + rows * pixels
-    pieces = (0, 1, first), (first, rows, pixels), (last, 1, width - last)
-    return [part(start, count, length) for start, count, length in pieces if length]
+    pieces = (0, 1, first, True), (first, rows, pixels, False), (last, 1, width - last, True)
+    return [part(*piece) for piece in pieces if piece[2]]

@@ -48,5 +48,5 @@ def narrow_activations(
 def _writes_narrow(primitive: Primitive) -> bool:
     """A copy of float32 has faster kernels than a conversion."""
     if isinstance(primitive, Map):
-        return not primitive.program.is_load
+        return not primitive.formula.is_load
     return isinstance(primitive, Product)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from xgraph import _cpu
+from xgraph import _native
 from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.view import View, at_least_rank
+from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels.packing import Work
 from xgraph.cpu.machine import Isa
-from xgraph.cpu.records import RECORDS
 from xgraph.cpu.task import Task
 from xgraph.ir.dtypes import FLOAT32
 
@@ -20,7 +20,7 @@ def join_copies(stages: list[Task]) -> list[Task]:
     """Siblings that only copy become one copy, whose operands are each part's two."""
     for stage in stages:
         parts = stage, *stage.siblings
-        if 2 < 2 * len(parts) <= _cpu.MAX_OPERANDS and all(map(_is_wide_copy, parts)):
+        if 2 < 2 * len(parts) <= _native.MAX_OPERANDS and all(map(_is_wide_copy, parts)):
             stage.operands = [view for part in parts for view in part.operands]
             stage.siblings, stage.channel_unit = (), 0
     return stages
@@ -69,8 +69,8 @@ def _rotation(isa: Isa, first: Primitive | Task, second: Primitive) -> Task | No
 
 
 def _two_products(primitive: Map, op: str) -> list[list[View]] | None:
-    """The factors, if the program is `op` of two products of float32 operands."""
-    steps, operands = primitive.program
+    """The factors, if the formula is `op` of two products of float32 operands."""
+    steps, operands = primitive.formula
     products = [steps[arg] for arg in steps[-1].args]
     if steps[-1].op != op or any(product.op != "multiply" for product in products):
         return None

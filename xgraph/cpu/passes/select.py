@@ -9,9 +9,10 @@ import attrs
 import numpy as np
 
 from xgraph.compiler.lower import primitives
+from xgraph.compiler.lower.formula import PLAIN, copy_of
 from xgraph.compiler.lower.primitives import Conv, MatMul, Primitive, Product
-from xgraph.compiler.lower.program import PLAIN, copy_of
 from xgraph.compiler.lower.view import View
+from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels import blocks, depthwise, inner_products, rowwise, winograd
 from xgraph.cpu.kernels.finish import split_epilogue
 from xgraph.cpu.kernels.gemm import gemm_task, multiplies_bfloat16
@@ -19,9 +20,10 @@ from xgraph.cpu.kernels.packing import Work, split
 from xgraph.cpu.kernels.pool import pool_task
 from xgraph.cpu.kernels.tables import table_or_map_task
 from xgraph.cpu.passes.terms import SumOfTerms
-from xgraph.cpu.records import NORMS, RECORDS, TRIANGLES
+from xgraph.cpu.records import NORMS, TRIANGLES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, as_rows
+from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32
 
 #: A band of causal attention computes scores up to its last row, so low bands skip more.
@@ -43,7 +45,7 @@ def select_tasks(target: Target, work: Iterable[Primitive | Task]) -> list[Task]
     return tasks
 
 
-def _convolve(target: Target, work: Work, conv: Conv, **fields: int) -> Task:
+def _convolve(target: Target, work: Work, conv: Conv, **fields: Dim) -> Task:
     """The last task of a convolution. What comes before it is appended to `work`."""
     if not (conv.weights.size and conv.x.size):
         conv = _without_terms(conv)
@@ -89,7 +91,7 @@ def _without_terms(conv: Conv) -> Conv:
     if quant:
         zeros[:, 0, 0, 0] = quant.zero_point
     x = View.constant(np.zeros(1, conv.x.dtype)).broadcast((*conv.output.shape[:-1], 1))
-    plain = {"stride": (1, 1), "padding": (0, 0), "groups": 1}
+    plain = {"stride": (1, 1), "padding": (0, 0), "groups": 1, "pads_end": False}
     return attrs.evolve(conv, x=x, weights=View.constant(zeros), weight_quant=quant, **plain)  # type: ignore[arg-type]
 
 
@@ -100,7 +102,8 @@ def _conv(target: Target, conv: Conv) -> Work:
 
 
 def _as_conv(product: MatMul) -> Conv:
-    weights, integer = product.weights, product.integer
+    weights = product.weights.without_repeats(len(product.weights.shape) - 2)
+    integer = product.integer
     batch = weights.shape[:-2] if any(weights.strides[:-2]) else ()
     shape = *batch, weights.shape[-2], 1, 1, weights.shape[-1]
     strides = *weights.strides[: len(batch)], weights.strides[-2], 0, 0, weights.strides[-1]
@@ -118,6 +121,7 @@ def _as_conv(product: MatMul) -> Conv:
         dilation=(1, 1),
         padding=(0, 0),
         groups=1,
+        pads_end=False,
     )
 
 
@@ -143,8 +147,7 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
 
     def dense_rows(mask: View) -> View:
         if not mask.has_dense_rows:
-            for axis in range(3):
-                mask = mask if mask.strides[axis] else mask.slice(axis, 0, 1)
+            mask = mask.without_repeats(3)
             dense = View.temporary(mask.dtype, mask.shape)
             work.append(primitives.Map(dense, copy_of(mask)))
             mask = dense.broadcast((*attention.x.shape[:3], key.shape[3]))
@@ -186,7 +189,7 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
 
 
 _RULES: dict[type, Callable[[Target, Any], Work]] = {
-    primitives.Map: lambda target, p: [table_or_map_task(target, p.output, p.program)],
+    primitives.Map: lambda target, p: [table_or_map_task(target, p.output, p.formula)],
     primitives.Conv: _conv,
     primitives.MatMul: lambda target, p: _conv(target, _as_conv(inner_products.vector_first(p))),
     primitives.Attention: _attention,

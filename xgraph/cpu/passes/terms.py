@@ -6,8 +6,8 @@ from collections import Counter
 
 import attrs
 
+from xgraph.compiler.lower.formula import Instruction
 from xgraph.compiler.lower.primitives import Map, Primitive, Reduce
-from xgraph.compiler.lower.program import Instruction
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dtypes import BOOL, FLOAT32, INT32, DType
 
@@ -15,7 +15,7 @@ _X, _Y = (Instruction("load", FLOAT32, (), i) for i in range(2))
 _DIFFERENCE = _X, _Y, Instruction("subtract", FLOAT32, (0, 1))
 _BOOL = Instruction("load", INT32, (), 0)
 _NOT = _BOOL, Instruction("constant", INT32, (), 1), Instruction("bitwise_xor", INT32, (0, 1))
-#: By the operands' dtype and a program on them, the native reduction that sums its results.
+#: By the operands' dtype and a formula on them, the native reduction that sums its results.
 _KINDS: dict[tuple[DType, tuple[Instruction, ...]], str] = {
     (FLOAT32, _DIFFERENCE): "sum",
     (FLOAT32, (_X, Instruction("multiply", FLOAT32, (0, 0)))): "sum_squares",
@@ -56,7 +56,7 @@ def absorb_terms(primitives: list[Primitive]) -> list[Primitive]:
 
 
 def _merged(terms: Map, reduce: Reduce) -> SumOfTerms | None:
-    written, read, (instructions, operands) = terms.output, reduce.x, terms.program
+    written, read, (instructions, operands) = terms.output, reduce.x, terms.formula
     kind = _KINDS.get((operands[0].dtype, instructions)) if operands else None
     if kind is None or written.buffer.kind != "temporary" or written.dtype != FLOAT32:
         return None

@@ -19,7 +19,7 @@ from xgraph.formats.executorch.xnnpack_values import IS_INPUT, IS_OUTPUT, Payloa
 from xgraph.formats.executorch.xnnpack_writer import write_xnnpack
 from xgraph.formats.foreign import Refusals
 from xgraph.formats.narrow_floats import widened
-from xgraph.formats.storage import read_file
+from xgraph.formats.storage import read_file, user_path
 from xgraph.graph import Graph
 
 __all__ = ["Header", "load", "read", "vulkan_payload", "write_vulkan", "write_xnnpack"]
@@ -33,7 +33,7 @@ def load(
 ) -> Graph:
     """`xg.load` for a .pte file, with a choice of its method and of its .ptd files."""
     files = [data_files] if isinstance(data_files, str | os.PathLike) else data_files
-    return read(read_file(Path(path)), Path(path), method, [Path(file) for file in files])
+    return read(read_file(file := user_path(path)), file, method, list(map(user_path, files)))
 
 
 def read(

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xgraph.compiler.rewrite.specialize import sizes_of
+from xgraph.compiler.specialize import sizes_of
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims

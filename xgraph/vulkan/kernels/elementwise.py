@@ -1,4 +1,4 @@
-"""Elementwise programs, alone and as epilogues."""
+"""Elementwise formulas, alone and as epilogues."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
 from xgraph.compiler.lower.primitives import Map
-from xgraph.compiler.lower.program import Instruction, Program, copy_of
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT8, UINT8
 from xgraph.vulkan.dispatch import Dispatch, Target
@@ -19,15 +19,15 @@ from xgraph.vulkan.linker import Lanes, Operand
 
 
 def evaluate(
-    kernel: Kernel, program: Program, place: Place, result: Sequence[Operand] = ()
+    kernel: Kernel, formula: Formula, place: Place, result: Sequence[Operand] = ()
 ) -> Lanes:
-    """The program's lanes at a place of its operands."""
+    """The formula's lanes at a place of its operands."""
     values: list[Lanes] = []
-    for instruction in program.instructions:
+    for instruction in formula.instructions:
         if instruction.op == "result":
             lanes = list(result)
         elif instruction.op == "load":
-            lanes = kernel.read(program.operands[instruction.value], place)
+            lanes = kernel.read(formula.operands[instruction.value], place)
         elif instruction.op == "constant":
             is_float = instruction.dtype == FLOAT32
             lanes = [
@@ -36,7 +36,7 @@ def evaluate(
         elif instruction.op == "narrow" and instruction.value in FLOATS:
             lanes = rounded(kernel, instruction.value, values[instruction.args[0]])
         else:
-            source = KINDS[program.instructions[instruction.args[-1]].dtype]
+            source = KINDS[formula.instructions[instruction.args[-1]].dtype]
             operands = zip(*[values[position] for position in instruction.args], strict=True)
             lanes = [_apply(kernel, instruction, source, *lane) for lane in operands]
         values.append(lanes)
@@ -77,17 +77,17 @@ def _lane_count(target: Target, views: Sequence[View]) -> int:
 
 
 def elementwise(target: Target, primitive: Map) -> Iterator[Dispatch]:
-    program, views = primitive.program, [primitive.output, *primitive.program.operands]
+    formula, views = primitive.formula, [primitive.output, *primitive.formula.operands]
     views = [
-        at_least_rank(v, 1) for v in coalesce(as_bits(target, views) if program.is_load else views)
+        at_least_rank(v, 1) for v in coalesce(as_bits(target, views) if formula.is_load else views)
     ]
     lanes, rank = _lane_count(target, views), len(views[0].shape)
 
     def compute(kernel: Kernel, place: Place) -> None:
-        values = evaluate(kernel, program._replace(operands=tuple(views[1:])), place)
+        values = evaluate(kernel, formula._replace(operands=tuple(views[1:])), place)
         kernel.write(views[0], place, values)
 
-    name = "copy" if program.is_load else "map"
+    name = "copy" if formula.is_load else "map"
     axis = _transposed_axis(views)
     if axis is None:
         count = -(-views[0].size // lanes)

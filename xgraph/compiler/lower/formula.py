@@ -1,4 +1,4 @@
-"""Elementwise programs: straight-line code over float32, int32 and int64 values."""
+"""Elementwise formulas: straight-line code over float32, int32 and int64 values."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import numpy as np
 
 from xgraph.compiler.lower.view import View
 from xgraph.ir import dtypes
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, WIDE, DType
 from xgraph.ir.quant import Quant
 from xgraph.ops.quantization import quantize_array
 from xgraph.value import Value
 
-#: The most views that a program loads, and the most nodes that it computes.
+#: The most views that a formula loads, and the most nodes that it computes.
 MAX_OPERANDS = 8
 MAX_NODES = 24
 
@@ -51,7 +52,7 @@ class Instruction(NamedTuple):
     value: Any = None
 
 
-class Program(NamedTuple):
+class Formula(NamedTuple):
     """The last value is stored, and narrowed to the output's dtype as by `narrow`."""
 
     instructions: tuple[Instruction, ...]
@@ -63,25 +64,25 @@ class Program(NamedTuple):
         """Whether it only converts its one operand to the output's dtype, or copies it."""
         return len(self.instructions) == 1 and self.instructions[0].op == "load"
 
-    def with_views(self, change: Callable[[View], View]) -> Program:
-        return Program(self.instructions, tuple(map(change, self.operands)))
+    def with_views(self, change: Callable[[View], View]) -> Formula:
+        return Formula(self.instructions, tuple(map(change, self.operands)))
 
 
 #: The epilogue that does nothing.
-PLAIN = Program((Instruction("result", FLOAT32),))
+PLAIN = Formula((Instruction("result", FLOAT32),))
 
 
-def copy_of(view: View) -> Program:
+def copy_of(view: View) -> Formula:
     """When the dtypes match, back ends copy the bits, so that NaN payloads survive."""
-    return Program((Instruction("load", WIDE[view.dtype], (), 0),), (view,))
+    return Formula((Instruction("load", WIDE[view.dtype], (), 0),), (view,))
 
 
 def rounding(quant: Quant, dtype: DType) -> Rounding:
     return Rounding(float(quant.scale), int(quant.zero_point), *dtypes.integer_range(dtype))
 
 
-def needed(instructions: Sequence[Instruction], operands: Sequence[View], last: int) -> Program:
-    """The program that computes instruction number `last` and nothing else.
+def needed(instructions: Sequence[Instruction], operands: Sequence[View], last: int) -> Formula:
+    """The formula that computes instruction number `last` and nothing else.
 
     Its operands are in the order of their loads.
     """
@@ -97,19 +98,19 @@ def needed(instructions: Sequence[Instruction], operands: Sequence[View], last: 
             views.append(operands[value])
             value = len(views) - 1
         kept.append(Instruction(op, dtype, tuple(moved[arg] for arg in args), value))
-    return Program(tuple(kept), tuple(views))
+    return Formula(tuple(kept), tuple(views))
 
 
-class ProgramWriter:
+class FormulaWriter:
     """Translates elementwise nodes of one shape. `view_of` gives what they read from memory."""
 
-    def __init__(self, shape: tuple[int, ...], view_of: Callable[[Value], View]) -> None:
+    def __init__(self, shape: Shape, view_of: Callable[[Value], View]) -> None:
         self.shape, self.view_of = shape, view_of
         self.instructions: list[Instruction] = []
         self.operands: list[View] = []
         self.positions: dict[Value, int] = {}
 
-    def finish(self, result: Value) -> Program:
+    def finish(self, result: Value) -> Formula:
         last = self.positions[result]
         # A narrow store does the last narrowing itself.
         if self.instructions[last].op == "narrow" and result.dtype.itemsize < 4:
@@ -216,10 +217,10 @@ class ProgramWriter:
 
 
 _SPECIAL: dict[str, Callable[..., int]] = {
-    "quantize": ProgramWriter._quantize,
-    "dequantize": ProgramWriter._dequantize,
-    "clamp": ProgramWriter._clamp,
-    "cast": ProgramWriter._cast,
-    "bitwise_not": ProgramWriter._bitwise_not,
-    "square": ProgramWriter._square,
+    "quantize": FormulaWriter._quantize,
+    "dequantize": FormulaWriter._dequantize,
+    "clamp": FormulaWriter._clamp,
+    "cast": FormulaWriter._cast,
+    "bitwise_not": FormulaWriter._bitwise_not,
+    "square": FormulaWriter._square,
 }

@@ -1,0 +1,357 @@
+// Program, Workspace and Bound.
+#include "binding.h"
+
+#include <pthread.h>
+#include <structmember.h>
+
+#include "../cpu/executor.h"
+#include "../runtime/threads.h"
+
+PyTypeObject *program_type, *workspace_type, *bound_type;
+
+// Only this thread runs Python's signal handlers.
+static unsigned long main_thread;
+
+static void become_main_thread(void) { main_thread = PyThread_get_thread_ident(); }
+
+int watch_main_thread(void) {
+  PyObject *threading = PyImport_ImportModule("threading");
+  PyObject *thread = threading ? PyObject_CallMethod(threading, "main_thread", NULL) : NULL;
+  PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
+  if (ident) main_thread = PyLong_AsUnsignedLong(ident);
+  Py_XDECREF(ident);
+  Py_XDECREF(thread);
+  Py_XDECREF(threading);
+  pthread_atfork(NULL, NULL, become_main_thread);
+  return PyErr_Occurred() ? -1 : 0;
+}
+
+void free_object(PyObject *self) {
+  PyTypeObject *type = Py_TYPE(self);
+  ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+  Py_DECREF(type);
+}
+
+// Raises xgraph.Error. Returns false.
+static bool fail(const char *format, ...) {
+  PyObject *errors = PyImport_ImportModule("xgraph.errors");
+  PyObject *type = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
+  va_list arguments;
+  va_start(arguments, format);
+  if (type) PyErr_FormatV(type, format, arguments);
+  va_end(arguments);
+  Py_XDECREF(type);
+  Py_XDECREF(errors);
+  return false;
+}
+
+static PyObject *workspace_close(WorkspaceObject *self, PyObject *Py_UNUSED(arguments)) {
+  self->is_closed = true;
+  xg_free_blocks(&self->workspace);
+  Py_RETURN_NONE;
+}
+
+static void workspace_dealloc(WorkspaceObject *self) {
+  xg_free_blocks(&self->workspace);
+  free_object((PyObject *)self);
+}
+
+static PyMethodDef workspace_methods[] = {
+    {"close", (PyCFunction)workspace_close, METH_NOARGS, NULL}, {0}};
+PyType_Spec workspace_spec = {
+    "xgraph._native.Workspace", sizeof(WorkspaceObject), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_dealloc, workspace_dealloc}, {Py_tp_methods, workspace_methods}, {0}}};
+
+static bool handler_raised(void *state) {
+  PyEval_RestoreThread(state);
+  const bool raised = PyErr_Occurred() || PyErr_CheckSignals();
+  PyEval_SaveThread();
+  return raised;
+}
+
+bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, double *seconds) {
+  Workspace *workspace = &self->workspace->workspace;
+  const size_t size = instance->workspace_size;
+  Block *block = size ? xg_take_block(workspace, size, instance->wants_huge_pages) : NULL;
+  if (size && !block)
+    return fail("out of memory: the run needs %zu bytes for intermediate values", size);
+  run->workspace = block ? block->start : NULL;
+  PyThreadState *state = instance->is_brief && runs == 1 ? NULL : PyEval_SaveThread();
+  if (state && PyThread_get_thread_ident() == main_thread)
+    run->should_stop = handler_raised, run->argument = state;
+  const double began = seconds ? xg_seconds() : 0;
+  const char *problem = NULL;
+  while (runs-- > 0 && !problem) problem = self->program.device->run(instance, run);
+  if (seconds) *seconds = xg_seconds() - began;
+  if (state) PyEval_RestoreThread(state);
+  if (block) xg_return_block(workspace, block, size);
+  if (self->workspace->is_closed) xg_free_blocks(workspace);
+  return !problem || (!PyErr_Occurred() && fail("%s", problem));
+}
+
+Instance *take_instance(ProgramObject *self, const int64_t *sizes) {
+  Instance *instance = self->spare;
+  if (instance)
+    self->spare = instance->next;
+  else if (!(instance = xg_new_instance(&self->program)))
+    return PyErr_NoMemory(), NULL;
+  const char *problem = xg_has_sizes(instance, sizes) ? NULL : xg_set_sizes(instance, sizes);
+  if (!problem) return instance;
+  return_instance(self, instance);
+  if (problem != XG_OTHER_SIZES) fail("%s", problem);
+  return NULL;
+}
+
+// `take_instance` for a tuple of sizes.
+static Instance *instance_for(ProgramObject *self, PyObject *given) {
+  const Py_ssize_t count = self->program.header->sizes;
+  if (!PyTuple_Check(given) || PyTuple_Size(given) != count)
+    return PyErr_SetString(PyExc_ValueError, "give a tuple with each dynamic size"), NULL;
+  int64_t *sizes = PyMem_Calloc((size_t)count, sizeof *sizes);
+  if (!sizes) return PyErr_NoMemory(), NULL;
+  for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++)
+    sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(given, i));
+  Instance *instance = PyErr_Occurred() ? NULL : take_instance(self, sizes);
+  PyMem_Free(sizes);
+  return instance;
+}
+
+static PyObject *output_shapes(const Instance *instance) {
+  const Program *program = instance->program;
+  PyObject *shapes = PyTuple_New(program->header->outputs);
+  for (Py_ssize_t i = 0; shapes && i < program->header->outputs; i++) {
+    const Port *port = &program->ports[program->header->inputs + i];
+    npy_intp dims[MAX_RANK];
+    for (int axis = 0; axis < port->rank; axis++)
+      dims[axis] = instance->registers[xg_dim_register(port, axis)];
+    PyObject *shape = PyArray_IntTupleFromIntp((int)port->rank, dims);
+    if (!shape || PyTuple_SetItem(shapes, i, shape)) Py_CLEAR(shapes);
+  }
+  return shapes;
+}
+
+static PyObject *program_measure(ProgramObject *self, PyObject *sizes) {
+  Instance *instance = instance_for(self, sizes);
+  if (!instance) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  PyObject *result = Py_BuildValue("NL", output_shapes(instance),
+                                   (long long)instance->registers[self->program.header->arena]);
+  return_instance(self, instance);
+  return result;
+}
+
+// An instance with the addresses of its ports.
+typedef struct Bound {
+  PyObject_HEAD
+  // NULL once it is closed.
+  ProgramObject *program;
+  Instance *instance;
+  PyObject *data;
+  char **ports;
+  bool *on_device;
+  // How many calls are under way. Only the first may use the instance.
+  int calls;
+  bool is_closed;
+  PyObject *weak_references;
+} Bound;
+
+// Each item is an array, or else an address on the device.
+static bool read_ports(Bound *self) {
+  const Program *program = &self->program->program;
+  const Py_ssize_t count = program->port_count;
+  if (!(self->ports = PyMem_Calloc((size_t)count, sizeof(char *) + sizeof(bool))))
+    return PyErr_NoMemory(), false;
+  bool fit = PyTuple_Size(self->data) == count;
+  for (Py_ssize_t i = 0; fit && i < count; i++) {
+    PyObject *item = PyTuple_GetItem(self->data, i);
+    if (PyLong_Check(item)) {
+      self->on_device = (bool *)(self->ports + count);
+      self->on_device[i] = true;
+      self->ports[i] = PyLong_AsVoidPtr(item);
+      continue;
+    }
+    PyArrayObject *array = (PyArrayObject *)item;
+    fit = PyArray_Check(item) && suits_port(self->program, i, array) &&
+          (i < program->header->inputs || PyArray_ISWRITEABLE(array));
+    for (int axis = 0; fit && axis < PyArray_NDIM(array); axis++)
+      fit = PyArray_DIM(array, axis) ==
+            self->instance->registers[xg_dim_register(&program->ports[i], axis)];
+    if (fit) self->ports[i] = PyArray_DATA(array);
+  }
+  if (!fit) PyErr_SetString(PyExc_ValueError, "the arrays do not fit the program");
+  return !PyErr_Occurred();
+}
+
+static PyObject *program_bind(ProgramObject *self, PyObject *arguments) {
+  PyObject *sizes, *data;
+  if (!PyArg_ParseTuple(arguments, "OO!", &sizes, &PyTuple_Type, &data)) return NULL;
+  Bound *bound = (Bound *)PyType_GenericAlloc(bound_type, 0);
+  if (!bound) return NULL;
+  bound->program = (ProgramObject *)Py_NewRef((PyObject *)self);
+  bound->data = Py_NewRef(data);
+  bound->instance = instance_for(self, sizes);
+  if (!bound->instance && !PyErr_Occurred()) fail("%s", XG_OTHER_SIZES);
+  if (!bound->instance || !read_ports(bound)) Py_CLEAR(bound);
+  return (PyObject *)bound;
+}
+
+// Each item is a contiguous array, or else an address and a size.
+static Region *read_constants(PyObject *items) {
+  const Py_ssize_t count = PyTuple_Size(items);
+  Region *regions = PyMem_Calloc((size_t)count, sizeof *regions);
+  if (!regions) return PyErr_NoMemory(), NULL;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *item = PyTuple_GetItem(items, i);
+    PyArrayObject *array = (PyArrayObject *)item;
+    unsigned long long address;
+    long long size;
+    if (PyArray_Check(item) && PyArray_IS_C_CONTIGUOUS(array))
+      regions[i] = (Region){PyArray_DATA(array), PyArray_NBYTES(array)};
+    else if (PyArg_Parse(item, "(KL)", &address, &size))
+      regions[i] = (Region){(char *)(uintptr_t)address, size};
+    else
+      return PyMem_Free(regions), NULL;
+  }
+  return regions;
+}
+
+static bool load(ProgramObject *self, PyObject *arguments) {
+  PyObject *constants, *dtypes, *capsule = NULL, *owner;
+  const char *bytes;
+  Py_ssize_t size;
+  if (!PyArg_ParseTuple(arguments, "SO!O!O!|OO", &owner, &PyTuple_Type, &constants, &PyTuple_Type,
+                        &dtypes, workspace_type, &self->workspace, &capsule, &(PyObject *){NULL}) ||
+      PyBytes_AsStringAndSize(owner, (char **)&bytes, &size))
+    return false;
+  self->arguments = Py_NewRef(arguments);
+  const Device *device = capsule ? PyCapsule_GetPointer(capsule, "xgraph.device") : &xg_cpu;
+  const Region *regions = self->program.constants = device ? read_constants(constants) : NULL;
+  if (!regions) return false;
+  const char *problem =
+      xg_load(&self->program, device, capsule ? PyCapsule_GetContext(capsule) : NULL,
+              (Region){(char *)bytes, size}, regions, PyTuple_Size(constants));
+  if (problem) return fail("the program is damaged: %s", problem);
+  const Py_ssize_t count = self->program.port_count;
+  if (!(self->dtypes = PyMem_Calloc((size_t)count, sizeof *self->dtypes)))
+    return PyErr_NoMemory(), false;
+  for (Py_ssize_t i = 0; i < count; i++) {
+    PyObject *dtype = PyTuple_Size(dtypes) == count ? PyTuple_GetItem(dtypes, i) : Py_None;
+    self->dtypes[i] = (PyArray_Descr *)dtype;
+    if (!PyArray_DescrCheck(dtype) ||
+        PyDataType_ELSIZE(self->dtypes[i]) != self->program.ports[i].element_size)
+      return fail("the program is for other inputs or outputs");
+  }
+  return true;
+}
+
+static PyObject *program_new(PyTypeObject *type, PyObject *arguments,
+                             PyObject *Py_UNUSED(keywords)) {
+  PyObject *self = PyType_GenericAlloc(type, 0);
+  if (self && !load((ProgramObject *)self, arguments)) Py_CLEAR(self);
+  return self;
+}
+
+static void program_dealloc(ProgramObject *self) {
+  for (Instance *instance; (instance = self->spare); xg_free_instance(instance))
+    self->spare = instance->next;
+  PyMem_Free((void *)self->program.constants);
+  PyMem_Free(self->dtypes);
+  Py_XDECREF(self->arguments);
+  free_object((PyObject *)self);
+}
+
+static PyObject *program_accepts(ProgramObject *self, PyObject *given) {
+  PyArrayObject *points =
+      (PyArrayObject *)PyArray_FROMANY(given, NPY_INT64, 2, 2, NPY_ARRAY_CARRAY);
+  if (!points) return NULL;
+  const npy_intp count = PyArray_DIM(points, 0), width = PyArray_DIM(points, 1);
+  Instance *instance =
+      width == self->program.header->sizes ? xg_new_instance(&self->program) : NULL;
+  PyObject *answers = instance ? PyArray_SimpleNew(1, &count, NPY_BOOL)
+                               : PyErr_Format(PyExc_ValueError, "give a column for each size");
+  for (npy_intp i = 0; answers && i < count; i++)
+    ((npy_bool *)PyArray_DATA((PyArrayObject *)answers))[i] =
+        xg_passes_guards(instance, (const int64_t *)PyArray_DATA(points) + i * width);
+  xg_free_instance(instance);
+  Py_DECREF((PyObject *)points);
+  return answers;
+}
+
+static PyMethodDef program_methods[] = {{"accepts", (PyCFunction)program_accepts, METH_O, NULL},
+                                        {"measure", (PyCFunction)program_measure, METH_O, NULL},
+                                        {"bind", (PyCFunction)program_bind, METH_VARARGS, NULL},
+                                        {0}};
+PyType_Spec program_spec = {"xgraph._native.Program", sizeof(ProgramObject), 0, Py_TPFLAGS_DEFAULT,
+                            (PyType_Slot[]){{Py_tp_new, program_new},
+                                            {Py_tp_dealloc, program_dealloc},
+                                            {Py_tp_methods, program_methods},
+                                            {0}}};
+
+static void release(Bound *self) {
+  if (self->instance) return_instance(self->program, self->instance);
+  self->instance = NULL;
+  Py_CLEAR(self->data);
+  Py_CLEAR(self->program);
+}
+
+static bool run_bound(Bound *self, long runs, double *seconds, double *stage_seconds) {
+  if (self->is_closed) return fail("the session is closed");
+  Instance *own = self->instance;
+  Instance *instance = self->calls ? take_instance(self->program, own->registers + 1) : own;
+  if (!instance) return false;
+  self->calls++;
+  Run run = {.ports = self->ports, .on_device = self->on_device, .stage_seconds = stage_seconds};
+  const bool ran = run_instance(self->program, instance, &run, runs, seconds);
+  if (instance != own) return_instance(self->program, instance);
+  if (!--self->calls && self->is_closed) release(self);
+  return ran;
+}
+
+static PyObject *bound_call(Bound *self, PyObject *arguments, PyObject *keywords) {
+  if (Py_SIZE(arguments) || (keywords && PyDict_Size(keywords)))
+    return PyErr_SetString(PyExc_TypeError, "a bound session takes no arguments"), NULL;
+  return run_bound(self, 1, NULL, NULL) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *bound_time(Bound *self, PyObject *given) {
+  const long runs = PyLong_AsLong(given);
+  double seconds;
+  return !PyErr_Occurred() && run_bound(self, runs, &seconds, NULL) ? PyFloat_FromDouble(seconds)
+                                                                    : NULL;
+}
+
+static PyObject *bound_time_stages(Bound *self, PyObject *Py_UNUSED(arguments)) {
+  // A stage takes at least a word of code.
+  npy_intp most = self->program ? self->program->program.header->code / 8 : 0;
+  PyObject *seconds = PyArray_ZEROS(1, &most, NPY_DOUBLE, 0);
+  if (seconds && !run_bound(self, 1, NULL, PyArray_DATA((PyArrayObject *)seconds)))
+    Py_CLEAR(seconds);
+  return seconds;
+}
+
+static PyObject *bound_close(Bound *self, PyObject *Py_UNUSED(arguments)) {
+  self->is_closed = true;
+  if (!self->calls) release(self);
+  Py_RETURN_NONE;
+}
+
+static void bound_dealloc(Bound *self) {
+  PyObject_ClearWeakRefs((PyObject *)self);
+  release(self);
+  PyMem_Free(self->ports);
+  free_object((PyObject *)self);
+}
+
+static PyMethodDef bound_methods[] = {
+    {"time", (PyCFunction)bound_time, METH_O, NULL},
+    {"time_stages", (PyCFunction)bound_time_stages, METH_NOARGS, NULL},
+    {"close", (PyCFunction)bound_close, METH_NOARGS, NULL},
+    {0}};
+static PyMemberDef bound_members[] = {
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Bound, weak_references), READONLY, NULL}, {0}};
+PyType_Spec bound_spec = {"xgraph._native.Bound", sizeof(Bound), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                          (PyType_Slot[]){{Py_tp_call, bound_call},
+                                          {Py_tp_dealloc, bound_dealloc},
+                                          {Py_tp_methods, bound_methods},
+                                          {Py_tp_members, bound_members},
+                                          {0}}};

@@ -1,0 +1,4 @@
+add_library(xgraph_runtime STATIC instance.c loader.c sizes.c threads.c workspace.c)
+# Sizes must round as they do in Python.
+target_compile_options(xgraph_runtime PRIVATE -ffp-contract=off -fno-math-errno)
+target_link_libraries(xgraph_runtime PUBLIC Threads::Threads m)

@@ -1,0 +1,138 @@
+// Programs, which threads share, and instances, which are programs filled in for a run's sizes.
+// A function that returns a string gives NULL on success, or else says what is wrong.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "records.h"
+
+typedef struct Region {
+  char *data;
+  int64_t size;
+} Region;
+
+typedef struct Program {
+  const struct Device *device;
+  // The device's state for all the programs of a session, if it has any.
+  void *context;
+  const Header *header;
+  const int64_t *numbers, *guards;
+  const Operation *operations;
+  const Port *ports;
+  const Buffer *buffers;
+  const Table *tables;
+  const Patch *patches;
+  const char *code;
+  const Region *constants;
+  int64_t first_result, registers, port_count;
+} Program;
+
+// One run at a time may use an instance.
+typedef struct Instance {
+  const Program *program;
+  // Whether everything below is filled in for the sizes in the registers.
+  bool is_ready;
+  int64_t *registers;
+  char *code;
+  Region tables;
+  // The device sets these: the host memory that a run needs, whether that is enough to be worth
+  // huge pages, and whether a run is over in about a microsecond.
+  size_t workspace_size;
+  bool wants_huge_pages, is_brief;
+  // The device's own, which it frees in `forget`.
+  void *state;
+  // For the owner's list of instances.
+  struct Instance *next;
+} Instance;
+
+typedef struct Run {
+  // The address of each input, then of each output.
+  char *const *ports;
+  // NULL, or for each port whether its address is on the device.
+  const bool *on_device;
+  // Aligned to 64 bytes.
+  char *workspace;
+  // NULL, or where to write how long each stage took.
+  double *stage_seconds;
+  // NULL, or a function that a long run calls now and then, on the caller's thread.
+  bool (*should_stop)(void *);
+  void *argument;
+} Run;
+
+typedef struct Device {
+  // Checks what does not depend on sizes.
+  const char *(*check)(const Program *);
+  // Completes and checks the patched code.
+  const char *(*prepare)(Instance *);
+  const char *(*run)(Instance *, const Run *);
+  void (*forget)(Instance *);
+} Device;
+
+// Results that callers tell apart by their address.
+extern const char XG_OTHER_SIZES[], XG_STOPPED[];
+#define XG_OUT_OF_RANGE "an index is out of range for the axis that it gathers from"
+// How often a long run asks whether it should stop.
+#define XG_POLL_SECONDS 0.05
+
+// The bytes, which are aligned to 8, and the constants must outlive the program.
+const char *xg_load(Program *program, const Device *device, void *context, Region bytes,
+                    const Region *constants, int64_t constant_count);
+
+// Returns NULL if there is no memory.
+Instance *xg_new_instance(const Program *program);
+void xg_free_instance(Instance *instance);
+
+// Afterwards the instance is not ready.
+bool xg_passes_guards(Instance *instance, const int64_t *sizes);
+// Returns XG_OTHER_SIZES if a guard fails.
+const char *xg_set_sizes(Instance *instance, const int64_t *sizes);
+
+// Runs operations [first, end). Returns false if one overflows or divides by zero.
+bool xg_evaluate(const Program *program, int64_t *registers, int64_t first, int64_t end);
+const char *xg_fill_tables(Instance *instance);
+
+static inline bool xg_has_sizes(const Instance *instance, const int64_t *sizes) {
+  for (int64_t i = 0; i < instance->program->header->sizes; i++)
+    if (instance->registers[1 + i] != sizes[i]) return false;
+  return instance->is_ready;
+}
+
+static inline int64_t xg_dim_register(const Port *port, int axis) {
+  return FIELD_AT(port, Port, dim0, axis);
+}
+
+// Whether an input may have this size on an axis. Notes it in `sizes`, which start at -1.
+static inline bool xg_match_dim(const Program *program, const Port *port, int axis, int64_t size,
+                                int64_t *sizes) {
+  const int64_t index = xg_dim_register(port, axis) - 1, named = program->header->sizes;
+  if (index >= named) return size == program->numbers[index - named];
+  if (sizes[index] < 0) sizes[index] = size;
+  return sizes[index] == size;
+}
+
+// In bytes, or -1 if that overflows.
+int64_t xg_port_size(const Instance *instance, int64_t port);
+
+static inline char *xg_address(const Instance *instance, const Buffer *buffer, char *const *ports,
+                               char *arena, char *tables) {
+  switch (buffer->space) {
+  case SPACE_port: return ports[buffer->index];
+  case SPACE_constant: return instance->program->constants[buffer->index].data;
+  default:
+    return (buffer->space == SPACE_arena ? arena : tables) + instance->registers[buffer->offset];
+  }
+}
+
+static inline bool xg_is_writable(const Program *program, const Buffer *buffer) {
+  return buffer->space == SPACE_arena ||
+         (buffer->space == SPACE_port && buffer->index >= program->header->inputs);
+}
+
+static inline bool xg_within(int64_t index, int64_t count) { return index >= 0 && index < count; }
+static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+#define REQUIRE(condition, problem)                                                                \
+  if (!(condition)) return problem
+#define PROPAGATE(call)                                                                            \
+  for (const char *problem = (call); problem;) return problem

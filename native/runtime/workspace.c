@@ -1,0 +1,59 @@
+#define _GNU_SOURCE
+#include "workspace.h"
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+static void free_block(Block *block) {
+  munmap(block->mapping, block->size + HUGE_PAGE);
+  free(block);
+}
+
+static Block *new_block(size_t size, bool wants_huge_pages) {
+  // Whole huge pages: the caches are indexed by physical address, and hold these without conflicts.
+  size = (size + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
+  Block *block = malloc(sizeof *block);
+  if (!block) return NULL;
+  char *mapping =
+      mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED) return free(block), NULL;
+  *block = (Block){NULL, mapping, mapping + -(uintptr_t)mapping % HUGE_PAGE, size, 0};
+#ifdef MADV_HUGEPAGE
+  if (wants_huge_pages) madvise(block->start, size, MADV_HUGEPAGE);
+#endif
+  return block;
+}
+
+Block *xg_take_block(Workspace *workspace, size_t size, bool wants_huge_pages) {
+  Block *block = workspace->spare;
+  if (!block) return new_block(size, wants_huge_pages);
+  workspace->spare = block->next;
+  if (block->size >= size) return block;
+  free_block(block);
+  // Sizes that grow tend to grow again, and pages cost nothing until they are touched.
+  block = new_block(size + size / 2, wants_huge_pages);
+  return block ? block : new_block(size, wants_huge_pages);
+}
+
+void xg_return_block(Workspace *workspace, Block *block, size_t used) {
+  if (used >= block->size / 4) block->idle_runs = -1;
+  block->next = workspace->spare;
+  workspace->spare = block;
+  for (Block **link = &workspace->spare; (block = *link);) {
+    // The second block, and so on, serve runs at the same time, which come and go.
+    const int patience = XG_IDLE_RUNS * (used < block->size / 4 ? 1 : 16);
+    if (block->size > XG_WORTH_RETURNING && ++block->idle_runs >= patience) {
+      *link = block->next;
+      free_block(block);
+    } else {
+      link = &block->next;
+    }
+  }
+}
+
+void xg_free_blocks(Workspace *workspace) {
+  for (Block *block; (block = workspace->spare); free_block(block)) workspace->spare = block->next;
+}

@@ -1,0 +1,56 @@
+from typing import Any
+
+from xgraph.ir.dtypes import Array, DType
+
+RECORDS: str
+OPERATORS: str
+SPACES: str
+ENTRY_TYPES: str
+STORAGES: str
+KERNELS: str
+ACTIVATIONS: str
+REDUCTIONS: str
+NORMS: str
+TRIANGLES: str
+ITEM_RANK: int
+MAX_CHAIN: int
+MAX_OPERANDS: int
+PLACES: str
+MAX_THREADS: int
+PROGRAM_MAGIC: int
+GATHERED_BYTES: int
+MAX_DEPTHWISE_TAPS: int
+STRIP_SHAPES: str
+
+def isas() -> list[tuple[str, int, str, list[Any]]]: ...
+def peak_rate(isa: int, dot: int, /) -> float: ...
+
+class Workspace:
+    def close(self) -> None: ...
+
+class Bound:
+    def __call__(self) -> None: ...
+    def time(self, runs: int, /) -> float: ...
+    def time_stages(self) -> Array: ...
+    def close(self) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        code: bytes,
+        constants: tuple[Array | tuple[int, int], ...],
+        dtypes: tuple[DType, ...],
+        workspace: Workspace,
+        device: object = ...,
+        keeps_alive: object = ...,
+        /,
+    ) -> None: ...
+    def accepts(self, points: Array, /) -> Array: ...
+    def measure(
+        self, sizes: tuple[int, ...], /
+    ) -> tuple[tuple[tuple[int, ...], ...], int] | None: ...
+    def bind(self, sizes: tuple[int, ...], data: tuple[Any, ...], /) -> Bound: ...
+
+class Caller:
+    def _offer(self, programs: tuple[Program, ...], /) -> None: ...
+    def __call__(self, *arrays: Any, **named: Any) -> Any: ...

@@ -1,0 +1,144 @@
+"""Gives dynamic dimensions their sizes, or the guards under which every op takes them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from xgraph.compiler.guards import Guards, example
+from xgraph.compiler.rewrite.engine import replace_values
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.node import INPUT, MAX_ELEMENTS, Ints, check_limits
+from xgraph.value import Value
+
+
+def sizes_of(graph: Graph, shapes: Sequence[Ints]) -> dict[str, int]:
+    """The size of each dynamic dimension, given the shapes of the inputs."""
+    sizes: dict[str, int] = {}
+    for port, shape in zip(graph.inputs, shapes, strict=True):
+        pairs = list(zip(port.value.dims, shape, strict=False))
+        if len(shape) != port.value.ndim or any(
+            isinstance(dim, int) and dim != size for dim, size in pairs
+        ):
+            raise Error(f"input {port.name!r} must have shape {port.shape}, not {tuple(shape)}")
+        for dim, size in pairs:
+            if not isinstance(dim, int) and sizes.setdefault(str(dim), size) != size:
+                raise Error(
+                    f"input {port.name!r} of shape {tuple(shape)} makes {dim!r} {size},"
+                    f" but it is already {sizes[str(dim)]}"
+                )
+    return sizes
+
+
+class SizeError(Error):
+    """Sizes break the rule of a node."""
+
+    def __init__(self, message: str, node: Value) -> None:
+        super().__init__(message)
+        self.node = node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Error, self.args
+
+
+def specialize(
+    graph: Graph, sizes: Mapping[str, int], origins: dict[Value, Value] | None = None
+) -> Graph:
+    """The graph with fixed shapes. Every op checks its operands again."""
+    return _replayed(graph, dims.evaluator(sizes), origins) if sizes else graph
+
+
+def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = None) -> Graph:
+    """The graph for all the sizes that pass the same checks as those that `guards` follow.
+
+    In it no dynamic size is 0, no named one is 1, and sizes that must be equal have one form.
+    """
+    if not guards.sizes:
+        return graph
+    kept: dict[str, Dim] = {}
+    for name in guards.sizes:
+        size = dims.named(name)
+        kept[name] = size if size > 1 else int(size)
+    checked: dict[Shape, Shape] = {}
+
+    def settled(value: Value) -> Value:
+        if value.dims not in checked:
+            checked[value.dims] = _checked(value.dims)
+        shape = checked[value.dims]
+        return value if shape == value.dims else attrs.evolve(value, dims=shape)
+
+    graph = _replayed(graph, dims.evaluator(kept), origins, settled)
+    renamed: dict[Value, Value] = {}
+    for value in graph.values:
+        if value.data is None:
+            changes = {
+                "inputs": tuple([renamed.get(operand, operand) for operand in value.inputs]),
+                "attrs": _resized(value.attrs, guards.simplest),
+                "dims": tuple(map(guards.simplest, value.dims)),
+            }
+            renamed[value] = attrs.evolve(value, **changes)  # type: ignore[arg-type]
+    return _replaced(graph, renamed, origins)
+
+
+def _checked(shape: Shape) -> Shape:
+    shape = tuple(dim if dim > 0 else int(dim) for dim in shape)
+    check_limits(shape)
+    if dims.product(dim for dim in shape if dim != 0) > MAX_ELEMENTS:
+        check_limits(tuple(map(example, shape)))
+    return shape
+
+
+def _resized(attributes: Mapping[str, Any], size_of: Callable[[Dim], Dim]) -> Mapping[str, Any]:
+    return attributes and {
+        name: item if type(item) is not tuple or dims.is_static(item) else tuple(map(size_of, item))
+        for name, item in attributes.items()
+    }
+
+
+def _replayed(
+    graph: Graph,
+    size_of: Callable[[Dim], Dim],
+    origins: dict[Value, Value] | None,
+    settled: Callable[[Value], Value] = lambda value: value,
+) -> Graph:
+    replaced: dict[Value, Value] = {}
+    for value in graph.values:
+        try:
+            if value.op is INPUT:
+                shape = tuple(map(size_of, value.dims))
+                new = Value.new_input(shape, value.dtype, value.quant, value.owner)
+            elif value.data is None:
+                operands = [replaced.get(operand, operand) for operand in value.inputs]
+                new = value.with_inputs(*operands, **_resized(value.attrs, size_of))
+            else:
+                continue
+            replaced[value] = settled(new)
+        except Error as error:
+            shapes = [operand.dims for operand in (value, *value.inputs)]
+            shapes += [item for item in value.attrs.values() if type(item) is tuple]
+            names = dims.names_in(*itertools.chain(*shapes))
+            raise SizeError(f"{_blame(graph, names, size_of)}: {error}", value) from None
+    return _replaced(graph, replaced, origins)
+
+
+def _blame(graph: Graph, names: set[str], size_of: Callable[[Dim], Dim]) -> str:
+    sources = {dims.name_of(dim): port for port in graph.inputs[::-1] for dim in port.value.dims}
+    return "with " + ", ".join(
+        f"{name!r} = {size_of(dims.named(name))} (from input {sources[name].name!r})"
+        for name in graph.dynamic_dims
+        if name in names or not names
+    )
+
+
+def _replaced(
+    graph: Graph, replaced: dict[Value, Value], origins: dict[Value, Value] | None
+) -> Graph:
+    if origins is not None:
+        origins.update({new: origins[old] for old, new in replaced.items() if old in origins})
+    return replace_values(graph, replaced)

@@ -1,0 +1,181 @@
+"""`Cache`: a session's programs and packed weights, in a file."""
+
+from __future__ import annotations
+
+import functools
+import json
+import mmap
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import xgraph
+from xgraph import _native
+from xgraph.formats import arrays, storage
+from xgraph.formats.attributes import exact_key, settings
+from xgraph.formats.checksum import digest
+from xgraph.graph import Graph
+from xgraph.ir import dim_text, dims
+from xgraph.ir.dtypes import UINT8, Array
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.parallel import run_jobs
+from xgraph.runtime.cache_file import CacheFile
+from xgraph.runtime.weights import Derived, Key
+
+#: The packages whose code decides what a graph compiles to.
+_COMPILER = "cpu", "vulkan", "compiler", "ops", "ir"
+_TRAILER = struct.Struct("<Q16s")
+#: A mapped constant of this many bytes leaves the resident size once it is hashed.
+_WORTH_RELEASING = 1 << 20
+#: Hashing this many bytes takes several times as long as starting a thread.
+_WORTH_A_THREAD = 16 << 20
+
+
+#: A program's code, and its constants.
+Stored = tuple[bytes, Sequence[Any]]
+
+
+class Cache:
+    """The file's body holds arrays, an index in JSON, the index's size, and a digest of the graph
+    and the build. That is not in the key, so that the file is checked meanwhile.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        graph: Graph,
+        target: tuple[Any, ...],
+        threads: int,
+        restore: Callable[[list[Array]], list[Any]],
+    ) -> None:
+        """`target` is everything but the graph and the build that the contents depend on.
+
+        `restore` turns the stored arrays into what they were before `write` exported them.
+        """
+        self._file = CacheFile(path, _spelled(target))
+        constants = [value.data for value in graph.values if value.data is not None]
+        jobs: list[Callable[[], Any]]
+        jobs = [self._file.read, _build, lambda: digest(_structure_chunks(graph))]
+        jobs += [functools.partial(_constant_digest, data) for data in constants]
+        useful = sum(data.nbytes for data in constants) // _WORTH_A_THREAD
+        body, *digests = run_jobs(jobs, min(threads - 1, useful))
+        self._source = digest(digests)
+        self.programs: list[Stored] = []
+        self._weights: dict[str, Derived] = {}
+        if body is not None and body[-len(self._source) :] == self._source:
+            size, _ = _TRAILER.unpack(body[-_TRAILER.size :])
+            index = json.loads(bytes(body[: -_TRAILER.size][-size:]))
+            items = restore(
+                [np.ndarray(shape, dtype, body, at) for shape, dtype, at in index["arrays"]]
+            )
+            self._weights = {name: [items[i] for i in used] for name, used in index["weights"]}
+            self.programs = [
+                (bytes(body[start:end]), [items[i] for i in used])
+                for start, end, used in index["programs"]
+            ]
+
+    def recall(self, key: Key) -> Derived | None:
+        return self._weights.get(_name(key))
+
+    def write(
+        self, programs: list[Stored], weights: Mapping[Key, Derived], export: Callable[[Any], Array]
+    ) -> None:
+        self._weights |= {_name(key): derived for key, derived in weights.items()}
+        body = _Body(export)
+        index = {
+            "weights": [[name, body.numbers(items)] for name, items in self._weights.items()],
+            "programs": [
+                [start := body.place(memoryview(code)), start + len(code), body.numbers(constants)]
+                for code, constants in programs
+            ],
+            "arrays": body.arrays,
+        }
+        text = json.dumps(index).encode()
+        self._file.write([*body.chunks, text, _TRAILER.pack(len(text), self._source)])
+
+
+class _Body:
+    def __init__(self, export: Callable[[Any], Array]) -> None:
+        self.chunks: list[bytes | memoryview] = []
+        self.arrays: list[tuple[tuple[int, ...], str, int]] = []
+        self._export, self._size = export, 0
+        self._numbers: dict[int, int] = {}
+        self._offsets: dict[bytes, int] = {}
+
+    def numbers(self, items: Sequence[Any]) -> list[int]:
+        """The position of each among the arrays. The items must outlive this object."""
+        for item in items:
+            if id(item) not in self._numbers:
+                array, self._numbers[id(item)] = self._export(item), len(self.arrays)
+                offset = self.place(np.ravel(array).view(UINT8).data)
+                self.arrays.append((array.shape, array.dtype.name, offset))
+        return [self._numbers[id(item)] for item in items]
+
+    def place(self, data: memoryview) -> int:
+        """The offset of these bytes, which are stored once."""
+        if (key := digest([data])) not in self._offsets:
+            padding = bytes(-self._size % storage.ALIGNMENT)
+            self._offsets[key] = self._size + len(padding)
+            self.chunks += [padding, data]
+            self._size += len(padding) + len(data)
+        return self._offsets[key]
+
+
+def _name(key: Key) -> str:
+    return digest([_spelled(key)]).hex()
+
+
+def _spelled(item: Any) -> bytes:
+    """Equal in every process for equal items, and only for those."""
+    if isinstance(item, tuple):
+        return b"(%b)" % b",".join(map(_spelled, item))
+    if isinstance(item, Quant) and item is not DYNAMIC:
+        numbers = digest([item.scale.tobytes(), item.zero_point.tobytes()])
+        item = numbers, item.scale.shape, item.axis, item.block
+    return repr(item).encode()
+
+
+def _structure_chunks(graph: Graph) -> Iterator[bytes]:
+    """Everything in the graph but its ports' names and its constants' data."""
+    positions = {value: position for position, value in enumerate(graph.values)}
+    for value in graph.values:
+        operands = [positions[operand] for operand in value.inputs]
+        attributes = [_exact(kind, setting) for _, kind, setting in settings(value)]
+        shape = _exact("Shape", value.dims)
+        yield repr((value.op.name, operands, attributes, value.dtype.type, shape)).encode()
+        yield _spelled(value.quant)
+    yield repr([positions[port.value] for port in graph.outputs]).encode()
+
+
+def _exact(kind: str, setting: Any) -> object:
+    """A dimension that is named "n + 1" would print as that sum does."""
+    if kind == "Shape" and not dims.is_static(setting):
+        return tuple(map(dim_text.expression, setting))
+    return exact_key(kind, setting)
+
+
+def _constant_digest(data: Array) -> bytes:
+    """Follows the array's own layout, which saves a copy."""
+    in_memory_order = sorted(range(data.ndim), key=lambda axis: -data.strides[axis])
+    contents = digest(arrays.stored_chunks(data.transpose(in_memory_order)))
+    if data.nbytes >= _WORTH_RELEASING:
+        storage.release_pages(data)
+    return contents + repr(data.strides).encode()
+
+
+@functools.cache
+def _build() -> bytes:
+    """Tells apart any two versions of the code, released or not."""
+    return digest(_code_chunks()) + f"{xgraph.__version__} {np.__version__}".encode()
+
+
+def _code_chunks() -> Iterator[bytes | memoryview]:
+    with open(_native.__file__, "rb") as file:
+        yield memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    for package in _COMPILER:
+        for path in sorted((Path(xgraph.__file__).parent / package).rglob("*.*")):
+            if path.suffix in (".py", ".spv"):
+                yield path.read_bytes()
