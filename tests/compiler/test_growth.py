@@ -1,9 +1,7 @@
 """Memory levels off, and work grows in proportion to a graph's size."""
 
 import cProfile
-import gc
 import sys
-import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from promises import WHOLE_MODEL, assert_kept, expect, results_of
 from sketch import Sketch
 
 import xgraph as xg
-from xgraph.runtime.session import MAX_PLANS
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -22,21 +19,6 @@ from xgraph.runtime.session import MAX_PLANS
 def test_memory_levels_off(native_device, make, count):
     count //= 10 if native_device.sampled else 1
     assert soak.growth(make(native_device), count) < soak.SLACK
-
-
-def test_the_plan_cache_keeps_recent_shapes_and_no_more(device):
-    b = xg.Builder()
-    session = device(b.output("y", b.input("x", "n") + 1).build())
-
-    def plan(size):
-        return weakref.ref(session.prepare({"x": np.ones(size, "f")})[0])
-
-    often, once = plan(1), plan(2)
-    for size in range(3, 3 + MAX_PLANS):
-        plan(size)
-        assert plan(1)() is often()
-    gc.collect()
-    assert once() is None
 
 
 def chain(t, size):

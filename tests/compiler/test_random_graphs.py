@@ -18,6 +18,17 @@ def test_random_graph(native_device, seed):
         pytest.fail(account, pytrace=False)
 
 
+@pytest.mark.parametrize(
+    ("seed", "native_device"),
+    [(seed, device) for device in NATIVE for seed in range(11 if device.sampled else 110)],
+    indirect=["native_device"],
+    ids=str,
+)
+def test_one_session_takes_many_sizes(native_device, seed):
+    if account := fuzz.report(seed, native_device, dynamic=True):
+        pytest.fail(account, pytrace=False)
+
+
 def test_a_wrong_op_is_found_and_the_graph_shrunk_to_it():
     def faulty(graph, **options):
         def session(*arrays):

@@ -42,6 +42,50 @@ def run(program):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_stops_a_long_run_and_leaves_the_session_whole(threads):
+    # The whole run would take far longer than the alarm allows.
+    run(f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        b = xg.Builder()
+        y, weights = b.input("x", ("n", 1024)), b.constant(np.eye(1024, dtype="f"))
+        for _ in range(2000):
+            y = y.fully_connected(weights)
+        session = xg.Session(b.output("y", y).build(), threads={threads})
+        row = np.arange(1024, dtype="f")[None]
+        session(row.repeat(2, 0))
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            session(np.ones((30_000, 1024), "f"))
+            sys.exit("the run ended")
+        except KeyboardInterrupt:
+            assert (session(row) == row).all()
+    """)
+
+
+def test_memory_comes_back_after_a_huge_input_and_on_close():
+    run("""
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        b = xg.Builder()
+        rows = b.input("x", ("n", 1))
+        scaled = rows[:1].fully_connected(np.ones((20_000_000, 1), "f")) * np.float32([2])
+        graph = b.output("y", (rows @ rows.T).softmax(0).sum(1) + scaled.max()).build()
+        start, session = resident(), xg.Session(graph)
+        session(np.ones((4, 1), "f"))
+        usual = resident()
+        session(np.ones((8000, 1), "f"))
+        assert resident() > usual + (200 << 20)
+        for size in range(2, 22):
+            session(np.ones((size, 1), "f"))
+        assert resident() < usual + (50 << 20)
+        step = session.bind({"x": np.ones((2, 1), "f")}, {"y": np.ones(2, "f")})
+        session.close()
+        assert resident() < start + (30 << 20)
+    """)
+
+
 def test_fork_after_a_threaded_run():
     run("""
         session = xg.Session(graph, threads=2)

@@ -7,10 +7,12 @@ python tests/scripts/fuzz.py --first 7 --count 1  one seed again
 import argparse
 import contextlib
 import faulthandler
+import itertools
 import random
 import sys
 from unittest import mock
 
+import dynamic_graphs
 import numpy as np
 from devices import NATIVE
 from promises import WHOLE_MODEL, departure, describe, expect, results_of
@@ -47,13 +49,18 @@ def l2_cache_of(size):
         yield
 
 
-def failure(device, options, graph, runs):
-    """What goes wrong when one session takes these runs in turn; None if nothing does."""
+def failure(device, options, graph, runs, refused=()):
+    """What goes wrong when one session takes these runs in turn; None if nothing does.
+
+    After each, it must raise for one of those that are `refused`.
+    """
     tolerance, noise = ERRORS[options.get("precision", "float32")]
     try:
         session = device(graph, **options)
-        for arrays in runs:
+        for arrays, bad in itertools.zip_longest(runs, refused[: len(runs)]):
             results = results_of(session, arrays)
+            if bad and not _is_refused(session, bad):
+                return f"it took shapes {[array.shape for array in bad]}"
             for index, expected in enumerate(expect(graph, arrays, results)):
                 problem = departure(results[index], expected, tolerance)
                 if problem and not _ill_conditioned(graph, arrays, results, index, noise):
@@ -61,6 +68,16 @@ def failure(device, options, graph, runs):
     except Exception as error:
         return repr(error)
     return None
+
+
+def _is_refused(session, arrays):
+    """Or else the rewritten graph takes these sizes, since it no longer has the node at fault."""
+    try:
+        session(*arrays)
+    except xg.Error as error:
+        return "from input" in str(error)
+    graph = session.backend._graph
+    return specialize(graph, sizes_of(graph, [array.shape for array in arrays]))
 
 
 def _ill_conditioned(graph, arrays, results, index, noise):
@@ -120,15 +137,15 @@ def _part(graph, contents, outputs, cuts):
     return part, [[fed[port.value] for port in part.inputs]]
 
 
-def report(seed, device):
+def report(seed, device, dynamic=False):
     """An account of how this seed fails on this device; None if it passes."""
     with l2_cache_of(4096 << 3 * (seed % 4)):
-        return _report(seed, device)
+        return _report(seed, device, *(dynamic_graphs.generate if dynamic else generate)(seed))
 
 
-def _report(seed, device):
-    options, (graph, runs) = options_for(seed, device), generate(seed)
-    if not (problem := failure(device, options, graph, runs)):
+def _report(seed, device, graph, runs, refused=()):
+    options = options_for(seed, device)
+    if not (problem := failure(device, options, graph, runs, refused)):
         return None
 
     def fails(*trial):
@@ -149,6 +166,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=20_000)
     parser.add_argument("--device", choices=usable, action="append", help="default: all of them")
+    parser.add_argument("--dynamic", action="store_true", help="many sizes in each session")
     arguments = parser.parse_args()
     faulthandler.enable()
     names, failures = arguments.device or list(usable), 0
@@ -156,7 +174,7 @@ def main():
         for name in names:
             # After a crash, the last of these lines names the graph.
             print(f"seed {seed} on {name:8}", end="\r", file=sys.stderr, flush=True)
-            if account := report(seed, usable[name]):
+            if account := report(seed, usable[name], arguments.dynamic):
                 failures += 1
                 print(account, end="\n\n", flush=True)
         if failures >= MOST_FAILURES:

@@ -113,7 +113,11 @@ def test_sampling_warms_up_and_fills_its_budget(run_seconds, monkeypatch):
 
 def test_each_step_meets_its_own_limit():
     roofline = Roofline({"float32": 100, "int8": 400}, ((10, 50), (1000, 5)))
-    steps = [Step("a", (), 800, 10, "int8"), Step("b", (), 100, 20), Step("c", (), 0, 5000)]
+    steps = [
+        Step("a", (), None, 800, 10, "int8"),
+        Step("b", (), None, 100, 20),
+        Step("c", (), None, 0, 5000),
+    ]
     assert timing(2012, steps, roofline).roofline_share == pytest.approx((2 + 4 + 1000) / 2012)
     assert [timing(1, [step], roofline).bound for step in steps] == ["compute", "memory", "memory"]
     assert timing(1, steps[:1], roofline, cold=True).memory_seconds == 2

@@ -31,7 +31,8 @@ def sizes_of(graph: Graph, shapes: Sequence[Ints]) -> dict[str, int]:
             if not isinstance(dim, int) and sizes.setdefault(str(dim), size) != size:
                 raise Error(
                     f"input {port.name!r} of shape {tuple(shape)} makes {dim!r} {size},"
-                    f" but it is already {sizes[str(dim)]}"
+                    f" but it is already {sizes[str(dim)]}. Sizes that may differ need different"
+                    " names; xgraph.onnx.load(path, shapes=...) renames those of a model"
                 )
     return sizes
 

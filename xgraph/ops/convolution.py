@@ -95,6 +95,7 @@ def _transposed_rule(
     groups: int,
 ) -> Typed:
     check_rank(filter, 4, _FILTER)
+    window.check_pixels(x)
     window.check_window(x, filter.dims[1:3], stride, dilation, padding)
     _check_dynamic(x, pointwise=False)
     if len(output_padding) != 2 or any(dims.less(e, 0) for e in output_padding):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def _max_pool_rule(x: Node, *, kernel: Ints, stride: Ints, dilation: Ints, padding: Shape) -> Typed:
+    window.check_pixels(x)
     size = window.output_size(x, kernel, stride, dilation, padding)
     return (x.dims[0], *size, x.dims[3]), common_dtype(FLOATS, x)
 

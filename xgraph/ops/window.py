@@ -59,10 +59,14 @@ def window_padding(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding
     )
 
 
-def check_window(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Shape) -> None:
+def check_pixels(x: Node) -> None:
     check_image(x)
     if 0 in x.dims[1:3]:
         raise Error("the image has no pixels; only the batch and the channels may be empty")
+
+
+def check_window(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: Shape) -> None:
+    check_image(x)
     if not dims.is_static(kernel):
         raise Error(f"the kernel's size must be fixed, not {kernel}")
     check_pair(kernel, "the kernel's size")  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from xgraph import _native
 from xgraph.compiler.guards import Guards
-from xgraph.compiler.specialize import SizeError, guard
+from xgraph.compiler.specialize import SizeError, guard, specialize
 from xgraph.errors import Error
 from xgraph.forking import released_in_child
 from xgraph.graph import Graph
@@ -114,7 +114,11 @@ class ProgramBackend(Backend):
         found = self._find(sizes)
         if found is None:
             guards = Guards(sizes)
-            graph = self._guarded(guards)
+            try:
+                graph = self._guarded(guards)
+            except SizeError:
+                specialize(self._open_graph(), sizes)  # It raises too, with numbers for the names.
+                raise
             with self._lock:
                 if (found := self._find(sizes)) is None:
                     self._recent = [*self._recent[1 - MAX_PROGRAMS :], self._build(graph, guards)]
