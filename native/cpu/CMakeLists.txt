@@ -28,10 +28,10 @@ function(add_dot_if_known isa base_flags flags dot)
 endfunction()
 
 # By default GCC leaves independent chains of vector maths one after the other on x86.
-set_source_files_properties(kernels/finish.c kernels/map.c kernels/normalize.c PROPERTIES
+set_source_files_properties(kernels/epilogue.c kernels/map.c kernels/normalize.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
-set(all convert copy depthwise dot_float32 dot_int8 finish gather gemm inner_products
+set(all convert copy depthwise dot_float32 dot_int8 epilogue gather gemm inner_products
   map normalize pool reduce resample kernel_set winograd)
 add_kernels(generic GENERIC "" ${all})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -44,6 +44,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon NEON "" ${all})
   add_kernels(dotprod NEON "-march=armv8.2-a+dotprod" dot_int8)
-  # Its tiles call a function of finish.c, which is compiled for NEON alone.
+  # Its tiles call a function of epilogue.c, which is compiled for NEON alone.
   target_compile_definitions(kernels_dotprod PRIVATE xg_store_tails_dotprod=xg_store_tails_neon)
 endif()

@@ -66,8 +66,9 @@ static bool has_sane_extents(const Task *task) {
          xg_within(task->weight_bytes, LARGEST_COUNT) && task->most_rows > 0 &&
          xg_within(task->channel_unit, LARGEST_COUNT) &&
          (!task->source ||
-          (xg_within(task->row_step - 1, LARGEST_COUNT) && task->reach > 0 && task->top >= 0 &&
-           xg_within(task->left, LARGEST_COUNT) && xg_within(task->alignment - 1, small)));
+          (xg_within(task->row_stride - 1, LARGEST_COUNT) && task->window_rows > 0 &&
+           task->top >= 0 && xg_within(task->left, LARGEST_COUNT) &&
+           xg_within(task->alignment - 1, small)));
 }
 
 const char *xg_check_links(const Instance *instance, const Stage *stage) {
@@ -85,7 +86,7 @@ const char *xg_check_links(const Instance *instance, const Stage *stage) {
             xg_within(task->parameter_bytes, room - task->operands * (int64_t)sizeof(Operand) + 1),
         "a task is cut short");
     REQUIRE(xg_within(task->kernel, KERNEL_COUNT), "a kernel is unknown");
-    REQUIRE(has_sane_extents(task) && (!task->reach || task->operands > 1),
+    REQUIRE(has_sane_extents(task) && (!task->window_rows || task->operands > 1),
             "a task's extents are out of range");
     for (int64_t i = 0; i < task->operands; i++) {
       const bool is_window = i ? i == 1 && task->source : reader != NULL;

@@ -61,8 +61,9 @@ static char *slide(Worker *worker, const Task *task, int depth, Box box) {
   const Operand *window = task_operands(task) + 1;
   char *start = worker->scratch + window->offset;
   Box *held = &worker->held[depth];
-  Box needed = {box.item, box.y0 * task->row_step, (box.y1 - 1) * task->row_step + task->reach,
-                task->channelwise ? box.c0 : 0, task->channelwise ? box.c1 : source->channels};
+  Box needed = {box.item, box.y0 * task->row_stride,
+                (box.y1 - 1) * task->row_stride + task->window_rows, task->channelwise ? box.c0 : 0,
+                task->channelwise ? box.c1 : source->channels};
   int64_t left = task->left * window->pixel, inside = source->width * window->pixel;
   // Nothing else writes beside the source's rows, so that padding lasts for the whole stage.
   for (int64_t y = 0; held->item < 0 && inside < window->row && y < window->rows; y++) {

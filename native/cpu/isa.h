@@ -1,4 +1,4 @@
-// What an instruction set supplies: kernels, and dot steps for the matrix kernel.
+// What an instruction set supplies: kernels, and dots for the matrix kernel.
 #pragma once
 
 #include <stdatomic.h>
@@ -29,15 +29,15 @@ typedef struct Segment {
   int64_t begin, end;
 } Segment;
 
-// The addition of a quantized residual, as FINISH_FIELDS describes it. The first four have had
+// The addition of a quantized residual, as EPILOGUE_FIELDS describes it. The first four have had
 // 1.5 * 2^23 added, which leaves the nearest integer in their low bits.
 typedef struct Addition {
   float low, high, residual_flip, residual_zero;
   float scale, residual_scale, divisor, reciprocal;
 } Addition;
 
-// How a kernel stores sums that are still in registers.
-typedef struct Ending {
+// The part of an `Epilogue` that runs while sums are still in registers, as they are stored.
+typedef struct RegisterEpilogue {
   // With a scale for each column, sums are scaled; then they get a bias, or else are rounded.
   const char *scale, *bias;
   bool clamps;
@@ -47,7 +47,7 @@ typedef struct Ending {
   int size;
   // For bytes: the zero point as an unsigned byte in each half, and the bits that make them signed.
   int32_t zero_points, flip;
-} Ending;
+} RegisterEpilogue;
 
 // Rows that one instruction loads into a matrix register. The first `skipped` are another band's.
 typedef struct Band {
@@ -57,30 +57,30 @@ typedef struct Band {
 
 enum { MAX_BANDS = 38 };
 typedef struct Bands {
-  // The rows in a band, the bytes between them, and the steps that one instruction takes.
+  // The rows in a band, the bytes between them, and the words that one instruction takes.
   int64_t count, height, stride, depth;
   Band list[MAX_BANDS];
 } Bands;
 
-// out = ending(start + input * weights + residual), for one panel of columns.
+// out = epilogue(start + input * weights + residual), for one panel of columns.
 typedef struct Tiles {
   const char *const *input;
   const Segment *segments, *segments_end;
   const char *weights;
-  int64_t weight_step;
-  // Weights that are needed next, and how far to read ahead in them for each step.
+  int64_t weight_stride;
+  // Weights that are needed next, and how far to read ahead in them for each word.
   const char *upcoming;
-  int64_t upcoming_step;
+  int64_t upcoming_stride;
   const char *start;
-  int64_t start_step;
+  int64_t start_stride;
   char *const *out;
   const char *const *residual;
   int64_t out_offset, residual_offset, residual_size, columns;
-  // The vectors of weights in a step.
+  // The vectors of weights for each word.
   int vectors;
   // The height of the tallest register tile to use.
   int height;
-  Ending ending;
+  RegisterEpilogue epilogue;
   Addition addition;
   // NULL, or the zero point of each column of weights, which multiplies the sum of each row.
   const char *weight_zeros;
@@ -91,10 +91,11 @@ typedef struct Tiles {
   // For 4-bit weights: the bytes of input that share a scale, and how a block is laid out.
   int64_t block_bytes, panel, scale_size;
   bool has_zeros;
-  // For matrix registers. If there is a `finish`, it takes the sums in place of the ending.
+  // For matrix registers. If `late_epilogue` is set, it takes the sums, and `epilogue` is unused.
   const Bands *bands;
-  int pass_steps;
-  void (*finish)(const struct Tiles *, const char *sums, int64_t stride, int64_t row, int64_t rows);
+  int pass_words;
+  void (*late_epilogue)(const struct Tiles *, const char *sums, int64_t stride, int64_t row,
+                        int64_t rows);
 } Tiles;
 
 // Computes `count` register tiles from `row` on.
@@ -106,21 +107,22 @@ typedef struct Strip {
   char *out;
   // Offsets in the input.
   const int64_t *taps, *taps_end;
-  int64_t rows, row, pixel, out_row, out_pixel, columns, weight_step;
+  int64_t rows, row, pixel, out_row, out_pixel, columns, weight_stride;
   int32_t flip;
-  Ending ending;
+  RegisterEpilogue epilogue;
 } Strip;
 
 typedef void StripFunction(const Strip *, int64_t pixels);
 #define COUNT_SHAPE(width, stride) +1
 
-// What a dot's weights are: plain; two steps of each column side by side; 4 bits in scaled blocks;
-// or plain with the steps padded to a multiple of 16, for matrix registers.
+// What a dot's weights are: plain; two words of each column side by side; 4 bits in scaled blocks;
+// or plain with the words padded to a multiple of 16, for matrix registers.
 #define FORMS(X) X(plain) X(pairs) X(blocks) X(matrix)
 #define FORM_ID(name) FORM_##name,
 enum { FORMS(FORM_ID) };
 
-// A way to multiply and accumulate 4 bytes of input in each lane.
+// A way to multiply one word of input by a word of weights in each lane, and add that to the lane's
+// sum. A word is 4 bytes: one float32, two bfloat16 or four int8.
 typedef struct Dot {
   const char *dtype;
   int form;
@@ -131,10 +133,10 @@ typedef struct Dot {
   TileFunction *tiles[MAX_TILE_VECTORS][MAX_TILE_ROWS];
   // Or, for matrix registers, one function. With `partial`, it leaves the sums there.
   void (*bands)(Tiles *, char *partial);
-  // If it does depthwise convolution: a function for each shape, and the taps in a step.
+  // If it does depthwise convolution: a function for each shape, and the taps in a word.
   StripFunction *strips[STRIP_SHAPES(COUNT_SHAPE)];
   int taps;
-  // Writes steps [first, end) of a panel of blocks to the tiles' weights, as plain floats.
+  // Writes words [first, end) of a panel of blocks to the tiles' weights, as plain floats.
   // Returns the block in which it stopped.
   const char *(*expand)(const Tiles *, const char *blocks, int64_t stride, int64_t first,
                         int64_t end);

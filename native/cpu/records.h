@@ -18,7 +18,7 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 // What the code is for, and the costs that decide its tiles; xgraph/cpu/costs.py explains them.
 // `schedule` counts 8-byte words.
-#define TARGET_FIELDS(I, F)                                                                       \
+#define TARGET_FIELDS(I, F)                                                                        \
   I(isa) I(threads) I(stages) I(schedule) I(l2_size) I(tiles_per_thread) I(tile_pixels)            \
   I(sibling_bytes) F(cycles_per_thread) F(cycles_per_far_byte) F(cycles_per_tile)                  \
   F(cycles_worth_threads) F(brief_cycles)
@@ -35,7 +35,8 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // Operand 0 is the output.
 //
 // With a `source`, operand 1 is a window: a few rows of that task's output, kept in scratch and
-// padded with `fill`. Output rows [a, b) need its rows [a * row_step, (b - 1) * row_step + reach).
+// padded with `fill`. Output rows [a, b) need its rows from a * row_stride up to
+// (b - 1) * row_stride + window_rows.
 //
 // A `sibling` is a task that runs next on the same items and rows, for all of its own channels.
 //
@@ -43,9 +44,9 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 #define TASK_FIELDS(I, F)                                                                          \
   I(kernel) I(operands) I(parameter_bytes) I(source) I(sibling) I(rows) I(width) I(channels)       \
   I(items0) I(items1) I(items2) I(items3) I(items4) I(items5)                                      \
-  I(row_step) I(reach) I(top) I(left) I(fill) I(channelwise) I(padded_width) I(alignment)          \
-  F(cycles) I(weight_bytes) I(channel_unit) I(has_panels) I(reuses_panels) I(most_rows)            \
-  I(prefers_tall_bands)
+  I(row_stride) I(window_rows) I(top) I(left) I(fill) I(channelwise) I(padded_width)               \
+  I(alignment) F(cycles) I(weight_bytes) I(channel_unit) I(has_panels) I(reuses_panels)            \
+  I(most_rows) I(prefers_tall_bands)
 
 // Threads share out a stage's tiles, and meet when all are done. Layers that differ only in their
 // buffers are `turns` of one stage, so a new size costs as little for a deep network as for one
@@ -56,7 +57,7 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 #define ACTIVATIONS(X) X(none) X(silu) X(gelu) X(approx_gelu) X(hardswish) X(sigmoid) X(tanh)
 
-// The operands of the kernels that end in a `Finish`. Vectors have one element for each channel.
+// The operands of the kernels that have an `Epilogue`. Vectors have one element for each channel.
 #define PLACES(X)                                                                                  \
   X(OUT) X(INPUT) X(WEIGHTS) X(START) X(RESIDUAL) X(SCALE) X(BIAS) X(COLUMN_SUMS)                  \
   X(WEIGHT_ZEROS) X(ROW_PARAMETERS)
@@ -67,20 +68,20 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // residual, what is rounded is
 // (rint(first_clamp(sum)) * first_scale + (residual - residual_zero) * residual_scale) /
 // output_scale.
-#define FINISH_FIELDS(I, F)                                                                        \
+#define EPILOGUE_FIELDS(I, F)                                                                      \
   I(integer) F(low) F(high) I(activation) I(rounds) I(zero_point) I(output_flip) F(unit)           \
   F(output_scale) F(first_low) F(first_high) F(first_scale)                                        \
   I(residual_flip) I(residual_zero) F(residual_scale)
 
-// Causal attention needs no column, or no step, past a row's own number plus `diagonal`.
-#define TRIANGLES(X) X(none) X(columns) X(steps)
+// Causal attention needs no column, or no term of a sum, past a row's own number plus `diagonal`.
+#define TRIANGLES(X) X(none) X(columns) X(terms)
 
-// The sum runs over taps, each a run of `steps` 4-byte steps, of which `run_bytes` count.
+// The sum runs over taps, each a run of `words` 4-byte words, of which `run_bytes` count.
 // With `hides`, it sums attention's values, and leaves out those that a query does not see.
 #define GEMM_FIELDS(I, F)                                                                          \
-  FINISH_FIELDS(I, F)                                                                              \
+  EPILOGUE_FIELDS(I, F)                                                                            \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
-  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(steps) I(run_bytes)                     \
+  I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(words) I(run_bytes)                     \
   I(flip) I(input_zero) I(block_bytes) I(scale_size) I(has_zeros)                                  \
   I(triangle) I(diagonal) I(hides)
 
@@ -90,14 +91,14 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 #define STRIP_SHAPES(X) X(1, 1) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
 // Weights too large for a byte are a sum of `layers`.
 #define DEPTHWISE_FIELDS(I, F)                                                                     \
-  FINISH_FIELDS(I, F) SLIDE_FIELDS(I, F) I(dot) I(shape) I(layers) I(flip)
+  EPILOGUE_FIELDS(I, F) SLIDE_FIELDS(I, F) I(dot) I(shape) I(layers) I(flip)
 // `flip` makes signed bytes unsigned.
 #define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left) I(flip)
 
 // `rows` and `width` are those of the convolution's output.
 #define WINOGRAD_INPUT_FIELDS(I, F) I(top) I(left) I(rows) I(width)
 // With a `dot` of -1 the weights are transformed as they are used.
-#define WINOGRAD_FIELDS(I, F) FINISH_FIELDS(I, F) I(dot) I(panel) I(depth)
+#define WINOGRAD_FIELDS(I, F) EPILOGUE_FIELDS(I, F) I(dot) I(panel) I(depth)
 
 // The counts take bools, and give floats.
 #define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)                   \
@@ -117,8 +118,9 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 #define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(d) I(whole) F(x) F(y) F(z)
 
 #define RECORDS(X)                                                                                 \
-  X(Target, TARGET_FIELDS) X(Operand, OPERAND_FIELDS) X(Task, TASK_FIELDS) X(Stage, STAGE_FIELDS)                           \
-  X(Finish, FINISH_FIELDS) X(Gemm, GEMM_FIELDS) X(Depthwise, DEPTHWISE_FIELDS)                     \
+  X(Target, TARGET_FIELDS) X(Operand, OPERAND_FIELDS) X(Task, TASK_FIELDS)                         \
+  X(Stage, STAGE_FIELDS) X(Epilogue, EPILOGUE_FIELDS) X(Gemm, GEMM_FIELDS)                         \
+  X(Depthwise, DEPTHWISE_FIELDS)                                                                   \
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
   X(Instruction, INSTRUCTION_FIELDS)

@@ -51,10 +51,11 @@ static double place_windows(const Chain *chain, int64_t rows, int64_t channels, 
     channels = reader->channelwise ? least(channels, source->channels) : source->channels;
     const int64_t width = most(reader->padded_width, reader->left + source->width);
     const int64_t pixel = round_up(channels, reader->alignment) * window->size;
-    const double bytes = ((double)(rows - 1) * (double)reader->row_step + (double)reader->reach) *
-                         (double)width * (double)pixel;
+    const double bytes =
+        ((double)(rows - 1) * (double)reader->row_stride + (double)reader->window_rows) *
+        (double)width * (double)pixel;
     if ((total += bytes) > largest) return *end = -1, total;
-    rows = (rows - 1) * reader->row_step + reader->reach;
+    rows = (rows - 1) * reader->row_stride + reader->window_rows;
     window->offset = *end, window->rows = rows, window->width = width, window->channels = channels;
     window->row = width * pixel, window->pixel = pixel, window->channel = window->size;
     *(Operand *)task_operands(source) = *window;
@@ -87,9 +88,9 @@ static int channel_ways(const Chain *chain, int threads, int64_t units, int64_t 
     const Task *task = chain->tasks[i];
     *(i < chain->sliced ? &own : &shared) += task->cycles;
     weights += i < chain->sliced ? (double)task->weight_bytes : 0;
-    halo += i + 1 < chain->length ? (double)(task->reach - task->row_step) / 2 : 0;
+    halo += i + 1 < chain->length ? (double)(task->window_rows - task->row_stride) / 2 : 0;
   }
-  const bool reads_all = head->reach && !head->channelwise;
+  const bool reads_all = head->window_rows && !head->channelwise;
   const double read = reads_all ? items * item_bytes(chain->tasks[chain->length - 1], 1) : 0;
   int best = 1;
   double fewest = INFINITY;

@@ -12,11 +12,11 @@
 // Long enough to bridge the gap between two runs in a Python loop.
 #define SPIN_SECONDS 200e-6
 
-// `door` holds a job's serial number, how many threads it wants, and how many are inside.
+// `state` holds a job's serial number, how many threads it wants, and how many are inside.
 enum { INSIDE = 1, WANTED = 1 << 12, SERIAL = 1 << 24 };
 
 static struct Pool {
-  _Alignas(128) _Atomic uint64_t door;
+  _Alignas(128) _Atomic uint64_t state;
   Job *job;
   void *context;
   atomic_int callers_core;
@@ -43,24 +43,24 @@ void xg_relax(unsigned *turns) {
 #endif
 }
 
-static bool invites(uint64_t door, uint64_t last_serial, int thread) {
-  return door / SERIAL != last_serial && door % SERIAL / WANTED > (uint64_t)thread;
+static bool invites(uint64_t state, uint64_t last_serial, int thread) {
+  return state / SERIAL != last_serial && state % SERIAL / WANTED > (uint64_t)thread;
 }
 
 static uint64_t await_job(uint64_t last_serial, int thread) {
-  uint64_t door;
+  uint64_t state;
   unsigned turns = 0;
   for (double deadline = xg_seconds() + SPIN_SECONDS; turns % 64 || xg_seconds() < deadline;) {
-    if (invites(door = pool.door, last_serial, thread)) return door;
+    if (invites(state = pool.state, last_serial, thread)) return state;
     xg_relax(&turns);
   }
   pthread_mutex_lock(&pool.mutex);
   pool.sleepers++;
-  while (!invites(door = pool.door, last_serial, thread))
+  while (!invites(state = pool.state, last_serial, thread))
     pthread_cond_wait(&pool.opened, &pool.mutex);
   pool.sleepers--;
   pthread_mutex_unlock(&pool.mutex);
-  return door;
+  return state;
 }
 
 #ifdef __linux__
@@ -83,13 +83,13 @@ static void leave_core(int core, int thread) { (void)core, (void)thread; }
 static void *work(void *argument) {
   int thread = (int)(intptr_t)argument;
   for (uint64_t last_serial = 0;;) {
-    uint64_t door = await_job(last_serial, thread);
+    uint64_t state = await_job(last_serial, thread);
     // Moving takes a while, and the job must not wait for it.
     if (current_core() == pool.callers_core) leave_core(pool.callers_core, thread);
-    if (!atomic_compare_exchange_strong(&pool.door, &door, door + INSIDE)) continue;
-    last_serial = door / SERIAL;
+    if (!atomic_compare_exchange_strong(&pool.state, &state, state + INSIDE)) continue;
+    last_serial = state / SERIAL;
     pool.job(pool.context, thread);
-    pool.door -= INSIDE;
+    pool.state -= INSIDE;
   }
   return NULL;
 }
@@ -101,7 +101,7 @@ static void reset_after_fork(void) {
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, reset_after_fork); }
 
-static void hire(int workers) {
+static void start_workers(int workers) {
   // Workers inherit this mask, which leaves signals to the program's own threads.
   sigset_t all, before;
   sigfillset(&all);
@@ -120,18 +120,18 @@ void xg_run_job(Job *job, void *context, int threads) {
     job(context, 0);
     return;
   }
-  if (pool.workers < threads - 1) hire(threads - 1);
+  if (pool.workers < threads - 1) start_workers(threads - 1);
   pool.job = job;
   pool.context = context;
   atomic_store_explicit(&pool.callers_core, current_core(), memory_order_relaxed);
-  pool.door += SERIAL + (uint64_t)threads * WANTED;
+  pool.state += SERIAL + (uint64_t)threads * WANTED;
   if (pool.sleepers) {
     pthread_mutex_lock(&pool.mutex);
     pthread_mutex_unlock(&pool.mutex);
     pthread_cond_broadcast(&pool.opened);
   }
   job(context, 0);
-  pool.door -= (uint64_t)threads * WANTED;
-  for (unsigned turns = 0; pool.door % WANTED;) xg_relax(&turns);
+  pool.state -= (uint64_t)threads * WANTED;
+  for (unsigned turns = 0; pool.state % WANTED;) xg_relax(&turns);
   pool.busy = false;
 }

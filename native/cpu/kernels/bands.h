@@ -1,4 +1,5 @@
-// Cuts the matrix kernel's rows into bands for matrix registers, which load evenly spaced rows.
+// One instruction loads a band of up to 16 evenly spaced rows into a matrix register. This cuts a
+// chunk's rows into such bands.
 #pragma once
 
 #include "kernels.h"
@@ -21,10 +22,10 @@ INLINE void list_bands(Bands *bands, const char *const *rows, int64_t count, int
     }
 }
 
-// The steps that one instruction takes from a tap that is read in place: it must not pass the end.
-INLINE int depth_in_place(int steps) {
+// The words that one instruction takes from a tap that is read in place: it must not pass the end.
+INLINE int depth_in_place(int words) {
   int depth = BAND_SIDE;
-  while (steps % depth) depth--;
+  while (words % depth) depth--;
   return depth;
 }
 
@@ -36,12 +37,12 @@ INLINE int64_t run_in_place(const Call *call, int64_t longest) {
   const bool even =
       width == 1 || input->row * gemm->stride_y == width * input->pixel * gemm->stride_x;
   if (!even && (width > longest || width < 7)) return 0;
-  const float taps = (float)(gemm->tap_rows * gemm->tap_columns), steps = (float)gemm->steps;
+  const float taps = (float)(gemm->tap_rows * gemm->tap_columns), words = (float)gemm->words;
   // For each row: cycles for one panel, and to gather it. Few rows leave the multiplier waiting.
-  const float in_place = taps * steps / (float)depth_in_place((int)gemm->steps) * 2 *
+  const float in_place = taps * words / (float)depth_in_place((int)gemm->words) * 2 *
                          (!even && width < 13 ? 13.f / (float)width : 1);
   const float gathered = (float)call->operands[WEIGHTS].width / BAND_SIDE * 2;
-  const float gathering = 4 + 2 * taps * ceilf(steps / LANES);
+  const float gathering = 4 + 2 * taps * ceilf(words / LANES);
   const float panels = ceilf((float)(call->c1 - call->c0) / (float)(gemm->panel * gemm->groups));
   return (in_place - gathered) * panels > gathering ? 0 : even ? longest : width;
 }

@@ -1,15 +1,17 @@
 // The register tile for 4-bit weights with a scale for each block. Include it after tile.h, with:
 //   BLOCKS_NAME                          for the Dot
 //   spread_zeros(Ints)                   each lane's zero point, as `unpack` wants it
-//   unpack(Words, step, centers, zeros)  one step's weights, less their zero points if it `centers`
+//   unpack(Words, word, centers, zeros)  one word's weights, less their zero points if it `centers`
 //
-// A block of a panel starts with a word for each column and each 8 weights: byte b holds weight b
-// in its low half and weight 4 + b in its high half. The scales follow, as float32 or bfloat16,
-// then a byte for each zero point. Integer dots may go without those: the weights are then signed,
-// and count 16 times over. The sums are floats, and must go to scratch.
-// A signed input byte counts 128 more than it is.
+// A block of a panel holds, in this order:
+//   - Octets, each 8 weights of one column in 4 bytes. Byte b has weight b in its low half and
+//     weight 4 + b in its high half.
+//   - A scale for each column, as float32 or bfloat16.
+//   - A byte with each column's zero point. Integer dots may go without these: each weight is then
+//     signed, and is unpacked to 16 times its value.
+// The sums are floats, and must go to scratch. A signed input byte is read as its value plus 128.
 
-enum { WORD_STEPS = 8 / DOT_DEPTH, READ_AHEAD = 4096 };
+enum { WORDS_PER_OCTET = 8 / DOT_DEPTH, READ_AHEAD = 4096 };
 
 INLINE const char *first_scale(const Tiles *t, const char *block) {
   return block + t->panel * t->block_bytes * DOT_DEPTH / 8;
@@ -33,20 +35,20 @@ INLINE void multiply_block(const Tiles *t, const char *weights, const char *inpu
     if (rows <= 2)
       UNROLL for (int line = 0; line < vectors * VECTOR_BYTES; line += 64)
           __builtin_prefetch(weights + line + READ_AHEAD);
-    UNROLLED(step, WORD_STEPS) {
+    UNROLLED(word, WORDS_PER_OCTET) {
       Weights w[MAX_TILE_VECTORS];
       if (rows > 2) OPAQUE(weights);
       UNROLLED(v, vectors)
-        w[v] = unpack((Words)load(weights + v * VECTOR_BYTES), step, centers, zeros[v]);
+        w[v] = unpack((Words)load(weights + v * VECTOR_BYTES), word, centers, zeros[v]);
       UNROLLED(i, rows) {
-        Input x = load_input(input[i] + offset + 4 * step, false, false, lowest);
+        Input x = load_input(input[i] + offset + 4 * word, false, false, lowest);
         UNROLLED(v, vectors) parts[i][v] = accumulate(parts[i][v], x, w[v]);
       }
       if (!DOT_IS_REAL && DOT_SIGNED)
         UNROLLED(v, vectors) shifts[v] = accumulate(shifts[v], as_input((Floats)lowest), w[v]);
     }
     weights += word_row;
-  } while ((offset += 4 * WORD_STEPS) < end);
+  } while ((offset += 4 * WORDS_PER_OCTET) < end);
   if (!DOT_IS_REAL)
     EACH_REGISTER(rows, vectors) parts[i][v] = to_floats((Ints)parts[i][v] - (Ints)shifts[v]);
 }
@@ -71,9 +73,9 @@ INLINE void sum_blocks(Tiles *t, int64_t row, const bool centers, const int rows
   UNROLLED(i, rows) input[i] = t->input[row + i];
   EACH_REGISTER(rows, vectors) store(sums + (i * vectors + v) * VECTOR_BYTES, splat(0));
   for (int64_t offset = 0; offset < t->segments->end;
-       offset += t->block_bytes, weights += t->weight_step) {
+       offset += t->block_bytes, weights += t->weight_stride) {
     const char *upcoming = t->upcoming;
-    t->upcoming += t->upcoming_step;
+    t->upcoming += t->upcoming_stride;
     for (; upcoming < t->upcoming; upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
     Registers parts;
     multiply_block(t, weights, input, offset, parts, centers, rows, vectors);
@@ -96,16 +98,17 @@ INLINE void run_blocks(Tiles *t, int64_t row, int64_t count, const int rows, con
 #if DOT_IS_REAL
 static const char *expand(const Tiles *t, const char *blocks, int64_t stride, int64_t first,
                           int64_t end) {
-  const int64_t steps = t->block_bytes / 4, row = 4 * t->panel;
+  const int64_t words = t->block_bytes / 4, row = 4 * t->panel;
   const char *block = blocks;
-  for (int64_t step = first; step < end; step += WORD_STEPS) {
-    block = blocks + step / steps * stride;
-    const char *scales = first_scale(t, block), *words = block + step % steps / WORD_STEPS * row;
+  for (int64_t word = first; word < end; word += WORDS_PER_OCTET) {
+    block = blocks + word / words * stride;
+    const char *scales = first_scale(t, block),
+               *octets = block + word % words / WORDS_PER_OCTET * row;
     for (int v = 0; v < t->vectors; v++) {
       const Floats zeros = load_zeros(t, block, v), scale = load_scales(t, scales, v);
-      const Words packed = (Words)load(words + v * VECTOR_BYTES);
-      char *to = (char *)t->weights + (step - first) * row + v * VECTOR_BYTES;
-      UNROLLED(i, WORD_STEPS) store(to + i * row, unpack(packed, i, true, zeros) * scale);
+      const Words packed = (Words)load(octets + v * VECTOR_BYTES);
+      char *to = (char *)t->weights + (word - first) * row + v * VECTOR_BYTES;
+      UNROLLED(i, WORDS_PER_OCTET) store(to + i * row, unpack(packed, i, true, zeros) * scale);
     }
   }
   return block;

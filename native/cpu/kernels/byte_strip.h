@@ -1,27 +1,32 @@
-// Depthwise convolution of bytes, for the dot step of dot_int8.c. Four taps of 4 * LANES channels
-// are zipped into four vectors, in an order that narrowing the sums undoes: see `zip_bytes`.
+// Depthwise convolution of bytes, with the dot of dot_int8.c. That dot sums the four bytes of a
+// lane, but neighbouring bytes of a pixel belong to different channels. So the inputs of four taps
+// are interleaved ("zipped") until each lane holds four taps of one channel: the vectors a0 a1 ..,
+// b0 b1 .., c0 c1 .. and d0 d1 .. become lanes (a0 b0 c0 d0), (a1 b1 c1 d1) and so on. `zip_bytes`
+// leaves the channels out of order, and narrowing the sums to bytes puts them back.
 //
-// Channels that would fill no more than half the lanes fill them with 2 or 4 `parts` of the row.
+// If the channels would fill half of the lanes or fewer, the row is cut into 2 or 4 `parts`, which
+// are computed side by side in one vector.
 #include "kernels.h"
 
 enum { TAPS = 4, WIDEST = 7 };
 
-// What a loop knows as it is compiled. A `lean` one has all its rows in one step, and ends in bytes
-// with no clamp.
+// The compile-time constants of a loop. In a `lean` one the filter has four rows or fewer, so its
+// weights stay in registers, and the results are bytes that need no clamp.
 typedef struct Variant {
   int width, stride, parts;
   bool lean, flips;
 } Variant;
 
+// What stays in registers as the filter slides along a row.
 typedef struct Slider {
-  // Sums for the pixel in hand, and for the next ones that share its last inputs.
+  // Sums for the current pixel, and for the next ones that share its last inputs.
   Floats sums[WIDEST][4];
   Weights weights[WIDEST][4];
   const char *taps[TAPS];
-  int64_t part_step;
+  int64_t part_stride;
 } Slider;
 
-INLINE void load_step(const Strip *s, Slider *slider, const int64_t *taps, const char *weights,
+INLINE void load_word(const Strip *s, Slider *slider, const int64_t *taps, const char *weights,
                       const int width) {
   UNROLLED(t, TAPS) slider->taps[t] = s->input + taps[t];
   EACH_REGISTER(width, 4)
@@ -34,7 +39,7 @@ INLINE void add_columns(const Strip *s, Slider *slider, int64_t offset, const in
   UNROLL for (int tap = is.width - is.stride; tap < is.width; tap++, offset += s->pixel) {
     if (tap < first * is.stride) continue;
     Ints x[TAPS];
-    UNROLLED(t, TAPS) x[t] = load_parts(slider->taps[t] + offset, slider->part_step, is.parts);
+    UNROLLED(t, TAPS) x[t] = load_parts(slider->taps[t] + offset, slider->part_stride, is.parts);
     if (is.flips)
       UNROLLED(t, TAPS) x[t] ^= s->flip;
     zip_bytes(x);
@@ -55,39 +60,39 @@ INLINE void advance(const Strip *s, Slider *slider, int64_t offset, const int fi
   UNROLLED(v, 4) slider->sums[last][v] = load(start + v * VECTOR_BYTES);
   const int64_t *taps = s->taps;
   do {
-    if (!is.lean) load_step(s, slider, taps, weights, is.width);
+    if (!is.lean) load_word(s, slider, taps, weights, is.width);
     add_columns(s, slider, offset, first, is);
     weights += 4 * is.width * VECTOR_BYTES;
   } while (!is.lean && (taps += TAPS) < s->taps_end);
 }
 
-// Sums that something else will finish go to scratch, in the order of their channels.
-INLINE void store_unzipped(char *out, int64_t part_step, const Floats sums[4], const int parts) {
+// Sums whose epilogue comes later go to scratch, in the order of their channels.
+INLINE void store_unzipped(char *out, int64_t part_stride, const Floats sums[4], const int parts) {
   const int pieces = LANES / 4 / parts;
   Floats copy[4];
   UNROLLED(v, 4) copy[v] = sums[v];
   EACH_REGISTER(LANES / 4, 4)
-    memcpy(out + i / pieces * part_step + 16 * (i % pieces * 4 + v),
+    memcpy(out + i / pieces * part_stride + 16 * (i % pieces * 4 + v),
            (const char *)&copy[v] + 16 * i, 16);
 }
 
-INLINE void end_pixel(const Strip *s, const Floats sums[4], char *out, int64_t part_step,
-                      const Variant is) {
-  const char *scale = s->ending.scale;
+INLINE void store_pixel(const Strip *s, const Floats sums[4], char *out, int64_t part_stride,
+                        const Variant is) {
+  const char *scale = s->epilogue.scale;
   if (!is.lean && !scale) {
-    store_unzipped(out, part_step, sums, is.parts);
+    store_unzipped(out, part_stride, sums, is.parts);
     return;
   }
   Registers x;
   OPAQUE(scale);
   UNROLLED(v, 4) x[0][v] = to_floats((Ints)sums[v]) * load(scale + v * VECTOR_BYTES);
-  if (!is.lean) clamp_registers(&s->ending, x, 1, 4);
+  if (!is.lean) clamp_registers(&s->epilogue, x, 1, 4);
   Ints whole[4];
   UNROLLED(v, 4) whole[v] = round_to_ints(x[0][v]);
-  const Ints bytes = saturate_zipped(whole, splat_int(s->ending.zero_points)) ^ s->ending.flip;
+  const Ints bytes = saturate_zipped(whole, splat_int(s->epilogue.zero_points)) ^ s->epilogue.flip;
   const int quarters = 4 / is.parts;
   UNROLLED(part, is.parts)
-    store_quarters(out + part * part_step, bytes, quarters * part, quarters,
+    store_quarters(out + part * part_stride, bytes, quarters * part, quarters,
                    s->columns - (quarters - 1) * LANES);
 }
 
@@ -95,26 +100,26 @@ INLINE void convolve(const Strip *strip, int64_t count, const Variant is) {
   const Strip s = *strip;
   // Parts overlap if they do not divide the row.
   const int64_t apart = count / is.parts, pixels = count - (is.parts - 1) * apart,
-                step = is.stride * s.pixel;
+                pitch = is.stride * s.pixel;
   const int last = (is.width - 1) / is.stride;
-  Slider slider = {.part_step = apart * step};
-  if (is.lean) load_step(&s, &slider, s.taps, s.weights, is.width);
+  Slider slider = {.part_stride = apart * pitch};
+  if (is.lean) load_word(&s, &slider, s.taps, s.weights, is.width);
   for (int64_t y = 0; y < s.rows; y++) {
-    int64_t offset = y * s.row + (is.width - is.stride) * s.pixel - last * step;
+    int64_t offset = y * s.row + (is.width - is.stride) * s.pixel - last * pitch;
 #define LEAD_IN(first)                                                                             \
-  (void)(first <= last ? advance(&s, &slider, offset, first, is), offset += step : 0)
+  (void)(first <= last ? advance(&s, &slider, offset, first, is), offset += pitch : 0)
     LEAD_IN(6), LEAD_IN(5), LEAD_IN(4), LEAD_IN(3), LEAD_IN(2), LEAD_IN(1);
     char *out = s.out + y * s.out_row;
-    for (int64_t left = pixels; left; left--, offset += step, out += s.out_pixel) {
+    for (int64_t left = pixels; left; left--, offset += pitch, out += s.out_pixel) {
       advance(&s, &slider, offset, 0, is);
-      end_pixel(&s, slider.sums[0], out, apart * s.out_pixel, is);
+      store_pixel(&s, slider.sums[0], out, apart * s.out_pixel, is);
     }
   }
 }
 
 INLINE void convolve_in_parts(const Strip *s, int64_t count, const int width, const int stride,
                               const int parts) {
-  if (width != 3 || s->taps + TAPS < s->taps_end || !s->ending.scale || s->ending.clamps)
+  if (width != 3 || s->taps + TAPS < s->taps_end || !s->epilogue.scale || s->epilogue.clamps)
     convolve(s, count, (Variant){width, stride, parts, false, true});
   else if (s->flip)
     convolve(s, count, (Variant){width, stride, parts, true, true});

@@ -1,4 +1,5 @@
-// A chunk of the matrix kernel's rows: where each row's input, output and residual are.
+// The matrix kernel works on a chunk of output pixels at a time. This lists the addresses of each
+// pixel's input, output and residual, so that register tiles need no knowledge of the geometry.
 #pragma once
 
 #include "bands.h"
@@ -8,7 +9,7 @@ enum {
   // Rows that share one pass over a panel of weights.
   CHUNK = 256,
   LISTED = CHUNK + 8,
-  // Rows whose sums wait in L1 to be finished.
+  // Rows whose sums wait in L1 for the epilogue.
   BATCH = 24,
   SUM_BYTES = 4 * MAX_PANEL,
 };
@@ -82,21 +83,21 @@ INLINE int64_t tap_offset(const Call *call, int64_t y, int64_t x) {
   return y * gemm->dilation_y * input->row + x * gemm->dilation_x * input->pixel;
 }
 
-// Lists where steps [step, end) are in a row, and returns how far it got.
+// Lists where words [word, end) are in a row, and returns how far it got.
 static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, int64_t base,
-                             int64_t step, int64_t end) {
+                             int64_t word, int64_t end) {
   const Gemm *gemm = call->parameters;
-  int64_t tap = step ? step / gemm->steps : 0, within = step - tap * gemm->steps, count = 0;
+  int64_t tap = word ? word / gemm->words : 0, within = word - tap * gemm->words, count = 0;
   int64_t y = tap ? tap / gemm->tap_columns : 0, x = tap - y * gemm->tap_columns;
-  for (; step < end && count < MAX_SEGMENTS; within = 0) {
-    int64_t steps = least(gemm->steps - within, end - step);
+  for (; word < end && count < MAX_SEGMENTS; within = 0) {
+    int64_t words = least(gemm->words - within, end - word);
     int64_t begin = base + tap_offset(call, y, x) + 4 * within;
-    segments[count++] = (Segment){begin, begin + 4 * steps};
-    step += steps;
+    segments[count++] = (Segment){begin, begin + 4 * words};
+    word += words;
     if (++x == gemm->tap_columns) x = 0, y++;
   }
   tiles->segments_end = segments + count;
-  return step;
+  return word;
 }
 
 // An odd number of cache lines keeps gathered rows in different cache sets.
@@ -123,7 +124,7 @@ static void gather_rows(const Call *call, Chunk *chunk, int64_t base) {
   const int64_t stride = gathered_stride(call);
   const Gemm *gemm = call->parameters;
   char *first = call->scratch + GATHER_OFFSET;
-  int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->steps;
+  int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->words;
   for (int64_t tap = 0; tap < taps; tap++) {
     int64_t offset = base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
     for (int64_t i = 0; i < chunk->count; i++) {

@@ -4,20 +4,20 @@
 
 #define REVERSED(i, unused) (LANES - 1 - i)
 #define EVERY_OTHER(i, unused) (2 * i + (2 * i >= LANES))
-// A vector of words that are `step` words apart, for a step of -1, 0 or 2.
-INLINE Floats load_stepping(const char *from, const int step) {
-  if (step == 0) return (Floats)splat_int(load_int(from));
-  if (step == 2) return SHUFFLE(load(from), load(from + VECTOR_BYTES - 4), EVERY_OTHER, 0);
+// A vector of words that are `stride` words apart, for a stride of -1, 0 or 2.
+INLINE Floats load_strided(const char *from, const int stride) {
+  if (stride == 0) return (Floats)splat_int(load_int(from));
+  if (stride == 2) return SHUFFLE(load(from), load(from + VECTOR_BYTES - 4), EVERY_OTHER, 0);
   return SHUFFLE(load(from - VECTOR_BYTES + 4), splat(0), REVERSED, 0);
 }
 
-INLINE void copy_stepping(char *to, int64_t to_row, const char *from, int64_t from_row,
-                          int64_t rows, int64_t columns, const int step) {
+INLINE void copy_strided(char *to, int64_t to_row, const char *from, int64_t from_row, int64_t rows,
+                         int64_t columns, const int stride) {
   for (; rows--; to += to_row, from += from_row) {
-    store(to, load_stepping(from, step));
+    store(to, load_strided(from, stride));
     for (int64_t i = LANES - (int64_t)((uintptr_t)to / 4 % LANES); i < columns - LANES; i += LANES)
-      store(to + 4 * i, load_stepping(from + 4 * step * i, step));
-    store(to + 4 * (columns - LANES), load_stepping(from + 4 * step * (columns - LANES), step));
+      store(to + 4 * i, load_strided(from + 4 * stride * i, stride));
+    store(to + 4 * (columns - LANES), load_strided(from + 4 * stride * (columns - LANES), stride));
   }
 }
 
@@ -132,9 +132,9 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
     }
   }
   if (size == 4 && t.column == 4 && columns >= LANES) switch (f.column) {
-    case -4: copy_stepping(to, t.row, from, f.row, rows, columns, -1); return;
-    case 0: copy_stepping(to, t.row, from, f.row, rows, columns, 0); return;
-    case 8: copy_stepping(to, t.row, from, f.row, rows, columns, 2); return;
+    case -4: copy_strided(to, t.row, from, f.row, rows, columns, -1); return;
+    case 0: copy_strided(to, t.row, from, f.row, rows, columns, 0); return;
+    case 8: copy_strided(to, t.row, from, f.row, rows, columns, 2); return;
     }
   if (size == 1 && columns == 2 && t.row == 2 && t.column == 1 && f.row == 1) {
     interleave_bytes(to, from, f.column, rows);
@@ -163,15 +163,15 @@ INLINE void copy_parts(const Call *call, const int parts) {
   const int64_t rows = call->y1 - call->y0, pixels = down ? rows : call->task->width;
   for (int64_t y = 0; y < (down ? 1 : rows); y++) {
     char *places[MAX_OPERANDS];
-    int64_t steps[MAX_OPERANDS], bytes[MAX_OPERANDS];
+    int64_t strides[MAX_OPERANDS], bytes[MAX_OPERANDS];
     UNROLLED(i, 2 * parts) {
       places[i] = at(call, i, call->y0 + y, 0, 0);
-      steps[i] = down ? operands[i].row : operands[i].pixel;
+      strides[i] = down ? operands[i].row : operands[i].pixel;
       bytes[i] = operands[i].channels * operands[i].size;
     }
     for (int64_t x = 0; x < pixels; x++) {
       UNROLLED(i, parts) copy_bytes(places[2 * i], places[2 * i + 1], bytes[2 * i]);
-      UNROLLED(i, 2 * parts) places[i] += steps[i];
+      UNROLLED(i, 2 * parts) places[i] += strides[i];
     }
   }
 }

@@ -8,7 +8,7 @@ _Static_assert(TAPS_OFFSET + MAX_DEPTHWISE_TAPS * sizeof(int64_t) <= KERNEL_SCRA
                "the taps must fit in scratch");
 
 // Lists the offsets of the taps that a strip does not reach by itself. Those that only fill up a
-// step repeat the last, and have weights of zero.
+// word repeat the last, and have weights of zero.
 static int64_t *list_taps(const Call *call, const Dot *dot, int64_t *taps) {
   const Depthwise *p = call->parameters;
   const Operand *input = &call->operands[INPUT];
@@ -21,8 +21,8 @@ static int64_t *list_taps(const Call *call, const Dot *dot, int64_t *taps) {
   return taps + count;
 }
 
-static void finish_strip(const Call *call, const Strip *strip, int64_t top, int64_t left,
-                         int64_t width, int64_t column, int64_t columns) {
+static void apply_strip_epilogue(const Call *call, const Strip *strip, int64_t top, int64_t left,
+                                 int64_t width, int64_t column, int64_t columns) {
   char *out[BATCH + LANES];
   const char *residual[BATCH + LANES];
   for (int64_t y = 0; y < strip->rows; y++) {
@@ -32,32 +32,32 @@ static void finish_strip(const Call *call, const Strip *strip, int64_t top, int6
       list_evenly(residual + y * width, at(call, RESIDUAL, top + y, left, 0),
                   call->operands[RESIDUAL].pixel, width);
   }
-  finish_sums(call, &(Sums){strip->out, strip->out_pixel, strip->rows * width, column, columns, out,
-                            residual, NULL});
+  apply_epilogue(call, &(Sums){strip->out, strip->out_pixel, strip->rows * width, column, columns,
+                               out, residual, NULL});
 }
 
-// The weights operand is [panels, steps, columns].
+// The weights operand is [panels, words, columns].
 KERNEL(depthwise) {
   const Depthwise *p = call->parameters;
   const Operand *input = &call->operands[INPUT], *weights = &call->operands[WEIGHTS];
   const Dot *dot = call->isa->dots[p->dot];
-  bool direct = ends_in_registers(call) && !call->data[RESIDUAL];
+  bool direct = epilogue_runs_in_registers(call) && !call->data[RESIDUAL];
   _Alignas(64) char start[4 * MAX_PANEL];
   int64_t *taps = (int64_t *)(call->scratch + TAPS_OFFSET);
   Strip strip = {.taps = taps,
                  .taps_end = list_taps(call, dot, taps),
                  .row = input->row * p->stride_y,
                  .pixel = input->pixel * (p->shape ? 1 : p->stride_x),
-                 .weight_step = weights->pixel,
+                 .weight_stride = weights->pixel,
                  .flip = (int32_t)p->flip,
-                 .ending.size = 4};
+                 .epilogue.size = 4};
   int64_t width = call->task->width, panel = weights->channels;
   for (int64_t column = call->c0, columns; column < call->c1; column += columns) {
     columns = least(panel - column % panel, call->c1 - column);
     strip.start = p->integer ? call->data[START] + 4 * column : start;
     if (!p->integer) load_panel(start, call->data[START], column, columns);
-    if (direct) strip.ending = unscaled_ending(call);
-    if (direct && p->integer) strip.ending.scale = call->data[ZIPPED_SCALE] + 4 * column;
+    if (direct) strip.epilogue = unscaled_epilogue(call);
+    if (direct && p->integer) strip.epilogue.scale = call->data[ZIPPED_SCALE] + 4 * column;
     strip.weights = at(call, WEIGHTS, column / panel, 0, column % panel);
     strip.columns = direct ? columns : (columns + LANES - 1) / LANES * LANES;
     strip.out_pixel = direct ? call->operands[OUT].pixel : 4 * (p->integer ? panel : strip.columns);
@@ -71,7 +71,7 @@ KERNEL(depthwise) {
         strip.out = direct ? at(call, OUT, y, x, column) : call->scratch;
         strip.out_row = direct ? call->operands[OUT].row : count * strip.out_pixel;
         dot->strips[p->shape](&strip, count);
-        if (!direct) finish_strip(call, &strip, y, x, count, column, columns);
+        if (!direct) apply_strip_epilogue(call, &strip, y, x, count, column, columns);
       }
     }
   }

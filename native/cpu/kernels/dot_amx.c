@@ -5,8 +5,8 @@
 enum { SIDE = 16, ROW_BYTES = 64, SUMS_ROW = 2 * ROW_BYTES, BAND_BYTES = SIDE * SUMS_ROW };
 typedef enum Kind { UNSIGNED, SIGNED, REAL } Kind;
 
-static void configure_tiles(uint8_t rows, uint8_t steps) {
-  const uint16_t input = (uint16_t)(4 * steps);
+static void configure_tiles(uint8_t rows, uint8_t words) {
+  const uint16_t input = (uint16_t)(4 * words);
   const _Alignas(64) struct {
     uint8_t palette, reserved[15];
     uint16_t row_bytes[16];
@@ -14,7 +14,7 @@ static void configure_tiles(uint8_t rows, uint8_t steps) {
   } wanted = {1,
               {0},
               {64, 64, 64, 64, input, input, 64, 64},
-              {rows, rows, rows, rows, rows, rows, steps, steps}};
+              {rows, rows, rows, rows, rows, rows, words, words}};
   // Another library on this thread may have set other shapes. Looking is cheaper than loading.
   _Alignas(64) char current[64];
   __asm__ volatile("sttilecfg %0" : "=m"(current));
@@ -34,15 +34,15 @@ INLINE void end_rows(const Tiles *t, int64_t row, const char *values, const bool
                      const int rows, const int vectors) {
   Registers sums;
   EACH_REGISTER(rows, vectors) sums[i][v] = load(values + (2 * i + v) * ROW_BYTES);
-  end_tile(t, row, sums, real, rows, vectors);
+  store_tile(t, row, sums, real, rows, vectors);
 }
 
 INLINE void end_band(const Tiles *t, const Band *band, const char *sums, const bool real,
                      const int vectors) {
   int64_t row = band->row + band->skipped, left = t->bands->height - band->skipped;
   sums += band->skipped * SUMS_ROW;
-  if (t->finish) {
-    t->finish(t, sums, SUMS_ROW, row, left);
+  if (t->late_epilogue) {
+    t->late_epilogue(t, sums, SUMS_ROW, row, left);
     return;
   }
 #define END_ROWS(rows)                                                                             \
@@ -51,7 +51,7 @@ INLINE void end_band(const Tiles *t, const Band *band, const char *sums, const b
   END_ROWS(8) END_ROWS(4) END_ROWS(2) END_ROWS(1)
 }
 
-// Bands whose sums have left the tile registers. They end while the next block is multiplied.
+// Bands whose sums have left the tile registers. Their epilogue overlaps the next block.
 typedef struct Waiting {
   const Band *next, *end;
   const char *sums;
@@ -71,7 +71,7 @@ static __attribute__((noinline)) void end_next(const Tiles *t, Waiting *waiting,
 // Brings the next panel's part of the residual, or else of the output, as far as L2.
 INLINE void fetch_band(const Tiles *t, const Band *band) {
   const char *const *rows = t->residual ? t->residual : (const char *const *)t->out;
-  const int64_t size = t->residual ? t->residual_size : t->ending.size;
+  const int64_t size = t->residual ? t->residual_size : t->epilogue.size;
   const int64_t offset = (t->residual ? t->residual_offset : t->out_offset) + 2 * LANES * size;
   for (int64_t row = band->row; row < band->row + t->bands->height; row++) {
     __builtin_prefetch(rows[row] + offset, 0, 2);
@@ -82,8 +82,8 @@ INLINE void fetch_band(const Tiles *t, const Band *band) {
 INLINE void multiply_block(Tiles *t, const Band *band, Waiting *waiting, char *sums,
                            const Kind kind, const bool tall, const bool wide) {
   const Bands *bands = t->bands;
-  const char *start = t->start_step ? t->start + (band - bands->list) * BAND_BYTES : t->start;
-  const int64_t start_row = t->start_step ? SUMS_ROW : 0;
+  const char *start = t->start_stride ? t->start + (band - bands->list) * BAND_BYTES : t->start;
+  const int64_t start_row = t->start_stride ? SUMS_ROW : 0;
   FENCE();
   _tile_loadd(0, start, start_row);
   if (wide) _tile_loadd(1, start + ROW_BYTES, start_row);
@@ -91,21 +91,21 @@ INLINE void multiply_block(Tiles *t, const Band *band, Waiting *waiting, char *s
   if (tall && wide) _tile_loadd(3, start + SIDE * start_row + ROW_BYTES, start_row);
   const char *upper = band[0].input, *lower = band[tall].input;
   const char *weights = t->weights, *upcoming = t->upcoming;
-  const int64_t step = t->weight_step, stride = bands->stride, depth = bands->depth;
-  // The waiting bands end at the start of the sum, and half way through it.
-  int64_t turn = 0, gap = t->pass_steps / (int)depth / 2, due = 1;
+  const int64_t weight_stride = t->weight_stride, stride = bands->stride, depth = bands->depth;
+  // The waiting bands get their epilogue at the start of the sum, and half way through it.
+  int64_t turn = 0, gap = t->pass_words / (int)depth / 2, due = 1;
   for (const Segment *segment = t->segments; segment < t->segments_end; segment++)
     for (int64_t offset = segment->begin; offset < segment->end;
-         offset += 4 * depth, weights += depth * step) {
+         offset += 4 * depth, weights += depth * weight_stride) {
       _tile_loadd(4, upper + offset, stride);
-      _tile_loadd(6, weights, step);
+      _tile_loadd(6, weights, weight_stride);
       MULTIPLY(0, 4, 6);
-      if (wide) _tile_loadd(7, weights + ROW_BYTES, step);
+      if (wide) _tile_loadd(7, weights + ROW_BYTES, weight_stride);
       if (wide) MULTIPLY(1, 4, 7);
       if (tall) _tile_loadd(5, lower + offset, stride);
       if (tall) MULTIPLY(2, 5, 6);
       if (tall && wide) MULTIPLY(3, 5, 7);
-      for (const char *end = upcoming + depth * t->upcoming_step; upcoming < end; upcoming += 64)
+      for (const char *end = upcoming + depth * t->upcoming_stride; upcoming < end; upcoming += 64)
         __builtin_prefetch(upcoming, 0, 2);
       if (++turn == due && waiting->next < waiting->end)
         end_next(t, waiting, kind == REAL), due += gap;

@@ -1,4 +1,4 @@
-// AVX-512 BF16.
+// Sums two products of bfloat16 in each lane, with AVX-512 BF16.
 #include "vector.h"
 
 #define DOT_NAME PER_ISA(dot_bfloat16)

@@ -21,9 +21,9 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) { return multiply_add(x
 // With these bits set, a number below 16 in the lowest places is the float 2^23 plus that number.
 enum { BITS_OF_2_23 = 0x4B000000 };
 INLINE Floats spread_zeros(Ints zeros) { return (Floats)(zeros | BITS_OF_2_23); }
-INLINE Weights unpack(Words packed, const int step, const bool centers, Floats zeros) {
+INLINE Weights unpack(Words packed, const int word, const bool centers, Floats zeros) {
   (void)centers;
-  return (Floats)((packed >> (step % 4 * 8 + step / 4 * 4) & 15) | BITS_OF_2_23) - zeros;
+  return (Floats)((packed >> (word % 4 * 8 + word / 4 * 4) & 15) | BITS_OF_2_23) - zeros;
 }
 
 #include "block_tile.h"

@@ -14,14 +14,15 @@ INLINE int64_t read_index(const Call *call, int64_t limit, const char *position,
   return 0;
 }
 
-// Gathers `count` pieces of `bytes` each: `single` elements, or runs. Steps are between pieces.
-INLINE void gather_pieces(const Call *call, int64_t y, int64_t x, int64_t count, int64_t to_step,
-                          int64_t from_step, int64_t index_step, const bool wide, const bool single,
-                          const int64_t bytes) {
+// Gathers `count` pieces of `bytes` each: `single` elements, or runs. Strides are between pieces.
+INLINE void gather_pieces(const Call *call, int64_t y, int64_t x, int64_t count, int64_t to_stride,
+                          int64_t from_stride, int64_t index_stride, const bool wide,
+                          const bool single, const int64_t bytes) {
   const Gather gather = *(const Gather *)call->parameters;
   char *to = at(call, OUT, y, x, call->c0);
   const char *from = at(call, INPUT, y, x, call->c0), *index = at(call, INDICES, y, x, call->c0);
-  _Pragma("GCC unroll 4") for (; count--; to += to_step, from += from_step, index += index_step) {
+  _Pragma("GCC unroll 4") for (; count--;
+                               to += to_stride, from += from_stride, index += index_stride) {
     const char *piece = from + read_index(call, gather.limit, index, wide) * gather.stride;
     single ? (void)memcpy(to, piece, (size_t)bytes) : copy_bytes(to, piece, bytes);
   }

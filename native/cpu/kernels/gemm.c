@@ -1,9 +1,11 @@
-// Matrix products and convolutions. Each output pixel is a row, whose taps are read in place.
+// Matrix products and convolutions. Each output pixel is a row of the product, and each output
+// channel a column. A row's input is read where it lies, one filter position (a tap) after another.
+// Weights are packed in panels of a few vectors of columns, and a long sum takes several passes.
 #include "chunk.h"
 
 enum {
-  // Steps in one pass, so that their weights and the next ones stay in L2.
-  BLOCK_STEPS = 512,
+  // Words in one pass, so that their weights and the next ones stay in L2.
+  BLOCK_WORDS = 512,
   // Passes whose float sums are simply added up. More are carried into totals.
   PLAIN_PASSES = 32,
   // With this many rows, 4-bit weights are turned into floats once and not in every tile.
@@ -22,7 +24,7 @@ INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift,
   }
 }
 
-// Whether an operand is too large to still be near, so that asking for its lines early pays.
+// Whether an operand is too large to still be in cache, so that prefetching it pays.
 INLINE bool is_far(const Call *call, int index) {
   const Operand *operand = &call->operands[index];
   return operand->storage != STORAGE_window && operand->rows * operand->row > 64 << 10;
@@ -40,7 +42,7 @@ static void load_start(const Call *call, int32_t zero, char *start, int64_t colu
   const Gemm *gemm = call->parameters;
   for (int64_t c = 0; c < columns; c += LANES) {
     int64_t offset = 4 * (column + c);
-    // The next panel's numbers were last used a whole run ago.
+    // The next panel's values were last used in the previous run, and have left the cache.
     UNROLL for (int vector = START; vector <= COLUMN_SUMS;
                 vector++) if (vector != RESIDUAL && call->data[vector])
         __builtin_prefetch(call->data[vector] + offset + 4 * gemm->panel);
@@ -52,7 +54,7 @@ static void load_start(const Call *call, int32_t zero, char *start, int64_t colu
   }
 }
 
-// The work on one panel of columns. A dot sees the tiles alone.
+// The work on one panel of columns. A dot's functions get only `tiles`.
 typedef struct Panel {
   Tiles tiles;
   const Call *call;
@@ -60,8 +62,8 @@ typedef struct Panel {
   int64_t column, columns;
 } Panel;
 
-static void finish_rows(const Tiles *tiles, const char *raw, int64_t stride, int64_t row,
-                        int64_t rows) {
+static void apply_panel_epilogue(const Tiles *tiles, const char *raw, int64_t stride, int64_t row,
+                                 int64_t rows) {
   const Panel *panel = (const Panel *)tiles;
   const Call *call = panel->call;
   const Chunk *chunk = panel->chunk;
@@ -77,11 +79,11 @@ static void finish_rows(const Tiles *tiles, const char *raw, int64_t stride, int
   }
   if (call->data[WEIGHT_ZEROS])
     subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
-  finish_sums(call, &sums);
+  apply_epilogue(call, &sums);
 }
 
-// The last pass over a panel, when the tiles cannot finish their own sums.
-static void multiply_and_finish(Panel *panel, const Dot *dot, Chunk *chunk) {
+// The last pass over a panel, when the tiles cannot apply the epilogue in registers.
+static void multiply_and_apply_epilogue(Panel *panel, const Dot *dot, Chunk *chunk) {
   const Call *call = panel->call;
   Tiles *tiles = &panel->tiles;
   char *raw = call->scratch + RAW_OFFSET;
@@ -97,13 +99,13 @@ static void multiply_and_finish(Panel *panel, const Dot *dot, Chunk *chunk) {
     if (is_far(call, RESIDUAL))
       fetch_rows(chunk->residual + row, rows, call->operands[RESIDUAL].size, column, columns);
     multiply_rows(dot, tiles, 0, rows);
-    tiles->input += rows, tiles->start += rows * tiles->start_step;
-    finish_rows(tiles, raw, stride, row, rows);
+    tiles->input += rows, tiles->start += rows * tiles->start_stride;
+    apply_panel_epilogue(tiles, raw, stride, row, rows);
   }
 }
 
-// Lets the tiles finish their own sums, if they can. They will read `vectors`.
-static bool set_ending(Panel *panel, char vectors[3][SUM_BYTES]) {
+// Lets the tiles apply the epilogue in registers, if they can. They will read `vectors`.
+static bool set_register_epilogue(Panel *panel, char vectors[3][SUM_BYTES]) {
   char *scale = vectors[0], *bias = vectors[1], *zeros = vectors[2];
   const Call *call = panel->call;
   const Gemm *gemm = call->parameters;
@@ -112,22 +114,22 @@ static bool set_ending(Panel *panel, char vectors[3][SUM_BYTES]) {
   Tiles *tiles = &panel->tiles;
   bool scales = gemm->integer && !gemm->rounds && activates_in_registers(gemm->activation) &&
                 !chunk->rows_differ;
-  if (!scales && !ends_in_registers(call)) return false;
+  if (!scales && !epilogue_runs_in_registers(call)) return false;
   if (call->data[WEIGHT_ZEROS]) {
     load_panel(zeros, call->data[WEIGHT_ZEROS], column, columns);
     tiles->weight_zeros = zeros, tiles->row_sums = chunk->row_sums;
   }
   tiles->columns = columns;
   tiles->out = chunk->out;
-  tiles->ending = ending_of(call, scale, column, columns);
+  tiles->epilogue = register_epilogue(call, scale, column, columns);
   if (scales) {
     load_panel(scale, call->data[SCALE], column, columns);
     load_panel(bias, call->data[BIAS], column, columns);
     for (int64_t c = 0; c < 4 * columns; c += VECTOR_BYTES)
       store(scale + c, chunk->scale * load(scale + c));
-    tiles->ending.scale = scale, tiles->ending.bias = bias;
+    tiles->epilogue.scale = scale, tiles->epilogue.bias = bias;
   }
-  tiles->out_offset = tiles->ending.size * column;
+  tiles->out_offset = tiles->epilogue.size * column;
   tiles->fetches_out = is_far(call, OUT);
   if (!call->data[RESIDUAL]) return true;
   tiles->residual = chunk->residual;
@@ -148,7 +150,7 @@ static void carry_partial(Floats *totals, Floats *partial, int64_t vectors, int6
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
-  _Alignas(64) char start[SUM_BYTES], ending[3][SUM_BYTES];
+  _Alignas(64) char start[SUM_BYTES], epilogue_vectors[3][SUM_BYTES];
   // How many rows a window lacks depends on which thread ran the tile before.
   const bool slides = call->operands[OUT].storage == STORAGE_window;
   const int64_t rows = slides ? call->task->rows * call->task->width : chunk->count;
@@ -156,10 +158,10 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (expander) dot = call->isa->dots[0];
   if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
-  int64_t weight_step = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
-  if (dot->bands && !chunk->gathered) total = gemm->steps * gemm->tap_rows * gemm->tap_columns;
-  if (expander) weight_step = 4 * gemm->panel, total = gemm->steps;
-  if (gemm->triangle == TRIANGLE_steps) total = least(total, most(call->y1 + gemm->diagonal, 1));
+  int64_t weight_stride = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
+  if (dot->bands && !chunk->gathered) total = gemm->words * gemm->tap_rows * gemm->tap_columns;
+  if (expander) weight_stride = 4 * gemm->panel, total = gemm->words;
+  if (gemm->triangle == TRIANGLE_terms) total = least(total, most(call->y1 + gemm->diagonal, 1));
   int vectors =
       (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int height = tile_height(dot, vectors, total), passes = ((int)chunk->count + height - 1) / height;
@@ -171,14 +173,14 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
       .tiles = {.input = chunk->input,
                 .segments = segments,
                 .segments_end = segments + 1,
-                .weight_step = weight_step,
-                .upcoming_step = (int)(least(weight_step, 64 * passes) + passes - 1) / passes,
+                .weight_stride = weight_stride,
+                .upcoming_stride = (int)(least(weight_stride, 64 * passes) + passes - 1) / passes,
                 .start = start,
                 .out = chunk->partial,
                 .columns = (columns + LANES - 1) / LANES * LANES,
                 .vectors = vectors,
                 .height = height,
-                .ending.size = 4,
+                .epilogue.size = 4,
                 .flip = (uint32_t)gemm->flip,
                 .block_bytes = gemm->block_bytes,
                 .panel = gemm->panel,
@@ -186,49 +188,50 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                 .has_zeros = gemm->has_zeros,
                 .bands = &chunk->bands}};
   Tiles *tiles = &panel.tiles;
-  if (dot->form == FORM_blocks) tiles->upcoming_step = passes > 1 ? weight_step / passes : 0;
-  const int64_t blocks = (total + BLOCK_STEPS - 1) / BLOCK_STEPS,
+  if (dot->form == FORM_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;
+  const int64_t blocks = (total + BLOCK_WORDS - 1) / BLOCK_WORDS,
                 unit = dot->bands ? chunk->bands.depth : 8;
   const int64_t block = blocks > 1 ? (total + blocks * unit - 1) / (blocks * unit) * unit : total;
   char *partial = call->scratch + PARTIAL_OFFSET;
-  for (int64_t step = 0, done = 0;; done++) {
-    int64_t end = least(step + block, total);
+  for (int64_t word = 0, done = 0;; done++) {
+    int64_t end = least(word + block, total);
     if (dot->form == FORM_blocks)
       end = total, segments[0] = (Segment){0, gemm->run_bytes};
     else if (dot->bands && chunk->gathered)
-      segments[0] = (Segment){4 * step, 4 * end};
+      segments[0] = (Segment){4 * word, 4 * end};
     else
-      end = list_segments(call, tiles, segments, base, step, end);
-    tiles->pass_steps = (int)(end - step);
+      end = list_segments(call, tiles, segments, base, word, end);
+    tiles->pass_words = (int)(end - word);
     if (expander) {
       tiles->weights = call->scratch + GATHER_OFFSET;
-      tiles->upcoming = expander->expand(tiles, weights, call->operands[WEIGHTS].pixel, step, end);
+      tiles->upcoming = expander->expand(tiles, weights, call->operands[WEIGHTS].pixel, word, end);
     } else {
-      tiles->weights = weights + step * weight_step;
-      tiles->upcoming = weights + end * weight_step;
+      tiles->weights = weights + word * weight_stride;
+      tiles->upcoming = weights + end * weight_stride;
     }
     if (done >= PLAIN_PASSES && !gemm->integer && !dot->bands &&
         (end == total || done % PLAIN_PASSES == 0))
       carry_partial((Floats *)(call->scratch + TOTALS_OFFSET), (Floats *)partial,
                     chunk->count * tiles->columns / LANES, done, end == total);
     if (end == total) break;
-    if (!step)
+    if (!word)
       list_evenly((const char **)chunk->partial, partial, 4 * tiles->columns, chunk->count);
     dot->bands ? dot->bands(tiles, partial) : multiply_rows(dot, tiles, 0, chunk->count);
     tiles->start = partial;
-    tiles->start_step = 4 * tiles->columns;
-    step = end;
+    tiles->start_stride = 4 * tiles->columns;
+    word = end;
   }
-  const bool ends = set_ending(&panel, ending);
+  const bool in_registers = set_register_epilogue(&panel, epilogue_vectors);
   if (dot->bands) {
-    tiles->finish = ends ? NULL : finish_rows;
+    tiles->late_epilogue = in_registers ? NULL : apply_panel_epilogue;
     dot->bands(tiles, NULL);
   } else {
-    ends ? multiply_rows(dot, tiles, 0, chunk->count) : multiply_and_finish(&panel, dot, chunk);
+    in_registers ? multiply_rows(dot, tiles, 0, chunk->count)
+                 : multiply_and_apply_epilogue(&panel, dot, chunk);
   }
 }
 
-// The weights operand is [panels, steps, columns]. Each group has panels of its own.
+// The weights operand is [panels, words, columns]. Each group has panels of its own.
 static void multiply(const Call *call) {
   const Gemm *gemm = call->parameters;
   const Dot *dot = call->isa->dots[gemm->dot];
@@ -247,7 +250,7 @@ static void multiply(const Call *call) {
     chunk->gathered = !chunking.run;
     if (dot->bands && chunking.run)
       list_bands(&chunk->bands, chunk->input, chunk->count, least(chunking.run, chunk->count),
-                 depth_in_place((int)gemm->steps));
+                 depth_in_place((int)gemm->words));
     for (int64_t column = call->c0, columns; column < end; column += columns) {
       int64_t group = gemm->groups > 1 ? column / group_columns : 0,
               within = column - group * group_columns;
@@ -274,7 +277,7 @@ static __attribute__((cold)) void sum_seen_values(const Call *call, int64_t y) {
   for (int64_t c = call->c0; c < call->c1; c += LANES) {
     Floats total = {0}, sum = {0};
     for (int64_t key = 0; key < keys; key++) {
-      if (key % BLOCK_STEPS == 0) carry(&total, &sum);
+      if (key % BLOCK_WORDS == 0) carry(&total, &sum);
       if (!call->data[MASK] || load_float(at(call, MASK, y, 0, key)) != -INFINITY)
         sum += load_float(at(call, INPUT, y, 0, key)) *
                load_up_to(at(call, VALUES, key, 0, c), call->c1 - c);

@@ -37,7 +37,7 @@ KERNEL(inner_products) {
       const Floats totals = across_each(plus, parts);
       char *out = at(call, OUT, y, 0, 0);
       const char *residual = call->data[RESIDUAL] ? at(call, RESIDUAL, y, 0, 0) : NULL;
-      finish_sums(call,
-                  &(Sums){(const char *)&totals, 0, 1, column, columns, &out, &residual, NULL});
+      apply_epilogue(call,
+                     &(Sums){(const char *)&totals, 0, 1, column, columns, &out, &residual, NULL});
     }
 }

@@ -1,7 +1,7 @@
 // What kernels call in each other.
 #pragma once
 
-#include "ending.h"
+#include "register_epilogue.h"
 
 #define DECLARE_KERNEL(name) KERNEL(name);
 KERNELS(DECLARE_KERNEL)
@@ -29,14 +29,14 @@ typedef struct Sums {
   const float *row_scales;
 } Sums;
 
-INLINE bool clamps(const Finish *finish) {
-  return finish->low > -INFINITY || finish->high < INFINITY;
+INLINE bool clamps(const Epilogue *epilogue) {
+  return epilogue->low > -INFINITY || epilogue->high < INFINITY;
 }
 
-// Whether an `Ending`, after any float residual, is the whole finish.
-INLINE bool ends_in_registers(const Call *call) {
-  const Finish *finish = call->parameters;
-  if (!finish->rounds) return !call->data[SCALE] && activates_in_registers(finish->activation);
+// Whether the whole epilogue can run while the sums are still in registers.
+INLINE bool epilogue_runs_in_registers(const Call *call) {
+  const Epilogue *epilogue = call->parameters;
+  if (!epilogue->rounds) return !call->data[SCALE] && activates_in_registers(epilogue->activation);
   return (ADDS_IN_TILES || !call->data[RESIDUAL]) && call->operands[OUT].size == 1;
 }
 
@@ -46,57 +46,58 @@ INLINE void load_panel(char *panel, const char *vector, int64_t column, int64_t 
     store(panel + 4 * c, vector ? load_up_to(vector + 4 * (column + c), columns - c) : splat(0));
 }
 
-INLINE Ending unscaled_ending(const Call *call) {
-  const Finish *finish = call->parameters;
-  return (Ending){.clamps = clamps(finish),
-                  .low = (float)finish->low,
-                  .high = (float)finish->high,
-                  .activation = (int)finish->activation,
-                  .size = (int)call->operands[OUT].size,
-                  .zero_points = (int32_t)finish->zero_point * 0x10001,
-                  .flip = (int32_t)finish->output_flip};
+INLINE RegisterEpilogue unscaled_epilogue(const Call *call) {
+  const Epilogue *epilogue = call->parameters;
+  return (RegisterEpilogue){.clamps = clamps(epilogue),
+                            .low = (float)epilogue->low,
+                            .high = (float)epilogue->high,
+                            .activation = (int)epilogue->activation,
+                            .size = (int)call->operands[OUT].size,
+                            .zero_points = (int32_t)epilogue->zero_point * 0x10001,
+                            .flip = (int32_t)epilogue->output_flip};
 }
 
-INLINE Addition addition_of(const Finish *finish) {
-  return (Addition){(float)finish->first_low + ROUNDER,
-                    (float)finish->first_high + ROUNDER,
-                    (float)finish->residual_flip + ROUNDER,
-                    (float)finish->residual_zero + ROUNDER,
-                    (float)finish->first_scale,
-                    (float)finish->residual_scale,
-                    (float)finish->output_scale,
-                    1 / (float)finish->output_scale};
+INLINE Addition addition_of(const Epilogue *epilogue) {
+  return (Addition){(float)epilogue->first_low + ROUNDER,
+                    (float)epilogue->first_high + ROUNDER,
+                    (float)epilogue->residual_flip + ROUNDER,
+                    (float)epilogue->residual_zero + ROUNDER,
+                    (float)epilogue->first_scale,
+                    (float)epilogue->residual_scale,
+                    (float)epilogue->output_scale,
+                    1 / (float)epilogue->output_scale};
 }
 
 // `scale` has room for a panel.
-INLINE Ending ending_of(const Call *call, char *scale, int64_t column, int64_t columns) {
-  Ending ending = unscaled_ending(call);
-  if (!((const Finish *)call->parameters)->rounds) return ending;
+INLINE RegisterEpilogue register_epilogue(const Call *call, char *scale, int64_t column,
+                                          int64_t columns) {
+  RegisterEpilogue epilogue = unscaled_epilogue(call);
+  if (!((const Epilogue *)call->parameters)->rounds) return epilogue;
   load_panel(scale, call->data[SCALE], column, columns);
-  ending.scale = scale;
-  return ending;
+  epilogue.scale = scale;
+  return epilogue;
 }
 
 // Evenly spaced addresses. It may write a few more than `count`.
-INLINE void list_evenly(const char **list, const char *first, int64_t step, int64_t count) {
+INLINE void list_evenly(const char **list, const char *first, int64_t stride, int64_t count) {
   typedef uint64_t Addresses __attribute__((vector_size(VECTOR_BYTES)));
   Addresses addresses = {0};
   UNROLLED(i, LANES / 2) addresses[i] = (uint64_t)i;
-  addresses = addresses * (uint64_t)step + (uintptr_t)first;
-  for (int64_t i = 0; i < count; i += LANES / 2, addresses += (uint64_t)step * (LANES / 2))
+  addresses = addresses * (uint64_t)stride + (uintptr_t)first;
+  for (int64_t i = 0; i < count; i += LANES / 2, addresses += (uint64_t)stride * (LANES / 2))
     store(list + i, (Floats)addresses);
 }
 
 // Keeps the compiler from computing ahead what depends on x, which would overflow the registers.
 #define OPAQUE(x) __asm__ volatile("" : "+r"(x))
 
-#define finish_sums PER_ISA(finish_sums)
-void finish_sums(const Call *call, const Sums *sums);
+#define apply_epilogue PER_ISA(apply_epilogue)
+void apply_epilogue(const Call *call, const Sums *sums);
 
 // After a short sum, whose weights stay in L1, fewer stores let the next tile start sooner.
-INLINE int tile_height(const Dot *dot, int vectors, int64_t steps) {
+INLINE int tile_height(const Dot *dot, int vectors, int64_t words) {
   const int height = dot->rows[vectors - 1];
-  return steps <= 128 && height * vectors == 24 ? 18 / vectors : height;
+  return words <= 128 && height * vectors == 24 ? 18 / vectors : height;
 }
 
 // Runs a dot's tiles over any count of rows, in tiles of nearly equal height.

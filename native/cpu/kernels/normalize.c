@@ -287,14 +287,14 @@ INLINE void find_range(const char *row, int64_t length, Floats *low, Floats *hig
 
 INLINE void quantize_row(char *out, const char *row, int64_t length, float scale,
                          float zero_point) {
-  const Ending ending = {.zero_points = ((int32_t)zero_point + 128) * 0x10001,
-                         .flip = (int32_t)0x80808080};
+  const RegisterEpilogue epilogue = {.zero_points = ((int32_t)zero_point + 128) * 0x10001,
+                                     .flip = (int32_t)0x80808080};
   int64_t done = 0;
   // A finite scale means a row of finite numbers, which need only saturate.
   for (; scale < INFINITY && done + 4 * LANES <= length; done += 4 * LANES) {
     Registers x;
     UNROLLED(v, 4) x[0][v] = load(row + 4 * (done + v * LANES)) / scale;
-    store_quantized(&ending, x, &out, done, LANES, 1, 4);
+    store_quantized(&epilogue, x, &out, done, LANES, 1, 4);
   }
   ALONG_ROW(length - done, {
     const Floats x = load_up_to(row + 4 * (done + i), left);
@@ -308,16 +308,16 @@ INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
   const bool shared = call->data[EXTREMES];
   const char *values = shared ? call->data[EXTREMES] : g.input;
   const int64_t count = shared ? call->operands[EXTREMES].channels : g.length,
-                step = shared ? 0 : g.row;
+                stride = shared ? 0 : g.row;
   Floats lowest[LANES];
   UNROLLED(r, LANES) lowest[r] = splat(0);
-  EACH_ROW(r, g) find_range(values + r * step, count, &lowest[r], &parts[r]);
+  EACH_ROW(r, g) find_range(values + r * stride, count, &lowest[r], &parts[r]);
   const Floats lows = across_each(lower, lowest), highs = across_each(maximum, parts);
   if (!call->data[PARAMETERS]) {
     EACH_ROW(r, g) memcpy(g.out + r * g.out_row, (float[]){lows[r], highs[r]}, 8);
     return;
   }
-  const Floats steps = (highs - lows) / 255, scales = choose(steps < 0x1p-126f, splat(1), steps);
+  const Floats units = (highs - lows) / 255, scales = choose(units < 0x1p-126f, splat(1), units);
   const Floats zero_points = to_floats(quantize(-lows, scales, -128));
   EACH_ROW(r, g) {
     const char *row = g.input + r * g.row;

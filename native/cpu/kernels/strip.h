@@ -1,4 +1,5 @@
-// Depthwise convolution of floats, in register tiles of a few pixels by one vector.
+// Depthwise convolution of floats. A strip is a few neighbouring pixels of one output row, by one
+// vector of channels. Its sums stay in registers.
 #include "kernels.h"
 
 enum { TAP_BLOCK = 256 };
@@ -12,13 +13,13 @@ INLINE void run_strip(const Strip *s, const char *corner, char *first_out, const
     OPAQUE(s);
     EACH_REGISTER(pixels, 1) sums[i][0] = load(s->start + c);
     const char *weights = s->weights + c;
-    const int64_t *tap = s->taps, pixel = s->pixel, weight_step = s->weight_step;
+    const int64_t *tap = s->taps, pixel = s->pixel, weight_stride = s->weight_stride;
     do {
       // Only the code for any shape meets filters long enough to be summed in blocks.
       if (width == 1 && __builtin_expect((tap - s->taps) % TAP_BLOCK == TAP_BLOCK - 1, false))
         UNROLLED(i, pixels) carry(&totals[i], &sums[i][0]);
       Floats w[7];
-      UNROLL for (int k = 0; k < width; k++, weights += weight_step) w[k] = load(weights);
+      UNROLL for (int k = 0; k < width; k++, weights += weight_stride) w[k] = load(weights);
       const char *input = corner + c + *tap;
       UNROLL for (int j = 0; j < (pixels - 1) * stride + width; j++, input += pixel) {
         __asm__("" : "+r"(input));
@@ -31,10 +32,10 @@ INLINE void run_strip(const Strip *s, const char *corner, char *first_out, const
     if (width == 1 && s->taps_end - s->taps >= TAP_BLOCK)
       UNROLLED(i, pixels) sums[i][0] += totals[i];
     OPAQUE(s);
-    const Ending ending = s->ending;
+    const RegisterEpilogue epilogue = s->epilogue;
     char *out[MAX_TILE_ROWS];
-    UNROLLED(i, pixels) out[i] = i ? out[i - 1] + s->out_pixel : first_out + c / 4 * ending.size;
-    end_real(&ending, sums, out, 0, s->columns - c / 4, pixels, 1);
+    UNROLLED(i, pixels) out[i] = i ? out[i - 1] + s->out_pixel : first_out + c / 4 * epilogue.size;
+    store_real(&epilogue, sums, out, 0, s->columns - c / 4, pixels, 1);
   }
 }
 

@@ -1,14 +1,15 @@
-// The register tile of the matrix kernel, for any dot step. The including file defines:
+// A register tile is the few rows by few vectors of a product whose sums stay in registers. This
+// template makes the tile functions for one dot. The including file defines:
 //   DOT_NAME, DOT_DTYPE, DOT_SIGNED   for the Dot
-//   DOT_DEPTH                         the multiply-adds in each lane of a step
+//   DOT_DEPTH                         the multiply-adds in each lane of a word
 //   DOT_VECTORS, DOT_ROWS(vectors)    the widest tile, and the height of each width
-//   DOT_IS_REAL                       whether sums are floats, which can be finished here
+//   DOT_IS_REAL                       whether sums are floats, which need no scale
 //   DOT_FLIPS                         whether input bytes may need their sign bits flipped
 //   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
 #include "kernels.h"
 
-// In pairs, a vector holds half as many columns, each for two steps. That fills the lanes and
-// halves the loads of input when there are few columns.
+// In the `pairs` form, a vector holds two words each of half as many columns. That fills the lanes
+// and halves the loads of input when there are few columns.
 INLINE Input load_input(const char *from, const bool pairs, const bool flips, Ints flip) {
   typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
   int64_t both = 0;
@@ -22,20 +23,20 @@ INLINE Input load_input(const char *from, const bool pairs, const bool flips, In
 INLINE void start_tile(const Tiles *t, int64_t row, Registers sums, const int rows,
                        const int vectors) {
   const char *start = t->start;
-  if (!t->start_step) {
+  if (!t->start_stride) {
     EACH_REGISTER(rows, vectors) sums[i][v] = load(start + v * VECTOR_BYTES);
   } else {
-    start += row * t->start_step;
-    UNROLL for (int i = 0; i < rows; i++, start += t->start_step) UNROLLED(v, vectors) sums[i][v] =
-        DOT_IS_REAL ? splat(0) : load(start + v * VECTOR_BYTES);
+    start += row * t->start_stride;
+    UNROLL for (int i = 0; i < rows; i++, start += t->start_stride) UNROLLED(v, vectors)
+        sums[i][v] = DOT_IS_REAL ? splat(0) : load(start + v * VECTOR_BYTES);
   }
 }
 
 INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int rows,
                         const int vectors) {
-  if (!DOT_IS_REAL || !t->start_step) return;
-  const char *start = t->start + row * t->start_step;
-  UNROLL for (int i = 0; i < rows; i++, start += t->start_step) UNROLLED(v, vectors) sums[i][v] +=
+  if (!DOT_IS_REAL || !t->start_stride) return;
+  const char *start = t->start + row * t->start_stride;
+  UNROLL for (int i = 0; i < rows; i++, start += t->start_stride) UNROLLED(v, vectors) sums[i][v] +=
       load(start + v * VECTOR_BYTES);
 }
 
@@ -47,7 +48,7 @@ INLINE void fetch_row(const char *row, int64_t size, const int vectors) {
 
 INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
   if (!t->fetches_out) return;
-  UNROLLED(i, rows) fetch_row(t->out[row + i] + t->out_offset, t->ending.size, vectors);
+  UNROLLED(i, rows) fetch_row(t->out[row + i] + t->out_offset, t->epilogue.size, vectors);
   if (t->residual)
     UNROLLED(i, rows)
       fetch_row(t->residual[row + i] + t->residual_offset, t->residual_size, vectors);
@@ -70,7 +71,7 @@ INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pair
         UNROLLED(v, vectors) sums[i][v] = accumulate(sums[i][v], x, w[v]);
       }
       if (rows > 6) OPAQUE(t);
-      weights += pairs ? vectors * VECTOR_BYTES : t->weight_step, upcoming += t->upcoming_step;
+      weights += pairs ? vectors * VECTOR_BYTES : t->weight_stride, upcoming += t->upcoming_stride;
     } while ((offset += pairs ? 8 : 4) < segment->end);
   } while (++segment < t->segments_end);
   t->upcoming = upcoming;
@@ -103,7 +104,7 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
     OPAQUE(t);
     if (pairs) start_tile(t, next, sums, rows, results), add_pairs(sums, halves, rows, vectors);
     add_earlier(t, next, sums, rows, results);
-    end_tile(t, next, sums, DOT_IS_REAL, rows, results);
+    store_tile(t, next, sums, DOT_IS_REAL, rows, results);
   }
 }
 #define run_tiles(t, row, count, rows, vectors) run_either(t, row, count, false, rows, vectors)

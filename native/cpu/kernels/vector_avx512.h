@@ -21,13 +21,13 @@ INLINE void store_bytes(void *to, Ints x, int64_t n) {
 INLINE Ints load_first_bytes(const void *from, int64_t n) {
   return (Ints)_mm512_maskz_loadu_epi8(~(__mmask64)0 >> (64 - n), from);
 }
-INLINE Ints load_parts(const char *from, int64_t step, const int parts) {
+INLINE Ints load_parts(const char *from, int64_t stride, const int parts) {
   if (parts == 1) return (Ints)load(from);
   __m256i halves[2];
   UNROLLED(i, 2)
-    halves[i] = parts == 2 ? _mm256_loadu_si256((const void *)(from + i * step))
-                           : _mm256_loadu2_m128i((const void *)(from + (2 * i + 1) * step),
-                                                 (const void *)(from + 2 * i * step));
+    halves[i] = parts == 2 ? _mm256_loadu_si256((const void *)(from + i * stride))
+                           : _mm256_loadu2_m128i((const void *)(from + (2 * i + 1) * stride),
+                                                 (const void *)(from + 2 * i * stride));
   return (Ints)_mm512_inserti64x4(_mm512_castsi256_si512(halves[0]), halves[1], 1);
 }
 INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {

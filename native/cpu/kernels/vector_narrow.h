@@ -145,11 +145,12 @@ INLINE Ints load_first_bytes(const void *from, int64_t n) {
   copy_few((char *)&x, from, n);
   return x;
 }
-INLINE Ints load_parts(const char *from, int64_t step, const int parts) {
+INLINE Ints load_parts(const char *from, int64_t stride, const int parts) {
 #if defined(USE_AVX2)
-  if (parts == 2) return (Ints)_mm256_loadu2_m128i((const void *)(from + step), (const void *)from);
+  if (parts == 2)
+    return (Ints)_mm256_loadu2_m128i((const void *)(from + stride), (const void *)from);
 #endif
-  return (void)step, (void)parts, (Ints)load(from);
+  return (void)stride, (void)parts, (Ints)load(from);
 }
 INLINE void store_quarters(void *to, Ints x, const int first, const int count, int64_t n) {
   memcpy(to, (const char *)&x + first * LANES, (size_t)((count - 1) * LANES + n));

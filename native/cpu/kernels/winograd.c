@@ -74,8 +74,8 @@ INLINE unsigned inside(int64_t first, int64_t size) {
   return bits;
 }
 
-// Whether the least that each pixel counts for reaches the most that any does. A NaN, an infinity
-// or a number that a transform could overflow fails.
+// Whether the tile's pixels are close enough in size to be transformed; see winograd_gains.py. A
+// NaN, an infinity or a number that a transform could overflow fails.
 INLINE bool is_even(const Call *call, const char *corner, unsigned rows, unsigned columns) {
   const Operand *image = &call->operands[INPUT];
   const int64_t channels = image->channels, stride = image->pixel;
@@ -187,7 +187,7 @@ _Static_assert(CHUNK *PRODUCT_BYTES <= KERNEL_SCRATCH, "the products must fit in
 
 // Six points of a few tiles, for one vector of output channels and input channels [begin, end).
 INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weights, int64_t begin,
-                           int64_t end, const char *upcoming, int64_t upcoming_step,
+                           int64_t end, const char *upcoming, int64_t upcoming_stride,
                            const int point, const int tiles) {
   Floats sums[STRIP][6] = {0};
   const char *input[STRIP];
@@ -199,7 +199,7 @@ INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weight
   }
   weights += begin * 9 * VECTOR_BYTES;
   for (int64_t k = 4 * begin; k < 4 * end;
-       k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_step) {
+       k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_stride) {
     __builtin_prefetch(upcoming, 0, 2);
     __builtin_prefetch(upcoming + 64, 0, 2);
     Floats half[3];
@@ -223,15 +223,15 @@ INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weight
 // transform them again at each use than to read them.
 static void multiply_transforming(const Chunk *chunk, const char *weights, int64_t depth) {
   int64_t passes = 6 * ((chunk->count + STRIP - 1) / STRIP),
-          step = (9 * VECTOR_BYTES + passes - 1) / passes;
+          read_ahead = (9 * VECTOR_BYTES + passes - 1) / passes;
   const char *upcoming = weights + depth * 9 * VECTOR_BYTES;
   for (int64_t begin = 0, end; begin < depth; begin = end) {
     end = least(begin + FILTER_BLOCK, depth);
     for (int64_t first = 0; first < chunk->count; first += STRIP)
-      UNROLL for (int point = 0; point < 6; point++, upcoming += (end - begin) * step)
+      UNROLL for (int point = 0; point < 6; point++, upcoming += (end - begin) * read_ahead)
           UNROLL for (int tiles = 1; tiles <= STRIP;
                       tiles++) if (tiles == least(STRIP, chunk->count - first))
-              multiply_strip(chunk, first, weights, begin, end, upcoming, step, point, tiles);
+              multiply_strip(chunk, first, weights, begin, end, upcoming, read_ahead, point, tiles);
   }
 }
 
@@ -245,10 +245,10 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
   Tiles tiles = {.input = chunk->input,
                  .segments = &segment,
                  .segments_end = &segment + 1,
-                 .weight_step = 4 * panel,
-                 .upcoming_step = least((4 * panel + passes - 1) / passes, 64),
+                 .weight_stride = 4 * panel,
+                 .upcoming_stride = least((4 * panel + passes - 1) / passes, 64),
                  .start = no_start,
-                 .ending.size = 4,
+                 .epilogue.size = 4,
                  .vectors = vectors,
                  .height = height,
                  .out = chunk->products,
@@ -262,7 +262,7 @@ static void multiply_transformed(const Dot *dot, const Chunk *chunk, const char 
   }
 }
 
-// A tile's results, before they are finished.
+// A tile's results, before the epilogue.
 typedef Floats Pixels[4][4][MAX_PANEL / LANES];
 
 INLINE Floats load_bias(const Call *call, int64_t column, int64_t left) {
@@ -318,8 +318,8 @@ static void multiply_directly(const Call *call, const char *tile, int64_t column
   }
 }
 
-static void finish_tile(const Call *call, Pixels pixels, int64_t top, int64_t left, int64_t column,
-                        int64_t columns) {
+static void apply_tile_epilogue(const Call *call, Pixels pixels, int64_t top, int64_t left,
+                                int64_t column, int64_t columns) {
   const Operand *image = &call->operands[OUT];
   int64_t height = least(4, image->rows - top), width = least(4, image->width - left);
   char *out[16];
@@ -331,13 +331,13 @@ static void finish_tile(const Call *call, Pixels pixels, int64_t top, int64_t le
       if (call->data[RESIDUAL]) residual[sums.rows] = at(call, RESIDUAL, top + y, left + x, 0);
     }
     if (width < 4 || y == height - 1) {
-      finish_sums(call, &sums);
+      apply_epilogue(call, &sums);
       sums.values += 4 * sums.stride, sums.rows = 0;
     }
   }
 }
 
-// The step's pixels are tiles. The weights operand has a row for each panel.
+// The task's pixels are tiles. The weights operand has a row for each panel.
 KERNEL(winograd) {
   const Winograd *p = call->parameters;
   int64_t width = call->task->width, first = call->y0 * width, left = call->y1 * width - first;
@@ -364,8 +364,8 @@ KERNEL(winograd) {
           transform_products(call, chunk.products[done++], p->panel, column, columns, pixels);
         else
           multiply_directly(call, tiles[i], column, columns, pixels);
-        finish_tile(call, pixels, (first + i) / width * 4, (first + i) % width * 4, column,
-                    columns);
+        apply_tile_epilogue(call, pixels, (first + i) / width * 4, (first + i) % width * 4, column,
+                            columns);
       }
     }
     first += count, left -= count;

@@ -13,7 +13,7 @@ from xgraph.compiler.records import RECORDS
 from xgraph.cpu.costs import BYTES_PER_CYCLE
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import map_task
-from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.kernels.epilogue import Finish
 from xgraph.cpu.kernels.gemm import PIXELWISE
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task, nbytes
@@ -86,7 +86,7 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
             stride_x=1,
             tap_rows=1,
             tap_columns=1,
-            steps=depth * size // 4,
+            words=depth * size // 4,
             run_bytes=depth * size,
             block_bytes=block * size,
             scale_size=scale_size,

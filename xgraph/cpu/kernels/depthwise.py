@@ -12,7 +12,7 @@ from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import copy_task
-from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.kernels.epilogue import Finish
 from xgraph.cpu.kernels.packing import Layout, Work
 from xgraph.cpu.records import STRIP_SHAPES
 from xgraph.cpu.target import Target

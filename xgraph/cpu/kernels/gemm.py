@@ -12,7 +12,7 @@ from xgraph.compiler.records import RECORDS
 from xgraph.cpu.costs import BYTES_PER_CYCLE
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import copy_task
-from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.kernels.epilogue import Finish
 from xgraph.cpu.kernels.packing import Layout, Work
 from xgraph.cpu.machine import Dot
 from xgraph.cpu.records import PLACES
@@ -81,7 +81,7 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings
             tap_columns=1 if merged else width,
             dilation_y=conv.dilation[0],
             dilation_x=conv.dilation[1],
-            steps=layout.steps(shape),
+            words=layout.steps(shape),
             run_bytes=layout.run(shape) * size,
         ),
         dims.larger(cycles, nbytes(weights) / BYTES_PER_CYCLE),

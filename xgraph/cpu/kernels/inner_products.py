@@ -8,7 +8,7 @@ from xgraph.compiler.lower.primitives import Conv, MatMul
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu.costs import BYTES_PER_CYCLE
-from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.kernels.epilogue import Finish
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Reach, Task
 
@@ -53,7 +53,7 @@ def inner_products_task(target: Target, conv: Conv, finish: Finish) -> Task:
         "inner_products",
         conv.output.shape,
         [finish.output, conv.x, rows, None, finish.residual],
-        RECORDS["Finish"](**finish.fields),
+        RECORDS["Epilogue"](**finish.fields),
         4 * conv.output.size * shape[-1] / BYTES_PER_CYCLE,
         target.isa.lanes,
         Reach(),

@@ -9,7 +9,7 @@ from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View, at_least_rank
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels import packing
-from xgraph.cpu.kernels.finish import Finish
+from xgraph.cpu.kernels.epilogue import Finish
 from xgraph.cpu.kernels.packing import Layout, Work, split
 from xgraph.cpu.kernels.winograd_gains import channel_gains
 from xgraph.cpu.target import Target

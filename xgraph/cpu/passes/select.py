@@ -14,7 +14,7 @@ from xgraph.compiler.lower.primitives import Conv, MatMul, Primitive, Product
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu.kernels import blocks, depthwise, inner_products, rowwise, winograd
-from xgraph.cpu.kernels.finish import split_epilogue
+from xgraph.cpu.kernels.epilogue import split_epilogue
 from xgraph.cpu.kernels.gemm import gemm_task, multiplies_bfloat16
 from xgraph.cpu.kernels.packing import Work, split
 from xgraph.cpu.kernels.pool import pool_task
@@ -158,7 +158,7 @@ def _attention(target: Target, attention: primitives.Attention) -> Work:
         _as_conv(MatMul(*views, None, None, None, PLAIN))
         for views in ((scores, query, key), (output, chances, value))
     )
-    columns, steps = (TRIANGLES[name if causal else "none"] for name in ("columns", "steps"))
+    columns, steps = (TRIANGLES[name if causal else "none"] for name in ("columns", "terms"))
     first = _convolve(target, work, scoring, triangle=columns, diagonal=diagonal)
     if attention.hides_keys:
         finish = split_epilogue(summing, target.bfloat16)

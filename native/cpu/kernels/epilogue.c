@@ -1,4 +1,4 @@
-// Turns sums of products, still in L1, into a kernel's output.
+// Applies an epilogue to sums of products that wait in L1, and writes the kernel's output.
 #include "functions.h"
 #include "kernels.h"
 #include "rows.h"
@@ -7,7 +7,7 @@ void store_tails(char *const *to, const Floats *x, int count, int64_t n) {
   for (int i = 0; i < count; i++) store_up_to(to[i], x[i], n);
 }
 
-// A few rows go through each stage together. One long chain of dependent instructions at a time
+// A few rows go through each operation together. One long chain of dependent instructions at a time
 // would fill the processor's queues and leave its units idle.
 enum { GROUP = REGISTERS == 32 ? 6 : 4 };
 #define EACH_ROW(i) UNROLLED(i, GROUP)
@@ -45,13 +45,13 @@ INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
     }                                                                                              \
   } while (0)
 
-static void finish_real(const Call *call, const Sums *sums) {
-  const Finish *finish = call->parameters;
+static void apply_real_epilogue(const Call *call, const Sums *sums) {
+  const Epilogue *epilogue = call->parameters;
   const char *scales = call->data[SCALE], *biases = call->data[BIAS];
-  const bool adds = call->data[RESIDUAL], limits = clamps(finish);
+  const bool adds = call->data[RESIDUAL], limits = clamps(epilogue);
   const bool narrows = WRITES_BFLOAT16 && call->operands[OUT].size == 2;
-  const int64_t end = sums->column + sums->columns, activation = finish->activation;
-  const Floats low = splat((float)finish->low), high = splat((float)finish->high);
+  const int64_t end = sums->column + sums->columns, activation = epilogue->activation;
+  const Floats low = splat((float)epilogue->low), high = splat((float)epilogue->high);
   for (int64_t first = 0; first < sums->rows; first += GROUP) {
     const Group g = group_at(sums, first, adds);
     for (int64_t c = sums->column; c < end; c += LANES) {
@@ -60,7 +60,7 @@ static void finish_real(const Call *call, const Sums *sums) {
       if (scales) {
         Floats scale = load_up_to(scales + 4 * c, end - c),
                bias = biases ? load_up_to(biases + 4 * c, end - c) : splat(0);
-        if (finish->integer)
+        if (epilogue->integer)
           EACH_ROW(i) x[i] = to_floats((Ints)x[i]);
         if (sums->row_scales)
           EACH_ROW(i) x[i] = x[i] * (sums->row_scales[row_in_group(sums, first, i)] * scale) + bias;
@@ -86,7 +86,7 @@ static void finish_real(const Call *call, const Sums *sums) {
   }
 }
 
-// The usual finish, of an activation alone, has a tight loop over two rows at a time.
+// The usual epilogue, of an activation alone, has a tight loop over two rows at a time.
 INLINE void activate_rows(const Sums *sums, const int activation, const int size) {
   const Sums s = *sums;
   for (int64_t first = 0; first < s.rows; first += 2) {
@@ -101,9 +101,9 @@ INLINE void activate_rows(const Sums *sums, const int activation, const int size
   }
 }
 
-static void finish_activation(const Call *call, const Sums *sums) {
+static void apply_activation(const Call *call, const Sums *sums) {
   const bool narrows = WRITES_BFLOAT16 && call->operands[OUT].size == 2;
-  switch (((const Finish *)call->parameters)->activation) {
+  switch (((const Epilogue *)call->parameters)->activation) {
 #define ROWS_CASE(name)                                                                            \
   case ACTIVATION_##name:                                                                          \
     narrows ? activate_rows(sums, ACTIVATION_##name, 2)                                            \
@@ -113,10 +113,10 @@ static void finish_activation(const Call *call, const Sums *sums) {
   }
 }
 
-static void finish_rounded(const Call *call, const Sums *sums) {
-  const Finish *finish = call->parameters;
-  const Ending ending = unscaled_ending(call);
-  const Addition addition = addition_of(finish);
+static void apply_rounding_epilogue(const Call *call, const Sums *sums) {
+  const Epilogue *epilogue = call->parameters;
+  const RegisterEpilogue in_registers = unscaled_epilogue(call);
+  const Addition addition = addition_of(epilogue);
   const bool adds = call->data[RESIDUAL];
   const int64_t end = sums->column + sums->columns;
   for (int64_t first = 0; first < sums->rows; first += GROUP) {
@@ -127,23 +127,23 @@ static void finish_rounded(const Call *call, const Sums *sums) {
       Registers x;
       EACH_ROW(i) x[i][0] = to_floats((Ints)load(g.values[i] + 4 * c)) * scale;
       if (adds) add_quantized(&addition, x, g.residual, c, last, GROUP, 1);
-      clamp_registers(&ending, x, GROUP, 1);
-      if (ending.size == 1) {
-        store_quantized(&ending, x, g.out, c, last, GROUP, 1);
+      clamp_registers(&in_registers, x, GROUP, 1);
+      if (in_registers.size == 1) {
+        store_quantized(&in_registers, x, g.out, c, last, GROUP, 1);
       } else {
-        EACH_ROW(i) x[i][0] = (x[i][0] + ROUNDER - ROUNDER) * (float)finish->unit;
+        EACH_ROW(i) x[i][0] = (x[i][0] + ROUNDER - ROUNDER) * (float)epilogue->unit;
         store_registers(4, x, g.out, 4 * c, last, GROUP, 1);
       }
     }
   }
 }
 
-void finish_sums(const Call *call, const Sums *sums) {
-  const Finish *finish = call->parameters;
-  if (finish->rounds)
-    finish_rounded(call, sums);
-  else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(finish))
-    finish_activation(call, sums);
+void apply_epilogue(const Call *call, const Sums *sums) {
+  const Epilogue *epilogue = call->parameters;
+  if (epilogue->rounds)
+    apply_rounding_epilogue(call, sums);
+  else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(epilogue))
+    apply_activation(call, sums);
   else
-    finish_real(call, sums);
+    apply_real_epilogue(call, sums);
 }

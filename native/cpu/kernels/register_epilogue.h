@@ -1,4 +1,4 @@
-// Stores sums that are still in registers.
+// Applies an epilogue to sums that are still in registers, and stores them.
 #pragma once
 
 #include "functions.h"
@@ -65,10 +65,10 @@ INLINE void store_registers(const int size, Registers sums, char *const *out, in
 }
 
 // Rounds, adds the zero point and saturates, four vectors at a time.
-INLINE void store_quantized(const Ending *ending, Registers sums, char *const *out, int64_t offset,
-                            int64_t last, const int rows, const int vectors) {
+INLINE void store_quantized(const RegisterEpilogue *epilogue, Registers sums, char *const *out,
+                            int64_t offset, int64_t last, const int rows, const int vectors) {
   const int together = vectors > 2 ? 1 : 4 / vectors;
-  const Ints zero_points = splat_int(ending->zero_points), flip = splat_int(ending->flip);
+  const Ints zero_points = splat_int(epilogue->zero_points), flip = splat_int(epilogue->flip);
   UNROLL for (int first = 0; first < rows; first += together) {
     Ints whole[4];
     UNROLLED(k, 4) {
@@ -81,10 +81,10 @@ INLINE void store_quantized(const Ending *ending, Registers sums, char *const *o
   }
 }
 
-INLINE void clamp_registers(const Ending *ending, Registers sums, const int rows,
+INLINE void clamp_registers(const RegisterEpilogue *epilogue, Registers sums, const int rows,
                             const int vectors) {
-  if (!ending->clamps) return;
-  const Floats low = splat(ending->low), high = splat(ending->high);
+  if (!epilogue->clamps) return;
+  const Floats low = splat(epilogue->low), high = splat(epilogue->high);
   EACH_REGISTER(rows, vectors) sums[i][v] = clamp(sums[i][v], low, high);
 }
 
@@ -99,17 +99,17 @@ INLINE bool activates_in_registers(int64_t activation) {
          (LANES == 16 && (activation == ACTIVATION_silu || activation == ACTIVATION_hardswish));
 }
 
-INLINE void end_real(const Ending *ending, Registers sums, char *const *out, int64_t offset,
-                     int64_t last, const int rows, const int vectors) {
-  clamp_registers(ending, sums, rows, vectors);
-  if (LANES == 16 && ending->activation) {
-    if (ending->activation == ACTIVATION_silu)
+INLINE void store_real(const RegisterEpilogue *epilogue, Registers sums, char *const *out,
+                       int64_t offset, int64_t last, const int rows, const int vectors) {
+  clamp_registers(epilogue, sums, rows, vectors);
+  if (LANES == 16 && epilogue->activation) {
+    if (epilogue->activation == ACTIVATION_silu)
       EACH_REGISTER(rows, vectors) sums[i][v] = silu(sums[i][v]);
     else
       EACH_REGISTER(rows, vectors) sums[i][v] = hardswish(sums[i][v]);
   }
-  WRITES_BFLOAT16 && ending->size == 2 ? STORE_WITH(store_registers, 2)
-                                       : STORE_WITH(store_registers, 4);
+  WRITES_BFLOAT16 && epilogue->size == 2 ? STORE_WITH(store_registers, 2)
+                                         : STORE_WITH(store_registers, 4);
 }
 
 // Without masks, the partial loads of every tile would be too much code.
@@ -132,7 +132,7 @@ INLINE Floats divided(Floats x, float divisor, float reciprocal) {
   return multiply_add(multiply_add(-guess, splat(divisor), x), splat(reciprocal), guess);
 }
 
-// Each stage is done for all the registers before the next, since its chains are long.
+// Each operation is done for all the registers before the next, since its chains are long.
 INLINE void add_quantized(const Addition *a, Registers sums, const char *const *residual,
                           int64_t offset, int64_t last, const int rows, const int vectors) {
   EACH_REGISTER(rows, vectors) sums[i][v] = round_between(sums[i][v], a->low, a->high) * a->scale;
@@ -146,17 +146,17 @@ INLINE void add_quantized(const Addition *a, Registers sums, const char *const *
 
 INLINE void requantize_tile(const Tiles *t, int64_t row, Registers sums, int64_t last,
                             const int rows, const int vectors) {
-  const Ending ending = t->ending;
+  const RegisterEpilogue epilogue = t->epilogue;
   char *const *out = t->out + row;
   const int64_t offset = t->out_offset;
   EACH_REGISTER(rows, vectors)
-    sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES);
+    sums[i][v] = to_floats((Ints)sums[i][v]) * load(epilogue.scale + v * VECTOR_BYTES);
   if (ADDS_IN_TILES && t->residual)
     last >= LANES
         ? add_quantized(&t->addition, sums, t->residual + row, offset, LANES, rows, vectors)
         : add_quantized(&t->addition, sums, t->residual + row, offset, last, rows, vectors);
-  clamp_registers(&ending, sums, rows, vectors);
-  STORE_WITH(store_quantized, &ending);
+  clamp_registers(&epilogue, sums, rows, vectors);
+  STORE_WITH(store_quantized, &epilogue);
 }
 
 INLINE void add_residual(const Tiles *t, int64_t row, Registers sums, const int size, int64_t last,
@@ -168,24 +168,24 @@ INLINE void add_residual(const Tiles *t, int64_t row, Registers sums, const int 
         load_as(size, residual[i] + offset + size * v * LANES, v < vectors - 1 ? LANES : last);
 }
 
-// Ends a tile of the matrix kernel, whose sums are floats if they are `real`.
-INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows,
-                     const int vectors) {
+// Stores a tile of the matrix kernel, whose sums are floats if they are `real`.
+INLINE void store_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows,
+                       const int vectors) {
   const int64_t last = t->columns - (vectors - 1) * LANES;
-  const Ending ending = t->ending;
+  const RegisterEpilogue epilogue = t->epilogue;
   if (!real) {
     if (t->weight_zeros)
       EACH_REGISTER(rows, vectors)
         sums[i][v] = (Floats)((Words)sums[i][v] - (Words)load(t->weight_zeros + v * VECTOR_BYTES) *
                                                       (uint32_t)t->row_sums[row + i]);
-    if (!ending.bias) {
-      ending.scale ? requantize_tile(t, row, sums, last, rows, vectors)
-                   : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);
+    if (!epilogue.bias) {
+      epilogue.scale ? requantize_tile(t, row, sums, last, rows, vectors)
+                     : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);
       return;
     }
     EACH_REGISTER(rows, vectors)
-      sums[i][v] = to_floats((Ints)sums[i][v]) * load(ending.scale + v * VECTOR_BYTES) +
-                   load(ending.bias + v * VECTOR_BYTES);
+      sums[i][v] = to_floats((Ints)sums[i][v]) * load(epilogue.scale + v * VECTOR_BYTES) +
+                   load(epilogue.bias + v * VECTOR_BYTES);
   }
   if (WRITES_BFLOAT16 && t->residual_size == 2)
     last == LANES ? add_residual(t, row, sums, 2, LANES, rows, vectors)
@@ -193,5 +193,5 @@ INLINE void end_tile(const Tiles *t, int64_t row, Registers sums, const bool rea
   else if (t->residual)
     last == LANES ? add_residual(t, row, sums, 4, LANES, rows, vectors)
                   : add_residual(t, row, sums, 4, last, rows, vectors);
-  end_real(&ending, sums, t->out + row, t->out_offset, last, rows, vectors);
+  store_real(&epilogue, sums, t->out + row, t->out_offset, last, rows, vectors);
 }
