@@ -111,6 +111,7 @@ def signal(t):
     x = t.input((t.size("batch", 1, 2), 1, t.size("samples", 20, 3000), t.pick([1, 3, 16])))
 
     def along(t, x):
+        t.fixed_size(x, 3)
         kernel, stride = (1, t.pick([2, 3, 10])), (1, t.pick([1, 2, 5]))
         padding = t.pick(["valid", "same"])
         return t.conv(x, t.pick([4, 16]), kernel, t.scheme(x), stride=stride, padding=padding)
