@@ -1,4 +1,4 @@
-"""The CPU back end: it writes plans for the native library to run."""
+"""The CPU back end: it writes programs for the native library to run."""
 
 from xgraph.cpu.machine import available_isas, default_threads
 

@@ -1,7 +1,120 @@
-"""What the CPU's compiler and its tiling take things to cost, in cycles of one core."""
+"""The CPU's table of costs, and of the thresholds that follow from them.
+
+They decide which of several right programs is made. Costs are in cycles of one core, for the unit
+that ends the name: `NORMALIZE_VECTOR` is for each vector, and `NORMALIZE_ROW` for each row.
+"""
 
 #: What a core reads from the shared cache.
 BYTES_PER_CYCLE = 20
+
+# Formulas.
+
+#: For each vector. Any other instruction costs 1, and so does each load and store.
+INSTRUCTION_VECTOR = {
+    **dict.fromkeys(("divide", "sqrt", "rsqrt", "quantize", "sigmoid", "silu"), 5),
+    **dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "scaled_elu", "approx_gelu"), 7),
+    **dict.fromkeys(("gelu", "erf", "softplus", "floor_divide", "remainder", "fmod"), 10),
+    **dict.fromkeys(("cbrt", "arctan2", "power"), 20),
+}
+#: Added if an operand's rows are not dense.
+STRIDED_ELEMENT = 0.5
+ROTATION_VECTOR = 14
+#: By the count of lanes. Only AVX-512 looks up a whole vector at once; the others do 1.
+LOOKUPS_PER_CYCLE = {16: 12}
+#: Fewer elements do not repay computing a table.
+FEWEST_TABLE_ELEMENTS = 4096
+#: With this many elements in its last two axes, a task runs them as rows and channels.
+FEWEST_ITEM_ELEMENTS = 4096
+
+# Epilogues: the first, plus those of the others that apply.
+
+EPILOGUE_VECTOR = 1
+ACTIVATION_VECTOR = 6
+ROUNDING_VECTOR = 2
+SCALING_VECTOR = 2
+
+# The matrix kernel. `Dot.products_per_cycle` gives its rate.
+
+#: How much longer products take with weights that stay 4 bits.
+BLOCKS_SLOWDOWN = 1.2
+#: With fewer rows than this, packing weights that change on every run does not pay.
+ROWS_WORTH_PACKING = 16
+#: With fewer bytes in a row, moving sums out of the matrix registers costs more than they save.
+FEWEST_MATRIX_BYTES = {"float32": 0, "bfloat16": 16, "int8": 128}
+#: With fewer words in a sum, adding up the pairs costs more than they save.
+FEWEST_PAIRED_WORDS = 16
+#: With more half vectors of columns, the plain form fills its lanes well enough.
+MOST_PAIRED_HALVES = 3
+#: With fewer terms, padding an odd count of channels for bfloat16 costs more than it saves.
+FEWEST_PADDED_TERMS = 64
+#: With more rows, or shorter sums, packing a matrix is faster than taking inner products with it.
+MOST_INNER_PRODUCT_ROWS = 3
+FEWEST_INNER_PRODUCT_TERMS = 16
+
+# Depthwise convolution.
+
+#: For each word of the filter, in each vector of output.
+DEPTHWISE_WORD = 0.7
+#: With more outputs for each channel, the matrix kernel is as fast.
+MOST_DEPTHWISE_REPEATS = 4
+
+# Winograd's algorithm.
+
+#: Transforming a vector of channels of one tile, on the way in or out.
+WINOGRAD_TRANSFORM_VECTOR = 100
+#: A multiply-add, with filters that were transformed ahead and with those that were not.
+WINOGRAD_PRODUCT_VECTOR = 0.5
+WINOGRAD_TRANSFORMING_PRODUCT_VECTOR = 0.7
+#: With fewer channels, the transforms cost more than they save.
+FEWEST_WINOGRAD_CHANNELS = 16
+#: With fewer pixels, most of a tile is wasted.
+FEWEST_WINOGRAD_PIXELS = 10
+#: Filters that would be larger than this when transformed are transformed at each use.
+MOST_TRANSFORMED_BYTES = 4 << 20
+#: Up to here float32 Winograd is about as fast as plain bfloat16, and far more accurate.
+MOST_WINOGRAD_FILTERS_BESIDE_BFLOAT16 = 1 << 16
+
+# Kernels that work along rows.
+
+NORMALIZE_VECTOR = 6
+NORMALIZE_ROW = 40
+ATTENTION_SOFTMAX_VECTOR = 10
+#: A band of causal attention computes scores up to its last row, so low bands skip more.
+CAUSAL_BAND = 48
+#: For each byte of an element, in each vector of floats. Integers take a cycle each.
+REDUCE_BYTE = 0.5
+CUMSUM_VECTOR = 5
+REDUCE_ROW = 20
+#: Fewer elements than this are not worth sharing among threads.
+FEWEST_SHARED_TERMS = 1 << 16
+FEWEST_SHARED_QUANTIZED = 1 << 14
+#: Nor is a sum in which each thread would get fewer terms than this.
+FEWEST_TERMS_PER_THREAD = 8
+#: Threads share the columns of a reduction, not its terms, if there are this many.
+FEWEST_SHARED_COLUMNS = 4096
+#: Finding a row's range and quantizing it, or only the first.
+QUANTIZE_VECTOR = 5
+RANGE_VECTOR = 2
+QUANTIZE_ROW = 60
+#: With an index for each element, or with one for a whole row.
+GATHER_ELEMENT = 2
+GATHER_RUN_ELEMENT = 0.2
+RESAMPLE_PIXEL = 4
+RESAMPLE_VECTOR = 4
+
+# Passes.
+
+#: A chain's weights must fit in one of this many parts of L2. A tensor that fits in one such part
+#: for each thread gains little from being in a window.
+CHAIN_PARTS_OF_L2 = 4
+#: Parts of a concatenation with fewer bytes in a pixel are copied faster one after the other.
+FEWEST_JOINED_BYTES = 64
+#: Output pixels in a folded row: a whole number of every kernel's register tiles.
+FOLDED_PIXELS = 96
+#: Folded rows are this many times as long as their overlap, which some kernels copy.
+FOLDED_OVERLAPS = 4
+#: With fewer folded rows, the ends are too large a part of the work.
+FEWEST_FOLDED_ROWS = 8
 
 #: These travel in each program, for native/cpu/tiling.c.
 TILING = {

@@ -13,10 +13,9 @@ from xgraph.compiler.program import ProgramWriter, Signature
 from xgraph.compiler.records import RECORDS, Code
 from xgraph.cpu import costs
 from xgraph.cpu.machine import l2_size
-from xgraph.cpu.passes.chain import stored_views
 from xgraph.cpu.records import KERNELS, STORAGES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task
+from xgraph.cpu.task import Task, Window
 from xgraph.ir.dims import Number
 from xgraph.ir.dtypes import Array
 
@@ -24,7 +23,7 @@ _TARGET, _STAGE, _TASK, _OPERAND = (RECORDS[n] for n in ("Target", "Stage", "Tas
 _NO_ITEMS = (0,) * _native.ITEM_RANK
 _ONE_ITEM = (1,) * _native.ITEM_RANK
 _NO_FIELDS = (0,) * len(_OPERAND.defaults)
-_NO_REACH = Reach(step=0, rows=0)
+_NO_WINDOW = Window(stride=0, rows=0)
 _LINE = 64
 
 _Fields = tuple[Number, ...]
@@ -48,7 +47,7 @@ class _Encoder:
     def __init__(self, stages: Sequence[Task], signature: Signature) -> None:
         #: For each constant array, by id: the bytes that it spans, and where in them it starts.
         self._spans: dict[int, tuple[Array, int]] = {}
-        levels = [[view.buffer for view in stored_views(stage)] for stage in stages]
+        levels = [[view.buffer for view in stage.stored_views()] for stage in stages]
         self._writer = ProgramWriter(signature, levels, _LINE, self._constant)
         self._stages: dict[tuple[tuple[_TaskRecord, ...], tuple[Any, ...]], _Stage] = {}
         self._schedule: list[int] = []
@@ -76,18 +75,18 @@ class _Encoder:
         self._schedule += [shared.number, *map(self._writer.numbers.__getitem__, slots)]
 
     def _task(self, task: Task, slots: dict[Buffer, int], into_window: bool) -> _TaskRecord:
-        shape, reach = task.shape, task.reach or _NO_REACH
+        shape, window = task.shape, task.window or _NO_WINDOW
         fields = (
             *shape[-3:],
             *(*shape[-4::-1], *_ONE_ITEM)[: _native.ITEM_RANK],
-            reach.step,
-            reach.rows,
-            reach.top,
-            reach.left,
-            reach.fill,
-            reach.channelwise,
-            reach.width,
-            reach.alignment,
+            window.stride,
+            window.rows,
+            window.top,
+            window.left,
+            window.fill,
+            window.channelwise,
+            window.width,
+            window.alignment,
             task.cycles,
             task.weight_bytes,
             task.channel_unit,
@@ -111,15 +110,15 @@ class _Encoder:
         buffer, dtype, offset, shape, strides = view
         size = dtype.itemsize
         start = 0 if buffer.data is None else self._spans[id(buffer.data)][1]
-        steps = [0, 0, 0, *[stride * size for stride in strides]]
+        byte_strides = [0, 0, 0, *[stride * size for stride in strides]]
         return (
             STORAGES["buffer"],
             slots.setdefault(buffer, len(slots)),
             offset * size + start,
             size,
             *(1, 1, 1, *shape)[-3:],
-            *steps[-3:],
-            *(*steps[-4::-1], *_NO_ITEMS)[: _native.ITEM_RANK],
+            *byte_strides[-3:],
+            *(*byte_strides[-4::-1], *_NO_ITEMS)[: _native.ITEM_RANK],
         )
 
     def finish(self, target: Target) -> tuple[bytes, list[Any]]:

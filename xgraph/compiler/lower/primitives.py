@@ -98,6 +98,10 @@ class Product(Primitive):
     #: The output has any dtype that the epilogue leads to.
     epilogue: Formula
 
+    @property
+    def has_terms(self) -> bool:
+        return bool(self.weights.size and self.x.size)
+
 
 @attrs.define(eq=False)
 class Conv(Product):

@@ -10,19 +10,20 @@ import numpy as np
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
-from xgraph.cpu.costs import BYTES_PER_CYCLE
+from xgraph.cpu import costs
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import map_task
-from xgraph.cpu.kernels.epilogue import Finish
+from xgraph.cpu.kernels.epilogue import Epilogue
 from xgraph.cpu.kernels.gemm import PIXELWISE
+from xgraph.cpu.records import PLACES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, nbytes
+from xgraph.cpu.task import Task, Window, nbytes
 from xgraph.ir import dims
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT4, UINT8, Array
 from xgraph.ir.quant import Quant
 
-#: The weights in a packed word.
-_WORD = 8
+#: The weights that are packed in 4 bytes.
+_OCTET = 8
 #: The block for weights that have one scale for each channel.
 _LONGEST_BLOCK = 256
 
@@ -35,7 +36,7 @@ def takes_blocks(weights: View, quant: Quant) -> bool:
     """Whether these weights [out, in] can stay 4 bits."""
     return (
         weights.dtype == INT4
-        and _block_size(quant, weights.fixed_shape[-1]) % _WORD == 0 < weights.size
+        and _block_size(quant, weights.fixed_shape[-1]) % _OCTET == 0 < weights.size
     )
 
 
@@ -51,7 +52,7 @@ def suits(conv: Conv) -> bool:
     )
 
 
-def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
+def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     quant, integer, (outputs, depth) = (
         conv.weight_quant,
         conv.integer,
@@ -72,13 +73,14 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
     if not dot.signed_input:
         source = map_task(target.isa, View.temporary(UINT8, x.shape), packing.shifted(x, 128))
         x = source.output
+    multiplying = costs.BLOCKS_SLOWDOWN * conv.output.size * depth / dot.products_per_cycle
     by_row = [] if integer is None else [sums, None, integer.row_parameters]
-    return Task(
+    task = Task(
         "gemm",
         conv.output.shape,
-        [finish.output, x, weights, None, finish.residual, ones, conv.bias, *by_row],
+        (epilogue.output, x, weights, None, epilogue.residual, ones, conv.bias, *by_row),
         RECORDS["Gemm"](
-            **finish.fields,
+            **epilogue.fields,
             dot=dot.number,
             panel=panel,
             groups=1,
@@ -92,10 +94,11 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
             scale_size=scale_size,
             has_zeros=has_zeros,
         ),
-        1.2 * conv.output.size * depth / dot.products_per_cycle + nbytes(weights) / BYTES_PER_CYCLE,
+        multiplying + nbytes(weights) / costs.BYTES_PER_CYCLE,
         panel,
-        Reach(),
+        Window(),
         PIXELWISE,
+        residual_position=PLACES["RESIDUAL"],
         has_panels=True,
         reuses_panels=True,
         weight_bytes=nbytes(weights),
@@ -103,6 +106,7 @@ def blocks_task(target: Target, conv: Conv, finish: Finish) -> Task:
         label=f"gemm_{dot.dtype}_int4_{dot.rows}x{panel}",
         source=source,
     )
+    return [task]
 
 
 class _Packed(NamedTuple):

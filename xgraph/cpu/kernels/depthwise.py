@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import attrs
 import numpy as np
 
 from xgraph import _native
-from xgraph.compiler.lower.formula import copy_of
-from xgraph.compiler.lower.primitives import Conv, Map
+from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
+from xgraph.cpu import costs
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import copy_task
-from xgraph.cpu.kernels.epilogue import Finish
-from xgraph.cpu.kernels.packing import Layout, Work
+from xgraph.cpu.kernels.epilogue import Epilogue
+from xgraph.cpu.kernels.packing import Layout
 from xgraph.cpu.records import STRIP_SHAPES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Task, nbytes, slide_fields, window_reach
+from xgraph.cpu.task import Task, nbytes, slide_fields, window_of
+from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT8, INT32, INT64, Array
 
 _PANEL = 64
-#: With more outputs for each channel, the matrix kernel is as fast.
-_MOST_REPEATS = 4
 #: A byte less its zero point is a sum of at most this many signed bytes.
 _MOST_LAYERS = 3
 
@@ -36,23 +34,6 @@ def suits(conv: Conv) -> bool:
     )
 
 
-def without_multiplier(target: Target, work: Work, conv: Conv) -> Conv:
-    """Repeats each input channel for its outputs, if those are too few to fill a vector."""
-    if conv.groups == 1:
-        return conv
-    outputs = int(conv.weights.shape[-4])
-    multiplier = outputs // conv.groups
-    if not 1 < multiplier <= min(target.isa.lanes // 2, _MOST_REPEATS):
-        return conv
-    repeated = View.temporary(conv.x.dtype, (*conv.x.shape[:-1], outputs))
-    plain = attrs.evolve(conv, x=repeated, groups=outputs)
-    if not suits(plain):
-        return conv
-    copies = packing.split(repeated, -1, conv.groups, multiplier)
-    work.append(Map(copies, copy_of(conv.x.restrided(copies.shape, (*conv.x.strides, 0)))))
-    return plain
-
-
 def _centered(conv: Conv) -> Array:
     """Integer weights [channels, height, width], less their zero points."""
     assert conv.weight_quant is not None
@@ -63,7 +44,7 @@ def _centered(conv: Conv) -> Array:
 def _zipped_order(channels: int, lanes: int) -> Array:
     """The channel in each lane of each panel, as native/cpu/kernels/byte_strip.h has them."""
     panel = 4 * lanes
-    order = np.arange(channels + -channels % panel).reshape(-1, panel)
+    order = np.arange(dims.round_up(channels, panel)).reshape(-1, panel)
     # A last panel that is half empty or more repeats its channels.
     left = channels - order[-1, 0]
     period = min(size for size in (16, 32, 64) if size >= left)
@@ -71,31 +52,31 @@ def _zipped_order(channels: int, lanes: int) -> Array:
     return order.reshape(-1, lanes // 4, 4, 4).swapaxes(1, 2).ravel().clip(max=channels - 1)
 
 
-def _as_steps(weights: Array, taps: int, width: int) -> tuple[View, int]:
-    """Integer weights [channels, steps, width, taps], and the count of layers that they need."""
+def _as_words(weights: Array, taps: int, width: int) -> tuple[View, int]:
+    """Integer weights [channels, words, width, taps], and the count of layers that they need."""
     layers: list[Array] = []
     while not layers or weights.any():
         layers.append(weights.clip(-128, 127))
         weights = weights - layers[-1]
     rows = np.concatenate(layers, 1).astype(INT8).reshape(len(weights), -1, width)
     rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % taps), (0, 0)))
-    steps = rows.reshape(len(rows), -1, taps, width).swapaxes(2, 3)
-    return View.constant(steps.copy()), len(layers)
+    words = rows.reshape(len(rows), -1, taps, width).swapaxes(2, 3)
+    return View.constant(words.copy()), len(layers)
 
 
-def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
+def depthwise_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     isa, integer, quant = target.isa, conv.integer, conv.weight_quant
     channels, height, width, _ = conv.weights.fixed_shape
     dot = isa.dot("float32" if integer is None else "int8")
     shape = STRIP_SHAPES.get(f"{width},{conv.stride[1]}", 0) if conv.dilation[1] == 1 else 0
     unit = isa.lanes * dot.taps
     layout = Layout(
-        dot.dtype, min(_PANEL, channels + -channels % unit) if integer is None else unit
+        dot.dtype, min(_PANEL, dims.round_up(channels, unit)) if integer is None else unit
     )
     plain, start, layers, fields, extras = conv.weights, conv.bias, 1, {}, []
     if integer is not None:
         centered, order = _centered(conv), _zipped_order(channels, isa.lanes)
-        plain, layers = _as_steps(centered[order], dot.taps, width if shape else 1)
+        plain, layers = _as_words(centered[order], dot.taps, width if shape else 1)
         shift = dot.shift_for(conv.x.dtype)
         bias = 0 if integer.bias is None else integer.bias.array()
         sums = bias - (integer.zero_point + shift) * centered.sum((1, 2))
@@ -103,34 +84,35 @@ def depthwise_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Ta
         fields = {"integer": 1, "flip": 0x80808080 * bool(shift)}
         scale = np.full(channels, integer.scale, FLOAT32)
         extras = [View.constant(scale), conv.bias, View.constant(scale[order])]
-    (weights,) = packing.made_by(
+    (weights,), packing_tasks = packing.packed_weights(
         target,
-        work,
         conv.weights,
         ("depthwise", layout, quant, shape),
         [layout.shape(plain.shape)],
         lambda packed: packing.pack(
-            plain if integer else packing.real_weights(plain, quant), layout, packed
+            target, plain if integer else packing.real_weights(plain, quant), layout, packed
         ),
     )
     source, kernel = copy_task(isa, conv.x), (height, width)
-    return Task(
+    per_vector = costs.DEPTHWISE_WORD * weights.shape[-2] + epilogue.cycles_per_vector
+    task = Task(
         "depthwise",
         conv.output.shape,
-        [finish.output, source.output, weights, start, finish.residual, *extras],
+        (epilogue.output, source.output, weights, start, epilogue.residual, *extras),
         RECORDS["Depthwise"](
-            **finish.fields,
+            **epilogue.fields,
             **slide_fields(conv, kernel),
             **fields,
             dot=dot.number,
             shape=shape,
             layers=layers,
         ),
-        conv.output.size / isa.lanes * (0.7 * weights.shape[-2] + finish.cycles_per_vector),
+        conv.output.size / isa.lanes * per_vector,
         unit,
-        window_reach(conv, kernel)._replace(channelwise=True, alignment=unit),
+        window_of(conv, kernel)._replace(channelwise=True, alignment=unit),
         has_panels=integer is not None,
         weight_bytes=nbytes(weights),
         arithmetic=dot.dtype,
         source=source,
     )
+    return [*packing_tasks, task]

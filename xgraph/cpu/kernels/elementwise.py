@@ -11,8 +11,10 @@ import numpy as np
 from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
 from xgraph.compiler.lower.view import View, at_least_rank
 from xgraph.compiler.records import RECORDS, Code
+from xgraph.cpu import costs
 from xgraph.cpu.machine import Isa
-from xgraph.cpu.task import Reach, Task
+from xgraph.cpu.primitives import Rotation
+from xgraph.cpu.task import Task, Window
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT64, DType
 
 _INSTRUCTION = RECORDS["Instruction"].layout
@@ -23,13 +25,6 @@ _CASTS = {
     (FLOAT32, INT64): "to_int64",
     (INT32, INT64): "int32_to_int64",
     (INT64, INT32): "int64_to_int32",
-}
-#: Cycles for each vector, where that is much more than one.
-_CYCLES = {
-    **dict.fromkeys(("divide", "sqrt", "rsqrt", "quantize", "sigmoid", "silu"), 5),
-    **dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "scaled_elu", "approx_gelu"), 7),
-    **dict.fromkeys(("gelu", "erf", "softplus", "floor_divide", "remainder", "fmod"), 10),
-    **dict.fromkeys(("cbrt", "arctan2", "power"), 20),
 }
 #: One native op for two: by the first, the second, and which of its arguments the first is.
 _PAIRS = {
@@ -66,25 +61,45 @@ def map_task(isa: Isa, output: View, formula: Formula) -> Task:
             number = np.array(formula.instructions[-1].value, formula.instructions[-1].dtype)
             filler = View.constant(number.astype(output.dtype))
         formula = copy_of(filler.broadcast(output.shape))
-    views: list[Any] = [at_least_rank(view, 3) for view in (output, *formula.operands)]
+    views = [at_least_rank(view, 3) for view in (output, *formula.operands)]
     copies = formula.is_load and formula.operands[0].dtype == output.dtype
-    per_vector = len(views) + sum(_CYCLES.get(i.op, 1) for i in formula.instructions)
+    per_vector = len(views) + sum(
+        costs.INSTRUCTION_VECTOR.get(i.op, 1) for i in formula.instructions
+    )
     if not all(view.has_dense_rows or view.strides[-1] == 0 for view in views):
-        per_vector += isa.lanes // 2
+        per_vector += int(isa.lanes * costs.STRIDED_ELEMENT)
     return Task(
         "copy" if copies else "map",
         views[0].shape,
-        views,
+        tuple(views),
         Code(b"" if copies else _assemble(isa, formula, output.dtype)),
         output.size * per_vector / isa.lanes,
         _LINE // output.dtype.itemsize,
-        Reach(channelwise=True) if formula.operands else None,
+        Window(channelwise=True) if formula.operands else None,
         tuple(range(len(views))),
+        is_elementwise=True,
+        is_copy=copies,
     )
 
 
 def copy_task(isa: Isa, source: View) -> Task:
     return map_task(isa, View.temporary(source.dtype, source.shape), copy_of(source))
+
+
+def rotation_task(isa: Isa, rotation: Rotation) -> Task:
+    views = rotation.output, *rotation.reads(), rotation.second_output
+    operands = tuple(at_least_rank(view, 3) for view in views)
+    return Task(
+        "map",
+        operands[0].shape,
+        operands,
+        RECORDS["Instruction"](op=isa.ops["rotate"], result=0, a=1, b=2, c=3, d=4, whole=5),
+        rotation.output.size * costs.ROTATION_VECTOR / isa.lanes,
+        isa.lanes,
+        is_elementwise=True,
+        can_fill_window=False,
+        label="rotate",
+    )
 
 
 def _narrowing(dtype: DType) -> str:

@@ -8,11 +8,14 @@ from typing import NamedTuple
 from xgraph.compiler.lower.formula import Formula, Instruction, needed
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
+from xgraph.cpu import costs
 from xgraph.cpu.records import ACTIVATIONS
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, UINT8, WIDE, DType
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
+    """A product's epilogue, divided between its kernel and a formula."""
+
     #: Those of the native record.
     fields: dict[str, float]
     residual: View | None
@@ -22,7 +25,9 @@ class Finish(NamedTuple):
 
     @property
     def cycles_per_vector(self) -> int:
-        return 1 + 6 * bool(self.fields.get("activation")) + 2 * bool(self.fields.get("rounds"))
+        activation = costs.ACTIVATION_VECTOR * bool(self.fields.get("activation"))
+        rounding = costs.ROUNDING_VECTOR * bool(self.fields.get("rounds"))
+        return costs.EPILOGUE_VECTOR + activation + rounding
 
 
 class _Cursor:
@@ -64,7 +69,7 @@ class _Cursor:
         return (-math.inf, math.inf) if clamp is None else clamp.value
 
 
-def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
+def split_epilogue(conv: Conv, bfloat16: bool) -> Epilogue:
     formula, output, integer = conv.epilogue, conv.output, conv.integer
     cursor = _Cursor(formula)
     first = cursor.peek()
@@ -77,7 +82,7 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
         fields, residual = _real(cursor, reals)
         dtype, fits = FLOAT32, output.dtype in reals
     if fits and cursor.position == len(formula.instructions) - 1:
-        return Finish(fields, residual, output, None)
+        return Epilogue(fields, residual, output, None)
     between = View.temporary(dtype, output.shape)
     # The rest reads it first, which makes it the operand that can be a window.
     load = Instruction("load", WIDE[dtype], (), len(formula.operands))
@@ -87,7 +92,7 @@ def split_epilogue(conv: Conv, bfloat16: bool) -> Finish:
     ]
     last = len(rewired) if cursor.position < len(rewired) else 0
     rest = needed([load, *rewired], [*formula.operands, between], last)
-    return Finish(fields, residual, between, rest)
+    return Epilogue(fields, residual, between, rest)
 
 
 def _requantized(

@@ -5,31 +5,27 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import attrs
+import numpy as np
+
 from xgraph import _native
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
-from xgraph.cpu.costs import BYTES_PER_CYCLE
+from xgraph.cpu import costs
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.elementwise import copy_task
-from xgraph.cpu.kernels.epilogue import Finish
-from xgraph.cpu.kernels.packing import Layout, Work
+from xgraph.cpu.kernels.epilogue import Epilogue
+from xgraph.cpu.kernels.packing import Layout
 from xgraph.cpu.machine import Dot
+from xgraph.cpu.primitives import CpuProduct
 from xgraph.cpu.records import PLACES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, nbytes, window_reach
+from xgraph.cpu.task import Task, Window, nbytes, window_of
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
 
-#: With fewer rows than this, packing weights that change on every run does not pay.
-_ROWS_WORTH_PACKING = 16
-#: With fewer bytes in a row, moving sums out of the tile registers costs more than they save.
-_FEWEST_MATRIX_BYTES = {"float32": 0, "bfloat16": 16, "int8": 128}
-#: With fewer steps, adding up the pairs costs more than they save.
-_FEWEST_PAIRED_STEPS = 16
-#: With fewer terms, padding an odd count of channels for bfloat16 costs more than it saves.
-_FEWEST_PADDED_TERMS = 64
 PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL", "ROW_PARAMETERS"))
 
 
@@ -37,38 +33,42 @@ class _Packed(NamedTuple):
     layout: Layout
     weights: View
     column_sums: View | None
+    #: What packs weights that change on every run.
+    tasks: list[Task]
 
 
 class _Input(NamedTuple):
     view: View
     stride: Shape
-    reach: Reach
+    window: Window
     #: The task that fills a window, if the kernel cannot read the input where it is.
     source: Task | None
     is_pointwise: bool
 
 
-def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings: Dim) -> Task:
-    """Appends to `work` what must come before the task. `settings` are fields of its record."""
+def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue, **settings: Dim) -> list[Task]:
+    """`settings` are fields of the kernel's record."""
+    if not conv.has_terms:
+        conv = _as_product_of_zeros(conv)
     shape = conv.weights.shape
     outputs, height, width, depth = shape[-4:]
     merged = width > 1 and conv.dilation[1] == conv.groups == 1
     dot = _choose_dot(target, conv, merged)
-    layout, weights, column_sums = _pack(target, work, conv, dot, merged)
+    layout, weights, column_sums, packing_tasks = _pack(target, conv, dot, merged)
     x = _input(target, conv, layout)
     fields, vectors = _integer_terms(conv, dot, column_sums)
     size = x.view.dtype.itemsize
     columns = dims.product(conv.output.shape[:-1]) * weights.shape[-3] * layout.panel
     per_column = weights.shape[-2] * (4 // size) / dot.products_per_cycle
-    per_vector = finish.cycles_per_vector + 2 * (conv.integer is not None)
+    per_vector = epilogue.cycles_per_vector + costs.SCALING_VECTOR * (conv.integer is not None)
     cycles = columns * (per_column + per_vector / dot.lanes)
     start = conv.bias if conv.integer is None else conv.integer.bias
-    return Task(
+    task = Task(
         "gemm",
         conv.output.shape,
-        [finish.output, x.view, weights, start, finish.residual, *vectors],
+        (epilogue.output, x.view, weights, start, epilogue.residual, *vectors),
         RECORDS["Gemm"](
-            **finish.fields,
+            **epilogue.fields,
             **fields,
             **settings,
             dot=dot.number,
@@ -81,13 +81,14 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings
             tap_columns=1 if merged else width,
             dilation_y=conv.dilation[0],
             dilation_x=conv.dilation[1],
-            words=layout.steps(shape),
+            words=layout.words(shape),
             run_bytes=layout.run(shape) * size,
         ),
-        dims.larger(cycles, nbytes(weights) / BYTES_PER_CYCLE),
+        dims.larger(cycles, nbytes(weights) / costs.BYTES_PER_CYCLE),
         layout.panel if conv.groups == 1 else int(outputs) // conv.groups,
-        x.reach,
-        PIXELWISE if x.is_pointwise and len(shape) == 4 else None,
+        x.window,
+        PIXELWISE if x.is_pointwise and len(shape) == 4 else (),
+        residual_position=PLACES["RESIDUAL"],
         has_panels=True,
         reuses_panels=True,
         weight_bytes=4 * math.prod(weights.shape[-3:]),
@@ -95,20 +96,32 @@ def gemm_task(target: Target, work: Work, conv: Conv, finish: Finish, **settings
         label=f"gemm_{dot.dtype}_{dot.rows}x{layout.panel}",
         source=x.source,
     )
+    return [*packing_tasks, task]
+
+
+def _as_product_of_zeros(conv: CpuProduct) -> CpuProduct:
+    """The kernel needs a term, which a sum over nothing lacks."""
+    quant = conv.integer and conv.weight_quant
+    zeros = np.zeros((conv.output.shape[-1], 1, 1, 1), conv.weights.dtype if quant else FLOAT32)
+    if quant:
+        zeros[:, 0, 0, 0] = quant.zero_point
+    x = View.constant(np.zeros(1, conv.x.dtype)).broadcast((*conv.output.shape[:-1], 1))
+    plain = {"stride": (1, 1), "padding": (0, 0), "groups": 1, "pads_end": False}
+    return attrs.evolve(conv, x=x, weights=View.constant(zeros), weight_quant=quant, **plain)  # type: ignore[arg-type]
 
 
 def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
     x, stride, shape = conv.x, conv.stride, conv.weights.shape
-    reach = window_reach(conv, shape[-3:-1])
-    bottom = (conv.output.shape[-3] - 1) * reach.step + reach.rows
-    spare = x.shape[-3] - bottom, x.shape[-2] - reach.width
+    window = window_of(conv, shape[-3:-1])
+    bottom = (conv.output.shape[-3] - 1) * window.stride + window.rows
+    spare = x.shape[-3] - bottom, x.shape[-2] - window.width
     padded = any(conv.padding) or (conv.pads_end and not all(map(dims.never_negative, spare)))
     pointwise = shape[-3:-1] == (1, 1) and not padded
     if pointwise:
         for axis in -3, -2:
             x = x.slice(axis, 0, conv.output.shape[axis], stride[axis + 3])
-        stride, reach = (1, 1), Reach()
-    # Runs are read in whole steps, which must not pass the end of a caller's array.
+        stride, window = (1, 1), Window()
+    # Runs are read in whole words, which must not pass the end of a caller's array.
     ragged = layout.run(shape) * x.dtype.itemsize % 4 != 0
     scattered = layout.merged and x.strides[-2] != shape[-1]
     source = None
@@ -116,9 +129,10 @@ def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
     if padded or ragged or scattered or converts:
         source = copy_task(target.isa, x)
         if converts:
-            source.kernel, source.operands[0] = "to_bfloat16", View.temporary(BFLOAT16, x.shape)
+            operands = View.temporary(BFLOAT16, x.shape), source.input
+            source = source._replace(kernel="to_bfloat16", operands=operands, is_copy=False)
         x = source.output
-    return _Input(x, stride, reach._replace(alignment=layout.alignment), source, pointwise)
+    return _Input(x, stride, window._replace(alignment=layout.alignment), source, pointwise)
 
 
 def _integer_terms(
@@ -138,30 +152,25 @@ def _integer_terms(
     )
 
 
-def multiplies_bfloat16(target: Target, conv: Conv) -> bool:
-    shape = conv.weights.shape
-    if not (target.bfloat16 and conv.integer is None and conv.weights.is_constant):
-        return False
-    return shape[-1] % 2 == 0 or (
-        conv.groups == 1 and math.prod(shape[-3:]) >= _FEWEST_PADDED_TERMS
-    )
-
-
-def _choose_dot(target: Target, conv: Conv, merged: bool) -> Dot:
-    shape = conv.weights.shape
-    real = "bfloat16" if multiplies_bfloat16(target, conv) else "float32"
-    dtype = real if conv.integer is None else "int8"
+def _choose_dot(target: Target, conv: CpuProduct, merged: bool) -> Dot:
+    shape, dtype = conv.weights.shape, conv.arithmetic
     layout, columns = Layout(dtype, 1, merged=merged), shape[-4] // conv.groups
-    steps, half = layout.shape(shape)[-2], target.isa.lanes // 2
+    words, half = layout.shape(shape)[-2], target.isa.lanes // 2
     forms = []
     if target.isa.has_form(dtype, "matrix") and columns > half:
-        forms += ["matrix"] * (_FEWEST_MATRIX_BYTES[dtype] <= 4 * steps <= _native.GATHERED_BYTES)
-    if conv.weights.is_constant and columns <= 3 * half and layout.steps(shape) % 2 == 0:
-        forms += ["pairs"] * (steps >= _FEWEST_PAIRED_STEPS)
+        forms += ["matrix"] * (
+            costs.FEWEST_MATRIX_BYTES[dtype] <= 4 * words <= _native.GATHERED_BYTES
+        )
+    if (
+        conv.weights.is_constant
+        and columns <= costs.MOST_PAIRED_HALVES * half
+        and layout.words(shape) % 2 == 0
+    ):
+        forms += ["pairs"] * (words >= costs.FEWEST_PAIRED_WORDS)
     return target.isa.dot(dtype, *forms, signed=conv.x.dtype != UINT8)
 
 
-def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Packed:
+def _pack(target: Target, conv: Conv, dot: Dot, merged: bool) -> _Packed:
     weights, quant = conv.weights, conv.weight_quant
     columns, batch = weights.shape[-4] // conv.groups, conv.output.shape[: len(weights.shape) - 4]
     layout = Layout(dot.dtype, packing.panel_width(dot, columns), conv.groups, merged, dot.form)
@@ -172,20 +181,21 @@ def _pack(target: Target, work: Work, conv: Conv, dot: Dot, merged: bool) -> _Pa
         and (weights.strides[-4], conv.groups, columns % layout.panel) == (1, 1, 0)
     )
     if in_place and (
-        weights.strides[-1] == layout.panel or conv.output.shape[-3] < _ROWS_WORTH_PACKING
+        weights.strides[-1] == layout.panel or conv.output.shape[-3] < costs.ROWS_WORTH_PACKING
     ):
         strides = *weights.strides[:-4], layout.panel, weights.strides[-1], 1
-        return _Packed(layout, weights.restrided(layout.shape(weights.shape), strides), None)
+        return _Packed(layout, weights.restrided(layout.shape(weights.shape), strides), None, [])
 
     shapes = [layout.shape(weights.shape)]
     if conv.integer is not None:
         shapes.append((*weights.shape[:-4], 1, 1, weights.shape[-4]))
 
-    def describe(packed: View, sums: View | None = None) -> Work:
+    def tasks_for(packed: View, sums: View | None = None) -> list[Task]:
         if sums is None or quant is None:
-            return packing.pack(packing.real_weights(weights, quant), layout, packed)
-        return packing.pack(weights, layout, packed) + packing.sum_columns(weights, quant, sums)
+            return packing.pack(target, packing.real_weights(weights, quant), layout, packed)
+        tasks = packing.pack(target, weights, layout, packed)
+        return tasks + packing.sum_columns(target, weights, quant, sums)
 
-    made = packing.made_by(target, work, weights, (layout, quant), shapes, describe)
+    made, tasks = packing.packed_weights(target, weights, (layout, quant), shapes, tasks_for)
     packed, *sums = (view.broadcast((*batch, *view.shape[-3:])) for view in made)
-    return _Packed(layout, packed, sums[0] if sums else None)
+    return _Packed(layout, packed, sums[0] if sums else None, tasks)

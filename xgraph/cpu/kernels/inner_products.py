@@ -7,20 +7,18 @@ import attrs
 from xgraph.compiler.lower.primitives import Conv, MatMul
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
-from xgraph.cpu.costs import BYTES_PER_CYCLE
-from xgraph.cpu.kernels.epilogue import Finish
+from xgraph.cpu import costs
+from xgraph.cpu.kernels.epilogue import Epilogue
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task
-
-#: With more rows, or shorter ones, packing the matrix pays.
-_MOST_ROWS = 3
-_FEWEST_TERMS = 16
+from xgraph.cpu.task import Task, Window
 
 
 def _is_plain(product: Conv | MatMul) -> bool:
     weights = product.weights
     changes = not weights.is_constant and product.integer is None and product.bias is None
-    return changes and weights.has_dense_rows and weights.shape[-1] >= _FEWEST_TERMS
+    return (
+        changes and weights.has_dense_rows and weights.shape[-1] >= costs.FEWEST_INNER_PRODUCT_TERMS
+    )
 
 
 def vector_first(product: MatMul) -> MatMul:
@@ -43,18 +41,19 @@ def suits(conv: Conv) -> bool:
     rows, width = conv.output.shape[-3:-1]
     pointwise = (*conv.weights.shape[-3:-1], *conv.stride, conv.groups, width) == (1,) * 6
     same_pixels = conv.x.shape[-3:-1] == (rows, width) and not any(conv.padding)
-    return pointwise and same_pixels and _is_plain(conv) and rows <= _MOST_ROWS
+    return pointwise and same_pixels and _is_plain(conv) and rows <= costs.MOST_INNER_PRODUCT_ROWS
 
 
-def inner_products_task(target: Target, conv: Conv, finish: Finish) -> Task:
+def inner_products_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     shape, strides = conv.weights.shape, conv.weights.strides
     rows = conv.weights.restrided((*shape[:-2], shape[-1]), (*strides[:-2], strides[-1]))
-    return Task(
+    task = Task(
         "inner_products",
         conv.output.shape,
-        [finish.output, conv.x, rows, None, finish.residual],
-        RECORDS["Epilogue"](**finish.fields),
-        4 * conv.output.size * shape[-1] / BYTES_PER_CYCLE,
+        (epilogue.output, conv.x, rows, None, epilogue.residual),
+        RECORDS["Epilogue"](**epilogue.fields),
+        4 * conv.output.size * shape[-1] / costs.BYTES_PER_CYCLE,
         target.isa.lanes,
-        Reach(),
+        Window(),
     )
+    return [task]

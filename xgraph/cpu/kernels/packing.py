@@ -1,4 +1,4 @@
-"""Lays weights out in panels. Packing is made of primitives, so it can run once or in a plan."""
+"""Lays weights out in panels. Tasks do that: once for constants, and otherwise in every run."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
-from xgraph.compiler.lower.primitives import Map, Primitive, Reduce
-from xgraph.compiler.lower.view import Buffer, View
+from xgraph.compiler.lower.primitives import Map, Reduce
+from xgraph.compiler.lower.view import View
+from xgraph.cpu.kernels.rowwise import reduce_tasks
+from xgraph.cpu.kernels.tables import table_or_map_task
 from xgraph.cpu.machine import Dot
+from xgraph.cpu.precompute import precompute
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
 from xgraph.ir import dims
@@ -20,11 +23,9 @@ from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, Array
 from xgraph.ir.quant import Quant
 from xgraph.ops.quantization import Stored
 
-Work = list[Primitive | Task]
-
 
 class Layout(NamedTuple):
-    """Weights [..., out, kh, kw, in] become [..., groups * panels, steps, panel] of 4 bytes."""
+    """Weights [..., out, kh, kw, in] become [..., groups * panels, words, panel] of 4 bytes."""
 
     dtype: str
     panel: int
@@ -39,20 +40,20 @@ class Layout(NamedTuple):
         return 2 if self.dtype == "bfloat16" else 1
 
     def depth(self, shape: Shape) -> Dim:
-        return shape[-1] + -shape[-1] % self.alignment
+        return dims.round_up(shape[-1], self.alignment)
 
     def run(self, shape: Shape) -> Dim:
         """The elements in a run."""
         return self.depth(shape) * (shape[-2] if self.merged else 1)
 
-    def steps(self, shape: Shape) -> Dim:
-        """The steps in a run."""
-        return -(-self.run(shape) * _STORED[self.dtype].itemsize // 4)
+    def words(self, shape: Shape) -> Dim:
+        """The words in a run."""
+        return dims.ceil_divide(self.run(shape) * _STORED[self.dtype].itemsize, 4)
 
     def shape(self, shape: Shape) -> Shape:
-        steps = self.steps(shape) * shape[-3] * (1 if self.merged else shape[-2])
+        words = self.words(shape) * shape[-3] * (1 if self.merged else shape[-2])
         panels = dims.ceil_divide(shape[-4] // self.groups, self.panel)
-        padded = steps + -steps % 16 if self.form == "matrix" else steps
+        padded = dims.round_up(words, 16) if self.form == "matrix" else words
         return *shape[:-4], self.groups * panels, padded, self.panel
 
 
@@ -64,7 +65,7 @@ def panel_width(dot: Dot, columns: Dim) -> int:
     if not isinstance(columns, int):
         return dot.vectors * dot.lanes
     if dot.form == "pairs":
-        return columns + -columns % (dot.lanes // 2)
+        return dims.round_up(columns, dot.lanes // 2)
     vectors, widest = dims.ceil_divide(columns, dot.lanes), dot.vectors
     # Bytes are narrowed four vectors at a time.
     if dot.dtype != "int8" and 3 < widest < vectors and (vectors % 3 or 3) > (vectors % 4 or 4):
@@ -120,24 +121,22 @@ def signed_offset(dtype: DType) -> int:
     return -128 if dtype == UINT8 else 0
 
 
-def _as_words(work: Work, weights: View, layout: Layout) -> View:
-    """The elements, dense and padded to whole steps, as [..., out, runs, 1, steps] of int32."""
+def _as_words(weights: View, layout: Layout) -> tuple[View, list[Map]]:
+    """The elements, dense and padded to whole words, as [..., out, runs, 1, words] of int32."""
     stored, shape = _STORED[layout.dtype], weights.shape
     runs = (*shape[:-3], shape[-3] * (1 if layout.merged else shape[-2]))
-    padded = View.temporary(stored, (*runs, layout.steps(shape) * 4 // stored.itemsize))
-    if padded.size != weights.size:
-        work.append(_zero(padded))
+    padded = View.temporary(stored, (*runs, layout.words(shape) * 4 // stored.itemsize))
+    maps = [_zero(padded)] if padded.size != weights.size else []
     elements = padded.slice(-1, 0, layout.run(shape)).reshape((*shape[:-1], layout.depth(shape)))
     assert elements is not None
     elements = elements.slice(-1, 0, shape[-1])
-    work.append(Map(elements, shifted(weights, signed_offset(weights.dtype))))
-    return View.dense(padded.buffer, INT32, (*runs, 1, layout.steps(shape)))
+    maps.append(Map(elements, shifted(weights, signed_offset(weights.dtype))))
+    return View.dense(padded.buffer, INT32, (*runs, 1, layout.words(shape))), maps
 
 
-def pack(weights: View, layout: Layout, packed: View) -> Work:
-    work: Work = []
+def pack(target: Target, weights: View, layout: Layout, packed: View) -> list[Task]:
     in_place = layout.dtype == "float32" and layout.form != "pairs"
-    source = weights if in_place else _as_words(work, weights, layout)
+    source, maps = (weights, []) if in_place else _as_words(weights, layout)
     if layout.form == "pairs":
         source = View.dense(source.buffer, INT64, (*source.shape[:-1], source.shape[-1] // 2))
         packed = View.dense(
@@ -146,58 +145,54 @@ def pack(weights: View, layout: Layout, packed: View) -> Work:
     *_, outputs, height, width, depth = source.shape
     packed = packed._replace(dtype=source.dtype)
     columns = outputs // layout.groups
-    # Padding steps are summed. The columns past the last one are computed, but never stored.
+    # Padding words are summed. The columns past the last one are computed, but never stored.
     if packed.buffer.kind != "output" and layout.form == "matrix":
-        work.append(_zero(packed))
+        maps.append(_zero(packed))
     source = split(source, -4, layout.groups, columns)
-    target = split(packed, -3, layout.groups, packed.shape[-3] // layout.groups)
-    target = split(split(target, -2, height * width, depth), -3, height, width)
-    lead = len(target.shape) - 4
-    target = target.transpose([*range(lead), lead + 3, lead, lead + 1, lead + 2])
+    panels = split(packed, -3, layout.groups, packed.shape[-3] // layout.groups)
+    panels = split(split(panels, -2, height * width, depth), -3, height, width)
+    lead = len(panels.shape) - 4
+    panels = panels.transpose([*range(lead), lead + 3, lead, lead + 1, lead + 2])
     whole, rest = divmod(columns, layout.panel)
     for first, count, size in (0, whole, layout.panel), (whole, 1, rest):
         if count and size:
             part = split(source.slice(-4, first * layout.panel, count * size), -4, count, size)
-            work.append(Map(target.slice(-5, first, count).slice(-4, 0, size), copy_of(part)))
-    return work
+            maps.append(Map(panels.slice(-5, first, count).slice(-4, 0, size), copy_of(part)))
+    return [table_or_map_task(target, part) for part in maps]
 
 
-def sum_columns(weights: View, quant: Quant, sums: View) -> Work:
+def sum_columns(target: Target, weights: View, quant: Quant, sums: View) -> list[Task]:
     """For each output channel, the sum of its weights less their zero point."""
     zero_points = View.constant(quant.zero_point.reshape(-1, 1, 1, 1)).broadcast(weights.shape)
     loads = (Instruction("load", INT32, (), i) for i in range(2))
     formula = Formula((*loads, Instruction("subtract", INT32, (0, 1))), (weights, zero_points))
     centered = View.temporary(INT32, weights.shape)
     rows = View.dense(centered.buffer, INT32, (sums.size, math.prod(weights.shape[-3:]), 1))
-    return [
-        Map(centered, formula),
-        Reduce(View.dense(sums.buffer, INT32, (sums.size, 1, 1)), rows, "sum"),
-    ]
+    reduce = Reduce(View.dense(sums.buffer, INT32, (sums.size, 1, 1)), rows, "sum")
+    *before, last = reduce_tasks(target, reduce)
+    centering = table_or_map_task(target, Map(centered, formula))
+    return [centering, *before, last._replace(primitives=(reduce,))]
 
 
-def made_by(
+def packed_weights(
     target: Target,
-    work: Work,
     weights: View,
     form: tuple[object, ...],
     shapes: Sequence[Shape],
-    describe: Callable[..., Work],
-) -> list[View]:
-    """Tensors of 4-byte elements that `describe` computes from weights: once, for constants.
+    tasks_for: Callable[..., list[Task]],
+) -> tuple[list[View], list[Task]]:
+    """Tensors of words in these shapes, and the tasks that must fill them in every run.
 
-    For other weights, what computes them is added to `work`.
+    `tasks_for` gets the tensors, and says how to compute them from the weights. For constant
+    weights its tasks run now, unless this `form` of them is already there.
     """
     if not weights.is_constant:
         views = [View.temporary(INT32, shape) for shape in shapes]
-        work += describe(*views)
-        return views
+        return views, tasks_for(*views)
 
     def make() -> list[Array]:
         arrays = [target.weights.allocate(shape, INT32) for shape in shapes]
-        views = [
-            View.dense(Buffer("output", a.nbytes, i), INT32, a.shape) for i, a in enumerate(arrays)
-        ]
-        target.execute(target, describe(*views), arrays)
+        precompute(target, arrays, tasks_for)
         return arrays
 
-    return list(map(View.constant, target.weights.derived(weights, form, make)))
+    return list(map(View.constant, target.weights.derived(weights, form, make))), []

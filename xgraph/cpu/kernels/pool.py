@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from xgraph.compiler.lower.primitives import Pool
 from xgraph.compiler.records import RECORDS
-from xgraph.cpu.costs import BYTES_PER_CYCLE
+from xgraph.cpu import costs
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Task, nbytes, slide_fields, window_reach
+from xgraph.cpu.task import Task, nbytes, slide_fields, window_of
 from xgraph.ir.dtypes import INT8
 
 
@@ -17,9 +17,9 @@ def pool_task(target: Target, pool: Pool) -> Task:
     return Task(
         "pool",
         pool.output.shape,
-        [pool.output, pool.x, pool.row_counts, pool.column_counts],
+        (pool.output, pool.x, pool.row_counts, pool.column_counts),
         RECORDS["Pool"](**geometry, rows=rows, width=width, top=top, left=left, flip=flip),
-        pool.flops / lanes + nbytes(pool.x) / BYTES_PER_CYCLE,
+        pool.flops / lanes + nbytes(pool.x) / costs.BYTES_PER_CYCLE,
         lanes,
-        window_reach(pool, pool.kernel)._replace(left=0, width=0, channelwise=True),
+        window_of(pool, pool.kernel)._replace(left=0, width=0, channelwise=True),
     )

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View, at_least_rank
 from xgraph.compiler.records import RECORDS
+from xgraph.cpu import costs
 from xgraph.cpu.kernels import packing
-from xgraph.cpu.kernels.epilogue import Finish
-from xgraph.cpu.kernels.packing import Layout, Work, split
+from xgraph.cpu.kernels.epilogue import Epilogue
+from xgraph.cpu.kernels.packing import Layout, split
 from xgraph.cpu.kernels.winograd_gains import channel_gains
+from xgraph.cpu.records import PLACES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Reach, Task, nbytes
+from xgraph.cpu.task import Task, Window, nbytes
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, Array
 
@@ -21,14 +23,6 @@ _INPUT, _PRODUCT = RECORDS["WinogradInput"], RECORDS["Winograd"]
 _POINTS = 36
 #: Room after a tile's points for its flag. It also keeps tiles from sharing sets of the cache.
 _TILE_END = 16
-#: With fewer channels, the transforms cost more than they save.
-_FEWEST_CHANNELS = 16
-#: With fewer pixels, most of a tile is wasted.
-_FEWEST_PIXELS = 10
-#: Filters that would be larger than this when transformed are transformed at each use.
-_LARGEST_TRANSFORMED = 4 << 20
-#: Up to here float32 Winograd is about as fast as plain bfloat16, and far more accurate.
-_MOST_FILTERS_BESIDE_BFLOAT16 = 1 << 16
 
 
 def suits(target: Target, conv: Conv) -> bool:
@@ -37,8 +31,10 @@ def suits(target: Target, conv: Conv) -> bool:
     return (
         conv.weights.is_constant
         and (height, width, *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
-        and min(outputs // conv.groups, depth) >= _FEWEST_CHANNELS
-        and not (target.one_shape and math.prod(conv.output.shape[1:3]) < _FEWEST_PIXELS)
+        and min(outputs // conv.groups, depth) >= costs.FEWEST_WINOGRAD_CHANNELS
+        and not (
+            target.one_shape and math.prod(conv.output.shape[1:3]) < costs.FEWEST_WINOGRAD_PIXELS
+        )
         and conv.integer is None
         and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
         and bool(_gains(target, conv))
@@ -58,14 +54,14 @@ def _gains(target: Target, conv: Conv) -> list[View]:
 
 
 def _transforms_ahead(filters: int) -> bool:
-    return 4 * _POINTS * filters <= _LARGEST_TRANSFORMED
+    return 4 * _POINTS * filters <= costs.MOST_TRANSFORMED_BYTES
 
 
 def _bfloat16_is_faster(target: Target, filters: int) -> bool:
-    return target.isa.name == "amx" or filters > _MOST_FILTERS_BESIDE_BFLOAT16
+    return target.isa.name == "amx" or filters > costs.MOST_WINOGRAD_FILTERS_BESIDE_BFLOAT16
 
 
-def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Task:
+def winograd_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     """Each group of each image is an item."""
     lanes, dot, groups = target.isa.lanes, target.isa.dot("float32"), conv.groups
     outputs, depth = conv.weights.shape[0] // groups, conv.weights.shape[3]
@@ -74,8 +70,8 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
     shapes = [(groups, dims.ceil_divide(outputs, lanes), 9, depth * lanes)]
     shapes += [(groups, dims.ceil_divide(outputs, panel), _POINTS, depth * panel)] * ahead
     form = "winograd", groups, conv.weight_quant
-    made = packing.made_by(
-        target, work, conv.weights, form, shapes, lambda *packed: _transform(conv, lanes, packed)
+    made, packing_tasks = packing.packed_weights(
+        target, conv.weights, form, shapes, lambda *packed: _transform(target, conv, packed)
     )
     taps, weights = made[0], made[-1]
     batch, height, width, _ = conv.output.shape
@@ -87,52 +83,56 @@ def winograd_task(target: Target, work: Work, conv: Conv, finish: Finish) -> Tas
             groups,
             view.shape[-1] // groups,
         ).transpose((0, 3, 1, 2, 4))
-        for view in (conv.x, finish.output, finish.residual, conv.bias)
+        for view in (conv.x, epilogue.output, epilogue.residual, conv.bias)
     )
     tiles, padded_depth = (
         (batch, groups, dims.ceil_divide(height, 4), dims.ceil_divide(width, 4)),
-        depth + -depth % lanes,
+        dims.round_up(depth, lanes),
     )
     points = View.temporary(FLOAT32, (*tiles, _POINTS * padded_depth + _TILE_END))
     (top, left), count = conv.padding, math.prod(tiles)
     source = Task(
         "winograd_input",
         points.shape,
-        [points, x, *_gains(target, conv)],
+        (points, x, *_gains(target, conv)),
         _INPUT(top=top, left=left, rows=height, width=width),
-        count * padded_depth / lanes * 100,
+        count * padded_depth / lanes * costs.WINOGRAD_TRANSFORM_VECTOR,
     )
-    per_vector = _POINTS * depth * (0.5 if ahead else 0.7) + 100 + 16 * finish.cycles_per_vector
-    return Task(
+    product = costs.WINOGRAD_PRODUCT_VECTOR if ahead else costs.WINOGRAD_TRANSFORMING_PRODUCT_VECTOR
+    per_vector = _POINTS * depth * product + costs.WINOGRAD_TRANSFORM_VECTOR
+    per_vector += 16 * epilogue.cycles_per_vector
+    task = Task(
         "winograd",
         (*tiles, outputs),
-        [output, points, weights, bias, residual, None, None, taps],
-        _PRODUCT(**finish.fields, dot=dot.number if ahead else -1, panel=panel, depth=depth),
+        (output, points, weights, bias, residual, None, None, taps),
+        _PRODUCT(**epilogue.fields, dot=dot.number if ahead else -1, panel=panel, depth=depth),
         count * outputs / lanes * per_vector,
         panel,
-        Reach(),
+        Window(),
+        residual_position=PLACES["RESIDUAL"],
         has_panels=True,
-        feeds=False,
+        can_fill_window=False,
         weight_bytes=nbytes(weights) // groups,
         source=source,
     )
+    return [*packing_tasks, task]
 
 
-def _transform(conv: Conv, lanes: int, results: Sequence[View]) -> Work:
-    groups = conv.groups
+def _transform(target: Target, conv: Conv, results: Sequence[View]) -> list[Task]:
+    groups, lanes = conv.groups, target.isa.lanes
     filters = packing.real_weights(conv.weights, conv.weight_quant).transpose((0, 3, 2, 1))
     filters = split(filters, -4, groups, filters.shape[0] // groups)
     layout = Layout("float32", lanes)
     plain = View.temporary(FLOAT32, layout.shape(filters.shape))
-    work = packing.pack(filters, layout, plain)
-    return work + [task for packed in results for task in _weights_tasks(plain, packed)]
+    tasks = packing.pack(target, filters, layout, plain)
+    return tasks + [task for packed in results for task in _weights_tasks(plain, packed)]
 
 
-def _weights_tasks(plain: View, packed: View) -> Work:
+def _weights_tasks(plain: View, packed: View) -> list[Task]:
     depth, lanes = plain.fixed_shape[-2] // 9, plain.fixed_shape[-1]
     groups, panels, points, _ = packed.fixed_shape
     panel = packed.fixed_shape[-1] // depth
-    work: Work = []
+    tasks: list[Task] = []
     # Axes: group, panel, vector in the panel, input channel, point. An element stands for a vector.
     plain_strides = plain.strides[0], 9 * depth * panel, 9 * depth * lanes, 9 * lanes, lanes
     inner = (lanes, panel, depth * panel) if points == _POINTS else (0, 9 * lanes, lanes)
@@ -145,5 +145,7 @@ def _weights_tasks(plain: View, packed: View) -> Work:
             result = packed.slice(1, first, 1).restrided(
                 (*shape, points), (*packed.strides[:2], *inner)
             )
-            work.append(Task("winograd_weights", (*shape, 1), [result, source], cycles=result.size))
-    return work
+            tasks.append(
+                Task("winograd_weights", (*shape, 1), (result, source), cycles=result.size)
+            )
+    return tasks

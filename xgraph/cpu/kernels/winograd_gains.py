@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from xgraph.ir.dims import round_up
 from xgraph.ir.dtypes import FLOAT32, Array
 
 #: How far the pixels of a tile may differ. In ResNets, on photographs, they stay within 24.
@@ -36,7 +37,7 @@ def channel_gains(filters: Array, groups: int, lanes: int) -> Array | None:
     It is None if the filters [outputs, 3, 3, channels] need the plain algorithm.
     """
     depth = filters.shape[-1]
-    gains = np.zeros((groups, 1, 2, depth + -depth % lanes), FLOAT32)
+    gains = np.zeros((groups, 1, 2, round_up(depth, lanes)), FLOAT32)
     for group, part in enumerate(np.split(filters, groups)):
         extremes = _extreme_gains(part)
         if extremes is None:

@@ -1,1 +1,3 @@
-"""The passes that take primitives to tiled stages. `compiler.py` gives their order."""
+"""Passes from primitives to primitives, `select` from primitives to tasks, and passes from tasks to
+tasks. `compiler.py` gives their order.
+"""

@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections import Counter
 
 from xgraph.compiler.lower.view import Buffer, View
-from xgraph.cpu.passes.chain import stored_views
-from xgraph.cpu.records import PLACES
 from xgraph.cpu.task import Task, nbytes
 
 
-def overwrite_residuals(stages: list[Task]) -> None:
-    left = Counter(view.buffer for stage in stages for view in stored_views(stage))
+def overwrite_residuals(stages: list[Task]) -> list[Task]:
+    buffers = [[view.buffer for view in stage.stored_views()] for stage in stages]
+    left = Counter(buffer for used in buffers for buffer in used)
     started: set[Buffer] = set()
     homes: dict[Buffer, Buffer] = {}
-    for stage in stages:
-        views = stored_views(stage)
-        output = stage.output
-        residual = (
-            stage.operands[PLACES["RESIDUAL"]] if stage.kernel in ("gemm", "winograd") else None
-        )
+    for stage, used in zip(stages, buffers, strict=True):
+        output, position = stage.output, stage.residual_position
+        residual = None if position is None else stage.operands[position]
         if (
             residual
             and left[residual.buffer] == 1
@@ -27,14 +23,21 @@ def overwrite_residuals(stages: list[Task]) -> None:
             and _fits(output, residual)
         ):
             homes[output.buffer] = homes.get(residual.buffer, residual.buffer)
-        left.subtract(view.buffer for view in views)
-        started.update(view.buffer for view in views)
-    for stage in stages if homes else ():
-        for task in (*stage.chain(), *stage.siblings):
-            task.operands = [
-                view and view._replace(buffer=homes.get(view.buffer, view.buffer))
-                for view in task.operands
-            ]
+        left.subtract(used)
+        started.update(used)
+
+    def moved(task: Task) -> Task:
+        operands = [
+            view._replace(buffer=homes[view.buffer]) if view and view.buffer in homes else view
+            for view in task.operands
+        ]
+        source, siblings = task.source and moved(task.source), tuple(map(moved, task.siblings))
+        return task._replace(operands=tuple(operands), source=source, siblings=siblings)
+
+    return [
+        stage if homes.keys().isdisjoint(used) else moved(stage)
+        for stage, used in zip(stages, buffers, strict=True)
+    ]
 
 
 def _fits(output: View, residual: View) -> bool:

@@ -6,14 +6,10 @@ import attrs
 
 from xgraph.compiler.lower.primitives import Conv, Primitive
 from xgraph.compiler.lower.view import View
-from xgraph.cpu.task import window_reach
+from xgraph.cpu import costs
+from xgraph.cpu.task import window_of
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
-
-#: Output pixels in a folded row: a whole number of every kernel's tiles.
-_PIXELS = 96
-#: With fewer rows, the ends are too large a part of the work.
-_FEWEST_ROWS = 8
 
 
 def fold_long_rows(primitives: list[Primitive], threads: int) -> list[Primitive]:
@@ -36,22 +32,22 @@ def _parts(conv: Conv) -> list[Conv]:
     """The two ends, which may reach padding, and overlapping rows between them."""
     stride, left, width = conv.stride[1], conv.padding[1], conv.output.shape[2]
     # The input pixels that one output pixel spans.
-    span = window_reach(conv, conv.weights.shape[1:3]).width - (width - 1) * stride
-    # Rows are several times as long as their overlap, which some kernels copy.
-    pixels = _PIXELS * -(-4 * span // (_PIXELS * stride))
+    span = window_of(conv, conv.weights.shape[1:3]).width - (width - 1) * stride
+    shortest = dims.ceil_divide(costs.FOLDED_OVERLAPS * span, stride)
+    pixels = dims.round_up(shortest, costs.FOLDED_PIXELS)
     first = dims.ceil_divide(left, stride)
     rows = (dims.minimum((conv.x.shape[2] + left - span) // stride + 1, width) - first) // pixels
-    if rows < _FEWEST_ROWS:
+    if rows < costs.FEWEST_FOLDED_ROWS:
         return [conv]
 
     def part(start: Dim, rows: Dim, pixels: Dim, pads_end: bool) -> Conv:
         """The output from pixel `start` on, as `rows` rows of `pixels` each."""
 
-        def folded(view: View, start: Dim, size: Dim, step: Dim) -> View:
+        def folded(view: View, start: Dim, size: Dim, row_stride: Dim) -> View:
             view = view.slice(2, start, size)
             item, _, pixel, channel = view.strides
             shape = view.shape[0], rows, size, view.shape[3]
-            return view.restrided(shape, (item, step * pixel, pixel, channel))
+            return view.restrided(shape, (item, row_stride * pixel, pixel, channel))
 
         origin = start * stride - left
         begin, end = (

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import attrs
 
-from xgraph.compiler.lower.primitives import Map, Primitive, Product
+from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.view import Buffer, View
+from xgraph.cpu.primitives import CpuProduct
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32
 
 
-def narrow_activations(
-    primitives: list[Primitive], rounds_input: Callable[[Product], bool]
-) -> list[Primitive]:
+def narrow_activations(primitives: list[Primitive]) -> list[Primitive]:
     """Products' epilogues, such as a residual's addition, then read the rounded tensor too."""
     wanted: set[Buffer] = set()
     barred: set[Buffer] = set()
     for primitive in primitives:
         others = primitive.reads() + primitive.writes()
         free = [primitive.output] if _writes_narrow(primitive) else []
-        if isinstance(primitive, Product):
+        if isinstance(primitive, CpuProduct):
             free += primitive.epilogue.operands
-            if rounds_input(primitive):
+            # An odd count of channels is padded as it is converted.
+            if primitive.arithmetic == "bfloat16" and primitive.weights.shape[-1] % 2 == 0:
                 wanted.add(primitive.x.buffer)
                 free.append(primitive.x)
         for view in free:
@@ -36,11 +34,11 @@ def narrow_activations(
         return view if half is None else view._replace(buffer=half, dtype=BFLOAT16)
 
     def rewritten(primitive: Primitive) -> Primitive:
-        primitive = attrs.evolve(primitive, output=narrowed(primitive.output))
-        if isinstance(primitive, Product):
-            primitive.x = narrowed(primitive.x)
-            primitive.epilogue = primitive.epilogue.with_views(narrowed)
-        return primitive
+        output = narrowed(primitive.output)
+        if not isinstance(primitive, CpuProduct):
+            return attrs.evolve(primitive, output=output)
+        x, epilogue = narrowed(primitive.x), primitive.epilogue.with_views(narrowed)
+        return attrs.evolve(primitive, output=output, x=x, epilogue=epilogue)
 
     return [rewritten(primitive) for primitive in primitives]
 
@@ -49,4 +47,4 @@ def _writes_narrow(primitive: Primitive) -> bool:
     """A copy of float32 has faster kernels than a conversion."""
     if isinstance(primitive, Map):
         return not primitive.formula.is_load
-    return isinstance(primitive, Product)
+    return isinstance(primitive, CpuProduct)

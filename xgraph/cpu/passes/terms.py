@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-import attrs
-
 from xgraph.compiler.lower.formula import Instruction
 from xgraph.compiler.lower.primitives import Map, Primitive, Reduce
-from xgraph.compiler.lower.view import Buffer, View
+from xgraph.compiler.lower.view import Buffer
+from xgraph.cpu.primitives import SumOfTerms
 from xgraph.ir.dtypes import BOOL, FLOAT32, INT32, DType
 
 _X, _Y = (Instruction("load", FLOAT32, (), i) for i in range(2))
@@ -23,15 +22,6 @@ _KINDS: dict[tuple[DType, tuple[Instruction, ...]], str] = {
     (BOOL, (_BOOL, Instruction("cast", FLOAT32, (0,)))): "count_true",
     (BOOL, (*_NOT, Instruction("cast", FLOAT32, (2,)))): "count_false",
 }
-
-
-@attrs.define(eq=False)
-class SumOfTerms(Reduce):
-    """Sums x - center or its squares, or counts bools."""
-
-    native_kind: str = "sum"
-    #: Like the output.
-    center: View | None = None
 
 
 def absorb_terms(primitives: list[Primitive]) -> list[Primitive]:
