@@ -32,7 +32,7 @@ def cached_file(name: str, make: Callable[[Path], None]) -> Path:
     path = CACHE / name
     if not path.exists():
         logging.getLogger(__name__).info("Preparing %s", path)
-        CACHE.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         # Only a finished file reaches the cache, and the exporters' by-products never do.
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             draft = Path(scratch) / path.name
