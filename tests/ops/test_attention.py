@@ -72,7 +72,7 @@ def test_true_is_checked_on_the_run(device, format):
 @pytest.mark.parametrize("keys", ["n", "m"])
 def test_a_golden_text_that_says_true_still_passes(tmp_path, keys):
     text = dynamic("start", keys).to_bytes("text")
-    old = text.replace(b"causal='start', softmax='hiding'", b"causal=True")
+    old = text.replace(b"causal='start', softmax='hiding', window=0", b"causal=True")
     assert old != text and xg.load(old) == dynamic("start", keys)
     (tmp_path / "test.xgt").write_bytes(old)
     Golden(tmp_path, "test", update=False)(dynamic(True, keys), format="text")

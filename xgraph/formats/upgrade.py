@@ -17,8 +17,14 @@ def upgraded_attributes(op: str, attributes: Mapping[str, Any]) -> Mapping[str, 
     An older form is told by its attributes' names and kinds, so a change of meaning must change
     one of those.
     """
-    if op == "attention" and isinstance(causal := attributes.get("causal"), bool):
-        return {"softmax": "hiding", **attributes, "causal": "start" if causal else "none"}
+    if op == "attention":
+        if isinstance(causal := attributes.get("causal"), bool):
+            attributes = {
+                "softmax": "hiding",
+                **attributes,
+                "causal": "start" if causal else "none",
+            }
+        return {"window": 0, **attributes}
     if op == "resize" and "arithmetic" not in attributes:
         return {**attributes, "arithmetic": "float64"}
     return attributes

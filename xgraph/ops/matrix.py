@@ -103,6 +103,7 @@ def _matmul_rule(x: Node, y: Node) -> Typed:
 
 #: Which query is aligned with which key. "square" is "start", with as many queries as keys.
 _CAUSAL = ("none", "start", "end", "square")
+_LONGEST_WINDOW = 2**31 - 1
 
 #: How attention turns scores into weights. The builder's is the first, and the others are what
 #: models spell out: to them -inf is a number like any other, which hides no NaN.
@@ -120,6 +121,14 @@ def causal_diagonal(causal: str, queries: Dim, keys: Dim) -> Dim | None:
     return keys - queries if causal == "end" else 0
 
 
+def causal_band(causal: str, window: int, queries: int, keys: int) -> Array:
+    """[queries, keys] of bools: which keys a query sees, if no mask hides them."""
+    if (diagonal := causal_diagonal(causal, queries, keys)) is None:
+        return np.ones((queries, keys), np.bool_)
+    behind = np.arange(queries)[:, None] + int(diagonal) - np.arange(keys)
+    return (behind >= 0) & (behind < (window or math.inf))
+
+
 def _attention_rule(
     query: Node,
     key: Node,
@@ -130,8 +139,12 @@ def _attention_rule(
     scale: float,
     causal: str,
     softmax: str,
+    window: int,
 ) -> Typed:
-    """A score is the scaled product, or 0 where `keep` is false, plus the mask."""
+    """A score is the scaled product, or 0 where `keep` is false, plus the mask.
+
+    A `window` of 0 is none.
+    """
     for name, operand in ("query", query), ("key", key), ("value", value):
         check_rank(operand, 4, f"the {name} [batch, heads, tokens, channels]")
     batch, heads, queries, channels = query.dims
@@ -157,12 +170,19 @@ def _attention_rule(
         raise Error(f"softmax must be one of {get_args(Softmax)}, not {softmax!r:.60}")
     if causal != "none" and softmax != "hiding":
         raise Error(f"a {softmax} softmax cannot be causal")
+    if not 0 <= window <= _LONGEST_WINDOW:
+        raise Error(f"window must be from 1 to {_LONGEST_WINDOW}, not {window}")
+    if window and causal == "none":
+        raise Error("a window needs causal=, which gives each query its position among the keys")
     if causal == "square" and dims.differ(queries, key.dims[2]):
         raise Error(
             f"causal=True needs as many queries as keys, not {queries} and {key.dims[2]};"
             " pass 'end' if the queries are the last tokens, as over a cache, or else 'start'"
         )
-    return (batch, heads, queries, value.dims[3]), common_dtype(FLOATS, query, key, value)
+    dtype = common_dtype(FLOATS, query)
+    for cache in key, value:
+        common_dtype(FLOATS, *([cache] if dtype == dtypes.FLOAT32 else [query, cache]))
+    return (batch, heads, queries, value.dims[3]), dtype
 
 
 def _attention(
@@ -175,14 +195,14 @@ def _attention(
     scale: float,
     causal: str,
     softmax: str,
+    window: int,
 ) -> Array:
     key, value = (np.repeat(a, query.shape[1] // key.shape[1], axis=1) for a in (key, value))
     # Scores round as in float32. Models rely on a large mask to absorb the product.
     products = (query @ key.swapaxes(2, 3)).astype(np.float32).astype(np.float64)
     scores = (np.where(keep, products * scale, 0) + mask).astype(np.float32).astype(np.float64)
     seen = np.broadcast_to((softmax != "hiding") | (mask != -np.inf), scores.shape)
-    if (diagonal := causal_diagonal(causal, *scores.shape[2:])) is not None:
-        seen = seen & np.tri(query.shape[2], key.shape[2], int(diagonal), dtype=np.bool_)
+    seen = seen & causal_band(causal, window, *scores.shape[2:])
     scores = np.where(seen, scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
@@ -207,12 +227,25 @@ MATMUL = Op("matmul", _matmul_rule, np.matmul, "sums")
 ATTENTION = Op("attention", _attention_rule, _attention)
 
 
-def attend(*operands: Value, quant: Quant | None = None, **attributes: Any) -> Value:
+def attend(
+    *operands: Value, window: int = 0, quant: Quant | None = None, **attributes: Any
+) -> Value:
     """The attention op, on a query, key and value that may lack the same leading axes."""
     query = operands[0]
     missing = tuple(range(4 - query.ndim)) if query.ndim >= 2 else ()
     whole = [operand.expand_dims(missing) for operand in operands[:3]]
-    return query.apply(ATTENTION, *whole, *operands[3:], quant=quant, **attributes).squeeze(missing)
+    result = query.apply(ATTENTION, *whole, *operands[3:], quant=quant, window=window, **attributes)
+    return result.squeeze(missing)
+
+
+def _positions_of_tokens(x: Value, positions: Value) -> Value:
+    if positions.ndim not in (1, 2) or positions.dtype.kind not in "iu" or positions.quant:
+        raise Error("the positions must be integers of shape [tokens] or [batch, tokens]")
+    check_size(positions.dims[-1], x.dims[1], "the count of positions")
+    if positions.ndim == 2 and not dims.stretches_to(positions.dims[0], x.dims[0]):
+        raise Error(f"the positions' batch size must be 1 or {x.dims[0]}, not {positions.dims[0]}")
+    # Unlike the product's broadcast, this refuses a run with one position for several tokens.
+    return positions.reshape(*positions.dims[:-1], x.dims[1])
 
 
 class MatrixOps:
@@ -252,16 +285,18 @@ class MatrixOps:
         mask: Operand | None = None,
         *,
         causal: bool | Literal["start", "end"] = False,
+        window: int | None = None,
         scale: float | None = None,
         quant: Quant | None = None,
     ) -> Value:
         """softmax(query @ key.T * scale + mask) @ value, on [batch, heads, tokens, channels].
 
-        Keys and values may have fewer heads than queries. A mask hides a key and its value where
-        it is false or -inf. With `causal`, no query sees a later key: `"start"` aligns the first
-        query with the first key, `"end"` the last with the last, and `True` requires as many
-        queries as keys. A query that sees no key gives zeros. `scale` defaults to
-        1 / sqrt(channels).
+        Keys and values may have fewer heads than queries, and may be float16 or bfloat16 beside a
+        float32 query. A mask hides a key and its value where it is false or -inf. With `causal`, no
+        query sees a later key: `"start"` aligns the first query with the first key, `"end"` the
+        last with the last, and `True` requires as many queries as keys. With a `window` too, a
+        query sees only that many keys, which end with its own. A query that sees no key gives
+        zeros. `scale` defaults to 1 / sqrt(channels).
         """
         operands = [query, query.operand(key), query.operand(value)]
         if query.ndim < 2:
@@ -274,15 +309,18 @@ class MatrixOps:
         alignment = causal if isinstance(causal, str) else "square" if causal else "none"
         if alignment == "square" and query.dims[-2:-1] == operands[1].dims[-2:-1]:
             alignment = "start"
-        return attend(
-            *operands, scale=real(scale, "scale"), causal=alignment, softmax="hiding", quant=quant
-        )
+        if window is not None and integer(window, "window") < 1:
+            raise Error(f"window must be at least 1, not {window}")
+        settings = {"scale": real(scale, "scale"), "causal": alignment, "softmax": "hiding"}
+        return attend(*operands, window=int(window or 0), quant=quant, **settings)
 
     @method
-    def rope(x: Value, weights: Operand) -> Value:
+    def rope(x: Value, weights: Operand, positions: Operand | None = None) -> Value:
         """Rotary embedding of [batch, tokens, heads, channels], pairing the two halves of a head.
 
         `weights` is [max tokens, channels]: cosines in its first half, sines in its second.
+        `positions` are integers, [tokens] or [batch, tokens], that pick each token's row of it as
+        `gather` does. They default to 0, 1, 2 and so on.
         """
         table = x.operand(weights)
         check_rank(x, 4, "the input [batch, tokens, heads, channels]")
@@ -290,10 +328,13 @@ class MatrixOps:
         check_size(table.dims[1], x.dims[3], "the weights' channel count")
         if dims.differ(x.dims[3] % 2, 0):
             raise Error("the channels must pair up; slice off the odd one")
-        if dims.never_negative(x.dims[1] - table.dims[0] - 1):
-            raise Error(f"the weights need a row for each of the {x.dims[1]} tokens")
-        rows = table.slice((0, 0), (x.dims[1], table.dims[1]))
-        cos, sin = rows.astype(np.float32).expand_dims(1).split(2, axis=-1)
+        if positions is None:
+            if dims.never_negative(x.dims[1] - table.dims[0] - 1):
+                raise Error(f"the weights need a row for each of the {x.dims[1]} tokens")
+            rows = table.slice((0, 0), (x.dims[1], table.dims[1]))
+        else:
+            rows = table.gather(_positions_of_tokens(x, x.lift(positions)))
+        cos, sin = rows.astype(np.float32).expand_dims(-2).split(2, axis=-1)
         first, second = x.astype(np.float32).split(2, axis=-1)
         turned = (first * cos - second * sin).concatenate(first * sin + second * cos, axis=-1)
         return turned.astype(common_dtype(FLOATS, x))

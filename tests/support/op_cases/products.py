@@ -298,6 +298,21 @@ def attention_types(t, dtype):
     return _attention(t, 2, 4, 2, 13, 21, 16, 16, dtype, quant=t.quant(dtype))
 
 
+@cases(
+    (3, 1, 300, 64, None),
+    (2, 2, 70, 21, 33),
+    (1, 5, 200, 40, 7),
+    (3, 70, 150, 24, 40),
+    (1, 40, 9, 8, 1),
+    cache=FLOATS,
+    causal=["start", "end"],
+)
+def attention_over_cache(t, group, queries, keys, depth, window, cache, causal):
+    query = t.input((2, 2 * group, queries, depth))
+    key, value = (t.input((2, 2, keys + 3, depth), cache)[:, :, :keys] for _ in range(2))
+    return query.attention(key, value, causal=causal, window=window)
+
+
 @cases(shape=[(9, 8), (3, 9, 8)])
 def attention_of_lower_rank(t, shape):
     x = t.input(shape)
@@ -307,6 +322,12 @@ def attention_of_lower_rank(t, shape):
 @cases(shape=[(2, 9, 3, 20), (1, 1, 1, 2), (1, 150, 2, 70), (1, 3, 1, 2200), (2, 0, 3, 8)])
 def rope(t, shape):
     return t.input(shape).rope(t.data((shape[1] + 7, shape[3])))
+
+
+@cases(positions=[(9,), (1, 9), (2, 9)])
+def rope_at_positions(t, positions):
+    places = (t.input(positions).abs() * 9).clip(0, 39).astype("int32")
+    return t.input((2, 9, 3, 20)).rope(t.data((40, 20)), places)
 
 
 @cases(view=[None, *VIEWS], pairs=[1, 5, 37])

@@ -194,7 +194,10 @@ class QuantizeRows(Primitive):
 
 @attrs.define(eq=False)
 class Attention(Primitive):
-    """As the op, with at least one key. The masks have the scores' shape, and any strides."""
+    """As the op, with at least one key. The masks have the scores' shape, and any strides.
+
+    The key and the value may be any floats.
+    """
 
     x: View
     key: View

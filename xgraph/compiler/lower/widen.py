@@ -10,8 +10,8 @@ from xgraph.ir.dtypes import FLOAT32, INT32, WIDE
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.convolution import CONV2D
-from xgraph.ops.elementwise import CLAMP
-from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL, sums_integers
+from xgraph.ops.elementwise import CAST, CLAMP
+from xgraph.ops.matrix import ATTENTION, FULLY_CONNECTED, MATMUL, causal_diagonal, sums_integers
 from xgraph.ops.pooling import MAX_POOL2D
 from xgraph.ops.quantization import QUANTIZE, QUANTIZE_DYNAMIC
 from xgraph.ops.resize import RESIZE
@@ -22,13 +22,15 @@ from xgraph.value import Value
 def widen(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
     """Afterwards only these take narrow or quantized data: elementwise ops (quantized only for
     conversions and a clamp that keeps its parameters), max pooling that keeps its parameters, ops
-    that move data, and products.
+    that move data, products, and attention (narrow keys and values).
     """
     return rewrite(graph, _widen, origins)
 
 
 def _widen(node: Value, uses: Uses) -> Value | None:
     op = node.op
+    if op is ATTENTION:
+        return _attention(node)
     for operand in node.inputs:
         if operand.dtype.itemsize < 4 or operand.quant is not None:
             break
@@ -65,6 +67,25 @@ def _widen(node: Value, uses: Uses) -> Value | None:
         return None
     operands = [x if x.dtype == dtypes.BOOL else _wide(x) for x in node.inputs]
     return _stored_like(node, Value.apply(op, *operands, **node.attrs))
+
+
+def _attention(node: Value) -> Value | None:
+    def as_stored(cache: Value) -> Value:
+        if cache.op is CAST and cache.dtype == FLOAT32 and cache.inputs[0].dtype in dtypes.FLOATS:
+            cache = cache.inputs[0]
+        return _wide(cache) if cache.quant else cache
+
+    query, key, value, *masks = node.inputs
+    operands = [_wide(query), as_stored(key), as_stored(value)]
+    operands += [x if x.dtype == dtypes.BOOL else _wide(x) for x in masks]
+    if window := node.attrs["window"]:
+        queries, keys = query.dims[2], key.dims[2]
+        first = (causal_diagonal(node.attrs["causal"], queries, keys) or 0) - window
+        seen = Value.new_range(0, keys, 1) > Value.new_range(first, queries, 1).expand_dims(1)
+        operands[3:4] = [seen.where(operands[3] if masks else 0.0, float("-inf"))]
+    elif all(a is b for a, b in zip(operands, node.inputs, strict=True)):
+        return None
+    return _stored_like(node, Value.apply(ATTENTION, *operands, **{**node.attrs, "window": 0}))
 
 
 def _as_int8(x: Value) -> Value:

@@ -57,6 +57,12 @@ def _product_tasks(target: Target, product: CpuProduct, **triangle: Dim) -> list
 
 def _attention_tasks(target: Target, attention: primitives.Attention) -> list[Task]:
     """One chain, so that scores exist only in windows, a band of queries at a time."""
+    for name in "key", "value":
+        if (narrow := getattr(attention, name)).dtype != FLOAT32:
+            wide = View.temporary(FLOAT32, narrow.shape)
+            widened: dict[str, Any] = {name: wide}
+            rest = _attention_tasks(target, attrs.evolve(attention, **widened))
+            return [table_or_map_task(target, Map(wide, copy_of(narrow))), *rest]
     shared = attention.key.shape[1]
     sharing = attention.x.shape[1] // shared
     causal = attention.diagonal is not None

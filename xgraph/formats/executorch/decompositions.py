@@ -10,7 +10,7 @@ import numpy as np
 from xgraph.compiler.rewrite.fold import scalar
 from xgraph.formats.foreign import require
 from xgraph.ir.dtypes import Array
-from xgraph.ops.matrix import causal_diagonal
+from xgraph.ops.matrix import causal_band
 from xgraph.value import Value
 
 
@@ -52,14 +52,20 @@ rms_norm = _norm(lambda x: x)
 
 def causal_mask(node: Value) -> Array:
     queries, keys = (int(x.dims[2]) for x in node.inputs[:2])
-    diagonal = int(causal_diagonal(node.attrs["causal"], queries, keys) or 0)
-    require(diagonal >= 0, "attention whose first queries see no key has no equivalent")
-    return np.where(np.tri(queries, keys, diagonal, np.bool_), 0, -np.inf).astype(node.dtype)
+    seen = causal_band(node.attrs["causal"], node.attrs["window"], queries, keys)
+    require(bool(seen.any(1).all()), "attention in which a query sees no key has no equivalent")
+    return np.where(seen, 0, -np.inf).astype(node.dtype)
+
+
+def attention_operands(node: Value) -> list[Value]:
+    """With the key and the value as wide as the query."""
+    query, key, value, *masks = node.inputs
+    return [query, *(x if x.quant else x.astype(query.real_dtype) for x in (key, value)), *masks]
 
 
 def attention(node: Value) -> Value:
     """With a mask only if the softmax is plain, which makes NaN of a query that sees no key."""
-    query, key, value, *masks = node.inputs
+    query, key, value, *masks = attention_operands(node)
     plain = node.attrs["softmax"] == "plain"
     require(plain or not masks, "attention with a mask has no equivalent")
     grouped = query.split_dim(1, (key.dims[1], -1)).fuse_dims(2, 2)

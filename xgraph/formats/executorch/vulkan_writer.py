@@ -167,11 +167,13 @@ def _rms_norm(w: Emitter, node: Value) -> Forms | Value:
 
 
 def _attention(w: Emitter, node: Value) -> Forms | Value:
-    query, key, value, *mask = node.inputs
+    query, key, value, *mask = decompositions.attention_operands(node)
     causal = node.attrs["causal"] != "none"
+    if key is not node.inputs[1] or value is not node.inputs[2]:
+        return node.with_inputs(query, key, value, *mask)
     if causal and len(mask) == 1:
         joined = mask[0] + decompositions.causal_mask(node)
-        return node.with_inputs(query, key, value, joined, causal="none")
+        return node.with_inputs(query, key, value, joined, causal="none", window=0)
     if causal or len(mask) > 1:
         return decompositions.attention(node)
     arguments = query, key, value, mask[0] if mask else None, node.attrs["scale"]
