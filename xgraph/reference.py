@@ -46,9 +46,9 @@ def evaluate(node: Node, operands: Sequence[Contents]) -> Contents:
     op = node.op
     try:
         with np.errstate(all="ignore"):
-            if op.quantized == "moves":
+            if op.only_moves_data:
                 return np.asarray(op.reference(*operands, **node.attrs))
-            if op.quantized == "sums" and sums_integers(*node.inputs[:2]):
+            if op.is_product and sums_integers(*node.inputs[:2]):
                 return _integer_product(node, operands)
             result = op.reference(*map(real_values, node.inputs, operands), **node.attrs)
             return result if node.quant is DYNAMIC else _store(node, np.asarray(result))

@@ -124,7 +124,7 @@ def test_float16_results_stay_float32_until_the_output(device):
 
 def test_float16_weights_stay_narrow():
     for name in "conv-float16-SAME", "depthwise-float16-SAME", "fully_connected-float16-0":
-        layers = [node for node in xg.load(build(name)[0]).nodes if node.op.quantized == "sums"]
+        layers = [node for node in xg.load(build(name)[0]).nodes if node.op.is_product]
         assert [node.inputs[1].dtype for node in layers] == [np.float16]
 
 

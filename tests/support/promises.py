@@ -29,9 +29,9 @@ def is_rounded(value):
     """Whether a value is quantized from floats, so that a near tie may go either way."""
     if not value.inputs or not value.quant or value.quant is DYNAMIC:
         return False
-    if value.op.quantized == "sums":
+    if value.op.is_product:
         return not sums_integers(*value.inputs[:2]) or value.inputs[0].quant is DYNAMIC
-    return value.op.quantized != "moves"
+    return not value.op.only_moves_data
 
 
 def expect(graph, arrays, known=None, disturb=None):
@@ -48,7 +48,7 @@ def expect(graph, arrays, known=None, disturb=None):
     for value in graph.values:
         operands = [live[operand] for operand in value.inputs]
         result = live[value] if value in live else reference.evaluate(value, operands)
-        if value.op.quantized == "moves":
+        if value.op.only_moves_data:
             if value.inputs[0] in unrounded:
                 moved = unrounded[value.inputs[0]], *operands[1:]
                 unrounded[value] = value.op.reference(*moved, **value.attrs)

@@ -104,7 +104,7 @@ class Generator(Sketch):
 
 
 def _may_round_either_way(value):
-    if not value.inputs or value.op.quantized == "moves":
+    if not value.inputs or value.op.only_moves_data:
         return False
     if value.quant:
         picks = value.op.name in ("clamp", "max_pool2d", "pad")

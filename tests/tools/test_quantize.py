@@ -33,7 +33,7 @@ def ops_of(graph):
 
 
 def layers_of(graph):
-    return [node for node in graph.nodes if node.op.quantized == "sums"]
+    return [node for node in graph.nodes if node.op.is_product]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

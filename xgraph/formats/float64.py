@@ -99,6 +99,6 @@ def _is_fixed(node: Value) -> bool:
 
 
 def _keeps_floats(node: Value) -> bool:
-    if node.op.quantized == "moves" or node.op in (CAST, CONCATENATE, PAD, WHERE):
+    if node.op.only_moves_data or node.op in (CAST, CONCATENATE, PAD, WHERE):
         return True
     return not any(x.dtype in FLOATS for x in node.inputs)

@@ -244,7 +244,9 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
 
 
 def ceil_divide(a: Dim, b: Dim) -> Any:
-    """For a positive `b`."""
+    """A dynamic `b` must be positive."""
+    if type(b) is int and b < 0:
+        a, b = -a, -b
     return floor_divide(a + (b - 1), b)
 
 

@@ -55,6 +55,16 @@ class Op:
         OPS[self.name] = self
 
     @cached_property
+    def is_product(self) -> bool:
+        """Whether it is a convolution or a matrix product."""
+        return self.quantized == "sums"
+
+    @cached_property
+    def only_moves_data(self) -> bool:
+        """Whether each element of its result is an element of its first operand."""
+        return self.quantized == "moves"
+
+    @cached_property
     def attributes(self) -> dict[str, str]:
         """Each attribute's kind: int, float, bool, str, Ints, Floats or Shape."""
         parameters = inspect.signature(self.rule).parameters.values()
@@ -239,7 +249,7 @@ def _result_quant(
     if quant is not None and op.name != "quantize_dynamic":
         checked(quant)
     for position, operand in enumerate(inputs):
-        if operand.quant is DYNAMIC and (op.quantized != "sums" or position):
+        if operand.quant is DYNAMIC and (not op.is_product or position):
             raise Error(
                 "only the input of a convolution or matrix product may be quantize_dynamic()"
             )
@@ -258,7 +268,7 @@ def _result_quant(
     if quant is None:
         if op.quantized in ("keeps", "moves"):
             quant = first.quant
-        elif op.quantized == "sums" or dtype not in dtypes.FLOATS:
+        elif op.is_product or dtype not in dtypes.FLOATS:
             return dtype, None
     if quant is None:
         raise Error("pass the result's parameters as quant=, or dequantize() the operands")

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from xgraph.errors import Error
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 
@@ -76,7 +76,7 @@ class Quant:
         if self.block is not None:
             if not shape or not isinstance(shape[-1], int):
                 raise Error("blocks need a last axis of fixed size")
-            expected = (*shape[:-1], -(-shape[-1] // self.block))
+            expected = (*shape[:-1], dims.ceil_divide(shape[-1], self.block))
         elif self.axis is not None:
             if not -len(shape) <= self.axis < len(shape):
                 raise Error(f"quantization axis {self.axis} is out of range for shape {shape}")

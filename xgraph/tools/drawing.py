@@ -32,7 +32,7 @@ def to_dot(graph: Graph) -> str:
     for port in graph.inputs:
         box(names[port.value], "port", port.name, port.value.signature)
     for node in graph.nodes:
-        kind = "product" if node.op.quantized == "sums" else "other"
+        kind = "product" if node.op.is_product else "other"
         box(names[node], kind, names[node], *_details(node), f"-> {node.signature}")
         sources = [operand for operand in node.inputs if operand.data is None]
         lines += [f'  "{names[source]}" -> "{names[node]}"' for source in sources]

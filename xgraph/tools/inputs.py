@@ -62,7 +62,7 @@ def _index_limits(graph: Graph) -> dict[Value, int]:
         bounded = []
         if node.op is TAKE or node.op is TAKE_ALONG_AXIS:
             bounded.append((node.inputs[1], int(node.inputs[0].dims[node.attrs["axis"]])))
-        if node in limits and (node.op is CAST or node.op.quantized == "moves"):
+        if node in limits and (node.op is CAST or node.op.only_moves_data):
             bounded.append((node.inputs[0], limits[node]))
         for value, limit in bounded:
             limits[value] = min(limit, limits.get(value, limit))

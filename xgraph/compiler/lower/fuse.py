@@ -31,7 +31,7 @@ def group_nodes(graph: Graph, fuse: bool) -> dict[Value, Group]:
     reader: dict[Value, Group | None] = dict.fromkeys(port.value for port in graph.outputs)
     for node in reversed(graph.values):
         group = None
-        if node.op.elementwise or node.op.quantized == "sums":
+        if node.op.elementwise or node.op.is_product:
             loads = _loads(node)
             group = reader[node] if fuse else None
             if group is None or not _has_room(group, node, loads):
@@ -93,7 +93,7 @@ def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
                 offer(operand, part)
         elif op is RESHAPE and node in places:
             offer(x, places[node].reshape(x.dims))
-        elif op is TRANSPOSE and x.op.quantized != "moves" and x.op is not ARANGE:
+        elif op is TRANSPOSE and not x.op.only_moves_data and x.op is not ARANGE:
             # Written in the new order, the result can be reshaped without a copy.
             whole = places.get(node) or View.temporary(node.dtype, node.dims)
             offer(x, whole.transpose(inverse(node.attrs["axes"])))

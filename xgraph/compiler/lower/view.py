@@ -106,7 +106,7 @@ class View(NamedTuple):
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Equal for the same view of a constant in every program. Keep `buffer.data` alive with it."""
+        """Equal for a constant's same view in every program. Keep `buffer.data` alive with it."""
         return id(self.buffer.data), self.offset, self.shape, self.strides
 
     def without_repeats(self, axes: int) -> View:

@@ -36,7 +36,7 @@ def _widen(node: Value, uses: Uses) -> Value | None:
             break
     else:
         return None
-    if op.quantized == "sums":
+    if op.is_product:
         return _product(node)
     if op in (CONCATENATE, PAD) or (op is RESIZE and node.attrs["mode"] != "bilinear"):
         if node.quant is None or node.quant.per_tensor:
@@ -46,7 +46,7 @@ def _widen(node: Value, uses: Uses) -> Value | None:
     elif op.quantized == "converts":
         x = node.inputs[0]
         return _wide(x) if x.data is not None else None
-    elif op.quantized == "moves":
+    elif op.only_moves_data:
         x, *indices = node.inputs
         if op is TRANSPOSE and x.op is QUANTIZE and x.quant.per_tensor and uses(x) == 1:  # type: ignore[union-attr]
             # Kernels transpose floats far faster than bytes.

@@ -23,7 +23,7 @@ def use_integer_ops(graph: Graph) -> Graph:
         try:
             if node.op is QUANTIZE:
                 return _absorb_quantize(node, uses)
-            if node.op.quantized == "sums":
+            if node.op.is_product:
                 return _product(node)
             if node.inputs and node.inputs[0].op is DEQUANTIZE:
                 return _defer_dequantize(node)
@@ -46,7 +46,7 @@ def _stored(value: Value) -> Value | None:
 def only_chooses(node: Value) -> bool:
     """Whether each result is zero or an element of the first operand."""
     pads_zeros = node.op is PAD and scalar(node.inputs[1]) == 0
-    return node.op.quantized == "moves" or node.op is MAX_POOL2D or pads_zeros
+    return node.op.only_moves_data or node.op is MAX_POOL2D or pads_zeros
 
 
 def clamps_nothing(clamp: Value, stored: Value) -> bool:
@@ -84,7 +84,7 @@ def _lifts_zero(node: Value) -> bool:
     if node.op is not CLAMP or node.attrs["min"] <= 0 <= node.attrs["max"]:
         return False
     source = node.inputs[0].op
-    return source is not DEQUANTIZE and source.quantized != "sums"
+    return source is not DEQUANTIZE and not source.is_product
 
 
 def _rearranged(weights: Value, node: Value) -> Value | None:
@@ -135,7 +135,7 @@ def _absorb_quantize(node: Value, uses: Uses, steps: int = 4) -> Value | None:
     if result.dtype != dtypes.FLOAT32 or uses(result) > 1 or not result.inputs:
         return None
     operands = list(result.inputs)
-    if result.op.quantized == "sums":
+    if result.op.is_product:
         if not sums_integers(*operands[:2]) or operands[0].quant is DYNAMIC:
             return None
     elif result.op.quantized in ("real", "keeps"):

@@ -10,6 +10,7 @@ from itertools import chain
 from xgraph.errors import Error
 from xgraph.formats import checksum
 from xgraph.formats.storage import ALIGNMENT, GRAPH_IDENTIFIER, Chunks
+from xgraph.ir import dims
 
 VERSION = 2
 _HEADER = struct.Struct("<I4sIIQI4x")
@@ -18,7 +19,7 @@ _START = struct.Struct("<I4s")
 
 
 def aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
+    return dims.round_up(size, ALIGNMENT)
 
 
 def frame(flatbuffer: bytes, data_size: int, data: Chunks) -> Iterator[bytes | memoryview]:

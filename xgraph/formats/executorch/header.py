@@ -10,6 +10,7 @@ import attrs
 
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
+from xgraph.ir import dims
 
 XNNPACK, VULKAN = b"XH00", b"VH00"
 _LAYOUT = struct.Struct("<4x4sHIIIQ")
@@ -66,7 +67,7 @@ def split(payload: memoryview) -> tuple[memoryview, memoryview]:
 
 
 def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
+    return dims.round_up(size, _ALIGNMENT)
 
 
 def places(constants: Sequence[Blob]) -> list[tuple[int, int]]:

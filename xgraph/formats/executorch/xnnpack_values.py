@@ -11,7 +11,7 @@ from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.executorch import header
 from xgraph.formats.foreign import array_of, entry, present, require
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
@@ -110,7 +110,7 @@ class Payload:
             len(tensor.dims) == 2 and size > 0 and parameters.channel_dim == 0,
             f"value {id}: weights quantized per block must be [out, in], in blocks along a row",
         )
-        shape = tensor.dims[0], -(-tensor.dims[1] // size)
+        shape = tensor.dims[0], dims.ceil_divide(tensor.dims[1], size)
         return Quant(self._scales(parameters, dtypes.BFLOAT16, shape), block=size)
 
     def array(self, id: int) -> Array:

@@ -147,7 +147,7 @@ def _strided_slice(c: Call) -> Value:
             stop = None if options.offset else last
             first, count, _ = python_span(first, stop, step, remaining[0])
             if options.offset:  # The end is a length, and LiteRT sizes the result by it alone.
-                count = dims.minimum(count, dims.maximum(-(-end // step), 0))
+                count = dims.minimum(count, dims.maximum(dims.ceil_divide(end, step), 0))
             spans.append((first, count, step))
             shape += (count,)
     rest = x.dims[len(spans) :]

@@ -122,7 +122,7 @@ def _parts(graph: Graph, watched: Iterable[Value], sample: Mapping[str, Any]) ->
     if not isinstance(batch, str) or any(batch in port.shape[1:] for port in ports):
         return [sample]
     elements = sum(dims.evaluate(value.element_count, sizes) for value in watched)
-    count = max(min(-(-elements // _MOST_ELEMENTS), sizes[batch]), 1)
+    count = max(min(dims.ceil_divide(elements, _MOST_ELEMENTS), sizes[batch]), 1)
     columns = [
         np.array_split(array, count) if port.shape[:1] == (batch,) else [array] * count
         for port, array in zip(ports, arrays, strict=True)

@@ -132,7 +132,7 @@ def _has_weights(value: Value, least: int) -> bool:
 
 def _layer_behind(value: Value) -> Value:
     """The layer that `value` is, or that it was folded into."""
-    while value.op.quantized != "sums" and value.op is not TAKE:
+    while not value.op.is_product and value.op is not TAKE:
         value = next(operand for operand in value.inputs if operand.owner is not None)
     return value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import Quant
 from xgraph.value import Value
@@ -31,7 +31,7 @@ def by_block(weights: Array) -> Value:
     """int4 [out, in], with the scale that errs least for each block of a row."""
     outputs, inputs = weights.shape
     padded = np.pad(weights.astype(np.float32, order="C"), ((0, 0), (0, -inputs % BLOCK)))
-    chunks = np.array_split(padded.reshape(-1, BLOCK), -(-padded.size // _CHUNK))
+    chunks = np.array_split(padded.reshape(-1, BLOCK), dims.ceil_divide(padded.size, _CHUNK))
     stored, scale = map(np.concatenate, zip(*map(_round_blocks, chunks), strict=True))
     return Value.new_constant(
         stored.reshape(outputs, -1)[:, :inputs].astype(dtypes.INT4),

@@ -260,7 +260,7 @@ def _arange(
     require(step, "the step cannot be 0")
     length = end - start
     if isinstance(length, int | dims.Symbolic) and step % 1 == 0:
-        count = dims.maximum(-(-length // int(step)), 0)
+        count = dims.maximum(dims.ceil_divide(length, int(step)), 0)
     else:
         count = dims.maximum(dims.ceil(length / step), 0)
     if dtype in dtypes.FLOATS and isinstance(count, int) and not isinstance(start, dims.Symbolic):

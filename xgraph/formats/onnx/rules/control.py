@@ -148,7 +148,7 @@ def split_to_sequence(
     if split is not None and split.ndim:
         return split_sizes(x, shape(split), axis)
     total, size = x.dims[axis], 1 if split is None else shape(split)[0]
-    count = check_iterations(-(-total // size))
+    count = check_iterations(dims.ceil_divide(total, size))
     parts = split_sizes(x, tuple(dims.minimum(size, total - size * i) for i in range(count)), axis)
     return parts if keepdims or split is not None else [part.squeeze(axis) for part in parts]
 

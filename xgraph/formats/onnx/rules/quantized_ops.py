@@ -23,6 +23,7 @@ from xgraph.formats.onnx.rules.quantization import (
     quantized_weights,
 )
 from xgraph.formats.onnx.table import choose, rule
+from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32, Array
 from xgraph.value import Value
 
@@ -308,7 +309,7 @@ def matmul_nbits(
             "g_idx, and weights or zero points that are not packed in uint8, are not supported"
         )
     unpack = choose({4: _nibbles, 8: lambda a, rows: a.reshape(rows, -1)}, bits, "bits")
-    blocks = -(-K // block_size)
+    blocks = dims.ceil_divide(K, block_size)
     zeros = np.array(1 << bits - 1) if zero_points is None else unpack(zero_points, N)[:, :blocks]
     stored = unpack(packed, N)[:, :K].view(ml_dtypes.uint4 if bits == 4 else np.uint8)
     weights = quantized_weights(stored, scales.reshape(N, blocks), zeros, block=block_size)
