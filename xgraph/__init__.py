@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from xgraph import vulkan
     from xgraph.formats import load
     from xgraph.runtime.session import Session
+    from xgraph.runtime.state import State
     from xgraph.tools.bench import bench
     from xgraph.tools.compare import compare
     from xgraph.tools.difference import diff
@@ -34,6 +35,7 @@ __all__ = [
     "Quant",
     "Results",
     "Session",
+    "State",
     "Value",
     "bench",
     "compare",
@@ -49,6 +51,7 @@ __all__ = [
 _LAZY = {
     "Results": "tools.results",
     "Session": "runtime.session",
+    "State": "runtime.state",
     "bench": "tools.bench",
     "compare": "tools.compare",
     "diff": "tools.difference",

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.graph import Graph, Port
+from xgraph.graph import Graph, Port, StatePort, check_update
 from xgraph.ir import dims, dtypes
 from xgraph.ir.node import op_error
 from xgraph.ir.quant import Quant
@@ -31,6 +31,8 @@ class Builder(Ops):
     def __init__(self) -> None:
         self._inputs: _Declared = {}
         self._outputs: _Declared = {}
+        #: For each state's value: its name, and its update if it has one.
+        self._states: dict[Value, tuple[str, Value | None]] = {}
         self._ids: set[int] = set()
         self._token = object()
 
@@ -53,6 +55,43 @@ class Builder(Ops):
             raise Error(f"input {name!r}: {error}") from None
         return value
 
+    def state(
+        self,
+        name: str,
+        shape: Sequence[DimLike],
+        dtype: npt.DTypeLike = np.float32,
+        *,
+        quant: Quant | None = None,
+    ) -> Value:
+        """Declares a value that starts as zeros and lasts between runs; see `update`.
+
+        A named size that no input has starts at 0, and an update may change it.
+        """
+        try:
+            value = Value.new_input(
+                dims.as_shape(shape), dtypes.as_dtype(dtype), quant, self._token
+            )
+            _check_name(name, [*self._inputs, *(taken for taken, _ in self._states.values())])
+        except Error as error:
+            raise Error(f"state {name!r}: {error}") from None
+        self._states[value] = name, None
+        return value
+
+    def update(self, state: Value, value: Operand) -> Self:
+        """Gives a state its value for the next run, and returns the builder."""
+        if not isinstance(state, Value) or state not in self._states:
+            raise Error(f"update takes a value from this builder's state(), not {state!r:.60}")
+        name, earlier = self._states[state]
+        try:
+            if earlier is not None:
+                raise Error("it has an update already")
+            result = self._own(state.operand(value))
+            check_update(state, result, dims.names_in(*state.dims))
+        except Error as error:
+            raise Error(f"state {name!r}: {error}") from None
+        self._states[state] = name, result
+        return self
+
     def constant(self, array: npt.ArrayLike, *, quant: Quant | None = None) -> Value:
         """A snapshot of `array`. Python floats become float32, and Python integers int64."""
         try:
@@ -73,10 +112,7 @@ class Builder(Ops):
     def output(self, name: str, value: Operand, *, external_id: int | None = None) -> Self:
         """Marks a value as an output, and returns the builder."""
         try:
-            result = Value.lift(value)
-            if result.owner is not None and result.owner is not self._token:
-                raise Error("the value comes from another builder")
-            self._declare(self._outputs, name, result, external_id)
+            self._declare(self._outputs, name, self._own(Value.lift(value)), external_id)
         except Error as error:
             raise Error(f"output {name!r}: {error}") from None
         return self
@@ -91,13 +127,19 @@ class Builder(Ops):
             ]
             for ports in (self._inputs, self._outputs)
         )
-        return Graph.of(inputs, outputs)
+        states = [
+            StatePort(name, value, value if update is None else update)
+            for value, (name, update) in self._states.items()
+        ]
+        return Graph.of(inputs, outputs, states)
+
+    def _own(self, value: Value) -> Value:
+        if value.owner is not None and value.owner is not self._token:
+            raise Error("the value comes from another builder")
+        return value
 
     def _declare(self, ports: _Declared, name: str, value: Value, external_id: int | None) -> None:
-        if not isinstance(name, str) or not name:
-            raise Error("the name must be a string that is not empty, and comes first")
-        if name in ports:
-            raise Error("the name is taken; choose another")
+        _check_name(name, ports)
         if external_id is not None:
             external_id = integer(external_id, "external_id")
             if external_id in self._ids or not 0 <= external_id <= MAX_EXTERNAL_ID:
@@ -118,6 +160,13 @@ class Builder(Ops):
 
         call.__wrapped__, call.__doc__ = function, function.__doc__  # type: ignore[attr-defined]
         return call
+
+
+def _check_name(name: str, taken: Container[str]) -> None:
+    if not isinstance(name, str) or not name:
+        raise Error("the name must be a string that is not empty, and comes first")
+    if name in taken:
+        raise Error("the name is taken; choose another")
 
 
 def _first_operand(op: str, first: Any, others: list[Any]) -> Value | list[Value]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,12 +21,9 @@ from xgraph.value import Value
 
 
 @attrs.frozen(eq=False)
-class Port:
-    """An input or output of a graph."""
-
+class NamedValue:
     name: str
     value: Value
-    external_id: int
 
     @property
     def shape(self) -> tuple[UserDim, ...]:
@@ -38,6 +36,20 @@ class Port:
     @property
     def quant(self) -> Quant | None:
         return self.value.quant
+
+
+@attrs.frozen(eq=False)
+class Port(NamedValue):
+    """An input or output of a graph."""
+
+    external_id: int
+
+
+@attrs.frozen(eq=False)
+class StatePort(NamedValue):
+    """A value that lasts between runs, and what it becomes after each."""
+
+    update: Value
 
 
 @attrs.frozen(eq=False)
@@ -61,20 +73,41 @@ class Graph:
     #: Both in the order of their external ids.
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    #: The inputs, then everything that the outputs need, each after its operands.
+    #: The `sources`, then everything that the `results` need, each after its operands.
     values: tuple[Value, ...]
+    states: tuple[StatePort, ...] = ()
 
     @classmethod
-    def of(cls, inputs: Iterable[Port], outputs: Iterable[Port]) -> Graph:
+    def of(
+        cls, inputs: Iterable[Port], outputs: Iterable[Port], states: Iterable[StatePort] = ()
+    ) -> Graph:
         """The graph between these ports, checked."""
         ins, outs = (
             tuple(sorted(ports, key=lambda p: p.external_id)) for ports in (inputs, outputs)
         )
         _check_ports(ins, outs)
-        graph = cls(ins, outs, in_order([p.value for p in ins], [p.value for p in outs]))
+        graph = cls.unchecked(ins, outs, tuple(states))
+        _check_states(graph)
         check_count(len(graph.values), "values")
         _check_sources(graph)
         return graph
+
+    @classmethod
+    def unchecked(
+        cls, inputs: tuple[Port, ...], outputs: tuple[Port, ...], states: tuple[StatePort, ...] = ()
+    ) -> Graph:
+        ends = cls(inputs, outputs, (), states)
+        return cls(inputs, outputs, in_order(ends.sources, ends.results), states)
+
+    @property
+    def sources(self) -> list[Value]:
+        """The values of the inputs, then of the states."""
+        return [port.value for port in self.inputs] + [state.value for state in self.states]
+
+    @property
+    def results(self) -> list[Value]:
+        """The values of the outputs, then the states' updates."""
+        return [port.value for port in self.outputs] + [state.update for state in self.states]
 
     @property
     def nodes(self) -> tuple[Value, ...]:
@@ -84,8 +117,12 @@ class Graph:
     @property
     def dynamic_dims(self) -> tuple[str, ...]:
         """The names of the dimensions that may change between runs."""
-        names = (str(dim) for port in self.inputs for dim in port.shape if isinstance(dim, str))
-        return tuple(dict.fromkeys(names))
+        return _names(self.sources)
+
+    @cached_property
+    def state_dims(self) -> tuple[str, ...]:
+        """The dynamic dimensions that only states have, which an update may change."""
+        return self.dynamic_dims[len(_names([port.value for port in self.inputs])) :]
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -99,12 +136,45 @@ class Graph:
                 v.dtype,
                 v.quant,
                 ids.get(v),
-                v.op is INPUT,
+                v.op is INPUT and v in ids,
                 v in outputs,
                 v.data,
             )
             for i, v in enumerate(self.values)
         )
+
+    def with_state(self, pairs: Mapping[str, str]) -> Graph:
+        """Turns each input name and output name into a state, which takes the input's name."""
+        if not isinstance(pairs, Mapping):
+            raise Error(
+                f"with_state takes a dict from input name to output name, not {pairs!r:.60}"
+            )
+        ins, outs = ({port.name: port for port in ports} for ports in (self.inputs, self.outputs))
+        for kind, ports, names in ("input", ins, pairs), ("output", outs, pairs.values()):
+            for name in names:
+                if name not in ports:
+                    raise Error(f"there is no {kind} {name!r:.60}, only {list(ports)}")
+        states = [StatePort(name, ins[name].value, outs[pairs[name]].value) for name in pairs]
+        return Graph.of(
+            [port for port in self.inputs if port.name not in pairs],
+            [port for port in self.outputs if port.name not in pairs.values()],
+            [*self.states, *states],
+        )
+
+    def without_state(self) -> Graph:
+        """Turns each state into a last input with its name, and a last output "next <name>"."""
+        if not self.states:
+            return self
+        ids = itertools.count(max(port.external_id for port in self.inputs + self.outputs) + 1)
+        inputs = [Port(state.name, state.value, next(ids)) for state in self.states]
+        outputs, taken = [], {port.name for port in self.outputs}
+        for state in self.states:
+            name = f"next {state.name}"
+            while name in taken:
+                name = f"next {name}"
+            taken.add(name)
+            outputs.append(Port(name, state.update, next(ids)))
+        return Graph((*self.inputs, *inputs), (*self.outputs, *outputs), self.values)
 
     # Rewrites, formats and tools are built on graphs, so they load on first use.
 
@@ -113,9 +183,9 @@ class Graph:
         from xgraph.compiler.specialize import specialize
 
         given = {name: integer(size, name) for name, size in {**(sizes or {}), **named}.items()}
-        if sorted(map(str, given)) != (names := sorted(self.dynamic_dims)):
+        if sorted(map(str, given)) != (names := sorted({*self.dynamic_dims} - {*self.state_dims})):
             raise Error(f"specialize takes a size for each of {names}, not {list(given)}")
-        return specialize(self, given)
+        return specialize(self, given | {name: dims.named(name) for name in self.state_dims})
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Writes the graph to a file. A save that fails leaves the old file whole.
@@ -178,7 +248,8 @@ class Graph:
             ", ".join(f"{p.name!r}: {p.value.signature}" for p in ports)
             for ports in (self.inputs, self.outputs)
         )
-        return f"<Graph ({ins}) -> ({outs}), {len(self.nodes)} nodes>"
+        states = f", {len(self.states)} states" * bool(self.states)
+        return f"<Graph ({ins}) -> ({outs}){states}, {len(self.nodes)} nodes>"
 
 
 def in_order(inputs: list[Value], outputs: list[Value]) -> tuple[Value, ...]:
@@ -218,10 +289,40 @@ def _check_ports(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
             )
 
 
+def _names(values: list[Value]) -> tuple[str, ...]:
+    return tuple(
+        {str(dim): 0 for value in values for dim in value.dims if not isinstance(dim, int)}
+    )
+
+
+def _check_states(graph: Graph) -> None:
+    taken = {port.name for port in graph.inputs}
+    for state in graph.states:
+        try:
+            if state.name in taken:
+                raise Error("the name is taken; choose another")
+            taken.add(state.name)
+            check_update(state.value, state.update, graph.state_dims)
+        except Error as error:
+            raise Error(f"state {state.name!r}: {error}") from None
+
+
+def check_update(state: Value, update: Value, changing: Container[str]) -> None:
+    """Only the sizes that are `changing` may differ."""
+    pairs = zip(state.dims, update.dims, strict=False)
+    if (state.ndim, state.dtype, state.quant) != (update.ndim, update.dtype, update.quant) or any(
+        dims.name_of(old) not in changing and dims.differ(old, new) for old, new in pairs
+    ):
+        raise Error(
+            f"{update.signature} cannot update {state.signature}; only a named size that no input"
+            " has may change"
+        )
+
+
 def _check_sources(graph: Graph) -> None:
     known = set(graph.dynamic_dims)
     used: set[Any] = set()
-    for value in graph.values[len(graph.inputs) :]:
+    for value in graph.values[len(graph.sources) :]:
         if value.op is INPUT:
             raise Error("an output depends on an input of another builder")
         if value.attrs:

@@ -1,7 +1,5 @@
 """Builds llama.cpp, and makes each engine's file from a Hugging Face checkpoint, once."""
 
-import json
-import shutil
 import subprocess
 import sys
 import tarfile

@@ -49,7 +49,7 @@ class SizeError(Error):
 
 
 def specialize(
-    graph: Graph, sizes: Mapping[str, int], origins: dict[Value, Value] | None = None
+    graph: Graph, sizes: Mapping[str, Dim], origins: dict[Value, Value] | None = None
 ) -> Graph:
     """The graph with fixed shapes. Every op checks its operands again."""
     return _replayed(graph, dims.evaluator(sizes), origins) if sizes else graph
@@ -129,9 +129,10 @@ def _replayed(
 
 
 def _blame(graph: Graph, names: set[str], size_of: Callable[[Dim], Dim]) -> str:
-    sources = {dims.name_of(dim): port for port in graph.inputs[::-1] for dim in port.value.dims}
+    sources = {dim: f"state {s.name!r}" for s in graph.states[::-1] for dim in s.value.dims}
+    sources |= {dim: f"input {p.name!r}" for p in graph.inputs[::-1] for dim in p.value.dims}
     return "with " + ", ".join(
-        f"{name!r} = {size_of(dims.named(name))} (from input {sources[name].name!r})"
+        f"{name!r} = {size_of(dims.named(name))} (from {sources[dims.named(name)]})"
         for name in graph.dynamic_dims
         if name in names or not names
     )

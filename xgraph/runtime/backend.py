@@ -40,6 +40,12 @@ class DeviceTensor(abc.ABC):
 Data: TypeAlias = Array | DeviceTensor
 
 
+def corner(data: Data, shape: Ints) -> Array:
+    """The first elements along each axis. For an array it is a view."""
+    index: Any = *map(slice, shape), ...
+    return np.asarray(data)[index]
+
+
 class Options(NamedTuple):
     threads: int | None
     precision: Precision
@@ -150,6 +156,16 @@ class Backend(abc.ABC):
     def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
         """Room for one result of a run on these inputs."""
         return np.empty(shape, dtype)
+
+    def new_resident(self, shape: Ints, dtype: DType) -> Data:
+        """Room for a state on the device."""
+        return np.empty(shape, dtype)
+
+    def resized(self, data: Data, used: Ints, shape: Ints) -> Data:
+        """A new buffer on the device, whose corner of shape `used` is that of `data`."""
+        result = np.zeros(shape, data.dtype)
+        corner(result, used)[...] = corner(data, used)
+        return result
 
     @abc.abstractmethod
     def roofline(self) -> Roofline: ...

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.graph import Port
+from xgraph.graph import NamedValue, Port
 from xgraph.ir import dtypes
 from xgraph.ir.node import Ints
 from xgraph.runtime.backend import Data, DeviceTensor
@@ -27,7 +27,7 @@ def by_name(ports: Sequence[Port], given: Mapping[str, Any], kind: str) -> list[
     return [given[port.name] for port in ports]
 
 
-def converted(port: Port, given: Any) -> Data:
+def converted(port: NamedValue, given: Any, kind: str = "input") -> Data:
     """An input as kernels read it. It is copied only if its dtype or layout is another."""
     try:
         if isinstance(given, DeviceTensor):
@@ -50,10 +50,10 @@ def converted(port: Port, given: Any) -> Data:
             return array
         return np.array(array, port.dtype, order="C")
     except (Error, MemoryError) as error:
-        raise Error(f"input {port.name!r}: {error}") from None
+        raise Error(f"{kind} {port.name!r}: {error}") from None
 
 
-def _is_lossless(dtype: dtypes.DType, port: Port) -> bool:
+def _is_lossless(dtype: dtypes.DType, port: NamedValue) -> bool:
     if port.quant is not None or dtype.kind in "Mm":
         return dtype.newbyteorder("=") == port.dtype
     # NumPy calls some conversions to bfloat16 safe although they round.
@@ -88,12 +88,16 @@ def _shared(port: Port, given: Any, kind: str) -> Data:
     return array
 
 
+def check_shapes(ports: Sequence[Port], shapes: Sequence[Ints], outputs: Sequence[Data]) -> None:
+    for port, shape, output in zip(ports, shapes, outputs, strict=False):
+        if output.shape != shape:
+            raise Error(f"output {port.name!r} must have shape {shape}, not {output.shape}")
+
+
 def check_outputs(
     ports: Sequence[Port], shapes: Sequence[Ints], outputs: Sequence[Data], inputs: Sequence[Data]
 ) -> None:
-    for port, shape, output in zip(ports, shapes, outputs, strict=True):
-        if output.shape != shape:
-            raise Error(f"output {port.name!r} must have shape {shape}, not {output.shape}")
+    check_shapes(ports, shapes, outputs)
     spans = [(*_span(data), -1) for data in inputs]
     spans += [(*_span(data), position) for position, data in enumerate(outputs)]
     # Of the spans so far, the one that ends last is the one that the next could overlap.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import operator
 import os
@@ -31,8 +32,11 @@ from xgraph.runtime.backend import (
     Precision,
     Ranges,
 )
+from xgraph.value import Value
 
 if TYPE_CHECKING:
+    from xgraph.runtime.state import State
+    from xgraph.runtime.state_layout import StateLayout, Turn
     from xgraph.tools.profile import Plan, Profile
 
 #: The range of a dynamic size that `sizes=` leaves out.
@@ -78,45 +82,79 @@ class Session(_native.Caller):
             if device != "reference":
                 graph = widen(fold(graph, origins) if optimize else graph, origins)
                 graph = share_constants(graph, origins)
+            self._layout: StateLayout | None = None
+            if graph.states:
+                graph, self._layout = _lay_out_state(self, graph, origins)
+                ranges = ranges and self._layout.with_capacities(ranges)
             self.backend.open(graph, origins)
             if not graph.dynamic_dims:
                 self.backend.executable({})
             elif ranges:
                 self.backend.compile_ahead(ranges)
-        self._offer(self.backend.programs)
+        self._offer_programs()
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def new_state(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> State:
+        """Zeros for each of the graph's states, to pass as `state=`, as in `new_state(batch=2)`.
+
+        A size that no input has starts at 0. One that an input has is taken from the first run.
+        """
+        from xgraph.runtime.state import State
+
+        if self._layout is None:
+            raise Error("this graph has no state; declare one with state() or with_state()")
+        return State.new(self.graph, {**(sizes or {}), **named})
+
+    def run(self, inputs: Mapping[str, Any], *, state: State | None = None) -> dict[str, Any]:
         """Takes the inputs by name, and returns the outputs by name, in order."""
-        results = self(*feeds.by_name(self.graph.inputs, inputs, "input"))
+        arrays = feeds.by_name(self.graph.inputs, inputs, "input")
+        results = self(*arrays) if state is None else self._call(*arrays, state=state)
         ports = self.graph.outputs
         if len(ports) == 1:
             return {ports[0].name: results}
         return {port.name: result for port, result in zip(ports, results, strict=True)}
 
-    def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Callable[[], None]:
+    def bind(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, state: State | None = None
+    ) -> Callable[[], None]:
         """A callable that runs on these very arrays. On the CPU it allocates and copies nothing."""
         ins = feeds.all_shared(self.graph.inputs, inputs, "input")
         outs = feeds.all_shared(self.graph.outputs, outputs, "output")
         self._check_residence(ins + outs)
-        executable = self._executable(ins)
-        feeds.check_outputs(self.graph.outputs, executable.output_shapes, outs, ins)
-        return executable.bind(ins, outs)
+        with self._started(ins, state) as (executable, _):
+            feeds.check_outputs(self.graph.outputs, executable.output_shapes, outs, ins)
+        if state is None:
+            return executable.bind(ins, outs)
 
-    def profile(self, inputs: Mapping[str, Any]) -> Profile:
+        def step() -> None:
+            self._run(ins, outs, state)
+
+        return step
+
+    def profile(self, inputs: Mapping[str, Any], *, state: State | None = None) -> Profile:
         """The time that each step takes, and its share of the device's roofline."""
         from xgraph.tools.profile import profile
 
-        return profile(self, inputs)
+        return profile(self, inputs, state)
 
-    def plan(self, inputs: Mapping[str, Any]) -> Plan:
+    def plan(self, inputs: Mapping[str, Any], *, state: State | None = None) -> Plan:
         """The steps that run for inputs of these shapes, and the arena's size."""
         from xgraph.tools.profile import plan
 
-        return plan(self, inputs)
+        return plan(self, inputs, state)
 
-    def prepare(self, inputs: Mapping[str, Any]) -> tuple[Executable, list[Data], list[Data]]:
-        """What would run on these inputs, the inputs as it takes them, and room for the outputs."""
-        return self._set_up_run(feeds.by_name(self.graph.inputs, inputs, "input"))
+    def prepare(
+        self, inputs: Mapping[str, Any], *, state: State | None = None
+    ) -> tuple[Executable, list[Data], list[Data]]:
+        """What would run on these inputs, the inputs as it takes them, and room for the outputs.
+
+        A copy of the state, or else a new one, follows both lists.
+        """
+        ins = self._converted(feeds.by_name(self.graph.inputs, inputs, "input"))
+        if self._layout:
+            state = self.new_state() if state is None else copy.copy(state)
+        with self._started(ins, state) as (executable, turn):
+            more = self._layout.ports(turn, executable) if self._layout and turn else ([], [])
+            return executable, ins + more[0], self._new_outputs(executable, ins) + more[1]
 
     def close(self) -> None:
         """Releases memory and the device now, without waiting for the garbage collector."""
@@ -136,28 +174,36 @@ class Session(_native.Caller):
     def __repr__(self) -> str:
         return f"<Session on {self.backend.description}: {self.graph!r}>"
 
-    def _call(self, *arrays: Any, **named: Any) -> Any:
+    def _call(self, *arrays: Any, state: State | None = None, **named: Any) -> Any:
         """The base class passes on to this every call that it cannot run by itself."""
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
-        executable, inputs, outputs = self._set_up_run(arrays)
-        executable.run(inputs, outputs)
+        outputs = self._run(self._converted(arrays), None, state)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _set_up_run(self, arrays: Sequence[Any]) -> tuple[Executable, list[Data], list[Data]]:
+    def _run(self, inputs: list[Data], bound: list[Data] | None, state: Any) -> list[Data]:
+        with self._started(inputs, state) as (executable, turn):
+            if bound is not None:
+                feeds.check_shapes(self.graph.outputs, executable.output_shapes, bound)
+            outputs = bound or self._new_outputs(executable, inputs)
+            if self._layout and turn:
+                self._layout.run(state, turn, executable, inputs, outputs)
+            else:
+                executable.run(inputs, outputs)
+        return outputs
+
+    def _converted(self, arrays: Sequence[Any]) -> list[Data]:
         ports = self.graph.inputs
         if len(arrays) != len(ports):
             names = [port.name for port in ports]
             raise Error(f"the graph takes {len(ports)} inputs, {names}, not {len(arrays)}")
         inputs = list(map(feeds.converted, ports, arrays))
         self._check_residence(inputs)
-        executable = self._executable(inputs)
-        pairs = zip(executable.output_shapes, self.graph.outputs, strict=True)
-        try:
-            outputs = [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]
-        except MemoryError as error:
-            raise _out_of_memory(error) from None
-        return executable, inputs, outputs
+        return inputs
+
+    def _new_outputs(self, executable: Executable, inputs: list[Data]) -> list[Data]:
+        pairs = zip(executable.output_shapes, self.graph.outputs, strict=False)
+        return [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]
 
     def _check_residence(self, tensors: list[Data]) -> None:
         if self.device in ("cpu", "reference") and any(
@@ -165,15 +211,45 @@ class Session(_native.Caller):
         ):
             raise Error(f"a {self.device} session cannot use a device tensor; call its numpy()")
 
-    def _executable(self, inputs: list[Data]) -> Executable:
+    @contextlib.contextmanager
+    def _started(self, inputs: list[Data], state: Any) -> Iterator[tuple[Executable, Turn | None]]:
+        """What runs these inputs, and a hold on the state."""
         sizes = sizes_of(self.graph, [data.shape for data in inputs])
         try:
-            with _compiling():
+            if self._layout is not None:
+                with self._layout.turn(state, sizes) as turn:
+                    yield self._executable(turn.sizes), turn
+            elif state is None:
+                yield self._executable(sizes), None
+            else:
+                raise Error("this graph has no state, so it takes no state=")
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+
+    def _executable(self, sizes: Mapping[str, int]) -> Executable:
+        try:
+            with np.errstate(all="ignore"):
                 return self.backend.executable(sizes)
         except SizeError as error:
             raise _explained(self.graph, sizes, error) from None
         finally:
+            self._offer_programs()
+
+    def _offer_programs(self) -> None:
+        if self._layout is None:
             self._offer(self.backend.programs)
+
+
+def _lay_out_state(
+    session: Session, graph: Graph, origins: dict[Value, Value]
+) -> tuple[Graph, StateLayout]:
+    """The rewritten graph with ports for its states, and how the session keeps those."""
+    from xgraph.compiler.state import Storage, choose_storage, in_place
+    from xgraph.runtime.state_layout import StateLayout
+
+    plain = session.device == "reference"
+    storages = [Storage() if plain else choose_storage(graph, state) for state in graph.states]
+    return in_place(graph, storages, origins), StateLayout(session.graph, storages, session.backend)
 
 
 def _explained(graph: Graph, sizes: Mapping[str, int], error: SizeError) -> Error:

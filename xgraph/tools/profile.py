@@ -18,6 +18,7 @@ from xgraph.tools.saving import PathLike, save_text, to_json
 
 if TYPE_CHECKING:
     from xgraph.runtime.session import Session
+    from xgraph.runtime.state import State
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 3, 200
 _NODES_SHOWN = 12
@@ -121,12 +122,12 @@ class Profile:
         return self.table()
 
 
-def plan(session: Session, inputs: Mapping[str, Any]) -> Plan:
-    return _plan(session, session.prepare(inputs)[0])
+def plan(session: Session, inputs: Mapping[str, Any], state: State | None) -> Plan:
+    return _plan(session, session.prepare(inputs, state=state)[0])
 
 
-def profile(session: Session, inputs: Mapping[str, Any]) -> Profile:
-    executable, arrays, outputs = session.prepare(inputs)
+def profile(session: Session, inputs: Mapping[str, Any], state: State | None) -> Profile:
+    executable, arrays, outputs = session.prepare(inputs, state=state)
     executable.run(arrays, outputs)
     runs: list[Sequence[float]] = []
     deadline = time.perf_counter() + _SECONDS

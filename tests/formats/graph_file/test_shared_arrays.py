@@ -4,10 +4,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from xgraph.cpu.weights import Weights
 
 import xgraph as xg
 from xgraph.ir.array_pool import ArrayPool
+from xgraph.runtime.weights import Weights
 
 WEIGHTS = np.random.default_rng(0).standard_normal((64, 64), np.float32) / 8
 X = np.random.default_rng(1).standard_normal((2, 64), np.float32)

@@ -16,9 +16,14 @@ TakesBlocks = Callable[[View, Quant], bool]
 
 class Context:
     def __init__(
-        self, views: dict[Value, View], places: dict[Value, View], takes_blocks: TakesBlocks | None
+        self,
+        views: dict[Value, View],
+        outputs: list[View],
+        places: dict[Value, View],
+        takes_blocks: TakesBlocks | None,
     ) -> None:
         self.views, self.places, self.takes_blocks = views, places, takes_blocks
+        self.outputs = outputs
         self.primitives: list[Primitive] = []
         #: The scale and zero point of each row of a dynamically quantized value.
         self.row_parameters: dict[Value, View] = {}

@@ -9,6 +9,7 @@ import attrs
 from xgraph.compiler.lower.formula import MAX_NODES, MAX_OPERANDS
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.graph import Graph
+from xgraph.ir.in_place import APPEND
 from xgraph.ops.indexing import ARANGE
 from xgraph.ops.shape import CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
@@ -91,6 +92,8 @@ def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
             places[node] = whole
             for operand, part in zip(node.inputs, parts(node, whole), strict=False):
                 offer(operand, part)
+        elif op is APPEND:
+            offer(node.inputs[1], appended_part(node, outputs))
         elif op is RESHAPE and node in places:
             offer(x, places[node].reshape(x.dims))
         elif op is TRANSPOSE and not x.op.only_moves_data and x.op is not ARANGE:
@@ -98,6 +101,15 @@ def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
             whole = places.get(node) or View.temporary(node.dtype, node.dims)
             offer(x, whole.transpose(inverse(node.attrs["axes"])))
     return places
+
+
+def appended_part(node: Value, outputs: list[View]) -> View:
+    """Where in a donated buffer an append writes."""
+    donated, axis = node, node.attrs["axis"]
+    while donated.op is APPEND:
+        donated = donated.inputs[0]
+    whole = outputs[donated.attrs["output"]]
+    return whole.slice(axis, node.attrs["start"][0], node.inputs[1].dims[axis])
 
 
 def parts(node: Value, whole: View) -> list[View]:

@@ -28,7 +28,7 @@ def lower(
         buffer = Buffer("input", math.prod(shape) * port.dtype.itemsize, index)
         views[port.value] = View.dense(buffer, port.dtype, shape)
     outputs = fuse.output_views(graph)
-    context = Context(views, fuse.place(graph, outputs) if optimize else {}, takes_blocks)
+    context = Context(views, outputs, fuse.place(graph, outputs) if optimize else {}, takes_blocks)
     groups = fuse.group_nodes(graph, optimize)
     for node in graph.nodes:
         group = groups.get(node)

@@ -12,7 +12,7 @@ import numpy as np
 from xgraph.compiler.lower import primitives
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter
-from xgraph.compiler.lower.fuse import parts
+from xgraph.compiler.lower.fuse import appended_part, parts
 from xgraph.compiler.lower.view import View, dense_strides
 from xgraph.errors import Error
 from xgraph.ir import dims
@@ -45,6 +45,11 @@ def _concatenate(context: Context, node: Value) -> View:
     for operand, part in zip(node.inputs, parts(node, whole), strict=True):
         context.copy(context.view(operand), part)
     return whole
+
+
+def _append(context: Context, node: Value) -> View:
+    context.copy(context.view(node.inputs[1]), appended_part(node, context.outputs))
+    return context.view(node.inputs[0])
 
 
 def _pad(context: Context, node: Value) -> View:
@@ -212,6 +217,8 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "slice": _slice,
     "concatenate": _concatenate,
     "pad": _pad,
+    "donated": lambda context, node: context.outputs[node.attrs["output"]],
+    "append": _append,
     "arange": _arange,
     "take": _take,
     "take_along_axis": _take_along_axis,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from xgraph.graph import Graph, Port, in_order
+from xgraph.graph import Graph, Port, StatePort
 from xgraph.ir.node import Op
 from xgraph.value import Value
 
@@ -18,7 +18,7 @@ Rule: TypeAlias = Callable[[Value, Uses], Value | None]
 
 def use_counts(graph: Graph) -> Counter[Value]:
     uses = Counter(operand for value in graph.values for operand in value.inputs)
-    uses.update(port.value for port in graph.outputs)
+    uses.update(graph.results)
     return uses
 
 
@@ -37,7 +37,7 @@ def rewrite(
         return counts[value] + new_counts.get(value, 0) or 1
 
     rule_for = rules.get if isinstance(rules, Mapping) else lambda _: rules
-    for old in graph.values[len(graph.inputs) :]:
+    for old in graph.values[len(graph.sources) :]:
         new = old
         if replaced and not replaced.keys().isdisjoint(old.inputs):
             new = old.with_inputs(*[replaced.get(operand, operand) for operand in old.inputs])
@@ -60,4 +60,8 @@ def replace_values(graph: Graph, replaced: Mapping[Value, Value]) -> Graph:
         tuple(Port(p.name, replaced.get(p.value, p.value), p.external_id) for p in ports)
         for ports in (graph.inputs, graph.outputs)
     )
-    return Graph(inputs, outputs, in_order([p.value for p in inputs], [p.value for p in outputs]))
+    states = tuple(
+        StatePort(s.name, replaced.get(s.value, s.value), replaced.get(s.update, s.update))
+        for s in graph.states
+    )
+    return Graph.unchecked(inputs, outputs, states)

@@ -35,6 +35,11 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
                 port.name, shape, dtype, quant=quant, external_id=port.external_id
             )
             decoder.values.append(value)
+        for state in root.states:
+            dtype, shape, _ = stated = decoder.type(state.type)
+            decoder.values.append(
+                builder.state(state.name, shape, dtype, quant=stated.fixed_quant())
+            )
         for node in root.nodes:
             decoder.values.append(decoder.node(node))
     except Error as error:
@@ -43,6 +48,10 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
         if port.value is None or port.value >= len(decoder.values):
             raise Error(f"output {port.name!r} names the unknown value {port.value}")
         builder.output(port.name, decoder.values[port.value], external_id=port.external_id)
+    for position, state in enumerate(root.states, len(root.inputs)):
+        if state.update is None or state.update >= len(decoder.values):
+            raise Error(f"state {state.name!r} names the unknown value {state.update}")
+        builder.update(decoder.values[position], decoder.values[state.update])
     return builder.build()
 
 

@@ -46,11 +46,16 @@ class _Encoder:
                 {"name": port.name, "external_id": port.external_id, "type": self.type(port.value)}
                 for port in graph.inputs
             ],
-            "nodes": [self.node(value, ids) for value in graph.values[len(graph.inputs) :]],
+            "nodes": [self.node(value, ids) for value in graph.values[len(graph.sources) :]],
             "outputs": [
                 {"name": port.name, "external_id": port.external_id, "value": ids[port.value]}
                 for port in graph.outputs
             ],
+            "states": [
+                {"name": state.name, "type": self.type(state.value), "update": ids[state.update]}
+                for state in graph.states
+            ]
+            or None,
         }
 
     def node(self, value: Value, ids: dict[Value, int]) -> _Table:

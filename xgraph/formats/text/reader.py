@@ -84,6 +84,8 @@ class _Parser:
                 self.variables[name] = self.value(call, None)
             case ast.Expr(ast.Call(ast.Name("output"), [ast.Constant(str(name)), value]) as call):
                 self.builder.output(name, self.operand(value), external_id=_external_id(call))
+            case ast.Expr(ast.Call(ast.Name("update"), [state, value], [])):
+                self.builder.update(self.operand(state), self.operand(value))
             case _:
                 raise Misplaced(statement, "expected x: type = op(...) or output('name', x)")
 
@@ -95,6 +97,14 @@ class _Parser:
                     return self.builder.input(
                         name, kind.shape, kind.dtype, quant=quant, external_id=id
                     )
+                case ast.Call(
+                    ast.Name("state"), [ast.Constant(str(name))], []
+                ), TensorType() as kind:
+                    return self.builder.state(
+                        name, kind.shape, kind.dtype, quant=kind.fixed_quant()
+                    )
+                case ast.Call(ast.Name("state")), _:
+                    raise Error("expected x: type = state('name')")
                 case ast.Call(ast.Name("constant"), [data], []), TensorType() as kind:
                     array = self.constant(data, arrays.fixed_shape(kind.shape), kind.dtype)
                     return Value.new_constant(array, kind.fixed_quant())

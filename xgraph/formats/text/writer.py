@@ -38,15 +38,17 @@ def chunks(graph: Graph) -> Iterator[bytes]:
 
 def listed(graph: Graph) -> list[Value]:
     """The values in the order of their lines. A constant stands right above its first user."""
-    order = [port.value for port in graph.inputs]
+    order = graph.sources
     for node in graph.nodes:
         order += [*node.inputs, node]
-    return list(dict.fromkeys(order + [port.value for port in graph.outputs]))
+    return list(dict.fromkeys(order + graph.results))
 
 
 def line_names(graph: Graph) -> dict[Value, str]:
     """How messages name each value: by its op and its line in the text, as in "conv2d:12"."""
-    return {value: f"{value.op.name}:{line}" for line, value in enumerate(listed(graph), 2)}
+    kinds = {state.value: "state" for state in graph.states}
+    lines = enumerate(listed(graph), 2)
+    return {value: f"{kinds.get(value, value.op.name)}:{line}" for line, value in lines}
 
 
 def call_text(node: Value, names: Mapping[Value, str]) -> str:
@@ -101,11 +103,15 @@ class _Variables:
 
 
 def _lines(graph: Graph, brief: bool) -> Iterator[str]:
-    taken = {port.name for port in graph.inputs}
+    declared = {
+        port.value: (port.name, f"input({{!r}}, id={port.external_id})") for port in graph.inputs
+    }
+    declared |= {state.value: (state.name, "state({!r})") for state in graph.states}
+    taken = {name for name, _ in declared.values()}
     inputs, constants, results = (_Variables(prefix, taken) for prefix in ("in", "c", "x"))
     names: dict[Value, str] = {}
     uses = use_counts(graph)
-    uses.update(port.value for port in graph.inputs)
+    uses.update(graph.sources)
 
     def result_name(node: Value) -> str:
         uses.subtract(node.inputs)
@@ -129,16 +135,18 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
         return f"constant({array_text(array, brief or is_repeat)})"
 
     yield HEADER
-    for port in graph.inputs:
-        value, name = port.value, str(port.name)
+    for value, (name, call) in declared.items():
         plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         names[value] = name if plain else inputs.take()
-        yield f"{names[value]}: {type_text(value, brief)} = input({name!r}, id={port.external_id})"
-    for value in listed(graph)[len(graph.inputs) :]:
+        yield f"{names[value]}: {type_text(value, brief)} = {call.format(str(name))}"
+    for value in listed(graph)[len(graph.sources) :]:
         if value.data is None:
             call, names[value] = call_text(value, names), result_name(value)
         else:
             call, names[value] = constant_text(value.data), constants.take()
         yield f"{names[value]}: {type_text(value, brief)} = {call}"
+    for state in graph.states:
+        if state.update is not state.value:
+            yield f"update({names[state.value]}, {names[state.update]})"
     for port in graph.outputs:
         yield f"output({str(port.name)!r}, {names[port.value]}, id={port.external_id})"

@@ -1,0 +1,92 @@
+"""Turns state into ports, and decides how each is updated.
+
+By default a run reads a state from one buffer and writes its update to another. A *donated* state
+has one buffer, which is both ports. One that is appended to is donated, and has spare capacity.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xgraph.graph import Graph, Port, StatePort
+from xgraph.ir import dims
+from xgraph.ir.in_place import APPEND, DONATED
+from xgraph.ops.indexing import SLICE
+from xgraph.ops.shape import CONCATENATE
+from xgraph.value import Value
+
+
+class Storage(NamedTuple):
+    is_donated: bool = False
+    #: The axis that has spare capacity.
+    axis: int | None = None
+    #: Whether a run writes over the state's elements, so that a failed one may spoil them.
+    overwrites: bool = False
+
+
+def capacity_name(graph: Graph, name: str) -> str:
+    """The size that stands for the capacity along an axis with this name."""
+    capacity = f"capacity of {name}"
+    return capacity_name(graph, capacity) if capacity in graph.dynamic_dims else capacity
+
+
+def choose_storage(graph: Graph, state: StatePort) -> Storage:
+    update = state.update
+    if update is state.value:
+        return Storage(is_donated=True)
+    if update.op is CONCATENATE and update.inputs[0] is state.value:
+        size = state.value.dims[axis := update.attrs["axis"]]
+        if dims.name_of(size) in graph.state_dims and state.value.dims.count(size) == 1:
+            return Storage(is_donated=True, axis=axis)
+    return Storage()
+
+
+def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value]) -> Graph:
+    """`graph.without_state()`, with these storages. `origins` is kept up to date."""
+    plain = graph.without_state()
+    inputs, outputs = list(plain.inputs), list(plain.outputs)
+    replaced: dict[Value, Value] = {}
+    #: For each concatenation that appends: its output's position, and the whole buffer.
+    appends: dict[Value, tuple[int, Value]] = {}
+    for position, (state, storage) in enumerate(zip(graph.states, storages, strict=True)):
+        if not storage.is_donated:
+            continue
+        old, shape = state.value, list(state.value.dims)
+        if storage.axis is not None:
+            shape[storage.axis] = dims.named(capacity_name(graph, str(shape[storage.axis])))
+        source = Value.new_input(tuple(shape), old.dtype, old.quant, old.owner)
+        port = inputs[len(graph.inputs) + position]
+        inputs[len(graph.inputs) + position] = Port(port.name, source, port.external_id)
+        whole = Value.apply(DONATED, source, output=len(graph.outputs) + position)
+        replaced[old] = _front(whole, old)
+        if storage.axis is not None:
+            appends[state.update] = whole.attrs["output"], whole
+    stored: dict[int, Value] = {}
+    for node in graph.nodes:
+        operands = [replaced.get(operand, operand) for operand in node.inputs]
+        if node in appends:
+            (position, whole), axis = appends[node], node.attrs["axis"]
+            start = operands[0].dims[axis]
+            for part in operands[1:]:
+                whole = Value.apply(APPEND, whole, part, axis=axis, start=(start,))
+                start += part.dims[axis]
+                if node in origins:
+                    origins[whole] = origins[node]
+            stored[position], replaced[node] = whole, _front(whole, node)
+        elif not replaced.keys().isdisjoint(node.inputs):
+            replaced[node] = node.with_inputs(*operands)
+            if node in origins:
+                origins[replaced[node]] = origins[node]
+    outputs = [
+        Port(port.name, stored.get(i, replaced.get(port.value, port.value)), port.external_id)
+        for i, port in enumerate(outputs)
+    ]
+    return Graph.unchecked(tuple(inputs), tuple(outputs))
+
+
+def _front(whole: Value, like: Value) -> Value:
+    """The part of a buffer that is in use."""
+    if whole.dims == like.dims:
+        return whole
+    start, step = (0,) * whole.ndim, (1,) * whole.ndim
+    return Value.apply(SLICE, whole, start=start, size=like.dims, step=step)

@@ -1,0 +1,169 @@
+"""How one session keeps states on its device, and takes them through a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from xgraph.compiler.state import Storage, capacity_name
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dtypes import Array
+from xgraph.ir.node import Ints
+from xgraph.runtime.backend import Backend, Data, Executable, Ranges, corner
+from xgraph.runtime.state import State
+
+_LEAST_CAPACITY = 64
+
+
+class Resident:
+    """A state's buffers, in the order of the graph's states."""
+
+    def __init__(
+        self, layout: StateLayout, buffers: list[Data], capacities: dict[str, int]
+    ) -> None:
+        self.layout, self.buffers, self.capacities = layout, buffers, capacities
+        #: Where a run writes: a donated buffer itself, or else the one that the last run read.
+        self.targets = list(buffers)
+
+    def spare_axis(self, name: str) -> int | None:
+        return self.layout.storages[self.layout.positions[name]].axis
+
+    def read(self, name: str, shape: Ints) -> Array:
+        return corner(self.buffers[self.layout.positions[name]], shape).copy()
+
+    def copy(self, sizes: Mapping[str, int]) -> Resident:
+        resized = self.layout.backend.resized
+        pairs = zip(self.buffers, self.layout.shapes(sizes), strict=True)
+        buffers = [resized(buffer, used, buffer.shape) for buffer, used in pairs]
+        return Resident(self.layout, buffers, dict(self.capacities))
+
+
+class Turn(NamedTuple):
+    """A state that a run holds."""
+
+    resident: Resident
+    #: Every size of the run, and the state's sizes afterwards.
+    sizes: dict[str, int]
+    sizes_after: dict[str, int]
+
+
+class StateLayout:
+    def __init__(self, graph: Graph, storages: Sequence[Storage], backend: Backend) -> None:
+        self.graph, self.storages, self.backend = graph, storages, backend
+        self.positions = {state.name: i for i, state in enumerate(graph.states)}
+        self._swapped = [i for i, storage in enumerate(storages) if not storage.is_donated]
+        self._overwrites = any(storage.overwrites for storage in storages)
+        #: The name of the capacity of each size that is appended to.
+        self._capacities: dict[str, str] = {}
+        #: The pairs of a state's size and its update's that are not plainly the same.
+        self._changes: dict[tuple[dims.Dim, dims.Dim], str] = {}
+        self._own = set(graph.state_dims)
+        for state, storage in zip(graph.states, storages, strict=True):
+            if storage.axis is not None:
+                name = str(state.value.dims[storage.axis])
+                self._capacities[name] = capacity_name(graph, name)
+            for old, new in zip(state.value.dims, state.update.dims, strict=True):
+                if old != new or dims.name_of(old) in self._own:
+                    self._changes.setdefault((old, new), state.name)
+        self._named = dims.names_in(*(dim for state in graph.states for dim in state.value.dims))
+        self._order = [*graph.dynamic_dims, *self._capacities.values()]
+
+    def shapes(self, sizes: Mapping[str, int]) -> list[Ints]:
+        size_of = dims.evaluator(sizes)
+        return [tuple(map(size_of, state.value.dims)) for state in self.graph.states]
+
+    def with_capacities(self, ranges: Ranges) -> Ranges:
+        """Programs do not depend on a capacity, so one that is large enough stands for all."""
+        most = 4 * sum(high for _, high in ranges.values()) + _LEAST_CAPACITY
+        return {**ranges, **dict.fromkeys(self._capacities.values(), (most, most))}
+
+    @contextlib.contextmanager
+    def turn(self, state: object, input_sizes: dict[str, int]) -> Iterator[Turn]:
+        """Holds the state, on the device and with room for this run."""
+        if not isinstance(state, State):
+            raise Error(
+                "this graph has state; pass state=session.new_state()"
+                + f", not {state!r:.60}" * (state is not None)
+            )
+        state._acquire()
+        try:
+            if state._graph is not self.graph:
+                if state._digest() != self.graph.digest:
+                    raise Error("the state belongs to another graph")
+                state._graph = self.graph
+            before = state._agreed_sizes()
+            for name, size in input_sizes.items():
+                if name in self._named and before.setdefault(name, size) != size:
+                    raise Error(
+                        f"the inputs make {name!r} {size}, but the state has {before[name]}"
+                    )
+            sizes = before | input_sizes
+            after = before | self._sizes_after(sizes)
+            resident = self._with_room(state, before, after)
+            sizes |= {self._capacities[name]: size for name, size in resident.capacities.items()}
+            yield Turn(resident, {name: sizes[name] for name in self._order}, after)
+        finally:
+            state._lock.release()
+
+    def ports(self, turn: Turn, executable: Executable) -> tuple[list[Data], list[Data]]:
+        """What follows the graph's own inputs, and its own outputs."""
+        buffers, targets = turn.resident.buffers, turn.resident.targets
+        for i in self._swapped:
+            shape = executable.output_shapes[len(self.graph.outputs) + i]
+            if targets[i] is buffers[i] or targets[i].shape != shape:
+                targets[i] = self.backend.new_resident(shape, buffers[i].dtype)
+        return buffers, targets
+
+    def run(
+        self, state: State, turn: Turn, executable: Executable, ins: list[Data], outs: list[Data]
+    ) -> None:
+        buffers, targets = self.ports(turn, executable)
+        state._is_spoiled = self._overwrites
+        executable.run(ins + buffers, outs + targets)
+        state._is_spoiled = True  # Ctrl-C may come at any line.
+        for i in self._swapped:
+            buffers[i], targets[i] = targets[i], buffers[i]
+        state._sizes, state._is_spoiled = turn.sizes_after, False
+
+    def _sizes_after(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        size_of, after = dims.evaluator(sizes), dict[str, int]()
+        for (old, new), name in self._changes.items():
+            own = dims.name_of(old)
+            expected = after.setdefault(own, size_of(new)) if own in self._own else size_of(old)
+            if size_of(new) != expected:
+                raise Error(
+                    f"the update of state {name!r} has {size_of(new)} elements along {old!r},"
+                    f" where {expected} are needed"
+                )
+        return after
+
+    def _with_room(self, state: State, before: dict[str, int], after: dict[str, int]) -> Resident:
+        """Nothing that the state holds changes, even if this fails."""
+        old = state._resident
+        is_here = old is not None and old.layout is self
+        capacities = dict(old.capacities) if old and is_here else dict.fromkeys(self._capacities, 0)
+        for name, capacity in capacities.items():
+            if capacity <= max(before[name], after[name] - 1):
+                capacities[name] = max(2 * max(before[name], after[name]), _LEAST_CAPACITY)
+        if old and is_here and not state._pending and capacities == old.capacities:
+            return old
+        buffers = []
+        for i, (port, used) in enumerate(zip(self.graph.states, self.shapes(before), strict=True)):
+            shape, axis = list(used), self.storages[i].axis
+            if axis is not None:
+                shape[axis] = capacities[str(port.value.dims[axis])]
+            data: Data | None = state._pending.get(port.name)
+            if data is None and old:
+                data = old.buffers[i]
+            if data is None:
+                data = np.broadcast_to(np.zeros((), port.dtype), used)
+            is_ready = old and is_here and data is old.buffers[i] and data.shape == tuple(shape)
+            buffers.append(data if is_ready else self.backend.resized(data, used, tuple(shape)))
+        resident = Resident(self, buffers, capacities)
+        state._resident, state._pending, state._sizes = resident, {}, before
+        return resident
