@@ -282,4 +282,4 @@ static const char *prepare(Instance *instance) {
 
 static void forget(Instance *instance) { free(instance->state); }
 
-const Device xg_cpu = {xg_check_schedule, prepare, run, forget};
+const Device xg_cpu = {xg_check_schedule, prepare, run, forget, NULL};

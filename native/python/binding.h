@@ -52,7 +52,8 @@ static inline void return_instance(ProgramObject *self, Instance *instance) {
   self->spare = instance;
 }
 
-// Runs `runs` times, without the GIL unless that is brief. Returns false with an exception set.
+// Runs once, or with `seconds` times that many runs. It lets go of the GIL unless that is brief.
+// Returns false with an exception set.
 bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, double *seconds);
 
 // Returns -1 with an exception set.

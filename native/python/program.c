@@ -69,6 +69,15 @@ static bool handler_raised(void *state) {
   return raised;
 }
 
+static const char *time_runs(Instance *instance, const Run *run, long runs, double *seconds) {
+  const Device *device = instance->program->device;
+  if (device->time) return device->time(instance, run, runs, seconds);
+  const double began = xg_seconds();
+  while (runs-- > 0) PROPAGATE(device->run(instance, run));
+  *seconds = xg_seconds() - began;
+  return NULL;
+}
+
 bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, double *seconds) {
   Workspace *workspace = &self->workspace->workspace;
   const size_t size = instance->workspace_size;
@@ -79,10 +88,8 @@ bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, 
   PyThreadState *state = instance->is_brief && runs == 1 ? NULL : PyEval_SaveThread();
   if (state && PyThread_get_thread_ident() == main_thread)
     run->should_stop = handler_raised, run->argument = state;
-  const double began = seconds ? xg_seconds() : 0;
-  const char *problem = NULL;
-  while (runs-- > 0 && !problem) problem = self->program.device->run(instance, run);
-  if (seconds) *seconds = xg_seconds() - began;
+  const char *problem =
+      seconds ? time_runs(instance, run, runs, seconds) : self->program.device->run(instance, run);
   if (state) PyEval_RestoreThread(state);
   if (block) xg_return_block(workspace, block, size);
   if (self->workspace->is_closed) xg_free_blocks(workspace);

@@ -67,6 +67,8 @@ typedef struct Device {
   const char *(*prepare)(Instance *);
   const char *(*run)(Instance *, const Run *);
   void (*forget)(Instance *);
+  // NULL, or for a device with a clock of its own: runs that many times, and gives the seconds.
+  const char *(*time)(Instance *, const Run *, long runs, double *seconds);
 } Device;
 
 // Results that callers tell apart by their address.

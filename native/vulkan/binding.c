@@ -3,9 +3,10 @@
 #include <Python.h>
 #include <stdlib.h>
 
+#include "executor.h"
 #include "xv.h"
 
-typedef enum { DEVICE, BUFFER, TEXTURE, CACHE, PIPELINE, PROGRAM } kind;
+typedef enum { DEVICE, BUFFER, TEXTURE, CACHE, PIPELINE, WORKSPACE } kind;
 
 typedef struct {
   PyObject_HEAD
@@ -20,7 +21,7 @@ static PyObject *error_type, *handle_type;
   statement;                                                                                       \
   Py_END_ALLOW_THREADS
 
-static PyObject *fail(void) { return PyErr_Format(error_type, "Vulkan: %s", xv_error()); }
+static PyObject *fail(void) { return PyErr_Format(error_type, "%s", xv_error()); }
 
 static PyObject *none_if(bool succeeded) { return succeeded ? Py_NewRef(Py_None) : fail(); }
 
@@ -44,7 +45,7 @@ static int unwrap(PyObject *given, kind kind, void **object) {
 static int as_device(PyObject *given, void *out) { return unwrap(given, DEVICE, out); }
 static int as_buffer(PyObject *given, void *out) { return unwrap(given, BUFFER, out); }
 static int as_cache(PyObject *given, void *out) { return unwrap(given, CACHE, out); }
-static int as_program(PyObject *given, void *out) { return unwrap(given, PROGRAM, out); }
+static int as_workspace(PyObject *given, void *out) { return unwrap(given, WORKSPACE, out); }
 
 static void handle_dealloc(PyObject *self) {
   PyTypeObject *type = Py_TYPE(self);
@@ -113,10 +114,11 @@ static PyObject *usage(PyObject *Py_UNUSED(module), PyObject *given) {
 
 static PyObject *buffer(PyObject *Py_UNUSED(module), PyObject *args) {
   void *device, *made;
-  unsigned long long size;
+  long long size, limit;
   int host;
-  if (!PyArg_ParseTuple(args, "O&Kp", as_device, &device, &size, &host)) return NULL;
-  WITHOUT_GIL(made = xv_buffer_create(device, size, host))
+  if (!PyArg_ParseTuple(args, "O&LpL", as_device, &device, &size, &host, &limit)) return NULL;
+  if (size > limit) return none_if(xv_fail_too_large(device, size, limit));
+  WITHOUT_GIL(made = xv_buffer_create(device, (uint64_t)size, host))
   return wrap(made, BUFFER);
 }
 
@@ -172,31 +174,50 @@ static PyObject *pipeline(PyObject *Py_UNUSED(module), PyObject *args) {
   return wrap(made, PIPELINE);
 }
 
-static PyObject *record(PyObject *Py_UNUSED(module), PyObject *args) {
-  void *device, *made;
-  Py_buffer commands;
-  if (!PyArg_ParseTuple(args, "O&y*", as_device, &device, &commands)) return NULL;
-  WITHOUT_GIL(
-      made = xv_program_record(device, commands.buf, (size_t)commands.len / sizeof(xv_command)))
-  PyBuffer_Release(&commands);
-  return wrap(made, PROGRAM);
+static PyObject *workspace(PyObject *Py_UNUSED(module), PyObject *args) {
+  void *device;
+  long long max_groups, max_buffer_bytes;
+  if (!PyArg_ParseTuple(args, "O&LL", as_device, &device, &max_groups, &max_buffer_bytes))
+    return NULL;
+  return wrap(xv_workspace_create(device, max_groups, max_buffer_bytes), WORKSPACE);
 }
 
-static PyObject *run(PyObject *Py_UNUSED(module), PyObject *given) {
-  void *program;
-  bool done;
-  if (!as_program(given, &program)) return NULL;
-  WITHOUT_GIL(done = xv_program_run(program))
-  return none_if(done);
+static PyObject *executor(PyObject *Py_UNUSED(module), PyObject *given) {
+  void *workspace;
+  if (!as_workspace(given, &workspace)) return NULL;
+  PyObject *capsule = PyCapsule_New((void *)&xv_executor, "xgraph.device", NULL);
+  if (capsule && PyCapsule_SetContext(capsule, workspace)) Py_CLEAR(capsule);
+  return capsule;
 }
 
-static PyObject *timestamps(PyObject *Py_UNUSED(module), PyObject *args) {
-  void *program;
-  Py_buffer ticks;
-  if (!PyArg_ParseTuple(args, "O&w*", as_program, &program, &ticks)) return NULL;
-  bool done = xv_program_timestamps(program, ticks.buf, (size_t)ticks.len / sizeof(uint64_t));
-  PyBuffer_Release(&ticks);
-  return none_if(done);
+static PyObject *apply(void (*function)(xv_workspace *), PyObject *given) {
+  void *workspace;
+  if (!as_workspace(given, &workspace)) return NULL;
+  WITHOUT_GIL(function(workspace))
+  Py_RETURN_NONE;
+}
+
+static PyObject *reserve(PyObject *Py_UNUSED(module), PyObject *given) {
+  return apply(xv_workspace_reserve, given);
+}
+
+static PyObject *close_workspace(PyObject *Py_UNUSED(module), PyObject *given) {
+  return apply(xv_workspace_close, given);
+}
+
+static PyObject *copy_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+  Py_buffer to, from;
+  if (!PyArg_ParseTuple(args, "w*y*", &to, &from)) return NULL;
+  WITHOUT_GIL(xv_copy_bytes(to.buf, from.buf, to.len < from.len ? to.len : from.len))
+  PyBuffer_Release(&to);
+  PyBuffer_Release(&from);
+  Py_RETURN_NONE;
+}
+
+static PyObject *submissions(PyObject *Py_UNUSED(module), PyObject *given) {
+  void *device;
+  return as_device(given, &device) ? PyLong_FromUnsignedLongLong(xv_device_submissions(device))
+                                   : NULL;
 }
 
 static PyMethodDef functions[] = {
@@ -210,9 +231,12 @@ static PyMethodDef functions[] = {
     {"cache", cache, METH_VARARGS, NULL},
     {"cache_data", cache_data, METH_O, NULL},
     {"pipeline", pipeline, METH_VARARGS, NULL},
-    {"record", record, METH_VARARGS, NULL},
-    {"run", run, METH_O, NULL},
-    {"timestamps", timestamps, METH_VARARGS, NULL},
+    {"workspace", workspace, METH_VARARGS, NULL},
+    {"executor", executor, METH_O, NULL},
+    {"reserve", reserve, METH_O, NULL},
+    {"close", close_workspace, METH_O, NULL},
+    {"copy_bytes", copy_bytes, METH_VARARGS, NULL},
+    {"submissions", submissions, METH_O, NULL},
     {0},
 };
 
@@ -234,6 +258,12 @@ PyMODINIT_FUNC PyInit__vulkan(void) {
   Py_XDECREF(errors);
   handle_type = error_type ? PyType_FromSpec(&handle_spec) : NULL;
   PyObject *module = handle_type ? PyModule_Create(&definition) : NULL;
-  if (module && PyModule_AddObjectRef(module, "Handle", handle_type)) Py_CLEAR(module);
+#define ADD_NUMBER(name) PyModule_AddIntConstant(module, #name, name)
+  if (!module || PyModule_AddObjectRef(module, "Handle", handle_type) ||
+      PyModule_AddStringConstant(module, "RECORDS", VULKAN_RECORDS(RECORD_LINE)) ||
+      ADD_NUMBER(PUSH_WORDS) || ADD_NUMBER(PIPELINE_SIZE) || ADD_NUMBER(TEXTURE_SIZE) ||
+      ADD_NUMBER(STATUS_BUFFER) || ADD_NUMBER(NO_CONSTANT) || ADD_NUMBER(BUFFER_ALIGNMENT) ||
+      ADD_NUMBER(TRANSFER_THREADS))
+    Py_CLEAR(module);
   return module;
 }

@@ -12,6 +12,8 @@ void xv_device_usage(const xv_device *device, uint64_t *allocations, uint64_t *b
   *bytes = device->allocated_bytes;
 }
 
+uint64_t xv_device_submissions(const xv_device *device) { return device->submissions; }
+
 static void destroy_device(xv_device *device) {
   if (device->handle) {
     device->DestroyPipelineLayout(device->handle, device->layout, NULL);
@@ -107,7 +109,7 @@ static bool create_shared_state(xv_device *device) {
                                              VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
                                          .bindingCount = 1,
                                          .pBindings = &binding};
-  VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * XV_PUSH_WORDS};
+  VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * PUSH_WORDS};
   VkPipelineLayoutCreateInfo layout = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                        .setLayoutCount = 1,
                                        .pSetLayouts = &device->texture_layout,

@@ -21,7 +21,8 @@ const char *xv_error(void) { return error; }
 bool xv_fail(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(error, sizeof error, format, arguments);
+  const size_t start = (size_t)snprintf(error, sizeof error, "Vulkan: ");
+  vsnprintf(error + start, sizeof error - start, format, arguments);
   va_end(arguments);
   return false;
 }

@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "records.h"
 #include "vulkan_core.h"
 #include "xv.h"
 
@@ -30,7 +31,7 @@
   X(CreateFence) X(DestroyFence) X(ResetFences) X(GetFenceStatus) X(WaitForFences)               \
   X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdResetQueryPool)             \
   X(CmdWriteTimestamp) X(CmdBindPipeline) X(CmdBindDescriptorSets) X(CmdPushConstants)           \
-  X(CmdDispatch) X(CmdPipelineBarrier) X(CmdCopyBuffer)
+  X(CmdDispatch) X(CmdDispatchBase) X(CmdPipelineBarrier) X(CmdCopyBuffer)
 // clang-format on
 
 #define XV_DECLARE(name) PFN_vk##name name;
@@ -78,7 +79,7 @@ struct xv_device {
   VkCommandPool pool;
   VkDescriptorSetLayout texture_layout;
   VkPipelineLayout layout;
-  atomic_uint_fast64_t references, allocations, allocated_bytes;
+  atomic_uint_fast64_t references, allocations, allocated_bytes, submissions;
   atomic_bool lost;
 };
 
@@ -86,6 +87,19 @@ typedef struct {
   VkDeviceMemory handle;
   uint64_t size;
 } xv_memory;
+
+struct xv_buffer {
+  xv_object object;
+  xv_memory memory;
+  VkBuffer handle;
+  uint64_t size, address;
+  void *mapped;
+};
+
+struct xv_pipeline {
+  xv_object object;
+  VkPipeline handle;
+};
 
 struct xv_texture {
   xv_object object;
@@ -123,5 +137,27 @@ void *xv_new(xv_device *device, size_t size, void (*destroy)(void *self));
 // The object if it was `built`; otherwise releases it and returns NULL.
 void *xv_finish(void *object, bool built);
 
-typedef void xv_recorder(xv_device *device, VkCommandBuffer commands, const void *context);
-bool xv_run_once(xv_device *device, xv_recorder *record, const void *context);
+// Orders dispatches. The last barrier of a run also serves the host, and copies.
+void xv_barrier(xv_device *device, VkCommandBuffer commands, bool is_last);
+VkResult xv_new_commands(xv_device *device, VkCommandPool pool, VkCommandBuffer *commands);
+VkResult xv_begin_commands(xv_device *device, VkCommandBuffer commands);
+VkResult xv_submit(xv_device *device, const VkCommandBuffer *buffers, uint32_t count,
+                   VkFence fence);
+// Also resets the fence.
+VkResult xv_await(xv_device *device, VkFence fence);
+
+typedef void xv_body(xv_device *device, VkCommandBuffer commands, const void *context);
+bool xv_run_once(xv_device *device, xv_body *body, const void *context);
+
+// A lap lasts from one timestamp to the next.
+typedef struct {
+  VkQueryPool pool;
+  uint32_t count;
+  uint64_t *ticks;
+} xv_clock;
+
+bool xv_clock_create(xv_device *device, uint32_t laps, xv_clock *clock);
+bool xv_clock_read(xv_device *device, xv_clock *clock);
+// In seconds, once the clock has been read.
+double xv_clock_lap(const xv_device *device, const xv_clock *clock, uint32_t lap);
+void xv_clock_destroy(xv_device *device, xv_clock *clock);

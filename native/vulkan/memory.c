@@ -2,15 +2,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "../runtime/threads.h"
 #include "internal.h"
-
-struct xv_buffer {
-  xv_object object;
-  xv_memory memory;
-  VkBuffer handle;
-  uint64_t size, address;
-  void *mapped;
-};
 
 // Drivers list plainer and faster types first, so the first match is the best.
 static int find_type(const xv_adapter *adapter, uint32_t allowed, VkMemoryPropertyFlags wanted) {
@@ -91,6 +84,24 @@ static bool build_buffer(xv_device *device, xv_buffer *buffer, bool host) {
   return true;
 }
 
+// Writes backward from `end`, and returns the start.
+static char *with_commas(int64_t number, char *end) {
+  *--end = 0;
+  for (int digits = 0; number || !digits; number /= 10) {
+    if (digits++ % 3 == 0 && digits > 1) *--end = ',';
+    *--end = (char)('0' + number % 10);
+  }
+  return end;
+}
+
+bool xv_fail_too_large(const xv_device *device, int64_t size, int64_t limit) {
+  char text[64];
+  return xv_fail("%s bytes are needed in one buffer, but %s allows %s; use smaller tensors, such as"
+                 " a smaller batch",
+                 with_commas(size, text + 32), device->adapter->info.name,
+                 with_commas(limit, text + 64));
+}
+
 xv_buffer *xv_buffer_create(xv_device *device, uint64_t size, bool host) {
   xv_buffer *buffer = xv_new(device, sizeof *buffer, destroy_buffer);
   if (buffer) buffer->size = size;
@@ -124,6 +135,30 @@ bool xv_buffer_copy(xv_buffer *to, uint64_t to_offset, xv_buffer *from, uint64_t
     return xv_fail("a copy runs past the end of a buffer");
   copy c = {from->handle, to->handle, {from_offset, to_offset, size}};
   return !size || xv_run_once(to->object.device, record_copy, &c);
+}
+
+enum { COPIERS = 4, PARALLEL_BYTES = 2 << 20, PIECE_BYTES = 256 << 10 };
+
+typedef struct {
+  char *to;
+  const char *from;
+  int64_t size;
+  _Atomic int64_t taken;
+} shared_copy;
+
+static void copy_pieces(void *context, int thread) {
+  (void)thread;
+  shared_copy *c = context;
+  for (int64_t at; (at = atomic_fetch_add(&c->taken, PIECE_BYTES)) < c->size;)
+    memcpy(c->to + at, c->from + at,
+           (size_t)(c->size - at < PIECE_BYTES ? c->size - at : PIECE_BYTES));
+}
+
+void xv_copy_bytes(void *to, const void *from, int64_t size) {
+  if (size >= PARALLEL_BYTES)
+    xg_run_job(copy_pieces, &(shared_copy){to, from, size, 0}, COPIERS);
+  else if (size > 0)
+    memcpy(to, from, (size_t)size);
 }
 
 static const VkImageSubresourceRange WHOLE_IMAGE = {VK_IMAGE_ASPECT_COLOR_BIT, 0, 1, 0, 1};

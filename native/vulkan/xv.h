@@ -1,4 +1,4 @@
-// A small Vulkan compute runtime: devices, memory, pipelines and recorded programs.
+// A small Vulkan compute runtime: devices, memory, pipelines and workspaces.
 // A function that fails returns NULL or false, and xv_error() tells the calling thread why.
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { XV_MAX_DEVICES = 32, XV_PUSH_WORDS = 32 };
+enum { XV_MAX_DEVICES = 32 };
 
 // X(name) for each number that describes a device. Sizes are in bytes.
 // clang-format off
@@ -34,7 +34,7 @@ typedef struct xv_buffer xv_buffer;
 typedef struct xv_texture xv_texture;
 typedef struct xv_cache xv_cache;
 typedef struct xv_pipeline xv_pipeline;
-typedef struct xv_program xv_program;
+typedef struct xv_workspace xv_workspace;
 
 const char *xv_error(void);
 void xv_release(xv_object *object);
@@ -44,7 +44,10 @@ bool xv_list_devices(bool validate, xv_device_info infos[XV_MAX_DEVICES], uint32
 xv_device *xv_device_open(uint32_t index);
 bool xv_device_usable(const xv_device *device);
 void xv_device_usage(const xv_device *device, uint64_t *allocations, uint64_t *bytes);
+uint64_t xv_device_submissions(const xv_device *device);
 
+// Fails, and says that `size` is over the `limit` for one buffer.
+bool xv_fail_too_large(const xv_device *device, int64_t size, int64_t limit);
 // A `host` buffer lies in mapped, coherent host memory; any other lies on the device.
 xv_buffer *xv_buffer_create(xv_device *device, uint64_t size, bool host);
 uint64_t xv_buffer_address(const xv_buffer *buffer);
@@ -61,21 +64,12 @@ void *xv_cache_data(xv_cache *cache, size_t *size);
 xv_pipeline *xv_pipeline_create(xv_cache *cache, const uint32_t *spirv, size_t size,
                                 bool whole_subgroups);
 
-// What a command does before its dispatch.
-enum { XV_BARRIER = 1, XV_TIMESTAMP = 2 };
+// The context of programs that `xv_executor` runs, with the limits that they keep to.
+xv_workspace *xv_workspace_create(xv_device *device, int64_t max_groups, int64_t max_buffer_bytes);
+// Sets memory aside for all the sizes that its programs have been given, if there is that much.
+void xv_workspace_reserve(xv_workspace *workspace);
+// Waits for the run under way, and frees the memory. Later runs fail.
+void xv_workspace_close(xv_workspace *workspace);
 
-typedef struct {
-  uint64_t pipeline; // An xv_pipeline, or 0 for no dispatch.
-  uint64_t texture;  // An xv_texture for binding 0, or 0.
-  uint32_t groups[2];
-  uint32_t flags;
-  uint32_t push_words;
-  uint32_t push[XV_PUSH_WORDS];
-} xv_command;
-
-// Everything that the commands refer to must outlive the program.
-xv_program *xv_program_record(xv_device *device, const xv_command *commands, size_t count);
-// Returns once the device has finished. One thread at a time may run a program.
-bool xv_program_run(xv_program *program);
-// The device's clock at each XV_TIMESTAMP of the last run.
-bool xv_program_timestamps(xv_program *program, uint64_t *ticks, size_t count);
+// memcpy, on several threads if the size repays that. One core cannot keep up with the bus.
+void xv_copy_bytes(void *to, const void *from, int64_t size);

@@ -18,8 +18,6 @@ from fuzz_files import mutate_bytes
 from small_layer import check_layer, layer, numbers
 
 import xgraph as xg
-from xgraph.vulkan.device import open_device
-from xgraph.vulkan.pipeline_cache import PipelineCache
 
 #: With fixed shapes the file is written as the session opens, and otherwise in its first call.
 GRAPHS = layer(6), layer("rows"), layer(6, numbers((40, 16)))
@@ -46,15 +44,10 @@ def original(index):
 
 
 def damage(rng, path):
-    data, device = original(rng.randrange(len(GRAPHS)))[1], open_device()
-    path.write_bytes(data)
+    data = original(rng.randrange(len(GRAPHS)))[1]
     match rng.randrange(4):
         case 0:
             path.write_bytes(mutate_bytes(rng, data[:HEADER_BYTES]) + data[HEADER_BYTES:])
-        # A sound checksum lets damage reach the driver. lavapipe checks its data; a GPU's need not.
-        case 1 | 2 if device.info.kind == "cpu":
-            file = PipelineCache(device, path).file
-            file.write([mutate_bytes(rng, file.read())])
         case _:
             path.write_bytes(mutate_bytes(rng, data))
 

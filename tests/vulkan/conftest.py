@@ -14,7 +14,7 @@ def gpu():
 @pytest.fixture
 def pretend(gpu, monkeypatch):
     """`pretend(**facts)` changes what the device reports, and returns its description."""
-    from xgraph.vulkan.device import open_device
+    from xgraph.vulkan.runtime.device import open_device
 
     def change(**facts):
         device = open_device()

@@ -6,8 +6,7 @@ import fuzz_pipelines
 import pytest
 from small_layer import check_layer, layer, numbers
 
-import xgraph as xg
-from xgraph.vulkan import pipeline_cache
+from xgraph.vulkan.runtime import pipeline_cache
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -52,7 +51,7 @@ def test_a_stale_cache_is_rebuilt(gpu, pretend, monkeypatch, tmp_path, other):
     if other == "device":
         pretend(identity="another")
     elif other == "version":
-        monkeypatch.setattr(xg, "__version__", "0")
+        monkeypatch.setattr("xgraph.runtime.cache._build", lambda: b"another")
     check_layer(gpu(layer(6), cache=path)(x), x)
     assert path.read_bytes() != stale
 

@@ -12,12 +12,15 @@ from sketch import Sketch, graph_of
 import xgraph as xg
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.widen import widen
-from xgraph.vulkan.constants import Constants, Residents
-from xgraph.vulkan.device import open_device
+from xgraph.runtime.weights import Weights
+from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.discovery import TIERS
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.kernels import product, tiling
-from xgraph.vulkan.plan import Plan
+from xgraph.vulkan.passes.narrowing import narrow_temporaries
+from xgraph.vulkan.passes.select import select_dispatches
+from xgraph.vulkan.runtime.device import open_device
+from xgraph.vulkan.runtime.pipelines import Pipelines
 
 HALF = 2e-3
 
@@ -161,10 +164,10 @@ def test_shaders_for_a_large_gpu_are_valid_even_where_they_cannot_run(pretend, t
         lambda x, y: (x @ y).gelu().attention(x, x, causal="start").fully_connected(normal(48, 64)),
         *[normal(1, 2, rows, 64, dtype="f2") for rows in (tokens, 64)],
     )
-    target = Target(info, half=True)
-    constants = Constants(open_device(), target, Residents())
-    plan = Plan(target, lower(widen(graph)), constants)
-    dispatches = [dispatch for level in plan.levels for dispatch in level] + constants.dispatches
+    constants = Constants(Pipelines(open_device()), Weights())
+    primitives, stand_ins = narrow_temporaries(lower(widen(graph)), half=True)
+    steps = select_dispatches(Target(info, True, stand_ins), primitives, constants.packed)
+    dispatches = [dispatch for step in steps for dispatch in step] + constants.dispatches
     assert "attention float16" in [dispatch.name for dispatch in dispatches]
     for dispatch in dispatches:
         command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
@@ -323,7 +326,7 @@ def test_low_limits_give_the_same_results(gpu, pretend, family):
 
 
 def test_many_similar_steps_share_their_shaders(gpu, monkeypatch):
-    monkeypatch.setattr("xgraph.vulkan.plan._MANY_SHADERS", 4)
+    monkeypatch.setattr("xgraph.vulkan.passes.select._MANY_SHADERS", 4)
 
     def parts(x):
         first, *rest = [(x * (i + 2.0)).softmax() for i in range(40)]
@@ -332,7 +335,7 @@ def test_many_similar_steps_share_their_shaders(gpu, monkeypatch):
     graph, arrays = problem(parts, normal(2, 4))
     session = gpu(graph)
     check(lambda _: session, graph, arrays)
-    assert len(session.backend._workspace.pipelines._compiled) < 20
+    assert len(session.backend.pipelines) < 20
 
 
 def test_what_exceeds_a_limit_is_refused(gpu, pretend):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from sketch import evaluate
 
-from xgraph.vulkan.linker import Linker
-from xgraph.vulkan.modules import Module, Op, instruction
+from xgraph.vulkan.shaders.linker import Linker
+from xgraph.vulkan.shaders.modules import Module, Op, instruction
 
 close, equal = np.testing.assert_allclose, np.testing.assert_array_equal
 INF, NAN, GREATEST, LEAST = np.inf, np.nan, float(np.finfo("f4").max), 2.0**-126

@@ -103,7 +103,7 @@ def test_memory_returns_to_its_baseline(gpu):
 
 def test_new_shapes_upload_and_compile_nothing_more(gpu):
     session = gpu(layer())
-    pipelines = session.backend._workspace.pipelines._compiled
+    pipelines = session.backend.pipelines
     for rows in range(140, 100, -1):
         check_layer(session(numbers((rows, 16))), numbers((rows, 16)))
         if rows == 135:

@@ -99,6 +99,8 @@ class ProgramBackend(Backend):
         self._graph, self._origins = graph, origins
         self._dtypes = tuple(port.dtype for port in graph.inputs + graph.outputs)
         constants = [value.data for value in graph.values if value.data is not None]
+        quants = [value.quant for value in graph.values if value.data is not None and value.quant]
+        constants += [array for quant in quants for array in (quant.scale, quant.zero_point)]
         if self._options.cache is None:
             self._weights = Weights(constants)
             return
@@ -172,7 +174,11 @@ class ProgramBackend(Backend):
         return [step.in_terms_of(origins) for step in steps]
 
     def bind(self, program: _native.Program, sizes: tuple[int, ...], data: Any) -> _native.Bound:
-        self._bound.add(bound := program.bind(sizes, data))
+        return self.own(program.bind(sizes, data))
+
+    def own(self, bound: _native.Bound) -> _native.Bound:
+        """`close` closes it too."""
+        self._bound.add(bound)
         return bound
 
     def close(self) -> None:

@@ -2,75 +2,150 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from xgraph.compiler.lower.fuse import output_views
-from xgraph.compiler.lower.lower import lower
-from xgraph.compiler.lower.view import View
+import attrs
+import numpy as np
+
+from xgraph import _native, _vulkan
 from xgraph.errors import Error
 from xgraph.graph import Graph
-from xgraph.ir.dtypes import DType
+from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
-from xgraph.runtime.backend import Backend, Data, Executable, Options, Roofline
+from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Roofline
+from xgraph.runtime.programs import ProgramBackend, ProgramExecutable
+from xgraph.value import Value
 from xgraph.vulkan import roofline
-from xgraph.vulkan.constants import Constants, Residents
-from xgraph.vulkan.device import open_device
-from xgraph.vulkan.dispatch import PUSH_WORDS, Target
-from xgraph.vulkan.executable import VulkanExecutable, Workspace
-from xgraph.vulkan.pipelines import Pipelines
-from xgraph.vulkan.plan import Plan
+from xgraph.vulkan.compiler import compile_graph
+from xgraph.vulkan.runtime import stored
+from xgraph.vulkan.runtime.device import Memory, Workspace, open_device
+from xgraph.vulkan.runtime.pipeline_cache import DriverCache
+from xgraph.vulkan.runtime.pipelines import Pipelines
+from xgraph.vulkan.standalone import copier
 from xgraph.vulkan.tensor import Tensor
-from xgraph.vulkan.transfer import transfer
+from xgraph.vulkan.texture import Texture
+
+if TYPE_CHECKING:
+    from xgraph.compiler.program import Signature
+
+#: More than any device's caches hold.
+_EVICTING_BYTES = 256 << 20
 
 
-class VulkanBackend(Backend):
+class _Address(int):
+    """A port on the device, as a program takes it. It keeps the memory alive."""
+
+    memory: Memory
+
+
+class _Executable(ProgramExecutable):
+    backend: VulkanBackend
+
+    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
+        self.bind(inputs, outputs)()
+
+    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], None]:
+        ports, calls = list(map(self._port, (*inputs, *outputs))), []
+        calls.append(self.backend.bind(self.program, self.sizes, tuple(ports)))
+        for position, (data, port) in enumerate(zip((*inputs, *outputs), ports, strict=True)):
+            if isinstance(port, _Address) and isinstance(texture := data.contents, Texture):  # type: ignore[union-attr]
+                is_input = position < len(inputs)
+                converter = texture.converter("from" if is_input else "to", port.memory)
+                calls.insert(0 if is_input else len(calls), self.backend.own(converter))
+        return calls[0] if len(calls) == 1 else functools.partial(_call_each, calls)
+
+    def time(self, inputs: Sequence[Data], outputs: Sequence[Data], runs: int, cold: bool) -> float:
+        if not cold:
+            return self._bound(inputs, outputs).time(runs)
+        # A transfer would leave the inputs in the caches.
+        bound = self._bound([self._resident(data) for data in inputs], outputs)
+        device = self.backend.device
+        size = min(_EVICTING_BYTES, device.info.max_buffer_bytes) // 2
+        evict, seconds = copier(Pipelines(device), size), 0.0
+        for _ in range(runs):
+            evict()
+            seconds += bound.time(1)
+        return seconds
+
+    def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
+        return self._bound(inputs, outputs).time_stages()[: len(self.steps())].tolist()
+
+    def _bound(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> _native.Bound:
+        ports = tuple(map(self._port, (*inputs, *outputs)))
+        return self.backend.bind(self.program, self.sizes, ports)
+
+    def _port(self, data: Data) -> Array | _Address:
+        if isinstance(data, np.ndarray):
+            return data
+        if not isinstance(data, Tensor) or data.owner is not self.backend.device:
+            raise Error(f"{data!r} is not on this session's device; upload it there")
+        memory = data.as_buffer()
+        address = _Address(memory.address)
+        address.memory = memory
+        return address
+
+    def _resident(self, data: Data) -> Data:
+        if not isinstance(data, np.ndarray):
+            return data
+        tensor = Tensor(self.backend.device, data.shape, data.dtype, "buffer")
+        tensor.write(data)
+        return tensor
+
+
+def _call_each(calls: Sequence[_native.Bound]) -> None:
+    for call in calls:
+        call()
+
+
+class VulkanBackend(ProgramBackend):
+    executable_type = _Executable
+
     def __init__(self, name: str, options: Options) -> None:
-        self._device, self._options = open_device(name), options
-        info = self._device.info
+        super().__init__(options)
+        self.device = open_device(name)
+        info = self.device.info
         self.description = f"vulkan:{info.index} ({info.name}, {info.tier})"
-        self._workspace: Workspace | None
-        self._workspace = Workspace(self._device, Pipelines(self._device, options.cache))
-        self._residents = Residents()
-        self._planned = False
+        self._device_workspace = Workspace(self.device)
+        self.pipelines = Pipelines(self.device, DriverCache(self.device) if options.cache else None)
 
-    def compile(self, graph: Graph) -> Executable:
-        workspace = self._workspace
-        if workspace is None:
-            raise Error("the session is closed")
-        # Most sessions see one set of shapes. From the second on, plans share their shaders.
-        half = self._options.precision == "float16"
-        target = Target(self._device.info, half, pushed_sizes=PUSH_WORDS if self._planned else 0)
-        constants = Constants(self._device, target, self._residents)
-        plan = Plan(target, lower(graph, self._options.optimize), constants)
-        inputs = [View.temporary(port.dtype, port.value.dims) for port in graph.inputs]
-        ports = [
-            (view, transfer(target, view.buffer.size) if view.size else None)
-            for view in inputs + output_views(graph)
-        ]
-        dispatches = [dispatch for level in plan.levels for dispatch in level]
-        dispatches += constants.dispatches + [mover for _, mover in ports if mover]
-        with workspace.lock:
-            with workspace.pipelines.compiling(dispatch.shader for dispatch in dispatches):
-                constants.upload(plan.buffers)
-                workspace.reserve("arena", plan.arena_size)
-            constants.pack(workspace.pipelines)
-            self._planned = True
-            return VulkanExecutable(workspace, plan, constants.places, ports)
+    def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
+        half, optimize = self._options.precision == "float16", self._options.optimize
+        target = attrs.astuple(self.device.info), _vulkan.RECORDS, half, optimize
+        self._open(graph, origins, target, self._options.threads or os.cpu_count() or 1)
+        if self._cache:
+            self._weights.keep(("the driver's pipelines",), [self.pipelines.cache])
+
+    def compile_ahead(self, ranges: Ranges) -> None:
+        super().compile_ahead(ranges)
+        self._device_workspace.reserve()
 
     def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
         """Results stay on the device if any input was there."""
-        for data in inputs:
-            if isinstance(data, Tensor):
-                return Tensor(self._device, shape, dtype, "buffer")
+        if any(isinstance(data, Tensor) for data in inputs):
+            return Tensor(self.device, shape, dtype, "buffer")
         return super().new_output(shape, dtype, inputs)
 
     def roofline(self) -> Roofline:
-        return roofline.measure(self._device)
+        return roofline.measure(self.device)
 
     def close(self) -> None:
-        workspace, self._workspace = self._workspace, None
-        if workspace is not None:
-            with workspace.lock:
-                for executable in list(workspace.recordings):
-                    executable.close()
-                workspace.memory.clear()
+        super().close()
+        self.pipelines = Pipelines(self.device)
+        self._device_workspace.close()
+
+    def _compile(self, graph: Graph, signature: Signature) -> Compiled:
+        return compile_graph(graph, signature, self._options, self._weights, self.pipelines)
+
+    def _load(
+        self, code: bytes, constants: Sequence[Any], dtypes: tuple[DType, ...]
+    ) -> _native.Program:
+        return self._device_workspace.load(code, constants, dtypes)
+
+    def _export(self, constant: Any) -> Array:
+        return stored.export(constant)
+
+    def _restore(self, arrays: list[Array]) -> list[Any]:
+        return stored.restore(self.pipelines, arrays)

@@ -1,129 +1,83 @@
-"""Puts a graph's constants on the device once, for all of its plans to share."""
+"""Puts a graph's constants on the device once, for all of its programs to share."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import attrs
-import numpy as np
-
-from xgraph import _vulkan
-from xgraph.compiler.lower.view import Buffer, View
+from xgraph.compiler.lower.view import Buffer, View, memory_of
 from xgraph.formats.storage import release_pages
 from xgraph.ir.dtypes import Array
-from xgraph.vulkan import commands
-from xgraph.vulkan.device import Device, Memory, aligned
+from xgraph.runtime.weights import Key, Weights
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Target
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.pipelines import Pipelines
-
-#: Constants share allocations of about this size, which also bounds what packing needs besides.
-_BLOCK_BYTES = 256 << 20
-
-
-@attrs.define(eq=False)
-class Resident:
-    """A constant's place on the device. It stays there for as long as a plan holds this."""
-
-    #: Keeps alive the array whose identity is in the key.
-    data: Array
-    memory: Memory
-    address: int
+from xgraph.vulkan.runtime.device import Memory, Resident, aligned
+from xgraph.vulkan.runtime.pipelines import Pipelines
+from xgraph.vulkan.standalone import standalone
 
 
-#: What a session has on the device, by array and layout.
-Residents = weakref.WeakValueDictionary[object, Resident]
-
-
-def _span(data: Array) -> tuple[Array, int]:
-    """The bytes that an array of any layout covers, and where in them its first element is."""
-    if not data.size:
-        return np.empty(0, np.uint8), 0
-    backwards: Any = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in data.strides)
-    bits = data.view(f"u{data.itemsize}")[(*backwards, ...)]
-    low, high = np.lib.array_utils.byte_bounds(bits)
-    flat = np.lib.stride_tricks.as_strided(bits, ((high - low) // data.itemsize,), (data.itemsize,))
-    return flat.view(np.uint8), data.ctypes.data - low
-
-
-def _blocks(sizes: Sequence[int], limit: int) -> Iterator[range]:
-    start = total = 0
-    for end, size in enumerate(sizes):
-        if total + size > limit and end > start:
-            yield range(start, end)
-            start, total = end, 0
-        total += size
-    if sizes:
-        yield range(start, len(sizes))
+class _Job(NamedTuple):
+    key: Key | None
+    source: Buffer
+    packed: Buffer
+    dispatch: Dispatch
 
 
 class Constants:
-    """The constants of one plan."""
+    """The constants of one program."""
 
-    def __init__(self, device: Device, target: Target, residents: Residents) -> None:
-        self._device, self._residents = device, residents
-        self._limit = min(_BLOCK_BYTES, device.info.max_buffer_bytes)
+    def __init__(self, pipelines: Pipelines, weights: Weights) -> None:
+        self._device, self._pipelines, self._weights = pipelines.device, pipelines, weights
         # Packing runs once, so its shaders had better be few than fast.
-        self._target = Target(target.info, pushed_sizes=PUSH_WORDS - 4)
+        self._target = Target(self._device.info, shares_shaders=True, most_pushed=PUSH_WORDS - 4)
         self._views: dict[object, View] = {}
-        self._unpacked: list[tuple[object, Buffer, Buffer, Dispatch]] = []
+        self._jobs: list[_Job] = []
         self.places: dict[Buffer, Resident] = {}
 
     def packed(self, packing: Packing) -> View:
         """Where the packed weights will be, once `pack` has run."""
-        key = packing.source.key, *packing[1:]
-        if key not in self._views:
-            view = self._views[key] = packing.new_view("constant")
-            if resident := self._residents.get(key):
-                self.places[view.buffer] = resident
+        source, form = packing.source, (packing.source.dtype, *packing[1:])
+        if (identity := (source.key, form)) not in self._views:
+            view = self._views[identity] = packing.new_view("constant")
+            if found := self._weights.find(key := self._weights.key(source, form)):
+                (self.places[view.buffer],) = found
             else:
                 dispatch = packing.dispatch(self._target, view)
-                self._unpacked.append((key, packing.source.buffer, view.buffer, dispatch))
-        return self._views[key]
+                self._jobs.append(_Job(key, source.buffer, view.buffer, dispatch))
+        return self._views[identity]
 
     @property
     def dispatches(self) -> list[Dispatch]:
-        return [job[-1] for job in self._unpacked]
+        return [job.dispatch for job in self._jobs]
 
     def upload(self, buffers: Iterable[Buffer]) -> None:
         """Places the constants that kernels read as they are."""
-        plain = [(buffer, buffer.data) for buffer in buffers if buffer.data is not None]
-        known = {id(data): self._residents.get(id(data)) for _, data in plain}
-        arrays = list({id(data): data for _, data in plain if not known[id(data)]}.values())
-        sizes = [aligned(_span(data)[0].size) + aligned(1) for data in arrays]
-        for block in _blocks(sizes, self._limit):
-            for resident in self._place([arrays[i] for i in block]):
-                known[id(resident.data)] = self._residents[id(resident.data)] = resident
-        self.places.update({buffer: r for buffer, data in plain if (r := known[id(data)])})
+        plain = {buffer: buffer.data for buffer in buffers if buffer.data is not None}
+        arrays = {id(data): data for data in plain.values()}
+        keys = {i: self._weights.key(View.constant(data), ()) for i, data in arrays.items()}
+        known = {i: found[0] for i, key in keys.items() if (found := self._weights.find(key))}
+        missing = [data for i, data in arrays.items() if i not in known]
+        for data, resident in zip(missing, self._place(missing), strict=True):
+            known[id(data)] = resident
+            self._weights.keep(keys[id(data)], [resident])
+        self.places.update({buffer: known[id(data)] for buffer, data in plain.items()})
 
-    def pack(self, pipelines: Pipelines) -> None:
+    def pack(self) -> None:
         """Weights go up as they lie in memory, and the device rearranges them."""
-        jobs, self._unpacked = self._unpacked, []
-        sizes = [aligned(max(raw.size, packed.size)) + aligned(1) for _, raw, packed, _ in jobs]
-        for block in _blocks(sizes, self._limit):
-            keys, sources, buffers, dispatches = zip(*[jobs[i] for i in block], strict=True)
+        sizes = [max(int(job.source.size), int(job.packed.size)) for job in self._jobs]
+        for block in self._device.blocks(sizes):
+            keys, sources, buffers, dispatches = zip(*self._jobs[block], strict=True)
             raw = dict(zip(sources, self._place([source.data for source in sources]), strict=True))
             memory, offset = Memory(self._device, sum(aligned(b.size) for b in buffers)), 0
-            for source, buffer in zip(sources, buffers, strict=True):
-                self.places[buffer] = Resident(source.data, memory, memory.address + offset)
+            for buffer in buffers:
+                self.places[buffer] = Resident(memory, offset, buffer.size)
                 offset += aligned(buffer.size)
-            addresses = {buffer: place.address for buffer, place in (self.places | raw).items()}
-            packing = commands.encode([dispatches], pipelines, addresses.__getitem__)
-            _vulkan.run(commands.record(self._device, packing))
-            self._residents.update({k: self.places[b] for k, b in zip(keys, buffers, strict=True)})
+            standalone(self._pipelines, dispatches, self.places | raw)()
+            for key, buffer in zip(keys, buffers, strict=True):
+                self._weights.keep(key, [self.places[buffer]])
 
-    def _place(self, arrays: Sequence[Array]) -> list[Resident]:
-        """Uploads arrays into one allocation, each with its first element aligned."""
-        pieces, firsts, end = [], [], 0
-        for span, first in map(_span, arrays):
-            firsts.append(aligned(end + first))
-            pieces.append((firsts[-1] - first, span))
-            end = firsts[-1] - first + span.size
-        memory = Memory(self._device, end)
-        self._device.upload(memory, pieces)
+    def _place(self, arrays: list[Array]) -> list[Resident]:
+        residents = self._device.place([memory_of(data) for data in arrays])
         for data in arrays:
             release_pages(data)
-        pairs = zip(arrays, firsts, strict=True)
-        return [Resident(data, memory, memory.address + first) for data, first in pairs]
+        return residents

@@ -6,10 +6,15 @@ from typing import NamedTuple
 
 import attrs
 
+from xgraph import _vulkan
 from xgraph.compiler.lower.view import Buffer, View
+from xgraph.ir.dims import Dim
+from xgraph.ir.dtypes import INT32
 from xgraph.vulkan.discovery import DeviceInfo
 
-PUSH_WORDS = 32
+PUSH_WORDS = _vulkan.PUSH_WORDS
+#: One int32 in host memory, which a kernel sets when an index is out of range.
+STATUS = View.temporary(INT32, (1,))
 
 
 class Shader(NamedTuple):
@@ -23,32 +28,35 @@ class Dispatch:
     #: As in `Step`.
     arithmetic: str
     shader: Shader
-    groups: tuple[int, int]
-    #: Push constants. Each of `pointers` is the word at which a buffer's address gets added.
-    words: list[int]
-    pointers: list[tuple[int, Buffer]]
+    groups: Dim
+    #: Push constants, in order. A buffer's address takes two words.
+    arguments: list[Buffer | Dim]
     reads: set[Buffer]
     writes: set[Buffer]
     #: [workgroups, 2]: the greatest and least float that each wrote to a watched buffer.
     extremes: View | None = None
 
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [argument for argument in self.arguments if isinstance(argument, Buffer)]
+
 
 @attrs.define
 class Target:
-    """What the kernels of one plan are made for."""
+    """What the kernels of one program are made for."""
 
     info: DeviceInfo
     #: Whether float32 products may multiply in float16.
     half: bool = False
-    #: How many sizes a kernel may push, which lets plans share it. The rest are compiled in, which
-    #: is faster.
-    pushed_sizes: int = 0
-    #: Whether the constants of elementwise formulas are pushed like sizes.
-    pushes_numbers: bool = False
-    #: The dispatches that are expected to run side by side.
-    neighbours: int = 1
     #: Temporaries whose contents are really this dense view, of another dtype.
     stand_ins: dict[Buffer, View] = attrs.Factory(dict)
+    #: Whether fixed sizes and a formula's constants are pushed, as dynamic sizes always are.
+    #: Compiling them in is faster, but then no other dispatch can use the shader.
+    shares_shaders: bool = False
+    #: The most numbers that a kernel pushes. Further dynamic sizes go to a table.
+    most_pushed: int = PUSH_WORDS
+    #: The dispatches that are expected to run side by side.
+    neighbours: int = 1
     #: Buffers whose range will be needed, with the dispatches that have written them so far.
     watched: dict[Buffer, list[Dispatch]] = attrs.Factory(dict)
 

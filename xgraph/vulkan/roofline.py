@@ -8,15 +8,14 @@ import time
 
 import numpy as np
 
-from xgraph.compiler.lower.view import View
-from xgraph.ir.dtypes import FLOAT32, INT32, Array
+from xgraph import _native
+from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.runtime.backend import Roofline
-from xgraph.vulkan import commands
-from xgraph.vulkan.device import Device, Memory
 from xgraph.vulkan.dispatch import Target
-from xgraph.vulkan.kernel import Kernel, Place
-from xgraph.vulkan.pipelines import Pipelines
-from xgraph.vulkan.transfer import encode_transfers, transfer
+from xgraph.vulkan.runtime.device import Device, Memory
+from xgraph.vulkan.runtime.pipelines import Pipelines
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.standalone import copier, scratch_view, standalone
 
 _CHAINS = 8
 #: An idle GPU slows its clock, so a measurement goes on until it has not improved for this long.
@@ -39,14 +38,11 @@ def measure(device: Device) -> Roofline:
     return Roofline(flops, ((largest / 32, max(cached, streamed)), (math.inf, streamed)))
 
 
-def _fastest(device: Device, work: Array, repeats: int) -> float:
-    """The seconds that the commands take at best."""
-    stopwatch = commands.Stopwatch(
-        device, commands.clock(), np.tile(work, repeats), commands.clock()
-    )
+def _fastest(work: _native.Bound, repeats: int) -> float:
+    """The seconds that the call takes at best."""
     best, improved = math.inf, time.perf_counter()
     while time.perf_counter() - improved < _STEADY_SECONDS:
-        seconds = float(stopwatch.laps()[0])
+        seconds = work.time(repeats)
         if seconds < 0.98 * best:
             improved = time.perf_counter()
         best = min(best, seconds)
@@ -59,24 +55,19 @@ def _peak(device: Device, pipelines: Pipelines, arithmetic: str) -> float:
     rounds = 64 if info.kind == "cpu" else 8192
     shape = dict(zip("MNK", info.matrix_shape, strict=True)) if arithmetic == "float16" else {}
     kernel = Kernel(target, f"peak_{arithmetic}", threads, ROUNDS=rounds, CHAINS=_CHAINS, **shape)
-    seeds, results = View.temporary(INT32, (threads,)), View.temporary(FLOAT32, (threads,))
+    seeds, results = scratch_view(INT32, (threads,)), scratch_view(FLOAT32, (threads,))
     kernel.define("seed", lambda thread: kernel.read(seeds, Place([(thread, 1)]))[0])
     kernel.define("keep", lambda thread, x: kernel.write(results, Place([(thread, 1)]), [x]))
     dispatch = kernel.dispatch("peak", groups, arithmetic)
-    pipelines.compile([dispatch.shader])
-    memory = {view.buffer: Memory(device, view.buffer.size) for view in (seeds, results)}
-    device.upload(memory[seeds.buffer], [(0, np.zeros(seeds.buffer.size, np.uint8))])
-    work = commands.encode([[dispatch]], pipelines, lambda buffer: memory[buffer].address)
+    places = {view.buffer: Memory(device, 4 * threads).whole() for view in (seeds, results)}
+    device.upload(places[seeds.buffer].memory, [(0, np.zeros(4 * threads, np.uint8))])
+    work = standalone(pipelines, [dispatch], places)
     products = 4.0 if arithmetic == "int8" else 1.0  # For each thread, in one step.
     if shape:
         products = math.prod(shape.values()) / info.subgroup_size
-    return 2 * products * _CHAINS * rounds * threads * groups / _fastest(device, work, 2)
+    return 2 * products * _CHAINS * rounds * threads * groups / _fastest(work, 2)
 
 
 def _bandwidth(device: Device, pipelines: Pipelines, size: int) -> float:
     """Bytes read and written per second, by a copy within `size` bytes."""
-    source, target = Memory(device, size // 2), Memory(device, size // 2)
-    mover = transfer(Target(device.info), source.size)
-    pipelines.compile([mover.shader])
-    work = encode_transfers(pipelines, [(mover, target.address, source.address)])
-    return 2 * source.size / _fastest(device, work, 1 if device.info.kind == "cpu" else 8)
+    return size / _fastest(copier(pipelines, size // 2), 1 if device.info.kind == "cpu" else 8)

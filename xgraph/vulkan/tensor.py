@@ -14,7 +14,7 @@ from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.runtime.backend import DeviceTensor
-from xgraph.vulkan.device import Device, Memory, MemoryUsage, flat_bytes, open_device
+from xgraph.vulkan.runtime.device import Device, Memory, MemoryUsage, flat_bytes, open_device
 from xgraph.vulkan.texture import Texture
 
 Storage: TypeAlias = Literal["buffer", "texture"]
@@ -40,12 +40,16 @@ class Tensor(DeviceTensor):
     def device(self) -> str:
         return f"vulkan:{self.owner.info.index}"
 
+    def as_buffer(self) -> Memory:
+        """Its own memory, or new room for a texture's elements."""
+        contents = self.contents
+        return contents if isinstance(contents, Memory) else Memory(self.owner, self.nbytes)
+
     def numpy(self) -> Array:
         """Downloads the data."""
-        array, memory = np.empty(self.shape, self.dtype), self.contents
-        if isinstance(memory, Texture):
-            texture, memory = memory, Memory(self.owner, self.nbytes)
-            texture.convert("from", memory.address)
+        array, memory = np.empty(self.shape, self.dtype), self.as_buffer()
+        if isinstance(self.contents, Texture):
+            self.contents.converter("from", memory)()
         self.owner.download(memory, flat_bytes(array))
         return array
 
@@ -54,11 +58,10 @@ class Tensor(DeviceTensor):
         given = _as_array(array, self.dtype)
         if given.shape != self.shape:
             raise Error(f"{self!r} cannot take an array of shape {given.shape}")
-        contents = self.contents
-        memory = contents if isinstance(contents, Memory) else Memory(self.owner, self.nbytes)
+        memory = self.as_buffer()
         self.owner.upload(memory, [(0, flat_bytes(np.ascontiguousarray(given)))])
-        if isinstance(contents, Texture):
-            contents.convert("to", memory.address)
+        if isinstance(self.contents, Texture):
+            self.contents.converter("to", memory)()
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:

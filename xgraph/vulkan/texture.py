@@ -7,27 +7,32 @@ import math
 import threading
 from typing import Literal
 
-from xgraph import _vulkan
-from xgraph.compiler.lower.view import View
+import numpy as np
+
+from xgraph import _native, _vulkan
 from xgraph.errors import Error
 from xgraph.forking import released_in_child
+from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
-from xgraph.vulkan import commands
-from xgraph.vulkan.device import Device
 from xgraph.vulkan.dispatch import PUSH_WORDS, Target
-from xgraph.vulkan.kernel import Kernel, Place
-from xgraph.vulkan.linker import Lanes, Operand
-from xgraph.vulkan.pipelines import Pipelines
+from xgraph.vulkan.runtime.device import Device, Memory
+from xgraph.vulkan.runtime.pipelines import Pipelines
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.standalone import scratch_view, standalone
 
-#: The four-channel VkFormat of each dtype.
-_FORMATS = {"float32": 109, "float16": 97, "int32": 108, "int8": 42, "uint8": 41}
+#: The four-channel VkFormat of each dtype. float16 is stored as its bits, since a float format may
+#: flush subnormals.
+_FORMATS = {"float32": 109, "float16": 95, "int32": 108, "int8": 42, "uint8": 41}
 _THREADS = 128
 
 
 class Texture:
     """A 3-D image: width, height, and the other axes times the blocks of four channels."""
 
+    #: As a program's constant.
+    size = _vulkan.TEXTURE_SIZE
     _lock = released_in_child(threading.Lock())
 
     def __init__(self, device: Device, shape: Ints, dtype: DType) -> None:
@@ -35,8 +40,9 @@ class Texture:
             raise Error(f"a texture holds {', '.join(_FORMATS)}, not {dtype}; use a buffer")
         *outer, height, width, channels = (1, 1, 1, *shape)
         self._device = device
-        self._view = View.temporary(dtype, (math.prod(outer), height, width, channels))
-        self._grid = math.prod(outer), height, width, -(-channels // 4)
+        stored = np.dtype(np.uint16) if dtype.name == "float16" else dtype
+        self._view = scratch_view(stored, (math.prod(outer), height, width, channels))
+        self._grid = math.prod(outer), height, width, ceil_divide(channels, 4)
         extent = max(width, 1), max(height, 1), max(self._grid[0] * self._grid[3], 1)
         if max(extent) > device.info.max_texture_extent:
             raise Error(
@@ -44,13 +50,12 @@ class Texture:
                 f" {device.info.max_texture_extent} on an axis; use a buffer"
             )
         self._handle = _vulkan.texture(device.handle, _FORMATS[dtype.name], extent)
+        self.address = int(self._handle)
 
-    def convert(self, direction: Literal["to", "from"], address: int) -> None:
-        """Copies to or from this texture. The other side is a row-major buffer."""
+    def converter(self, direction: Literal["to", "from"], memory: Memory) -> _native.Bound:
+        """A call that copies to or from this texture. The other side is a row-major buffer."""
         view, grid, count = self._view, self._grid, math.prod(self._grid)
-        if not count:
-            return
-        target = Target(self._device.info, pushed_sizes=PUSH_WORDS - 2)
+        target = Target(self._device.info, shares_shaders=True, most_pushed=PUSH_WORDS - 2)
         kernel = Kernel(target, f"{direction}_texture_{view.dtype}", _THREADS)
 
         def place(item: Operand) -> Place:
@@ -65,13 +70,11 @@ class Texture:
         kernel.define("item_count", lambda: kernel.size(count))
         kernel.define("load", lambda item: kernel.read(view, place(item)))
         kernel.define("store", lambda item, lanes: kernel.write(view, place(item), lanes))
-        dispatch = kernel.dispatch("texture", -(-count // _THREADS))
+        dispatch = kernel.dispatch("texture", ceil_divide(count, _THREADS))
         with self._lock:
-            pipelines = _converters(self._device)
-            pipelines.compile([dispatch.shader])
-        command = commands.encode([[dispatch]], pipelines, lambda _: address)
-        command["texture"] = int(self._handle)
-        _vulkan.run(commands.record(self._device, command))
+            return standalone(
+                _converters(self._device), [dispatch], {view.buffer: memory.whole()}, self
+            )
 
 
 _converters = functools.cache(Pipelines)

@@ -62,8 +62,10 @@ int encode_bfloat16(Float low, Float high) {
 vec2 decode_float16_natively(Int bits) { return unpackHalf2x16(uint(bits)); }
 int encode_float16_natively(Float low, Float high) { return int(packFloat2x16(f16vec2(low, high))); }
 
-// Drivers drop a conversion that is undone at once, so the bits pass through a zero that they
-// cannot foresee.
+// The same bits, through a zero that the compiler cannot foresee. Some take x * 0 for 0 otherwise.
+float unforeseen(Float x) { return intBitsToFloat(floatBitsToInt(x) ^ int(gl_WorkGroupID.z)); }
+
+// Drivers drop a conversion that is undone at once, so these bits pass through that zero too.
 vec2 round_float16_natively(Float low, Float high) {
   return decode_float16_natively(encode_float16_natively(low, high) ^ int(gl_WorkGroupID.z));
 }

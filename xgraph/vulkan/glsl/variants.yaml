@@ -53,7 +53,7 @@ texture:
       parameter_names: [FORMAT, PREFIX]
       combos:
         - {parameter_values: [rgba32f, ""], suffix: float32}
-        - {parameter_values: [rgba16f, ""], suffix: float16}
+        - {parameter_values: [rgba16ui, u], suffix: uint16}
         - {parameter_values: [rgba32i, i], suffix: int32}
         - {parameter_values: [rgba8i, i], suffix: int8}
         - {parameter_values: [rgba8ui, u], suffix: uint8}

@@ -7,15 +7,17 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from xgraph.compiler.guards import typical
 from xgraph.compiler.lower.primitives import Attention
 from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, ceil_divide, round_up
 from xgraph.ir.dtypes import FLOAT16, FLOAT32
-from xgraph.vulkan.device import aligned
 from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.kernel import EXTREMES_BYTES, Kernel, Place
 from xgraph.vulkan.kernels.items import each_item
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import EXTREMES_BYTES, Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
 
 _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
@@ -34,8 +36,10 @@ def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
 
     views = [primitive.x, *map(by_query_head, (primitive.key, primitive.value)), primitive.output]
     # Few queries leave the device idle, unless workgroups share the keys out.
-    busy = batch * heads * -(-primitive.x.shape[2] // 8)
-    parts = min(4 * target.cores // busy, primitive.key.shape[2] // _FEWEST_KEYS, _MOST_PARTS)
+    busy = typical(batch * heads * ceil_divide(primitive.x.shape[2], 8))
+    parts = min(
+        4 * target.cores // busy, typical(primitive.key.shape[2]) // _FEWEST_KEYS, _MOST_PARTS
+    )
     # Matrix units round the softmax's weights to float16, so the precision must allow that.
     if target.half and parts <= 1 and (layout := _matrix_layout(target, primitive)):
         yield _by_matrices(target, primitive, views, layout)
@@ -78,15 +82,20 @@ class _Layout(NamedTuple):
 
 def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
     info, (m, n, k) = target.info, target.info.matrix_shape
-    channels = [max(view.shape[-1], 1) for view in (primitive.key, primitive.value)]
-    if info.tier == "plain" or n != k or max(channels) > _MOST_MATRIX_CHANNELS:
+    channels = [view.shape[-1] or 1 for view in (primitive.key, primitive.value)]
+    if (
+        info.tier == "plain"
+        or n != k
+        or not dims.is_static(channels)
+        or max(channels) > _MOST_MATRIX_CHANNELS
+    ):
         return None
-    depth, width = (aligned(count, n) for count in channels)
+    depth, width = (round_up(count, n) for count in channels)
     if info.kind == "cpu":  # It spends longer on compiling a large layout than that could save.
         return _Layout(2, 2, 2 * n, depth, width)
     # Two fragments of queries halve the reads of shared memory, if registers and rows abound.
-    rows = primitive.x.shape[2]
-    fills = rows >= 8 * m and math.prod(primitive.x.shape[:3]) >= 16 * m * target.cores
+    rows = typical(primitive.x.shape[2])
+    fills = rows >= 8 * m and typical(math.prod(primitive.x.shape[:3])) >= 16 * m * target.cores
     masked = primitive.mask is not None
     sees_all = not masked and primitive.diagonal is None
     doubled = fills and sees_all and depth + width <= _MOST_MATRIX_CHANNELS
@@ -138,7 +147,7 @@ def _staged(
     query, key, value, output = views
     layouts = (16, 4), (16, 2), (16, 1), (8, 1)
     fits = [layout for layout in layouts if _shared_bytes(*layout) <= target.info.max_shared_bytes]
-    rows_per_core = math.prod(query.shape[:3]) // target.cores
+    rows_per_core = typical(math.prod(query.shape[:3])) // target.cores
     # The most queries to a workgroup that still fill the device, or else nearly the fewest.
     filling = [
         (across, each) for across, each in fits if _THREADS // across * each <= rows_per_core
@@ -150,12 +159,12 @@ def _staged(
     def load(view: View, tile: tuple[int, int], *at: Operand) -> Lanes:
         return kernel.read(view, _place(kernel, view, tile, *at))
 
-    kernel.define("channel_count", lambda: kernel.size(max(query.shape[3], 1)))
+    kernel.define("channel_count", lambda: kernel.size(query.shape[3] or 1))
     kernel.define("load_query", functools.partial(load, query, (block, 32)))
     kernel.define("load_key", functools.partial(load, key, (span, 32)))
     kernel.define("load_value", functools.partial(load, value, (span, span)))
 
-    share = aligned(-(-key.shape[-2] // parts), span)
+    share = round_up(ceil_divide(key.shape[-2], parts), span)
     means, totals = (
         View.temporary(FLOAT32, (parts, *output.shape[:3], n)) for n in (output.shape[3], 2)
     )
@@ -185,7 +194,7 @@ def _merged(
     target: Target, means: View, totals: View, output: View, blind_is_nan: bool
 ) -> Dispatch:
     """Averages the results for each part of the keys, by their weight in the whole softmax."""
-    shape = math.prod(output.shape[:3]), -(-output.shape[3] // 4)
+    shape = math.prod(output.shape[:3]), ceil_divide(output.shape[3], 4)
 
     def compute(kernel: Kernel, item: Operand) -> None:
         row, chunk = kernel.split(item, shape)
@@ -223,15 +232,15 @@ def _define_scores(
     span: int,
     width: int,
     parts: int = 1,
-    share: int = 0,
-) -> int:
+    share: Dim = 0,
+) -> Dim:
     """Gives each workgroup `block` queries, `width` outputs and one of the `parts` of the keys.
 
     A part has `share` keys, and is taken `span` at a time. Returns the number of workgroups.
     """
     batch, heads, rows, channels = primitive.output.shape
     keys = primitive.key.shape[2]
-    grid = batch * heads, -(-rows // block), -(-channels // width), parts
+    grid = batch * heads, ceil_divide(rows, block), ceil_divide(channels, width), parts
     kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
     kernel.define("hides_keys", lambda: primitive.hides_keys)
     kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
@@ -262,7 +271,7 @@ def _define_scores(
     def score(
         head: Operand, row: Operand, key: Operand, product: Operand, mask: Operand
     ) -> Operand:
-        value = kernel.call("multiply_float", product, primitive.scale)
+        value = kernel.call("multiply_float", product, primitive.scale or kernel.number(0.0))
         visible = kernel.below(key, keys, span)
         if primitive.keep is not None:
             kept = kernel.call("holds", read(primitive.keep, head, row, key))

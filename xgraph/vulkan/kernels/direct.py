@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from xgraph.compiler.guards import typical
+from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.fold import Fold
 from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.kernels.operands import Operands
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
 
 #: The outputs along an image's row that one thread of `sliding` computes.
 _SLIDE = 4
@@ -21,7 +23,7 @@ _MOST_UNROLLED = 64
 
 def direct(operands: Operands) -> Fold:
     """Four columns of one row are an item."""
-    shape = operands.batch, operands.rows, -(-operands.columns // 4)
+    shape = operands.batch, operands.rows, ceil_divide(operands.columns, 4)
 
     def accumulate(kernel: Kernel, total: Sequence[Operand], item: Operand, term: Operand) -> Lanes:
         batch, row, chunk = kernel.split(item, shape)
@@ -40,8 +42,11 @@ def direct(operands: Operands) -> Fold:
 def sliding(target: Target, operands: Operands) -> Dispatch | None:
     """A grouped convolution whose threads reuse what their windows share, if they stay many."""
     *lines, width, channels = operands.product.output.shape
-    shape = math.prod(lines), -(-width // _SLIDE), -(-channels // 4)
-    if not 1 < operands.terms <= _MOST_UNROLLED or math.prod(shape) < 1024 * target.cores:
+    shape = math.prod(lines), ceil_divide(width, _SLIDE), ceil_divide(channels, 4)
+    terms = operands.terms
+    if not isinstance(terms, int) or not 1 < terms <= _MOST_UNROLLED:
+        return None
+    if typical(math.prod(shape)) < 1024 * target.cores:
         return None
 
     def compute(kernel: Kernel, item: Operand) -> None:
@@ -69,7 +74,7 @@ def _add_terms(
     """Adds the products with one row of B, for the output `slide` pixels past that place."""
     batch, row, column = (index for index, _ in output.coordinates)
     name = "multiply_add_int" if operands.integer else "multiply_add_float"
-    for index in range(min(operands.depth, operands.terms)):
+    for index in range(operands.depth):
         k = term * operands.depth + index
         inside = kernel.below(k, operands.terms, operands.depth)
         if inside is False:

@@ -10,12 +10,14 @@ import numpy as np
 from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
 from xgraph.compiler.lower.primitives import Map
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
+from xgraph.ir import dims
+from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT8, UINT8
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.encoding import KINDS, rounded
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.items import BAND_ROWS, each_crosswise, each_item
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import KINDS, rounded
 
 
 def evaluate(
@@ -90,7 +92,7 @@ def elementwise(target: Target, primitive: Map) -> Iterator[Dispatch]:
     name = "copy" if formula.is_load else "map"
     axis = _transposed_axis(views)
     if axis is None:
-        count = -(-views[0].size // lanes)
+        count = ceil_divide(views[0].size, lanes)
         yield each_item(
             target, name, count, lambda k, i: compute(k, Place([(i * lanes, rank)], lanes))
         )
@@ -102,15 +104,16 @@ def elementwise(target: Target, primitive: Map) -> Iterator[Dispatch]:
     def at(kernel: Kernel, first: Operand, row: Operand, chunk: Operand, valid: Operand) -> None:
         compute(kernel, Place([(first, rank - 2), (row, 1), (chunk * lanes, 1)], lanes, valid))
 
-    yield each_crosswise(target, name, (math.prod(outer), rows, -(-columns // lanes)), at)
+    yield each_crosswise(target, name, (math.prod(outer), rows, ceil_divide(columns, lanes)), at)
 
 
 def _transposed_axis(views: Sequence[View]) -> int | None:
     """An axis along which some operand is dense, where it is not along the last."""
     for view in views[1:]:
-        if abs(view.strides[-1]) > 1 and view.shape[-1] >= BAND_ROWS and 1 in view.strides:
+        is_wide = not dims.is_below(view.shape[-1], BAND_ROWS)
+        if view.strides[-1] not in (-1, 0, 1) and is_wide and 1 in view.strides:
             axis = view.strides.index(1)
-            return axis if view.shape[axis] >= BAND_ROWS else None
+            return None if dims.is_below(view.shape[axis], BAND_ROWS) else axis
     return None
 
 

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from xgraph.compiler.guards import typical
 from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.ir.dtypes import FLOAT32, DType, integer_range
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
-from xgraph.vulkan.encoding import KINDS
-from xgraph.vulkan.kernel import Kernel, Place
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import KINDS
 
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 #: A thread with more terms than this leaves some to other workgroups, if the device has room.
@@ -29,8 +32,8 @@ class Fold:
     name: str
     kind: str
     dtype: DType
-    items: int
-    terms: int
+    items: Dim
+    terms: Dim
     #: (kernel, total, item, term) -> the new total.
     accumulate: Callable[[Kernel, Lanes, Operand, Operand], Lanes]
     #: (kernel, item, total).
@@ -59,24 +62,27 @@ class Fold:
 
 def fold(target: Target, job: Fold) -> Iterator[Dispatch]:
     """Adds threads to each item until the device is full, first in a workgroup and then across."""
-    room = max(target.cores * 1024 // job.items, 1)
-    useful = power_of_two(job.terms // (2 if job.along_terms else 4)) if job.terms > 9 else 1
+    items, terms = typical(job.items), typical(job.terms)
+    room = max(target.cores * 1024 // items, 1)
+    useful = power_of_two(terms // (2 if job.along_terms else 4)) if terms > 9 else 1
     if job.along_terms:
         sharers = min(useful, max(power_of_two(room), 32), target.threads(256))
         threads = target.threads(max(sharers, 128))
     else:
         # A few neighbouring items fill a memory sector.
-        side_by_side = min(power_of_two(job.items), 2 if room > 256 else 8)
+        side_by_side = min(power_of_two(items), 2 if room > 256 else 8)
         sharers = min(useful, power_of_two(room), target.threads(512) // side_by_side)
         threads = target.threads(max(sharers * side_by_side, 128))
-    run = -(-job.terms // sharers)
+    run = ceil_divide(terms, sharers)
     parts = max(min(room // sharers, run // 8), run // 4096) if run > _LONG_RUN else 1
     if parts <= 1:
         yield _dispatch(target, job, threads, sharers)
         return
 
-    share = -(-job.terms // parts)
-    partials = View.temporary(job.dtype, (-(-job.terms // share), job.items * 4))
+    share = ceil_divide(job.terms, parts)
+    # With a dynamic count of terms, the last parts may be empty.
+    count = ceil_divide(job.terms, share) if isinstance(share, int) else parts
+    partials = View.temporary(job.dtype, (count, job.items * 4))
 
     def accumulate(kernel: Kernel, total: Lanes, index: Operand, term: Operand) -> Lanes:
         part, item = kernel.split(index, (partials.shape[0], job.items))
@@ -96,9 +102,10 @@ def fold(target: Target, job: Fold) -> Iterator[Dispatch]:
 
 
 def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch:
-    run = max(-(-job.terms // sharers), 1)
+    run = max(ceil_divide(typical(job.terms), sharers), 1)
     unroll = run if run <= 9 else next((n for n in (8, 7, 5) if run % n == 0), 4)
-    in_blocks = (job.kind, job.dtype) == ("sum", FLOAT32) and run > _LONGEST_CHAIN
+    is_short = dims.is_below(job.terms, _LONGEST_CHAIN * sharers + 1)
+    in_blocks = (job.kind, job.dtype) == ("sum", FLOAT32) and not is_short
     kernel = Kernel(
         target,
         f"reduce_{KINDS[job.dtype]}",
@@ -114,4 +121,4 @@ def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch
     kernel.define("initial", lambda: [job.identity] * 4)
     for name in ("accumulate", "combine", "finish"):
         kernel.define(name, functools.partial(getattr(job, name), kernel))
-    return kernel.dispatch(job.name, -(-job.items // (threads // sharers)))
+    return kernel.dispatch(job.name, ceil_divide(job.items, threads // sharers))

@@ -5,33 +5,35 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from xgraph.compiler.guards import example
+from xgraph.ir.dims import Dim, Shape, ceil_divide
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.kernel import Kernel
-from xgraph.vulkan.linker import Operand
+from xgraph.vulkan.shaders.kernel import Kernel
+from xgraph.vulkan.shaders.linker import Operand
 
 #: Threads that go down a column before they move along a row, when a kernel transposes.
 BAND_ROWS = 8
 
 
 def each_item(
-    target: Target, name: str, count: int, compute: Callable[[Kernel, Operand], None]
+    target: Target, name: str, count: Dim, compute: Callable[[Kernel, Operand], None]
 ) -> Dispatch:
-    threads = target.threads(256 if count > 512 * target.cores else 128)
+    threads = target.threads(256 if example(count) > 512 * target.cores else 128)
     kernel = Kernel(target, "map", threads)
     kernel.define("item_count", lambda: kernel.size(count))
     kernel.define("compute", lambda item: compute(kernel, item))
-    return kernel.dispatch(name, -(-count // threads))
+    return kernel.dispatch(name, ceil_divide(count, threads))
 
 
 def each_crosswise(
     target: Target,
     name: str,
-    sizes: tuple[int, int, int],
+    sizes: Shape,
     compute: Callable[[Kernel, Operand, Operand, Operand, Operand], None],
 ) -> Dispatch:
     """Calls `compute(kernel, outer, row, column, valid)` in an order that suits a transposition."""
     outer, rows, columns = sizes
-    shape = outer, -(-rows // BAND_ROWS), columns
+    shape = outer, ceil_divide(rows, BAND_ROWS), columns
 
     def locate(kernel: Kernel, item: Operand) -> None:
         first, band, column = kernel.split(item // BAND_ROWS, shape)

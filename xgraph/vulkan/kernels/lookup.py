@@ -6,17 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 
 from xgraph.compiler.lower.primitives import Gather, Resample
-from xgraph.compiler.lower.view import Buffer, View, at_least_rank, coalesce
-from xgraph.ir.dtypes import INT32
-from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.encoding import KINDS
-from xgraph.vulkan.kernel import Kernel, Place
+from xgraph.compiler.lower.view import View, at_least_rank, coalesce
+from xgraph.ir.dims import ceil_divide
+from xgraph.vulkan.dispatch import STATUS, Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import as_bits
 from xgraph.vulkan.kernels.items import each_item
-from xgraph.vulkan.linker import Lanes, Operand
-
-#: One int32 in host memory, which a kernel sets when an index is out of range.
-STATUS = View.dense(Buffer("output", 4, -1), INT32, (1,))
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import KINDS
 
 
 def gather(target: Target, primitive: Gather) -> Iterator[Dispatch]:
@@ -41,7 +38,7 @@ def gather(target: Target, primitive: Gather) -> Iterator[Dispatch]:
 
 def resample(target: Target, primitive: Resample) -> Iterator[Dispatch]:
     *pixels, channels = primitive.output.shape
-    shape = (*pixels, -(-channels // 4))
+    shape = (*pixels, ceil_divide(channels, 4))
 
     def compute(kernel: Kernel, item: Operand) -> None:
         image, row, column, chunk = kernel.split(item, shape)

@@ -10,14 +10,15 @@ import numpy as np
 
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
+from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
 from xgraph.vulkan.dispatch import Target
-from xgraph.vulkan.encoding import pack_fields
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.elementwise import evaluate
 from xgraph.vulkan.kernels.pool import window_pixel
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import pack_fields
 
 
 class Operands:
@@ -55,7 +56,7 @@ class Operands:
         self.depth = 32 // self.packing.bits
 
         quant = product.weight_quant
-        self._block = min(quant.block, self.terms) if quant and quant.block else 0
+        self._block = min(quant.block, int(self.terms)) if quant and quant.block else 0
         self._scales = self._zeros = None
         if quant is not None and self.terms:
             table = self._by_block if quant.block else self._by_column
@@ -84,9 +85,8 @@ class Operands:
     def b_in_place(self) -> bool:
         """Whether B can be read where it lies. Constants are always packed."""
         view = self.packing.source
-        return not view.size or (
-            view.dtype in FLOATS and view.has_dense_rows and not view.is_constant
-        )
+        is_constant = self._once(self.packing).source.is_constant
+        return not view.size or (view.dtype in FLOATS and view.has_dense_rows and not is_constant)
 
     @functools.cached_property
     def b(self) -> View:
@@ -102,13 +102,16 @@ class Operands:
         shape = self._groups, *view.shape[:-1], columns
         return view.restrided(shape, (columns * view.strides[-1], *view.strides))
 
+    @staticmethod
+    def _once(packing: Packing) -> Packing:
+        """Of a matrix that the batch repeats."""
+        source = packing.source
+        batch_axes = len(source.shape) - 1 - packing.term_axes
+        return packing._replace(source=source.without_repeats(batch_axes))
+
     def _packed(self, packing: Packing) -> View:
-        """A matrix that the batch repeats is packed once."""
-        view = packing.source
-        batch = view.shape[: -1 - packing.term_axes]
-        for axis, size in enumerate(batch):
-            view = view.slice(axis, 0, size if view.strides[axis] else 1)
-        packed = self._pack(packing._replace(source=view))
+        batch = packing.source.shape[: -1 - packing.term_axes]
+        packed = self._pack(self._once(packing))
         return packed.broadcast((*batch, *packed.shape[len(batch) :]))
 
     def _by_column(self, numbers: Array) -> View | float:
@@ -132,13 +135,13 @@ class Operands:
         )
 
     @property
-    def run(self) -> int:
+    def run(self) -> Dim:
         """How many terms of A lie side by side."""
         return self.product.weights.shape[-1]
 
     @property
-    def b_rows(self) -> int:
-        return -(-self.terms // self.depth)
+    def b_rows(self) -> Dim:
+        return ceil_divide(self.terms, self.depth)
 
     def place(
         self, batch: Operand, row: Operand, column: Operand, lanes: int, valid: Operand
@@ -161,7 +164,7 @@ class Operands:
         if conv is None or (self.is_plain and not slide):
             return self.place(batch, row, k, lanes, valid)
         image, *output = kernel.split(row, conv.output.shape[:3])
-        tap, channel = k // max(self.run, 1), k % max(self.run, 1)
+        tap, channel = k // (self.run or 1), k % (self.run or 1)
         pixel, inside = window_pixel(kernel, conv, conv.weights.shape[1:3], output, tap, slide)
         return Place(
             [(batch, 1), (image, 1), *pixel, (channel, 1)], lanes, kernel.all(valid, inside)

@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterator
 
 from xgraph.compiler.lower.primitives import Conv, Pool
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape, ceil_divide
 from xgraph.ir.dtypes import FLOAT32, WIDE, integer_range
-from xgraph.ir.node import Ints
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.fold import Fold, fold
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
 
 
 def window_pixel(
-    kernel: Kernel, window: Pool | Conv, size: Ints, output: Lanes, tap: Operand, slide: int = 0
+    kernel: Kernel, window: Pool | Conv, size: Shape, output: Lanes, tap: Operand, slide: int = 0
 ) -> tuple[list[tuple[Operand, int]], Operand]:
     """The input's row and column under a tap of an output's window, and whether they exist.
 
@@ -27,14 +28,14 @@ def window_pixel(
         at = output[axis] * stride - kernel.size(padding) + (step * dilation + moved * stride)
         pixel.append((at, 1))
         extent, last = window.x.shape[1 + axis], window.output.shape[1 + axis] - 1 + moved
-        if padding or last * stride + (size[axis] - 1) * dilation >= extent:
+        if padding or not dims.is_below(last * stride + (size[axis] - 1) * dilation - extent, 0):
             inside = kernel.all(inside, kernel.below(at, extent))
     return pixel, inside
 
 
 def pool(target: Target, primitive: Pool) -> Iterator[Dispatch]:
     output = primitive.output
-    shape = (*output.shape[:3], -(-output.shape[3] // 4))
+    shape = (*output.shape[:3], ceil_divide(output.shape[3], 4))
 
     def accumulate(kernel: Kernel, total: Lanes, item: Operand, term: Operand) -> Lanes:
         image, row, column, chunk = kernel.split(item, shape)

@@ -6,20 +6,22 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+from xgraph.compiler.guards import example, typical
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, ceil_divide, round_up
 from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8
-from xgraph.vulkan.device import aligned
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.encoding import encode, pack_fields
-from xgraph.vulkan.kernel import Kernel, Place, is_vector
 from xgraph.vulkan.kernels import tiling
 from xgraph.vulkan.kernels.direct import direct, sliding
 from xgraph.vulkan.kernels.fold import fold
 from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.kernels.operands import Operands
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place, is_vector
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import encode, pack_fields
 
 #: Up to this many rows, staging B in shared memory costs more than it saves.
 _FEW_ROWS = 4
@@ -32,15 +34,15 @@ def product(
     target: Target, primitive: Product, pack: Callable[[Packing], View]
 ) -> Iterator[Dispatch]:
     groups = primitive.groups if isinstance(primitive, Conv) else 1
-    narrow = groups > 1 and primitive.output.shape[-1] < _FEW_COLUMNS * groups
+    narrow = groups > 1 and typical(primitive.output.shape[-1]) < _FEW_COLUMNS * groups
     operands = Operands(target, primitive, pack, merge_groups=narrow)
     if narrow and (dispatch := sliding(target, operands)):
         yield dispatch
         return
-    if narrow or operands.rows <= _FEW_ROWS or not operands.terms:
+    if narrow or typical(operands.rows) <= _FEW_ROWS or not operands.terms:
         yield from fold(target, direct(operands))
         return
-    sizes = operands.batch, operands.rows, operands.columns, operands.terms
+    sizes = [*map(typical, (operands.batch, operands.rows, operands.columns, operands.terms))]
     halves = target.stored(operands.a).dtype == operands.packing.source.dtype == FLOAT16
     arithmetic = "int8" if operands.integer else "float32"
     if not operands.integer and target.info.tier != "plain" and (target.half or halves):
@@ -48,7 +50,7 @@ def product(
     large = math.prod(sizes) >= _MANY_PRODUCTS
     # Blocks are the fastest layout, but a B that changes must be packed anew in every run. That
     # pays sooner if its rows are not aligned.
-    repaid = large and operands.rows >= _MANY_ROWS * (1 if operands.columns % 8 else 2)
+    repaid = large and typical(operands.rows) >= _MANY_ROWS * (1 if operands.columns % 8 else 2)
     blocked = arithmetic == "float16" and target.info.packs_fragments and operands.depth == 1
     blocked &= repaid or not operands.b_in_place
     tile = tiling.choose(target, arithmetic, blocked, *sizes)
@@ -65,16 +67,16 @@ class _Tiled:
         self.dtype = FLOAT16 if tile.arithmetic == "float16" else FLOAT32
         #: The terms in one step of the template's sum.
         self.step = 4 if operands.integer else 1
-        self.steps = -(-operands.terms // self.step)
-        self.share = -(-self.steps // (tile.k * tile.splits)) * tile.k
-        self.splits = -(-self.steps // self.share)
+        self.steps = ceil_divide(operands.terms, self.step)
+        self.share = ceil_divide(self.steps, tile.k * tile.splits) * tile.k
+        self.splits = ceil_divide(self.steps, self.share) if tile.splits > 1 else 1
         self.whole = direct(operands)
         self.partials = View.temporary(self.whole.dtype, (self.splits, self.whole.items * 4))
         self.chunk = 16 // self.dtype.itemsize
         #: A as aligned chunks, [batch, rows, words], where reading it piecemeal would cost more.
         self.restaged: View | None = None
-        if large and operands.columns >= _MANY_COLUMNS and self._reads_piecemeal():
-            words = aligned(self.steps, tile.k) // self.chunk * 4
+        if large and typical(operands.columns) >= _MANY_COLUMNS and self._reads_piecemeal():
+            words = round_up(self.steps, tile.k) // self.chunk * 4
             self.restaged = View.temporary(INT32, (operands.batch, operands.rows, words))
         dot = operands.integer is not None and target.info.integer_dot
         module = f"gemm_{tile.arithmetic}" + "_dot" * dot + "_blocked" * tile.blocked
@@ -94,17 +96,19 @@ class _Tiled:
         if operands.integer:
             kernel.hook(self.a_zero)
             kernel.hook(self.b_zeros)
-        name = f"gemm {tile.arithmetic} {tile.m}x{tile.n}" + f"/{self.splits}" * (self.splits > 1)
+        name = f"gemm {tile.arithmetic} {tile.m}x{tile.n}" + f"/{example(self.splits)}" * (
+            self.splits != 1
+        )
         yield kernel.dispatch(name, groups, tile.arithmetic)
-        if self.splits > 1:
+        if self.splits != 1:
             yield from fold(self.target, self.whole.of_partials(self.partials))
 
-    def _define_grid(self) -> int:
+    def _define_grid(self) -> Dim:
         """Gives each workgroup a tile and a part of the sum, and returns their number."""
         kernel, operands, height, width = self.kernel, self.operands, self.tile.m, self.tile.n
-        down, across = -(-operands.rows // height), -(-operands.columns // width)
+        down, across = ceil_divide(operands.rows, height), ceil_divide(operands.columns, width)
         # Walking down bands of tiles, the workgroups in flight share rows of both A and B.
-        band = math.gcd(down, 8) if across > 8 else 1
+        band = dims.common_divisor(down, 8) if typical(across) > 8 else 1
         grid = operands.batch, self.splits, down // band, across, band
 
         @kernel.hook
@@ -121,7 +125,7 @@ class _Tiled:
         return math.prod(grid)
 
     def round_count(self, first: Operand) -> Operand:
-        most, rounds = self.share // self.tile.k, -(-self.steps // self.tile.k)
+        most, rounds = self.share // self.tile.k, ceil_divide(self.steps, self.tile.k)
         if rounds % most == 0:
             return self.kernel.size(most)
         left = self.kernel.call("subtract_int", self.kernel.size(rounds), first // self.tile.k)
@@ -161,7 +165,7 @@ class _Tiled:
         """Places that together hold a chunk of terms, each as wide as A allows."""
         operands, count = self.operands, self.chunk * self.step
         may_overhang = operands.is_plain and not operands.integer  # Absent lanes read as 0.
-        lanes = count if may_overhang else math.gcd(count, operands.run)
+        lanes = count if may_overhang else dims.common_divisor(count, operands.run)
         places = []
         for start in range(0, count, lanes):
             term = k * self.step + start
@@ -234,7 +238,7 @@ class _Tiled:
         if self.splits == 1:
             operands.finish(kernel, operands.place(batch, row, column, 4, valid), sums)
             return
-        width = -(-operands.columns // 4) * 4
+        width = round_up(operands.columns, 4)
         at = (batch * kernel.size(operands.rows) + row) * kernel.size(width) + column
         place = Place([(first // kernel.size(self.share), 1), (at, 1)], 4, valid)
         kernel.write(self.partials, place, sums)

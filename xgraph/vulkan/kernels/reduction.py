@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 
 from xgraph.compiler.lower.primitives import Reduce
 from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import INT64
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.encoding import KINDS
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.fold import Fold, fold
 from xgraph.vulkan.kernels.scan import running_sum
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import KINDS
 
 #: (kernel, the lanes of x, their positions, the place of their results) -> the terms to fold.
 _Terms = Callable[[Kernel, Lanes, Lanes, Place], Lanes]
@@ -62,9 +64,9 @@ def _along_axis(
 ) -> Iterator[Dispatch]:
     """Folds the middle axis of x, in the output's dtype."""
     outer, length, inner = x.shape
-    along = inner == 1 and length >= 4
+    along = inner == 1 and not dims.is_below(length, 4)
     rows = x.transpose((0, 2, 1)) if along else x
-    results = outer, -(-inner // 4)
+    results = outer, ceil_divide(inner, 4)
 
     def result_place(kernel: Kernel, item: Operand) -> Place:
         first, chunk = kernel.split(item, results)
@@ -89,6 +91,6 @@ def _along_axis(
         lanes = [finish(kernel, lane) for lane in total] if finish else total
         kernel.write(output, result_place(kernel, item), lanes)
 
-    items, count = math.prod(results), -(-length // 4) if along else length
+    items, count = math.prod(results), ceil_divide(length, 4) if along else length
     job = Fold(f"reduce {kind}", kind, output.dtype, items, count, accumulate, store, along)
     return fold(target, job)

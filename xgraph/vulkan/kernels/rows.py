@@ -6,12 +6,15 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+from xgraph.compiler.guards import typical
 from xgraph.compiler.lower.primitives import Normalize, Primitive, QuantizeRows
 from xgraph.compiler.lower.view import Buffer, View
+from xgraph.ir import dims
+from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
-from xgraph.vulkan.kernel import Kernel, Place, is_vector
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place, is_vector
+from xgraph.vulkan.shaders.linker import Lanes, Operand
 
 #: Rows too few to fill the device are quantized in parts of at least this length.
 _SHORTEST_PART = 1024
@@ -23,15 +26,16 @@ class _Rows:
 
     def __init__(self, target: Target, kind: str, x: View, parts: int = 1) -> None:
         self._kind, self._grid = kind, (math.prod(x.shape[:-1]), parts)
-        self._count, self._chunks = math.prod(self._grid), max(-(-x.shape[-1] // (4 * parts)), 1)
-        each = 1 if self._count * self._chunks <= 1024 * target.cores else 4
-        sharers = target.threads(min(power_of_two(2 * -(-self._chunks // each) - 1), 1024))
+        self._count, self._chunks = math.prod(self._grid), ceil_divide(x.shape[-1], 4 * parts) or 1
+        chunks = typical(self._chunks)
+        each = 1 if typical(self._count) * chunks <= 1024 * target.cores else 4
+        sharers = target.threads(min(power_of_two(2 * ceil_divide(chunks, each) - 1), 1024))
         # Even a short row takes enough threads to cover a sector of memory in one access.
         aligned = is_vector(target.stored(x), Place([(0, len(x.shape) - 1), (0, 1)], 4))
-        covering = min(self._chunks if aligned else x.shape[-1] // 2 - 1, 8)
+        covering = min(chunks if aligned else typical(x.shape[-1]) // 2 - 1, 8)
         sharers = max(sharers, power_of_two(max(covering, 1)))
         self._lane_step = 1 if aligned else sharers
-        threads, unroll = target.threads(max(sharers, 128)), min(-(-self._chunks // sharers), 4)
+        threads, unroll = target.threads(max(sharers, 128)), min(ceil_divide(chunks, sharers), 4)
         self._per_group, self._round = threads // sharers, 4 * sharers * unroll
         self._length = x.shape[-1] if parts == 1 else 4 * self._chunks
         self.kernel = kernel = Kernel(
@@ -40,7 +44,7 @@ class _Rows:
             threads,
             SHARERS=sharers,
             UNROLL=unroll,
-            ONE_ROUND=self._length <= self._round,
+            ONE_ROUND=dims.is_below(self._length, self._round + 1),
             LANE_STEP=self._lane_step,
         )
         kernel.define("row_count", lambda: kernel.size(self._count))
@@ -71,7 +75,7 @@ class _Rows:
             yield Place([(row, len(view.shape) - 1), (column, 1)], lanes, inside)
 
     def dispatch(self) -> Dispatch:
-        return self.kernel.dispatch(self._kind, -(-self._count // self._per_group))
+        return self.kernel.dispatch(self._kind, ceil_divide(self._count, self._per_group))
 
 
 def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
@@ -97,7 +101,7 @@ def ranged_buffers(steps: Sequence[Primitive]) -> Iterator[Buffer]:
 
 def _is_one_long_row(x: View) -> bool:
     whole = x.is_dense and x.size * x.dtype.itemsize == x.buffer.size
-    return whole and x.shape[0] == 1 and x.size > _LONGEST_WHOLE
+    return whole and x.shape[0] == 1 and typical(x.size) > _LONGEST_WHOLE
 
 
 def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]:
@@ -108,8 +112,8 @@ def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]
     x = summary = primitive.x
     count, length = x.shape
     parts = 1
-    if length > _LONGEST_WHOLE:
-        parts = min(length // _SHORTEST_PART, 2 * target.cores // count)
+    if typical(length) > _LONGEST_WHOLE:
+        parts = min(typical(length) // _SHORTEST_PART, 2 * target.cores // typical(count))
     writers = target.watched.get(x.buffer, []) if _is_one_long_row(x) else []
     if len(writers) == 1 and (reported := writers[0].extremes):
         summary = View.dense(reported.buffer, FLOAT32, (1, reported.size))

@@ -7,12 +7,15 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from xgraph.compiler.guards import typical
 from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.encoding import KINDS
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.items import each_item
-from xgraph.vulkan.linker import Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Operand
+from xgraph.vulkan.shaders.words import KINDS
 
 _THREADS = 128
 #: The most terms that one thread sums, along a row and down columns.
@@ -22,24 +25,32 @@ _ROW_RUN, _COLUMN_RUN = 9, 8
 def running_sum(target: Target, x: View, output: View) -> Iterator[Dispatch]:
     """Along the middle axis. Each part of a long run starts from the running sum of the totals."""
     outer, length, inner = x.shape
-    parts = -(-length // (_THREADS * _ROW_RUN if inner == 1 else _COLUMN_RUN))
+    parts = _part_count(length, _THREADS * _ROW_RUN if inner == 1 else _COLUMN_RUN)
     scan = _along_rows if inner == 1 else _down_columns
     totals, carried = (View.temporary(x.dtype, (outer, parts, inner)) for _ in range(2))
-    if parts > 1:
+    if parts != 1:
         yield scan(target, x, totals, None)
         yield from running_sum(target, totals, carried)
     yield scan(target, x, output, carried)
 
 
+def _part_count(length: Dim, longest: int) -> Dim:
+    """A guard makes sure that a dynamic count is above 1."""
+    return ceil_divide(length, longest) if length > longest else 1
+
+
 def _along_rows(target: Target, x: View, output: View, carried: View | None) -> Dispatch:
     """A tile holds whole rows or a part of one. Without `carried`, the output is their totals."""
     rows, length, _ = x.shape
-    parts = -(-length // (_THREADS * _ROW_RUN))
-    share = -(-length // parts)
+    parts = _part_count(length, _THREADS * _ROW_RUN)
+    share = ceil_divide(length, parts)
     # Rows too few to fill the device get smaller tiles.
-    run = min(-(-max(share, x.size // (8 * target.cores)) // _THREADS) | 1, _ROW_RUN)
-    rows_each = max(_THREADS * run // length, 1)
-    grid = -(-rows // rows_each), parts
+    run = _ROW_RUN
+    if isinstance(share, int):
+        slots = max(share, typical(x.size) // (8 * target.cores))
+        run = min(ceil_divide(slots, _THREADS) | 1, run)
+    rows_each = dims.maximum(_THREADS * run // length, 1)
+    grid = ceil_divide(rows, rows_each), parts
     kernel = Kernel(target, f"scan_{KINDS[x.dtype]}", _THREADS, RUN=run)
 
     def place(group: Operand, slot: Operand) -> Place:
@@ -47,7 +58,7 @@ def _along_rows(target: Target, x: View, output: View, carried: View | None) -> 
         column = part * kernel.size(share) + slot
         index = band * kernel.size(rows_each * length) + column
         inside = kernel.below(slot, rows_each * share, _THREADS * run)
-        within = kernel.below(column, length) if parts > 1 else kernel.below(index, x.size)
+        within = kernel.below(column, length) if parts != 1 else kernel.below(index, x.size)
         return Place([(index, 3)], 1, kernel.all(inside, within))
 
     def before(group: Operand) -> Operand:
@@ -74,7 +85,7 @@ def _along_rows(target: Target, x: View, output: View, carried: View | None) -> 
 def _down_columns(target: Target, x: View, output: View, carried: View | None) -> Dispatch:
     """A thread takes a part of four columns. Without `carried`, the output is their totals."""
     outer, length, inner = x.shape
-    shape = outer, -(-length // _COLUMN_RUN), -(-inner // 4)
+    shape = outer, _part_count(length, _COLUMN_RUN), ceil_divide(inner, 4)
 
     def compute(kernel: Kernel, item: Operand) -> None:
         first, part, chunk = kernel.split(item, shape)

@@ -6,9 +6,10 @@ import functools
 import math
 from typing import NamedTuple
 
+from xgraph.ir.dims import ceil_divide
 from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import Target
-from xgraph.vulkan.kernel import EXTREMES_BYTES
+from xgraph.vulkan.shaders.kernel import EXTREMES_BYTES
 
 
 class Tiling(NamedTuple):
@@ -160,13 +161,13 @@ def choose(
 ) -> Tiling:
     """By a model and not by trial, so that every run adds in the same order."""
     costs = _TUNED["blocked" if blocked else arithmetic][0]
-    steps = -(-terms // 4) if arithmetic == "int8" else terms
+    steps = ceil_divide(terms, 4) if arithmetic == "int8" else terms
 
     def microseconds(tile: Tiling) -> float:
         m, n, k, threads = tile.m, tile.n, tile.k, tile.threads(target.info)
-        groups = batch * -(-rows // m) * -(-columns // n) * tile.splits
-        rounds, per_core = -(-steps // (k * tile.splits)), -(-groups // target.cores)
-        waves = -(-per_core // tile.residents(target.info))
+        groups = batch * ceil_divide(rows, m) * ceil_divide(columns, n) * tile.splits
+        rounds, per_core = ceil_divide(steps, k * tile.splits), ceil_divide(groups, target.cores)
+        waves = ceil_divide(per_core, tile.residents(target.info))
         waiting = costs.start + costs.serial_results * m * n / threads / 100
         waiting += rounds * (costs.round + costs.serial_products * m * n * k / threads / 1e3)
         step = (costs.products + costs.reads / tile.worker_m) * m * n / 1e6
@@ -176,7 +177,7 @@ def choose(
         second = costs.second_dispatch + costs.partials * partials if tile.splits > 1 else 0
         return math.hypot(waves * waiting, per_core * busy) + second
 
-    fewest = -(-steps // _LONGEST_SHARE)
+    fewest = ceil_divide(steps, _LONGEST_SHARE)
     if fewest > 1 and arithmetic != "int8":
         # Parts as short as can be, while their results take no more room than the operands.
         fewest = max(fewest, steps // max(rows * columns // (rows + columns), _ACCURATE_SHARE))

@@ -6,15 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from xgraph.compiler.guards import example
 from xgraph.compiler.lower.view import Buffer, View
+from xgraph.ir.dims import Dim, ceil_divide, round_up
 from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, DType
-from xgraph.vulkan.device import aligned
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.encoding import encode, pack_fields
-from xgraph.vulkan.kernel import Kernel, Place
 from xgraph.vulkan.kernels.elementwise import as_bits
 from xgraph.vulkan.kernels.items import each_crosswise
-from xgraph.vulkan.linker import Lanes, Operand
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Lanes, Operand
+from xgraph.vulkan.shaders.words import encode, pack_fields
 
 
 class Packing(NamedTuple):
@@ -36,15 +37,15 @@ class Packing(NamedTuple):
         return 4 if self.dtype == INT4 else 32 if self.dtype in FLOATS else 8 * self.dtype.itemsize
 
     @property
-    def terms(self) -> int:
+    def terms(self) -> Dim:
         return math.prod(self.source.shape[-1 - self.term_axes : -1])
 
     def new_view(self, kind: Literal["constant", "temporary"]) -> View:
         *batch, columns = self.source.shape[: -1 - self.term_axes] + self.source.shape[-1:]
-        shape = (*batch, -(-self.terms * self.bits // 32), aligned(columns, 8))
+        shape = (*batch, ceil_divide(self.terms * self.bits, 32), round_up(columns, 8))
         if self.block:
             # Steps past the end of the sum read one more block, of zeros.
-            counts = -(-columns // self.block[0]), -(-self.terms // self.block[1]) + 1
+            counts = ceil_divide(columns, self.block[0]), ceil_divide(self.terms, self.block[1]) + 1
             shape = (*batch, *counts, math.prod(self.block))
         dtype = self.dtype if self.dtype in FLOATS else INT32
         return View.dense(Buffer(kind, math.prod(shape) * dtype.itemsize), dtype, shape)
@@ -66,7 +67,7 @@ class Packing(NamedTuple):
         (width, depth), count = self.block, math.prod(packed.shape[:-1])
         grid = math.prod(packed.shape[:-3]), packed.shape[-2], packed.shape[-3]
         source, _ = as_bits(target, [self.source, packed])
-        threads, repeats = target.threads(128), 4 if count > 256 * target.cores else 1
+        threads, repeats = target.threads(128), 4 if example(count) > 256 * target.cores else 1
         kernel = Kernel(
             target, "pack_fragments", threads, FRAGMENT_N=width, FRAGMENT_K=depth, REPEATS=repeats
         )
@@ -86,7 +87,7 @@ class Packing(NamedTuple):
             kernel.call("store16", address, kernel.below(fragment, count), chunk)
 
         each = threads // target.info.subgroup_size * repeats
-        return kernel.dispatch("pack", -(-count // each), "float16")
+        return kernel.dispatch("pack", ceil_divide(count, each), "float16")
 
     def _into_rows(self, target: Target, packed: View) -> Dispatch:
         # An int4 array has a byte for each element.

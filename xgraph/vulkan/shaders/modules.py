@@ -80,7 +80,7 @@ class Module:
     """A committed shader, cut into the pieces that linking keeps, drops or changes."""
 
     def __init__(self, name: str) -> None:
-        words = array("I", (Path(__file__).parent / "spirv" / f"{name}.spv").read_bytes())
+        words = array("I", (Path(__file__).parents[1] / "spirv" / f"{name}.spv").read_bytes())
         self.header = words[:5]
         self.preamble, self.annotations, self.declarations = array("I"), array("I"), array("I")
         self.capabilities: set[int] = set()

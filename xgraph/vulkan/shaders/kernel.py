@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xgraph.compiler.lower.view import Buffer, View, coalesce
+from xgraph.compiler.guards import example, typical
+from xgraph.compiler.lower.view import Buffer, Entries, View, coalesce
 from xgraph.errors import Error
-from xgraph.ir.dtypes import FLOAT32, DType
-from xgraph.ir.node import Ints
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim, Shape, Symbolic
+from xgraph.ir.dtypes import FLOAT32, INT32, DType
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Shader, Target
-from xgraph.vulkan.encoding import decode, encode
-from xgraph.vulkan.linker import Lanes, Linker, Operand, Term
+from xgraph.vulkan.shaders.linker import Lanes, Linker, Operand, Term
+from xgraph.vulkan.shaders.modules import Type
+from xgraph.vulkan.shaders.words import decode, encode
 
 #: Indices are int32, with room for a tile that hangs over the edge.
 _MAX_ELEMENTS = (1 << 31) - (1 << 16)
@@ -41,75 +44,91 @@ class Kernel(Linker):
     def __init__(self, target: Target, module: str, threads: int, **settings: int) -> None:
         super().__init__(module, target.info, {"THREADS": threads, **settings})
         self.target = target
-        self._sizes: dict[int, int] = {}
-        self._pointers: dict[Buffer, int] = {}
+        #: The first push word of each argument.
+        self._words: dict[Buffer | Dim, int] = {}
+        self._used_words = self._pushed_count = 0
+        #: The position in `_table` of each dynamic size that found no room among the words.
+        self._spilled: dict[Dim, int] = {}
+        self._table = Buffer("table", 0)
         self._reads: set[Buffer] = set()
         self._writes: set[Buffer] = set()
         self._noted = False
 
-    def dispatch(self, name: str, groups: int, arithmetic: str = "float32") -> Dispatch:
-        limit = self.target.info.max_groups
-        rows = -(-groups // limit)
-        if rows > limit:
-            raise Error(f"Vulkan: {name} needs {groups:,} workgroups, more than the device allows")
-        grid = -(-groups // rows), rows
-        extremes = self._report_extremes(math.prod(grid))
-        words = [0] * self._used_words
-        for value, position in self._sizes.items():
-            words[position] = value % (1 << 32)
+    def dispatch(self, name: str, groups: Dim, arithmetic: str = "float32") -> Dispatch:
+        if groups > self.target.info.max_groups**2:
+            count = example(groups)
+            raise Error(f"Vulkan: {name} needs {count:,} workgroups, more than the device allows")
+        extremes = self._report_extremes(groups)
+        self._table.size = len(self._spilled) * INT32.itemsize
+        self._table.entries = tuple(Entries(size, 1, INT32) for size in self._spilled)
         matrices = arithmetic == "float16"
         shader = Shader(self.link(matrices), whole_subgroups=matrices)
-        pointers = [(position, buffer) for buffer, position in self._pointers.items()]
+        arguments = list(self._words)
         return Dispatch(
-            name, arithmetic, shader, grid, words, pointers, self._reads, self._writes, extremes
+            name, arithmetic, shader, groups, arguments, self._reads, self._writes, extremes
         )
 
-    def _report_extremes(self, groups: int) -> View | None:
-        if not self._noted or groups > _MOST_EXTREMES or self._used_words + 2 > PUSH_WORDS:
+    def _report_extremes(self, groups: Dim) -> View | None:
+        # Its pointer, and perhaps that of the table.
+        has_room = self._used_words + 4 <= PUSH_WORDS
+        if not self._noted or not has_room or typical(groups) > _MOST_EXTREMES:
             return None
         extremes = View.temporary(FLOAT32, (groups, 2))
+
+        @self.hook
+        def store_extremes(group: Operand, ends: Lanes) -> None:
+            self.write(extremes, Place([(group * 2, 2)], 2, self.below(group, groups)), ends)
+
         self.define("reports_extremes", lambda: True)
-        self.define(
-            "store_extremes",
-            lambda group, ends: self.write(extremes, Place([(group * 2, 2)], 2), ends),
-        )
         return extremes
 
-    @property
-    def _used_words(self) -> int:
-        return len(self._sizes) + 2 * len(self._pointers)
-
-    def size(self, value: int) -> Operand:
-        """A number that may differ between plans of one graph."""
-        _check_size(abs(value))
-        return self._pushed(value)
+    def size(self, value: Dim) -> Operand:
+        """A count, a stride or an offset."""
+        _check_size(value)
+        return self._number(value)
 
     def number(self, value: float) -> Operand:
         """A float32 constant."""
-        if not self.target.pushes_numbers:
+        if value == 0:
+            return self.call("unforeseen", value)
+        if not self.target.shares_shaders:
             return value
-        return self.call("decode_float32", self._pushed(int(np.float32(value).view(np.int32))))
+        return self.call("decode_float32", self._number(int(np.float32(value).view(np.int32))))
 
-    def _pushed(self, value: int) -> Operand:
-        room = len(self._sizes) < self.target.pushed_sizes and self._used_words < PUSH_WORDS
-        if room and value not in (0, 1):
-            self._sizes.setdefault(value, self._used_words)
-        return self.call("argument", self._sizes[value]) if value in self._sizes else value
+    def _number(self, value: Dim) -> Operand:
+        is_fixed = not isinstance(value, Symbolic)
+        if is_fixed and (value in (0, 1) or not self.target.shares_shaders):
+            return value
+        has_room = self._pushed_count < self.target.most_pushed and self._used_words < PUSH_WORDS
+        if has_room and value not in self._words:
+            self._words[value] = self._used_words
+            self._used_words, self._pushed_count = self._used_words + 1, self._pushed_count + 1
+        if value in self._words:
+            return self.call("argument", self._words[value])
+        if is_fixed:
+            return value
+        position = self._spilled.setdefault(value, len(self._spilled))
+        address = self.call("advance", self.pointer(self._table), position, INT32.itemsize)
+        return self.call("load4", address, True)
+
+    def _id(self, operand: Operand, type: Type) -> int:
+        return super()._id(self.size(operand) if isinstance(operand, Symbolic) else operand, type)
 
     def pointer(self, buffer: Buffer, writes: bool = False) -> Operand:
         (self._writes if writes else self._reads).add(buffer)
-        if buffer not in self._pointers:
+        if buffer not in self._words:
             if self._used_words + 2 > PUSH_WORDS:
                 raise OutOfWords
-            self._pointers[buffer] = self._used_words
-        first = self._pointers[buffer]
+            self._words[buffer] = self._used_words
+            self._used_words += 2
+        first = self._words[buffer]
         return self.call("join_words", *[self.call("argument", first + i) for i in range(2)])
 
-    def below(self, index: Operand, limit: int, multiple: int = 0) -> Operand:
+    def below(self, index: Operand, limit: Dim, multiple: Dim = 0) -> Operand:
         """Whether 0 <= index < limit. The index stays under `limit` rounded up to `multiple`."""
-        if not isinstance(index, Term):
+        if isinstance(index, int) and isinstance(limit, int):
             return 0 <= index < limit
-        if multiple and limit % multiple == 0 and not self.target.pushed_sizes:
+        if multiple and limit % multiple == 0 and not self.target.shares_shaders:
             return True
         return self.call("below", index, self.size(limit))
 
@@ -129,13 +148,13 @@ class Kernel(Linker):
         kind = kinds[0] if kinds else "float" if isinstance(chosen + other, float) else "int"
         return self.call(f"select_{kind}", condition, chosen, other)
 
-    def split(self, index: Operand, sizes: Ints) -> Lanes:
+    def split(self, index: Operand, sizes: Shape) -> Lanes:
         """A row-major index as one coordinate for each size."""
         parts: Lanes = []
         for axis in range(len(sizes) - 1, -1, -1):
             if math.prod(sizes[:axis]) == 1:
                 return [0] * axis + [index, *parts[::-1]]
-            size = self.size(max(sizes[axis], 1))
+            size = self.size(sizes[axis] or 1)
             parts.append(index % size)
             index = index // size
         return parts
@@ -203,7 +222,12 @@ class Kernel(Linker):
 
     def _present(self, view: View, place: Place) -> Lanes:
         size, start = _last_run(view, place).size, place.coordinates[-1][0]
-        sure = size % place.lanes or place.lanes
+        left = size % place.lanes
+        sure = (
+            (left or place.lanes)
+            if isinstance(left, int)
+            else dims.common_divisor(size, place.lanes)
+        )
         return [i < sure or self.below(start + i, size) for i in range(place.lanes)]
 
     def _read_one(
@@ -215,7 +239,7 @@ class Kernel(Linker):
     def _load(self, view: View, offset: Operand, place: Place) -> Lanes:
         size = place.lanes * view.dtype.itemsize
         if place.valid is False or not view.size:
-            return [0] * -(-size // 4)
+            return [0] * dims.ceil_divide(size, 4)
         words: Lanes = []
         for start in range(0, size, 16):
             address = self.address(view, offset + start // view.dtype.itemsize)
@@ -235,8 +259,10 @@ class OutOfWords(Exception):
     """Pushed sizes left no room for a pointer."""
 
 
-def _check_size(elements: int) -> None:
-    if elements > _MAX_ELEMENTS:
+def _check_size(elements: Dim) -> None:
+    if elements > _MAX_ELEMENTS or not (
+        dims.never_negative(elements) or elements >= -_MAX_ELEMENTS
+    ):
         raise Error(f"Vulkan: a tensor is above the limit of {_MAX_ELEMENTS:,} elements")
 
 
@@ -267,7 +293,9 @@ def is_vector(view: View, place: Place) -> bool:
     if place.lanes == 1 or run.strides[-1:] != (1,) or not _stays_in_row(view, place):
         return False
     steps = [
-        stride for size, stride in zip(view.shape[:outer], view.strides, strict=False) if size > 1
+        stride
+        for size, stride in zip(view.shape[:outer], view.strides, strict=False)
+        if size not in (0, 1)
     ]
     unit = min(place.lanes, 16 // view.dtype.itemsize)
     return all(step % unit == 0 for step in (view.offset, *steps, *run.strides[:-1]))

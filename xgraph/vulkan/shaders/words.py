@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from xgraph.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, INT64, DType
-from xgraph.vulkan.linker import Lanes, Linker, Operand
+from xgraph.vulkan.shaders.linker import Lanes, Linker, Operand
 
 #: How the library's functions name the types of lanes.
 KINDS = {FLOAT32: "float", INT32: "int", INT64: "long"}

@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.ir.dims import Expression
 from xgraph.vulkan.discovery import DeviceInfo
-from xgraph.vulkan.modules import Op, Type, instruction, load_module
+from xgraph.vulkan.shaders.modules import Op, Type, instruction, load_module
 
 _FLOAT16_CAPABILITY = 9
 #: The capability and the execution mode of each float control.
@@ -178,6 +179,7 @@ class Linker:
         if isinstance(operand, Term):
             assert operand.kind == type.kind, f"expected {type.kind}, not {operand.kind}"
             return operand.id
+        assert not isinstance(operand, Expression)
         if type.components:
             lanes = [self._id(*pair) for pair in zip(operand, type.components, strict=True)]
             return self._emit(Op.CONSTRUCT, type.id, *lanes)

@@ -1,0 +1,50 @@
+// Checks that every field of a program's code names something that exists.
+#include "executor.h"
+
+static bool is_constant(const Program *program, int64_t index, int64_t size) {
+  return xg_within(index, program->header->constants) && program->constants[index].size == size;
+}
+
+static const char *check_arguments(const Program *program, const Dispatch *dispatch,
+                                   int64_t numbers) {
+  const Contents *contents = (const Contents *)program->code;
+  int64_t words = 0;
+  for (int64_t i = 0; i < dispatch->arguments; i++) {
+    const int64_t argument = xv_arguments(dispatch)[i], is_pointer = dispatch->pointers >> i & 1;
+    const bool is_status = is_pointer && argument == STATUS_BUFFER && contents->checks_indices;
+    REQUIRE(is_status || xg_within(argument, is_pointer ? program->header->buffers : numbers),
+            "an argument names nothing");
+    words += 1 + is_pointer;
+  }
+  return words <= PUSH_WORDS ? NULL : "a dispatch has too many arguments";
+}
+
+const char *xv_check_code(const Program *program) {
+  const Header *header = program->header;
+  const Contents *contents = (const Contents *)program->code;
+  const char *end = program->code + header->fixed_code;
+  const int64_t numbers = (header->code - header->fixed_code) / 8;
+  REQUIRE(header->fixed_code % 8 == 0 && header->fixed_code >= (int64_t)sizeof *contents,
+          "its code is cut short");
+  REQUIRE(contents->transfer == NO_CONSTANT ||
+              is_constant(program, contents->transfer, PIPELINE_SIZE),
+          "its transfer names no pipeline");
+  const Dispatch *dispatch = xv_first_dispatch(contents);
+  for (int64_t i = 0; i < contents->dispatches; i++, dispatch = xv_next_dispatch(dispatch)) {
+    const int64_t left = end - (const char *)dispatch - (int64_t)sizeof *dispatch;
+    REQUIRE(left >= 0 && xg_within(dispatch->arguments, PUSH_WORDS + 1) &&
+                8 * dispatch->arguments <= left,
+            "a dispatch is cut short");
+    REQUIRE(is_constant(program, dispatch->pipeline, PIPELINE_SIZE) &&
+                (dispatch->texture == NO_CONSTANT ||
+                 is_constant(program, dispatch->texture, TEXTURE_SIZE)),
+            "a dispatch names no pipeline or texture");
+    REQUIRE(xg_within(dispatch->groups, numbers) && xg_within(dispatch->nanoseconds, numbers) &&
+                xg_within(dispatch->step, contents->dispatches),
+            "a dispatch is wrong");
+    PROPAGATE(check_arguments(program, dispatch, numbers));
+  }
+  return contents->dispatches >= 0 && (const char *)dispatch == end
+             ? NULL
+             : "its dispatches do not add up to its size";
+}

@@ -1,0 +1,262 @@
+#include "executor.h"
+
+#include <stdlib.h>
+
+#include "workspace.h"
+
+// Timing repeats a program within one recording, up to about this many dispatches.
+enum { TIMED_DISPATCHES = 2048 };
+// As slow as any bus.
+static const double TRANSFER_BYTES_PER_SECOND = 2e9;
+
+// An instance's state. The ports and the staging area have one layout: the status word, the tables,
+// the inputs that are host arrays, and then such outputs.
+typedef struct {
+  int64_t tables, inputs_end, end;
+  // For each port.
+  int64_t *offsets;
+  char **addresses;
+  // The program, the workspace's generation, the sizes, and the address of each port.
+  size_t key_size;
+  int64_t key[];
+} Layout;
+
+// One run, which has the workspace.
+typedef struct {
+  const Instance *instance;
+  const Run *run;
+  const Contents *contents;
+  Layout *layout;
+  xv_workspace *workspace;
+  xv_recorder *recorder;
+  char *areas[AREAS], *staged;
+} Job;
+
+static bool is_host(const Run *run, int64_t port) {
+  return !run->on_device || !run->on_device[port];
+}
+
+static int64_t aligned(int64_t size) {
+  return divide_up(size, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT;
+}
+
+static void lay_out(const Instance *instance, const Run *run, int64_t sizes[AREAS]) {
+  const Program *program = instance->program;
+  Layout *layout = instance->state;
+  layout->tables = BUFFER_ALIGNMENT;
+  layout->end = layout->tables + aligned(instance->registers[program->header->table_bytes]);
+  for (int64_t i = 0; i < program->port_count; i++) {
+    if (i == program->header->inputs) layout->inputs_end = layout->end;
+    layout->offsets[i] = layout->end;
+    if (is_host(run, i)) layout->end += aligned(xg_port_size(instance, i));
+  }
+  sizes[ARENA] = instance->registers[program->header->arena];
+  sizes[PORTS] = layout->end > layout->tables ? layout->end : 0;
+  sizes[STAGING] = ((const Contents *)program->code)->checks_indices ? layout->end : sizes[PORTS];
+}
+
+static const char *prepare(Instance *instance) {
+  const Program *program = instance->program;
+  const size_t ports = (size_t)program->port_count;
+  const size_t key_words = 2 + (size_t)program->header->sizes + ports;
+  Layout *layout = instance->state;
+  if (!layout) {
+    layout = instance->state = malloc(sizeof *layout + (key_words + 2 * ports) * sizeof(int64_t));
+    REQUIRE(layout, "out of memory");
+    layout->key_size = key_words * sizeof(int64_t);
+    layout->offsets = layout->key + key_words;
+    layout->addresses = (char **)(layout->offsets + ports);
+  }
+  for (int64_t i = 0; i < program->port_count; i++)
+    REQUIRE(xg_within(xg_port_size(instance, i), INT64_MAX / 2 / program->port_count),
+            "out of memory: an input or output is too large to hold");
+  int64_t sizes[AREAS];
+  lay_out(instance, &(Run){0}, sizes);
+  xv_area *areas = ((xv_workspace *)program->context)->areas;
+  for (int i = 0; i < AREAS; i++)
+    if (sizes[i] > areas[i].most_wanted) areas[i].most_wanted = sizes[i];
+  return NULL;
+}
+
+static void forget(Instance *instance) {
+  // Another program may come to have this one's address.
+  if (instance->state) ((xv_workspace *)instance->program->context)->generation++;
+  free(instance->state);
+}
+
+// Finds every port's address, and copies the host's data to the staging area.
+static const char *stage(Job *job) {
+  const Instance *instance = job->instance;
+  const Program *program = instance->program;
+  const Header *header = program->header;
+  Layout *layout = job->layout;
+  int64_t sizes[AREAS];
+  lay_out(instance, job->run, sizes);
+  REQUIRE(!sizes[PORTS] || job->contents->transfer != NO_CONSTANT,
+          "the program takes no host arrays");
+  REQUIRE(xv_make_room(job->workspace, sizes), xv_error());
+  for (int i = 0; i < AREAS; i++) {
+    const xv_buffer *buffer = job->workspace->areas[i].buffer;
+    job->areas[i] = buffer ? (char *)(uintptr_t)buffer->address : NULL;
+    if (buffer && i == STAGING) job->staged = buffer->mapped;
+  }
+  int64_t *key = layout->key;
+  *key++ = (intptr_t)program, *key++ = job->workspace->generation;
+  for (int64_t i = 0; i < header->sizes; i++) *key++ = instance->registers[1 + i];
+  for (int64_t i = 0; i < program->port_count; i++) {
+    const uintptr_t own = (uintptr_t)job->areas[PORTS] + (uintptr_t)layout->offsets[i];
+    layout->addresses[i] = is_host(job->run, i) ? (char *)own : job->run->ports[i];
+    *key++ = (intptr_t)layout->addresses[i];
+  }
+  if (job->contents->checks_indices) *(int32_t *)job->staged = 0;
+  if (!sizes[PORTS]) return NULL;
+  xv_copy_bytes(job->staged + layout->tables, instance->tables.data,
+                instance->registers[header->table_bytes]);
+  for (int64_t i = 0; i < header->inputs; i++)
+    if (is_host(job->run, i))
+      xv_copy_bytes(job->staged + layout->offsets[i], job->run->ports[i],
+                    xg_port_size(instance, i));
+  return NULL;
+}
+
+static const char *collect(const Job *job) {
+  const Program *program = job->instance->program;
+  REQUIRE(!job->contents->checks_indices || !*(int32_t *)job->staged, XG_OUT_OF_RANGE);
+  for (int64_t i = program->header->inputs; job->staged && i < program->port_count; i++)
+    if (is_host(job->run, i))
+      xv_copy_bytes(job->run->ports[i], job->staged + job->layout->offsets[i],
+                    xg_port_size(job->instance, i));
+  return NULL;
+}
+
+static void push_address(xv_command *command, const char *address) {
+  const uint64_t bits = (uintptr_t)address;
+  command->words[command->word_count++] = (uint32_t)bits;
+  command->words[command->word_count++] = (uint32_t)(bits >> 32);
+}
+
+static const void *constant(const Job *job, int64_t index) {
+  return index == NO_CONSTANT ? NULL : job->instance->program->constants[index].data;
+}
+
+// A shader starts sooner than the driver's own copy does.
+static void record_transfer(const Job *job, int from, int to, int64_t start, int64_t end) {
+  if (start == end) return;
+  xv_command command = {.pipeline = constant(job, job->contents->transfer),
+                        .groups = divide_up((end - start) / 16, TRANSFER_THREADS),
+                        .seconds = (double)(end - start) / TRANSFER_BYTES_PER_SECOND};
+  push_address(&command, job->areas[from] + start);
+  push_address(&command, job->areas[to] + start);
+  command.words[command.word_count++] = (uint32_t)((end - start) / 16);
+  xv_record_barrier(job->recorder);
+  xv_record(job->recorder, &command);
+}
+
+static char *address_of(const Job *job, int64_t number) {
+  if (number == STATUS_BUFFER) return job->areas[STAGING];
+  char *tables = (char *)((uintptr_t)job->areas[PORTS] + (uintptr_t)job->layout->tables);
+  return xg_address(job->instance, &job->instance->program->buffers[number], job->layout->addresses,
+                    job->areas[ARENA], tables);
+}
+
+// With a clock, each dispatch runs alone, and timestamp i comes before number i.
+static void record_dispatches(const Job *job, VkQueryPool clock) {
+  const int64_t *numbers =
+      (const int64_t *)(job->instance->code + job->instance->program->header->fixed_code);
+  const Dispatch *dispatch = xv_first_dispatch(job->contents);
+  xv_command command = {0};
+  for (int64_t i = 0; i < job->contents->dispatches; i++, dispatch = xv_next_dispatch(dispatch)) {
+    command.pipeline = constant(job, dispatch->pipeline);
+    command.texture = constant(job, dispatch->texture);
+    command.groups = numbers[dispatch->groups];
+    command.seconds = 1e-9 * (double)numbers[dispatch->nanoseconds];
+    command.word_count = 0;
+    for (int64_t j = 0; j < dispatch->arguments; j++) {
+      const int64_t argument = xv_arguments(dispatch)[j];
+      if (dispatch->pointers >> j & 1)
+        push_address(&command, address_of(job, argument));
+      else
+        command.words[command.word_count++] = (uint32_t)numbers[argument];
+    }
+    if (clock) xv_record_timestamp(job->recorder, clock, (uint32_t)i);
+    if (dispatch->barrier) xv_record_barrier(job->recorder);
+    xv_record(job->recorder, &command);
+  }
+}
+
+static void start_with_upload(const Job *job, xv_kept *kept, bool in_chunks) {
+  xv_start_recording(job->recorder, &kept->recording, job->run, in_chunks);
+  record_transfer(job, STAGING, PORTS, job->layout->tables, job->layout->inputs_end);
+}
+
+static const char *finish_with_download(const Job *job) {
+  record_transfer(job, PORTS, STAGING, job->layout->inputs_end, job->layout->end);
+  return xv_finish_recording(job->recorder);
+}
+
+static const char *run_once(const Job *job) {
+  const Layout *layout = job->layout;
+  xv_kept *kept = xv_find_recording(job->workspace, layout->key, layout->key_size);
+  if (kept->key_size) return xv_replay(job->recorder, &kept->recording, job->run);
+  // Without dynamic sizes, it is the replays that matter.
+  start_with_upload(job, kept, job->instance->program->header->sizes > 0);
+  record_dispatches(job, VK_NULL_HANDLE);
+  PROPAGATE(finish_with_download(job));
+  xv_keep_recording(kept, layout->key, layout->key_size);
+  return NULL;
+}
+
+// Adds to `seconds` the time of all the runs, or `by_step` that of each step of one run.
+static const char *time_batch(const Job *job, long runs, bool by_step, double *seconds) {
+  xv_device *device = job->workspace->object.device;
+  const uint32_t laps = by_step ? (uint32_t)job->contents->dispatches : 1;
+  xv_clock clock;
+  REQUIRE(xv_clock_create(device, laps, &clock), xv_error());
+  start_with_upload(job, xv_find_recording(job->workspace, NULL, 0), false);
+  if (!by_step) xv_record_timestamp(job->recorder, clock.pool, 0);
+  while (runs-- > 0) record_dispatches(job, by_step ? clock.pool : VK_NULL_HANDLE);
+  xv_record_timestamp(job->recorder, clock.pool, laps);
+  const char *problem = finish_with_download(job);
+  if (!problem && !xv_clock_read(device, &clock)) problem = xv_error();
+  const Dispatch *dispatch = xv_first_dispatch(job->contents);
+  for (uint32_t i = 0; !problem && i < laps; i++) {
+    seconds[by_step ? dispatch->step : 0] += xv_clock_lap(device, &clock, i);
+    if (by_step) dispatch = xv_next_dispatch(dispatch);
+  }
+  xv_clock_destroy(device, &clock);
+  return problem;
+}
+
+static const char *time_runs(const Job *job, long runs, double *seconds) {
+  const long batch = TIMED_DISPATCHES / (job->contents->dispatches + 1) + 1;
+  for (*seconds = 0; runs > 0; runs -= batch) {
+    PROPAGATE(time_batch(job, runs < batch ? runs : batch, false, seconds));
+    REQUIRE(!xv_should_stop(job->recorder), XG_STOPPED);
+  }
+  return NULL;
+}
+
+static const char *execute(Instance *instance, const Run *run, long runs, double *seconds) {
+  xv_workspace *workspace = instance->program->context;
+  PROPAGATE(xv_enter(workspace));
+  Job job = {.instance = instance,
+             .run = run,
+             .contents = (const Contents *)instance->program->code,
+             .layout = instance->state,
+             .workspace = workspace,
+             .recorder = &workspace->recorder};
+  const char *problem = stage(&job);
+  if (!problem)
+    problem = seconds              ? time_runs(&job, runs, seconds)
+              : run->stage_seconds ? time_batch(&job, 1, true, run->stage_seconds)
+                                   : run_once(&job);
+  if (!problem) problem = collect(&job);
+  xv_leave(workspace);
+  return problem;
+}
+
+static const char *run(Instance *instance, const Run *run) {
+  return execute(instance, run, 1, NULL);
+}
+
+const Device xv_executor = {xv_check_code, prepare, run, forget, execute};

@@ -1,0 +1,53 @@
+"""Takes a graph through lowering, selection and encoding, and puts its constants on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xgraph.compiler.lower.lower import lower
+from xgraph.compiler.lower.primitives import Primitive
+from xgraph.compiler.lower.view import Buffer
+from xgraph.compiler.program import Signature
+from xgraph.graph import Graph
+from xgraph.runtime.backend import Compiled, Options, Step
+from xgraph.runtime.weights import Weights
+from xgraph.vulkan import costs
+from xgraph.vulkan.constants import Constants
+from xgraph.vulkan.dispatch import Dispatch, Shader, Target
+from xgraph.vulkan.encode import Timing, encode
+from xgraph.vulkan.kernels.transfer import transfer_shader
+from xgraph.vulkan.passes.levels import sort_into_levels
+from xgraph.vulkan.passes.narrowing import narrow_temporaries
+from xgraph.vulkan.passes.select import select_dispatches
+from xgraph.vulkan.runtime.pipelines import Pipelines
+
+
+def compile_graph(
+    graph: Graph, signature: Signature, options: Options, weights: Weights, pipelines: Pipelines
+) -> Compiled:
+    info, half = pipelines.device.info, options.precision == "float16"
+    constants = Constants(pipelines, weights)
+    primitives, stand_ins = narrow_temporaries(lower(graph, options.optimize), half)
+    selected = select_dispatches(Target(info, half, stand_ins), primitives, constants.packed)
+    steps = list(zip(primitives, selected, strict=True))
+    timings = {
+        dispatch: Timing(step, costs.nanoseconds(info, dispatch, primitive))
+        for step, (primitive, dispatches) in enumerate(steps)
+        for dispatch in dispatches
+    }
+    transfer = transfer_shader(info)
+    with pipelines.compiling([transfer, *(d.shader for d in (*timings, *constants.dispatches))]):
+        constants.upload(buffer for dispatch in timings for buffer in dispatch.buffers)
+    constants.pack()
+
+    def constant_of(item: Buffer | Shader) -> Any:
+        return constants.places[item] if isinstance(item, Buffer) else pipelines[item]
+
+    code, used = encode(signature, sort_into_levels(timings), timings, constant_of, transfer)
+    return Compiled(code, used, lambda: [_describe(*step) for step in steps])
+
+
+def _describe(primitive: Primitive, dispatches: Sequence[Dispatch]) -> Step:
+    arithmetic = next((d.arithmetic for d in dispatches if d.arithmetic != "float32"), "float32")
+    return Step.of(" + ".join(d.name for d in dispatches), [primitive], arithmetic)

@@ -1,0 +1,71 @@
+"""Writes dispatches as the program that native/vulkan/records.h describes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from xgraph import _vulkan
+from xgraph.compiler.lower.view import Buffer
+from xgraph.compiler.program import ProgramWriter, Signature
+from xgraph.compiler.records import parse_records, words
+from xgraph.ir.dims import Dim
+from xgraph.vulkan.dispatch import STATUS, Dispatch, Shader
+
+_RECORDS = parse_records(_vulkan.RECORDS)
+
+
+class Timing(NamedTuple):
+    #: The step whose time a profile adds the dispatch's to.
+    step: int
+    nanoseconds: Dim
+
+
+def encode(
+    signature: Signature,
+    levels: Sequence[Sequence[Dispatch]],
+    timings: Mapping[Dispatch, Timing],
+    constant_of: Callable[[Buffer | Shader], Any],
+    transfer: Shader | None = None,
+    texture: Any = None,
+) -> tuple[bytes, list[Any]]:
+    """The program and its constants. Without a `transfer`, all its ports must be on the device."""
+    used = [[buffer for dispatch in level for buffer in dispatch.buffers] for level in levels]
+    writer = ProgramWriter(
+        signature,
+        [[buffer for buffer in level if buffer is not STATUS.buffer] for level in used],
+        _vulkan.BUFFER_ALIGNMENT,
+        lambda buffer: (constant := constant_of(buffer), constant.size),
+    )
+    buffers = writer.numbers | {STATUS.buffer: _vulkan.STATUS_BUFFER}
+    numbers: dict[Dim, int] = {}
+
+    def number(value: Dim) -> int:
+        return numbers.setdefault(value, len(numbers))
+
+    def constant(item: Any) -> int:
+        return _vulkan.NO_CONSTANT if item is None else writer.constant(item)
+
+    contents = _RECORDS["Contents"](
+        dispatches=sum(map(len, levels)),
+        transfer=constant(transfer and constant_of(transfer)),
+        checks_indices=any(STATUS.buffer in level for level in used),
+    )
+    pieces = [contents.data]
+    for level in levels:
+        for dispatch in level:
+            arguments = dispatch.arguments
+            record = _RECORDS["Dispatch"](
+                pipeline=constant(constant_of(dispatch.shader)),
+                texture=constant(texture),
+                groups=number(dispatch.groups),
+                nanoseconds=number(timings[dispatch].nanoseconds),
+                barrier=dispatch is level[0],
+                step=timings[dispatch].step,
+                arguments=len(arguments),
+                pointers=sum(isinstance(x, Buffer) << i for i, x in enumerate(arguments)),
+            )
+            fields = [buffers[x] if isinstance(x, Buffer) else number(x) for x in arguments]
+            pieces += [record.data, struct.pack(f"{len(fields)}q", *fields)]
+    return writer.finish(b"".join(pieces), words(list(numbers))), writer.constants

@@ -1,0 +1,1 @@
+"""Devices, and the memory and the pipelines that programs use on them."""
