@@ -10,7 +10,6 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import FLOATS, INT32, INT64
 from xgraph.ir.node import Ints
-from xgraph.ops.indexing import slice_bound
 from xgraph.ops.method import Axes, axes_of, axis_of, check_rank, check_size
 from xgraph.ops.shape import PadMode
 from xgraph.value import Value
@@ -24,30 +23,6 @@ def positions(size: Dim, trailing: int = 0) -> Value:
 def along(x: Value, axis: int, key: slice | Dim) -> Value:
     """x[key], with the key applied to `axis`."""
     return x[(slice(None),) * axis_of(axis, x.ndim) + (key,)]
-
-
-def from_end(index: Dim, size: Dim) -> Dim:
-    """A negative index counts from the end. Unlike in `x[-n]`, a dynamic -n of 0 does not."""
-    if dims.never_negative(index + 1 - size):  # It is negative only on an empty axis.
-        return index
-    return index + size * dims.is_positive(-index)
-
-
-def python_span(start: Dim | None, stop: Dim | None, step: int, size: Dim) -> tuple[Dim, Dim, int]:
-    """The first index, count and step that Python gives a slice, at every size."""
-    require(step, "a slice's step cannot be 0")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-
-    def bound(index: Dim | None, default: Dim) -> Dim:
-        if index is None:
-            return default
-        if isinstance(index, int):
-            return slice_bound(index, size, low, high)
-        return dims.minimum(dims.maximum(from_end(index, size), low), high)
-
-    first, last = bound(start, low if step > 0 else high), bound(stop, high if step > 0 else low)
-    length = dims.maximum(last - first if step > 0 else first - last, 0)
-    return first, dims.ceil_divide(length, abs(step)), step
 
 
 def slice_axis(x: Value, axis: int, first: Dim, count: Dim, step: int = 1) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from xgraph.compiler.rewrite.engine import Uses, rewrite
-from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped
+from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped, scalar
 from xgraph.compiler.rewrite.integer_ops import use_integer_ops
 from xgraph.compiler.rewrite.match import MULTIPLY, with_scalar
 from xgraph.compiler.rewrite.patterns import recognize_patterns
@@ -29,8 +29,11 @@ _REORDERED = 1 << 22
 def simplify(graph: Graph, stored: Collection[DType] = ()) -> Graph:
     """The same function with fewer, larger ops, and channels-last images throughout.
 
-    `stored` holds the float dtypes in which the model had its scalars, before they were widened.
+    Patterns allow for the rounding of the model's scalars. `stored` holds the dtypes of any that
+    the importer has already widened.
     """
+    scalars = (value for value in graph.values if scalar(value) is not None)
+    stored = {*stored, *(value.dtype for value in scalars if value.dtype in dtypes.FLOATS)}
     graph = merge_duplicates(rewrite(graph, _prepare))
     graph = merge_duplicates(rewrite(sink_transposes(graph), _prepare))
     graph = recognize_patterns(use_integer_ops(graph), stored)

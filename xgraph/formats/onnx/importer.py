@@ -13,7 +13,7 @@ import onnx
 from xgraph.builder import Builder
 from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.errors import Error
-from xgraph.formats.onnx.empty_extremes import allow_empty_extremes
+from xgraph.formats.empty_extremes import allow_empty_extremes
 from xgraph.formats.onnx.operands import Operand, labelled, lift
 from xgraph.formats.onnx.tensors import TensorReader, graph_dtype, stored_dtype
 from xgraph.formats.onnx.translator import Failed, Scope, Translator, opsets_of

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import onnx
 
+from xgraph.formats.ordering import dependency_order
+
 #: Operators that only pick among their operands' numbers, or turn their signs. Rounding before
 #: one of them gives what rounding after it does.
 MOVES = frozenset(
@@ -31,19 +33,8 @@ def _reads(node: onnx.NodeProto) -> list[str]:
 
 
 def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """Each node after those that it reads. Nodes that are in order stay so, and a cycle is cut."""
-    makers = {name: i for i in reversed(range(len(nodes))) for name in nodes[i].output if name}
-    ordered, seen = [], set()
-    stack = [(i, False) for i in reversed(range(len(nodes)))]
-    while stack:
-        index, ready = stack.pop()
-        if ready:
-            ordered.append(nodes[index])
-        elif index not in seen:
-            seen.add(index)
-            stack.append((index, True))
-            stack += [(makers[name], False) for name in _reads(nodes[index]) if name in makers]
-    return ordered
+    writes = [filter(None, node.output) for node in nodes]
+    return [nodes[i] for i in dependency_order(list(map(_reads, nodes)), writes)]
 
 
 def reaching_arithmetic(nodes: Sequence[onnx.NodeProto], escaping: Iterable[str]) -> set[str]:

@@ -22,12 +22,6 @@ from xgraph.value import Value
 
 #: A value, a sequence of them, a tensor of a dtype that graphs lack, or None if left out.
 Operand: TypeAlias = Value | list[Value] | Array | Float64 | None
-#: A value as it is stored: perhaps a narrow float, or with the parameters of the QuantizeLinear
-#: that made it. A rule that only rearranges elements asks for this. Any other asks for a `Value`,
-#: which has no parameters and whose floats are float32.
-Labelled: TypeAlias = Value
-#: A `Value`, except that a constant stays narrow.
-Weights: TypeAlias = Value
 #: Floats that may be computed from sizes.
 Numbers: TypeAlias = tuple[Number, ...]
 #: A subgraph, as a function from its inputs to its outputs.

@@ -17,67 +17,37 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
-import attrs
-
 from xgraph.errors import Error
+from xgraph.formats.binding import ABSENT, Rule
+from xgraph.formats.foreign import require
 from xgraph.formats.onnx.operands import CONVERSIONS, NotConstant, Operand
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@attrs.frozen(slots=False)
-class Rule:
-    function: Callable[..., Any]
-    #: The functions that the rule passes its `**keywords` on to.
-    also: Sequence[Callable[..., Any]]
+def apply(rule: Rule, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Any:
+    """The rule's results as a tuple, or NotImplemented."""
+    if any(operand is not None for operand in operands[rule.counts[-1] :]):
+        raise Error(f"at most {rule.counts[-1]} inputs are supported")
+    given = {name: setting for name, setting in keywords.items() if setting is not None}
+    result = rule.call([ABSENT if x is None else x for x in operands], given, _convert)
+    return result if result is NotImplemented or isinstance(result, tuple) else (result,)
 
-    @cached_property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        own = inspect.signature(self.function).parameters
-        passed_on = [p for f in self.also for p in inspect.signature(f).parameters.values()]
-        return {
-            **{name: p for name, p in own.items() if p.kind is not p.VAR_KEYWORD},
-            **{p.name: p for p in passed_on if p.kind is p.KEYWORD_ONLY},
-        }
 
-    def __call__(self, operands: Sequence[Operand], keywords: Mapping[str, Any]) -> Any:
-        """The rule's results as a tuple, or NotImplemented."""
-        rest = list(operands)
-        positional, named = [], {}
-        for name, parameter in self.parameters.items():
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                positional += [_convert(parameter, operand) for operand in rest]
-                rest = []
-            elif parameter.kind is parameter.KEYWORD_ONLY:
-                named[name] = _convert(parameter, keywords.get(name))
-            else:
-                given = rest.pop(0) if rest else None
-                positional.append(
-                    _convert(parameter, keywords.get(name) if given is None else given)
-                )
-        if any(operand is not None for operand in rest):
-            raise Error(f"at most {len(operands) - len(rest)} inputs are supported")
-        result = self.function(*positional, **named)
-        if result is NotImplemented:
-            return result
-        return result if isinstance(result, tuple) else (result,)
-
-    def takes_tensor(self, position: int) -> bool:
-        """Whether the input at this position has to become a value in the graph."""
-        inputs = [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
-        kind = inputs[min(position, len(inputs) - 1)].annotation if inputs else ""
-        return kind.removesuffix(" | None") in ("Value", "Labelled", "Weights")
+def takes_tensor(rule: Rule, position: int) -> bool:
+    """Whether the input at this position has to become a value in the graph."""
+    inputs = rule.positional
+    kind = inputs[min(position, len(inputs) - 1)].annotation if inputs else ""
+    return kind.removesuffix(" | None") in ("Value", "Labelled", "Weights")
 
 
 def _convert(parameter: inspect.Parameter, argument: Any) -> Any:
     kind = parameter.annotation.removesuffix(" | None")
-    if argument is None and parameter.default is not parameter.empty:
-        return parameter.default
-    if argument is None and kind != "Operand":
-        raise Error(f"{parameter.name} is missing")
+    if argument is ABSENT:
+        require(kind == "Operand", f"{parameter.name} is missing")
+        return None
     try:
         return CONVERSIONS[kind](argument)
     except NotConstant as error:

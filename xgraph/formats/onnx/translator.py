@@ -27,7 +27,7 @@ from xgraph.formats.onnx.standard import (
     schema_of,
     standalone,
 )
-from xgraph.formats.onnx.table import RULES
+from xgraph.formats.onnx.table import RULES, apply, takes_tensor
 from xgraph.formats.onnx.tensors import TensorReader
 from xgraph.ir.dtypes import FLOATS, DType
 from xgraph.ops.quantization import DEQUANTIZE
@@ -192,8 +192,8 @@ class Translator:
             keywords["outputs"] = _output_count(node)
             keywords["rounds"] = not any(name in scope.computed_with for name in node.output)
             keywords["nonempty"] = self._nonempty
-            build = functools.partial(rule, keywords=keywords)
-            if any(is_float64(x) and rule.takes_tensor(i) for i, x in enumerate(known)):
+            build = functools.partial(apply, rule, keywords=keywords)
+            if any(is_float64(x) and takes_tensor(rule, i) for i, x in enumerate(known)):
                 call = standalone(node, attributes)
                 results = apply_in_float64(build, known, call, scope.opsets)
             else:

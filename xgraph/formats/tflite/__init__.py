@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import Refusals, entry, require
+from xgraph.formats.ordering import dependency_order
 from xgraph.formats.storage import read_file, user_path
 from xgraph.formats.tflite import arithmetic, layers, mediapipe, recurrent, shapes
 from xgraph.formats.tflite.table import RULES
@@ -104,26 +104,9 @@ def _names(main: fb.Table, indices: tuple[int, ...], kind: str) -> list[str]:
 
 
 def _run_order(main: fb.Table) -> Iterator[int]:
-    """The file's order, except that an operator waits for later ones that write what it reads."""
-    pending = {index for operator in main.operators for index in operator.outputs}
-    pending -= {*main.inputs, -1}
-    readers: dict[int, list[int]] = defaultdict(list)
-    missing: dict[int, set[int]] = {}
-    for position, operator in enumerate(main.operators):
-        missing[position] = pending.intersection(operator.inputs)
-        for index in missing[position]:
-            readers[index].append(position)
-        ready = [] if missing[position] else [position]
-        for done in ready:
-            yield done
-            del missing[done]
-            for index in main.operators[done].outputs:
-                pending.discard(index)
-                for reader in readers.pop(index, ()):
-                    missing[reader].remove(index)
-                    if not missing[reader]:
-                        ready.append(reader)
-    yield from missing  # These form a cycle, so the first is refused for what it reads.
+    given = {*main.inputs, -1}
+    writes = [set(operator.outputs) - given for operator in main.operators]
+    return dependency_order([operator.inputs for operator in main.operators], writes)
 
 
 def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape]) -> Graph:

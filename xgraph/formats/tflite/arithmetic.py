@@ -8,10 +8,11 @@ import operator
 import numpy as np
 
 from xgraph.formats import composites
+from xgraph.formats.empty_extremes import never_empty
 from xgraph.formats.foreign import conformed, relabelled, require
 from xgraph.formats.narrow_floats import converted
 from xgraph.formats.tflite.table import ACTIVATIONS, RULES, Call, Rule, Translation, rule
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dtypes
 from xgraph.ops.method import axis_of
 from xgraph.value import Value
 
@@ -47,9 +48,7 @@ def _extreme(op: str) -> Translation:
         """That of no elements is the opposite end of the type's range."""
         x, axes = c[0], _axes(c)
         limits = np.iinfo(x.dtype) if x.real_dtype in dtypes.INTEGERS else np.finfo(np.float32)
-        added = [(0, 1 - dims.is_positive(n) if i in axes else 0) for i, n in enumerate(x.dims)]
-        if any(after != 0 for _, after in added):
-            x = x.pad(added, limits.min if op == "max" else limits.max)
+        x = never_empty(x, axes, limits.min if op == "max" else limits.max)
         return getattr(x, op)(axes, keepdims=c.options.keep_dims, quant=c.quant(x))
 
     return translate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from xgraph.formats.composites import along
 from xgraph.formats.foreign import clamped, entry, present, relabelled, require
+from xgraph.formats.lstm import Gate, lstm_step
 from xgraph.formats.tflite.layers import factors
 from xgraph.formats.tflite.table import ACTIVATIONS, Call, rule
 from xgraph.ir import dtypes
@@ -23,6 +24,7 @@ _INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION, _STATE, _CELL, _NORMS = (
     20,
 )
 _INPUT_GATE, _FORGET_GATE, _CELL_GATE, _OUTPUT_GATE = range(4)
+_GATES = {"input": _INPUT_GATE, "forget": _FORGET_GATE, "output": _OUTPUT_GATE}
 _PEEPHOLES = {_INPUT_GATE: 9, _FORGET_GATE: 10, _OUTPUT_GATE: 11}
 #: The position of the state before projection among the intermediates. The gates come first.
 _HIDDEN = 4
@@ -85,7 +87,7 @@ class _Layer:
     def states(self, steps: int) -> list[Value]:
         """Every run starts from a state of zeros, as LiteRT's first does."""
 
-        def gate(i: int, cell: Value) -> Value:
+        def total_of(i: int, cell: Value) -> Value:
             total = along(self.driven[i], self.time, len(states))
             if states:
                 total = self.summed(i, total + _product(states[-1], self.c[_STATE_WEIGHTS + i]))
@@ -93,13 +95,16 @@ class _Layer:
                 total = self.summed(i, total + cell * self.peepholes[i])
             return self.normalized(i, total) if i in self.norms else total
 
+        def gate(name: Gate, cell: Value) -> Value:
+            return total_of(_GATES[name], cell).sigmoid()
+
+        coupled: Gate | None = None if _INPUT_GATE in self.driven else "input"
         states: list[Value] = []
         cell = Value.lift(0.0)
         for _ in range(steps):
-            kept = gate(_FORGET_GATE, cell).sigmoid()
-            admitted = gate(_INPUT_GATE, cell).sigmoid() if _INPUT_GATE in self.driven else 1 - kept
-            cell = self.new_cell(kept * cell, admitted * self.activated(gate(_CELL_GATE, cell)))
-            states.append(self.new_state(gate(_OUTPUT_GATE, cell).sigmoid() * self.activated(cell)))
+            candidate = self.activated(total_of(_CELL_GATE, cell))
+            hidden, cell = lstm_step(cell, candidate, gate, self.activated, coupled, self.new_cell)
+            states.append(self.new_state(hidden))
         return states
 
 

@@ -6,11 +6,10 @@ import numpy as np
 
 from xgraph.builder import Builder
 from xgraph.compiler.rewrite.sizes import from_sizes
+from xgraph.formats import slices
 from xgraph.formats.composites import (
-    from_end,
     gather_nd,
     positions,
-    python_span,
     split_sizes,
     squeeze,
 )
@@ -117,7 +116,7 @@ def _slice_size(whole: Dim, start: Dim, size: Dim) -> Dim:
     rest = whole - start
     if isinstance(size, int) or dims.never_negative(size):
         return rest if size == -1 else size
-    return dims.maximum(size, 0) if rest == size + 1 else from_end(size, rest + 1)
+    return dims.maximum(size, 0) if rest == size + 1 else slices.from_end(size, rest + 1)
 
 
 @rule("STRIDED_SLICE", "StridedSlice")
@@ -142,10 +141,10 @@ def _strided_slice(c: Call) -> Value:
         elif i in added:
             shape += (1,)
         elif options.shrink_axis_mask >> i & 1:
-            spans.append((from_end(first or 0, remaining[0]), 1, 1))
+            spans.append((slices.from_end(first or 0, remaining[0]), 1, 1))
         else:
             stop = None if options.offset else last
-            first, count, _ = python_span(first, stop, step, remaining[0])
+            first, count, _ = slices.span(first, stop, step, remaining[0])
             if options.offset:  # The end is a length, and LiteRT sizes the result by it alone.
                 count = dims.minimum(count, dims.maximum(dims.ceil_divide(end, step), 0))
             spans.append((first, count, step))

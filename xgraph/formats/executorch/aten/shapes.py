@@ -7,23 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from xgraph.formats import slices
+from xgraph.formats.binding import Labelled, Weights
 from xgraph.formats.composites import (
     flat_indices,
-    from_end,
     gather_elements,
     pad_or_crop,
-    python_span,
     slice_axis,
     split_sizes,
 )
 from xgraph.formats.executorch.aten.arithmetic import scaled, typed
 from xgraph.formats.executorch.aten.table import (
     Declared,
-    Labelled,
     Picks,
     Unused,
     Values,
-    Weights,
     rule,
     scalar_as_vector,
 )
@@ -138,12 +136,12 @@ def _stack(parts: Values, axis: int, *, dtype: DType) -> Value:
 
 @rule("slice_copy")
 def _slice(x: Labelled, axis: int, start: Dim | None, end: Dim | None, step: int) -> Value:
-    return slice_axis(x, axis, *python_span(start, end, step, _size(x, axis)))
+    return slice_axis(x, axis, *slices.span(start, end, step, _size(x, axis)))
 
 
 @rule("select_copy")
 def _select(x: Labelled, axis: int, index: Dim) -> Value:
-    return slice_axis(x, axis, from_end(index, _size(x, axis)), 1).squeeze(axis)
+    return slice_axis(x, axis, slices.from_end(index, _size(x, axis)), 1).squeeze(axis)
 
 
 @rule("index_select")

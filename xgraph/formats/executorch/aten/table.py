@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 from xgraph.errors import Error
-from xgraph.formats.foreign import relabelled
+from xgraph.formats.binding import Rule
+from xgraph.formats.foreign import relabelled, require
 from xgraph.formats.narrow_floats import NARROW, as_stored, unrounded, widened
 from xgraph.ir.dims import Symbolic
 from xgraph.ir.dtypes import FLOAT32, DType
@@ -18,16 +19,10 @@ from xgraph.value import Value
 Unused: TypeAlias = object
 Values: TypeAlias = tuple[Value, ...]
 Picks: TypeAlias = tuple[Value | None, ...]
-#: A `Value` is a plain tensor, in float32 if it is a float. These are the other forms of a tensor.
-#: One that is only moved. It may be narrow, and keeps quantization that PyTorch does not know of.
-Labelled: TypeAlias = Value
-#: One that stays narrow if it is a constant.
-Weights: TypeAlias = Value
-#: One in the dtype that the program declares for it.
+#: A tensor in the dtype that the program declares for it.
 Declared: TypeAlias = Value
 
-Rule: TypeAlias = Callable[..., Any]
-F = TypeVar("F", bound=Rule)
+F = TypeVar("F", bound=Callable[..., Any])
 
 #: By `namespace.name`. An overload takes the first rule whose parameters its arguments fit. A rule
 #: with the keyword `declared` is told its result's dtype, and with `dtype` the one to compute in.
@@ -37,7 +32,7 @@ RULES: dict[str, list[Rule]] = {}
 def rule(*names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         for name in names:
-            RULES.setdefault(name if "." in name else f"aten.{name}", []).append(function)
+            RULES.setdefault(name if "." in name else f"aten.{name}", []).append(Rule(function))
         return function
 
     return register
@@ -111,14 +106,8 @@ def _converted(argument: Any, kind: str) -> Any:
     return _MISFIT
 
 
-@functools.cache
-def _signature(function: Rule) -> tuple[list[inspect.Parameter], range, list[str]]:
-    """A rule's parameters, how many arguments it takes, and its keywords."""
-    everything = inspect.signature(function).parameters.values()
-    named = [p for p in everything if p.kind is p.POSITIONAL_OR_KEYWORD]
-    most = 1 << 32 if any(p.kind is p.VAR_POSITIONAL for p in everything) else len(named)
-    keywords = [p.name for p in everything if p.kind is p.KEYWORD_ONLY]
-    return named, range(sum(p.default is p.empty for p in named), most + 1), keywords
+class _Misfit(Exception):
+    """An argument does not fit a parameter, so the call may be to another overload."""
 
 
 def call(
@@ -128,23 +117,23 @@ def call(
     as_tensor: Callable[[float], Value] | None = None,
 ) -> tuple[Any, ...]:
     """The results of the rule that fits. `as_tensor` converts numbers where it takes either."""
+
+    def convert(parameter: inspect.Parameter, argument: Any) -> Any:
+        kind = parameter.annotation
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            require(dtype is not None, "the result must be a tensor")
+            return FLOAT32 if parameter.name == "dtype" and dtype in NARROW else dtype
+        if as_tensor and type(argument) in (int, float) and kind.split(" | ")[0] in _TENSORS:
+            argument = as_tensor(argument)
+        if (converted := _converted(argument, kind)) is _MISFIT:
+            raise _Misfit(f"{parameter.name} must be {kind}, not {argument!r:.60}")
+        return converted
+
     cause = f"the form with {len(arguments)} arguments is not supported"
-    for function in rules:
-        parameters, counts, keywords = _signature(function)
-        if len(arguments) not in counts:
-            continue
-        converted = []
-        for parameter, argument in zip(parameters, arguments, strict=False):
-            kind = parameter.annotation
-            if as_tensor and type(argument) in (int, float) and kind.split(" | ")[0] in _TENSORS:
-                argument = as_tensor(argument)
-            converted.append(_converted(argument, kind))
-            if converted[-1] is _MISFIT:
-                cause = f"{parameter.name} must be {kind}, not {argument!r:.60}"
-                break
-        else:
-            if keywords and dtype is None:
-                raise Error("the result must be a tensor")
-            told = {"declared": dtype, "dtype": FLOAT32 if dtype in NARROW else dtype}
-            return _as_tuple(function(*converted, **{key: told[key] for key in keywords}))
+    for overload in rules:
+        if len(arguments) in overload.counts:
+            try:
+                return _as_tuple(overload.call(arguments, {}, convert))
+            except _Misfit as misfit:
+                cause = str(misfit)
     raise Error(cause)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
+from xgraph.formats.binding import Weights
 from xgraph.formats.composites import along, pad_or_crop
-from xgraph.formats.onnx.operands import Weights
 from xgraph.formats.onnx.rules.control import check_iterations
 from xgraph.formats.onnx.rules.window import (
     Axis,

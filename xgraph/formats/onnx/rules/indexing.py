@@ -8,9 +8,10 @@ import numpy as np
 
 from xgraph.compiler.rewrite.size_arithmetic import truncate
 from xgraph.errors import Error
-from xgraph.formats import composites
+from xgraph.formats import composites, slices
+from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import along, coordinates_in, flat_indices, positions
-from xgraph.formats.onnx.operands import Labelled, constant, numbers
+from xgraph.formats.onnx.operands import constant, numbers
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
@@ -41,50 +42,18 @@ def slice_(
     spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.dims]
     for axis, start, end, step in zip(axes, starts, ends, steps or [1] * len(axes), strict=True):
         size = x.dims[axis_of(axis, x.ndim)]
-        if nonempty and not isinstance(size, int) and (start, step) == (-1, 1) and _is_end(end):
+        if (
+            nonempty
+            and not isinstance(size, int)
+            and (start, step) == (-1, 1)
+            and slices.is_end(end)
+        ):
             spans[axis] = size - 1, 1, 1
         elif nonempty and not isinstance(size, int) and (start, end, step) == (0, 1, 1):
             spans[axis] = 0, 1, 1
         else:
-            spans[axis] = _span(start, end, step, size)
+            spans[axis] = slices.span(start, end, step, size, starts_inside=True)
     return x.slice(*([span[i] for span in spans] for i in range(3)))  # type: ignore[arg-type]
-
-
-def _is_end(index: Dim) -> bool:
-    """Exporters write "to the end" as a huge number."""
-    return isinstance(index, int) and index >= (1 << 31) - 1
-
-
-def _span(start: Dim, end: Dim, step: int, size: Dim) -> tuple[Dim, Dim, int]:
-    """The first index, count and step. Unlike Python's, a backward start is never before 0."""
-    if not step:
-        raise Error("a step cannot be 0")
-    if isinstance(start, int) and 0 < start < step and _is_end(end):
-        first, distance = dims.as_dim(start), size - start  # Rounding up keeps the count from 0 on.
-    elif step > 0:
-        first, last = _cut(start, size), _cut(end, size)
-        distance = last - first if first == 0 or last == size else dims.maximum(last - first, 0)
-    else:
-        first = dims.minimum(_cut(start, size), size - 1)
-        # An end before the axis takes its first element too.
-        before = 1 if _is_end(-end) else 0 if _is_end(end) else dims.is_positive(-end - size)
-        distance = dims.maximum(first - _cut(end, size) + before, 0)
-    count = dims.ceil_divide(distance, abs(step))
-    return 0 if count == 0 else first, count, step
-
-
-def _cut(index: Dim, size: Dim) -> Dim:
-    """Where an index lies, from 0 to `size`. In this form the parts of an axis add up to it."""
-    if _is_end(index) or index == size:
-        return size
-    if index == 0 or _is_end(-index):
-        return 0
-    if dims.never_negative(index):
-        return dims.minimum(index, size)
-    from_end = (size - dims.minimum(-index, size)) * dims.is_positive(-index)
-    return from_end + (
-        0 if dims.never_negative(-index) else dims.minimum(dims.maximum(index, 0), size)
-    )
 
 
 @rule("Gather")

@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from xgraph.errors import Error
+from xgraph.formats.binding import Weights
 from xgraph.formats.composites import positions
-from xgraph.formats.onnx.operands import Weights
 from xgraph.formats.onnx.table import rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dims, dtypes

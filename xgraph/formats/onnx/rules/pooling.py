@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
+from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import max_positions, positions
-from xgraph.formats.onnx.operands import Labelled
 from xgraph.formats.onnx.rules.indexing import scatter_elements
 from xgraph.formats.onnx.rules.window import Axis, given_axes, keywords, on_image, window_axes
 from xgraph.formats.onnx.table import rule

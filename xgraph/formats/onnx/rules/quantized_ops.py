@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import along
-from xgraph.formats.onnx.operands import Labelled, Operand, constant, labelled, plain
+from xgraph.formats.onnx.operands import Operand, constant, labelled, plain
 from xgraph.formats.onnx.rules import pooling
 from xgraph.formats.onnx.rules.convolution import conv_axes, convolve
 from xgraph.formats.onnx.rules.matrix import gemm

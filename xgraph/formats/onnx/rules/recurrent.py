@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xgraph.errors import Error
-from xgraph.formats.onnx.operands import Weights
+from xgraph.formats.binding import Weights
+from xgraph.formats.lstm import Gate, lstm_step
 from xgraph.formats.onnx.rules.control import check_iterations
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ops.method import check_rank, check_size
@@ -147,14 +148,13 @@ def lstm(
         (f, g, h), (old, kept) = layer.activations, states
         gates = (step + old.fully_connected(layer.weights, layer.bias)).split(4, 1)
 
-        def gate(i: int, seen: Value) -> Value:
+        def gate(name: Gate, seen: Value) -> Value:
+            i = ("input", "output", "forget").index(name)
             if peepholes is None:
                 return f(gates[i])
             return f(gates[i] + peepholes[layer.position].split(3)[i] * seen)
 
-        admit = gate(0, kept)
-        kept = (1 - admit if input_forget else gate(2, kept)) * kept + admit * g(gates[3])
-        return [gate(1, kept) * h(kept), kept]
+        return [*lstm_step(kept, g(gates[3]), gate, h, "forget" if input_forget else None)]
 
     if options["clip"] is not None:
         raise Error("clip is not supported: runtimes disagree on whether it limits the cell state")

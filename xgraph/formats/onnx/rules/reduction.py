@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from xgraph.errors import Error
 from xgraph.formats.composites import delayed, mean, positions, running
-from xgraph.formats.onnx.empty_extremes import worst
+from xgraph.formats.empty_extremes import worst
 from xgraph.formats.onnx.rules.indexing import check_pairs
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes

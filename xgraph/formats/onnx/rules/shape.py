@@ -10,10 +10,11 @@ from xgraph.compiler.rewrite import size_arithmetic as arithmetic
 from xgraph.compiler.rewrite.sizes import from_sizes
 from xgraph.errors import Error
 from xgraph.formats import composites
+from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import pad_or_crop, positions
 from xgraph.formats.onnx import operands
 from xgraph.formats.onnx.float64 import Float64, is_float64
-from xgraph.formats.onnx.operands import Labelled, Operand, lift, plain
+from xgraph.formats.onnx.operands import Operand, lift, plain
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dims, dtypes

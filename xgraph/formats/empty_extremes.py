@@ -1,8 +1,11 @@
-"""ONNX's maximum of no elements is the lowest number, where the op raises an error."""
+"""In ONNX and TFLite the maximum of no elements is the lowest number, where our op raises."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Container
+
+import numpy as np
 
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.graph import Graph
@@ -18,20 +21,21 @@ def worst(dtype: DType, largest: bool) -> float:
     return limits[not largest]
 
 
+def never_empty(x: Value, axes: Container[int], fill: float | np.floating) -> Value:
+    """x, with one element of `fill` along each of these axes in the runs where it has none."""
+    added = [(0, 1 - dims.is_positive(n) if axis in axes else 0) for axis, n in enumerate(x.dims)]
+    return x.pad(added, fill) if any(after != 0 for _, after in added) else x
+
+
 def allow_empty_extremes(graph: Graph) -> Graph:
-    """Gives each reduced axis one element in the runs where it has none.
+    """Lets every maximum and minimum be of no elements, and then be the `worst` number.
 
     This comes after patterns are recognized, since it would hide a softmax that is spelled out.
     """
 
     def rule(node: Value, uses: Uses) -> Value | None:
         (x,) = node.inputs
-        added = [
-            (0, 1 - dims.is_positive(size) if axis in node.attrs["axes"] else 0)
-            for axis, size in enumerate(x.dims)
-        ]
-        if not any(after != 0 for _, after in added):
-            return None
-        return node.with_inputs(x.pad(added, worst(x.real_dtype, node.op is MAX)))
+        padded = never_empty(x, node.attrs["axes"], worst(x.real_dtype, node.op is MAX))
+        return None if padded is x else node.with_inputs(padded)
 
     return rewrite(graph, {MAX: rule, MIN: rule})
