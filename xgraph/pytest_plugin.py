@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,8 @@ from xgraph.tools.difference import diff
 
 if TYPE_CHECKING:
     import numpy.typing as npt
+
+    _Inputs = Mapping[str, npt.ArrayLike]
 
 UPDATE_FLAG = "--xgraph-update"
 
@@ -52,7 +54,7 @@ class Golden:
     def __call__(
         self,
         graph: xg.Graph,
-        inputs: Mapping[str, npt.ArrayLike] | None = None,
+        inputs: _Inputs | Sequence[_Inputs] | None = None,
         *,
         name: str | None = None,
         format: str = "xgraph",
@@ -62,6 +64,7 @@ class Golden:
     ) -> None:
         """Fails the test unless the graph's bytes, and its outputs for `inputs`, are as recorded.
 
+        A list of inputs is run in order, with one state, whose last values are recorded too.
         Float outputs may differ within `rtol` and `atol`; others must be equal. `name` tells apart
         the graphs of one test, `format` is as for `Graph.save`, and the rest goes to `Session`.
         """
@@ -76,7 +79,7 @@ class Golden:
         if inputs is not None:
             # Outputs are kept as a graph of constants, which holds every dtype and has a diff.
             builder = xg.Builder()
-            for port, array in xg.Session(graph, **session_options).run(inputs).items():
+            for port, array in _results(xg.Session(graph, **session_options), inputs):
                 builder.output(port, array)
             results, format = builder.build(), "text" if format == "text" else "xgraph"
             path = self._folder / f"{stem}.outputs{_SUFFIXES[format]}"
@@ -100,6 +103,20 @@ class Golden:
         if len(lines) > _MAX_REPORTED:
             lines[_MAX_REPORTED:] = [f"and {len(lines) - _MAX_REPORTED} more"]
         return "\n  ".join([f"golden file {path}:", *lines])
+
+
+def _results(
+    session: xg.Session, inputs: _Inputs | Sequence[_Inputs]
+) -> Iterator[tuple[str, Array]]:
+    state = session.new_state() if session.graph.states else None
+    runs = (
+        {"": inputs}
+        if isinstance(inputs, Mapping)
+        else {f"run {i}: ": x for i, x in enumerate(inputs)}
+    )
+    for prefix, given in runs.items():
+        yield from ((prefix + name, y) for name, y in session.run(given, state=state).items())
+    yield from ((f"state: {name}", array) for name, array in (state or {}).items())
 
 
 def _file_name(test: str) -> str:

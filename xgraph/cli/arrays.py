@@ -27,7 +27,7 @@ def inputs_for(
 ) -> dict[str, Array]:
     if not sources:
         return random_inputs(graph, sizes, seed=seed)
-    if sizes:
+    if sizes.keys() - graph.state_dims:
         raise Error("the input files fix every size; leave out --dim")
     return read_inputs(graph, sources)
 

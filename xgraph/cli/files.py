@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,11 @@ import click
 
 from xgraph.cli import arrays
 from xgraph.cli.options import FILE, json_option, model_argument, sizes_option
-from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.formats import SUFFIXES, WRITERS, format_of, load
 from xgraph.formats.arrays import fixed_shape, stored_size
 from xgraph.formats.text.writer import quant_text, shape_text
-from xgraph.graph import Graph, Port
+from xgraph.graph import Graph, NamedValue, Port
 from xgraph.tools import difference, display, quantization
 from xgraph.tools.inputs import all_sizes
 from xgraph.tools.saving import to_json
@@ -54,7 +54,8 @@ def inspect(model: Path, text: bool, dot: bool, as_json: bool) -> None:
     ops = Counter(node.op.name for node in graph.nodes).most_common()
     constants = [value for value in graph.values if value.data is not None]
     size = sum(stored_size(fixed_shape(value.dims), value.dtype) for value in constants)
-    sides = {"input": graph.inputs, "output": graph.outputs}
+    sides: dict[str, Sequence[NamedValue]] = {"input": graph.inputs, "output": graph.outputs}
+    sides |= {"state": graph.states} if graph.states else {}
     if as_json:
         ports = {f"{side}s": list(map(_port_record, ports)) for side, ports in sides.items()}
         counts = {"nodes": len(graph.nodes), "ops": dict(ops), "constants": len(constants)}
@@ -63,7 +64,7 @@ def inspect(model: Path, text: bool, dot: bool, as_json: bool) -> None:
     rows = [
         (
             side,
-            p.external_id,
+            _external_id(p),
             p.name,
             shape_text(p.value),
             (p.quant and quant_text(p.quant, True)) or "",
@@ -76,9 +77,13 @@ def inspect(model: Path, text: bool, dot: bool, as_json: bool) -> None:
     click.echo(f"\n{len(graph.nodes)} nodes; {len(constants)} constants of {display.size(size)}")
 
 
-def _port_record(port: Port) -> dict[str, Any]:
+def _external_id(port: NamedValue) -> int | str:
+    return port.external_id if isinstance(port, Port) else ""
+
+
+def _port_record(port: NamedValue) -> dict[str, Any]:
     quant = port.quant and attrs.asdict(port.quant)
-    described = {"name": port.name, "external_id": port.external_id, "dtype": port.dtype.name}
+    described = {"name": port.name, "external_id": _external_id(port), "dtype": port.dtype.name}
     return described | {"shape": port.shape, "quant": quant}
 
 
@@ -96,7 +101,10 @@ def convert(
     with display.waiting("Converting"):
         graph = load(model)
         if sizes:
-            graph = specialize(graph, all_sizes(graph, sizes))
+            fixed = all_sizes(graph, sizes).items()
+            graph = graph.specialize(
+                {k: n for k, n in fixed if k in sizes or k not in graph.state_dims}
+            )
         graph.save(destination, format)
     if as_json:
         click.echo(to_json(_saved(graph, destination, format)), nl=False)

@@ -27,6 +27,7 @@ from xgraph.runtime.session import Session
 from xgraph.tools import display
 from xgraph.tools.bench import bench as bench_graphs
 from xgraph.tools.compare import compare as compare_nodes
+from xgraph.tools.inputs import starting_state
 from xgraph.tools.results import Results
 from xgraph.tools.saving import to_json
 
@@ -57,7 +58,7 @@ def run(
         graph = load(model)
         inputs = arrays.inputs_for(graph, sources, sizes, seed)
         with Session(graph, **chosen(options)) as session:
-            outputs = session.run(inputs)
+            outputs = session.run(inputs, state=starting_state(graph, sizes))
     if output is not None:
         arrays.write_outputs(output, outputs)
     if as_json:
@@ -159,10 +160,10 @@ def profile(
         session = Session(graph, **chosen(options))
     with session:
         if plan_only:
-            plan = session.plan(inputs)
+            plan = session.plan(inputs, state=starting_state(graph, sizes))
             click.echo(plan.to_json().rstrip() if as_json else plan)
             return
-        timed = session.profile(inputs)
+        timed = session.profile(inputs, state=starting_state(graph, sizes))
     click.echo(timed.to_json().rstrip() if as_json else timed.table(top))
     if trace is not None:
         timed.save_trace(trace)
@@ -180,7 +181,9 @@ def compare(
     """Find the first node where a device departs from the reference."""
     with display.waiting("Comparing"):
         graph = load(model)
-        found = compare_nodes(graph, arrays.inputs_for(graph, sources, sizes), **chosen(options))
+        inputs = arrays.inputs_for(graph, sources, sizes)
+        state = starting_state(graph, sizes)
+        found = compare_nodes(graph, inputs, state=state, **chosen(options))
     click.echo(to_json(attrs.asdict(found)).rstrip() if as_json else found)
     click.get_current_context().exit(1 if found else 0)
 

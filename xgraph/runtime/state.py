@@ -96,6 +96,11 @@ class State(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def arrays(self, input_sizes: Mapping[str, int]) -> list[Array]:
+        """Every value, as a run whose inputs have these sizes would find it."""
+        with self._held():
+            return [self._read(name, input_sizes) for name in self._entries]
+
     def copy(self) -> State:
         """A state that goes its own way from here."""
         with self._held():
@@ -165,10 +170,10 @@ class State(Mapping[str, Array]):
                 raise Error(f"state {name!r} has no size {dim!r} yet; give it to new_state()")
         return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in shape)
 
-    def _read(self, name: str) -> Array:
+    def _read(self, name: str, input_sizes: Mapping[str, int] | None = None) -> Array:
         if name in self._pending:
             return self._pending[name].copy()
-        shape = self._shape(name, self._sizes)
+        shape = self._shape(name, {**(input_sizes or {}), **self._sizes})
         if self._resident is None:
             return np.zeros(shape, self._entries[name].dtype)
         return self._resident.read(name, shape)

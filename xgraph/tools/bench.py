@@ -18,7 +18,7 @@ from xgraph.formats import load
 from xgraph.graph import Graph
 from xgraph.runtime.session import Session
 from xgraph.tools.display import tracked
-from xgraph.tools.inputs import all_sizes, random_inputs
+from xgraph.tools.inputs import all_sizes, random_inputs, starting_state
 from xgraph.tools.result import DEFAULTS, Result, Setting, describe
 from xgraph.tools.results import Results
 from xgraph.tools.roofline import timing
@@ -52,7 +52,8 @@ def bench(
 
     `graph` may be a path, a function that builds a graph from `parameters`, or a dict of several
     by name. Without a function, `parameters` are more `sizes`: those of the dynamic dimensions
-    of random inputs. `cold` empties the caches before each run.
+    of random inputs, and of the state that each run starts from. `cold`
+    empties the caches before each run.
     """
     if not 0 < seconds < math.inf:
         raise Error(f"bench: seconds must be positive and finite, not {seconds}")
@@ -66,8 +67,6 @@ def bench(
     sizes = dict(sizes or {})
     if not any(map(callable, subjects.values())):
         sizes, parameters = sizes | parameters, {}
-    if sizes and inputs is not None:
-        raise Error(f"bench: the inputs fix every size, so {min(sizes)!r} cannot be set too")
     options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold), strict=True))
     # A parameter that is a tuple is one value, such as a shape.
     builds = list(itertools.product(subjects, _combinations(parameters, list | range)))
@@ -85,11 +84,16 @@ def bench(
         try:
             if build is not built:
                 built, (current, read_seconds) = build, _graph_of(subjects[name], arguments)
-            for dim, size in all_sizes(current, shape).items() if inputs is None else ():
-                labels[f"sizes.{dim}" if dim in labels or dim in DEFAULTS else dim] = size
+            if inputs is not None and (fixed := shape.keys() - current.state_dims):
+                raise Error(f"the inputs fix every size, so {min(fixed)!r} cannot be set too")
+            for dim, size in all_sizes(current, shape).items():
+                if inputs is None or dim in current.state_dims:
+                    labels[f"sizes.{dim}" if dim in labels or dim in DEFAULTS else dim] = size
             labels |= {key: setup[key] for key in named}
             arrays = random_inputs(current, shape) if inputs is None else inputs
-            results.append(_measure(current, arrays, setup, seconds, _plain(labels), read_seconds))
+            results.append(
+                _measure(current, arrays, shape, setup, seconds, _plain(labels), read_seconds)
+            )
         except Error as error:
             where = f" of {describe(_plain(labels))}" * bool(labels)
             raise Error(f"bench{where}: {error}") from None
@@ -149,6 +153,7 @@ def _timed(action: Callable[[], Item]) -> tuple[Item, float]:
 def _measure(
     graph: Graph,
     inputs: Mapping[str, Any],
+    sizes: Mapping[str, int],
     setup: Mapping[str, Any],
     seconds: float,
     settings: dict[str, Setting],
@@ -158,19 +163,30 @@ def _measure(
     cold = bool(options.pop("cold"))
     session, open_seconds = _timed(lambda: Session(graph, **options))
     with session:
-        first_run = _timed(lambda: session.run(inputs))[1]
-        executable, arrays, outputs = session.prepare(inputs)
+        state = starting_state(graph, sizes)
+        start = {} if state is None else state.sizes
+        first_run = _timed(lambda: session.run(inputs, state=state))[1]
+        executable, arrays, outputs = session.prepare(inputs, state=starting_state(graph, sizes))
 
-        def calls(count: int) -> None:
+        def plain_calls(count: int) -> None:
             for _ in range(count):
                 session(*arrays)
+
+        def calls(count: int) -> float:
+            if state is None:
+                return _timed(lambda: plain_calls(count))[1]
+            seconds = 0.0
+            for _ in range(count):
+                state.truncate({name: min(start[name], state.sizes[name]) for name in start})
+                seconds += _timed(lambda: session(*arrays[: len(graph.inputs)], state=state))[1]
+            return seconds
 
         def runs(count: int, cold: bool = cold) -> float:
             return executable.time(arrays, outputs, count, cold)
 
         samples = sample(runs, seconds * (1 - _CALLS))
         # In turns, so that both meet the same noise.
-        overheads = sample(lambda n: _timed(lambda: calls(n))[1] - runs(n, False), seconds * _CALLS)
+        overheads = sample(lambda n: calls(n) - runs(n, False), seconds * _CALLS)
         low, median, high = statistics.quantiles(samples, method="inclusive")
         measured = timing(median, executable.steps(), session.backend.roofline(), cold)
         return Result(

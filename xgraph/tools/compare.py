@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -19,8 +20,9 @@ from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
 from xgraph.runtime.session import Session
+from xgraph.runtime.state import State
 from xgraph.tools import display
-from xgraph.tools.inputs import random_inputs
+from xgraph.tools.inputs import random_inputs, starting_state
 from xgraph.tools.probe import Probe, relative_error
 from xgraph.value import Value
 
@@ -79,28 +81,36 @@ def compare(
     inputs: Mapping[str, Any] | None = None,
     *,
     tolerance: float | None = None,
+    state: State | None = None,
     **options: Any,
 ) -> Comparison:
     """Checks every node on a device against the reference, on `inputs` or on random ones.
 
     `options` are those of `Session`, such as `device`. `tolerance` bounds a node's relative error
     by norm, and by default suits its precision. Plain integers must be equal, and quantized ones
-    within one step.
+    within one step. The run starts from a copy of `state`, or else from a new one.
     """
     if tolerance is not None and not tolerance >= 0:
         raise Error(f"compare: the tolerance must not be negative, but is {tolerance}")
     with Session(graph, **options) as session:
         given = random_inputs(graph) if inputs is None else inputs
-        results, device = session.run(given), session.backend.description
-        arrays = [np.asarray(array) for array in session.prepare(given)[1]]
-    fixed = specialize(graph, sizes_of(graph, [array.shape for array in arrays]))
+        state = starting_state(graph) if state is None else copy.copy(state)
+        arrays = [
+            np.asarray(x) for x in session.prepare(given, state=state)[1][: len(graph.inputs)]
+        ]
+        if state is not None:
+            arrays += state.arrays(sizes_of(graph, [array.shape for array in arrays]))
+        results, device = [*session.run(given, state=state).values()], session.backend.description
+        results += state.values() if state else ()
+    plain = graph.without_state()
+    fixed = specialize(plain, sizes_of(plain, [array.shape for array in arrays]))
     names = dict(zip(line_names(fixed), line_names(graph).values(), strict=True))
     check = _Check(fixed, arrays, names, tolerance, options)
     errors, findings = check.each_node()
     expected = reference.run(fixed, arrays)
     outputs = {
-        port.name: _error(port.value, results[port.name], wanted)
-        for port, wanted in zip(fixed.outputs, expected, strict=True)
+        port.name: _error(port.value, result, wanted)
+        for port, result, wanted in zip(fixed.outputs, results, expected, strict=True)
     }
     if not findings and max(outputs.values()) > check.drift:
         findings = check.when_fused()

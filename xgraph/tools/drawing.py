@@ -18,7 +18,7 @@ _COLORS = {"port": "#d9e8fb", "product": "#fde3c8", "other": "#f2f2f2"}
 
 
 def to_dot(graph: Graph) -> str:
-    """A box for each port and node. Constants are listed in the nodes that read them."""
+    """A box for each port, state and node. Constants are listed in the nodes that read them."""
     names = line_names(graph)
     lines = [
         "digraph xgraph {",
@@ -29,17 +29,21 @@ def to_dot(graph: Graph) -> str:
         text = "\\n".join(map(_escaped, label))
         lines.append(f'  "{identifier}" [label="{text}", fillcolor="{_COLORS[kind]}"]')
 
-    for port in graph.inputs:
-        box(names[port.value], "port", port.name, port.value.signature)
+    for source in *graph.inputs, *graph.states:
+        box(names[source.value], "port", source.name, source.value.signature)
     for node in graph.nodes:
         kind = "product" if node.op.is_product else "other"
         box(names[node], kind, names[node], *_details(node), f"-> {node.signature}")
         sources = [operand for operand in node.inputs if operand.data is None]
-        lines += [f'  "{names[source]}" -> "{names[node]}"' for source in sources]
+        lines += [f'  "{names[x]}" -> "{names[node]}"' for x in sources]
     for port in graph.outputs:
         box(f"output:{port.external_id}", "port", port.name, port.value.signature)
         if port.value.data is None:
             lines.append(f'  "{names[port.value]}" -> "output:{port.external_id}"')
+    for state in graph.states:
+        if state.update.data is None:
+            edge = f'"{names[state.update]}" -> "{names[state.value]}"'
+            lines.append(f"  {edge} [style=dashed, constraint=false]")
     return "\n".join([*lines, "}\n"])
 
 

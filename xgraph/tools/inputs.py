@@ -14,6 +14,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.ops.elementwise import CAST
 from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS
 from xgraph.ops.method import integer
+from xgraph.runtime.state import State
 from xgraph.value import Value
 
 
@@ -45,14 +46,20 @@ def random_inputs(
 
 
 def all_sizes(graph: Graph, given: Mapping[str, int]) -> dict[str, int]:
-    """The given sizes, checked, and 1 for each other dynamic dimension."""
-    sizes = dict.fromkeys(graph.dynamic_dims, 1)
+    """The given sizes, checked, and 1 for each other dynamic dimension; 0 for a state's own."""
+    sizes = dict.fromkeys(graph.dynamic_dims, 1) | dict.fromkeys(graph.state_dims, 0)
     for name, size in given.items():
         if name not in sizes:
             known = ", ".join(map(repr, sizes)) or "none"
             raise Error(f"the graph has no dynamic dimension {name!r}; it has {known}")
         sizes[name] = integer(size, f"the size of {name!r}")
     return sizes
+
+
+def starting_state(graph: Graph, sizes: Mapping[str, int] | None = None) -> State | None:
+    """Zeros with those of the sizes that only states have; None for a graph without state."""
+    own = {name: size for name, size in (sizes or {}).items() if name in graph.state_dims}
+    return State.new(graph, own) if graph.states else None
 
 
 def _index_limits(graph: Graph) -> dict[Value, int]:

@@ -11,6 +11,7 @@ import numpy as np
 from xgraph.graph import Graph, Port
 from xgraph.ir.dtypes import Array
 from xgraph.runtime.session import Session
+from xgraph.tools.inputs import starting_state
 from xgraph.value import Value
 
 
@@ -21,10 +22,11 @@ class Probe(Session):
         self._watched = list(dict.fromkeys(values))
         inputs = [Port(port.name, port.value, i) for i, port in enumerate(graph.inputs)]
         outputs = [Port(str(i), value, i) for i, value in enumerate(self._watched, len(inputs))]
-        super().__init__(Graph.of(inputs, outputs), **options)
+        super().__init__(Graph.of(inputs, outputs, graph.states), **options)
 
     def read(self, inputs: Mapping[str, Any]) -> dict[Value, Array]:
-        return dict(zip(self._watched, self.run(inputs).values(), strict=True))
+        results = self.run(inputs, state=starting_state(self.graph))
+        return dict(zip(self._watched, results.values(), strict=True))
 
 
 def relative_error(actual: Array, expected: Array) -> float:

@@ -32,7 +32,7 @@ def match_ports(old: Iterable[Port], new: Iterable[Port]) -> dict[Port, Port]:
 
 
 class Matching:
-    """Pairs inputs and computed nodes. Constants go with the nodes that use them."""
+    """Pairs inputs, states and computed nodes. Constants go with the nodes that use them."""
 
     def __init__(self, old: Graph, new: Graph) -> None:
         self.forward: dict[Value, Value] = {}
@@ -43,9 +43,12 @@ class Matching:
         self._computed = set(self._old), set(self._new)
         #: Equal numbers mean the same op, attributes and constants.
         self._labels = _labels(old, new)
+        named = {state.name: state for state in new.states}
+        self.states = {state: named[state.name] for state in old.states if state.name in named}
         ends = [(a.value, b.value) for a, b in self.outputs.items()]
+        ends += [(a.update, b.update) for a, b in self.states.items()]
 
-        for a, b in self.inputs.items():
+        for a, b in *self.inputs.items(), *self.states.items():
             self._pair(a.value, b.value)
         self._pair_downward(twins=False)
         self._pair_upward(ends, self._if_equal)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from xgraph.formats.text.writer import (
     shape_text,
     type_text,
 )
-from xgraph.graph import Graph, Port
+from xgraph.graph import Graph, NamedValue, Port
 from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
@@ -95,16 +95,15 @@ class _Report:
             else:
                 yield Difference("inserted", where, f"inserted {_call(node, self.new_names)}")
         yield from self.ports("output", self.old.outputs, self.new.outputs, matching.outputs)
+        yield from _unpaired("state", self.old.states, self.new.states, matching.states)
+        for a, b in matching.states.items():
+            yield from _at(f"state {b.name!r}", _type_changes(a.value, b.value))
+            yield from _at(f"update of {b.name!r}", self.operand(a.update, b.update))
 
     def ports(
         self, role: str, old: tuple[Port, ...], new: tuple[Port, ...], pairs: dict[Port, Port]
     ) -> Iterator[Difference]:
-        for kind, ports, paired in ("removed", old, pairs), ("inserted", new, set(pairs.values())):
-            for port in ports:
-                if port not in paired:
-                    yield Difference(
-                        kind, f"{role} {port.name!r}", f"{kind} {type_text(port.value)}"
-                    )
+        yield from _unpaired(role, old, new, pairs)
         for a, b in pairs.items():
             where = f"{role} {b.name!r}"
             if a.name != b.name:
@@ -152,6 +151,15 @@ class _Report:
             yield "operand", f"source {self.old_names[a]} -> {self.new_names[b]}"
 
 
+def _unpaired(
+    role: str, old: Iterable[NamedValue], new: Iterable[NamedValue], pairs: Mapping[Any, Any]
+) -> Iterator[Difference]:
+    for kind, ports, paired in ("removed", old, pairs), ("inserted", new, set(pairs.values())):
+        for port in ports:
+            if port not in paired:
+                yield Difference(kind, f"{role} {port.name!r}", f"{kind} {type_text(port.value)}")
+
+
 def _at(where: str, changes: Iterator[_Change]) -> Iterator[Difference]:
     return (Difference(kind, where, detail) for kind, detail in changes)
 
@@ -159,6 +167,7 @@ def _at(where: str, changes: Iterator[_Change]) -> Iterator[Difference]:
 def _names(graph: Graph) -> dict[Value, str]:
     names = line_names(graph)
     names.update({v: f"constant {type_text(v)}" for v in graph.values if v.data is not None})
+    names |= {state.value: f"state {state.name!r}" for state in graph.states}
     return names | {port.value: f"input {port.name!r}" for port in graph.inputs}
 
 

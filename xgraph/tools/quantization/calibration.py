@@ -15,6 +15,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import Quant
 from xgraph.runtime import feeds
 from xgraph.tools.display import tracked
+from xgraph.tools.inputs import all_sizes
 from xgraph.tools.probe import Probe
 from xgraph.tools.quantization.weights import SMALLEST_SCALE
 from xgraph.value import Value
@@ -117,7 +118,7 @@ def _parts(graph: Graph, watched: Iterable[Value], sample: Mapping[str, Any]) ->
     """The sample, cut along its dynamic first dimension if its activations would fill memory."""
     ports = graph.inputs
     arrays: list[Any] = list(map(feeds.converted, ports, feeds.by_name(ports, sample, "input")))
-    sizes = sizes_of(graph, [array.shape for array in arrays])
+    sizes = all_sizes(graph, sizes_of(graph, [array.shape for array in arrays]))
     batch = next((p.shape[0] for p in ports if p.shape and isinstance(p.shape[0], str)), None)
     if not isinstance(batch, str) or any(batch in port.shape[1:] for port in ports):
         return [sample]

@@ -12,6 +12,7 @@ from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array
 from xgraph.runtime.session import Session
 from xgraph.tools import display
+from xgraph.tools.inputs import starting_state
 from xgraph.tools.probe import relative_error
 from xgraph.tools.quantization.calibration import Samples, checked
 from xgraph.tools.quantization.quantizer import Quantizer
@@ -60,7 +61,8 @@ def sensitivity(
 
     def outputs_of(variant: Graph) -> list[Array]:
         with Session(variant) as session:
-            return [array for sample in held for array in session.run(sample).values()]
+            runs = (session.run(sample, state=starting_state(variant)) for sample in held)
+            return [array for results in runs for array in results.values()]
 
     expected = outputs_of(graph)
 

@@ -53,7 +53,7 @@ class Layout:
 
     def __init__(self, graph: Graph, layers: Collection[Value]) -> None:
         self.layers = layers
-        outputs, uses = {port.value for port in graph.outputs}, use_counts(graph)
+        outputs, uses = set(graph.results), use_counts(graph)
         possible: set[Value] = set()
         for node in graph.nodes:
             operands = _data_operands(node)
