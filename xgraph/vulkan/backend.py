@@ -128,6 +128,14 @@ class VulkanBackend(ProgramBackend):
             return Tensor(self.device, shape, dtype, "buffer")
         return super().new_output(shape, dtype, inputs)
 
+    def new_resident(self, shape: Ints, dtype: DType) -> Data:
+        return Tensor(self.device, shape, dtype, "buffer")
+
+    def resized(self, data: Data, used: Ints, shape: Ints) -> Data:
+        tensor = Tensor(self.device, shape, data.dtype, "buffer")
+        tensor.write(super().resized(data, used, shape))
+        return tensor
+
     def roofline(self) -> Roofline:
         return roofline.measure(self.device)
 
