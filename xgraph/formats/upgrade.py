@@ -27,6 +27,8 @@ def upgraded_attributes(op: str, attributes: Mapping[str, Any]) -> Mapping[str, 
         return {"window": 0, **attributes}
     if op == "resize" and "arithmetic" not in attributes:
         return {**attributes, "arithmetic": "float64"}
+    if op == "quantize_dynamic":
+        return {**attributes, "block": attributes.get("block", 0)}
     return attributes
 
 

@@ -14,6 +14,7 @@ from xgraph.ir.dtypes import FLOATS, Array, DType
 from xgraph.ir.node import Node, Op, Typed
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.method import Operand, check_rank, check_size, common_dtype, integer, method, real
+from xgraph.ops.quantization import dynamic_block
 
 if TYPE_CHECKING:
     from xgraph.value import Value
@@ -80,7 +81,7 @@ def may_overflow(x: Node, weights: Node, channel_axis: int = 0, bias: Any = 0) -
 
 def sums_integers(x: Node, weights: Node) -> bool:
     """Whether each result of a product is one exact integer sum, scaled."""
-    return bool(x.quant and weights.quant and not weights.quant.block)
+    return bool(x.quant and weights.quant and not weights.quant.block and not dynamic_block(x))
 
 
 def _fully_connected_rule(x: Node, weights: Node, bias: Node | None = None) -> Typed:

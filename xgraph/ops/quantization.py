@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import FLOATS, Array, DType
 from xgraph.ir.node import Node, Op, Typed
 from xgraph.ir.quant import Quant
@@ -76,18 +76,40 @@ def _dequantize_rule(x: Node) -> Typed:
     return x.dims, dtypes.FLOAT32
 
 
-def _dynamic_rule(x: Node, *, axes: int) -> Typed:
+def _dynamic_rule(x: Node, *, axes: int, block: int) -> Typed:
+    """A `block` of 0 stands for all of the last `axes` axes."""
     common_dtype(FLOATS, x)
     if x.quant or not 1 <= axes <= x.ndim:
         raise Error(f"the operand must be a float with at least axes={axes} axes")
+    if block and axes != 1:
+        raise Error("blocks lie along the last axis; give axes= or block=, not both")
+    if block < 0 or (block and dims.differ(x.dims[-1] % block, 0)):
+        raise Error(f"block={block} must be positive and divide the last size, {x.dims[-1]}")
     return x.dims, dtypes.INT8
 
 
-def _quantize_dynamic(x: Array, *, axes: int) -> Stored:
+def dynamic_block(x: Node) -> int:
+    """How many elements share a scale, if x is `quantize_dynamic(block=...)`. Otherwise 0."""
+    return int(x.attrs["block"]) if x.op is QUANTIZE_DYNAMIC else 0
+
+
+def _normal_or_one(scale: Array) -> Array:
+    return np.where(scale < np.finfo(np.float32).tiny, np.float32(1), scale)
+
+
+def _quantize_blocks(x: Array, block: int) -> Stored:
+    largest = abs(x).reshape(*x.shape[:-1], x.shape[-1] // block, block).max(-1)
+    scale = _normal_or_one(largest / np.float32(127)).repeat(block, -1)
+    zero_point = np.zeros((), np.int32)
+    return Stored(saturate(x / scale, zero_point, dtypes.INT8), scale, zero_point)
+
+
+def _quantize_dynamic(x: Array, *, axes: int, block: int) -> Stored:
     x, last = x.astype(np.float32), tuple(range(-axes, 0))
+    if block:
+        return _quantize_blocks(x, block)
     low, high = x.min(last, keepdims=True, initial=0), x.max(last, keepdims=True, initial=0)
-    scale = (high - low) / np.float32(255)
-    scale = np.where(scale < np.finfo(np.float32).tiny, np.float32(1), scale)
+    scale = _normal_or_one((high - low) / np.float32(255))
     zero_point = saturate(-low / scale, np.array(-128), dtypes.INT8).astype(np.int32)
     return Stored(saturate(x / scale, zero_point, dtypes.INT8), scale, zero_point)
 
@@ -112,9 +134,14 @@ class QuantizationOps:
         return x.apply(DEQUANTIZE, x) if x.quant else x
 
     @method
-    def quantize_dynamic(x: Value, axes: int = 1) -> Value:
-        """int8 with parameters found at run time, one set for each block of the last `axes` axes.
+    def quantize_dynamic(x: Value, axes: int = 1, *, block: int | None = None) -> Value:
+        """int8 with parameters found at run time, to feed a convolution or matrix product.
 
-        The result feeds a convolution or matrix product. The block must cover what that sums over.
+        The last `axes` axes share a scale and a zero point, and must cover what the product sums
+        over. With `block`, every `block` elements of the last axis have a scale of their own
+        instead, so that one large number costs only its neighbours their precision.
         """
-        return x.apply(QUANTIZE_DYNAMIC, x, axes=integer(axes, "axes"))
+        size = 0 if block is None else integer(block, "block")
+        if block is not None and size < 1:
+            raise Error(f"block must be positive, not {size}")
+        return x.apply(QUANTIZE_DYNAMIC, x, axes=integer(axes, "axes"), block=size)

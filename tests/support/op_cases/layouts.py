@@ -53,6 +53,7 @@ COMPUTATIONS = {
     "fully_connected": lambda t, x: [t.dense(x, 19, scheme) for scheme in ("f32", "f32_runtime")],
     "int8_fully_connected": lambda t, x: t.dense(t.input(x.shape, "qint8"), 19, "s8_runtime"),
     "dynamic_fully_connected": lambda t, x: t.dense(x.quantize_dynamic(), 19, "dyn_w8"),
+    "blocks_fully_connected": lambda t, x: t.dense(x.quantize_dynamic(block=4), 19, "dyn_w8"),
     "matmul": lambda t, x: [x @ t.input((6, 12, 5)), x @ x.swapaxes(2, 3), x.swapaxes(2, 3) @ x],
     "attention": lambda t, x: x.attention(t.input(x.shape), t.input(x.shape), t.input((8, 8))),
     "conv2d": lambda t, x: [t.conv(x, 19, kernel, padding="same") for kernel in (1, 3)],

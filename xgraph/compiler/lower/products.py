@@ -43,10 +43,11 @@ def lower_product(context: Context, node: Value, epilogue: Formula, output: View
         joins_sum = bias is not None and bias.dtype == INT32
         integer = _integer_sum(node, bias if joins_sum else None)
         bias = None if joins_sum else bias
-    elif source.quant is DYNAMIC and _keeps_blocks(context, weights, weight_node.quant):
+    elif source in context.row_parameters and _keeps_blocks(context, weights, weight_node.quant):
         integer = IntegerSum(0, None, np.ones(1, FLOAT32))
     elif source.quant is DYNAMIC:
-        x = _dequantized_rows(context, x, context.row_parameters[source])
+        if source in context.row_parameters:
+            x = _dequantized_rows(context, x, context.row_parameters[source])
         if weight_node.quant and not weights.is_constant:
             real = weight_node.dequantize()
             writer = FormulaWriter(weights.shape, context.view)

@@ -8,6 +8,7 @@ from xgraph.formats.foreign import conformed, permuted, ranges_each_pixel, requi
 from xgraph.ir import dtypes
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.bias import accumulator_bias
+from xgraph.ops.quantization import dynamic_block
 from xgraph.value import Value
 
 _RESCALING = {"add", "subtract", "multiply", "mean", "sigmoid", "tanh", "hardswish"}
@@ -20,6 +21,12 @@ _BLOCK_MULTIPLE = 32
 def lowered(node: Value) -> Value | None:
     """The node with other types, or None if it can be written as it is."""
     name = node.op.name
+    if dynamic_block(node):  # XNNPACK has no such inputs, so they stay floats.
+        return node.inputs[0]
+    if node.op.is_product and dynamic_block(x := node.inputs[0]):
+        floats = x.inputs[0].astype(dtypes.FLOAT32)
+        product = Value.apply(node.op, floats, *node.inputs[1:], **node.attrs)
+        return conformed(product, node.dtype, node.quant)
     if name in _MOVING or node.op.quantized == "converts":
         return None
     require(

@@ -314,5 +314,6 @@ def matmul_nbits(
     zeros = np.array(1 << bits - 1) if zero_points is None else unpack(zero_points, N)[:, :blocks]
     stored = unpack(packed, N)[:, :K].view(ml_dtypes.uint4 if bits == 4 else np.uint8)
     weights = quantized_weights(stored, scales.reshape(N, blocks), zeros, block=block_size)
-    rows = x.quantize_dynamic() if accuracy_level == 4 else x
+    rounds = accuracy_level == 4 and K % block_size == 0
+    rows = x.quantize_dynamic(block=block_size) if rounds else x
     return rows.fully_connected(weights, bias)
