@@ -7,7 +7,9 @@ answer, and a *guard* records it. The program is valid for all sizes that pass i
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any, cast
 
 from xgraph.errors import Error
@@ -76,6 +78,17 @@ class Guards:
         except Error:  # The graph need not take the middle of the class.
             return 1
 
+    def rounded(self, dim: Symbolic) -> Dim:
+        try:
+            self.example(size := self._rounded(dim))
+        except Error:  # The graph need not take the middle of the class.
+            return dim
+        return size
+
+    @functools.cached_property
+    def _rounded(self) -> Callable[[Dim], Dim]:
+        return dims.evaluator({name: _middle_of(name) for name in self.sizes})
+
     def _require(self, dim: Dim) -> None:
         if isinstance(dim, Symbolic):
             self.conditions[dim] = None
@@ -95,6 +108,13 @@ def typical(dim: Dim) -> int:
     return _current().typical(dim) if isinstance(dim, Symbolic) else dim
 
 
+def rounded(dim: Dim) -> Dim:
+    """`typical`, as a size that is still dynamic. Comparing it with a threshold guards only the
+    outcome, so one program serves all the classes that lie on one side.
+    """
+    return _current().rounded(dim) if isinstance(dim, Symbolic) else dim
+
+
 def _current() -> Guards:
     return cast(Guards, dims.DECIDER.get())
 
@@ -104,6 +124,17 @@ def _middle(size: int) -> int:
     while middle * _CLASS_GROWTH // 2 <= size:
         middle *= _CLASS_GROWTH
     return middle
+
+
+@functools.lru_cache(64)
+def _middle_of(name: str) -> Dim:
+    """`_middle`, for sizes below 2^25."""
+    middles = [_CLASS_GROWTH**power for power in range(1, 14)]
+    size = dims.named(name)
+    steps = (
+        dims.is_positive(size + 1 - high // 2) * (high - low) for low, high in pairwise(middles)
+    )
+    return dims.FUNCTIONS["group"](sum(steps, start=middles[0]))
 
 
 def _complexity(dim: Dim) -> tuple[int, str]:

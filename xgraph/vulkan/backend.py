@@ -133,7 +133,7 @@ class VulkanBackend(ProgramBackend):
 
     def resized(self, data: Data, used: Ints, shape: Ints) -> Data:
         tensor = Tensor(self.device, shape, data.dtype, "buffer")
-        tensor.write(super().resized(data, used, shape))
+        tensor.write(np.asarray(super().resized(data, used, shape)))
         return tensor
 
     def roofline(self) -> Roofline:

@@ -6,11 +6,12 @@ import math
 from collections import Counter
 
 from xgraph import _native
-from xgraph.compiler.guards import typical
+from xgraph.compiler.guards import rounded
 from xgraph.compiler.lower.view import Buffer
 from xgraph.cpu import costs
 from xgraph.cpu.machine import l2_size
 from xgraph.cpu.task import Task, linked, nbytes
+from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 
 
@@ -63,8 +64,8 @@ def _pays(producers: list[Task], readers: list[Task], threads: int) -> bool:
         # Threads that share out the channels would each compute all of the producer.
         if not weights or producers[0].cycles * threads < sum(task.cycles for task in readers):
             return True
-        return typical(per_item) > max(large, typical(sum(weights)))
-    return sum(weights) < room and typical(per_item) > large
+        return rounded(per_item) > dims.maximum(large, rounded(sum(weights)))
+    return sum(weights) < room and rounded(per_item) > large
 
 
 def _lined_up(producer: Task, reader: Task, alone: bool) -> tuple[Task, Task] | None:
