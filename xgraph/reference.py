@@ -46,7 +46,7 @@ def evaluate(node: Node, operands: Sequence[Contents]) -> Contents:
     op = node.op
     try:
         with np.errstate(all="ignore"):
-            if op.only_moves_data:
+            if op.quantized in ("moves", "stores"):
                 return np.asarray(op.reference(*operands, **node.attrs))
             if op.is_product and sums_integers(*node.inputs[:2]):
                 return _integer_product(node, operands)

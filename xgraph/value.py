@@ -18,6 +18,7 @@ from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
 from xgraph.ops.indexing import ARANGE, subscript
 from xgraph.ops.method import Operand
+from xgraph.ops.scatter import At
 
 #: An array that is used again and again, as in a loop, is held once.
 _snapshots = ArrayPool()
@@ -151,11 +152,19 @@ class Value(Node, Ops):
     def T(self) -> Value:
         return self.transpose()
 
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(v)` is x with v in the place of `x[index]`; see also `add` and `max`."""
+        return At(self)
+
     def __getitem__(self, key: Any) -> Value:
         try:
             return subscript(self, key)
         except Error as error:
             raise op_error("index", error, (self,)) from None
+
+    def __setitem__(self, key: Any, updates: Operand) -> NoReturn:
+        raise Error("a value never changes; write x = x.at[index].set(v) for x[index] = v")
 
     def __iter__(self) -> Iterator[Value]:
         if not self.dims or not isinstance(self.dims[0], int):

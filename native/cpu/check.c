@@ -138,6 +138,13 @@ static const char *check_operand(const Instance *instance, const Stage *stage, c
     const Gather *gather = task_parameters(task);
     stretch(&extent, gather->limit, gather->stride);
   }
+  if (task->kernel == KERNEL_scatter) {
+    const Scatter *scatter = task_parameters(task);
+    const Indexed *axes = (const Indexed *)(scatter + 1);
+    if (position == 1) stretch(&extent, scatter->count, scatter->stride);
+    for (int64_t i = 0; !position && i < task->operands - 2; i++)
+      stretch(&extent, axes[i].limit, axes[i].stride);
+  }
   REQUIRE(extent.is_empty || (!extent.overflows && extent.low >= 0 &&
                               extent.high <= instance->registers[buffer->size] - operand->size),
           "an operand leaves its buffer");

@@ -114,6 +114,14 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 
+#define COMBINES(X) X(set) X(add) X(multiply) X(maximum) X(minimum)
+#define ELEMENTS(X) X(float32) X(int32) X(float16) X(bfloat16) X(int64) X(int8) X(uint8)
+// Operand 1 is the first of `count` updates, which lie `stride` apart. Each later operand is a
+// vector of indices, and has an Indexed record after this one for the output's axis that it
+// indexes.
+#define SCATTER_FIELDS(I, F) I(combine) I(element) I(count) I(stride)
+#define INDEXED_FIELDS(I, F) I(stride) I(limit)
+
 // A formula's parameters are instructions, whose fields name slots. The first are its operands.
 #define INSTRUCTION_FIELDS(I, F) I(op) I(result) I(a) I(b) I(c) I(d) I(whole) F(x) F(y) F(z)
 
@@ -123,12 +131,12 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
   X(Depthwise, DEPTHWISE_FIELDS)                                                                   \
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
-  X(Instruction, INSTRUCTION_FIELDS)
+  X(Scatter, SCATTER_FIELDS) X(Indexed, INDEXED_FIELDS) X(Instruction, INSTRUCTION_FIELDS)
 
 #define KERNELS(X)                                                                                 \
   X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
-  X(quantize_rows) X(gather) X(resample)
+  X(quantize_rows) X(gather) X(resample) X(scatter)
 
 RECORDS(DECLARE_RECORD)
 
@@ -137,13 +145,24 @@ RECORDS(DECLARE_RECORD)
 #define REDUCTION_ID(name) REDUCE_##name,
 #define NORM_ID(name) NORM_##name,
 #define TRIANGLE_ID(name) TRIANGLE_##name,
+#define COMBINE_ID(name) COMBINE_##name,
+#define ELEMENT_ID(name) ELEMENT_##name,
 #define KERNEL_ID(name) KERNEL_##name,
 enum { STORAGES(STORAGE_ID) };
 enum { ACTIVATIONS(ACTIVATION_ID) };
 enum { REDUCTIONS(REDUCTION_ID) };
 enum { TRIANGLES(TRIANGLE_ID) };
 enum { NORMS(NORM_ID) };
+enum { COMBINES(COMBINE_ID) COMBINE_COUNT };
+enum { ELEMENTS(ELEMENT_ID) ELEMENT_COUNT };
 enum { KERNELS(KERNEL_ID) KERNEL_COUNT };
+
+static inline int64_t element_size(int64_t element) {
+  return element <= ELEMENT_int32      ? 4
+         : element <= ELEMENT_bfloat16 ? 2
+         : element == ELEMENT_int64    ? 8
+                                       : 1;
+}
 
 static inline const Operand *task_operands(const Task *task) { return (const Operand *)(task + 1); }
 static inline const void *task_parameters(const Task *task) {

@@ -73,7 +73,7 @@ typedef struct Device {
 
 // Results that callers tell apart by their address.
 extern const char XG_OTHER_SIZES[], XG_STOPPED[];
-#define XG_OUT_OF_RANGE "an index is out of range for the axis that it gathers from"
+#define XG_OUT_OF_RANGE "an index is out of range for the axis that it gathers from or scatters to"
 // How often a long run asks whether it should stop.
 #define XG_POLL_SECONDS 0.05
 

@@ -71,6 +71,7 @@ USES = {
     "reshape": lambda x: x.reshape(4, 8),
     "resize": lambda x: x.resize_bilinear(6),
     "scaled_elu": lambda x, **q: x.scaled_elu(1, **q),
+    "scatter": lambda x: x.at[:, [1, 0]].set(x[:, 2:]),
     "slice": lambda x: x[:, 1:3],
     "take": lambda x: x.take(np.array([1, 0]), axis=1),
     "take_along_axis": lambda x: x.take_along_axis(np.zeros(SHAPE, np.int64)),
@@ -172,8 +173,8 @@ METHODS = """\
 ## Methods
 
 Each is a method of both `Value` and `Builder`: `x.relu()` is `b.relu(x)`. Arrays and numbers become
-constants. [Building graphs](building-graphs.md) covers operators, indexing and dynamic dimensions,
-and [Quantization](quantization.md) covers `quant=`."""
+constants. [Building graphs](building-graphs.md) covers operators, indexing, `x.at[...]` and dynamic
+dimensions, and [Quantization](quantization.md) covers `quant=`."""
 
 CORE = """\
 ## Core ops by dtype, device and format

@@ -331,6 +331,24 @@ def gather(t, x):
     )
 
 
+def scatter(t, x):
+    """The updates may be a view of x, and the old x may be read afterwards."""
+
+    def indices(size):
+        dtype = t.pick(["int32", "int64"])
+        return t.pick([t.input, t.data])(shape, dtype, (-size, size - 1))
+
+    shape, parts = t.pick([(), (3,), (2, 2), (11,)]), [np.s_[:], np.s_[1:], np.s_[::-2], 0]
+    key = tuple(
+        indices(size) if isinstance(size, int) and size and t.chance(0.3) else t.pick(parts)
+        for size in x.dims
+    )
+    methods = ["set", "set", "max", "min", *["add"] * 2 * (x.dtype != bool and not x.quant)]
+    updates = x.flip()[key] if t.chance(0.4) else t.partner(x[key])
+    result = getattr(x.at[key], t.pick(methods))(updates)
+    return result.maximum(x, quant=t.quant_like(x)) if t.chance(0.2) else result
+
+
 def arithmetic(t, x):
     bits = ["floor_divide", "remainder", "bitwise_xor", "bitwise_and", "right_shift", "left_shift"]
     return getattr(x, t.pick(ARITHMETIC + bits * (x.dtype.name not in FLOATS)))(t.partner(x))
@@ -345,9 +363,9 @@ def convert(t, x):
 IMAGE_STEPS = [
     *[activation] * 4,
     *[pointwise, conv, conv3x3, depthwise, binary, inverted_residual] * 2,
-    *[transposed_conv, pool, resize, pad_image, excite, channels_first, branches],
+    *[transposed_conv, pool, resize, pad_image, excite, channels_first, branches, scatter],
 ]
-SHAPE_STEPS = [transpose, reshape, index] * 2 + [join, pad, repeat, gather]
+SHAPE_STEPS = [transpose, reshape, index] * 2 + [join, pad, repeat, gather, scatter]
 MIXED_STEPS = [*SHAPE_STEPS, *[unary, binary] * 4, activation, divide, select, scale_and_shift]
 MIXED_STEPS += [reduce, reduce, scan, softmax, norm, dense, matmul]
 

@@ -75,6 +75,7 @@ OP_RECIPES = {
     "slice": lambda new: new(("n", 5))[1:, ::-2],
     "take": lambda new: new((3, 2)).take([2, -3], 0),
     "take_along_axis": lambda new: new((2, 3)).take_along_axis([[2], [0]]),
+    "scatter": lambda new: new((3, "n", 2)).at[[2, -1], 1:, [0, 0]].add(new((2, 1))),
     "arange": lambda new: xg.Builder().arange(1, new(("n",)).shape[0] * 3, 2),
     "softmax": lambda new: new((2, 3)).softmax(),
     "log_softmax": lambda new: new((2, 3)).log_softmax(),

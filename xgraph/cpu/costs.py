@@ -99,6 +99,8 @@ QUANTIZE_ROW = 60
 #: With an index for each element, or with one for a whole row.
 GATHER_ELEMENT = 2
 GATHER_RUN_ELEMENT = 0.2
+SCATTER_ELEMENT = 0.3
+SCATTER_UPDATE = 4
 RESAMPLE_PIXEL = 4
 RESAMPLE_VECTOR = 4
 

@@ -9,6 +9,8 @@ ACTIVATIONS = numbered(_native.ACTIVATIONS)
 REDUCTIONS = numbered(_native.REDUCTIONS)
 NORMS = numbered(_native.NORMS)
 TRIANGLES = numbered(_native.TRIANGLES)
+COMBINES = numbered(_native.COMBINES)
+ELEMENTS = numbered(_native.ELEMENTS)
 PLACES = numbered(_native.PLACES)
 #: By "width,stride".
 STRIP_SHAPES = numbered(_native.STRIP_SHAPES)

@@ -57,6 +57,8 @@ class Task(NamedTuple):
     reuses_panels: bool = False
     #: Whether it can write any rows of its output into a window.
     can_fill_window: bool = True
+    #: Whether it changes elements that earlier tasks may have read.
+    overwrites: bool = False
     #: The tallest band that it should get.
     most_rows: int = 1 << 62
     #: What it reads again for every band of rows.

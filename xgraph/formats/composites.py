@@ -10,6 +10,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import FLOATS, INT32, INT64
 from xgraph.ir.node import Ints
+from xgraph.ops.indexing import flat_indices
 from xgraph.ops.method import Axes, axes_of, axis_of, check_rank, check_size
 from xgraph.ops.shape import PadMode
 from xgraph.value import Value
@@ -65,16 +66,6 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     axis, size = axis_of(axis, x.ndim), list(indices.dims)
     size[axis] = x.dims[axis]
     return x.slice([0] * x.ndim, size).take_along_axis(indices, axis)
-
-
-def flat_indices(coordinates: Sequence[Value], sizes: Shape, start: Value) -> Value:
-    """Positions in flattened axes of these sizes, within block `start` of the axes before them.
-
-    Negative coordinates count from the end, and one out of range is an error.
-    """
-    for coordinate, size in zip(coordinates, sizes, strict=True):
-        start = start * size + positions(size).gather(coordinate)
-    return start
 
 
 def coordinates_in(indices: Value, limit: int) -> list[Value]:

@@ -30,9 +30,10 @@ Typed: TypeAlias = tuple[Shape, DType]
 #:   real     works on the real values; a float result needs `quant=`
 #:   keeps    likewise, but without `quant=` the result takes the first operand's parameters
 #:   moves    rearranges the stored bytes
+#:   stores   works on the stored elements, of operands that share their parameters
 #:   sums     sums products of the stored integers; without `quant=` the result is float
 #:   converts reads or sets the parameters itself
-Quantized: TypeAlias = Literal["real", "keeps", "moves", "sums", "converts"]
+Quantized: TypeAlias = Literal["real", "keeps", "moves", "stores", "sums", "converts"]
 
 OPS: dict[str, Op] = {}
 
@@ -266,13 +267,13 @@ def _result_quant(
     if first is None:
         raise Error("quant= needs a quantized operand; call quantize() on the result instead")
     if quant is None:
-        if op.quantized in ("keeps", "moves"):
+        if op.quantized in ("keeps", "moves", "stores"):
             quant = first.quant
         elif op.is_product or dtype not in dtypes.FLOATS:
             return dtype, None
     if quant is None:
         raise Error("pass the result's parameters as quant=, or dequantize() the operands")
-    if op.quantized == "moves" and quant != first.quant:
+    if op.quantized in ("moves", "stores") and quant != first.quant:
         raise Error("this op cannot change quantization parameters")
     stored = dtypes.QUANTIZED - {dtypes.INT4, dtypes.INT32}
     if not quant.per_tensor or first.dtype not in stored or dtype not in dtypes.FLOATS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,12 @@ from xgraph.ops.method import (
     integer,
     method,
 )
+from xgraph.ops.shape import inverse
 
 if TYPE_CHECKING:
     from xgraph.value import Value
 
-OUT_OF_RANGE = "an index is out of range for the axis that it gathers from"
+OUT_OF_RANGE = "an index is out of range for the axis that it gathers from or scatters to"
 
 
 def _slice_rule(x: Node, *, start: Shape, size: Shape, step: Ints) -> Typed:
@@ -51,7 +52,7 @@ def _slice(x: Array, *, start: Ints, size: Ints, step: Ints) -> Array:
     return x[tuple(map(slice, start, [None] * x.ndim, step))][tuple(map(slice, size))]
 
 
-def _check_indices(x: Node, indices: Node, axis: int) -> None:
+def check_indices(x: Node, indices: Node, axis: int) -> None:
     check_axis(axis, x.ndim)
     if indices.dtype == dtypes.BOOL:
         raise Error("a mask would make the result's size depend on data; use where()")
@@ -61,26 +62,26 @@ def _check_indices(x: Node, indices: Node, axis: int) -> None:
     if limit == 0 and dims.less(0, indices.element_count):
         raise Error(f"axis {axis} is empty, so every index is out of range")
     if indices.data is not None and isinstance(limit, int):
-        _check_range(indices.data, limit)
+        check_range(indices.data, limit)
 
 
-def _check_range(indices: Array, limit: int) -> None:
+def check_range(indices: Array, limit: int) -> None:
     if indices.size and not -limit <= int(indices.min()) <= int(indices.max()) < limit:
         raise Error(OUT_OF_RANGE)
 
 
 def _take_rule(x: Node, indices: Node, *, axis: int) -> Typed:
-    _check_indices(x, indices, axis)
+    check_indices(x, indices, axis)
     return (*x.dims[:axis], *indices.dims, *x.dims[axis + 1 :]), x.real_dtype
 
 
 def _take(x: Array, indices: Array, *, axis: int) -> Array:
-    _check_range(indices, x.shape[axis])
+    check_range(indices, x.shape[axis])
     return x.take(indices, axis)
 
 
 def _take_along_rule(x: Node, indices: Node, *, axis: int) -> Typed:
-    _check_indices(x, indices, axis)
+    check_indices(x, indices, axis)
     check_rank(indices, x.ndim, "the indices")
     for i in set(range(x.ndim)) - {axis}:
         check_size(indices.dims[i], x.dims[i], f"the indices' size on axis {i}")
@@ -88,7 +89,7 @@ def _take_along_rule(x: Node, indices: Node, *, axis: int) -> Typed:
 
 
 def _take_along(x: Array, indices: Array, *, axis: int) -> Array:
-    _check_range(indices, x.shape[axis])
+    check_range(indices, x.shape[axis])
     return np.take_along_axis(x, indices, axis)
 
 
@@ -150,8 +151,25 @@ def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
     )
 
 
-def subscript(x: Value, key: Any) -> Value:
-    """x[key], for integers, slices, None, an ellipsis and at most one array of indices."""
+class Selection(NamedTuple):
+    """What square brackets choose: a slice, and then arrays of indices along some of its axes."""
+
+    start: Shape
+    size: Shape
+    step: Ints
+    #: By axis of x. They have been broadcast to one shape.
+    indices: dict[int, Value]
+    index_shape: Shape
+    #: The result's shape.
+    shape: Shape
+    #: The transpose of the result that moves the indices' axes to `place`, where the first array
+    #: of indices stands among the other axes.
+    order: Ints
+    place: int
+
+
+def select(x: Value, key: Any) -> Selection:
+    """Reads integers, slices, None, an ellipsis and arrays of indices as NumPy does."""
     keys = list(key) if isinstance(key, tuple) else [key]
     given = sum(k is not None and k is not ... for k in keys)
     ellipses = [i for i, k in enumerate(keys) if k is ...] or [len(keys)]
@@ -163,30 +181,64 @@ def subscript(x: Value, key: Any) -> Value:
     keys[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - given)
 
     spans: list[tuple[Dim, Dim, int]] = []
-    shape: list[Dim] = []
-    arrays: list[tuple[int, Value]] = []
+    others: list[Dim] = []
+    arrays: dict[int, Value] = {}
+    before = 0
     for k in keys:
+        axis = len(spans)
         if k is None:
-            shape.append(1)
+            others.append(1)
         elif isinstance(k, int | str | dims.Symbolic | np.integer) and not isinstance(k, bool):
-            index, size = dims.as_dim(k), x.dims[len(spans)]
+            index, size = dims.as_dim(k), x.dims[axis]
             if isinstance(index, int) and isinstance(size, int) and index < -size:
-                raise Error(f"index {index} is out of range for axis {len(spans)} of size {size}")
+                raise Error(f"index {index} is out of range for axis {axis} of size {size}")
             spans.append((_from_end(index, size), 1, 1))
+        elif isinstance(k, slice):
+            spans.append(_span(k, x.dims[axis]))
+            others.append(spans[-1][1])
         else:
-            if not isinstance(k, slice):
-                arrays.append((len(shape), x.lift(k)))
-            spans.append(_span(k if isinstance(k, slice) else slice(None), x.dims[len(spans)]))
-            shape.append(spans[-1][1])
-    if len(arrays) > 1:
-        raise Error("only one array of indices is supported; use take() once for each")
-    result = x.slice(*([span[i] for span in spans] for i in range(3))).reshape(shape)  # type: ignore[arg-type]
-    for axis, indices in arrays:
-        result = result.take(indices, axis)
-        if picks[-1] - picks[0] >= len(picks):  # NumPy puts separated picks first.
-            moved = range(axis, axis + indices.ndim)
-            result = result.transpose([*moved, *(i for i in range(result.ndim) if i not in moved)])
-    return result
+            before = before if arrays else len(others)
+            arrays[axis] = x.lift(k)
+            check_indices(x, arrays[axis], axis)
+            spans.append((0, x.dims[axis], 1))
+    index_shape = dims.broadcast_shapes((), *(indices.dims for indices in arrays.values()))
+    arrays = {axis: indices.broadcast_to(index_shape) for axis, indices in arrays.items()}
+    # NumPy puts separated picks first.
+    first = 0 if picks and picks[-1] - picks[0] >= len(picks) else before
+    shape = *others[:first], *index_shape, *others[first:]
+    moved = range(first, first + len(index_shape))
+    order = [i for i in range(len(shape)) if i not in moved]
+    order[before:before] = moved
+    start, sizes = (tuple(span[i] for span in spans) for i in range(2))
+    step = tuple(span[2] for span in spans)
+    return Selection(start, sizes, step, arrays, index_shape, shape, tuple(order), before)
+
+
+def subscript(x: Value, key: Any) -> Value:
+    """x[key]."""
+    chosen = select(x, key)
+    result, axes = x.slice(chosen.start, chosen.size, chosen.step), list(chosen.indices)
+    if not axes:
+        return result.reshape(chosen.shape)
+    first, indices = axes[0], chosen.indices[axes[0]]
+    if len(axes) > 1:
+        sizes = tuple(x.dims[axis] for axis in axes)
+        indices = flat_indices(list(chosen.indices.values()), sizes, x.lift(0))
+        later = (axis for axis in range(first, x.ndim) if axis not in axes)
+        result = result.transpose([*range(first), *axes, *later]).fuse_dims(first, len(axes))
+    shape = [chosen.shape[axis] for axis in chosen.order]
+    shape[chosen.place : chosen.place + indices.ndim] = [result.dims[first]]
+    return result.reshape(shape).take(indices, chosen.place).transpose(inverse(chosen.order))
+
+
+def flat_indices(coordinates: Sequence[Value], sizes: Shape, start: Value) -> Value:
+    """Positions in flattened axes of these sizes, within block `start` of the axes before them.
+
+    Negative coordinates count from the end, and one out of range is an error.
+    """
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        start = start * size + start.new_range(0, size, 1).gather(coordinate)
+    return start
 
 
 class IndexingOps:

@@ -14,6 +14,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.ops.elementwise import CAST
 from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS
 from xgraph.ops.method import integer
+from xgraph.ops.scatter import SCATTER
 from xgraph.runtime.state import State
 from xgraph.value import Value
 
@@ -69,6 +70,9 @@ def _index_limits(graph: Graph) -> dict[Value, int]:
         bounded = []
         if node.op is TAKE or node.op is TAKE_ALONG_AXIS:
             bounded.append((node.inputs[1], int(node.inputs[0].dims[node.attrs["axis"]])))
+        if node.op is SCATTER:
+            sizes = (int(node.dims[axis]) for axis in node.attrs["axes"])
+            bounded += zip(node.inputs[2:], sizes, strict=True)
         if node in limits and (node.op is CAST or node.op.only_moves_data):
             bounded.append((node.inputs[0], limits[node]))
         for value, limit in bounded:

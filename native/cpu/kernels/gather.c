@@ -1,18 +1,9 @@
 // Copies the elements, or the runs of channels, that indices choose.
 #include "copy.h"
+#include "indices.h"
 #include "kernels.h"
 
 enum { INDICES = 2 };
-
-// The index, from 0 on. One that is out of range is noted, and counts as 0.
-INLINE int64_t read_index(const Call *call, int64_t limit, const char *position, const bool wide) {
-  int64_t index = load_int(position);
-  if (wide) memcpy(&index, position, 8);
-  if (__builtin_expect((uint64_t)index < (uint64_t)limit, true)) return index;
-  if (index < 0 && index >= -limit) return index + limit;
-  *call->index_out_of_range = true;
-  return 0;
-}
 
 // Gathers `count` pieces of `bytes` each: `single` elements, or runs. Strides are between pieces.
 INLINE void gather_pieces(const Call *call, int64_t y, int64_t x, int64_t count, int64_t to_stride,

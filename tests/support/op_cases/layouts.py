@@ -37,6 +37,10 @@ MOVES = {
         x.take_along_axis(t.input((x.shape[0], 6, 1, 12), "int32", (-6, 5)), axis)
         for axis in (1, 2, 3)
     ],
+    "scatter": lambda t, x: [
+        x.at[:, t.input(9, "int32", (-6, 5)), ::-2].set(x[:, :1, :4]),
+        x.at[:, 1:, t.input((2, 1), "int64", (-8, 7)), [3, -9, 3]].max(x[:, 1:, :2, :3]),
+    ],
 }
 COMPUTATIONS = {
     "unary": lambda t, x: x.tanh(),

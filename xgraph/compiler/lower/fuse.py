@@ -10,8 +10,9 @@ from xgraph.compiler.lower.formula import MAX_NODES, MAX_OPERANDS
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.graph import Graph
 from xgraph.ir.in_place import APPEND
-from xgraph.ops.indexing import ARANGE
-from xgraph.ops.shape import CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
+from xgraph.ops.indexing import ARANGE, SLICE
+from xgraph.ops.scatter import SCATTER
+from xgraph.ops.shape import BROADCAST, CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
 
 
@@ -75,31 +76,62 @@ def output_views(graph: Graph) -> list[View]:
     return views
 
 
-def place(graph: Graph, outputs: list[View]) -> dict[Value, View]:
-    """Where values had best be written: inside an output, or a concatenated or padded tensor."""
-    places: dict[Value, View] = {}
+def last_reads(graph: Graph, groups: dict[Value, Group]) -> dict[Value, int]:
+    """The position in `graph.values` of the last node that reads each value, or a view of it."""
+    positions = {value: position for position, value in enumerate(graph.values)}
+    last = dict.fromkeys((port.value for port in graph.outputs), len(positions))
+    for node in reversed(graph.values):
+        group = groups.get(node)
+        position = positions[group.nodes[0] if group and group.nodes else node]
+        for operand in node.inputs:
+            read = last[node] if _may_be_view(node) else position
+            last[operand] = max(read, last.get(operand, 0))
+    return last
 
-    def offer(value: Value, view: View | None) -> None:
-        if view is not None and value.inputs and view.has_dense_rows:
-            places.setdefault(value, view)
+
+def _may_be_view(node: Value) -> bool:
+    reduces_nothing = node.op is not SCATTER and node.attrs.get("axes") == ()
+    return node.op in (RESHAPE, TRANSPOSE, BROADCAST, SLICE) or reduces_nothing
+
+
+def place(graph: Graph, outputs: list[View], groups: dict[Value, Group]) -> dict[Value, View]:
+    """Where values had best be written: inside an output, a concatenated or padded tensor, or the
+    result of a scatter.
+    """
+    places: dict[Value, View] = {}
+    # The position of the scatter that will write over a place.
+    deadlines: dict[Value, int] = {}
+    last = last_reads(graph, groups) if any(v.op is SCATTER for v in graph.values) else {}
+
+    def offer(value: Value, view: View | None, deadline: int | None) -> None:
+        if view is None or value in places or not (value.inputs and view.has_dense_rows):
+            return
+        if deadline is None:
+            places[value] = view
+        elif last[value] <= deadline:
+            places[value], deadlines[value] = view, deadline
 
     for port, view in zip(graph.outputs, outputs, strict=True):
-        offer(port.value, view)
-    for node in reversed(graph.values):
+        offer(port.value, view, None)
+    for position, node in reversed(list(enumerate(graph.values))):
         op, x = node.op, node.inputs[0] if node.inputs else node
-        if op is CONCATENATE or op is PAD:
+        deadline = deadlines.get(node)
+        if op is CONCATENATE or op is PAD or op is SCATTER:
             whole = places.get(node) or View.temporary(node.dtype, node.dims)
             places[node] = whole
-            for operand, part in zip(node.inputs, parts(node, whole), strict=False):
-                offer(operand, part)
+            if op is SCATTER:
+                offer(x, whole, position)
+            else:
+                for operand, part in zip(node.inputs, parts(node, whole), strict=False):
+                    offer(operand, part, deadline)
         elif op is APPEND:
-            offer(node.inputs[1], appended_part(node, outputs))
+            offer(node.inputs[1], appended_part(node, outputs), None)
         elif op is RESHAPE and node in places:
-            offer(x, places[node].reshape(x.dims))
+            offer(x, places[node].reshape(x.dims), deadline)
         elif op is TRANSPOSE and not x.op.only_moves_data and x.op is not ARANGE:
             # Written in the new order, the result can be reshaped without a copy.
             whole = places.get(node) or View.temporary(node.dtype, node.dims)
-            offer(x, whole.transpose(inverse(node.attrs["axes"])))
+            offer(x, whole.transpose(inverse(node.attrs["axes"])), deadline)
     return places
 
 

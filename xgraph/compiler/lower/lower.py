@@ -28,8 +28,9 @@ def lower(
         buffer = Buffer("input", math.prod(shape) * port.dtype.itemsize, index)
         views[port.value] = View.dense(buffer, port.dtype, shape)
     outputs = fuse.output_views(graph)
-    context = Context(views, outputs, fuse.place(graph, outputs) if optimize else {}, takes_blocks)
     groups = fuse.group_nodes(graph, optimize)
+    places = fuse.place(graph, outputs, groups) if optimize else {}
+    context = Context(views, outputs, places, takes_blocks)
     for node in graph.nodes:
         group = groups.get(node)
         if group is None:

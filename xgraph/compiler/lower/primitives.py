@@ -1,13 +1,14 @@
 """What back ends implement.
 
 No output is empty, but for a `Map`'s with dynamic sizes. Views may have any strides, but outside
-`Map` and `Gather` the last axis of `x` and of `output` is dense. Data is float32 unless a primitive
-says otherwise.
+`Map`, `Gather` and `Scatter` the last axis of `x` and of `output` is dense. Data is float32 unless
+a primitive says otherwise. Only a `Scatter` writes elements that were written before, so no reader
+of its buffer may be moved past it.
 """
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -19,6 +20,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
 from xgraph.ops.matrix import Softmax
+from xgraph.ops.scatter import Combine
 from xgraph.value import Value
 
 
@@ -230,6 +232,38 @@ class Gather(Primitive):
     indices: View
     stride: Dim
     limit: Dim
+
+
+class IndexedAxis(NamedTuple):
+    """An axis of `limit` elements, `stride` apart, and an index into it for each update."""
+
+    indices: View
+    stride: Dim
+    limit: Dim
+
+
+@attrs.define(eq=False)
+class Scatter(Primitive):
+    """Combines each of `updates` [count, ...] in turn with the output [...], in place.
+
+    The axes' indices move the output for each update, and are as in `Gather`. Data has any dtype,
+    and rounds to it after each update. Neither updates nor indices lie in the output's buffer.
+    """
+
+    updates: View
+    axes: tuple[IndexedAxis, ...]
+    combine: Combine
+
+    @property
+    def count(self) -> Dim:
+        return self.updates.shape[0]
+
+    @property
+    def first_update(self) -> View:
+        return self.updates.restrided(self.updates.shape[1:], self.updates.strides[1:])
+
+    def reads(self) -> list[View]:
+        return [self.updates, *(axis.indices for axis in self.axes), self.output]
 
 
 @attrs.define(eq=False)

@@ -93,6 +93,30 @@ def _take_along_axis(context: Context, node: Value) -> View:
     return output
 
 
+def _scatter(context: Context, node: Value) -> View:
+    """The copy of x costs nothing if `fuse.place` had x written where the result goes."""
+    whole, axes = context.target(node), node.attrs["axes"]
+    x, *operands = map(context.view, node.inputs)
+    context.copy(x, whole)
+    if not operands[0].size:
+        return whole
+    updates, *indices = (context.densified(v) if v.buffer is whole.buffer else v for v in operands)
+    window, others = whole, [axis for axis in range(node.ndim) if axis not in axes]
+    for axis in others:
+        span = node.attrs["start"][axis], updates.shape[axis], node.attrs["step"][axis]
+        window = window.slice(axis, *span)
+    output = window.transpose(others)
+    updates = updates.transpose([*axes[:1], *others]).broadcast(
+        (updates.shape[axes[0]] if axes else 1, *output.shape)
+    )
+    indexed = tuple(
+        primitives.IndexedAxis(vector, whole.strides[axis], whole.shape[axis])
+        for axis, vector in zip(axes, indices, strict=True)
+    )
+    context.emit(primitives.Scatter(output, updates, indexed, node.attrs["combine"]))
+    return whole
+
+
 def _resize(context: Context, node: Value) -> View:
     x, output, attrs = context.rows(node.inputs[0]), context.target(node), node.attrs
     if not output.size:
@@ -225,6 +249,7 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "arange": _arange,
     "take": _take,
     "take_along_axis": _take_along_axis,
+    "scatter": _scatter,
     "resize": _resize,
     "quantize_dynamic": _quantize_dynamic,
     "attention": _attention,

@@ -22,7 +22,7 @@ from xgraph.value import Value
 def widen(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
     """Afterwards only these take narrow or quantized data: elementwise ops (quantized only for
     conversions and a clamp that keeps its parameters), max pooling that keeps its parameters, ops
-    that move data, products, and attention (narrow keys and values).
+    that move data, scatters, products, and attention (narrow keys and values).
     """
     return rewrite(graph, _widen, origins)
 
@@ -38,6 +38,8 @@ def _widen(node: Value, uses: Uses) -> Value | None:
         return None
     if op.is_product:
         return _product(node)
+    if op.quantized == "stores":
+        return None
     if op in (CONCATENATE, PAD) or (op is RESIZE and node.attrs["mode"] != "bilinear"):
         if node.quant is None or node.quant.per_tensor:
             return node.with_inputs(*[_stored_like(node, operand) for operand in node.inputs])

@@ -22,6 +22,9 @@ def join_chains(tasks: list[Task], threads: int) -> list[Task]:
     stages: dict[int, Task] = {}
     writers: dict[Buffer, int] = {}
     for position, task in enumerate(tasks):
+        if task.overwrites:
+            # Joining would delay a producer, which may need the old elements.
+            writers.clear()
         chain = task.chain()
         read = chain[-1].input.buffer if chain[-1].window else None
         if read in writers and uses[read] == 2:

@@ -18,6 +18,7 @@ from xgraph.cpu.kernels.elementwise import rotation_task
 from xgraph.cpu.kernels.epilogue import split_epilogue
 from xgraph.cpu.kernels.packing import split
 from xgraph.cpu.kernels.pool import pool_task
+from xgraph.cpu.kernels.scatter import scatter_tasks
 from xgraph.cpu.kernels.tables import table_or_map_task
 from xgraph.cpu.passes.algorithms import as_conv, with_algorithm
 from xgraph.cpu.primitives import Algorithm, CpuProduct, Rotation, SumOfTerms
@@ -147,5 +148,6 @@ _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     SumOfTerms: rowwise.reduce_tasks,
     primitives.QuantizeRows: rowwise.quantize_rows_tasks,
     primitives.Gather: rowwise.gather_tasks,
+    primitives.Scatter: scatter_tasks,
     primitives.Resample: rowwise.resample_tasks,
 }

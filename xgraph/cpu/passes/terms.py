@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from xgraph.compiler.lower.formula import Instruction
-from xgraph.compiler.lower.primitives import Map, Primitive, Reduce
+from xgraph.compiler.lower.primitives import Map, Primitive, Reduce, Scatter
 from xgraph.compiler.lower.view import Buffer
 from xgraph.cpu.primitives import SumOfTerms
 from xgraph.ir.dtypes import BOOL, FLOAT32, INT32, DType
@@ -30,6 +30,9 @@ def absorb_terms(primitives: list[Primitive]) -> list[Primitive]:
     for primitive in primitives:
         if type(primitive) is Map:
             maps[primitive.output.buffer] = primitive
+        elif type(primitive) is Scatter:
+            # Terms may need the elements that it overwrites.
+            maps.clear()
         elif type(primitive) is Reduce and primitive.kind == "sum":
             terms = maps.get(primitive.x.buffer)
             if terms and (merged := _merged(terms, primitive)):

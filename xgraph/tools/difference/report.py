@@ -177,7 +177,7 @@ def _call(node: Value, names: dict[Value, str]) -> str:
 
 def _inherits_quant(node: Value) -> bool:
     first = next((operand.quant for operand in node.inputs if operand.quant), None)
-    return node.op.quantized in ("keeps", "moves") and node.quant == first
+    return node.op.quantized in ("keeps", "moves", "stores") and node.quant == first
 
 
 def _type_changes(a: Value, b: Value) -> Iterator[_Change]:

@@ -10,7 +10,6 @@ import numpy as np
 from xgraph.formats import slices
 from xgraph.formats.binding import Labelled, Weights
 from xgraph.formats.composites import (
-    flat_indices,
     gather_elements,
     pad_or_crop,
     slice_axis,
@@ -32,6 +31,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import MAX_RANK, Ints
+from xgraph.ops.indexing import flat_indices
 from xgraph.ops.method import axes_of, axis_of
 from xgraph.ops.shape import inverse
 from xgraph.value import Value

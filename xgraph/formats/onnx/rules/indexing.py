@@ -10,12 +10,13 @@ from xgraph.compiler.rewrite.size_arithmetic import truncate
 from xgraph.errors import Error
 from xgraph.formats import composites, slices
 from xgraph.formats.binding import Labelled
-from xgraph.formats.composites import along, coordinates_in, flat_indices, positions
+from xgraph.formats.composites import along, coordinates_in, positions
 from xgraph.formats.onnx.operands import constant, numbers
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
+from xgraph.ops.indexing import flat_indices
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.value import Value
 

@@ -1,0 +1,14 @@
+// Reads an index that a caller's data chose.
+#pragma once
+
+#include "vector.h"
+
+// The index, from 0 on. One that is out of range is noted, and counts as 0.
+INLINE int64_t read_index(const Call *call, int64_t limit, const char *position, const bool wide) {
+  int64_t index = load_int(position);
+  if (wide) memcpy(&index, position, 8);
+  if (__builtin_expect((uint64_t)index < (uint64_t)limit, true)) return index;
+  if (index < 0 && index >= -limit) return index + limit;
+  *call->index_out_of_range = true;
+  return 0;
+}
