@@ -46,16 +46,21 @@ class Settings:
     dynamic_shapes: bool = False
 
 
-class Engine(ABC):
+class Column(ABC):
     """The class is a column of the results, and an instance is a loaded model."""
 
     name: ClassVar[str]
     module: ClassVar[str]  # Imported before any time or memory is counted.
+    isa_variable: ClassVar[str | None] = None
+    in_torch_environment: ClassVar[bool] = False
+
+
+class Engine(Column):
+    """Runs a model from arrays to arrays."""
+
     suffix: ClassVar[str]  # Of its model files.
     channels_first: ClassVar[bool] = True
     has_bfloat16: ClassVar[bool] = False
-    isa_variable: ClassVar[str | None] = None
-    in_torch_environment: ClassVar[bool] = False
 
     @classmethod
     def honours(cls, settings: Settings) -> bool:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.engines import Engine
+from benchmarks.engines import Column
 
 log = logging.getLogger("benchmarks")
 
@@ -20,7 +20,12 @@ def positive_integer(text: str) -> int:
 
 class Parser(argparse.ArgumentParser):
     def __init__(
-        self, command: str, description: str | None, engines: Sequence[type[Engine]], rounds: int
+        self,
+        command: str,
+        description: str | None,
+        engines: Sequence[type[Column]],
+        rounds: int,
+        threads: Sequence[int] = (1, 2),
     ) -> None:
         super().__init__(f"python -m benchmarks.{command}", description=description)
         self._engines = {engine.name: engine for engine in engines}
@@ -36,9 +41,9 @@ class Parser(argparse.ArgumentParser):
             "--threads",
             nargs="+",
             type=positive_integer,
-            default=[1, 2],
+            default=list(threads),
             metavar="N",
-            help="thread counts (default: 1 2)",
+            help=f"thread counts (default: {' '.join(map(str, threads))})",
         )
         self.add_argument(
             "--rounds",
@@ -57,7 +62,7 @@ class Parser(argparse.ArgumentParser):
             help="cap the instruction set of the engines that allow it: xgraph and openvino",
         )
 
-    def require(self, engines: Sequence[type[Engine]]) -> None:
+    def require(self, engines: Sequence[type[Column]]) -> None:
         for engine in engines:
             package = engine.module.partition(".")[0]
             if not engine.in_torch_environment and importlib.util.find_spec(package) is None:

@@ -41,6 +41,15 @@ def cached_file(name: str, make: Callable[[Path], None]) -> Path:
     return path
 
 
+def run(*command: object) -> str:
+    """Runs a program in the checkout, and returns what it prints."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, cwd=CHECKOUT, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        raise ExportError(f"{' '.join(words)} failed:\n{(done.stdout + done.stderr)[-3000:]}")
+    return done.stdout
+
+
 def calibration_reader(samples: Iterable[Arrays]) -> SimpleNamespace:
     """The samples as ONNX Runtime's quantizer takes them."""
     return SimpleNamespace(get_next=partial(next, iter(samples), None))
@@ -62,10 +71,7 @@ def _download(file: HubFile, path: Path) -> None:
 
 
 def _export(model: Model, path: Path) -> None:
-    command = [torch_python(), "-m", "benchmarks.export", model.name, path]
-    export = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
-    if export.returncode != 0:
-        raise ExportError(f"could not export {path.name}:\n{export.stderr[-3000:]}")
+    run(torch_python(), "-m", "benchmarks.export", model.name, path)
 
 
 def _quantize(model: Model, path: Path) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from benchmarks import worker
-from benchmarks.engines import Engine
+from benchmarks.engines import Column
 from benchmarks.paths import CHECKOUT
 from benchmarks.torch_environment import torch_python
 
@@ -25,7 +25,7 @@ class WorkerError(Exception):
 class RemoteWorker:
     """A process that runs only during `call`: between calls even spinning threads are stopped."""
 
-    def __init__(self, engine: type[Engine], isa: str | None = None) -> None:
+    def __init__(self, engine: type[Column], isa: str | None = None) -> None:
         python = torch_python() if engine.in_torch_environment else sys.executable
         cap = {engine.isa_variable: isa} if isa and engine.isa_variable else {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives until close)

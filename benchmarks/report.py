@@ -23,15 +23,16 @@ def print_times(title: str, comparisons: Sequence[Comparison], unit: str = "ms")
         time = f"{measurement.time * _PER_SECOND[unit]:.2f}"
         return time if measurement.comparable else f"({time})"
 
-    rows = _rows(comparisons, describe)
-    if any(comparison.speedup for comparison in comparisons):
-        ratios = (f"{c.speedup:.2f}x" if c.speedup else "-" for c in comparisons)
-        for row, cell in zip(rows, ["fastest peer / xgraph", *ratios], strict=True):
-            row.append(cell)
+    rows = _with_speedups(_rows(comparisons, describe), comparisons, "fastest peer / xgraph")
     statistic = " or ".join({m.statistic for c in comparisons for m in c.by_engine.values()})
     print_table(f"{title}: {statistic} time, {unit}", rows)
     if not all(m.comparable for c in comparisons for m in c.by_engine.values()):
         print("\nIn brackets, and not in the ratio: engines with other work or other settings.")
+
+
+def print_rates(title: str, comparisons: Sequence[Comparison]) -> None:
+    rows = _rows(comparisons, lambda m: f"{1 / m.time:,.1f}" if m.time else "-")
+    print_table(title, _with_speedups(rows, comparisons, "xgraph / fastest peer"))
 
 
 def print_geometric_means(comparisons: Sequence[Comparison]) -> None:
@@ -112,6 +113,15 @@ def _rows(
         [c.name, str(c.threads), *(cell(c.by_engine.get(name)) for name in engines)]
         for c in comparisons
     ]
+
+
+def _with_speedups(
+    rows: list[list[str]], comparisons: Sequence[Comparison], heading: str
+) -> list[list[str]]:
+    if not any(comparison.speedup for comparison in comparisons):
+        return rows
+    ratios = (f"{c.speedup:.2f}x" if c.speedup else "-" for c in comparisons)
+    return [[*row, cell] for row, cell in zip(rows, [heading, *ratios], strict=True)]
 
 
 def _cpu_name() -> str:

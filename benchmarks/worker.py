@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.catalog import Arrays
-from benchmarks.engines import Engine, Settings, aligned
+from benchmarks.engines import Column, Engine, Settings, aligned
 
 _MIN_SAMPLES_PER_TURN = 3
 # Shorter calls are timed in batches, so that reading the clock does not count.
@@ -25,7 +25,7 @@ _MIN_SAMPLE_SECONDS = 100e-6
 _run: Callable[[], object]
 
 
-def import_library(engine: type[Engine]) -> int:
+def import_library(engine: type[Column]) -> int:
     """Returns the peak memory afterwards."""
     importlib.import_module(engine.module)
     return peak_bytes()
@@ -70,8 +70,12 @@ def take_turn(seconds: float) -> list[float]:
 
 def peak_bytes() -> int:
     # ru_maxrss starts from the parent's peak, so it would not describe this process.
+    return status_bytes("VmHWM")
+
+
+def status_bytes(field: str) -> int:
     status = Path("/proc/self/status").read_text()
-    return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) * 1024
 
 
 def serve() -> None:

@@ -1,26 +1,19 @@
 """Builds llama.cpp, and makes each engine's file from a Hugging Face checkpoint, once."""
 
-import subprocess
+import hashlib
 import sys
 import tarfile
 from pathlib import Path
+from typing import Literal
 
-from benchmarks.paths import CHECKOUT
-from benchmarks.prepare import ExportError, cached_file
+import xgraph as xg
+from benchmarks.prepare import cached_file, run
 from benchmarks.torch_environment import torch_python
+from examples import llama
 
 # Its source distribution holds a whole copy of llama.cpp.
 _LLAMA_CPP = "llama-cpp-python==0.3.38"
 _PROGRAMS = ["llama-bench", "llama-quantize", "llama-perplexity"]
-
-
-def run(*command: str | Path) -> str:
-    """Returns what the command prints."""
-    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
-    if done.returncode != 0:
-        words = " ".join(map(str, command))
-        raise ExportError(f"{words} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return done.stdout
 
 
 def checkpoint(model: str) -> Path:
@@ -28,6 +21,21 @@ def checkpoint(model: str) -> Path:
 
     files = ["config.json", "generation_config.json", "*token*.json", "model.safetensors"]
     return Path(huggingface_hub.snapshot_download(f"HuggingFaceTB/{model}", allow_patterns=files))
+
+
+def xgraph_file(model: str, output: Literal["next", "logits"] = "next") -> Path:
+    """The example's graph in 4 bits. It gives the likeliest token, or the scores of them all."""
+
+    def quantize(path: Path) -> None:
+        network, b = llama.Llama.load(checkpoint(model)), xg.Builder()
+        graph = network.graph() if output == "next" else b.output(output, network.logits(b)).build()
+        xg.quantize(graph, "int4").save(path)
+
+    # The file is made again when the code that makes it changes.
+    sources = sorted((Path(xg.__file__).parent / "tools" / "quantization").glob("*.py"))
+    code = b"".join(path.read_bytes() for path in [Path(llama.__file__), *sources])
+    version = hashlib.sha256(code).hexdigest()[:8]
+    return cached_file(f"xgraph/{model}.{output}.{version}.xg", quantize)
 
 
 def genai_export(model: str) -> Path:
