@@ -83,6 +83,10 @@ class _RandomLlama(Llama):
             weights[f"{name}.weight"] = b.constant(stored, quant=xg.Quant(scales, block=_BLOCK))
         super().__init__(config, weights)
 
+    def embed(self, b: xg.Builder, tokens: xg.Value) -> xg.Value:
+        table = self.weights["model.embed_tokens.weight"].data.astype(np.int8)
+        return b.gather(table, tokens).astype(np.float32) / 8
+
     def linear(self, x: xg.Value, name: str) -> xg.Value:
         return super().linear(x.quantize_dynamic(block=_BLOCK), name)
 
