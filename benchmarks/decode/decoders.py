@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks.engines import Column
-from benchmarks.prepare import run
 
 _CHUNK = 512
 
@@ -188,6 +187,8 @@ class LlamaCpp(Decoder):
             self.command += ["--device", "Vulkan0"]
 
     def time(self, case: Case, repeats: int) -> list[float]:
+        from benchmarks.prepare import run
+
         prompt, generated = (case.tokens, 0) if case.prompt > 1 else (0, case.tokens)
         sizes = ["--n-depth", case.context, "--n-prompt", prompt, "--n-gen", generated]
         output = run(*self.command, *sizes, "-r", repeats, "--no-warmup", "--output", "json")
