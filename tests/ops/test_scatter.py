@@ -153,6 +153,7 @@ def test_the_last_reader_writes_in_place(native_device):
     first = x.at[index].set(b.input("v", (8,)))
     second = first.reshape(8, 64).at[:, index].add(1)
     assert copies(b.output("y", second.sum(0)).build(), native_device) == 0
+    assert copies(b.output("w", second.max() + x.max()).build(), native_device) == 0
     assert copies(b.output("z", x.flip(0) * second.reshape(64, 8)).build(), native_device) == 1
 
 
@@ -164,6 +165,8 @@ HAZARDS = {
     "chained": lambda x, put: (x[:, :1] * 3 + 1) * put(x, 1, 7),
     "summed": lambda x, put: (lambda square, y: square.sum(1) + y[:, 0])(x * x, put(x, 1, 7)),
     "product": lambda x, put: (lambda y, z: y @ z.T)(x + 1, put(x, 1, 7)),
+    "sliced": lambda x, put: put(x, 1, 7) - x[1],
+    "widened": lambda x, put: (lambda h: put(h, 1, 7).astype("f") @ h.astype("f").T)(x.astype("e")),
     "twice": lambda x, put: put(x, 1, 7) - put(x, 2, 5),
     "reshaped": lambda x, put: put(x.reshape(-1), np.s_[::3], 7).reshape(x.shape) * x,
 }
@@ -175,6 +178,78 @@ def test_old_elements_are_read_before_they_change(native_device, name):
     result = HAZARDS[name](b.input("x", array.shape) + 1, lambda x, key, v: x.at[key].set(v))
     wanted = HAZARDS[name](array + 1, lambda x, key, v: expected(x, key, np.asarray(v), "set"))
     np.testing.assert_array_equal(native_device(b.output("y", result).build())(array), wanted)
+
+
+def ring_graph(read):
+    """Writes its input at the next place of a ring. `read(old, new, position)` is the output."""
+    b = xg.Builder()
+    ring, position = b.state("ring", (5, 64)), b.state("position", (), np.int32)
+    new = ring.at[position].set(b.input("x", (64,))).at[-1, :2].add(1)
+    b.update(ring, new)
+    b.update(position, (position + 1) % 5)
+    return b.output("y", read(ring, new, position)).build()
+
+
+#: What is read of a ring, and how many copies of all of it that takes.
+RING_READS = {
+    "new": (lambda old, new, position: new.sum(0), 0),
+    "oldest": (lambda old, new, position: new.sum(0) - old[position], 0),
+    "slice": (lambda old, new, position: new.sum(0) * old[0], 0),
+    "fused": (lambda old, new, position: new - old * 2, 0),
+    "both": (lambda old, new, position: new - old, 2),
+    "old": (lambda old, new, position: old, 3),
+}
+
+
+@pytest.mark.parametrize("name", RING_READS)
+def test_a_state_is_updated_in_place(device, name):
+    read, most_copies = RING_READS[name]
+    session, rng = device(ring_graph(read)), np.random.default_rng(0)
+    state, old = session.new_state(), np.zeros((5, 64), "f")
+    for step in range(8):
+        x, new = rng.integers(-9, 9, 64).astype("f"), old.copy()
+        new[step % 5] = x
+        new[-1, :2] += 1
+        np.testing.assert_array_equal(session(x, state=state), read(old, new, step % 5))
+        old = new
+    np.testing.assert_array_equal(state["ring"], old)
+    steps = session.plan({"x": x}).steps
+    assert sum("copy" in step.kernel and step.bytes > old.nbytes for step in steps) <= most_copies
+
+
+def test_attention_reads_a_cache_of_fixed_size_in_place(native_device):
+    b, rng = xg.Builder(), np.random.default_rng(0)
+    x, positions = b.input("x", (1, 2, "n", 16)), b.input("positions", ("n",), np.int64)
+    cache = b.state("cache", (1, 2, 40, 16), np.float16)
+    keys = cache.at[:, :, positions].set(x.astype(np.float16))
+    b.update(cache, keys)
+    graph = b.output("y", x.attention(keys, keys, b.arange(40) <= positions[:, None])).build()
+    session, tokens = native_device(graph), numbers(rng, (1, 2, 14, 16), "f")
+    state, stored = session.new_state(), tokens.astype("e").astype("d")
+    scores = np.exp(tokens @ stored.swapaxes(2, 3) / 4) * np.tri(14)
+    wanted = scores / scores.sum(3, keepdims=True) @ stored
+    for part in np.split(np.arange(14), [11, 12, 13]):
+        result = session(tokens[:, :, part], part, state=state)
+        np.testing.assert_allclose(result, wanted[:, :, part], atol=1e-5)
+    steps = session.plan({"x": tokens[:, :, :1], "positions": part}).steps
+    assert not any("copy" in step.kernel and step.bytes > 2 * 40 * 16 for step in steps)
+
+
+def test_a_failed_run_never_leaves_a_state_half_written(device):
+    b = xg.Builder()
+    counts = b.state("counts", (3,))
+    new = counts.at[b.input("i", (2,), np.int64)].add(1)
+    b.update(counts, new)
+    session = device(b.output("y", new.sum()).build())
+    state = session.new_state()
+    session(np.array([1, 1]), state=state)
+    with pytest.raises(xg.Error, match="out of range"):
+        session(np.array([0, 3]), state=state)
+    if device.kind == "reference":
+        assert state["counts"].tolist() == [0, 2, 0]
+    else:
+        with pytest.raises(xg.Error, match="a run failed"):
+            session(np.array([1, 1]), state=state)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 By default a run reads a state from one buffer and writes its update to another. A *donated* state
 has one buffer, which is both ports. One that is appended to is donated, and has spare capacity.
+So is one whose update only scatters into it, but without spare capacity.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from xgraph.graph import Graph, Port, StatePort
 from xgraph.ir import dims
 from xgraph.ir.in_place import APPEND, DONATED
 from xgraph.ops.indexing import SLICE
-from xgraph.ops.shape import CONCATENATE
+from xgraph.ops.scatter import SCATTER
+from xgraph.ops.shape import CONCATENATE, RESHAPE
 from xgraph.value import Value
 
 
@@ -38,6 +40,11 @@ def choose_storage(graph: Graph, state: StatePort) -> Storage:
         size = state.value.dims[axis := update.attrs["axis"]]
         if dims.name_of(size) in graph.state_dims and state.value.dims.count(size) == 1:
             return Storage(is_donated=True, axis=axis)
+    is_scattered = False
+    while update.op is SCATTER or update.op is RESHAPE:
+        is_scattered, update = is_scattered or update.op is SCATTER, update.inputs[0]
+    if is_scattered and update is state.value and state.update.dims == update.dims:
+        return Storage(is_donated=True, overwrites=True)
     return Storage()
 
 
@@ -57,10 +64,11 @@ def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value])
         source = Value.new_input(tuple(shape), old.dtype, old.quant, old.owner)
         port = inputs[len(graph.inputs) + position]
         inputs[len(graph.inputs) + position] = Port(port.name, source, port.external_id)
-        whole = Value.apply(DONATED, source, output=len(graph.outputs) + position)
+        output = len(graph.outputs) + position
+        whole = Value.apply(DONATED, source, output=output, is_overwritten=storage.overwrites)
         replaced[old] = _front(whole, old)
         if storage.axis is not None:
-            appends[state.update] = whole.attrs["output"], whole
+            appends[state.update] = output, whole
     stored: dict[int, Value] = {}
     for node in graph.nodes:
         operands = [replaced.get(operand, operand) for operand in node.inputs]

@@ -10,7 +10,7 @@ from xgraph.ir.dims import Shape
 from xgraph.ir.node import OPS, Node, Op, Typed
 
 
-def _donated_rule(x: Node, *, output: int) -> Typed:
+def _donated_rule(x: Node, *, output: int, is_overwritten: bool) -> Typed:
     """An input that is the same memory as this output, and so may be written."""
     return x.dims, x.real_dtype
 

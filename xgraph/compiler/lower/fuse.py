@@ -10,9 +10,9 @@ from xgraph.compiler.lower.formula import MAX_NODES, MAX_OPERANDS
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.graph import Graph
 from xgraph.ir.in_place import APPEND
-from xgraph.ops.indexing import ARANGE, SLICE
+from xgraph.ops.indexing import ARANGE
 from xgraph.ops.scatter import SCATTER
-from xgraph.ops.shape import BROADCAST, CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
+from xgraph.ops.shape import CONCATENATE, PAD, RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
 
 
@@ -31,7 +31,12 @@ def group_nodes(graph: Graph, fuse: bool) -> dict[Value, Group]:
     groups: dict[Value, Group] = {}
     # The one group that reads each value, or None if anything else reads it too.
     reader: dict[Value, Group | None] = dict.fromkeys(port.value for port in graph.outputs)
+    pending: list[Value] = []
     for node in reversed(graph.values):
+        if node.op is SCATTER:
+            # A group runs at its last node's position, and may need what the scatter writes over.
+            reader.update(dict.fromkeys(pending))
+            pending.clear()
         group = None
         if node.op.elementwise or node.op.is_product:
             loads = _loads(node)
@@ -45,6 +50,7 @@ def group_nodes(graph: Graph, fuse: bool) -> dict[Value, Group]:
                 group.loads.update(loads)
             else:
                 group.product, group = node, None
+        pending += node.inputs
         for operand in node.inputs:
             if reader.setdefault(operand, group) is not group:
                 reader[operand] = None
@@ -76,32 +82,13 @@ def output_views(graph: Graph) -> list[View]:
     return views
 
 
-def last_reads(graph: Graph, groups: dict[Value, Group]) -> dict[Value, int]:
-    """The position in `graph.values` of the last node that reads each value, or a view of it."""
-    positions = {value: position for position, value in enumerate(graph.values)}
-    last = dict.fromkeys((port.value for port in graph.outputs), len(positions))
-    for node in reversed(graph.values):
-        group = groups.get(node)
-        position = positions[group.nodes[0] if group and group.nodes else node]
-        for operand in node.inputs:
-            read = last[node] if _may_be_view(node) else position
-            last[operand] = max(read, last.get(operand, 0))
-    return last
-
-
-def _may_be_view(node: Value) -> bool:
-    reduces_nothing = node.op is not SCATTER and node.attrs.get("axes") == ()
-    return node.op in (RESHAPE, TRANSPOSE, BROADCAST, SLICE) or reduces_nothing
-
-
-def place(graph: Graph, outputs: list[View], groups: dict[Value, Group]) -> dict[Value, View]:
+def place(graph: Graph, outputs: list[View], last: dict[Value, int]) -> dict[Value, View]:
     """Where values had best be written: inside an output, a concatenated or padded tensor, or the
-    result of a scatter.
+    result of a scatter. `last` is from `overwrites.last_reads`.
     """
     places: dict[Value, View] = {}
     # The position of the scatter that will write over a place.
     deadlines: dict[Value, int] = {}
-    last = last_reads(graph, groups) if any(v.op is SCATTER for v in graph.values) else {}
 
     def offer(value: Value, view: View | None, deadline: int | None) -> None:
         if view is None or value in places or not (value.inputs and view.has_dense_rows):

@@ -7,6 +7,7 @@ import math
 from xgraph.compiler.lower import fuse
 from xgraph.compiler.lower.context import Context, TakesBlocks
 from xgraph.compiler.lower.formula import FormulaWriter
+from xgraph.compiler.lower.overwrites import hoist_readers, last_reads
 from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.products import lower_product, start_epilogue
 from xgraph.compiler.lower.rules import RULES
@@ -28,14 +29,16 @@ def lower(
         buffer = Buffer("input", math.prod(shape) * port.dtype.itemsize, index)
         views[port.value] = View.dense(buffer, port.dtype, shape)
     outputs = fuse.output_views(graph)
-    groups = fuse.group_nodes(graph, optimize)
-    places = fuse.place(graph, outputs, groups) if optimize else {}
+    graph = hoist_readers(graph)
+    groups, (last, saved) = fuse.group_nodes(graph, optimize), last_reads(graph)
+    places = fuse.place(graph, outputs, last) if optimize else {}
     context = Context(views, outputs, places, takes_blocks)
     for node in graph.nodes:
         group = groups.get(node)
         if group is None:
             context.nodes = (node,)
-            views[node] = RULES[node.op.name](context, node)
+            view = RULES[node.op.name](context, node)
+            views[node] = context.densified(view) if node in saved else view
         elif not group.nodes or node is group.nodes[0]:
             views[node] = context.target(node)
             _lower_group(context, group, views[node])

@@ -117,6 +117,14 @@ def _scatter(context: Context, node: Value) -> View:
     return whole
 
 
+def _donated(context: Context, node: Value) -> View:
+    """What scatters will write over is copied, unless `fuse.place` found that it can stay."""
+    buffer = context.outputs[node.attrs["output"]]
+    view = context.target(node) if node.attrs["is_overwritten"] else buffer
+    context.copy(buffer, view)
+    return view
+
+
 def _resize(context: Context, node: Value) -> View:
     x, output, attrs = context.rows(node.inputs[0]), context.target(node), node.attrs
     if not output.size:
@@ -244,7 +252,7 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "slice": _slice,
     "concatenate": _concatenate,
     "pad": _pad,
-    "donated": lambda context, node: context.outputs[node.attrs["output"]],
+    "donated": _donated,
     "append": _append,
     "arange": _arange,
     "take": _take,

@@ -7,13 +7,22 @@ from collections.abc import Callable, Iterator
 
 from xgraph.compiler.lower.primitives import Gather, Resample
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
-from xgraph.ir.dims import ceil_divide
+from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.vulkan.dispatch import STATUS, Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import as_bits
 from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import KINDS
+
+
+def checked_index(kernel: Kernel, indices: View, place: Place, limit: Dim) -> Operand:
+    """The index, from 0 on. One that is out of range is noted, and counts as 0."""
+    index = kernel.read(indices, place)[0]
+    position = kernel.call(f"wrapped_{KINDS[indices.dtype]}", index, kernel.size(limit))
+    inside = kernel.below(position, limit)
+    kernel.write(STATUS, Place([(0, 1)], 1, kernel.call("fails", inside)), [1])
+    return kernel.select(inside, position, 0)
 
 
 def gather(target: Target, primitive: Gather) -> Iterator[Dispatch]:
@@ -24,14 +33,8 @@ def gather(target: Target, primitive: Gather) -> Iterator[Dispatch]:
 
     def compute(kernel: Kernel, item: Operand) -> None:
         place = Place([(item * lanes, len(output.shape))], lanes)
-        index = kernel.read(indices, place._replace(lanes=1))[0]
-        position = kernel.call(
-            f"wrapped_{KINDS[indices.dtype]}", index, kernel.size(primitive.limit)
-        )
-        inside = kernel.below(position, primitive.limit)
-        shift = kernel.select(inside, position, 0) * kernel.size(primitive.stride)
-        kernel.write(output, place, kernel.read(x, place, shift))
-        kernel.write(STATUS, Place([(0, 1)], 1, kernel.call("fails", inside)), [1])
+        index = checked_index(kernel, indices, place._replace(lanes=1), primitive.limit)
+        kernel.write(output, place, kernel.read(x, place, index * kernel.size(primitive.stride)))
 
     yield each_item(target, "gather", output.size // lanes, compute)
 

@@ -19,6 +19,7 @@ from xgraph.vulkan.kernels.pool import pool
 from xgraph.vulkan.kernels.product import product
 from xgraph.vulkan.kernels.reduction import reduce
 from xgraph.vulkan.kernels.rows import normalize, quantize_rows, ranged_buffers
+from xgraph.vulkan.kernels.scatter import scatter
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.shaders.kernel import OutOfWords
 
@@ -30,6 +31,7 @@ _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
     primitives.Normalize: normalize,
     primitives.QuantizeRows: quantize_rows,
     primitives.Gather: gather,
+    primitives.Scatter: scatter,
     primitives.Resample: resample,
 }
 #: Past this many, compiling more specialized shaders would cost more than they save.
