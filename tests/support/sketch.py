@@ -105,9 +105,9 @@ class Sketch:
         prepare, restore = VIEWS[self.view] if self.view else (np.asarray, lambda x: x)
         array = np.array(prepare(array), order="C")
         declared = array.shape if shape is None or self.view else shape
+        value = self.builder.input(f"x{len(self.arrays)}", declared, array.dtype, quant=quant)
         self.arrays.append(array)
-        name = f"x{len(self.arrays) - 1}"
-        return restore(self.builder.input(name, declared, array.dtype, quant=quant))
+        return restore(value)
 
     def input(self, shape, dtype="float32", span=None):
         if dtype in QUANTIZED:

@@ -64,6 +64,8 @@ MODELS = {
     "pad": "s = Concat <axis = 0> (k, zero, nk, one)  y = Pad(x, s)",
     "tile": "s = Concat <axis = 0> (k, one)  y = Tile(x, s)",
     "top": "y, places = TopK <axis = 0> (x, two)",
+    "scatter into a shape": "s = Shape(x)  i = Unsqueeze(zero, one)  u = ScatterND(s, i, k)"
+    + "  y = ConstantOfShape(u)",
     "scatter": RANGE.format("zero", "k", "one").replace("y =", "r =")
     + "i = Unsqueeze(r, one)  u = Slice(x, zero, k)  v = Neg(u)  y = ScatterND(x, i, v)",
     "one hot": "i = Cast <to = 7> (other)  d = Add(n, one)  v = Concat <axis = 0> (half, seven)"

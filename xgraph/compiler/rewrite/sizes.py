@@ -78,6 +78,11 @@ def _evaluate(value: Value, operands: list[Array], float64: bool) -> Any:
     if name == "take" and value.inputs[1].data is not None:
         return value.op.reference(operands[0], value.inputs[1].data, **attributes)
     spans = [item for item in attributes.values() if type(item) is tuple]
+    if name == "scatter" and attributes["combine"] == "set":
+        indices = operands[2:]
+        if all(map(dims.is_static, (*spans, *indices))):
+            vectors = (vector.astype(np.int64) for vector in indices)
+            return value.op.reference(*operands[:2], *vectors, **attributes)
     if name in _REARRANGING and all(map(dims.is_static, spans)):
         return value.op.reference(*operands, **attributes)
     raise Inexpressible

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
 from xgraph.compiler.rewrite.size_arithmetic import truncate
 from xgraph.errors import Error
 from xgraph.formats import composites, slices
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import along, coordinates_in, positions
-from xgraph.formats.onnx.operands import constant, numbers
+from xgraph.formats.onnx.operands import numbers
 from xgraph.formats.onnx.table import rule
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
-from xgraph.ops.indexing import flat_indices
 from xgraph.ops.method import axis_of, check_choice, check_rank
+from xgraph.ops.scatter import Combine, scatter
 from xgraph.value import Value
 
-#: Scatters at run time and TopK compare all pairs, which is refused past this many.
-MAX_PAIRS = 1 << 28
-
-
-def check_pairs(shape: Shape) -> None:
-    if math.prod(dim for dim in shape if isinstance(dim, int)) > MAX_PAIRS:
-        raise Error(f"this would compare {list(shape)} pairs of elements, more than {MAX_PAIRS}")
+_COMBINES: dict[str, Combine] = {
+    "none": "set",
+    "add": "add",
+    "mul": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+}
 
 
 @rule("Slice")
@@ -74,45 +70,25 @@ def gather_nd(x: Labelled, indices: Value, *, batch_dims: int = 0) -> Value:
     return composites.gather_nd(x, indices, batch_dims)
 
 
-def _scatter(x: Value, places: Value, updates: Value, reduction: str) -> Value:
-    """Puts the rows of `updates` at these rows of x. Both are matrices."""
-    check_choice(reduction, ("none", "add", "mul", "max", "min", "mean"), "reduction")
-    rows, count = x.dims[0], updates.dims[0]
-    if count == 0:
-        return x
-    if reduction == "none" and places.owner is None and dims.is_static((rows, count)):
-        check_pairs((rows,))
-        sources = np.arange(int(rows))
-        sources[constant(places)] = np.arange(int(rows), int(rows + count))
-        return x.concatenate(updates).gather(sources)
-    hits = positions(rows, 1) == places
-    if reduction == "none":
-        check_pairs(hits.dims)
-        last = hits.where(positions(count), -1).max(1)
-        return x.concatenate(updates).gather((last >= 0).where(last + rows, positions(rows)))
-    hits = hits.expand_dims(2)
-    check_pairs((rows, *updates.dims))
-    if reduction in ("max", "min"):
-        candidates = hits.where(updates, x.expand_dims(1))
-        return x.maximum(candidates.max(1)) if reduction == "max" else x.minimum(candidates.min(1))
-    if reduction == "mul":
-        return x * hits.where(updates, 1).prod(1).astype(x.dtype)
-    if reduction == "add":
-        return x + hits.where(updates, 0).sum(1).astype(x.dtype)
+def _scatter(x: Value, key: tuple[Value, ...], updates: Value, reduction: str) -> Value:
+    check_choice(reduction, (*_COMBINES, "mean"), "reduction")
+    if reduction != "mean":
+        return scatter(x, key, updates, _COMBINES[reduction])
     dtype = dtypes.FLOAT32 if x.dtype in dtypes.FLOATS else dtypes.INT64
-    total = x.astype(dtype) + hits.where(updates, 0).astype(dtype).sum(1)
-    terms = hits.astype(dtype).sum(1) + 1
+    total = x.astype(dtype).at[key].add(updates.astype(dtype))
+    terms = total.operand(1).broadcast_to(x.dims).at[key].add(1)
     return (total / terms if x.dtype in dtypes.FLOATS else total // terms).astype(x.dtype)
 
 
 @rule("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    coordinates = coordinates_in(indices, x.ndim)
-    end, first = len(coordinates), Value.lift(0).broadcast_to(indices.dims[:-1])
-    places = flat_indices(coordinates, x.dims[:end], first).flatten()
-    width = dims.product(x.dims[end:])
-    rows = x.reshape(dims.product(x.dims[:end]), width)
-    return _scatter(rows, places, updates.reshape(*places.dims, width), reduction).reshape(x.dims)
+    key = coordinates_in(indices, x.ndim)
+    updates = updates.reshape(*indices.dims[:-1], *x.dims[len(key) :])
+    if key:
+        return _scatter(x, tuple(key), updates, reduction)
+    return _scatter(x[None], (Value.lift(0).broadcast_to(indices.dims[:-1]),), updates, reduction)[
+        0
+    ]
 
 
 @rule("ScatterElements", "Scatter")
@@ -120,11 +96,9 @@ def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
     check_rank(indices, x.ndim, "the indices")
-    coordinates = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.dims)]
-    coordinates[axis_of(axis, x.ndim)] = indices
-    places = flat_indices(coordinates, x.dims, Value.lift(0))
-    column, changes = (v.flatten().expand_dims(1) for v in (x, updates.reshape(indices.dims)))
-    return _scatter(column, places.flatten(), changes, reduction).reshape(x.dims)
+    key = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.dims)]
+    key[axis_of(axis, x.ndim)] = indices
+    return _scatter(x, tuple(key), updates.reshape(indices.dims), reduction)
 
 
 @rule("OneHot")
@@ -159,9 +133,10 @@ def tensor_scatter(
 ) -> Value:
     axis = axis_of(axis, cache.ndim)
     check_choice(mode, ("linear", "circular"), "mode")
-    offset = positions(cache.dims[axis], cache.ndim - 1 - axis)
-    offset -= (Value.lift(0) if starts is None else starts).reshape(-1, *[1] * (cache.ndim - 1))
+    if not axis:
+        raise Error("axis cannot be 0, which is the batch")
+    places = positions(update.dims[axis]) + (0 if starts is None else starts.reshape(-1, 1))
     if mode == "circular":
-        offset %= cache.dims[axis]
-    written = (offset >= 0) & (offset < update.dims[axis])
-    return written.where(update.take_along_axis(written.where(offset, 0), axis), cache)
+        places %= cache.dims[axis]
+    key = positions(cache.dims[0], 1), *[slice(None)] * (axis - 1), places
+    return cache.at[key].set(update.moveaxis(axis, 1))

@@ -9,7 +9,6 @@ from typing import Any
 from xgraph.errors import Error
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import max_positions, positions
-from xgraph.formats.onnx.rules.indexing import scatter_elements
 from xgraph.formats.onnx.rules.window import Axis, given_axes, keywords, on_image, window_axes
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes
@@ -129,7 +128,7 @@ def max_unpool(
     ]
     shape = output_shape or (*x.dims[:2], *sizes)
     zeros = x.operand(0).broadcast_to([dims.product(shape)])
-    return scatter_elements(zeros, places.flatten(), x.flatten(), axis=0).reshape(shape)
+    return zeros.at[places.flatten()].set(x.flatten()).reshape(shape)
 
 
 @rule("GlobalAveragePool")

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from xgraph.errors import Error
 from xgraph.formats.composites import delayed, mean, positions, running
 from xgraph.formats.empty_extremes import worst
-from xgraph.formats.onnx.rules.indexing import check_pairs
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
@@ -16,6 +15,9 @@ from xgraph.ir.dtypes import FLOATS
 from xgraph.ir.node import Ints
 from xgraph.ops.method import axes_of
 from xgraph.value import Value
+
+#: TopK compares all pairs, which is refused past this many.
+_MAX_PAIRS = 1 << 28
 
 Reduce = Callable[[Value, Ints, bool], Value]
 
@@ -127,7 +129,9 @@ def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
 def _pick_by_rank(rows: Value, k: Dim, largest: bool) -> Value:
     """An element's rank is how many others go before it; among equals, the earlier do."""
     count, mine, others = rows.dims[-1], rows.expand_dims(-1), rows.expand_dims(-2)
-    check_pairs((*rows.dims, count))
+    pairs = *rows.dims, count
+    if math.prod(dim for dim in pairs if isinstance(dim, int)) > _MAX_PAIRS:
+        raise Error(f"this would compare {list(pairs)} pairs of elements, more than {_MAX_PAIRS}")
     earlier = (others == mine) & (positions(count) < positions(count, 1))
     ranks = ((others > mine if largest else others < mine) | earlier).astype(dtypes.INT32).sum(-1)
     wanted = positions(k, 1).astype(dtypes.INT32)
