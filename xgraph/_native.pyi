@@ -3,6 +3,8 @@ from typing import Any
 from xgraph.ir.dtypes import Array, DType
 
 RECORDS: str
+ISAS: str
+DOTS: str
 OPERATORS: str
 SPACES: str
 ENTRY_TYPES: str
@@ -24,7 +26,7 @@ GATHERED_BYTES: int
 MAX_DEPTHWISE_TAPS: int
 STRIP_SHAPES: str
 
-def isas() -> list[tuple[str, int, str, list[Any]]]: ...
+def isas() -> list[tuple[int, str, int, str, list[Any]]]: ...
 def peak_rate(isa: int, dot: int, /) -> float: ...
 
 class Workspace:

@@ -2,8 +2,10 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "../runtime/threads.h"
+#include "check.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -90,7 +92,7 @@ static char *slide(Worker *worker, const Task *task, int depth, Box box) {
   held->y1 = needed.y1;
   needed.y0 = first - task->top;
   needed.y1 = end - task->top;
-  if (first < end)
+  if (first < end && !xg_is_empty(source))
     compute(worker, source, depth + 1, needed, origin + task->top * window->row + left - shift);
   return origin - shift;
 }
@@ -145,7 +147,10 @@ static void poll(Worker *worker) {
   if (xg_seconds() < worker->next_poll) return;
   const Run *run = worker->team->run;
   swap_float_mode(true, worker->callers_float_mode);
-  if (run->should_stop(run->argument)) worker->team->stopped = true;
+  const pid_t process = getpid();
+  // If that call forks, the child lacks the threads that hold the other tiles.
+  if (run->should_stop(run->argument) || (worker->team->setup->threads > 1 && getpid() != process))
+    worker->team->stopped = true;
   swap_float_mode(false, 0);
   worker->next_poll = xg_seconds() + XG_POLL_SECONDS;
 }
@@ -231,7 +236,7 @@ static void run_schedule(void *context, int thread) {
     base += stage->tiles;
     if (setup->threads > 1) {
       if (done) team->finished += done;
-      for (unsigned spins = 0; team->finished < base;) xg_relax(&spins);
+      for (unsigned spins = 0; team->finished < base && !team->stopped;) xg_relax(&spins);
     }
     if (seconds) began += *seconds++ = xg_seconds() - began;
   }
@@ -257,19 +262,19 @@ static const char *prepare(Instance *instance) {
   const Target *target = target_of(instance->code);
   Stage *stages = stages_of(instance->code), *end = stages + target->stages;
   double cycles = 0;
+  int64_t used = instance->program->header->fixed_code;
   for (const Stage *stage = stages; stage < end; stage++) {
-    PROPAGATE(xg_check_links(instance, stage));
+    PROPAGATE(xg_check_links(instance, stage, &used));
     cycles += (double)stage->turns * xg_stage_cycles(instance->code, stage);
   }
-  int isas;
   Setup *setup = instance->state;
-  *setup = (Setup){&xg_isas(&isas)[target->isa],
-                   cycles > target->cycles_worth_threads ? (int)target->threads : 1, KERNEL_SCRATCH,
-                   cycles > target->cycles_per_tile / 64};
+  *setup =
+      (Setup){xg_isa(target->isa), cycles > target->cycles_worth_threads ? (int)target->threads : 1,
+              KERNEL_SCRATCH, cycles > target->cycles_per_tile / 64};
   for (Stage *stage = stages; stage < end; stage++) {
     const int64_t scratch = xg_tile_stage(instance->code, stage, setup->threads);
     REQUIRE(scratch > 0, "out of memory: a window, with its padding, is too large to hold");
-    PROPAGATE(xg_check_bounds(instance, stage));
+    PROPAGATE(xg_check_tiled(instance, stage, setup->isa));
     if (scratch > setup->scratch_size) setup->scratch_size = scratch;
   }
   const int64_t arena =

@@ -22,10 +22,14 @@ static inline const int64_t *schedule_of(const char *code) {
   return (const int64_t *)(stages_of(code) + target_of(code)->stages);
 }
 
-const char *xg_check_schedule(const Program *program);
-// The first comes before tiling, which follows the links between tasks, and the second after it.
-const char *xg_check_links(const Instance *instance, const Stage *stage);
-const char *xg_check_bounds(const Instance *instance, const Stage *stage);
+static inline int64_t xg_items(const Task *task) {
+  int64_t items = 1;
+  for (int axis = 0; axis < ITEM_RANK; axis++) items *= FIELD_AT(task, Task, items0, axis);
+  return items;
+}
+static inline bool xg_is_empty(const Task *task) {
+  return !(task->rows && task->width && task->channels);
+}
 
 // The estimate for a stage's tasks, on one core.
 double xg_stage_cycles(const char *code, const Stage *stage);

@@ -4,18 +4,19 @@
 
 #include <pthread.h>
 
-#define DOTS(prefix, dtype, isa) prefix xg_dot_##dtype##_##isa, prefix xg_blocks_##dtype##_##isa
+#define DECLARE_DOTS(dtype, isa) extern const Dot xg_dot_##dtype##_##isa, xg_blocks_##dtype##_##isa;
 #define DECLARE(isa)                                                                               \
   extern const KernelSet xg_kernels_##isa;                                                         \
-  extern const Dot DOTS(, float32, isa), DOTS(, int8, isa);
-#define WITH_INT8(isa, int8_isa)                                                                   \
-  {#isa, &xg_kernels_##isa, {DOTS(&, float32, isa), DOTS(&, int8, int8_isa)}}
-#define PLAIN(isa) WITH_INT8(isa, isa)
+  DECLARE_DOTS(float32, isa) DECLARE_DOTS(int8, isa)
+#define WITH_BLOCKS(id, dtype, isa)                                                                \
+  [DOT_##id] = &xg_dot_##dtype##_##isa, [DOT_##id##_blocks] = &xg_blocks_##dtype##_##isa
+#define WITH_INT8(isa, id, int8_isa)                                                               \
+  {&xg_kernels_##isa, {WITH_BLOCKS(float32, float32, isa), WITH_BLOCKS(id, int8, int8_isa)}}
+#define PLAIN(isa) WITH_INT8(isa, int8, isa)
 
 DECLARE(generic)
 
-static Isa isas[4] = {PLAIN(generic)};
-static int isa_count = 1;
+static Isa isas[ISA_COUNT] = {[ISA_generic] = PLAIN(generic)};
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -24,8 +25,8 @@ static int isa_count = 1;
 
 DECLARE(avx2)
 DECLARE(avx512)
-extern const Dot DOTS(, int8, vnni), xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_uint8_amx,
-    xg_dot_bfloat16_amx;
+DECLARE_DOTS(int8, vnni)
+extern const Dot xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_uint8_amx, xg_dot_bfloat16_amx;
 extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
     xg_dot_bfloat16_avx512bf16_pairs;
 
@@ -45,25 +46,27 @@ static bool has_amx(void) {
 
 static void detect(void) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  isas[isa_count++] = (Isa)PLAIN(avx2);
+  isas[ISA_avx2] = (Isa)PLAIN(avx2);
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl"))
     return;
   bool vnni = __builtin_cpu_supports("avx512vnni");
-  Isa isa = vnni ? (Isa)WITH_INT8(avx512, vnni) : (Isa)PLAIN(avx512);
-  const Dot **more = isa.dots + 4;
-  *more++ = &xg_dot_float32_avx512_pairs;
-  if (vnni) *more++ = &xg_dot_int8_vnni_pairs;
+  Isa isa = vnni ? (Isa)WITH_INT8(avx512, vnni, vnni) : (Isa)PLAIN(avx512);
+  isa.dots[DOT_float32_pairs] = &xg_dot_float32_avx512_pairs;
+  if (vnni) isa.dots[DOT_vnni_pairs] = &xg_dot_int8_vnni_pairs;
 #ifdef HAS_AVX512BF16
-  const bool bf16 = __builtin_cpu_supports("avx512bf16");
-  if (bf16) *more++ = &xg_dot_bfloat16_avx512bf16, *more++ = &xg_dot_bfloat16_avx512bf16_pairs;
+  if (__builtin_cpu_supports("avx512bf16")) {
+    isa.dots[DOT_bfloat16] = &xg_dot_bfloat16_avx512bf16;
+    isa.dots[DOT_bfloat16_pairs] = &xg_dot_bfloat16_avx512bf16_pairs;
+  }
 #endif
-  isas[isa_count++] = isa;
+  isas[ISA_avx512] = isa;
 #if defined(HAS_AVX512BF16) && defined(HAS_AMX)
-  if (!bf16 || !has_amx()) return;
-  isa.name = "amx";
-  *more++ = &xg_dot_int8_amx, *more++ = &xg_dot_uint8_amx, *more++ = &xg_dot_bfloat16_amx;
-  isas[isa_count++] = isa;
+  if (!isa.dots[DOT_bfloat16] || !has_amx()) return;
+  isa.dots[DOT_amx_int8] = &xg_dot_int8_amx;
+  isa.dots[DOT_amx_uint8] = &xg_dot_uint8_amx;
+  isa.dots[DOT_amx_bfloat16] = &xg_dot_bfloat16_amx;
+  isas[ISA_amx] = isa;
 #endif
 }
 
@@ -73,23 +76,22 @@ static void detect(void) {
 #endif
 
 DECLARE(neon)
-extern const Dot DOTS(, int8, dotprod);
+DECLARE_DOTS(int8, dotprod)
 
 static void detect(void) {
   Isa neon = PLAIN(neon);
 #ifdef __linux__
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) neon = (Isa)WITH_INT8(neon, dotprod);
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) neon = (Isa)WITH_INT8(neon, dotprod, dotprod);
 #endif
-  isas[isa_count++] = neon;
+  isas[ISA_neon] = neon;
 }
 
 #else
 static void detect(void) {}
 #endif
 
-const Isa *xg_isas(int *count) {
+const Isa *xg_isa(int64_t id) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, detect);
-  *count = isa_count;
-  return isas;
+  return id >= 0 && id < ISA_COUNT && isas[id].set ? &isas[id] : NULL;
 }

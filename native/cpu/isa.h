@@ -151,14 +151,11 @@ typedef struct KernelSet {
   const char *ops;
 } KernelSet;
 
-enum { MAX_DOTS = 12 };
-
 typedef struct Isa {
-  const char *name;
   const KernelSet *set;
-  // The first is the plain float32 dot. The list ends with NULL.
-  const Dot *dots[MAX_DOTS];
+  // By their ids, with NULL for those that this processor lacks.
+  const Dot *dots[DOT_COUNT];
 } Isa;
 
-// The instruction sets that this machine can run, slowest first.
-const Isa *xg_isas(int *count);
+// Returns NULL if this machine cannot run it.
+const Isa *xg_isa(int64_t id);

@@ -16,6 +16,14 @@ enum { WINDOW_SLACK = 256 };
 enum { GATHERED_BYTES = 12 << 10 };
 enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
+// Programs name instruction sets and dots by their positions here, which are the same on every
+// machine. Add to the ends. An instruction set has its own code for the dots that it offers.
+#define ISAS(X) X(generic) X(avx2) X(avx512) X(amx) X(neon)
+#define DOTS(X)                                                                                    \
+  X(float32) X(float32_blocks) X(float32_pairs) X(int8) X(int8_blocks) X(vnni) X(vnni_blocks)      \
+  X(vnni_pairs) X(dotprod) X(dotprod_blocks) X(bfloat16) X(bfloat16_pairs) X(amx_int8)             \
+  X(amx_uint8) X(amx_bfloat16)
+
 // What the code is for, and the costs that decide its tiles; xgraph/cpu/costs.py explains them.
 // `schedule` counts 8-byte words.
 #define TARGET_FIELDS(I, F)                                                                        \
@@ -50,7 +58,8 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 // Threads share out a stage's tiles, and meet when all are done. Layers that differ only in their
 // buffers are `turns` of one stage, so a new size costs as little for a deep network as for one
-// layer. `task` is an offset in the code. Tiling sets the fields from `items` on.
+// layer. `task` is an offset in the code, where each task comes after those that it links to, and
+// after the tasks of earlier stages. Tiling sets the fields from `items` on.
 #define STAGE_FIELDS(I, F)                                                                         \
   I(task) I(slots) I(first_turn) I(turns) I(items) I(item_tile) I(row_parts) I(channel_tile)       \
   I(rows_innermost) I(tiles)
@@ -140,6 +149,8 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 
 RECORDS(DECLARE_RECORD)
 
+#define ISA_ID(name) ISA_##name,
+#define DOT_ID(name) DOT_##name,
 #define STORAGE_ID(name) STORAGE_##name,
 #define ACTIVATION_ID(name) ACTIVATION_##name,
 #define REDUCTION_ID(name) REDUCE_##name,
@@ -148,13 +159,15 @@ RECORDS(DECLARE_RECORD)
 #define COMBINE_ID(name) COMBINE_##name,
 #define ELEMENT_ID(name) ELEMENT_##name,
 #define KERNEL_ID(name) KERNEL_##name,
+enum { ISAS(ISA_ID) ISA_COUNT };
+enum { DOTS(DOT_ID) DOT_COUNT };
 enum { STORAGES(STORAGE_ID) };
-enum { ACTIVATIONS(ACTIVATION_ID) };
-enum { REDUCTIONS(REDUCTION_ID) };
-enum { TRIANGLES(TRIANGLE_ID) };
-enum { NORMS(NORM_ID) };
 enum { COMBINES(COMBINE_ID) COMBINE_COUNT };
 enum { ELEMENTS(ELEMENT_ID) ELEMENT_COUNT };
+enum { ACTIVATIONS(ACTIVATION_ID) ACTIVATION_COUNT };
+enum { REDUCTIONS(REDUCTION_ID) REDUCTION_COUNT };
+enum { TRIANGLES(TRIANGLE_ID) TRIANGLE_COUNT };
+enum { NORMS(NORM_ID) NORM_COUNT };
 enum { KERNELS(KERNEL_ID) KERNEL_COUNT };
 
 static inline int64_t element_size(int64_t element) {

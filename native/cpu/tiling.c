@@ -18,13 +18,17 @@ static int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static double lower(double a, double b) { return a < b ? a : b; }
 static int64_t round_up(int64_t a, int64_t multiple) { return divide_up(a, multiple) * multiple; }
 static int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : a; }
-static int64_t lcm(int64_t a, int64_t b) { return a && b ? a / gcd(a, b) * b : 0; }
+// Or 0, if that is too large.
+static int64_t lcm(int64_t a, int64_t b) {
+  return a && b && (double)a * (double)b < 0x1p60 ? a / gcd(a, b) * b : 0;
+}
 // How many times `unit` goes into `amount`, between 1 and `limit`.
 static int64_t times(double amount, double unit, int64_t limit) {
   return amount >= 2 * unit ? (int64_t)lower(amount / unit, (double)limit) : 1;
 }
 
 static double item_bytes(const Task *task, int position) {
+  if (position >= task->operands) return 0;
   const Operand *operand = task_operands(task) + position;
   return (double)operand->rows * (double)operand->width * (double)operand->channels *
          (double)operand->size;
@@ -51,10 +55,10 @@ static double place_windows(const Chain *chain, int64_t rows, int64_t channels, 
     channels = reader->channelwise ? least(channels, source->channels) : source->channels;
     const int64_t width = most(reader->padded_width, reader->left + source->width);
     const int64_t pixel = round_up(channels, reader->alignment) * window->size;
-    const double bytes =
-        ((double)(rows - 1) * (double)reader->row_stride + (double)reader->window_rows) *
-        (double)width * (double)pixel;
-    if ((total += bytes) > largest) return *end = -1, total;
+    const double height =
+        (double)(rows - 1) * (double)reader->row_stride + (double)reader->window_rows;
+    const double bytes = height * (double)width * (double)pixel;
+    if ((total += bytes) > largest || height > largest) return *end = -1, total;
     rows = (rows - 1) * reader->row_stride + reader->window_rows;
     window->offset = *end, window->rows = rows, window->width = width, window->channels = channels;
     window->row = width * pixel, window->pixel = pixel, window->channel = window->size;
@@ -121,7 +125,9 @@ static int split_channels(const Chain *chain, Stage *stage, int threads, int64_t
   for (int i = 0; i < chain->sliced; i++) {
     const Task *task = chain->tasks[i];
     unit = lcm(unit, task->channel_unit);
-    if (task->has_panels) panel_unit = lcm(panel_unit, task->channel_unit);
+    // A depthwise tile that started within a vector would read past the end of its weights.
+    if (task->has_panels || task->kernel == KERNEL_depthwise)
+      panel_unit = lcm(panel_unit, task->channel_unit);
     reuses_panels |= task->reuses_panels;
   }
   if (unit && chain->tasks[chain->sliced - 1]->has_panels) unit = panel_unit;
@@ -160,11 +166,15 @@ static void tile_chain(const Chain *chain, Stage *stage, int threads, double cyc
       (chain->sliced == chain->length && row_ways == 1) || (ways > 1 && chain->length == 1);
 }
 
+static int64_t output_bytes(const Task *task) {
+  return task->rows * task->width * task->channels * task_operands(task)->size;
+}
+
 // What siblings write in a tile stays in cache with their inputs.
 static void tile_siblings(const char *code, Stage *stage, int threads) {
   const Task *first = (const Task *)(code + stage->task), *task = first;
-  int64_t size = (int64_t)item_bytes(task, 0);
-  while (task->sibling) size += (int64_t)item_bytes(task = (const Task *)(code + task->sibling), 0);
+  int64_t size = output_bytes(task);
+  while (task->sibling) size += output_bytes(task = (const Task *)(code + task->sibling));
   const int64_t share = divide_up(most(size, 1) * stage->items, threads);
   const int64_t band = divide_up(share, divide_up(share, target_of(code)->sibling_bytes));
   stage->item_tile = most(band / most(size, 1), 1);
@@ -186,12 +196,12 @@ int64_t xg_tile_stage(char *code, Stage *stage, int threads) {
     chain.sliced += chain.sliced == chain.length && task->channelwise;
     chain.tasks[chain.length] = (Task *)(code + task->source);
   }
-  for (int axis = 0; axis < ITEM_RANK; axis++) chain.items *= FIELD_AT(last, Task, items0, axis);
+  chain.items = xg_items(last);
   stage->items = stage->item_tile = chain.items;
   stage->row_parts = 1, stage->channel_tile = last->channels, stage->rows_innermost = false;
   stage->tiles = 0;
   int64_t end = KERNEL_SCRATCH;
-  if (!(chain.items && last->rows && last->width && last->channels)) return end;
+  if (!chain.items || xg_is_empty(last)) return end;
 
   const double cycles = xg_stage_cycles(code, stage);
   threads = (int)times(cycles, chain.target->cycles_per_thread, threads);

@@ -97,13 +97,34 @@ static PyObject *caller_call(Caller *self, PyObject *arguments, PyObject *keywor
   return result;
 }
 
+// A call's arrays are matched against one program, and may then run on any.
+static bool takes_same_arrays(const ProgramObject *self, const ProgramObject *other) {
+  const Program *a = &self->program, *b = &other->program;
+  const int64_t inputs = a->header->inputs, named = a->header->sizes;
+  if (inputs != b->header->inputs || named != b->header->sizes || a->port_count != b->port_count)
+    return false;
+  for (int64_t i = 0; i < inputs; i++) {
+    const Port *ours = &a->ports[i], *theirs = &b->ports[i];
+    if (ours->element_size != theirs->element_size || ours->rank != theirs->rank) return false;
+    for (int axis = 0; axis < ours->rank; axis++) {
+      const int64_t x = xg_dim_register(ours, axis) - 1, y = xg_dim_register(theirs, axis) - 1;
+      if (x < named || y < named ? x != y : a->numbers[x - named] != b->numbers[y - named])
+        return false;
+    }
+  }
+  return true;
+}
+
 static PyObject *caller_offer(Caller *self, PyObject *programs) {
+  if (programs == self->programs) Py_RETURN_NONE;
   bool fit = PyTuple_CheckExact(programs);
-  for (Py_ssize_t i = 0; fit && i < Py_SIZE(programs); i++)
-    fit = Py_TYPE(PyTuple_GetItem(programs, i)) == program_type;
-  if (!fit) return PyErr_SetString(PyExc_TypeError, "give a tuple of programs"), NULL;
+  for (Py_ssize_t i = 0; fit && i < Py_SIZE(programs); i++) {
+    ProgramObject *program = (ProgramObject *)PyTuple_GetItem(programs, i);
+    fit = Py_TYPE((PyObject *)program) == program_type &&
+          takes_same_arrays(program, (ProgramObject *)PyTuple_GetItem(programs, 0));
+  }
+  if (!fit) return PyErr_SetString(PyExc_TypeError, "give a tuple of one graph's programs"), NULL;
   PyObject *old = self->programs;
-  if (programs == old) Py_RETURN_NONE;
   self->programs = Py_SIZE(programs) ? Py_NewRef(programs) : NULL;
   self->recent = 0;
   Py_XDECREF(old);

@@ -11,9 +11,11 @@
 static PyObject *describe_dots(const Dot *const *dots) {
   static const char *const forms[] = {FORMS(NAME)};
   PyObject *list = PyList_New(0);
-  for (const Dot *dot; list && (dot = *dots++);) {
+  for (int id = 0; list && id < DOT_COUNT; id++) {
+    const Dot *dot = dots[id];
+    if (!dot) continue;
     PyObject *item =
-        Py_BuildValue("ssiiiiN", dot->dtype, forms[dot->form], dot->lanes, dot->vectors,
+        Py_BuildValue("issiiiiN", id, dot->dtype, forms[dot->form], dot->lanes, dot->vectors,
                       dot->rows[dot->vectors - 1], dot->taps, PyBool_FromLong(dot->signed_input));
     if (!item || PyList_Append(list, item)) Py_CLEAR(list);
     Py_XDECREF(item);
@@ -22,26 +24,27 @@ static PyObject *describe_dots(const Dot *const *dots) {
 }
 
 static PyObject *list_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-  int count;
-  const Isa *isas = xg_isas(&count);
-  PyObject *list = PyList_New(count);
-  for (int i = 0; list && i < count; i++) {
-    PyObject *item = Py_BuildValue("sisN", isas[i].name, isas[i].set->lanes, isas[i].set->ops,
-                                   describe_dots(isas[i].dots));
-    if (!item || PyList_SetItem(list, i, item)) Py_CLEAR(list);
+  static const char *const names[] = {ISAS(NAME)};
+  PyObject *list = PyList_New(0);
+  for (int id = 0; list && id < ISA_COUNT; id++) {
+    const Isa *isa = xg_isa(id);
+    if (!isa) continue;
+    PyObject *item = Py_BuildValue("isisN", id, names[id], isa->set->lanes, isa->set->ops,
+                                   describe_dots(isa->dots));
+    if (!item || PyList_Append(list, item)) Py_CLEAR(list);
+    Py_XDECREF(item);
   }
   return list;
 }
 
 static PyObject *peak_rate(PyObject *Py_UNUSED(module), PyObject *arguments) {
-  int isa, kind, count;
-  const Isa *isas = xg_isas(&count);
-  if (!PyArg_ParseTuple(arguments, "ii", &isa, &kind)) return NULL;
-  if (isa < 0 || isa >= count || kind < 0 || kind >= MAX_DOTS || !isas[isa].dots[kind])
+  int isa, dot;
+  if (!PyArg_ParseTuple(arguments, "ii", &isa, &dot)) return NULL;
+  if (!xg_isa(isa) || !xg_within(dot, DOT_COUNT) || !xg_isa(isa)->dots[dot])
     return PyErr_SetString(PyExc_ValueError, "no such dot"), NULL;
   double rate;
   Py_BEGIN_ALLOW_THREADS
-  double began = xg_seconds(), multiply_adds = isas[isa].dots[kind]->spin();
+  double began = xg_seconds(), multiply_adds = xg_isa(isa)->dots[dot]->spin();
   rate = 2 * multiply_adds / (xg_seconds() - began);
   Py_END_ALLOW_THREADS
   return PyFloat_FromDouble(rate);
@@ -73,9 +76,10 @@ PyMODINIT_FUNC PyInit__native(void) {
       ADD_WORDS(OPERATORS) || ADD_WORDS(ENTRY_TYPES) || ADD_WORDS(STORAGES) ||
       ADD_NUMBER(PROGRAM_MAGIC) || watch_main_thread() || ADD_WORDS(SPACES) || ADD_WORDS(KERNELS) ||
       ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) || ADD_WORDS(NORMS) || ADD_WORDS(TRIANGLES) ||
-      ADD_WORDS(COMBINES) || ADD_WORDS(ELEMENTS) || ADD_NUMBER(ITEM_RANK) ||
-      ADD_NUMBER(MAX_CHAIN) || ADD_NUMBER(MAX_OPERANDS) || ADD_WORDS(PLACES) ||
-      ADD_NUMBER(MAX_THREADS) || ADD_NUMBER(GATHERED_BYTES) || ADD_NUMBER(MAX_DEPTHWISE_TAPS) ||
+      ADD_WORDS(ISAS) || ADD_WORDS(DOTS) || ADD_WORDS(COMBINES) || ADD_WORDS(ELEMENTS) ||
+      ADD_NUMBER(ITEM_RANK) || ADD_NUMBER(MAX_CHAIN) || ADD_NUMBER(MAX_OPERANDS) ||
+      ADD_WORDS(PLACES) || ADD_NUMBER(MAX_THREADS) || ADD_NUMBER(GATHERED_BYTES) ||
+      ADD_NUMBER(MAX_DEPTHWISE_TAPS) ||
       PyModule_AddStringConstant(module, "STRIP_SHAPES", STRIP_SHAPES(SHAPE_WORD)))
     Py_CLEAR(module);
   return module;

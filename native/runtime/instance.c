@@ -56,6 +56,7 @@ static const char *check_buffers(const Instance *instance) {
 bool xg_passes_guards(Instance *instance, const int64_t *sizes) {
   const Program *program = instance->program;
   instance->is_ready = false;
+  instance->registers[0] = 0;
   for (int64_t i = 0; i < program->header->sizes; i++) instance->registers[1 + i] = sizes[i];
   if (!xg_evaluate(program, instance->registers, 0, program->header->guard_end)) return false;
   for (int64_t i = 0; i < program->header->guards; i++)

@@ -38,7 +38,7 @@ static bool is_size(const Program *program, int64_t index) {
 static const char *check_ports(const Program *program) {
   for (int64_t i = 0; i < program->port_count; i++) {
     const Port *port = &program->ports[i];
-    REQUIRE(xg_within(port->rank, MAX_RANK + 1) && xg_within(port->element_size - 1, 8),
+    REQUIRE(xg_within(port->rank, MAX_RANK + 1) && xg_is_count(port->element_size, 8),
             "a port's type is wrong");
     for (int axis = 0; axis < port->rank; axis++) {
       const int64_t dim = xg_dim_register(port, axis);

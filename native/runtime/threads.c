@@ -131,6 +131,7 @@ void xg_run_job(Job *job, void *context, int threads) {
     pthread_cond_broadcast(&pool.opened);
   }
   job(context, 0);
+  if (!pool.busy) return; // The job forked, and this is the child.
   pool.state -= (uint64_t)threads * WANTED;
   for (unsigned turns = 0; pool.state % WANTED;) xg_relax(&turns);
   pool.busy = false;

@@ -5,9 +5,19 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { HUGE_PAGE = 2 << 20 };
+// AddressSanitizer does not know how much of a mapping a run may use, unless it is told.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+#endif
+
+// A mapping always has a page to spare after its block.
+enum { HUGE_PAGE = 2 << 20, RED_ZONE = 4096 };
 
 static void free_block(Block *block) {
+  ASAN_UNPOISON_MEMORY_REGION(block->mapping, HUGE_PAGE);
   munmap(block->mapping, block->size + HUGE_PAGE);
   free(block);
 }
@@ -21,13 +31,14 @@ static Block *new_block(size_t size, bool wants_huge_pages) {
       mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return free(block), NULL;
   *block = (Block){NULL, mapping, mapping + -(uintptr_t)mapping % HUGE_PAGE, size, 0};
+  ASAN_POISON_MEMORY_REGION(mapping, (size_t)(block->start - mapping));
 #ifdef MADV_HUGEPAGE
   if (wants_huge_pages) madvise(block->start, size, MADV_HUGEPAGE);
 #endif
   return block;
 }
 
-Block *xg_take_block(Workspace *workspace, size_t size, bool wants_huge_pages) {
+static Block *find_block(Workspace *workspace, size_t size, bool wants_huge_pages) {
   Block *block = workspace->spare;
   if (!block) return new_block(size, wants_huge_pages);
   workspace->spare = block->next;
@@ -38,7 +49,14 @@ Block *xg_take_block(Workspace *workspace, size_t size, bool wants_huge_pages) {
   return block ? block : new_block(size, wants_huge_pages);
 }
 
+Block *xg_take_block(Workspace *workspace, size_t size, bool wants_huge_pages) {
+  Block *block = find_block(workspace, size, wants_huge_pages);
+  if (block) ASAN_POISON_MEMORY_REGION(block->start + size, RED_ZONE);
+  return block;
+}
+
 void xg_return_block(Workspace *workspace, Block *block, size_t used) {
+  ASAN_UNPOISON_MEMORY_REGION(block->start + used, RED_ZONE);
   if (used >= block->size / 4) block->idle_runs = -1;
   block->next = workspace->spare;
   workspace->spare = block;

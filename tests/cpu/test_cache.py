@@ -7,6 +7,7 @@ import sys
 import threading
 from unittest import mock
 
+import dynamic_graphs
 import fuzz_cache
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from random_graphs import generate
 from sketch import SCHEMES, Sketch
 
 import xgraph as xg
-from xgraph.cpu import cache, compiler, machine
+from xgraph.cpu import compiler, machine
+from xgraph.runtime import cache
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def test_a_new_shape_takes_its_packed_weights_from_the_cache(path, scheme):
     x = t.arrays[0]
     expected = xg.Session(graph)(x[:2])
     xg.Session(graph, cache=path)(x)
-    with mock.patch("xgraph.cpu.weights.Weights.allocate", side_effect=AssertionError):
+    with mock.patch("xgraph.runtime.weights.Weights.allocate", side_effect=AssertionError):
         assert xg.Session(graph, cache=path)(x[:2]).tobytes() == expected.tobytes()
 
 
@@ -131,6 +133,70 @@ def test_loading_from_a_cache_imports_no_compiler_and_no_graph_writer(tmp_path):
     compilers = {"xgraph.cpu.compiler", "xgraph.compiler.lower.formula"}
     assert compilers <= filling
     assert cached.isdisjoint({*compilers, "xgraph.formats.binary.writer"})
+
+
+SERVER = """
+import hashlib, sys, numpy as np, xgraph as xg
+session = xg.Session(xg.load("net.xg"), cache="c", threads=2)
+for n in map(int, sys.argv[1:]):
+    x = np.random.default_rng(n).standard_normal((n, 8, 8, 16), np.float32)
+    print(n, hashlib.sha256(session(x)).hexdigest(), "xgraph.cpu.compiler" in sys.modules)
+"""
+
+
+def test_a_later_process_compiles_nothing_for_sizes_that_earlier_ones_met(tmp_path):
+    network("n").save(tmp_path / "net.xg")
+    results = {}
+
+    def compiles(*sizes):
+        command = [sys.executable, "-c", SERVER, *map(str, sizes)]
+        lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
+        for size, result, _ in map(str.split, lines):
+            assert results.setdefault(size, result) == result
+        return [line.endswith("True") for line in lines]
+
+    assert compiles(1, 3) == [True, True]
+    assert compiles(3, 1, 0, 200) == [False, False, True, True]
+    written = identity(tmp_path / "c")
+    assert compiles(200, 0, 1, 3) == [False] * 4
+    assert identity(tmp_path / "c") == written
+
+
+def test_a_cache_holds_the_programs_for_a_range_of_sizes(path):
+    expected = [answer(network("n"), batch) for batch in (1, 2, 3)]
+    xg.Session(network("n"), cache=path, sizes={"n": (1, 64)})
+    with forbidden("lower"):
+        for sizes in None, {"n": (1, 64)}:
+            cached = [answer(network("n"), n, cache=path, sizes=sizes) for n in (1, 2, 3)]
+            assert cached == expected
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_results_do_not_depend_on_a_cache_or_on_earlier_sizes(path, seed):
+    graph, runs, _ = dynamic_graphs.generate(seed, count=5)
+
+    def results(order, **options):
+        session = xg.Session(graph, threads=1 + seed % 3, **options)
+        return {i: [y.tobytes() for y in results_of(session, runs[i])] for i in order}
+
+    order = range(len(runs))
+    alone = {i: results([i])[i] for i in order}
+    assert results(order) == alone
+    assert results(order[::-2], cache=path).items() <= alone.items()
+    assert results(order, cache=path) == alone
+    with forbidden("lower"):
+        assert results(reversed(order), cache=path) == alone
+
+
+def test_weights_are_stored_once_however_many_programs_and_sessions_use_them(path):
+    b, weights = xg.Builder(), np.random.default_rng(0).standard_normal((512, 512), np.float32)
+    x = b.input("x", ("n", 512))
+    graph = b.output("y", x.fully_connected(weights).relu().fully_connected(weights.copy())).build()
+    sizes = []
+    for rows in 1, 0, 5, 700:
+        xg.Session(graph, cache=path)(np.ones((rows, 512), np.float32))
+        sizes.append(path.stat().st_size)
+    assert weights.nbytes < sizes[0] < sizes[-1] < 1.1 * weights.nbytes
 
 
 def test_scales_are_part_of_the_weights(path):
@@ -236,7 +302,7 @@ def test_a_cache_that_cannot_be_written_is_passed_over(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "pipe"]
 
 
-def test_a_cached_plan_can_be_shown_and_profiled(path):
+def test_a_cached_program_can_be_shown_and_profiled(path):
     inputs = {"x0": IMAGES[:2]}
     expected = xg.Session(network(), cache=path).plan(inputs)
     assert xg.Session(network(), cache=path).profile(inputs).plan == expected

@@ -6,7 +6,6 @@ from devices import CPUS
 from guard_pages import run_guarded
 from promises import assert_kept, expect, results_of
 from sketch import Sketch
-from xgraph.cpu.passes.tiling import choose_tiling
 
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)
 
@@ -34,6 +33,17 @@ def test_a_long_signal_is_folded_into_rows(cpu, scheme, groups, kernel, stride, 
     y = y if y.quant else (y + t.input(y.shape)).relu() * t.data(6)
     steps = steps_after_checking(cpu, t, y, threads=3)
     assert sum("gemm" in step.kernel or "depthwise" in step.kernel for step in steps) > 1
+
+
+def test_the_end_of_a_folded_signal_may_lie_wholly_in_padding(cpu):
+    t = Sketch(0)
+    t.sizes["n"] = 3000
+    y = t.conv(t.input((1, 1, "n", 6)), 6, (1, 2), stride=(1, 3), padding=((0, 0), (0, 11)))
+    graph = t.build(y)
+    session = cpu(graph, threads=3)
+    for length in range(2876, 2884):
+        arrays = [t.arrays[0][:, :, :length]]
+        assert_kept(results_of(session, arrays), expect(graph, arrays))
 
 
 @pytest.mark.parametrize("scheme", ["f32", "f32_runtime", "s8", "u8"])
@@ -72,10 +82,7 @@ def test_a_dot_product_does_not_pack_a_panel(cpu):
 @pytest.mark.parametrize("threads", [7, 13])
 def test_one_row_is_shared_by_a_prime_number_of_threads(cpu, threads):
     t = Sketch(0)
-    panel = {"generic": 8, "avx2": 16, "neon": 16}.get(cpu.name, 64)
-    session = cpu(t.build(t.dense(t.input((1, 30_000)), 4 * panel)), threads=threads)
-    (stage,) = session.prepare({"x0": t.arrays[0]})[0]._stages
-    assert choose_tiling(stage, threads).channel_tile <= 2 * panel
+    steps_after_checking(cpu, t, t.dense(t.input((1, 30_000)), 250), threads)
 
 
 @pytest.mark.parametrize("queries", [1, 3])

@@ -27,7 +27,7 @@ from xgraph.formats.binary import container
 SEEDS_FOR_A_GRAPH = 10
 
 
-def _options(rng):
+def random_options(rng):
     return {
         "threads": rng.choice([1, 2, 3]),
         "isa": rng.choice(available_isas()),
@@ -53,7 +53,7 @@ def _sound_cache(graph, options, runs):
 @functools.lru_cache(1)
 def _original(number):
     """A graph, its options and runs, their results, and a sound cache."""
-    (graph, runs), options = generate(number), _options(random.Random(number))
+    (graph, runs), options = generate(number), random_options(random.Random(number))
     graph = xg.load(graph.to_bytes())
     expected = _results(xg.Session(graph, **options), runs)
     return graph, options, runs, expected, _sound_cache(graph, options, runs)
@@ -86,7 +86,7 @@ def exercise(seed, path):
         case "weights":
             graph = _with_one_bit_changed(rng, graph)
         case "options":
-            options = options | dict([rng.choice(list(_options(rng).items()))])
+            options = options | dict([rng.choice(list(random_options(rng).items()))])
     if kind in ("weights", "options"):
         expected = _results(xg.Session(graph, **options), runs)
     path.unlink(missing_ok=True)

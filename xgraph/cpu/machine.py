@@ -23,6 +23,7 @@ _ISAS_BY_ARCHITECTURE = {
 class Dot(NamedTuple):
     """A multiply-accumulate step of the matrix kernel."""
 
+    #: Its id in native/cpu/records.h, which is the same on every machine.
     number: int
     dtype: str
     #: "plain", "pairs", "blocks" or "matrix", as native/cpu/isa.h explains.
@@ -84,9 +85,9 @@ def isas() -> dict[str, Isa]:
             name,
             lanes,
             {op: code for code, op in enumerate(ops.split())},
-            tuple(Dot(kind, *dot) for kind, dot in enumerate(dots)),
+            tuple(map(Dot._make, dots)),
         )
-        for number, (name, lanes, ops, dots) in enumerate(_native.isas())
+        for number, name, lanes, ops, dots in _native.isas()
     }
 
 

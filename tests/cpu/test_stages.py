@@ -1,12 +1,11 @@
-"""What the CPU back end makes of a graph, and that the executor refuses a wrong plan."""
+"""What the CPU back end makes of a graph."""
 
 import numpy as np
 import pytest
+from fuzz import l2_cache_of
+from program_bytes import recorded_programs
 
 import xgraph as xg
-from xgraph import _native
-from xgraph.cpu import compiler, records
-from xgraph.cpu.passes import chain, tiling
 
 
 def _normal(*shape):
@@ -35,21 +34,21 @@ def test_an_inverted_residual_is_one_stage_without_an_arena():
 
 @pytest.mark.parametrize("threads", [1, 2, 5, 16])
 @pytest.mark.parametrize("cache", [1 << 12, 1 << 17])
-def test_results_do_not_depend_on_the_bands(monkeypatch, threads, cache):
-    for module in chain, tiling:
-        monkeypatch.setattr(module, "l2_size", lambda: cache)
+def test_results_do_not_depend_on_the_bands(threads, cache):
     session = xg.Session(_inverted_residual(), threads=threads)
-    for size in (1, 37, 29), (3, 9, 14), (1, 1, 200), (1, 200, 1):
-        _assert_like_reference(session, _normal(*size, 24))
+    with l2_cache_of(cache), recorded_programs() as programs:
+        for size in (1, 37, 29), (3, 9, 14), (1, 1, 200), (1, 200, 1):
+            _assert_like_reference(session, _normal(*size, 24))
+    assert {p.read(f) for p in programs for f in p.fields() if f.name == "l2_size"} == {cache}
 
 
-def test_a_new_shape_packs_nothing(monkeypatch):
-    packed, execute = [], compiler._execute
-    monkeypatch.setattr(compiler, "_execute", lambda *args: packed.append(execute(*args)))
+def test_a_new_shape_packs_nothing():
     session = xg.Session(_inverted_residual())
-    for size in (1, 5, 5), (2, 40, 33), (1, 1, 1):
-        _assert_like_reference(session, _normal(*size, 24))
-        assert len(packed) == 3
+    with recorded_programs() as programs:
+        for size in (1, 5, 5), (2, 40, 33), (1, 1, 1):
+            _assert_like_reference(session, _normal(*size, 24))
+            packing = [p for p in programs if p.dtypes == (np.int32,)]
+            assert len(packing) == 3
 
 
 @pytest.mark.parametrize(("groups", "depth", "outputs"), [(3, 19, 21), (2, 16, 70), (2, 130, 130)])
@@ -60,48 +59,6 @@ def test_grouped_winograd(native_device, groups, depth, outputs):
     y = (x.conv2d(filters, bias, padding=1, groups=groups) + other).relu()
     session = native_device(b.output("y", y).build())
     _assert_like_reference(session, _normal(*x.shape), _normal(*other.shape))
-
-
-@pytest.fixture
-def plan_arguments(monkeypatch):
-    """What a real plan was made from."""
-    calls, make = [], _native.Plan
-    with monkeypatch.context() as patch:
-        patch.setattr(_native, "Plan", lambda *args: calls.append(list(args)) or make(*args))
-        xg.Session(_inverted_residual((1, 80, 80)), threads=1)
-    return calls[-1]
-
-
-def _changed(code, offset, record, changes):
-    record = records.RECORDS[record]
-    fields = record.unpack(code[offset:])
-    packed = record(**fields | {name: change(fields[name]) for name, change in changes.items()})
-    return code[:offset] + packed + code[offset + len(packed) :]
-
-
-@pytest.mark.parametrize(
-    ("record", "changes", "problem"),
-    [
-        ("Stage", {"step": lambda n: n << 20}, "outside the plan"),
-        ("Stage", {"row_parts": lambda n: 1}, "window is too small"),
-        ("Stage", {"items": lambda n: 2}, "do not cover"),
-        ("Step", {"kernel": lambda n: 99}, "unknown"),
-        ("Step", {"operands": lambda n: 99}, "cut short"),
-        ("Step", {"reach": lambda n: n + 1}, "window is too small"),
-        ("Operand", {"offset": lambda n: n + 4}, "leaves its region"),
-        ("Operand", {"offset": lambda n: n - 4}, "leaves its region"),
-        ("Operand", {"row": lambda n: 1 << 62}, "leaves its region"),
-        ("Operand", {"index": lambda n: 0}, "no input or output that it may use"),
-    ],
-)
-def test_a_wrong_plan_is_refused(plan_arguments, record, changes, problem):
-    _native.Plan(*plan_arguments)
-    code = plan_arguments[2]
-    step = records.RECORDS["Stage"].unpack(code)["step"]
-    offsets = {"Stage": 0, "Step": step, "Operand": step + records.RECORDS["Step"].layout.size}
-    plan_arguments[2] = _changed(code, offsets[record], record, changes)
-    with pytest.raises(ValueError, match=problem):
-        _native.Plan(*plan_arguments)
 
 
 @pytest.mark.parametrize(("depth", "kernel", "outputs"), [(3, 7, 64), (65, 1, 20), (9, 3, 8)])
