@@ -1,9 +1,10 @@
 """The engines that are compared on a GPU. Each call goes from host arrays to a host array."""
 
 import time
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -23,6 +24,8 @@ def open_device() -> float:
 class XGraphVulkan(XGraph):
     module = "xgraph.vulkan.backend"
     suffix = ".onnx"
+    # The ranges of dynamic sizes to compile ahead for.
+    sizes: ClassVar[Mapping[str, tuple[int, int]] | None] = None
 
     def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
         import xgraph as xg
@@ -30,7 +33,9 @@ class XGraphVulkan(XGraph):
         graph = xg.load(path)
         self.has_one_output = len(graph.outputs) == 1
         cache = settings.cache and settings.cache / self.name
-        self.session = xg.Session(graph, device="vulkan", precision=settings.precision, cache=cache)
+        self.session = xg.Session(
+            graph, device="vulkan", precision=settings.precision, cache=cache, sizes=self.sizes
+        )
 
 
 class NcnnVulkan(Ncnn):

@@ -13,7 +13,7 @@ from benchmarks.prepare import ExportError
 from benchmarks.traffic import new_size, streams
 from benchmarks.traffic.clients import one_by_one, repeating
 from benchmarks.traffic.replay import Stream, replay
-from benchmarks.traffic.streams import CALLERS, Draw
+from benchmarks.traffic.streams import CALLERS, Draw, XGraphAhead
 
 _MODELS = {
     stream.__name__: stream
@@ -26,6 +26,7 @@ _MODELS = {
         streams.smollm2,
     )
 }
+_COMPILING = "xgraph, without sizes="
 _REPEATED = "xgraph, each shape repeated"
 
 
@@ -80,12 +81,16 @@ def gpu(arguments: argparse.Namespace) -> list[Comparison]:
 
     from benchmarks.traffic.bert import TorchEager
 
-    columns = {XGraph.name: (XGraphVulkan, one_by_one), _REPEATED: (XGraphVulkan, repeating)}
+    columns = {
+        XGraph.name: (XGraphAhead, one_by_one),
+        _COMPILING: (XGraphVulkan, one_by_one),
+        _REPEATED: (XGraphAhead, repeating),
+    }
     if torch.cuda.is_available():
         columns[TorchEager.name] = (TorchEager, one_by_one)
     row = replay(streams.bert(_draw(arguments)), columns, 1, arguments.rounds)
     ours, repeated = row.by_engine[XGraph.name], row.by_engine[_REPEATED]
-    repeated.comparable = False
+    repeated.comparable = row.by_engine[_COMPILING].comparable = False
     report.print_times("On the GPU, host to host", [row])
     if ours.time and repeated.time:
         print(f"\nAs it comes / repeated: {ours.time / repeated.time:.2f}x")

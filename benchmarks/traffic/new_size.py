@@ -19,6 +19,7 @@ from benchmarks.prepare import cached_file, model_file
 from benchmarks.remote import RemoteWorker
 from benchmarks.traffic.clients import Answer, one_by_one, worst_error
 from benchmarks.traffic.replay import UNTIMED_CALLS, Stream
+from benchmarks.traffic.streams import bert_file
 
 _RANGE = (1, 512)
 _DEFAULT_COUNT = 40
@@ -52,22 +53,27 @@ def first_and_repeated_calls(
     return compiling, answers[::2], answers[1::2]
 
 
-def _workloads(seed: int, count: int) -> list[tuple[str, Path, Ranges, list[Arrays], list[Answer]]]:
+def _workloads(
+    seed: int, count: int, device: str
+) -> list[tuple[str, Path, Ranges, list[Arrays], list[Answer]]]:
     """For each graph: its name, file, ranges and requests, and the timed requests' results."""
     random = np.random.default_rng(seed)
     sizes = random.permutation(range(_RANGE[0], _RANGE[1] + 1))[: UNTIMED_CALLS + count]
 
-    minilm = model_file(MODELS["minilm"], ".onnx")
-    ranges = {"batch_size": (1, 1), "sequence_length": _RANGE}
+    if device == "cpu":
+        name, path = "minilm", model_file(MODELS["minilm"], ".onnx")
+        ranges = {"batch_size": (1, 1), "sequence_length": _RANGE}
+    else:  # A GPU machine then has nothing to download.
+        name, path, ranges = "bert", bert_file(), {"batch": (1, 1), "tokens": _RANGE}
     texts = [Tokens(1, size).sample(size) for size in sizes]
-    stream = Stream("minilm", minilm, (one_by_one, []), one_by_one, texts[UNTIMED_CALLS:])
+    stream = Stream(name, path, (one_by_one, []), one_by_one, texts[UNTIMED_CALLS:])
 
     built = cached_file(f"nodes_{_NODES}.xg", _save_long_graph)
     rows = [{"x": random.standard_normal((size, _CHANNELS), np.float32)} for size in sizes]
     reference = xg.Session(xg.load(built), device="reference")
     expected = [Answer.of(partial(reference, inputs["x"])) for inputs in rows[UNTIMED_CALLS:]]
     return [
-        ("minilm", minilm, ranges, texts, stream.expected),
+        (name, path, ranges, texts, stream.expected),
         (f"{_NODES:,} nodes", built, {"n": _RANGE}, rows, expected),
     ]
 
@@ -76,7 +82,7 @@ def compare(arguments: argparse.Namespace) -> list[Comparison]:
     device, rows = arguments.device, []
     header = ["workload", "threads", "compiling ahead, s", "repeated call, us"]
     table = [[*header, "median extra, us", "median extra, %", "largest extra, us"]]
-    workloads = _workloads(arguments.seed, arguments.requests or _DEFAULT_COUNT)
+    workloads = _workloads(arguments.seed, arguments.requests or _DEFAULT_COUNT, device)
     for name, path, ranges, requests, expected in workloads:
         for threads in arguments.threads if device == "cpu" else [1]:
             new, repeated = Measurement(), Measurement()

@@ -20,11 +20,13 @@ from benchmarks.catalog import (
     Prompt,
     Tokens,
 )
+from benchmarks.gpu_engines import XGraphVulkan
 from benchmarks.prepare import cached_file, model_file
 from benchmarks.traffic.clients import concurrently, generating, one_by_one
 from benchmarks.traffic.replay import UNTIMED_CALLS, Stream
 
 CALLERS = 16
+BERT_SIZES = {"batch": (1, 8), "tokens": (4, 128)}
 _GENERATED_TOKENS = 16
 
 
@@ -98,8 +100,20 @@ def callers(draw: Draw) -> Stream:
     return replace(minilm(draw, 640), name=f"minilm, {CALLERS} callers", client=client)
 
 
-def bert(draw: Draw) -> Stream:
+class XGraphAhead(XGraphVulkan):
+    """For `bert`."""
+
+    sizes = BERT_SIZES
+
+
+def bert_file() -> Path:
     from benchmarks.traffic.bert import export  # It imports PyTorch.
 
-    requests = draw.requests(lambda: Tokens(draw.between(1, 8), draw.between(4, 128)), 1000)
-    return _single_calls("bert (random weights)", cached_file("bert.onnx", export), *requests)
+    return cached_file("bert.onnx", export)
+
+
+def bert(draw: Draw) -> Stream:
+    requests = draw.requests(
+        lambda: Tokens(*(draw.between(*ends) for ends in BERT_SIZES.values())), 1000
+    )
+    return _single_calls("bert (random weights)", bert_file(), *requests)
