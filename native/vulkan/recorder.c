@@ -6,8 +6,8 @@
 
 // Drivers reset a GPU that spends from 0.5 to 5 s on one submission.
 static const double SUBMISSION_SECONDS = 0.1;
-// A dispatch takes several times as long to run as to record, so chunks may grow that fast.
-enum { FIRST_CHUNK = 12, CHUNK_GROWTH = 4 };
+// A dispatch takes at least twice as long to run as to record, so chunks may grow that fast.
+enum { FIRST_CHUNK = 8, CHUNK_GROWTH = 2 };
 
 static bool succeeds(xv_recorder *self, VkResult result, const char *doing) {
   if (!xv_check(self->device, result, doing) && !self->problem) self->problem = xv_error();

@@ -3,9 +3,11 @@
 import os
 
 import fuzz_pipelines
+import numpy as np
 import pytest
 from small_layer import check_layer, layer, numbers
 
+import xgraph as xg
 from xgraph.vulkan.runtime import pipeline_cache
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -18,6 +20,21 @@ def test_a_cache_file_is_filled_then_only_read(gpu, tmp_path):
     assert gpu(layer(6), cache=path)(x).tobytes() == first(x).tobytes()
     assert (path.stat().st_ino, path.stat().st_mtime_ns) == (written.st_ino, written.st_mtime_ns)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_second_session_neither_compiles_nor_packs(gpu, monkeypatch, tmp_path):
+    b = xg.Builder()
+    x = b.input("x", ("rows", 16)) * b.constant(numbers((2, 16))[::-1, ::-1])[0]
+    graph, path = b.output("y", x.fully_connected(numbers((8, 16)))).build(), tmp_path / "cache"
+    first, inputs = gpu(graph, cache=path), [numbers((rows, 16)) for rows in (1, 9, 30)]
+    expected = [first(array).tobytes() for array in inputs]
+    with monkeypatch.context() as patch:
+        patch.setattr("xgraph.vulkan.backend.compile_graph", None)
+        second = gpu(graph, cache=path)
+        assert [second(array).tobytes() for array in inputs] == expected
+    monkeypatch.setattr("xgraph.vulkan.constants.standalone", None)
+    x = numbers((200, 16))
+    np.testing.assert_array_equal(second(x), xg.Session(graph, device="reference")(x))
 
 
 def flipped(contents, position):

@@ -106,6 +106,28 @@ def test_hidden_keys_and_values_do_not_leak(gpu, tier, causal):
     np.testing.assert_allclose(session(query, key, value), expected, atol=1e-6)
 
 
+def test_an_infinite_weight_stays_infinite_in_a_ragged_sum(gpu, tier):
+    weights = np.ones((40, 70), "f4")
+    weights[3, -1], weights[-1, 64] = np.inf, -np.inf
+    graph, arrays = problem(lambda x: x.fully_connected(weights), np.ones((33, 70), "f4"))
+    result = gpu(graph, precision="float16")(*arrays)
+    np.testing.assert_array_equal(result, np.tile(weights.sum(1), (33, 1)))
+
+
+def test_a_constant_zero_does_not_swallow_special_values(gpu):
+    x = np.float32([np.nan, np.inf, -np.inf, -1, 0])
+    graph = graph_of(lambda x: [x * 0.0, 0.0 / x, x * -0.0], x)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(gpu(graph)(x), [x * 0, 0 / x, x * 0])
+
+
+def test_attention_over_many_keys_keeps_its_digits(gpu, pretend):
+    pretend(cores=1)
+    query, key = np.zeros((1, 1, 24, 4), "f4"), np.zeros((1, 1, 12_000, 4), "f4")
+    graph, arrays = problem(lambda q, k, v: q.attention(k, v), query, key, key + np.float32(0.7))
+    np.testing.assert_allclose(gpu(graph)(*arrays), 0.7, rtol=1e-5)
+
+
 def test_small_attention_weights_count_in_float16(gpu, tier):
     key, value = np.full((1, 1, 300, 16), -18, "f4"), np.full((1, 1, 300, 16), 1e4, "f4")
     key[:, :, 0] = value[:, :, 0] = 0

@@ -35,6 +35,11 @@ def test_float32_is_not_narrowed(storage):
     np.testing.assert_array_equal(vulkan.upload(array, storage=storage), array)
 
 
+def test_a_texture_keeps_every_float16():
+    halves = np.arange(1 << 16, dtype="u2").view("f2").reshape(128, 128, 4)
+    assert vulkan.upload(halves, storage="texture").numpy().tobytes() == halves.tobytes()
+
+
 def test_any_layout_and_more_than_the_staging_buffer_holds():
     array = np.arange(3 << 20, dtype=">i4").reshape(3, -1).T[::-1]
     np.testing.assert_array_equal(vulkan.upload(array).numpy(), array)
@@ -111,6 +116,34 @@ def test_new_shapes_upload_and_compile_nothing_more(gpu):
             usage, compiled = vulkan.memory_usage(), len(pipelines)
     assert vulkan.memory_usage() == usage
     assert len(pipelines) <= compiled + 4
+
+
+def softmax_twice():
+    b = xg.Builder()
+    return b.output("y", b.input("x", ("rows", 64)).softmax().softmax()).build()
+
+
+def test_memory_grows_in_steps_and_a_huge_input_s_is_given_back(gpu):
+    session, held = gpu(softmax_twice()), set()
+    gc.collect()
+    for rows in range(128, 500, 4):
+        session(numbers((rows, 64)))
+        held.add(vulkan.memory_usage().bytes)
+    assert len(held) <= 6
+    session(np.zeros((80_000, 64), "f4"))
+    assert vulkan.memory_usage().bytes > max(held) + (80 << 20)
+    for _ in range(20):
+        session(numbers((200, 64)))
+    assert vulkan.memory_usage().bytes <= max(held)
+
+
+def test_ranges_reserve_the_memory_of_their_largest_sizes(gpu):
+    session = gpu(softmax_twice(), sizes={"rows": (600, 2000)})
+    gc.collect()
+    reserved = vulkan.memory_usage()
+    for rows in 600, 2000, 1111:
+        np.testing.assert_allclose(session(numbers((rows, 64))).sum(1), 1, 1e-5)
+    assert vulkan.memory_usage() == reserved
 
 
 def test_intermediates_share_the_arena(gpu):

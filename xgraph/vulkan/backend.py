@@ -17,6 +17,7 @@ from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Roofline
 from xgraph.runtime.programs import ProgramBackend, ProgramExecutable
+from xgraph.runtime.ranges import Samples
 from xgraph.value import Value
 from xgraph.vulkan import roofline
 from xgraph.vulkan.compiler import compile_graph
@@ -120,6 +121,11 @@ class VulkanBackend(ProgramBackend):
 
     def compile_ahead(self, ranges: Ranges) -> None:
         super().compile_ahead(ranges)
+        points = Samples(ranges).points
+        for program in self.programs:
+            # Measuring tells the workspace what the program's largest sizes need.
+            for largest in points[program.accepts(points)][:1].tolist():
+                program.measure(tuple(largest))
         self._device_workspace.reserve()
 
     def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:

@@ -53,7 +53,7 @@ class DeviceInfo:
     #: The 32-bit registers of one lane, and the same in a shader that pins `subgroup_size`.
     registers: int = attrs.field(repr=False)
     matrix_registers: int = attrs.field(repr=False)
-    #: Whether its float32 arithmetic can be told to round to nearest.
+    #: Whether its float32 arithmetic is told to round to nearest.
     rounds_float32: bool = attrs.field(repr=False)
     #: Whether its conversions to and from float16 can be made to follow IEEE 754.
     rounds_float16: bool = attrs.field(repr=False)
@@ -89,7 +89,8 @@ def _devices(highest_tier: int) -> list[DeviceInfo]:
             api_version=f"{version >> 22 & 127}.{version >> 12 & 1023}.{version & 4095}",
             tier=TIERS[min(bool(raw["matrix_m"]) + raw["matrix_row_ops"], highest_tier)],
             integer_dot=bool(raw["integer_dot"]),
-            rounds_float32=bool(raw["rounds_float32"]),
+            # NVIDIA's always does, and being told makes its divisions exact and slow.
+            rounds_float32=bool(raw["rounds_float32"]) and raw["vendor_id"] != _NVIDIA,
             rounds_float16=bool(raw["rounds_float16"]),
             matrix_shape=(raw["matrix_m"], raw["matrix_n"], raw["matrix_k"]),
             packs_fragments=raw["vendor_id"] in (_NVIDIA, _MESA)

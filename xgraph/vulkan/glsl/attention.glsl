@@ -9,6 +9,8 @@ layout(constant_id = 0) const int THREADS = 64;
 // Threads across. Each takes four keys of a block, then four channels of the output.
 layout(constant_id = 1) const int ACROSS = 8;
 layout(constant_id = 2) const int ROWS_EACH = 1;
+// If not 0, keys are summed in blocks of this many rounds, so that a long sum keeps its digits.
+layout(constant_id = 3) const int BLOCK_ROUNDS = 0;
 layout(local_size_x_id = 0) in;
 
 const int DOWN = THREADS / ACROSS, QUERIES = DOWN * ROWS_EACH, KEYS = 4 * ACROSS;
@@ -51,9 +53,10 @@ void work() {
   ivec4 tile = locate(group_index());
   int thread = int(gl_LocalInvocationID.x), start = first_key(group_index());
   int across = leftover(thread, ACROSS), down = quotient(thread, ACROSS);
-  float top[ROWS_EACH], total[ROWS_EACH];
-  vec4 result[ROWS_EACH];
-  EACH_ROW top[i] = -INFINITY, total[i] = 0, result[i] = vec4(0);
+  float top[ROWS_EACH], total[ROWS_EACH], earlier_total[ROWS_EACH];
+  vec4 result[ROWS_EACH], earlier[ROWS_EACH];
+  EACH_ROW top[i] = -INFINITY, total[i] = earlier_total[i] = 0, result[i] = earlier[i] = vec4(0);
+  int rounds = 0;
   if (hides_keys() && thread == 0) spoiled = false;
 
   [[dont_unroll]] for (int first = start; first < tile.w; first += KEYS) {
@@ -87,7 +90,7 @@ void work() {
       EACH(j, 4) weight[j] = weight_of(scores[i][j], top[i] == -INFINITY ? 0 : top[i]);
       weights[row][across] = hides_keys() ? mix(weight, vec4(HIDDEN), equal(scores[i], vec4(-INFINITY))) : weight;
       total[i] = total[i] * kept + (weight.x + weight.y) + (weight.z + weight.w);
-      result[i] *= kept;
+      result[i] *= kept, earlier[i] *= kept, earlier_total[i] *= kept;
     }
     EACH_CHUNK(KEYS, ACROSS, values[y][x] = hides_keys() ? cleaned(fetched[n]) : fetched[n])
     barrier();
@@ -102,7 +105,12 @@ void work() {
         if (!sign_bit(weight)) result[i] += weight * only_not_finite(value);
       }
     }
+    if (BLOCK_ROUNDS > 0 && ++rounds == BLOCK_ROUNDS) {
+      EACH_ROW earlier[i] += result[i], earlier_total[i] += total[i], result[i] = vec4(0), total[i] = 0;
+      rounds = 0;
+    }
   }
+  if (BLOCK_ROUNDS > 0) EACH_ROW result[i] += earlier[i], total[i] += earlier_total[i];
 
   EACH_ROW partial[row][across] = total[i];
   barrier();

@@ -67,7 +67,8 @@ $if ROW_OPS:
 $else:
   // Without those operations, fragments pass through each subgroup's own shared memory.
   shared vec4 floats[SUBGROUPS * M * N / 4];
-  shared float16_t halves[SUBGROUPS * M * N];
+  // Loading a fragment needs 16-byte alignment, which an array of float16_t would not have.
+  shared ivec4 halves[SUBGROUPS * M * N / 8];
   #define MINE (int(gl_SubgroupID) * M * N)
   #define EACH_OF_LANE(i, count) for (int i = int(gl_SubgroupInvocationID); i < count; i += THREADS / SUBGROUPS)
 
@@ -92,11 +93,16 @@ $else:
       coopMatLoad(x, floats, MINE / 4, N / 4, BY_ROWS);                         \
     }
 
+  ivec2 narrowed(const vec4 x) { return ivec2(encode_float16_natively(x.x, x.y), encode_float16_natively(x.z, x.w)); }
+
   void to_left(const Sums x, out Left left) {
     subgroupBarrier();
-    EACH_COMPONENT halves[MINE + int(positions[c])] = float16_t(x[c]);
+    coopMatStore(x, floats, MINE / 4, N / 4, BY_ROWS);
     subgroupBarrier();
-    coopMatLoad(left, halves, MINE, N, BY_ROWS);
+    EACH_OF_LANE(i, M * N / 8)
+      halves[MINE / 8 + i] = ivec4(narrowed(floats[MINE / 4 + 2 * i]), narrowed(floats[MINE / 4 + 2 * i + 1]));
+    subgroupBarrier();
+    coopMatLoad(left, halves, MINE / 8, N / 8, BY_ROWS);
   }
 
 ROW_FOLD(row_maxima, greater)

@@ -56,8 +56,14 @@ float divide_float(Float x, Float y) {
   return multiply_float(finite(better) && q != 0 ? better : q, y_scale * (tiny ? two_to(-40) : 1));
 }
 
+// Shorter than `divide_float`, since the divisor is in range. Tiny quotients may be an ulp off.
+float divide_by_count(Float x, Float count) {
+  precise float inverse = 1 / count, q = x * inverse, better = q + residual(x, q, count) * inverse;
+  return mix(q, better, both(finite(better), abs(q) > two_to(-100)));
+}
+
 // 1 / sqrt(x) to 2 ulp, for x that is not negative.
-float rough_rsqrt(Float x) { return x < two_to(-126) ? INFINITY : isinf(x) ? 0 : inversesqrt(x); }
+float rough_rsqrt(Float x) { return mix(mix(inversesqrt(x), 0, isinf(x)), INFINITY, x < two_to(-126)); }
 
 // Roots scale x toward 1, so that the residual of their Newton step is in range.
 float sqrt_float(Float x) {
@@ -75,12 +81,12 @@ float cbrt_float(Float x) {
 
 UNARY(rsqrt_float, float, divide_float(1, sqrt_float(x)))
 
-// A quick exp(x), for x that is not far above 0.
-float fading(Float x) { return x < LEAST_LOG ? 0 : exp(x); }
+// A quick exp(x), for x that is not far above 0. Unlike `?:`, `mix` never becomes a branch.
+float fading(Float x) { return mix(exp(x), 0, x < LEAST_LOG); }
 vec4 fading4(const vec4 x) { return vec4(fading(x.x), fading(x.y), fading(x.z), fading(x.w)); }
 
 // What turns a softmax's weights relative to the score `before` into those relative to `after`.
-float decay(Float before, Float after) { return before == after ? 1 : fading(before - after); }
+float decay(Float before, Float after) { return mix(fading(before - after), 1, before == after); }
 
 // What part of a softmax weighs, given its greatest score and that of all parts.
 float part_weight(Float top, Float total, Float overall) { return total == 0 ? 0 : total * decay(top, overall); }
@@ -128,11 +134,14 @@ float softplus_float(Float x) {
 
 float sigmoid_float(Float x) {
   float y = 1 / (1 + exp(-x));
-  return x < LEAST_LOG ? 0 : x > 17 || y > 1 ? 1 : y;
+  return mix(mix(mix(y, 1, y > 1), 1, x > 17), 0, x < LEAST_LOG);
 }
 
-UNARY(silu_float, float, x * sigmoid_float(x))
-UNARY(approx_gelu_float, float, x * sigmoid_float(1.5957691216 * (x + 0.044715 * x * x * x)))
+// x * sigmoid(t), where the sigmoid may round to just above 1.
+float gated(Float x, Float t) { return x * mix(mix(1 / (1 + exp(-t)), 1, t > 17), 0, t < LEAST_LOG); }
+
+UNARY(silu_float, float, gated(x, x))
+UNARY(approx_gelu_float, float, gated(x, 1.5957691216 * (x + 0.044715 * x * x * x)))
 UNARY(hardsigmoid_float, float, clamp_float(multiply_float(add_float(x, 3), 1. / 6), 0, 1))
 UNARY(hardswish_float, float, x * hardsigmoid_float(x))
 BINARY(scaled_elu_float, float, x < 0 ? expm1(x) * y : x)

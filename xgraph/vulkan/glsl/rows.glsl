@@ -131,7 +131,7 @@ void work() {
       // The second mean takes up the rounding error of the first, exactly so if the row is constant.
       EACH_CHUNK(precise vec4 d = OR_ELSE(x * scale - rough, 0); add(vec2(sum(d), sum(d * d))))
       vec2 moments = take_sums();
-      float drift = divide_float(moments.x, size), square = maximum_float(moments.y / size - drift * drift, 0);
+      float drift = divide_by_count(moments.x, size), square = maximum_float(moments.y / size - drift * drift, 0);
     $else:
       EACH_CHUNK(precise vec4 a = x * scale; precise vec4 b = a * two_to(-90); add(vec2(sum(a * a), sum(b * b))))
       vec2 squares = take_sums();

@@ -23,6 +23,8 @@ _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
 _MOST_MATRIX_CHANNELS = 128
 _FEWEST_KEYS, _MOST_PARTS = 256, 16
+#: Each addition rounds, so more keys than this are summed in blocks.
+_LONGEST_CHAIN, _BLOCK_KEYS = 2048, 256
 #: The shared memory of both templates' flags and extremes, with padding.
 _SPARE_BYTES = 16 + EXTREMES_BYTES
 
@@ -154,7 +156,9 @@ def _staged(
     ]
     across, each = (filling or fits[-2:])[0]
     block, span = _THREADS // across * each, 4 * across
-    kernel = Kernel(target, "attention", _THREADS, ACROSS=across, ROWS_EACH=each)
+    is_long = typical(key.shape[-2]) > parts * _LONGEST_CHAIN
+    settings = {"ACROSS": across, "ROWS_EACH": each, "BLOCK_ROUNDS": _BLOCK_KEYS // span * is_long}
+    kernel = Kernel(target, "attention", _THREADS, **settings)
 
     def load(view: View, tile: tuple[int, int], *at: Operand) -> Lanes:
         return kernel.read(view, _place(kernel, view, tile, *at))
@@ -260,7 +264,8 @@ def _define_scores(
         return [head, row * block, column * width, seen]
 
     def read(mask: View, head: Operand, row: Operand, key: Operand) -> Operand:
-        at = _place(kernel, mask, (block, span), head, row, key)
+        # Where it repeats along the rows, one load then serves them all.
+        at = _place(kernel, mask, (block, span), head, row if mask.strides[-2] else 0, key)
         return kernel.read(mask, at._replace(lanes=1))[0]
 
     @kernel.hook

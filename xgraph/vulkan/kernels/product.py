@@ -10,7 +10,7 @@ from xgraph.compiler.guards import example, typical
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
-from xgraph.ir.dims import Dim, ceil_divide, round_up
+from xgraph.ir.dims import Dim, Symbolic, ceil_divide, round_up
 from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT8
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels import tiling
@@ -53,7 +53,8 @@ def product(
     repaid = large and typical(operands.rows) >= _MANY_ROWS * (1 if operands.columns % 8 else 2)
     blocked = arithmetic == "float16" and target.info.packs_fragments and operands.depth == 1
     blocked &= repaid or not operands.b_in_place
-    tile = tiling.choose(target, arithmetic, blocked, *sizes)
+    rows_vary = isinstance(operands.rows, Symbolic)
+    tile = tiling.choose(target.info, target.cores, arithmetic, blocked, *sizes, rows_vary)
     yield from _Tiled(target, operands, tile, large).dispatches()
 
 

@@ -30,7 +30,7 @@ def reduce(target: Target, primitive: Reduce) -> Iterator[Dispatch]:
 
     def divide(kernel: Kernel, total: Operand) -> Operand:
         count = kernel.call("cast_int_float", kernel.size(primitive.divisor))
-        return kernel.call("divide_float", total, count)
+        return kernel.call("divide_by_count", total, count)
 
     return _along_axis(target, x, output, kind, finish=divide if primitive.divisor != 1 else None)
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from xgraph.ir.dims import ceil_divide
 from xgraph.vulkan.discovery import DeviceInfo
-from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.shaders.kernel import EXTREMES_BYTES
 
 
@@ -156,24 +155,33 @@ def tiles(info: DeviceInfo, arithmetic: str, blocked: bool) -> list[Tiling]:
     return [tile for tile in listed if info.kind != "cpu" and tile.fits(info)] or [smallest]
 
 
+@functools.lru_cache(1024)
 def choose(
-    target: Target, arithmetic: str, blocked: bool, batch: int, rows: int, columns: int, terms: int
+    info: DeviceInfo,
+    cores: int,
+    arithmetic: str,
+    blocked: bool,
+    batch: int,
+    rows: int,
+    columns: int,
+    terms: int,
+    rows_vary: bool,
 ) -> Tiling:
     """By a model and not by trial, so that every run adds in the same order."""
     costs = _TUNED["blocked" if blocked else arithmetic][0]
     steps = ceil_divide(terms, 4) if arithmetic == "int8" else terms
 
-    def microseconds(tile: Tiling) -> float:
-        m, n, k, threads = tile.m, tile.n, tile.k, tile.threads(target.info)
+    def microseconds(tile: Tiling, rows: int) -> float:
+        m, n, k, threads = tile.m, tile.n, tile.k, tile.threads(info)
         groups = batch * ceil_divide(rows, m) * ceil_divide(columns, n) * tile.splits
-        rounds, per_core = ceil_divide(steps, k * tile.splits), ceil_divide(groups, target.cores)
-        waves = ceil_divide(per_core, tile.residents(target.info))
+        rounds, per_core = ceil_divide(steps, k * tile.splits), ceil_divide(groups, cores)
+        waves = ceil_divide(per_core, tile.residents(info))
         waiting = costs.start + costs.serial_results * m * n / threads / 100
         waiting += rounds * (costs.round + costs.serial_products * m * n * k / threads / 1e3)
         step = (costs.products + costs.reads / tile.worker_m) * m * n / 1e6
         step += (costs.a_terms * m + costs.b_terms * n) / 1e3
         busy = rounds * k * step + costs.results * m * n * tile.teams / 1e4
-        partials = tile.splits * batch * rows * columns / target.cores / 1e3
+        partials = tile.splits * batch * rows * columns / cores / 1e3
         second = costs.second_dispatch + costs.partials * partials if tile.splits > 1 else 0
         return math.hypot(waves * waiting, per_core * busy) + second
 
@@ -183,8 +191,10 @@ def choose(
         fewest = max(fewest, steps // max(rows * columns // (rows + columns), _ACCURATE_SHARE))
     candidates = (
         tile._replace(splits=max(splits, fewest))
-        for tile in tiles(target.info, arithmetic, blocked)
+        for tile in tiles(info, arithmetic, blocked)
         for splits in _SPLITS
         if splits == 1 or (splits - 1) * tile.k < steps >= splits * _SHORTEST_SHARE
     )
-    return min(candidates, key=microseconds)
+    # A dynamic size is from half to twice its typical value. Each counts by its relative time.
+    samples = (ceil_divide(rows, 2), rows, 2 * rows - 1) if rows_vary else (rows,)
+    return min(candidates, key=lambda tile: math.prod(microseconds(tile, n) for n in samples))
