@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -64,6 +65,12 @@ class Quant:
     @property
     def per_tensor(self) -> bool:
         return self.axis is None and self.block is None and self is not DYNAMIC
+
+    @functools.cached_property
+    def has_half_scales(self) -> bool:
+        """Whether each scale is exactly a float16."""
+        with np.errstate(over="ignore", under="ignore"):
+            return bool(np.all(self.scale.astype(np.float16) == self.scale))
 
     def fitted(self, shape: Shape, dtype: DType) -> Quant:
         """These parameters, checked against a tensor and with a non-negative axis."""

@@ -17,7 +17,9 @@ from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.dispatch import Dispatch, Shader, Target
 from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.transfer import transfer_shader
+from xgraph.vulkan.passes.copies import forward_copies
 from xgraph.vulkan.passes.levels import sort_into_levels
+from xgraph.vulkan.passes.matvecs import fuse_matvecs
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
 from xgraph.vulkan.passes.select import select_dispatches
 from xgraph.vulkan.runtime.pipelines import Pipelines
@@ -28,7 +30,10 @@ def compile_graph(
 ) -> Compiled:
     info, half = pipelines.device.info, options.precision == "float16"
     constants = Constants(pipelines, weights)
-    primitives, stand_ins = narrow_temporaries(lower(graph, options.optimize), half)
+    primitives = lower(graph, options.optimize, rounds_blocks=True)
+    if options.optimize:
+        primitives = fuse_matvecs(forward_copies(primitives), info)
+    primitives, stand_ins = narrow_temporaries(primitives, half)
     selected = select_dispatches(Target(info, half, stand_ins), primitives, constants.packed)
     steps = list(zip(primitives, selected, strict=True))
     timings = {

@@ -29,6 +29,8 @@ class Context:
         self.row_parameters: dict[Value, View] = {}
         #: The nodes being lowered.
         self.nodes: tuple[Value, ...] = ()
+        #: Whether the back end implements `RoundBlocks`.
+        self.rounds_blocks = False
 
     def emit(self, primitive: Primitive) -> None:
         if primitive.writes()[-1].size:

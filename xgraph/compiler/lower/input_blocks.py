@@ -6,7 +6,7 @@ import numpy as np
 
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter
-from xgraph.compiler.lower.primitives import Map, Reduce
+from xgraph.compiler.lower.primitives import Map, Reduce, RoundBlocks
 from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32
@@ -17,6 +17,11 @@ def rounded_blocks(context: Context, node: Value) -> View:
     """The floats that the node stands for."""
     x, block = context.view(node.inputs[0]), node.attrs["block"]
     count = dims.product((*x.shape[:-1], x.shape[-1] // block))
+    if context.rounds_blocks:
+        rows = context.reshaped(context.rows(node.inputs[0]), (count, block))
+        output = View.temporary(FLOAT32, rows.shape)
+        context.emit(RoundBlocks(output, rows))
+        return View.dense(output.buffer, FLOAT32, x.shape)
     blocks = context.reshaped(x, (count, block, 1))
     magnitudes, rounded = (View.temporary(FLOAT32, blocks.shape) for _ in range(2))
     largest = View.temporary(FLOAT32, (count, 1, 1))

@@ -16,7 +16,10 @@ from xgraph.graph import Graph
 
 
 def lower(
-    graph: Graph, optimize: bool = True, takes_blocks: TakesBlocks | None = None
+    graph: Graph,
+    optimize: bool = True,
+    takes_blocks: TakesBlocks | None = None,
+    rounds_blocks: bool = False,
 ) -> list[Primitive]:
     """Primitives in an order that can run. Several may each write a part of one buffer.
 
@@ -33,6 +36,7 @@ def lower(
     groups, (last, saved) = fuse.group_nodes(graph, optimize), last_reads(graph)
     places = fuse.place(graph, outputs, last) if optimize else {}
     context = Context(views, outputs, places, takes_blocks)
+    context.rounds_blocks = rounds_blocks
     for node in graph.nodes:
         group = groups.get(node)
         if group is None:

@@ -195,6 +195,13 @@ class QuantizeRows(Primitive):
 
 
 @attrs.define(eq=False)
+class RoundBlocks(Primitive):
+    """The floats that `quantize_dynamic(block=...)` makes of x [blocks, block]."""
+
+    x: View
+
+
+@attrs.define(eq=False)
 class Attention(Primitive):
     """As the op, with at least one key. The masks have the scores' shape, and any strides.
 

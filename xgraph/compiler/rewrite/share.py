@@ -1,12 +1,15 @@
-"""Merges equal constants, so that a back end packs and uploads each of them once."""
+"""Merges equal constants and nodes, so that a back end packs or computes each of them once."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 
-from xgraph.compiler.rewrite.engine import replace_values
+from xgraph.compiler.rewrite.engine import Uses, replace_values, rewrite
 from xgraph.graph import Graph
 from xgraph.ir.array_pool import ArrayPool
+from xgraph.ops.indexing import ARANGE, TAKE
+from xgraph.ops.quantization import QUANTIZE_DYNAMIC
+from xgraph.ops.shape import RESHAPE
 from xgraph.value import Value
 
 
@@ -29,3 +32,13 @@ def share_constants(graph: Graph, origins: dict[Value, Value]) -> Graph:
             if value in origins:
                 origins.setdefault(new, origins[value])
     return replace_values(graph, replaced)
+
+
+def share_nodes(graph: Graph, origins: dict[Value, Value]) -> Graph:
+    """Merges what each layer of a model computes alike: lookups, and the rounding of one input."""
+    firsts: dict[Hashable, Value] = {}
+
+    def first(node: Value, uses: Uses) -> Value:
+        return firsts.setdefault((node.op, *map(id, node.inputs), *node.attrs.items()), node)
+
+    return rewrite(graph, dict.fromkeys((ARANGE, RESHAPE, TAKE, QUANTIZE_DYNAMIC), first), origins)

@@ -70,3 +70,9 @@ peak:
       - VALUE: int8
   shader_variants:
     - NAME: peak
+
+matvec:
+  parameter_names_with_default_values: {DOT: false}
+  shader_variants:
+    - NAME: matvec
+    - {NAME: matvec_dot, DOT: true}

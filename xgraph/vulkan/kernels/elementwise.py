@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,15 +21,20 @@ from xgraph.vulkan.shaders.words import KINDS, rounded
 
 
 def evaluate(
-    kernel: Kernel, formula: Formula, place: Place, result: Sequence[Operand] = ()
+    kernel: Kernel,
+    formula: Formula,
+    place: Place,
+    result: Sequence[Operand] = (),
+    known: Mapping[View, Lanes] | None = None,
 ) -> Lanes:
-    """The formula's lanes at a place of its operands."""
+    """The formula's lanes at a place of its operands. Those that are `known` are not read."""
     values: list[Lanes] = []
     for instruction in formula.instructions:
         if instruction.op == "result":
             lanes = list(result)
         elif instruction.op == "load":
-            lanes = kernel.read(formula.operands[instruction.value], place)
+            view = formula.operands[instruction.value]
+            lanes = known[view] if known and view in known else kernel.read(view, place)
         elif instruction.op == "constant":
             is_float = instruction.dtype == FLOAT32
             lanes = [

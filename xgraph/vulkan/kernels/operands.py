@@ -11,11 +11,11 @@ import numpy as np
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
 from xgraph.ir.dims import Dim, ceil_divide
-from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
+from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, UINT8, Array
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.kernels.elementwise import evaluate
 from xgraph.vulkan.kernels.pool import window_pixel
-from xgraph.vulkan.kernels.weights import Packing
+from xgraph.vulkan.kernels.weights import Packing, scale_packing
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import pack_fields
@@ -57,10 +57,14 @@ class Operands:
 
         quant = product.weight_quant
         self._block = min(quant.block, int(self.terms)) if quant and quant.block else 0
-        self._scales = self._zeros = None
+        self._scales: View | float | None = None
+        self._zeros: View | float | None = None
         if quant is not None and self.terms:
-            table = self._by_block if quant.block else self._by_column
-            self._scales, self._zeros = table(quant.scale), table(quant.zero_point)
+            if quant.block:
+                self._scales = pack(scale_packing(quant))
+                self._zeros = self._by_block(quant.zero_point)
+            else:
+                self._scales, self._zeros = map(self._by_column, (quant.scale, quant.zero_point))
 
     def _arranged(self, view: View) -> View:
         """A view of the output's shape, with the batch first."""
@@ -120,7 +124,7 @@ class Operands:
         return self._arranged(View.constant(numbers).broadcast(self.product.output.shape))
 
     def _by_block(self, numbers: Array) -> View | float:
-        if numbers.dtype == INT32 and np.all(numbers == numbers.flat[0]):
+        if np.all(numbers == numbers.flat[0]):
             return numbers.flat[0].item()
         return self._pack(Packing(View.constant(numbers).transpose((1, 0)), 1, numbers.dtype))
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from xgraph.compiler.guards import typical
-from xgraph.compiler.lower.primitives import Normalize, Primitive, QuantizeRows
+from xgraph.compiler.lower.primitives import Normalize, Primitive, QuantizeRows, RoundBlocks
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir import dims
 from xgraph.ir.dims import ceil_divide
@@ -148,3 +148,22 @@ def quantize_rows(target: Target, primitive: QuantizeRows) -> Iterator[Dispatch]
         )
 
     yield rows.dispatch()
+
+
+def round_blocks(target: Target, primitive: RoundBlocks) -> Iterator[Dispatch]:
+    count, length = primitive.x.shape
+    threads = target.threads(256)
+    sharers = min(power_of_two(ceil_divide(int(length), 4)), threads)
+    kernel = Kernel(target, "round_blocks", threads, SHARERS=sharers)
+
+    def place(block: Operand, column: Operand) -> Place:
+        return Place([(block, 1), (column, 1)], 4, kernel.below(block, count))
+
+    kernel.define("block_length", lambda: length)
+    kernel.define("load", lambda *at: kernel.read(primitive.x, place(*at)))
+
+    @kernel.hook
+    def store(block: Operand, column: Operand, lanes: Lanes) -> None:
+        kernel.write(primitive.output, place(block, column), lanes)
+
+    yield kernel.dispatch("round blocks", ceil_divide(count, threads // sharers))

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from xgraph.compiler.guards import example
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dims import Dim, ceil_divide, round_up
-from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, DType
+from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS, INT4, INT32, UINT8, DType
+from xgraph.ir.quant import Quant
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import as_bits
 from xgraph.vulkan.kernels.items import each_crosswise
@@ -110,3 +111,9 @@ class Packing(NamedTuple):
             )
 
         return each_crosswise(target, "pack", (math.prod(batch), rows, columns // 4), compute)
+
+
+def scale_packing(quant: Quant) -> Packing:
+    """The scales of weights in blocks, as [blocks, columns]. They are float16 if that is exact."""
+    dtype = FLOAT16 if quant.has_half_scales else FLOAT32
+    return Packing(View.constant(quant.scale).transpose((1, 0)), 1, dtype)

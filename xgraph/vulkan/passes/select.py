@@ -13,12 +13,14 @@ from xgraph.compiler.lower.primitives import Primitive, Product
 from xgraph.compiler.lower.view import View
 from xgraph.vulkan.dispatch import Dispatch, Shader, Target
 from xgraph.vulkan.kernels.attention import attention
+from xgraph.vulkan.kernels.attention_row import attention_row, takes_one_row
 from xgraph.vulkan.kernels.elementwise import elementwise
 from xgraph.vulkan.kernels.lookup import gather, resample
+from xgraph.vulkan.kernels.matvec import MatVec, matvec
 from xgraph.vulkan.kernels.pool import pool
 from xgraph.vulkan.kernels.product import product
 from xgraph.vulkan.kernels.reduction import reduce
-from xgraph.vulkan.kernels.rows import normalize, quantize_rows, ranged_buffers
+from xgraph.vulkan.kernels.rows import normalize, quantize_rows, ranged_buffers, round_blocks
 from xgraph.vulkan.kernels.scatter import scatter
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.shaders.kernel import OutOfWords
@@ -30,6 +32,7 @@ _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
     primitives.Reduce: reduce,
     primitives.Normalize: normalize,
     primitives.QuantizeRows: quantize_rows,
+    primitives.RoundBlocks: round_blocks,
     primitives.Gather: gather,
     primitives.Scatter: scatter,
     primitives.Resample: resample,
@@ -74,6 +77,10 @@ def _dispatches(
         if isinstance(step, Product):
             main = list(product(target, step, pack))
             return packs + main
+        if isinstance(step, MatVec):
+            return list(matvec(target, step, pack))
+        if isinstance(step, primitives.Attention) and takes_one_row(target, step):
+            return list(attention_row(target, step))
         return list(_KERNELS[type(step)](target, step))
     except OutOfWords:
         assert target.most_pushed > 0

@@ -1,0 +1,168 @@
+"""The kernels and fusions of a decoding step, against NumPy in float64."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import xgraph as xg
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+class Layers:
+    """Random 4-bit products, in a graph and in NumPy."""
+
+    def __init__(self, block=32, scales=np.float16):
+        self.b, self.random = xg.Builder(), np.random.default_rng(0)
+        self.block, self.scales = block, scales
+
+    def linear(self, inputs, outputs, bias=False):
+        stored = self.random.integers(-8, 8, (outputs, inputs))
+        scales = self.random.uniform(0.01, 0.1, (outputs, inputs // self.block)).astype(self.scales)
+        quant = xg.Quant(scales.astype(np.float32), block=self.block)
+        weights = self.b.constant(stored.astype(ml_dtypes.int4), quant=quant)
+        real = stored * scales.astype(np.float64).repeat(self.block, 1)
+        added = self.random.standard_normal(outputs, np.float32) if bias else None
+
+        def apply(x):
+            if isinstance(x, xg.Value):
+                return x.quantize_dynamic(block=32).fully_connected(weights, added)
+            return rounded(x) @ real.T + (added if bias else 0)
+
+        return apply
+
+
+def rounded(x):
+    blocks = x.astype(np.float32).reshape(-1, 32)
+    scale = abs(blocks).max(1, keepdims=True) / np.float32(127)
+    scale[scale == 0] = 1
+    return (np.rint(blocks / scale) * scale.astype(np.float64)).reshape(x.shape)
+
+
+def kernels(session, inputs, **state):
+    return [step.kernel for step in session.plan(inputs, **state).steps]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "block", "scales"),
+    [(32, 4, 32, np.float32), (448, 1100, 64, np.float16), (4640, 36, 32, np.float32)],
+)
+def test_one_row_is_rounded_and_multiplied_in_one_dispatch(inputs, outputs, block, scales):
+    layers = Layers(block, scales)
+    linear, b = layers.linear(inputs, outputs, bias=True), layers.b
+    graph = b.output("y", linear(b.input("x", (1, inputs))) + b.input("z", (outputs,))).build()
+    x, z = (layers.random.standard_normal(n, np.float32) for n in ((1, inputs), outputs))
+    x[0, 32:64] = 0
+    session = xg.Session(graph, device="vulkan")
+    assert kernels(session, {"x": x, "z": z}) == ["matvec int4"]
+    assert_close(session(x, z), linear(x) + z)
+    for spoiled in (np.inf, np.nan):
+        x[0, 5] = spoiled
+        assert np.isnan(session(x, z)).all()
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("rows", [3, 40])
+def test_many_rows(rows, precision):
+    layers = Layers()
+    linear, b = layers.linear(160, 76, bias=True), layers.b
+    graph = b.output("y", linear(b.input("x", ("rows", 160)))).build()
+    x = layers.random.standard_normal((rows, 160), np.float32)
+    result = xg.Session(graph, device="vulkan", precision=precision)(x)
+    assert_close(result, linear(x), 1e-5 if precision == "float32" else 2e-3)
+
+
+def test_a_norm_a_gate_and_its_two_products_are_one_dispatch():
+    layers = Layers()
+    gate, up, b = layers.linear(96, 200), layers.linear(96, 200, bias=True), layers.b
+    gains = layers.random.uniform(0.5, 1.5, 96).astype(np.float32)
+    normal = b.input("x", (1, 96)).rms_norm(gains, eps=1e-6)
+    session = xg.Session(b.output("y", gate(normal).silu() * up(normal)).build(), device="vulkan")
+    for size in (1, 1e30, 1e-4):
+        x = (layers.random.standard_normal((1, 96)) * size).astype(np.float32)
+        normal = gains * x / np.sqrt(np.mean(np.float64(x) ** 2) + 1e-6)
+        assert_close(session(x), gate(normal) / (1 + np.exp(-gate(normal))) * up(normal))
+    assert kernels(session, {"x": x}) == ["matvec int4"]
+
+
+@pytest.mark.parametrize("cache", [np.float16, np.float32])
+def test_projections_rotation_and_append_are_one_dispatch(cache):
+    layers = Layers()
+    b, projections = layers.b, [layers.linear(64, n * 16, bias=True) for n in (4, 2, 2)]
+    table = layers.random.standard_normal((8, 16), np.float32)
+    x, rows = b.input("x", (1, 1, 64)), b.constant(table)
+    query, key, value = (linear(x).reshape(1, 1, -1, 16) for linear in projections)
+    pasts = [b.state(name, (1, 2, "past", 16), cache) for name in "kv"]
+    position = b.arange(pasts[0].shape[2], pasts[0].shape[2] + 1)
+    for past, new in zip(pasts, (key.rope(rows, position), value), strict=True):
+        b.update(past, past.concatenate(new.swapaxes(1, 2).astype(cache), axis=2))
+    session = xg.Session(b.output("q", query.rope(rows, position)).build(), device="vulkan")
+    state = session.new_state()
+
+    def turned(heads, row):
+        (first, second), (cos, sin) = np.split(heads, 2, -1), np.split(row, 2)
+        return np.hstack([first * cos - second * sin, first * sin + second * cos])
+
+    for past in range(3):
+        x = layers.random.standard_normal((1, 1, 64), np.float32)
+        query, key, value = (linear(x).reshape(-1, 16) for linear in projections)
+        assert_close(session(x, state=state)[0, 0], turned(query, table[past]))
+        assert_close(state["k"][0, :, past], turned(key, table[past]), 1e-3)
+        assert_close(state["v"][0, :, past], value, 1e-3)
+    assert kernels(session, {"x": x}, state=state) == ["gather", "matvec int4"]
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda x, f, g, h: [f(x) * g(x) + h(x)],
+        lambda x, f, g, h: [f(x), g(x) * 2, h(g(x) * 2)],
+        lambda x, f, g, h: [(y := f(x))[:, 2:34] + y[:, :32], g(x)[:, ::-1] * h(x)],
+        lambda x, f, g, h: [(y := f(x)) * g(x), y.sum(), h(x) + y.max()],
+        lambda x, f, g, h: [(f(x) + 1) * (z := g(x) - 1), z, h(x)[:, :32] * 2],
+        lambda x, f, g, h: [(y := f(x)) * 2, y + 1, g(x) + h(x * 2)],
+    ],
+)
+def test_products_whose_results_meet_in_other_ways(combine):
+    layers = Layers()
+    b, linears = layers.b, [layers.linear(64, 64) for _ in range(3)]
+    for index, value in enumerate(combine(b.input("x", (1, 64)), *linears)):
+        b.output(str(index), value)
+    x = layers.random.standard_normal((1, 64), np.float32)
+    results = xg.Session(b.build(), device="vulkan").run({"x": x})
+    for result, expected in zip(results.values(), combine(x, *linears), strict=True):
+        assert_close(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "shared", "depth", "width", "masked"),
+    [
+        (np.float16, 8, 2, 64, 64, False),
+        (ml_dtypes.bfloat16, 6, 2, 128, 40, True),
+        (np.float32, 2, 2, 18, 7, True),
+    ],
+)
+def test_one_query_attends_to_a_cache_of_any_length(dtype, heads, shared, depth, width, masked):
+    random, b = np.random.default_rng(0), xg.Builder()
+    query = b.input("q", (2, heads, 1, depth))
+    cache = [b.input(name, (2, shared, "n", n), dtype) for name, n in (("k", depth), ("v", width))]
+    mask = b.input("mask", (2, heads, 1, "n"), bool)
+    y = query.attention(*cache, mask if masked else None)
+    session = xg.Session(b.output("y", y).build(), device="vulkan")
+    for length in (5, 200, 1500):
+        query = random.standard_normal((2, heads, 1, depth), np.float32)
+        key, value = (random.standard_normal((2, shared, length, n)) for n in (depth, width))
+        key, value = key.astype(dtype), value.astype(dtype)
+        mask = random.random((2, heads, 1, length)) < (0.7 if masked else 1)
+        mask[..., 0], mask[..., 1 : length * 2 // 3] = True, not masked
+        keys, values = (x.astype(np.float64).repeat(heads // shared, 1) for x in (key, value))
+        weights = np.exp(query @ keys.swapaxes(2, 3) / depth**0.5) * mask
+        if masked:
+            key[:, :, 1], value[:, :, 2] = np.nan, np.inf
+        assert_close(session(query, key, value, mask), weights @ values / weights.sum(3)[..., None])
+    inputs = {"q": query, "k": key, "v": value, "mask": mask}
+    assert kernels(session, inputs)[-1] == "attention row + merge"
