@@ -234,16 +234,6 @@ static const char *check_gemm_weights(const Use *use, const Gemm *p, const Dot *
   return NULL;
 }
 
-// Attention's values and mask, in the places of an integer sum's scale and bias.
-static bool holds_hidden_values(const Use *use) {
-  const Task *task = use->task;
-  const int64_t keys = operand_at(use, SCALE)->rows;
-  return task->operands <= BIAS + 1 && operand_at(use, OUT)->size == 4 &&
-         holds(use, SCALE, FLOATS, keys, 1, task->channels) &&
-         holds(use, BIAS, 4 | OPTIONAL, task->rows, 1, keys) &&
-         holds(use, INPUT, (task->source ? 2 | 4 : 4) | BY_ROWS, task->rows, 1, keys);
-}
-
 static const char *check_gemm(Use *use) {
   const Task *task = use->task;
   const Gemm *p = task_parameters(task);
@@ -251,16 +241,14 @@ static const char *check_gemm(Use *use) {
   PROPAGATE(find_dot(use, p->dot, &dot));
   const int size = input_size(dot);
   REQUIRE(is_count(p->groups) && is_count(p->words) && is_count(p->run_bytes) &&
-              divide_up(p->run_bytes, 4) == p->words && xg_within(p->triangle, TRIANGLE_COUNT) &&
-              is_offset(p->diagonal) && p->integer == (size == 1 && dot->form != FORM_blocks),
+              divide_up(p->run_bytes, 4) == p->words &&
+              p->integer == (size == 1 && dot->form != FORM_blocks),
           FIELDS);
   const int64_t columns = p->groups > 1 ? task->channels / p->groups : task->channels;
   REQUIRE(columns * p->groups == task->channels, FIELDS);
-  PROPAGATE(
-      check_epilogue(use, BY_TILES, task->rows, task->width, p->hides ? START : WEIGHT_ZEROS));
+  PROPAGATE(check_epilogue(use, BY_TILES, task->rows, task->width, WEIGHT_ZEROS));
   PROPAGATE(check_gemm_input(use, p, size));
   PROPAGATE(check_gemm_weights(use, p, dot, columns));
-  REQUIRE(!p->hides || (dot->form != FORM_blocks && holds_hidden_values(use)), EXTENTS);
   const int64_t pixels = operand_at(use, ROW_PARAMETERS)->row ? task->rows * task->width : 1;
   REQUIRE(!has(use, ROW_PARAMETERS) ||
               (has(use, COLUMN_SUMS) && holds(use, ROW_PARAMETERS, 4, pixels, 1, 2)),
@@ -423,18 +411,16 @@ static const char *check_reduce(Use *use) {
 }
 
 static const char *check_normalize(Use *use) {
-  enum { WEIGHT = 2, OFFSET, MASK = 2, KEEP };
+  enum { WEIGHT = 2, OFFSET };
   const Normalize *p = task_parameters(use->task);
   const int64_t length = use->task->channels;
-  REQUIRE(xg_within(p->kind, NORM_COUNT) && is_offset(p->diagonal), FIELDS);
+  REQUIRE(xg_within(p->kind, NORM_COUNT), FIELDS);
   REQUIRE(is_whole(use), TILES);
   REQUIRE(operand_at(use, INPUT)->channels == length && covers(use, OUT, FLOATS | BY_TILES) &&
               covers(use, INPUT, FLOATS | BY_TILES),
           EXTENTS);
-  REQUIRE(p->kind == NORM_attention
-              ? covers(use, MASK, FLOATS | OPTIONAL) && covers(use, KEEP, 1 | DENSE | OPTIONAL)
-              : is_vector(use, WEIGHT, has(use, OFFSET) ? 0 : OPTIONAL, length) &&
-                    is_vector(use, OFFSET, OPTIONAL, length),
+  REQUIRE(is_vector(use, WEIGHT, has(use, OFFSET) ? 0 : OPTIONAL, length) &&
+              is_vector(use, OFFSET, OPTIONAL, length),
           EXTENTS);
   return NULL;
 }
@@ -496,6 +482,37 @@ static const char *check_scatter(Use *use) {
   return NULL;
 }
 
+// Both kernels take the count of queries and heads from the output, and that of keys from the keys.
+static const char *check_attention(Use *use) {
+  enum { KEY = 2, VALUE, MASK, KEEP, PARTIALS, MOST_PARTS = 1 << 15 };
+  const bool merges = use->task->kernel == KERNEL_merge_attention;
+  const Attention *p = task_parameters(use->task);
+  const Operand *out = operand_at(use, OUT), *key = operand_at(use, KEY);
+  const int64_t queries = out->rows, heads = out->width, channels = use->task->channels;
+  REQUIRE(is_offset(p->diagonal) && xg_within(p->window, LARGEST_COUNT) &&
+              xg_is_count(p->parts, MOST_PARTS),
+          FIELDS);
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(queries > 0 && heads > 0 && (double)queries * (double)heads < (double)LARGEST_COUNT &&
+              is_count(key->rows) && xg_within(key->channels, LARGEST_COUNT),
+          EXTENTS);
+  const int64_t rows = queries * heads;
+  use->written |= 1u << PARTIALS;
+  REQUIRE(use->task->rows <= (merges ? rows : divide_up(rows, ATTENTION_ROWS) * p->parts), EXTENTS);
+  REQUIRE(holds(use, OUT, FLOATS, queries, heads, channels) &&
+              holds(use, INPUT, FLOATS, queries, heads, key->channels) &&
+              holds(use, KEY, 2 | FLOATS, key->rows, 1, key->channels) &&
+              holds(use, VALUE, 2 | FLOATS, key->rows, 1, channels) &&
+              holds(use, MASK, FLOATS | OPTIONAL, queries, heads, key->rows) &&
+              holds(use, KEEP, 1 | DENSE | OPTIONAL, queries, heads, key->rows) &&
+              ((p->parts == 1 && !merges) ||
+               holds(use, PARTIALS, FLOATS, p->parts, rows, channels + 2)),
+          EXTENTS);
+  return NULL;
+}
+
+#define check_merge_attention check_attention
+
 const char *xg_check_parameters(Use *use) {
   enum { ANY_BYTES = -1 };
 #define RULE(name, bytes, operands) [KERNEL_##name] = {check_##name, bytes, operands}
@@ -520,6 +537,8 @@ const char *xg_check_parameters(Use *use) {
       RULE(gather, sizeof(Gather), 3),
       RULE(resample, 0, 6),
       RULE(scatter, ANY_BYTES, MAX_OPERANDS),
+      RULE(attention, sizeof(Attention), 7),
+      RULE(merge_attention, sizeof(Attention), 7),
   };
   _Static_assert(sizeof rules / sizeof *rules == KERNEL_COUNT, "each kernel needs a rule");
   const Task *task = use->task;

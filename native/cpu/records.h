@@ -15,6 +15,8 @@ enum { WINDOW_SLACK = 256 };
 // The longest row of input for a dot that gathers its rows.
 enum { GATHERED_BYTES = 12 << 10 };
 enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
+// The rows that attention takes together: queries, times the heads that share their keys.
+enum { ATTENTION_ROWS = 64 };
 
 // Programs name instruction sets and dots by their positions here, which are the same on every
 // machine. Add to the ends. An instruction set has its own code for the dots that it offers.
@@ -82,17 +84,12 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
   F(output_scale) F(first_low) F(first_high) F(first_scale)                                        \
   I(residual_flip) I(residual_zero) F(residual_scale)
 
-// Causal attention needs no column, or no term of a sum, past a row's own number plus `diagonal`.
-#define TRIANGLES(X) X(none) X(columns) X(terms)
-
 // The sum runs over taps, each a run of `words` 4-byte words, of which `run_bytes` count.
-// With `hides`, it sums attention's values, and leaves out those that a query does not see.
 #define GEMM_FIELDS(I, F)                                                                          \
   EPILOGUE_FIELDS(I, F)                                                                            \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
   I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(words) I(run_bytes)                     \
-  I(flip) I(input_zero) I(block_bytes) I(scale_size) I(has_zeros)                                  \
-  I(triangle) I(diagonal) I(hides)
+  I(flip) I(input_zero) I(block_bytes) I(scale_size) I(has_zeros)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
@@ -115,11 +112,16 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // Each row but the last leaves the final `overlap` of its terms to the next.
 #define REDUCE_FIELDS(I, F) I(kind) I(is_float) I(overlap) F(divisor)
 
-#define NORMS(X) X(softmax) X(log_softmax) X(attention) X(layer_norm) X(rms_norm)
-// In attention, row i sees keys 0 to i + `diagonal`, and with `hides` none whose mask is -inf.
-// A row that is all -inf weighs 0 unless `blind_is_nan`. With `clears_nan`, so does a row of NaN.
-#define NORMALIZE_FIELDS(I, F)                                                                     \
-  I(kind) F(scale) F(eps) I(diagonal) I(hides) I(blind_is_nan) I(clears_nan)
+#define NORMS(X) X(softmax) X(log_softmax) X(layer_norm) X(rms_norm)
+#define NORMALIZE_FIELDS(I, F) I(kind) F(eps)
+
+// Query i sees keys up to i + `diagonal`: all of them, or the last `window`. With `hides`, it sees
+// none whose mask is -inf. A row that is all -inf weighs 0 unless `blind_is_nan`. With
+// `clears_nan`, so does a row of NaN. If the keys are in several `parts`, a second kernel merges
+// their results.
+#define ATTENTION_FIELDS(I, F)                                                                     \
+  F(scale) I(diagonal) I(window) I(hides) I(blind_is_nan) I(clears_nan)                            \
+  I(key_is_bfloat16) I(value_is_bfloat16) I(parts)
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 
@@ -140,12 +142,13 @@ enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
   X(Depthwise, DEPTHWISE_FIELDS)                                                                   \
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
-  X(Scatter, SCATTER_FIELDS) X(Indexed, INDEXED_FIELDS) X(Instruction, INSTRUCTION_FIELDS)
+  X(Scatter, SCATTER_FIELDS) X(Indexed, INDEXED_FIELDS) X(Attention, ATTENTION_FIELDS)             \
+  X(Instruction, INSTRUCTION_FIELDS)
 
 #define KERNELS(X)                                                                                 \
   X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
-  X(quantize_rows) X(gather) X(resample) X(scatter)
+  X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention)
 
 RECORDS(DECLARE_RECORD)
 
@@ -155,7 +158,6 @@ RECORDS(DECLARE_RECORD)
 #define ACTIVATION_ID(name) ACTIVATION_##name,
 #define REDUCTION_ID(name) REDUCE_##name,
 #define NORM_ID(name) NORM_##name,
-#define TRIANGLE_ID(name) TRIANGLE_##name,
 #define COMBINE_ID(name) COMBINE_##name,
 #define ELEMENT_ID(name) ELEMENT_##name,
 #define KERNEL_ID(name) KERNEL_##name,
@@ -166,7 +168,6 @@ enum { COMBINES(COMBINE_ID) COMBINE_COUNT };
 enum { ELEMENTS(ELEMENT_ID) ELEMENT_COUNT };
 enum { ACTIVATIONS(ACTIVATION_ID) ACTIVATION_COUNT };
 enum { REDUCTIONS(REDUCTION_ID) REDUCTION_COUNT };
-enum { TRIANGLES(TRIANGLE_ID) TRIANGLE_COUNT };
 enum { NORMS(NORM_ID) NORM_COUNT };
 enum { KERNELS(KERNEL_ID) KERNEL_COUNT };
 

@@ -78,9 +78,6 @@ MOST_WINOGRAD_FILTERS_BESIDE_BFLOAT16 = 1 << 16
 
 NORMALIZE_VECTOR = 6
 NORMALIZE_ROW = 40
-ATTENTION_SOFTMAX_VECTOR = 10
-#: A band of causal attention computes scores up to its last row, so low bands skip more.
-CAUSAL_BAND = 48
 #: For each byte of an element, in each vector of floats. Integers take a cycle each.
 REDUCE_BYTE = 0.5
 CUMSUM_VECTOR = 5
@@ -103,6 +100,18 @@ SCATTER_ELEMENT = 0.3
 SCATTER_UPDATE = 4
 RESAMPLE_PIXEL = 4
 RESAMPLE_VECTOR = 4
+
+# Attention.
+
+#: For each vector of keys or values, and each row of queries.
+ATTENTION_VECTOR = 0.6
+#: Loading a key or a value takes as long as multiplying it by this many rows.
+ATTENTION_LOAD_ROWS = 4
+ATTENTION_MERGE_VECTOR = 8
+#: With this many blocks of queries for each thread, the threads' shares are even enough.
+ATTENTION_BLOCKS_PER_THREAD = 8
+#: A thread takes no fewer of a block's keys than this.
+FEWEST_SHARED_KEYS = 128
 
 # Passes.
 

@@ -104,7 +104,7 @@ def _matmul_rule(x: Node, y: Node) -> Typed:
 
 #: Which query is aligned with which key. "square" is "start", with as many queries as keys.
 _CAUSAL = ("none", "start", "end", "square")
-_LONGEST_WINDOW = 2**31 - 1
+_LONGEST_WINDOW = 1 << 30
 
 #: How attention turns scores into weights. The builder's is the first, and the others are what
 #: models spell out: to them -inf is a number like any other, which hides no NaN.

@@ -161,7 +161,6 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   int64_t weight_stride = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   if (dot->bands && !chunk->gathered) total = gemm->words * gemm->tap_rows * gemm->tap_columns;
   if (expander) weight_stride = 4 * gemm->panel, total = gemm->words;
-  if (gemm->triangle == TRIANGLE_terms) total = least(total, most(call->y1 + gemm->diagonal, 1));
   int vectors =
       (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
   int height = tile_height(dot, vectors, total), passes = ((int)chunk->count + height - 1) / height;
@@ -232,12 +231,10 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
 }
 
 // The weights operand is [panels, words, columns]. Each group has panels of its own.
-static void multiply(const Call *call) {
+KERNEL(gemm) {
   const Gemm *gemm = call->parameters;
   const Dot *dot = call->isa->dots[gemm->dot];
   Chunk *chunk = (Chunk *)call->scratch;
-  const int64_t end =
-      gemm->triangle == TRIANGLE_columns ? least(call->c1, call->y1 + gemm->diagonal) : call->c1;
   int64_t first = call->y0 * call->task->width, left = (call->y1 - call->y0) * call->task->width;
   int64_t group_columns = call->task->channels / gemm->groups;
   int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
@@ -251,7 +248,7 @@ static void multiply(const Call *call) {
     if (dot->bands && chunking.run)
       list_bands(&chunk->bands, chunk->input, chunk->count, least(chunking.run, chunk->count),
                  depth_in_place((int)gemm->words));
-    for (int64_t column = call->c0, columns; column < end; column += columns) {
+    for (int64_t column = call->c0, columns; column < call->c1; column += columns) {
       int64_t group = gemm->groups > 1 ? column / group_columns : 0,
               within = column - group * group_columns;
       int64_t base = group * gemm->group_bytes;
@@ -266,44 +263,4 @@ static void multiply(const Call *call) {
     }
     first += chunk->count, left -= chunk->count;
   }
-}
-
-// Attention's operands, in the places of an integer sum's.
-enum { VALUES = SCALE, MASK = BIAS };
-
-static __attribute__((cold)) void sum_seen_values(const Call *call, int64_t y) {
-  const Gemm *gemm = call->parameters;
-  const int64_t keys = least(y + 1 + gemm->diagonal, call->operands[VALUES].rows);
-  for (int64_t c = call->c0; c < call->c1; c += LANES) {
-    Floats total = {0}, sum = {0};
-    for (int64_t key = 0; key < keys; key++) {
-      if (key % BLOCK_WORDS == 0) carry(&total, &sum);
-      if (!call->data[MASK] || load_float(at(call, MASK, y, 0, key)) != -INFINITY)
-        sum += load_float(at(call, INPUT, y, 0, key)) *
-               load_up_to(at(call, VALUES, key, 0, c), call->c1 - c);
-    }
-    store_up_to(at(call, OUT, y, 0, c), total + sum, call->c1 - c);
-  }
-}
-
-// A weight of 0 makes NaN of a hidden value that is not finite, so such rows are summed again.
-static void leave_out_hidden_values(const Call *call) {
-  for (int64_t y = call->y0; y < call->y1; y++) {
-    Floats sums = {0};
-    for (int64_t c = call->c0; c < call->c1; c += LANES)
-      sums += load_up_to(at(call, OUT, y, 0, c), call->c1 - c);
-    if (any(sums != sums)) sum_seen_values(call, y);
-  }
-}
-
-KERNEL(gemm) {
-  const Gemm *gemm = call->parameters;
-  if (!gemm->hides) {
-    multiply(call);
-    return;
-  }
-  Call product = *call;
-  product.data[VALUES] = product.data[MASK] = NULL;
-  multiply(&product);
-  leave_out_hidden_values(call);
 }

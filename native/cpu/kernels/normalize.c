@@ -3,7 +3,7 @@
 #include "kernels.h"
 #include "rows.h"
 
-enum { WEIGHT = 2, OFFSET, MASK = 2, KEEP, PARAMETERS = 2, EXTREMES };
+enum { WEIGHT = 2, OFFSET, PARAMETERS = 2, EXTREMES };
 
 // Rows go pass by pass in groups that fit in L1. Each row's statistics have a lane of a vector.
 typedef struct Group {
@@ -41,106 +41,38 @@ INLINE Floats top_lanes(const char *row, int64_t length) {
   return fold_lanes(higher, unchanged, splat(0), -INFINITY, row, length);
 }
 
-// The elements of a row, as softmax takes them.
-typedef struct Scores {
-  const char *row, *mask, *keep;
-  int64_t length;
-  float scale;
-  bool hides;
-} Scores;
-
-// The cases of softmax that have code of their own.
-typedef enum Case { ALONE, ATTENDS, ATTENDS_WITH_KEEP } Case;
-
-INLINE Scores scores_of(const Call *call, Group g, int r, const Case which) {
-  const Normalize *p = call->parameters;
-  if (which == ALONE) return (Scores){.row = g.input + r * g.row, .length = g.length, .scale = 1};
-  return (Scores){g.input + r * g.row,
-                  call->data[MASK] ? at(call, MASK, g.y + r, g.x, 0) : NULL,
-                  which == ATTENDS_WITH_KEEP ? at(call, KEEP, g.y + r, g.x, 0) : NULL,
-                  most(least(g.y + r + 1 + p->diagonal, g.length), 0),
-                  (float)p->scale,
-                  p->hides};
-}
-
-INLINE Floats score(Scores s, int64_t i, int64_t left) {
-  const Floats x = load_up_to(s.row + 4 * i, left);
-  if (!s.mask) return x * s.scale;
-  const Floats mask = load_up_to(s.mask + 4 * i, left);
-  Floats sum = multiply_add(x, splat(s.scale), mask);
-  if (s.keep) sum = choose(load_bytes(s.keep + i, left) != 0, sum, mask);
-  return s.hides ? choose(mask == -INFINITY, mask, sum) : sum;
-}
-
-// Writes exp(score - top), and returns the sums of that.
-INLINE Floats exponentiate(char *out, Scores s, float top) {
+// Writes exp(x - top), and returns the sums of that.
+INLINE Floats exponentiate(char *out, const char *row, int64_t length, float top) {
   Floats total = {0}, sum = {0};
   int64_t i = 0;
-  for (; i + TOGETHER * LANES <= s.length; i += TOGETHER * LANES) {
+  for (; i + TOGETHER * LANES <= length; i += TOGETHER * LANES) {
     Floats x[TOGETHER];
     UNROLLED(v, TOGETHER)
-      x[v] = quick_power_plus((score(s, i + v * LANES, LANES) - top) * LOG2_E, 0);
+      x[v] = quick_power_plus((load(row + 4 * (i + v * LANES)) - top) * LOG2_E, 0);
     UNROLLED(v, TOGETHER) store(out + 4 * (i + v * LANES), x[v]), sum += x[v];
     if (__builtin_expect((i + TOGETHER * LANES) % SUM_BLOCK == 0, false)) carry(&total, &sum);
   }
-  for (; i < s.length; i += LANES) {
-    Floats x = quick_power_plus((score(s, i, s.length - i) - top) * LOG2_E, 0);
-    store_up_to(out + 4 * i, x, s.length - i);
-    sum += first_lanes(x, s.length - i, 0);
+  for (; i < length; i += LANES) {
+    Floats x = quick_power_plus((load_up_to(row + 4 * i, length - i) - top) * LOG2_E, 0);
+    store_up_to(out + 4 * i, x, length - i);
+    sum += first_lanes(x, length - i, 0);
   }
   return total + sum;
 }
 
-INLINE Floats top_scores(Scores s) {
-  Floats tops = splat(-INFINITY);
-  ALONG_ROW(s.length, {
-    Floats x = score(s, i, left);
-    tops = higher(left < LANES ? first_lanes(x, left, -INFINITY) : x, tops);
-  });
-  return tops;
-}
-
-INLINE void softmax_of(const Call *call, Group g, Floats *parts, const Case which) {
-  const Normalize *p = call->parameters;
-  const bool attends = which != ALONE;
-  Floats sums = {0};
-  // Attention's scores are mostly so moderate that their top need not be found.
-  if (attends) {
-    EACH_ROW(r, g) {
-      Scores scores = scores_of(call, g, r, which);
-      // Only a hidden NaN needs hiding, and that spoils the sum.
-      scores.hides = false;
-      parts[r] = exponentiate(g.out + r * g.out_row, scores, 0);
-    }
-    sums = first_lanes(across_each(plus, parts), g.count, 1);
-  }
-  const Ints moderate = (sums > 0x1p-50f) & (sums < 0x1p50f);
-  if (!attends || any(~moderate)) {
-    EACH_ROW(r, g)
-      parts[r] = attends ? top_scores(scores_of(call, g, r, which))
-                         : top_lanes(g.input + r * g.row, g.length);
-    Floats tops = across_each(higher, parts);
-    if (attends) tops = choose(moderate | (tops == -INFINITY), splat(0), tops);
-    EACH_ROW(r, g)
-      parts[r] = exponentiate(g.out + r * g.out_row, scores_of(call, g, r, which), tops[r]);
-    sums = across_each(plus, parts);
-  }
-  const Floats factors = choose(sums == 0, splat(p->blind_is_nan ? NAN : 0), 1 / sums);
+INLINE void softmax(const Call *call, Group g, Floats *parts) {
+  (void)call;
+  EACH_ROW(r, g) parts[r] = top_lanes(g.input + r * g.row, g.length);
+  const Floats tops = across_each(higher, parts);
+  EACH_ROW(r, g)
+    parts[r] = exponentiate(g.out + r * g.out_row, g.input + r * g.row, g.length, tops[r]);
+  const Floats factors = 1 / across_each(plus, parts);
   EACH_ROW(r, g) {
     char *out = g.out + r * g.out_row;
     const float factor = factors[r];
-    const bool cleared = attends && p->clears_nan && factor != factor;
-    const int64_t length = cleared ? 0 : scores_of(call, g, r, which).length;
-    ALONG_ROW(length, { store_up_to(out + 4 * i, load_up_to(out + 4 * i, left) * factor, left); });
-    if (length < g.length) memset(out + 4 * length, 0, 4 * (size_t)(g.length - length));
+    ALONG_ROW(g.length,
+              { store_up_to(out + 4 * i, load_up_to(out + 4 * i, left) * factor, left); });
   }
-}
-INLINE void softmax(const Call *call, Group g, Floats *parts) { softmax_of(call, g, parts, ALONE); }
-INLINE void attention(const Call *call, Group g, Floats *parts) {
-  softmax_of(call, g, parts, ATTENDS);
-}
-INLINE void attention_with_keep(const Call *call, Group g, Floats *parts) {
-  softmax_of(call, g, parts, ATTENDS_WITH_KEEP);
 }
 
 // The largest element gives exactly 1. Summing the rest apart keeps their digits.
@@ -249,11 +181,7 @@ INLINE void normalize(const Call *call, Group g, Floats *parts) {
 
 KERNEL(normalize) {
   const Normalize *p = call->parameters;
-  if (p->kind == NORM_attention && call->data[KEEP])
-    each_group(call, attention_with_keep);
-  else if (p->kind == NORM_attention)
-    each_group(call, attention);
-  else if (p->kind >= NORM_layer_norm)
+  if (p->kind >= NORM_layer_norm)
     each_group(call, normalize);
   else if (p->kind == NORM_log_softmax)
     each_group(call, log_softmax);

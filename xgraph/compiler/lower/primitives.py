@@ -217,6 +217,8 @@ class Attention(Primitive):
     softmax: Softmax
     #: Query i sees keys 0 to i + diagonal, which may be none of them. None hides no key.
     diagonal: Dim | None
+    #: With a diagonal, it sees only this many of those keys, the last. 0 sets no limit.
+    window: int
 
     @property
     def hides_keys(self) -> bool:

@@ -231,17 +231,25 @@ def _quantize_dynamic(context: Context, node: Value) -> View:
 def _attention(context: Context, node: Value) -> View:
     query, key, value = map(context.rows, node.inputs[:3])
     output, scores = context.target(node), (*query.shape[:3], key.shape[2])
-    mask, keep, *_ = *(context.view(x).broadcast(scores) for x in node.inputs[3:]), None, None
-    diagonal = causal_diagonal(node.attrs["causal"], *scores[2:])
-    # The one query of a decoding step sees every key.
-    diagonal = (
-        None if diagonal is None or dims.never_negative(diagonal + 1 - scores[3]) else diagonal
-    )
-    settings = node.attrs["scale"], node.attrs["softmax"], diagonal
-    if key.shape[2]:
-        context.emit(primitives.Attention(output, query, key, value, mask, keep, *settings))
-    else:
+    if not key.shape[2]:
         context.copy(View.constant(np.zeros((), FLOAT32)), output)
+        return output
+    masks = [context.view(x).broadcast(scores) for x in node.inputs[3:]]
+    queries, keys = scores[2:]
+    diagonal, window = causal_diagonal(node.attrs["causal"], queries, keys), node.attrs["window"]
+    if window and node.attrs["causal"] == "end":
+        # No query sees the keys before the first one's window.
+        seen = dims.minimum(keys, queries + window - 1)
+        key, value = (view.slice(2, keys - seen, seen) for view in (key, value))
+        masks = [view.slice(3, keys - seen, seen) for view in masks]
+        diagonal, keys = seen - queries, seen
+    # The one query of a decoding step sees every key that is left.
+    sees_last = diagonal is None or dims.never_negative(diagonal + 1 - keys)
+    if sees_last and (queries == 1 or not window):
+        diagonal, window = None, 0
+    mask, keep, *_ = *masks, None, None
+    settings = node.attrs["scale"], node.attrs["softmax"], diagonal, window
+    context.emit(primitives.Attention(output, query, key, value, mask, keep, *settings))
     return output
 
 

@@ -11,7 +11,7 @@ from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.convolution import CONV2D
 from xgraph.ops.elementwise import CAST, CLAMP
-from xgraph.ops.matrix import ATTENTION, FULLY_CONNECTED, MATMUL, causal_diagonal, sums_integers
+from xgraph.ops.matrix import ATTENTION, FULLY_CONNECTED, MATMUL, sums_integers
 from xgraph.ops.pooling import MAX_POOL2D
 from xgraph.ops.quantization import QUANTIZE, QUANTIZE_DYNAMIC
 from xgraph.ops.resize import RESIZE
@@ -80,14 +80,9 @@ def _attention(node: Value) -> Value | None:
     query, key, value, *masks = node.inputs
     operands = [_wide(query), as_stored(key), as_stored(value)]
     operands += [x if x.dtype == dtypes.BOOL else _wide(x) for x in masks]
-    if window := node.attrs["window"]:
-        queries, keys = query.dims[2], key.dims[2]
-        first = (causal_diagonal(node.attrs["causal"], queries, keys) or 0) - window
-        seen = Value.new_range(0, keys, 1) > Value.new_range(first, queries, 1).expand_dims(1)
-        operands[3:4] = [seen.where(operands[3] if masks else 0.0, float("-inf"))]
-    elif all(a is b for a, b in zip(operands, node.inputs, strict=True)):
+    if all(a is b for a, b in zip(operands, node.inputs, strict=True)):
         return None
-    return _stored_like(node, Value.apply(ATTENTION, *operands, **{**node.attrs, "window": 0}))
+    return _stored_like(node, Value.apply(ATTENTION, *operands, **node.attrs))
 
 
 def _as_int8(x: Value) -> Value:

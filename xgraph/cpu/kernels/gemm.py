@@ -23,7 +23,7 @@ from xgraph.cpu.records import PLACES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, Window, nbytes, window_of
 from xgraph.ir import dims
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
 
 PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL", "ROW_PARAMETERS"))
@@ -46,8 +46,7 @@ class _Input(NamedTuple):
     is_pointwise: bool
 
 
-def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue, **settings: Dim) -> list[Task]:
-    """`settings` are fields of the kernel's record."""
+def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Task]:
     if not conv.has_terms:
         conv = _as_product_of_zeros(conv)
     shape = conv.weights.shape
@@ -70,7 +69,6 @@ def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue, **settings:
         RECORDS["Gemm"](
             **epilogue.fields,
             **fields,
-            **settings,
             dot=dot.number,
             panel=layout.panel,
             groups=conv.groups,

@@ -31,9 +31,8 @@ def choose_algorithms(target: Target, primitives: list[Primitive]) -> list[Primi
     return chosen
 
 
-def with_algorithm(target: Target, conv: Conv, algorithm: Algorithm | None = None) -> CpuProduct:
-    """The product with this algorithm, or else with the fastest."""
-    algorithm = algorithm or _fastest(target, conv)
+def with_algorithm(target: Target, conv: Conv) -> CpuProduct:
+    algorithm = _fastest(target, conv)
     rounds = algorithm == "gemm" and _rounds_to_bfloat16(target, conv)
     arithmetic = "int8" if conv.integer else "bfloat16" if rounds else "float32"
     fields = {field.name: getattr(conv, field.name) for field in attrs.fields(Conv)}

@@ -59,7 +59,7 @@ void work() {
   int rounds = 0;
   if (hides_keys() && thread == 0) spoiled = false;
 
-  [[dont_unroll]] for (int first = start; first < tile.w; first += KEYS) {
+  [[dont_unroll]] for (int first = max(start, window_start(tile.y)); first < tile.w; first += KEYS) {
     vec4 scores[ROWS_EACH], fetched[KEYS / DOWN];
     EACH_ROW scores[i] = vec4(0);
     EACH_CHUNK(KEYS, ACROSS, fetched[n] = load_value(tile.x, first + y, tile.z + 4 * x))

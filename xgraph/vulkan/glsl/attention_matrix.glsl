@@ -160,15 +160,15 @@ void stage_round(Int start) {
 void work() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
-  int row = int(gl_SubgroupID) * DOWN * M, stage = 0;
+  int row = int(gl_SubgroupID) * DOWN * M, stage = 0, start = window_start(tile.y);
   Sums mask[DOWN][KEYS / N];
   if (hides_keys()) {
     if (gl_LocalInvocationID.x == 0) spoiled = false;
     barrier();
   }
   find_positions();
-  fetch_round(tile.x, 0);
-  FETCH_MASK(0)
+  fetch_round(tile.x, start);
+  FETCH_MASK(start)
   EACH_CHUNK(QUERIES, KEY_CHUNKS, staged[ROUND_CHUNKS + y * KEY_STRIDE + x] = load_query(tile.x, tile.y + y, 8 * x))
   stage_round(0);
   barrier();
@@ -184,7 +184,7 @@ void work() {
   }
 
   // Two stages alternate, and the next round's loads are in flight while this one multiplies.
-  [[dont_unroll]] for (int first = 0; first < tile.w; first += KEYS) {
+  [[dont_unroll]] for (int first = start; first < tile.w; first += KEYS) {
     bool more = first + KEYS < tile.w;
     if (more) fetch_round(tile.x, first + KEYS);
     barrier();

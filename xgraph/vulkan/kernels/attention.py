@@ -249,7 +249,18 @@ def _define_scores(
     kernel.define("hides_keys", lambda: primitive.hides_keys)
     kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
     kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and parts == 1)
-    diagonal = primitive.diagonal
+    diagonal, window = primitive.diagonal, primitive.window
+
+    def first_seen(row: Operand) -> Operand:
+        assert diagonal is not None
+        end = kernel.call("maximum_int", row + 1 + kernel.size(diagonal), kernel.size(window))
+        return end - kernel.size(window)
+
+    @kernel.hook
+    def window_start(row: Operand) -> Operand:
+        if not window:
+            return 0
+        return kernel.call("minimum_int", first_seen(row), kernel.size(keys - 1)) // span * span
 
     @kernel.hook
     def locate(group: Operand) -> Lanes:
@@ -292,6 +303,8 @@ def _define_scores(
         if diagonal is not None:
             end = kernel.call("maximum_int", row + 1 + kernel.size(diagonal), 0)
             visible = kernel.all(visible, kernel.call("below", key, end))
+        if window:
+            visible = kernel.all(visible, kernel.call("below", first_seen(row), key + 1))
         return kernel.select(visible, value, -math.inf)
 
     return math.prod(grid)
