@@ -34,6 +34,9 @@ class Network:
         self.share_of_bytes = self.pick(0, 0.5, 0.5, 1, 1)
         channels = self.pick(*CHANNELS)
         shapes = [self.image_shape(channels) for _ in range(self.pick(1, 1, 3))]
+        if len(shapes) > 1:
+            shapes += [(1, 1, 1, channels), (0, *shapes[0][1:])]
+            self.rng.shuffle(shapes)
         dtype, quant = np.float32, None
         if self.rng.random() < self.share_of_bytes:
             dtype = self.pick(np.int8, np.uint8)
@@ -212,4 +215,4 @@ def _check(session, network, image, expected, label):
     results = run_guarded(session, network.graph, [image], expected, network.pick(False, True))
     for result, wanted in zip(results, expected, strict=True):
         # Winograd's algorithm is not exact.
-        assert abs(np.float32(result) - wanted).max() < 0.25, label
+        assert abs(np.float32(result) - wanted).max(initial=0) < 0.25, label
