@@ -1,14 +1,15 @@
 """Turns state into ports, and decides how each is updated.
 
 By default a run reads a state from one buffer and writes its update to another. A *donated* state
-has one buffer, which is both ports. One that is appended to is donated, and has spare capacity.
-So is one whose update only scatters into it, but without spare capacity.
+has one buffer, which is both ports. One that is appended to is donated, and has spare capacity;
+a scatter may follow the append. One whose update only scatters is donated, without spare capacity.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from xgraph.compiler.rewrite.engine import use_counts
 from xgraph.graph import Graph, Port, StatePort
 from xgraph.ir import dims
 from xgraph.ir.in_place import APPEND, DONATED
@@ -36,16 +37,27 @@ def choose_storage(graph: Graph, state: StatePort) -> Storage:
     update = state.update
     if update is state.value:
         return Storage(is_donated=True)
-    if update.op is CONCATENATE and update.inputs[0] is state.value:
-        size = state.value.dims[axis := update.attrs["axis"]]
-        if dims.name_of(size) in graph.state_dims and state.value.dims.count(size) == 1:
-            return Storage(is_donated=True, axis=axis)
+    joined = _before_scatter(update)
+    if joined.op is CONCATENATE and joined.inputs[0] is state.value:
+        size = state.value.dims[axis := joined.attrs["axis"]]
+        grows = dims.name_of(size) in graph.state_dims and state.value.dims.count(size) == 1
+        if grows and (joined is update or _are_read_once(graph, state.value, joined)):
+            return Storage(is_donated=True, axis=axis, overwrites=joined is not update)
     is_scattered = False
     while update.op is SCATTER or update.op is RESHAPE:
         is_scattered, update = is_scattered or update.op is SCATTER, update.inputs[0]
     if is_scattered and update is state.value and state.update.dims == update.dims:
         return Storage(is_donated=True, overwrites=True)
     return Storage()
+
+
+def _before_scatter(update: Value) -> Value:
+    return update.inputs[0] if update.op is SCATTER else update
+
+
+def _are_read_once(graph: Graph, *values: Value) -> bool:
+    uses = use_counts(graph)
+    return all(uses[value] == 1 for value in values)
 
 
 def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value]) -> Graph:
@@ -65,10 +77,11 @@ def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value])
         port = inputs[len(graph.inputs) + position]
         inputs[len(graph.inputs) + position] = Port(port.name, source, port.external_id)
         output = len(graph.outputs) + position
-        whole = Value.apply(DONATED, source, output=output, is_overwritten=storage.overwrites)
+        is_overwritten = storage.overwrites and storage.axis is None
+        whole = Value.apply(DONATED, source, output=output, is_overwritten=is_overwritten)
         replaced[old] = _front(whole, old)
         if storage.axis is not None:
-            appends[state.update] = output, whole
+            appends[_before_scatter(state.update)] = output, whole
     stored: dict[int, Value] = {}
     for node in graph.nodes:
         operands = [replaced.get(operand, operand) for operand in node.inputs]
@@ -85,6 +98,13 @@ def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value])
             replaced[node] = node.with_inputs(*operands)
             if node in origins:
                 origins[replaced[node]] = origins[node]
+    for position, (state, storage) in enumerate(zip(graph.states, storages, strict=True)):
+        if storage.axis is not None and storage.overwrites:
+            # This places the scatter's result over its operand, so neither is copied.
+            output, front = len(graph.outputs) + position, replaced[state.update]
+            stored[output] = Value.apply(
+                APPEND, stored[output], front, axis=storage.axis, start=(0,)
+            )
     outputs = [
         Port(port.name, stored.get(i, replaced.get(port.value, port.value)), port.external_id)
         for i, port in enumerate(outputs)
