@@ -120,6 +120,9 @@ def _untransposed(value: Value) -> tuple[Value, Ints]:
 def _shared_heads(value: Value) -> Value:
     """The key or value before each of its heads was repeated for a group of queries."""
     merged, axes = _untransposed(value)
+    if is_plain(merged, CAST):
+        shared_narrow = _shared_heads(transposed(merged.inputs[0], axes))
+        return value if shared_narrow.dims == value.dims else shared_narrow.astype(value.dtype)
     if merged.op is not RESHAPE or merged.ndim != 4:
         return value
     heads, repeated = axes[1], merged.inputs[0]
@@ -138,6 +141,18 @@ def _shared_heads(value: Value) -> Value:
     copies = order[heads + 1]
     kept = [axis - (axis > copies) for axis in order if axis != copies]
     return transposed(source.squeeze(copies).transpose(kept), axes)
+
+
+def _unrepeated(key: Value, value: Value) -> tuple[Value, Value]:
+    shared = _shared_heads(key), _shared_heads(value)
+    return shared if shared[0].dims[:-1] == shared[1].dims[:-1] else (key, value)
+
+
+def grouped_heads(node: Value, uses: Uses) -> Value | None:
+    """Lets an attention op read each head of its keys and values once."""
+    query, key, value, *masks = node.inputs
+    shared = _unrepeated(key, value)
+    return None if shared[0] is key else node.with_inputs(query, *shared, *masks)
 
 
 def _softmax_kind(test: Value | None, weights: Value) -> Softmax | None:
@@ -200,9 +215,7 @@ def attention(node: Value, uses: Uses) -> Value | None:
             return None
         query = query.broadcast_to((*node.dims[:-1], query.dims[-1]))
         key, value = (x.broadcast_to(node.dims[:-2] + x.dims[-2:]) for x in (key, value))
-    shared_key, shared_value = _shared_heads(key), _shared_heads(value)
-    if shared_key.dims[:-1] == shared_value.dims[:-1]:
-        key, value = shared_key, shared_value
+    key, value = _unrepeated(key, value)
     if key.dims[-2] != value.dims[-2]:  # One key's score may be broadcast to every value.
         key = key.broadcast_to((*key.dims[:-2], value.dims[-2], key.dims[-1]))
     operands = query, key, value, *(x for x in (scores.mask, scores.keep) if x is not None)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from xgraph.compiler.rewrite.activations import activation
-from xgraph.compiler.rewrite.attention import attention
+from xgraph.compiler.rewrite.attention import attention, grouped_heads
 from xgraph.compiler.rewrite.engine import Rule, Uses, rewrite
 from xgraph.compiler.rewrite.fold import per_channel, scalar
 from xgraph.compiler.rewrite.match import (
@@ -24,7 +24,7 @@ from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import MAX_RANK, OPS, Op
-from xgraph.ops.matrix import MATMUL
+from xgraph.ops.matrix import ATTENTION, MATMUL
 from xgraph.ops.normalization import LAYER_NORM, RMS_NORM
 from xgraph.ops.reduction import MAX, MEAN, SUM
 from xgraph.value import Value
@@ -162,4 +162,5 @@ _MATCHERS: dict[Op, tuple[Rule, ...]] = {
     MULTIPLY: (_norm, activation, _affine),
     DIVIDE: (_norm, activation, _softmax),
     MATMUL: (attention,),
+    ATTENTION: (grouped_heads,),
 }

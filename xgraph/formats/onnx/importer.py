@@ -11,7 +11,9 @@ from typing import TypeAlias
 import onnx
 
 from xgraph.builder import Builder
+from xgraph.compiler.rewrite.caches import narrow_caches
 from xgraph.compiler.rewrite.simplify import simplify
+from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.formats.empty_extremes import allow_empty_extremes
 from xgraph.formats.onnx.operands import Operand, labelled, lift
@@ -145,7 +147,11 @@ def _translate(
             complete = False
     if not complete:
         raise _refusal(translator, inputs, sorted(dynamic - sizes.keys()))
-    return allow_empty_extremes(simplify(builder.build(), translator.scalar_dtypes))
+    graph = builder.build()
+    if translator.fixed_sizes:
+        free = {name: dims.named(name) for name in graph.dynamic_dims}
+        graph = specialize(graph, free | translator.fixed_sizes)
+    return allow_empty_extremes(narrow_caches(simplify(graph, translator.scalar_dtypes)))
 
 
 def _as_declared(result: Value, declared: onnx.ValueInfoProto) -> Value:

@@ -24,6 +24,10 @@ from xgraph.value import Value
 Operand: TypeAlias = Value | list[Value] | Array | Float64 | None
 #: Floats that may be computed from sizes.
 Numbers: TypeAlias = tuple[Number, ...]
+#: The sizes that operators leave no choice for, by the name of the dimension. Rules add to it.
+FixedSizes: TypeAlias = dict[str, int]
+#: The positions of each input and output of a node that the model declares with one shape.
+Alike: TypeAlias = set[tuple[int, int]]
 #: A subgraph, as a function from its inputs to its outputs.
 Body: TypeAlias = Callable[[Sequence[Operand]], list[Operand]]
 
@@ -133,6 +137,8 @@ CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Labelled": labelled,
     "Weights": _weights,
     "Operand": lambda operand: operand,
+    "FixedSizes": _instance(dict, "sizes"),
+    "Alike": _instance(set, "positions"),
     "list[Value]": _instance(list, "a sequence"),
     "Body": _instance(Callable, "a graph"),  # type: ignore[arg-type]
     "Array": constant,

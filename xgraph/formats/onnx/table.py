@@ -9,6 +9,8 @@ is refused, unless it has its default. These keywords are special:
     outputs   how many outputs the node has
     rounds    whether a cast to a narrow float is to round; see `node_lists.reaching_arithmetic`
     nonempty  whether dynamic axes are taken to have at least one element; see `importer.convert`
+    fixed     where to record that a named dimension can have only one size
+    alike     which of the node's inputs and outputs the model declares with one shape
 
 A rule may return NotImplemented, to leave the node to the operator's definition as a function.
 """

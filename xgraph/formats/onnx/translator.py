@@ -17,7 +17,7 @@ from xgraph.formats.foreign import Refusals
 from xgraph.formats.onnx.dynamic_quantization import fuse_dynamic_quantization
 from xgraph.formats.onnx.float64 import apply_in_float64, is_float64
 from xgraph.formats.onnx.node_lists import in_dependency_order, reaching_arithmetic
-from xgraph.formats.onnx.operands import NotConstant, Operand, lift
+from xgraph.formats.onnx.operands import Alike, FixedSizes, NotConstant, Operand, lift
 from xgraph.formats.onnx.operators import EXPANDED
 from xgraph.formats.onnx.standard import (
     Attributes,
@@ -82,6 +82,9 @@ class Translator:
         self.needed: list[Value] = []
         #: The float dtypes of the constant scalars that operators read.
         self.scalar_dtypes: set[DType] = set()
+        self.fixed_sizes: FixedSizes = {}
+        ports = *model.graph.input, *model.graph.output
+        self._declared = {x.name: shape for x in ports if (shape := x.type.tensor_type.shape.dim)}
         self._tensors = tensors
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._settled: set[Value] = set()
@@ -192,6 +195,8 @@ class Translator:
             keywords["outputs"] = _output_count(node)
             keywords["rounds"] = not any(name in scope.computed_with for name in node.output)
             keywords["nonempty"] = self._nonempty
+            keywords["fixed"] = self.fixed_sizes
+            keywords["alike"] = self._alike(node) if "alike" in rule.parameters else None
             build = functools.partial(apply, rule, keywords=keywords)
             if any(is_float64(x) and takes_tensor(rule, i) for i, x in enumerate(known)):
                 call = standalone(node, attributes)
@@ -204,6 +209,16 @@ class Translator:
         return self._call(
             definition_of(schema, opset, node, known, attributes), operands, attributes, scope
         )
+
+    def _alike(self, node: onnx.NodeProto) -> Alike:
+        return {
+            (i, j)
+            for i, shape in enumerate(map(self._declared.get, node.input))
+            for j, name in enumerate(node.output)
+            if shape
+            and all(dim.dim_param or dim.dim_value > 0 for dim in shape)
+            and shape == self._declared.get(name)
+        }
 
     def _call(
         self,

@@ -1,9 +1,12 @@
 """The rules for ONNX's operators, by topic. Importing them fills `table.RULES`."""
 
 from xgraph.formats.onnx.rules import (  # noqa: F401
+    attention,
+    block_quantized_gather,
     control,
     convolution,
     elementwise,
+    grouped_attention,
     indexing,
     matrix,
     normalization,
@@ -13,6 +16,7 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     recurrent,
     reduction,
     resize,
+    rotary,
     sampling,
     shape,
 )

@@ -7,6 +7,7 @@ from xgraph.errors import Error
 from xgraph.formats import composites, slices
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import along, coordinates_in, positions
+from xgraph.formats.foreign import relabelled, require
 from xgraph.formats.onnx.operands import numbers
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dtypes
@@ -129,14 +130,15 @@ def reverse_sequence(x: Labelled, lengths: Value, *, batch_axis: int, time_axis:
 
 @rule("TensorScatter")
 def tensor_scatter(
-    cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str
+    cache: Labelled, update: Value, starts: Value | None = None, *, axis: int, mode: str
 ) -> Value:
-    axis = axis_of(axis, cache.ndim)
+    axis, cache = axis_of(axis, cache.ndim), relabelled(cache, None)
     check_choice(mode, ("linear", "circular"), "mode")
-    if not axis:
-        raise Error("axis cannot be 0, which is the batch")
-    places = positions(update.dims[axis]) + (0 if starts is None else starts.reshape(-1, 1))
-    if mode == "circular":
-        places %= cache.dims[axis]
-    key = positions(cache.dims[0], 1), *[slice(None)] * (axis - 1), places
-    return cache.at[key].set(update.moveaxis(axis, 1))
+    require(axis, "axis cannot be that of the batch")
+    batch, length = cache.dims[0], cache.dims[axis]
+    update = update.reshape(*cache.dims[:axis], update.dims[axis], *cache.dims[axis + 1 :])
+    places = positions(update.dims[axis]) + (0 if starts is None else starts.reshape(batch, 1))
+    # A negative index would count from the end, so it is moved out of range.
+    places = places % length if mode == "circular" else (places < 0).where(length, places)
+    key = positions(batch, 1), *[slice(None)] * (axis - 1), places
+    return cache.at[key].set(update.moveaxis(axis, 1).astype(cache.dtype))

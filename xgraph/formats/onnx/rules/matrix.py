@@ -1,17 +1,13 @@
-"""Matrix products and attention."""
+"""Matrix products."""
 
 from __future__ import annotations
 
-import math
 import re
-from typing import Any
 
 from xgraph.errors import Error
 from xgraph.formats.binding import Weights
-from xgraph.formats.composites import positions
 from xgraph.formats.onnx.table import rule
-from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOATS
 from xgraph.value import Value
 
@@ -119,64 +115,3 @@ def einsum(*operands: Value, equation: str) -> Value:
     if len(set(wanted)) < len(wanted) or not set(wanted) <= set(result.labels):
         raise Error(f"the output {right!r:.60} must name axes of the inputs, once each")
     return result.only(wanted).value
-
-
-def _split_heads(x: Value, heads: int | None) -> Value:
-    if x.ndim != 3:
-        return x
-    if not heads:
-        raise Error("inputs of rank 3 need q_num_heads and kv_num_heads")
-    return x.split_dim(2, (heads, -1)).swapaxes(1, 2)
-
-
-@rule("Attention")
-def attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None = None,
-    past_key: Value | None = None,
-    past_value: Value | None = None,
-    nonpad_kv_seqlen: Value | None = None,
-    *,
-    is_causal: bool,
-    kv_num_heads: int | None = None,
-    left_window_size: int = -1,
-    q_num_heads: int | None = None,
-    qk_matmul_output_mode: int,
-    right_window_size: int = -1,
-    scale: float | None = None,
-    softcap: float,
-    softmax_precision: int = 1,
-    outputs: int,
-) -> Any:
-    """`softmax_precision` is met by float32, unless it asks for more."""
-    graph_dtype(stored_dtype(softmax_precision))
-    if softcap or outputs > 3:
-        return NotImplemented
-    q, k, v = map(_split_heads, (query, key, value), (q_num_heads, kv_num_heads, kv_num_heads))
-    # The position among the keys of the first query.
-    offset: Any = 0
-    if (past_key is None) != (past_value is None):
-        raise Error("past_key and past_value go together")
-    if past_key is not None and past_value is not None:
-        offset = past_key.dims[2]
-        k, v = past_key.concatenate(k, axis=2), past_value.concatenate(v, axis=2)
-    keys, seen = positions(k.dims[2]), []
-    if nonpad_kv_seqlen is not None:
-        lengths = nonpad_kv_seqlen.reshape(-1, 1, 1, 1)
-        offset = lengths - q.dims[2] if past_key is None else offset
-        seen.append(keys < lengths)
-    causal = is_causal and isinstance(offset, int) and offset == 0
-    ahead = keys - positions(q.dims[2], 1) - offset
-    seen += [ahead <= 0] * (is_causal and not causal)
-    seen += [ahead >= -left_window_size] * (left_window_size >= 0)
-    seen += [ahead <= right_window_size] * (right_window_size >= 0)
-    if mask is not None:
-        mask = mask.where(0.0, -math.inf) if mask.dtype == dtypes.BOOL else mask
-        if (missing := k.dims[2] - mask.dims[-1]) != 0:
-            mask = mask.pad([(0, 0)] * (mask.ndim - 1) + [(0, missing)], -math.inf)
-    for allowed in seen:
-        mask = allowed.where(0.0 if mask is None else mask, -math.inf)
-    result = q.attention(k, v, mask, causal="start" if causal else False, scale=scale)
-    return result.swapaxes(1, 2).fuse_dims(2, 2) if query.ndim == 3 else result, k, v

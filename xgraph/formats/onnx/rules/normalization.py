@@ -144,6 +144,35 @@ def rms_norm(
     return _normalize(Value.rms_norm, x, scale, None, axis, epsilon)
 
 
+def _skip_sum(x: Value, skip: Value, bias: Value | None) -> Value:
+    return (x if bias is None else x + bias) + skip.broadcast_to(x.dims)
+
+
+@rule("com.microsoft.SkipLayerNormalization")
+def skip_layer_norm(
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = _skip_sum(x, skip, bias)
+    result = total.layer_norm(gamma, beta, eps=epsilon)
+    return result, *composites.statistics(total, -1, epsilon), total
+
+
+@rule("com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_rms_norm(
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    total = _skip_sum(x, skip, bias)
+    factor = (total.square().mean(-1, keepdims=True) + epsilon).rsqrt()
+    mean = Value.lift(0.0).broadcast_to(factor.dims)
+    return total.rms_norm(gamma, eps=epsilon), mean, factor, total
+
+
 @rule("LpNormalization")
 def lp_normalization(x: Value, *, axis: int, p: int) -> Value:
     total = choose({1: x.abs, 2: x.square}, p, "p")().sum(axis, keepdims=True)
