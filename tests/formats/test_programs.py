@@ -178,7 +178,7 @@ def test_one_error_lists_everything_unsupported():
     p.delegate(
         "VulkanBackend", payload("vulkan", lambda x: x.exp()).replace(b"exp", b"tan"), steps[1:3]
     )
-    p.kernel("add", [steps[2], p.tensor((2, 3), address=0, data_buffer_idx=1)], steps[3])
+    p.kernel("add", [steps[2], p.tensor((2, 3), layout=1)], steps[3])
     p.instructions.append({"instr_args": ("JumpFalseCall", {})})
     with pytest.raises(xg.Error) as caught:
         xg.load(p.to_bytes(steps[3:]))
@@ -186,7 +186,7 @@ def test_one_error_lists_everything_unsupported():
         "  aten.sort.out (instruction 0): this operator is not supported",
         "  CoreMLBackend (instruction 1): only the XNNPACK and Vulkan delegates are supported",
         "  aten.tan.default (call 0): this operator is not supported",
-        "  aten.add.out (instruction 3): state that lasts between runs is not supported",
+        "  aten.add.out (instruction 3): sparse tensors are not supported",
         "  JumpFalseCall (instruction 4): control flow is not supported",
     ]
 

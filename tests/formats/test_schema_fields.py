@@ -28,8 +28,7 @@ UNREAD = {
         "describes the program": "requires_grad container_meta_type",
         "is about placement or memory": "compile_specs value_index",
         "is read with the rest of its table": "memory_id memory_offset_low memory_offset_high",
-        "belongs to something that is refused": "mutable_data_segments mutable_data_segments_idx"
-        " cond_value_index destination_instruction",
+        "belongs to something that is refused": "cond_value_index destination_instruction",
     },
     "executorch_data": {},
     "executorch_xnnpack": {
@@ -48,7 +47,7 @@ UNREAD = {
 OTHER_OPTIONS = (
     "Conv3D ConcatEmbeddings LSHProjection SVDF RNN SequenceRNN BidirectionalSequenceRNN LSTM"
     " BidirectionalSequenceLSTM Call SkipGram EmbeddingLookupSparse SparseToDense FakeQuant Unique"
-    " ReverseSequence If CallOnce While Hashtable VarHandle Random Bucketize ReduceWindow Cast"
+    " ReverseSequence If While Hashtable Random Bucketize ReduceWindow Cast"
 )
 
 

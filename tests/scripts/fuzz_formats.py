@@ -47,7 +47,7 @@ def _originals():
         _payloads("executorch-vulkan", (*payload_cases.SHARED, *payload_cases.VULKAN)),
         [
             path.read_bytes()
-            for path in sorted(Path(__file__).parents[1].glob("formats/samples/*.pte"))
+            for path in sorted(Path(__file__).parents[1].glob("formats/samples/**/*.pte"))
         ]
         + [sums.to_bytes("torch-jit-xnnpack")] * 3
         + [None],

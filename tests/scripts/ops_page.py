@@ -157,7 +157,7 @@ def signature_of(member):
 def imported_lists():
     sources = {
         "ONNX": operators.supported(),
-        "TFLite": tflite.RULES,
+        "TFLite": tflite.RULES | tflite.EFFECTS,
         "ExecuTorch's XNNPACK payloads": xnnpack_reader.RULES,
         "ExecuTorch's Vulkan payloads and programs": aten.RULES,
     }

@@ -30,7 +30,7 @@ class Model:
     def __init__(self, seed=0):
         self.rng = np.random.default_rng(seed)
         self.tensors, self.operators, self.codes, self.inputs, self.arrays = [], [], [], [], []
-        self.buffers = [{}]
+        self.buffers, self.others = [{}], []
 
     def tensor(self, shape, dtype="float32", quant=None, **fields):
         dtype = np.dtype(dtype)
@@ -92,16 +92,39 @@ class Model:
         self.operators[-1]["custom_options"] = np.int32(numbers).tobytes()
         return outputs
 
+    def effect(self, name, *inputs, **fields):
+        """An operator without a result."""
+        self.op(name, *inputs, count=0, **fields)
+
+    def handle(self, name):
+        self.op("VAR_HANDLE", options="VarHandle", shared_name=name, container="", dtype="int32")
+        self.tensors[-1]["type"] = "RESOURCE"
+        return Tensor(len(self.tensors) - 1, (), None)
+
+    def end_initializer(self):
+        """What has been built so far becomes the subgraph that CALL_ONCE runs."""
+        self.others.append({"tensors": self.tensors, "operators": self.operators})
+        self.tensors, self.operators = [], []
+        self.effect("CALL_ONCE", options="CallOnce", init_subgraph_index=len(self.others))
+
     def to_bytes(self, outputs):
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         main = {"tensors": self.tensors, "operators": self.operators}
         main |= {"inputs": [x.index for x in self.inputs], "outputs": [x.index for x in outputs]}
-        root = {"operator_codes": self.codes, "subgraphs": [main], "buffers": self.buffers}
+        root = {
+            "operator_codes": self.codes,
+            "subgraphs": [main, *self.others],
+            "buffers": self.buffers,
+        }
         return fb.write(SCHEMA, {"version": 3, **root})
 
 
 def litert(data, arrays, kernels=None):
-    """LiteRT's outputs. `kernels="AUTO"` is its default, which hands what it can to XNNPACK.
+    return next(litert_runs(data, [arrays], kernels))
+
+
+def litert_runs(data, runs, kernels=None):
+    """The outputs of each run in turn. `kernels="AUTO"` hands what it can to XNNPACK.
 
     Only that runs custom operators. Other models take LiteRT's own kernels.
     """
@@ -111,17 +134,18 @@ def litert(data, arrays, kernels=None):
     interpreter = module.Interpreter(
         model_content=data, experimental_op_resolver_type=module.OpResolverType[kernels]
     )
-    for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
+    for details, array in zip(interpreter.get_input_details(), runs[0], strict=True):
         if tuple(details["shape"]) != array.shape:
             interpreter.resize_tensor_input(details["index"], array.shape)
     interpreter.allocate_tensors()
-    for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
-        interpreter.set_tensor(details["index"], array)
-    interpreter.invoke()
-    return [
-        # It never allocates an empty result whose shape is computed, and will not return one.
-        interpreter.get_tensor(out["index"])
-        if all(out["shape"])
-        else np.zeros(out["shape"], out["dtype"])
-        for out in interpreter.get_output_details()
-    ]
+    for arrays in runs:
+        for details, array in zip(interpreter.get_input_details(), arrays, strict=True):
+            interpreter.set_tensor(details["index"], array)
+        interpreter.invoke()
+        yield [
+            # It never allocates an empty result whose shape is computed, and will not return one.
+            interpreter.get_tensor(out["index"])
+            if all(out["shape"])
+            else np.zeros(out["shape"], out["dtype"])
+            for out in interpreter.get_output_details()
+        ]

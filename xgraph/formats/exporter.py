@@ -27,6 +27,11 @@ class Exporter(abc.ABC, Generic[T]):
     FORMAT: str
 
     def __init__(self, graph: Graph, rules: Mapping[str, Callable[[Any, Value], T | Value]]):
+        if graph.states:
+            raise Error(
+                f"{self.FORMAT} cannot hold the states {[state.name for state in graph.states]};"
+                " turn them into inputs and outputs first with graph.without_state()"
+            )
         self.graph, self._rules = graph, rules
         self._written: dict[Value, T] = {}
         self._folded: dict[Value, Value] = {}

@@ -71,6 +71,11 @@ class Container(_Segmented):
             return entry(self.root.constant_buffer, index, "constant").storage
         return self.segment(table.segment_index)[entry(table.offsets, index, "constant") :]
 
+    def initial_value(self, table_index: int, index: int) -> memoryview:
+        """As `constant`, for a mutable buffer."""
+        table = entry(self.root.mutable_data_segments, table_index, "table of mutable data")
+        return self.segment(table.segment_index)[entry(table.offsets, index, "mutable buffer") :]
+
     def named(self, key: str, tensor: fb.Table | None = None) -> memoryview:
         if key in self.names:
             return self.named_segment(key, tensor)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
 
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.executorch import vulkan_reader, xnnpack_reader, xnnpack_values
+from xgraph.formats.executorch import aten, vulkan_reader, xnnpack_reader, xnnpack_values
 from xgraph.formats.executorch.container import Container
 from xgraph.formats.executorch.frame import Frame, dtype_named
 from xgraph.formats.foreign import Refusals, entry, present, require
 from xgraph.formats.narrow_floats import moved
+from xgraph.formats.variables import Variables
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
@@ -59,6 +63,15 @@ class _Method(Frame):
         self.container, self.plan, self.sizes = container, plan, sizes
         #: What was last written at each address of the memory plan, in its memory order.
         self.memory: dict[Ints, Value] = {}
+        self.builder = Builder()
+        self.variables = Variables(self.builder, [f"input{i}" for i in range(len(plan.inputs))])
+        #: By address, the mutable buffers that are states so far.
+        self.buffers: dict[Ints, fb.Table] = {}
+        #: By address, the indices of the tensors there. A buffer comes before its views.
+        self.residents: dict[Ints, list[int]] = defaultdict(list)
+        for index, member in enumerate(self.members):
+            if member and member.kind == self.TENSOR and member.value.allocation_info:
+                self.residents[_address(member.value)].append(index)
 
     def declared(self, tensor: fb.Table) -> tuple[Ints, DType]:
         require(not tensor.layout, "sparse tensors are not supported")
@@ -72,19 +85,59 @@ class _Method(Frame):
         return kind == self.TENSOR and tensor.scalar_type == "FLOAT64"
 
     def contents(self, tensor: fb.Table) -> Value | None:
+        if not tensor.allocation_info and (data := self._data(tensor)) is not None:
+            return self._stored(tensor, data)
+        if not all(tensor.sizes):
+            return self._stored(tensor, memoryview(b""))
+        if tensor.allocation_info and _address(tensor) not in self.memory and not self.refusals:
+            self._declare_buffer(_address(tensor))
+        return self._view(tensor)
+
+    def _data(self, tensor: fb.Table) -> memoryview | None:
+        """A constant's bytes, or those that a mutable buffer starts with."""
         extra = tensor.extra_tensor_info
         location = extra.location if extra else 0
         require(location in (0, 1), f"the location {location} of a tensor's data is unknown")
-        external = location == 1
-        if not external and not tensor.data_buffer_idx:
-            return (
-                self._view(tensor) if all(tensor.sizes) else self._stored(tensor, memoryview(b""))
-            )
-        require(tensor.allocation_info is None, "state that lasts between runs is not supported")
-        if external:
+        if location == 1:
             name = present(extra.fully_qualified_name, "an external constant's name")
-            return self._stored(tensor, self.container.named(name, tensor))
-        return self._stored(tensor, self.container.constant(tensor.data_buffer_idx))
+            return self.container.named(name, tensor)
+        if not tensor.data_buffer_idx:
+            return None
+        if not tensor.allocation_info:
+            return self.container.constant(tensor.data_buffer_idx)
+        table = extra.mutable_data_segments_idx if extra else 0
+        return self.container.initial_value(table, tensor.data_buffer_idx)
+
+    def _declare_buffer(self, address: Ints) -> None:
+        """Memory that is read before the run writes it holds what the last run left there."""
+        tensor = self.tensor(self.residents[address][0])
+        data, dtype = self._data(tensor), dtype_named(tensor.scalar_type)
+        if data is not None:
+            initial = self.constant(data, tensor.scalar_type, _stored_shape(tensor))
+        elif address in self._overwritten:
+            initial = Value.new_constant(np.zeros((), dtype)).broadcast_to(_stored_shape(tensor))
+        else:
+            return
+        name = tensor.extra_tensor_info and tensor.extra_tensor_info.fully_qualified_name
+        name = name or f"state{len(self.buffers)}"
+        self.buffers[address] = tensor
+        self.memory[address] = self.variables.declare(address, name, initial)
+
+    @cached_property
+    def _overwritten(self) -> set[Ints]:
+        """The addresses that operators write in place."""
+        calls = (call for kind, call in self._instructions() if kind == "KernelCall")
+        targets = (call.args[:1] for call in calls if aten.is_in_place(self._operator_name(call)))
+        return {_address(self.tensor(index)) for target in targets for index in target}
+
+    def _instructions(self) -> Iterator[fb.Member]:
+        instructions = (each for chain in self.plan.chains for each in chain.instructions)
+        for position, instruction in enumerate(instructions):
+            yield present(instruction.instr_args, f"instruction {position}")
+
+    def _operator_name(self, call: fb.Table) -> str:
+        operator = entry(self.plan.operators, call.op_index, "operator")
+        return f"{operator.name}.{operator.overload or 'default'}".replace("::", ".")
 
     def _view(self, tensor: fb.Table) -> Value | None:
         """A reshape of fixed sizes has no instruction: its result just shares an address."""
@@ -105,7 +158,7 @@ class _Method(Frame):
         return self.float64.result(value, [source], [source] * is_double, is_double)
 
     def graph(self) -> Graph:
-        builder = Builder()
+        builder = self.builder
         for position, index in enumerate(self.plan.inputs):
             with self.refusals.of("input", f"input {position}"):
                 # An input that is not a tensor was fixed at export.
@@ -114,9 +167,8 @@ class _Method(Frame):
                     shape = [self.sizes.get((position, i), n) for i, n in enumerate(tensor.sizes)]
                     dtype = dtype_named(tensor.scalar_type)
                     self.write(index, builder.input(f"input{position}", shape, dtype))
-        instructions = (each for chain in self.plan.chains for each in chain.instructions)
-        for position, instruction in enumerate(instructions):
-            name, step = self._step(present(instruction.instr_args, f"instruction {position}"))
+        for position, instruction in enumerate(self._instructions()):
+            name, step = self._step(instruction)
             with self.refusals.of(name, f"instruction {position}"):
                 step()
         for position, index in enumerate(self.plan.outputs):
@@ -124,14 +176,15 @@ class _Method(Frame):
                 dtype_named(self.tensor(index).scalar_type)
                 builder.output(f"output{position}", self.read_tensor(index))
         self.refusals.check("cannot import this ExecuTorch program")
+        for address, tensor in self.buffers.items():
+            self.variables.update(address, self.memory[address].reshape(_stored_shape(tensor)))
         return builder.build()
 
     def _step(self, instruction: fb.Member) -> tuple[object, Callable[[], None]]:
         """An instruction's name, and what carries it out."""
         kind, call = instruction
         if kind == "KernelCall":
-            operator = entry(self.plan.operators, call.op_index, "operator")
-            name = f"{operator.name}.{operator.overload}".replace("::", ".")
+            name = self._operator_name(call)
             return name, lambda: self._kernel(name, call.args)
         if kind == "DelegateCall":
             delegate = entry(self.plan.delegates, call.delegate_index, "delegate")
@@ -144,6 +197,15 @@ class _Method(Frame):
         """Arguments end with any `out` parameters, and then the result, which repeats them."""
         result = entry(args, len(args) - 1, "argument")
         targets, end = self.spread(result), len(args) - 1
+        if aten.is_in_place(name):
+            self.call(name, args[:end], args[0])
+            # Views that were read earlier must show the new elements.
+            sharing = self.residents.get(_address(self.tensor(args[0])), [])
+            self.spend(len(sharing) // 64)
+            for index in {*sharing} - {args[0]}:
+                self.known.pop(index, None)
+            self.write(result, self.read(args[0]))
+            return
         if end and self.spread(args[end - 1]) == targets:
             end -= 1
         elif args[end - len(targets) : end] == targets:

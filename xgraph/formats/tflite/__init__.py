@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +16,26 @@ from xgraph.formats.foreign import Refusals, entry, require
 from xgraph.formats.ordering import dependency_order
 from xgraph.formats.storage import read_file, user_path
 from xgraph.formats.tflite import arithmetic, layers, mediapipe, recurrent, shapes
+from xgraph.formats.tflite.resources import EFFECTS, Resources
 from xgraph.formats.tflite.table import RULES
 from xgraph.formats.tflite.tensors import Tensors
+from xgraph.formats.variables import Variables
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ops.method import DimLike
 
-__all__ = ["RULES", "arithmetic", "layers", "load", "mediapipe", "read", "recurrent", "shapes"]
+__all__ = [
+    "EFFECTS",
+    "RULES",
+    "arithmetic",
+    "layers",
+    "load",
+    "mediapipe",
+    "read",
+    "recurrent",
+    "shapes",
+]
 
 
 def load(
@@ -30,11 +43,13 @@ def load(
     *,
     sizes: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[DimLike]] | None = None,
+    state: bool = False,
 ) -> Graph:
     """`xg.load` for a TFLite file, with a size for some of its dynamic dimensions, or with new
-    shapes for some of its inputs. A string in a shape names a dynamic dimension.
+    shapes for some of its inputs. A string in a shape names a dynamic dimension. With `state`,
+    an LSTM goes on from where its last run ended.
     """
-    return read(read_file(user_path(path)), None, sizes, shapes)
+    return read(read_file(user_path(path)), None, sizes, shapes, state)
 
 
 def read(
@@ -42,6 +57,7 @@ def read(
     path: Path | None = None,
     sizes: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[DimLike]] | None = None,
+    state: bool = False,
 ) -> Graph:
     """The model's main subgraph.
 
@@ -53,8 +69,8 @@ def read(
     dynamic, stored = _input_shapes(main, sizes or {}, shapes or {})
     if dynamic != stored:
         with contextlib.suppress(Error):
-            return simplify(_graph(data, model, dynamic))
-    return simplify(_graph(data, model, stored))
+            return simplify(_graph(data, model, dynamic, state))
+    return simplify(_graph(data, model, stored, state))
 
 
 def _input_shapes(
@@ -104,25 +120,52 @@ def _names(main: fb.Table, indices: tuple[int, ...], kind: str) -> list[str]:
 
 
 def _run_order(main: fb.Table) -> Iterator[int]:
-    given = {*main.inputs, -1}
+    # A variable may be read before it is written.
+    given = {*main.inputs, -1, *(i for i, tensor in enumerate(main.tensors) if tensor.is_variable)}
     writes = [set(operator.outputs) - given for operator in main.operators]
     return dependency_order([operator.inputs for operator in main.operators], writes)
 
 
-def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape]) -> Graph:
+def _operators(model: fb.Table, subgraph: fb.Table) -> list[tuple[str, fb.Table]]:
+    return [
+        (_operator_name(entry(model.operator_codes, op.opcode_index, "operator code")), op)
+        for op in subgraph.operators
+    ]
+
+
+def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], state: bool) -> Graph:
     builder, refusals, main = Builder(), Refusals(), model.subgraphs[0]
-    tensors = Tensors(data, model, refusals)
     names = _names(main, main.inputs, "input")
+    variables = Variables(builder, names)
+    tensors = Tensors(data, model, main, refusals, variables if state else None)
     for name, index, shape in zip(names, main.inputs, input_shapes, strict=True):
         with refusals.of("input", repr(name)):
             dtype, quant = tensors.port_dtype(index), tensors.quant(index)
             tensors.known[index] = builder.input(name, shape, dtype, quant=quant)
-    for position in _run_order(main):
-        operator = main.operators[position]
-        name = _operator_name(entry(model.operator_codes, operator.opcode_index, "operator code"))
-        with refusals.of(name, f"operator {position}"):
-            require(name in RULES, "this operator is not supported")
-            RULES[name].run(tensors, operator)
+
+    def run(subgraph: fb.Table, tensors: Tensors, noun: str) -> None:
+        operators = _operators(model, subgraph)
+        for position in _run_order(subgraph):
+            name, operator = operators[position]
+            with refusals.of(name, f"{noun} {position}"):
+                if name in EFFECTS:
+                    EFFECTS[name](resources, tensors, operator)
+                else:
+                    require(name in RULES, "this operator is not supported")
+                    RULES[name].run(tensors, operator)
+
+    @functools.cache
+    def initialize(index: int) -> None:
+        subgraph = entry(model.subgraphs, index, "subgraph")
+        require(index and not subgraph.inputs, "an initializer is another subgraph, without inputs")
+        run(subgraph, Tensors(data, model, subgraph, refusals, None), "initializer's operator")
+
+    resources = Resources(variables, _operators(model, main), initialize)
+    run(main, tensors, "operator")
+    if not refusals:
+        with refusals.of("variables", "after the run"):
+            resources.finish()
+            tensors.update_variables()
     refusals.check("cannot import this TFLite model")
     for name, index in zip(_names(main, main.outputs, "output"), main.outputs, strict=True):
         tensors.port_dtype(index)

@@ -85,12 +85,17 @@ class _Layer:
         return _limited(projected, c.options.projection_clip)
 
     def states(self, steps: int) -> list[Value]:
-        """Every run starts from a state of zeros, as LiteRT's first does."""
+        """Unless the user asks for state, every run starts from zeros, as LiteRT's first does."""
+        c, state, cell = self.c, None, Value.lift(0.0)
+        if c.tensors.variables is not None:
+            batch, sizes = c[0].dims[1 - self.time], c[_STATE_WEIGHTS + _OUTPUT_GATE].dims
+            state = c.tensors.variable(entry(c.inputs, _STATE, "input"), (batch, sizes[1]))
+            cell = c.tensors.variable(entry(c.inputs, _CELL, "input"), (batch, sizes[0]))
 
         def total_of(i: int, cell: Value) -> Value:
             total = along(self.driven[i], self.time, len(states))
-            if states:
-                total = self.summed(i, total + _product(states[-1], self.c[_STATE_WEIGHTS + i]))
+            if state is not None:
+                total = self.summed(i, total + _product(state, c[_STATE_WEIGHTS + i]))
             if i in self.peepholes:
                 total = self.summed(i, total + cell * self.peepholes[i])
             return self.normalized(i, total) if i in self.norms else total
@@ -100,11 +105,12 @@ class _Layer:
 
         coupled: Gate | None = None if _INPUT_GATE in self.driven else "input"
         states: list[Value] = []
-        cell = Value.lift(0.0)
         for _ in range(steps):
             candidate = self.activated(total_of(_CELL_GATE, cell))
             hidden, cell = lstm_step(cell, candidate, gate, self.activated, coupled, self.new_cell)
-            states.append(self.new_state(hidden))
+            states.append(state := self.new_state(hidden))
+        if c.tensors.variables is not None:
+            c.tensors.known |= {c.inputs[_STATE]: states[-1], c.inputs[_CELL]: cell}
         return states
 
 

@@ -28,6 +28,13 @@ ACTIVATIONS = {
 }
 
 
+def options_of(operator: fb.Table, name: str) -> Any:
+    """The operator's options, or the defaults. `name` is that of their table, without "Options"."""
+    kind, table = operator.options or (None, None)
+    defaults = fb.load_schema("tflite").types[f"{name}Options"].defaults
+    return table if kind == f"{name}Options" else fb.Table(**defaults)
+
+
 class Call:
     """One operator of a model. `call[i]` is its input i, with narrow floats as float32."""
 
@@ -35,11 +42,7 @@ class Call:
         self.tensors, self.inputs, self.outputs = tensors, operator.inputs, operator.outputs
         self.operator = operator
         self.dtype = tensors.dtype(entry(self.outputs, 0, "output"))
-        self.options: Any = fb.Table()
-        if options:
-            kind, table = operator.options or (None, None)
-            defaults = fb.load_schema("tflite").types[f"{options}Options"].defaults
-            self.options = table if kind == f"{options}Options" else fb.Table(**defaults)
+        self.options: Any = options_of(operator, options) if options else fb.Table()
 
     def __getitem__(self, position: int) -> Value:
         return widened(self.declared(position))

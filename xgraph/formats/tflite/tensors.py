@@ -11,7 +11,9 @@ from xgraph.formats import flatbuffer as fb
 from xgraph.formats.float64 import Float64Values
 from xgraph.formats.foreign import Refusals, array_of, entry, require, stand_in
 from xgraph.formats.tflite.sparse import densified
+from xgraph.formats.variables import Variables
 from xgraph.ir import dims, dtypes
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import check_limits
 from xgraph.ir.quant import Quant
@@ -22,11 +24,20 @@ _NEGLIGIBLE = 2.0**-64
 
 
 class Tensors:
-    """The main subgraph's tensors, by index, and the values that they have so far."""
+    """A subgraph's tensors, by index, and the values that they have so far."""
 
-    def __init__(self, data: memoryview, model: fb.Table, refusals: Refusals) -> None:
+    def __init__(
+        self,
+        data: memoryview,
+        model: fb.Table,
+        subgraph: fb.Table,
+        refusals: Refusals,
+        variables: Variables | None,
+    ) -> None:
+        """With `variables`, the tensors that are marked as variables become states."""
         self._data, self._buffers, self._refusals = data, model.buffers, refusals
-        self._tensors = entry(model.subgraphs, 0, "subgraph").tensors
+        self._tensors = subgraph.tensors
+        self.variables = variables
         self.known: dict[int, Value] = {}
         self.float64 = Float64Values()
         #: The steps of all the recurrent layers so far.
@@ -35,7 +46,8 @@ class Tensors:
     def __getitem__(self, index: int) -> Value:
         if index not in self.known:
             tensor = self.table(index)
-            require(not tensor.is_variable, "state that lasts between runs is not supported")
+            if tensor.is_variable:
+                return self.variable(index, tensor.shape)
             if not self._stored(tensor) and 0 not in tensor.shape:
                 require(self._refusals, f"tensor {index} has no data, and nothing writes it first")
                 self.known[index] = stand_in(tensor.shape, self.dtype(index), self.quant(index))
@@ -45,6 +57,31 @@ class Tensors:
                 array = self._array(index, self.dtype(index))
                 self.known[index] = Value.new_constant(array, self.quant(index))
         return self.known[index]
+
+    def variable(self, index: int, shape: Shape) -> Value:
+        """A variable tensor's value so far. The state of a quantized one holds its real numbers,
+        so that it starts at the zero point. So does the value of an LSTM's int16 cell.
+        """
+        if index not in self.known:
+            if self.variables is None:
+                raise Error(
+                    "it reads state that lasts between runs;"
+                    " pass state=True to xgraph.formats.tflite.load"
+                )
+            tensor = self.table(index)
+            require(tensor.is_variable, f"tensor {index} must be a variable")
+            require(tensor.type != "UINT8", "a variable of type UINT8 is not supported")
+            dtype = dtypes.FLOAT32 if self.parameters(index) else self.port_dtype(index)
+            zeros = Value.new_constant(np.zeros((), dtype)).broadcast_to(shape)
+            state = self.variables.declare(index, tensor.name or f"state{index}", zeros)
+            quant = self.parameters(index) if tensor.type == "INT8" else None
+            self.known[index] = state if quant is None else state.quantize(quant)
+        return self.known[index]
+
+    def update_variables(self) -> None:
+        for index, value in self.known.items():
+            if self.variables is not None and index in self.variables:
+                self.variables.update(index, value.dequantize() if value.quant else value)
 
     def table(self, index: int) -> fb.Table:
         return entry(self._tensors, index, "tensor")

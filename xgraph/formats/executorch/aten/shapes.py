@@ -26,7 +26,7 @@ from xgraph.formats.executorch.aten.table import (
 )
 from xgraph.formats.float64 import MAX_ELEMENTS
 from xgraph.formats.foreign import require
-from xgraph.formats.narrow_floats import converted
+from xgraph.formats.narrow_floats import converted, moved
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
@@ -159,6 +159,33 @@ def _index(x: Labelled, picks: Picks) -> Value:
     merged, sizes = x.fuse_dims(axes[0], len(axes)), x.dims[axes[0] : axes[-1] + 1]
     flat = coordinates[0] if len(axes) == 1 else flat_indices(coordinates, sizes, Value.lift(0))
     return merged.take(flat, axes[0])
+
+
+@rule("copy")
+def _copy_into(x: Labelled, source: Declared, *_placement: Unused, declared: DType) -> Value:
+    return moved(converted(source, declared), lambda y: y.broadcast_to(x.dims))
+
+
+@rule("index_put")
+def _index_put(x: Declared, picks: Picks, updates: Value, accumulate: bool = False) -> Value:
+    """It writes in x's own dtype, so that a narrow cache is not converted as a whole."""
+    masks = (pick is not None and pick.dtype == dtypes.BOOL for pick in picks)
+    require(not any(masks), "a mask cannot be an index")
+    chosen = x.at[tuple(slice(None) if pick is None else pick for pick in picks)]
+    return (chosen.add if accumulate else chosen.set)(updates.astype(x.dtype))
+
+
+@rule("slice_scatter")
+def _slice_scatter(
+    x: Declared, updates: Value, axis: int, start: Dim | None, end: Dim | None, step: int
+) -> Value:
+    before = (slice(None),) * axis_of(axis, x.ndim)
+    return x.at[(*before, slice(start, end, step))].set(updates.astype(x.dtype))
+
+
+@rule("select_scatter")
+def _select_scatter(x: Declared, updates: Value, axis: int, index: Dim) -> Value:
+    return x.at[(*(slice(None),) * axis_of(axis, x.ndim), index)].set(updates.astype(x.dtype))
 
 
 @rule("gather")

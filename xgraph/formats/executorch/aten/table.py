@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -38,9 +39,15 @@ def rule(*names: str) -> Callable[[F], F]:
     return register
 
 
+def is_in_place(name: str) -> bool:
+    """Whether an operator, such as `aten.add_.Tensor`, writes over its first argument."""
+    return re.match(r"aten\.\w*[^_]_(\.|$)", name) is not None
+
+
 def rules_for(name: str) -> list[Rule]:
     """The rules for `namespace.name.overload`."""
-    found = RULES.get(".".join(name.split(".")[:2]))
+    operator = ".".join(name.split(".")[:2])
+    found = RULES.get(operator[:-1] if is_in_place(name) else operator)
     if found is None:
         raise Error("this operator is not supported")
     return found
