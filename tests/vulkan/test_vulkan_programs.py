@@ -160,6 +160,6 @@ def test_every_field_of_the_code_is_checked(gpu):
             program = backend._load(bytes(code), loaded.constants, backend._dtypes)
             accepted += isinstance(program, _native.Program)
         except xg.Error as error:
-            assert "damaged" in str(error)
+            assert "cannot be loaded" in str(error)
     # Flags take any value: one in the contents, and at most two in each dispatch.
     assert 3 <= accepted <= 5
