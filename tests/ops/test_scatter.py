@@ -217,6 +217,49 @@ def test_a_state_is_updated_in_place(device, name):
     assert sum("copy" in step.kernel and step.bytes > old.nbytes for step in steps) <= most_copies
 
 
+def tangled_graph(seed):
+    """Scatters into two states, whose values of every age are read in many ways."""
+    pick, b = random.Random(seed).choice, xg.Builder()
+    x, index = b.input("x", (4, 16)), b.input("i", (), np.int32)
+    states = [b.state(name, (4, 16)) for name in "pq"]
+    latest, values = list(states), [x, *states]
+    steps = [
+        lambda u, v: u + v,
+        lambda u, v: u - v[index],
+        lambda u, v: u[::-1],
+        lambda u, v: u.maximum(v[1]),
+        lambda u, v: (u - v).sum(0, keepdims=True) + x,
+        lambda u, v: u.concatenate(v).at[index].add(1)[1::2],
+        lambda u, v: u.at[:, index].set(v[:, 0]),
+        lambda u, v: (u % 3) @ (v.T % 3) @ x % 7,
+    ]
+    writes = [
+        lambda u, v: u.at[index].set(v[0]),
+        lambda u, v: u.at[1:].add(v[:-1]),
+        lambda u, v: u.reshape(16, 4).at[index].max(v[2, :4]).reshape(4, 16),
+    ]
+    for _ in range(pick(range(3, 12))):
+        if (which := pick([0, 1, None, None])) is None:
+            values.append(pick(steps)(pick(values), pick(values)))
+        else:
+            latest[which] = pick(writes)(latest[which], pick(values))
+            values.append(latest[which])
+    for state, update in zip(states, latest, strict=True):
+        b.update(state, pick([update, update, update, pick(values)]))
+    return b.output("y", pick(values) + values[-1]).output("z", pick(values)).build()
+
+
+def test_tangled_states_agree_with_the_reference(native_device):
+    for seed in range(3 if native_device.sampled else 25):
+        graph, rng = tangled_graph(seed), np.random.default_rng(seed)
+        sessions = xg.Session(graph, device="reference"), native_device(graph, optimize=seed != 7)
+        pairs = [(session, session.new_state()) for session in sessions]
+        for index in np.arange(3, dtype=np.int32):
+            x = rng.integers(0, 5, (4, 16)).astype("f")
+            runs = [(session(x, index, state=state), dict(state)) for session, state in pairs]
+            np.testing.assert_equal(*runs, err_msg=f"seed {seed}")
+
+
 def test_attention_reads_a_cache_of_fixed_size_in_place(native_device):
     b, rng = xg.Builder(), np.random.default_rng(0)
     x, positions = b.input("x", (1, 2, "n", 16)), b.input("positions", ("n",), np.int64)

@@ -20,6 +20,7 @@ from xgraph.ir import dtypes
 from xgraph.ir.node import OPS
 from xgraph.ops import Ops
 from xgraph.ops.method import method
+from xgraph.ops.scatter import At
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 
@@ -148,6 +149,15 @@ def method_tables():
         yield f"### {title}\n\n{table(['Method', 'Meaning', 'Also'], rows)}"
 
 
+def at_table():
+    rows = [
+        [f"`x.at[index].{name}(updates)`", inspect.getdoc(member)]
+        for name, member in vars(At).items()
+        if name[0] != "_"
+    ]
+    return f"### Updates\n\n{table(['Method', 'Meaning'], rows)}"
+
+
 def signature_of(member):
     parameters = inspect.signature(member.function).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
@@ -193,7 +203,7 @@ A variant that xgraph cannot compute is refused with an error that names it."""
 
 
 def page():
-    parts = [METHODS], method_tables(), [CORE, core_table(), IMPORTS], imported_lists()
+    parts = [METHODS], method_tables(), [at_table(), CORE, core_table(), IMPORTS], imported_lists()
     return "\n\n".join(itertools.chain(*parts)) + "\n"
 
 

@@ -77,9 +77,13 @@ INLINE void update_line(Line to, Line from, int64_t count, const int element, co
   }
 }
 
+INLINE const Indexed *indexed_axes(const Call *call) {
+  return (const Indexed *)((const Scatter *)call->parameters + 1);
+}
+
 // How many bytes into the output an update goes.
 INLINE int64_t offset_of(const Call *call, int64_t update) {
-  const Indexed *axes = (const Indexed *)((const Scatter *)call->parameters + 1);
+  const Indexed *axes = indexed_axes(call);
   int64_t offset = 0;
   for (int i = FIRST_INDICES; i < call->task->operands; i++, axes++)
     offset += axes->stride *
@@ -87,17 +91,26 @@ INLINE int64_t offset_of(const Call *call, int64_t update) {
   return offset;
 }
 
+// With one index and one element for each update, as in a histogram, all else stays in registers.
+INLINE void apply_to_vector(const Call *call, const int element, const int combine) {
+  const Scatter scatter = *(const Scatter *)call->parameters;
+  const Indexed axis = *indexed_axes(call);
+  const Operand indices = call->operands[FIRST_INDICES];
+  char *to = at(call, OUT, call->y0, 0, call->c0), *from = at(call, INPUT, call->y0, 0, call->c0);
+  const char *index = call->data[FIRST_INDICES];
+  for (int64_t left = scatter.count; left--; from += scatter.stride, index += indices.channel) {
+    char *place = to + read_index(call, axis.limit, index, indices.size == 8) * axis.stride;
+    update_line((Line){place, 0}, (Line){from, 0}, 1, element, combine);
+  }
+}
+
 INLINE void apply_updates(const Call *call, const int element, const int combine) {
   const Scatter scatter = *(const Scatter *)call->parameters;
   const Operand *out = &call->operands[OUT], *in = &call->operands[INPUT];
   const int64_t count = call->c1 - call->c0, width = call->task->width;
   const int64_t size = element_size(element);
-  if (count * width * (call->y1 - call->y0) == 1) {
-    char *to = at(call, OUT, call->y0, 0, call->c0), *from = at(call, INPUT, call->y0, 0, call->c0);
-    for (int64_t update = 0; update < scatter.count; update++, from += scatter.stride)
-      update_line((Line){to + offset_of(call, update), 0}, (Line){from, 0}, 1, element, combine);
-    return;
-  }
+  if (count * width * (call->y1 - call->y0) == 1 && call->task->operands == FIRST_INDICES + 1)
+    return apply_to_vector(call, element, combine);
   for (int64_t update = 0; update < scatter.count; update++) {
     const int64_t offset = offset_of(call, update);
     for (int64_t y = call->y0; y < call->y1; y++)
