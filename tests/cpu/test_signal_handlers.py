@@ -28,8 +28,9 @@ def run_through(session, action):
 
     def handler(*_):
         # One output is written and the other is not, which shows that a run is under way.
-        if not acted and first[-1, -1] and not y[-1, -1]:
-            acted.append(action())
+        if first[-1, -1] and not y[-1, -1] and not acted:
+            acted.append(None)  # First, since the next signal may come during the action.
+            acted[0] = action()
 
     before = signal.signal(signal.SIGUSR1, handler)
     try:
