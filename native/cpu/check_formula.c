@@ -27,7 +27,8 @@ static const Sizes op_sizes[OP_COUNT] = {VECTOR_SIZES(rotate, ) VECTOR_OPS(VECTO
 enum { UNSET, CONSTANT = 16, VARIABLE };
 
 static bool suits(const uint8_t *slots, int64_t slot, int size) {
-  return xg_within(slot, MAX_SLOTS) && (!size || slots[slot] == size || slots[slot] >= CONSTANT);
+  return xg_within(slot, MAX_SLOTS) && slots[slot] != UNSET &&
+         (!size || slots[slot] == size || slots[slot] >= CONSTANT);
 }
 
 const char *xg_check_formula(Use *use) {
