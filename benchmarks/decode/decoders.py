@@ -114,7 +114,7 @@ class XGraphOnExport(Loop):
     def __init__(self, folder: Path, setup: Setup) -> None:
         import xgraph as xg
 
-        graph = xg.load(folder / "model.onnx").specialize(batch_size=1)
+        graph = xg.load(folder / "model.onnx")
         pasts = [port.name for port in graph.inputs if port.name.startswith("past_key_values")]
         pairs = {name: name.replace("past_key_values", "present") for name in pasts}
         self.session = setup.session(graph.with_state(pairs))
