@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import attrs
+import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims
@@ -138,7 +139,7 @@ class Graph:
                 ids.get(v),
                 v.op is INPUT and v in ids,
                 v in outputs,
-                v.data,
+                None if v.data is None else np.asarray(v.data),
             )
             for i, v in enumerate(self.values)
         )

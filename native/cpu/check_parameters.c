@@ -196,18 +196,29 @@ static const char *check_gemm_input(const Use *use, const Gemm *p, int size) {
   return NULL;
 }
 
-// block_tile.h describes the layout.
-static const char *check_blocks(const Use *use, const Gemm *p, int size, int64_t panels) {
+// block_tile.h describes the layout. The index of an expert is in the place of the weights' zeros.
+static const char *check_blocks(const Use *use, const Gemm *p, const Dot *dot, int64_t panels) {
   const Operand *weights = operand_at(use, WEIGHTS);
-  REQUIRE(p->tap_rows == 1 && p->tap_columns == 1 &&
-              is_panel(p->block_bytes, 8 * size, p->run_bytes) && p->run_bytes == 4 * p->words &&
-              (p->scale_size == 2 || p->scale_size == 4),
+  const bool is_real = input_size(dot) == 4;
+  REQUIRE(p->tap_rows == 1 && p->tap_columns == 1 && p->groups == 1 &&
+              p->panel == dot->vectors * dot->lanes && is_panel(p->block, 8, MAX_BLOCK) &&
+              p->run_bytes == 4 * p->words && xg_within(p->experts, LARGEST_COUNT) &&
+              xg_is_count(p->weight_format, is_real ? FORMAT_float32 : FORMAT_int8) &&
+              xg_within(p->scale_format, FORMAT_COUNT) &&
+              (!p->scale_format || p->scale_format > FORMAT_int8),
           FIELDS);
-  const int64_t column_bytes =
-      p->block_bytes / size / 2 + p->scale_size + (size == 4 || p->has_zeros);
-  REQUIRE(has(use, SCALE) &&
-              (double)weights->width * (double)p->block_bytes == (double)p->run_bytes &&
-              holds(use, WEIGHTS, 1 | DENSE, panels, weights->width, p->panel * column_bytes),
+  const int64_t matrices = p->experts ? p->experts : 1,
+                input_bytes = is_real ? 4 * p->block : p->block + BLOCK_TAIL,
+                column_bits = p->block * format_bits(p->weight_format) +
+                              format_bits(p->scale_format) + 8 * !!p->has_zeros;
+  REQUIRE(
+      (double)weights->rows == (double)panels * (double)matrices &&
+          (double)weights->width * (double)input_bytes == (double)p->run_bytes &&
+          holds(use, WEIGHTS, 1 | DENSE, weights->rows, weights->width, p->panel * column_bits / 8),
+      EXTENTS);
+  REQUIRE(is_vector(use, SCALE, OPTIONAL, matrices * use->task->channels) &&
+              is_vector(use, COLUMN_SUMS, OPTIONAL, matrices * use->task->channels) &&
+              (p->experts ? holds(use, WEIGHT_ZEROS, 4 | 8, 1, 1, 1) : !has(use, WEIGHT_ZEROS)),
           EXTENTS);
   return NULL;
 }
@@ -222,8 +233,9 @@ static const char *check_gemm_weights(const Use *use, const Gemm *p, const Dot *
           FIELDS);
   REQUIRE(is_cut_at(use, p->groups > 1 ? columns : p->panel), TILES);
   const int64_t panels = p->groups * divide_up(columns, p->panel);
+  if (dot->form == FORM_blocks) return check_blocks(use, p, dot, panels);
+  REQUIRE(!p->block && !p->experts, FIELDS);
   REQUIRE(weights->rows == panels, EXTENTS);
-  if (dot->form == FORM_blocks) return check_blocks(use, p, input_size(dot), panels);
   const double terms = (double)p->words * (double)p->tap_rows * (double)p->tap_columns;
   REQUIRE(terms <= (double)(dot->bands ? GATHERED_BYTES / 4 : LARGEST_COUNT), FIELDS);
   const int64_t words = padded((int64_t)terms, dot->bands ? 16 : 1);
@@ -246,7 +258,8 @@ static const char *check_gemm(Use *use) {
           FIELDS);
   const int64_t columns = p->groups > 1 ? task->channels / p->groups : task->channels;
   REQUIRE(columns * p->groups == task->channels, FIELDS);
-  PROPAGATE(check_epilogue(use, BY_TILES, task->rows, task->width, WEIGHT_ZEROS));
+  PROPAGATE(check_epilogue(use, BY_TILES, task->rows, task->width,
+                           p->experts ? COLUMN_SUMS : WEIGHT_ZEROS));
   PROPAGATE(check_gemm_input(use, p, size));
   PROPAGATE(check_gemm_weights(use, p, dot, columns));
   const int64_t pixels = operand_at(use, ROW_PARAMETERS)->row ? task->rows * task->width : 1;
@@ -439,6 +452,20 @@ static const char *check_quantize_rows(Use *use) {
   return NULL;
 }
 
+static const char *check_quantize_blocks(Use *use) {
+  const Task *task = use->task;
+  const QuantizeBlocks *p = task_parameters(task);
+  REQUIRE(is_panel(p->block, 8, MAX_BLOCK) && task->channels % (p->block + BLOCK_TAIL) == 0 &&
+              xg_is_count(p->weight_format, FORMAT_int8),
+          FIELDS);
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(covers(use, OUT, 1 | DENSE) &&
+              holds(use, INPUT, 1 | FLOATS | BY_ROWS, task->rows, task->width,
+                    task->channels / (p->block + BLOCK_TAIL) * p->block),
+          EXTENTS);
+  return NULL;
+}
+
 // The input's bounds include every index below the limit.
 static const char *check_gather(Use *use) {
   enum { INDICES = 2 };
@@ -534,6 +561,7 @@ const char *xg_check_parameters(Use *use) {
       RULE(reduce, sizeof(Reduce), 3),
       RULE(normalize, sizeof(Normalize), 4),
       RULE(quantize_rows, 0, 4),
+      RULE(quantize_blocks, sizeof(QuantizeBlocks), 2),
       RULE(gather, sizeof(Gather), 3),
       RULE(resample, 0, 6),
       RULE(scatter, ANY_BYTES, MAX_OPERANDS),

@@ -88,9 +88,8 @@ typedef struct Tiles {
   bool fetches_out;
   // Flips the sign bits of input bytes.
   uint32_t flip;
-  // For 4-bit weights: the bytes of input that share a scale, and how a block is laid out.
-  int64_t block_bytes, panel, scale_size;
-  bool has_zeros;
+  // For a dot of blocks, which reads their layout there.
+  const Gemm *gemm;
   // For matrix registers. If `late_epilogue` is set, it takes the sums, and `epilogue` is unused.
   const Bands *bands;
   int pass_words;
@@ -115,7 +114,7 @@ typedef struct Strip {
 typedef void StripFunction(const Strip *, int64_t pixels);
 #define COUNT_SHAPE(width, stride) +1
 
-// What a dot's weights are: plain; two words of each column side by side; 4 bits in scaled blocks;
+// What a dot's weights are: plain; two words of each column side by side; narrow, in blocks;
 // or plain with the words padded to a multiple of 16, for matrix registers.
 #define FORMS(X) X(plain) X(pairs) X(blocks) X(matrix)
 #define FORM_ID(name) FORM_##name,
@@ -137,7 +136,7 @@ typedef struct Dot {
   StripFunction *strips[STRIP_SHAPES(COUNT_SHAPE)];
   int taps;
   // Writes words [first, end) of a panel of blocks to the tiles' weights, as plain floats.
-  // Returns the block in which it stopped.
+  // Returns where in the panel it stopped.
   const char *(*expand)(const Tiles *, const char *blocks, int64_t stride, int64_t first,
                         int64_t end);
   // Does a fixed count of multiply-adds in registers alone, and returns that count.

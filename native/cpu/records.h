@@ -84,12 +84,20 @@ enum { ATTENTION_ROWS = 64 };
   F(output_scale) F(first_low) F(first_high) F(first_scale)                                        \
   I(residual_flip) I(residual_zero) F(residual_scale)
 
+// How narrow weights and their scales are stored; kernels/block_tile.h has the layout.
+#define WEIGHT_FORMATS(X) X(int4) X(int8) X(float16) X(bfloat16) X(float32)
+#define FORMATS(X) X(none) WEIGHT_FORMATS(X)
+// The bytes that follow each block of quantized input, and the most terms in a block.
+enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
+#define QUANTIZE_BLOCKS_FIELDS(I, F) I(block) I(weight_format)
+
+// With `experts`, weights in blocks are that many matrices, and an index picks one for each item.
 // The sum runs over taps, each a run of `words` 4-byte words, of which `run_bytes` count.
 #define GEMM_FIELDS(I, F)                                                                          \
   EPILOGUE_FIELDS(I, F)                                                                            \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
   I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(words) I(run_bytes)                     \
-  I(flip) I(input_zero) I(block_bytes) I(scale_size) I(has_zeros)
+  I(flip) I(input_zero) I(block) I(weight_format) I(scale_format) I(has_zeros) I(experts)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
@@ -143,12 +151,12 @@ enum { ATTENTION_ROWS = 64 };
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
   X(Scatter, SCATTER_FIELDS) X(Indexed, INDEXED_FIELDS) X(Attention, ATTENTION_FIELDS)             \
-  X(Instruction, INSTRUCTION_FIELDS)
+  X(Instruction, INSTRUCTION_FIELDS) X(QuantizeBlocks, QUANTIZE_BLOCKS_FIELDS)
 
 #define KERNELS(X)                                                                                 \
   X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
-  X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention)
+  X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention) X(quantize_blocks)
 
 RECORDS(DECLARE_RECORD)
 
@@ -160,6 +168,7 @@ RECORDS(DECLARE_RECORD)
 #define NORM_ID(name) NORM_##name,
 #define COMBINE_ID(name) COMBINE_##name,
 #define ELEMENT_ID(name) ELEMENT_##name,
+#define FORMAT_ID(name) FORMAT_##name,
 #define KERNEL_ID(name) KERNEL_##name,
 enum { ISAS(ISA_ID) ISA_COUNT };
 enum { DOTS(DOT_ID) DOT_COUNT };
@@ -177,6 +186,14 @@ static inline int64_t element_size(int64_t element) {
          : element == ELEMENT_int64    ? 8
                                        : 1;
 }
+
+enum { FORMATS(FORMAT_ID) FORMAT_COUNT };
+
+static inline int format_bits(int64_t format) {
+  return format <= FORMAT_int8 ? 4 * (int)format : format == FORMAT_float32 ? 32 : 16;
+}
+// What makes integer weights unsigned.
+static inline int unsigned_offset(int64_t format) { return format == FORMAT_int4 ? 8 : 128; }
 
 static inline const Operand *task_operands(const Task *task) { return (const Operand *)(task + 1); }
 static inline const void *task_parameters(const Task *task) {

@@ -40,6 +40,7 @@ class _Executable(ProgramExecutable):
 
 class CpuBackend(ProgramBackend):
     executable_type = _Executable
+    block_size = staticmethod(machine.block_size)
 
     def __init__(self, options: Options, isa: str | None = None) -> None:
         super().__init__(options)

@@ -7,8 +7,7 @@ from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.program import Signature
 from xgraph.cpu.encode import encode
-from xgraph.cpu.kernels.blocks import takes_blocks
-from xgraph.cpu.machine import Settings
+from xgraph.cpu.machine import Settings, block_size
 from xgraph.cpu.passes.algorithms import choose_algorithms
 from xgraph.cpu.passes.chain import join_chains
 from xgraph.cpu.passes.in_place import overwrite_residuals
@@ -19,6 +18,7 @@ from xgraph.cpu.passes.select import select_tasks
 from xgraph.cpu.passes.siblings import join_copies, join_siblings
 from xgraph.cpu.passes.straighten import straighten
 from xgraph.cpu.passes.terms import absorb_terms
+from xgraph.cpu.passes.tied_tables import gather_from_panels
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
 from xgraph.graph import Graph
@@ -34,7 +34,7 @@ def compile_graph(
     workspace: _native.Workspace,
 ) -> Compiled:
     target = Target(*settings, weights, workspace)
-    primitives = _primitive_passes(target, lower(graph, target.optimize, takes_blocks))
+    primitives = _primitive_passes(target, lower(graph, target.optimize, block_size))
     stages = _task_passes(target, select_tasks(target, primitives))
     return Compiled(*encode(target, stages, signature), lambda: list(map(_describe, stages)))
 
@@ -43,7 +43,7 @@ def _primitive_passes(target: Target, primitives: list[Primitive]) -> list[Primi
     if target.optimize:
         primitives = absorb_terms(primitives)
         primitives = fold_long_rows(primitives, target.threads)
-    primitives = choose_algorithms(target, primitives)
+    primitives = gather_from_panels(target, choose_algorithms(target, primitives))
     if target.bfloat16:
         primitives = narrow_activations(primitives)
     return join_rotations(primitives) if target.optimize else primitives

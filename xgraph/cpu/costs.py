@@ -35,8 +35,10 @@ SCALING_VECTOR = 2
 
 # The matrix kernel. `Dot.products_per_cycle` gives its rate.
 
-#: How much longer products take with weights that stay 4 bits.
+#: How much longer products take with weights that stay narrow.
 BLOCKS_SLOWDOWN = 1.2
+#: Fewer weights than this stay in cache as float32, and are quicker so.
+FEWEST_NARROW_WEIGHTS = 1 << 14
 #: With fewer rows than this, packing weights that change on every run does not pay.
 ROWS_WORTH_PACKING = 16
 #: With fewer bytes in a row, moving sums out of the matrix registers costs more than they save.
@@ -92,6 +94,7 @@ FEWEST_SHARED_COLUMNS = 4096
 #: Finding a row's range and quantizing it, or only the first.
 QUANTIZE_VECTOR = 5
 RANGE_VECTOR = 2
+QUANTIZE_BLOCKS_VECTOR = 8
 QUANTIZE_ROW = 60
 #: With an index for each element, or with one for a whole row.
 GATHER_ELEMENT = 2

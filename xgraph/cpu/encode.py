@@ -16,6 +16,7 @@ from xgraph.cpu.machine import l2_size
 from xgraph.cpu.records import KERNELS, STORAGES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, Window
+from xgraph.formats import storage
 from xgraph.ir.dims import Number
 from xgraph.ir.dtypes import Array
 
@@ -57,7 +58,7 @@ class _Encoder:
     def _constant(self, buffer: Buffer) -> tuple[Array, int]:
         assert buffer.data is not None
         if id(buffer.data) not in self._spans:
-            self._spans[id(buffer.data)] = memory_of(buffer.data)
+            self._spans[id(buffer.data)] = memory_of(storage.detached(buffer.data))
         memory, _ = self._spans[id(buffer.data)]
         return memory, memory.size
 

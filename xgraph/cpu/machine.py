@@ -12,6 +12,7 @@ from typing import NamedTuple
 from xgraph import _native
 from xgraph.errors import Error
 from xgraph.ir.dtypes import INT8, DType
+from xgraph.ir.quant import Quant
 
 #: Each architecture's instruction sets, slowest first, by the name that `uname` gives it.
 _ISAS_BY_ARCHITECTURE = {
@@ -139,3 +140,18 @@ def l2_size() -> int:
         text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return min(int(text.rstrip("K\n")) << 10, 2 << 20)
     return 512 << 10
+
+
+#: The terms that the kernels take at a time.
+_OCTET = 8
+
+
+def block_size(depth: int, quant: Quant | None, input_block: int = 0) -> int:
+    """The terms in each block of weights [out, depth], or 0 if the kernels cannot take them.
+
+    An input that is quantized in blocks of its own decides their size.
+    """
+    shared = math.gcd(quant.block, depth) if quant and quant.block else depth
+    sizes = [input_block] if input_block else range(_native.MAX_BLOCK, 0, -_OCTET)
+    fits = (n for n in sizes if shared % n == 0 == n % _OCTET and n <= _native.MAX_BLOCK)
+    return next(fits, 0) if depth else 0

@@ -10,6 +10,7 @@ REDUCTIONS = numbered(_native.REDUCTIONS)
 NORMS = numbered(_native.NORMS)
 COMBINES = numbered(_native.COMBINES)
 ELEMENTS = numbered(_native.ELEMENTS)
+FORMATS = numbered(_native.FORMATS)
 PLACES = numbered(_native.PLACES)
 #: By "width,stride".
 STRIP_SHAPES = numbered(_native.STRIP_SHAPES)

@@ -12,6 +12,7 @@ from xgraph.ir import dim_text, dims, dtypes
 from xgraph.ir.bits import bits
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.packed_int4 import PackedInt4, from_pairs, to_pairs
 
 # Bounds the copy that an array in another layout needs. Even, so that int4 pairs stay together.
 _CHUNK_BYTES = 4 << 20
@@ -23,16 +24,15 @@ def stored_size(shape: tuple[int, ...], dtype: DType) -> int:
 
 def stored_chunks(array: Array) -> Iterator[memoryview]:
     """The stored bytes, a few megabytes at a time."""
-    if array.nbytes > _CHUNK_BYTES:
+    if isinstance(array, PackedInt4):
+        yield from stored_chunks(to_pairs(array))
+    elif array.nbytes > _CHUNK_BYTES:
         step = _CHUNK_BYTES // (array.nbytes // len(array))
         pieces = (array[i : i + step] for i in range(0, len(array), step)) if step else array
         for piece in pieces:
             yield from stored_chunks(piece)
     elif array.size:
-        raw = np.ascontiguousarray(bits(array))
-        if array.dtype == dtypes.INT4:
-            high, raw = raw[..., 1::2], raw[..., ::2].copy()
-            raw[..., : high.shape[-1]] |= high << 4
+        raw = np.ascontiguousarray(to_pairs(array) if array.dtype == dtypes.INT4 else bits(array))
         yield raw.data.cast("B")
 
 
@@ -57,15 +57,11 @@ def fixed_shape(shape: Shape) -> tuple[int, ...]:
 
 
 def from_stored(data: memoryview | bytes, shape: tuple[int, ...], dtype: DType) -> Array:
-    """The array that `data` holds: a view, unless it is unaligned or int4."""
+    """The array that `data` holds: a view, unless it is unaligned."""
     if len(data) != (size := stored_size(shape, dtype)):
         raise Error(f"{dtype}{list(shape)} takes {size} bytes, but {len(data)} are stored")
     if dtype == dtypes.INT4:
-        packed = np.frombuffer(data, np.uint8).reshape(_packed_shape(shape))
-        raw = np.empty(shape or 1, np.uint8)
-        np.bitwise_and(packed, 15, out=raw[..., ::2])
-        np.right_shift(packed[..., : raw.shape[-1] // 2], 4, out=raw[..., 1::2])
-        return raw.view(dtype).reshape(shape)
+        return from_pairs(np.frombuffer(data, np.uint8).reshape(_packed_shape(shape)), shape)
     array = np.frombuffer(data, dtype).reshape(shape)
     if dtype == dtypes.BOOL and array.view(np.uint8).max(initial=0) > 1:
         raise Error("a stored bool is neither 0 nor 1")

@@ -16,6 +16,7 @@ import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir.dtypes import Array
+from xgraph.ir.packed_int4 import held_bytes
 from xgraph.parallel import run_jobs
 
 ALIGNMENT = 64
@@ -23,6 +24,7 @@ GRAPH_IDENTIFIER = b"XGRF"
 #: A larger file is copied to a temporary one, whose pages can be released.
 COPY_FROM_SIZE = 4 << 20
 _HUGE_PAGE = 2 << 20
+_SMALL_ARRAY = _HUGE_PAGE // 8
 #: Large files are read, and leave the resident size, in blocks of this many bytes.
 _BLOCK = 8 << 20
 #: More threads than this gain nothing, since memory is the limit.
@@ -68,12 +70,26 @@ def snapshot(buffer: Any) -> memoryview:
 
 def release_pages(array: Array) -> None:
     """Takes a mapped array out of the resident size. It is read again when it is next used."""
+    array = held_bytes(array)
     for mapping in _live_mappings():
         if _holds(mapping, array):
             base = np.frombuffer(mapping, np.uint8).ctypes.data
             start, end = (address - base for address in np.lib.array_utils.byte_bounds(array))
-            start -= start % mmap.PAGESIZE
+            # Reading one byte may have mapped the whole huge page around it.
+            start, end = start - start % _HUGE_PAGE, end + -end % _HUGE_PAGE
             mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def detached(array: Array) -> Array:
+    """A copy of a small mapped array, which would keep a huge page resident. Others as they are."""
+    is_small = (
+        array.nbytes < _SMALL_ARRAY and held_bytes(array) is array and array.flags.c_contiguous
+    )
+    if not (is_small and any(_holds(mapping, array) for mapping in _live_mappings())):
+        return array
+    copy = array.copy()
+    release_pages(array)
+    return copy
 
 
 def released_blocks(data: memoryview) -> Iterator[memoryview]:

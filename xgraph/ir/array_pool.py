@@ -10,6 +10,7 @@ import xxhash
 
 from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array
+from xgraph.ir.packed_int4 import PackedInt4, held_bytes
 
 #: A smaller array takes little more room than the node that holds it.
 SHARE_FROM_SIZE = 1024
@@ -27,9 +28,11 @@ class ArrayPool:
         if array.nbytes < SHARE_FROM_SIZE:
             return array
         # A sample tells most arrays apart, which spares reading them.
+        held = held_bytes(array)
+        kind = array.shape, array.dtype, isinstance(array, PackedInt4) and (array.is_offset,)
         for summary in _sample, _digest:
-            known = self._arrays.setdefault((array.shape, array.dtype, summary(array)), array)
-            if known is array or _have_equal_bits(known, array):
+            known = self._arrays.setdefault((*kind, summary(held)), array)
+            if known is array or _have_equal_bits(held_bytes(known), held):
                 return known
         return array
 

@@ -88,6 +88,17 @@ def exactly(array: Array, dtype: DType) -> Array | None:
         return converted if np.all(unchanged | (converted != converted)) else None
 
 
+def narrowest_floats(array: Array) -> Array:
+    """Finite floats in 16 bits, if that changes none of them."""
+    if array.itemsize == 2:
+        return array
+    for dtype in BFLOAT16, FLOAT16:
+        # Most arrays that do not fit show it at once.
+        if all(exactly(part, dtype) is not None for part in (array.flat[:64], array)):
+            return array.astype(dtype)
+    return array
+
+
 def from_python(data: Any, dtype: DType | None = None) -> Array:
     """An array from Python numbers, which have no width of their own and so may round."""
     if dtype is FLOAT32 and type(data) in (float, int) and abs(data) < 1e38:

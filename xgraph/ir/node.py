@@ -16,6 +16,7 @@ from xgraph.errors import Error, OpError
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape, Symbolic
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.packed_int4 import PackedInt4
 from xgraph.ir.quant import DYNAMIC, Quant, checked
 
 MAX_RANK = 8
@@ -155,8 +156,9 @@ class Node:
     @classmethod
     def new_constant(cls, array: Array, quant: Quant | None = None) -> Self:
         """A constant that adopts `array` without a copy: nothing may write to it afterwards."""
-        array = np.asarray(array).view()
-        array.setflags(write=False)
+        if not isinstance(array, PackedInt4):
+            array = np.asarray(array).view()
+            array.setflags(write=False)
         shape, dtype = array.shape, array.dtype
         if dtype not in dtypes.ANY and (dtype != dtypes.INT4 or quant is None):
             raise Error(
@@ -261,6 +263,8 @@ def _result_quant(
             raise Error(
                 "quantization parameters are " + ("missing" if quant is None else "of no use")
             )
+        if quant and quant.block and not np.all(quant.scale > 0):
+            raise Error("only the blocks of a constant may have scales that are not positive")
         return dtype, quant and quant.fitted(shape, dtype)
 
     first = next((operand for operand in inputs if operand.quant), None)

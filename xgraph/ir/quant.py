@@ -22,12 +22,16 @@ class Quant:
 
     Per tensor: one scale. Per channel: one scale for each index of `axis`. Per block: one scale
     for every `block` elements of the last axis, so weights [out, in] take [out, in / block].
+    Scales are positive, but those of blocks may be any finite numbers.
     """
 
-    scale: Array
-    zero_point: Array
+    _scale: Array
+    #: One number, if all are the same.
+    _zero_point: Array
     axis: int | None
     block: int | None
+    #: Tells most apart without reading the parameters, of which there may be millions.
+    _summary: tuple[Any, ...] = attrs.field(init=False)
 
     def __init__(
         self,
@@ -44,7 +48,19 @@ class Quant:
             raise Error(
                 "Quant: scales are numbers; zero points, axis and block, integers"
             ) from None
-        if not np.all(np.isfinite(scales) & (scales > 0)):
+        self._adopt(scales, zeros, axis, block)
+
+    @classmethod
+    def adopting(
+        cls, scale: Array, zero_point: Array, axis: int | None, block: int | None
+    ) -> Quant:
+        """Without a copy, for floats and integers of any width. Nothing may write to them."""
+        quant = cls.__new__(cls)
+        quant._adopt(scale.view(), zero_point.view(), axis, block)
+        return quant
+
+    def _adopt(self, scales: Array, zeros: Array, axis: int | None, block: int | None) -> None:
+        if not (np.isfinite(scales).all() and (block is not None or (scales > 0).all())):
             raise Error("Quant: scales must be positive and finite in float32")
         if block is not None:
             axis = None
@@ -58,9 +74,26 @@ class Quant:
             scales = scales.reshape(())
         if zeros.size not in (1, scales.size):
             raise Error(f"Quant: {zeros.size} zero points do not match {scales.size} scales")
-        zeros = np.full(scales.shape, zeros.reshape(scales.shape if zeros.size != 1 else ()))
+        is_uniform = zeros.size and (zeros == zeros.flat[0]).all()
+        zeros = np.array(zeros.flat[0], dtypes.INT32) if is_uniform else zeros.reshape(scales.shape)
         scales.flags.writeable = zeros.flags.writeable = False
         self.__attrs_init__(scales, zeros, axis, block)
+        first = scales.flat[:16].astype(dtypes.FLOAT32).tobytes(), *zeros.flat[:1].tolist()
+        object.__setattr__(self, "_summary", (scales.shape, axis, block, *first))
+
+    @property
+    def scale(self) -> Array:
+        return self._scale.astype(dtypes.FLOAT32, copy=False)
+
+    @property
+    def zero_point(self) -> Array:
+        zeros = self._zero_point.astype(dtypes.INT32, copy=False)
+        return zeros if zeros.shape == self._scale.shape else np.full(self._scale.shape, zeros)
+
+    @property
+    def stored_parameters(self) -> tuple[Array, Array]:
+        """The scales and zero points as they are held: maybe narrow, and maybe one for all."""
+        return self._scale, self._zero_point
 
     @property
     def per_tensor(self) -> bool:
@@ -77,7 +110,8 @@ class Quant:
         if dtype not in dtypes.QUANTIZED:
             raise Error(f"{dtype} cannot be quantized; use int8, uint8, int4 or int32")
         low, high = dtypes.integer_range(dtype)
-        if np.any((self.zero_point < low) | (self.zero_point > high)):
+        zeros = self._zero_point
+        if zeros.size and not low <= int(zeros.min()) <= int(zeros.max()) <= high:
             raise Error(f"a zero point is outside {low}..{high}, the range of {dtype}")
         expected: Shape = ()
         if self.block is not None:
@@ -90,7 +124,7 @@ class Quant:
             if self.axis < 0:
                 return attrs.evolve(self, axis=self.axis + len(shape)).fitted(shape, dtype)
             expected = (shape[self.axis],)
-        if self.scale.shape != expected:
+        if self._scale.shape != expected:
             raise Error(f"shape {shape} needs scales of shape {expected}, not {self.scale.shape}")
         return self
 
@@ -104,15 +138,18 @@ class Quant:
         along = (-1,) + (1,) * (len(shape) - 1 - self.axis)
         return self.scale.reshape(along), self.zero_point.reshape(along)
 
-    def _key(self) -> tuple[Any, ...]:
-        arrays = self.scale.shape, self.scale.tobytes(), self.zero_point.tobytes()
-        return *arrays, self.axis, self.block, self is DYNAMIC
-
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Quant) and self._key() == other._key())
+        return self is other or (
+            isinstance(other, Quant)
+            and self is not DYNAMIC
+            and other is not DYNAMIC
+            and self._summary == other._summary
+            and self.scale.tobytes() == other.scale.tobytes()
+            and self.zero_point.tobytes() == other.zero_point.tobytes()
+        )
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._summary)
 
     def __repr__(self) -> str:
         if self is DYNAMIC:
@@ -120,7 +157,7 @@ class Quant:
         if self.per_tensor:
             return f"Quant({self.scale!s}, {self.zero_point})"
         where = f"axis={self.axis}" if self.block is None else f"block={self.block}"
-        return f"Quant({self.scale.size} scales, {where})"
+        return f"Quant({self._scale.size} scales, {where})"
 
 
 def checked(quant: object) -> Quant:

@@ -272,7 +272,12 @@ class IndexingOps:
 
     @method
     def gather(x: Value, indices: Operand, axis: int = 0) -> Value:
-        """`take` with a default axis of 0, as for looking up embeddings."""
+        """`take` with a default axis of 0, as for looking up embeddings.
+
+        From weights in 4 bits or with several scales, it gives real numbers.
+        """
+        if x.quant and x.data is not None and (x.dtype == dtypes.INT4 or not x.quant.per_tensor):
+            x = x.dequantize()
         return x.apply(TAKE, x, x.lift(indices), axis=axis_of(axis, x.ndim))
 
     @method

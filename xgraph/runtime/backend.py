@@ -141,6 +141,8 @@ class Backend(abc.ABC):
     description: str
     #: What the session may run by itself, on arrays in host memory.
     programs: tuple[_native.Program, ...] = ()
+    #: If it multiplies by weights in blocks; see `compiler.lower.narrow_weights.BlockSize`.
+    block_size: Callable[..., int] | None = None
 
     @abc.abstractmethod
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:

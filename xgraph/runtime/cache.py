@@ -20,6 +20,7 @@ from xgraph.formats.checksum import digest
 from xgraph.graph import Graph
 from xgraph.ir import dim_text, dims
 from xgraph.ir.dtypes import UINT8, Array
+from xgraph.ir.packed_int4 import PackedInt4
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.parallel import run_jobs
 from xgraph.runtime.cache_file import CacheFile
@@ -133,8 +134,8 @@ def _spelled(item: Any) -> bytes:
     if isinstance(item, tuple):
         return b"(%b)" % b",".join(map(_spelled, item))
     if isinstance(item, Quant) and item is not DYNAMIC:
-        numbers = digest([item.scale.tobytes(), item.zero_point.tobytes()])
-        item = numbers, item.scale.shape, item.axis, item.block
+        numbers = [(a.dtype.name, a.shape, _constant_digest(a)) for a in item.stored_parameters]
+        item = numbers, item.axis, item.block
     return repr(item).encode()
 
 
@@ -160,7 +161,8 @@ def _exact(kind: str, setting: Any) -> object:
 def _constant_digest(data: Array) -> bytes:
     """Follows the array's own layout, which saves a copy."""
     in_memory_order = sorted(range(data.ndim), key=lambda axis: -data.strides[axis])
-    contents = digest(arrays.stored_chunks(data.transpose(in_memory_order)))
+    ordered = data if isinstance(data, PackedInt4) else data.transpose(in_memory_order)
+    contents = digest(arrays.stored_chunks(ordered))
     if data.nbytes >= _WORTH_RELEASING:
         storage.release_pages(data)
     return contents + repr(data.strides).encode()

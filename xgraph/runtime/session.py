@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 import numpy as np
 
 from xgraph import _native
+from xgraph.compiler.lower.narrow_weights import keep_weights_narrow
 from xgraph.compiler.lower.widen import widen
 from xgraph.compiler.rewrite.fold import fold
 from xgraph.compiler.rewrite.share import share_constants
@@ -80,6 +81,7 @@ class Session(_native.Caller):
         origins = {value: value for value in graph.values}
         with _compiling():
             if device != "reference":
+                graph = keep_weights_narrow(graph, origins, self.backend.block_size)
                 graph = widen(fold(graph, origins) if optimize else graph, origins)
                 graph = share_constants(graph, origins)
             self._layout: StateLayout | None = None

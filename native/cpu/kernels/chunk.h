@@ -66,7 +66,7 @@ static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
     list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y,
                 x, count);
   bool dynamic = call->data[ROW_PARAMETERS];
-  chunk->rows_differ = dynamic && (gemm->block_bytes || (o[ROW_PARAMETERS].row && count > 1));
+  chunk->rows_differ = dynamic && (gemm->block || (o[ROW_PARAMETERS].row && count > 1));
   for (int64_t i = 0; dynamic && i < count; i++) {
     chunk->row_scales[i] = load_float(at(call, ROW_PARAMETERS, first + i, 0, 0));
     chunk->row_zeros[i] = (int32_t)load_float(at(call, ROW_PARAMETERS, first + i, 0, 1));

@@ -17,13 +17,4 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) { return multiply_add(x
 #include "strip.h"
 #include "tile.h"
 
-#define BLOCKS_NAME PER_ISA(blocks_float32)
-// With these bits set, a number below 16 in the lowest places is the float 2^23 plus that number.
-enum { BITS_OF_2_23 = 0x4B000000 };
-INLINE Floats spread_zeros(Ints zeros) { return (Floats)(zeros | BITS_OF_2_23); }
-INLINE Weights unpack(Words packed, const int word, const bool centers, Floats zeros) {
-  (void)centers;
-  return (Floats)((packed >> (word % 4 * 8 + word / 4 * 4) & 15) | BITS_OF_2_23) - zeros;
-}
-
-#include "block_tile.h"
+#include "float_blocks.h"

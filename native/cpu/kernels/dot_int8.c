@@ -68,11 +68,4 @@ INLINE Floats accumulate(Floats sum, Input x, Weights w) {
 #include "byte_strip.h"
 #include "tile.h"
 
-#define BLOCKS_NAME PER_ISA(blocks_int8)
-INLINE Floats spread_zeros(Ints zeros) { return (Floats)(zeros * 0x01010101); }
-INLINE Weights unpack(Words packed, const int word, const bool centers, Floats zeros) {
-  if (!centers) return as_weights((Floats)(packed << 4 * (1 - word) & 0xF0F0F0F0));
-  return as_weights((Floats)((AllBytes)(packed >> 4 * word & 0x0F0F0F0F) - (AllBytes)zeros));
-}
-
-#include "block_tile.h"
+#include "byte_blocks.h"

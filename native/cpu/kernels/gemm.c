@@ -2,24 +2,25 @@
 // channel a column. A row's input is read where it lies, one filter position (a tap) after another.
 // Weights are packed in panels of a few vectors of columns, and a long sum takes several passes.
 #include "chunk.h"
+#include "indices.h"
 
 enum {
   // Words in one pass, so that their weights and the next ones stay in L2.
   BLOCK_WORDS = 512,
   // Passes whose float sums are simply added up. More are carried into totals.
   PLAIN_PASSES = 32,
-  // With this many rows, 4-bit weights are turned into floats once and not in every tile.
+  // With this many rows, narrow weights are turned into floats once and not in every tile.
   ROWS_WORTH_EXPANDING = 24,
 };
 
-// sums[row][column] -= (rows[row] + shift) * columns[column], in floats for a dot of blocks.
-INLINE void subtract_outer(const Sums *sums, const int32_t *rows, int32_t shift,
-                           const char *columns, const bool real) {
+// sums[row][column] -= rows[row] * columns[column], in floats for a dot of blocks.
+INLINE void subtract_outer(const Sums *sums, const int32_t *rows, const char *columns,
+                           const bool real) {
   for (int64_t c = 0; c < sums->columns; c += LANES) {
     Floats factors = load_up_to(columns + 4 * (sums->column + c), sums->columns - c);
     char *values = (char *)sums->values + 4 * c;
     for (int64_t i = 0, count = sums->rows, stride = sums->stride; i < count; i++, values += stride)
-      store(values, real ? multiply_add(factors, splat((float)-(rows[i] + shift)), load(values))
+      store(values, real ? multiply_add(factors, splat((float)-rows[i]), load(values))
                          : (Floats)((Words)load(values) - (Words)factors * (uint32_t)rows[i]));
   }
 }
@@ -71,14 +72,10 @@ static void apply_panel_epilogue(const Tiles *tiles, const char *raw, int64_t st
       raw, stride, rows, panel->column, panel->columns, chunk->out + row, chunk->residual + row,
       NULL};
   if (call->data[ROW_PARAMETERS]) sums.row_scales = chunk->row_scales + row;
-  if (chunk->rows_differ) {
-    if (tiles->block_bytes)
-      subtract_outer(&sums, chunk->row_zeros + row, 128, call->data[COLUMN_SUMS], true);
-    else
-      subtract_outer(&sums, chunk->row_zeros + row, 0, call->data[COLUMN_SUMS], false);
-  }
+  if (chunk->rows_differ)
+    subtract_outer(&sums, chunk->row_zeros + row, call->data[COLUMN_SUMS], tiles->gemm->block);
   if (call->data[WEIGHT_ZEROS])
-    subtract_outer(&sums, chunk->row_sums + row, 0, call->data[WEIGHT_ZEROS], false);
+    subtract_outer(&sums, chunk->row_sums + row, call->data[WEIGHT_ZEROS], false);
   apply_epilogue(call, &sums);
 }
 
@@ -156,14 +153,17 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   const int64_t rows = slides ? call->task->rows * call->task->width : chunk->count;
   const Dot *expander = dot->expand && rows >= ROWS_WORTH_EXPANDING ? dot : NULL;
   if (expander) dot = call->isa->dots[0];
-  if (dot->form != FORM_blocks) load_start(call, chunk->zero, start, column, columns);
+  const bool in_blocks = dot->form == FORM_blocks;
+  if (in_blocks) memset(start, 0, sizeof start);
+  load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_stride = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   if (dot->bands && !chunk->gathered) total = gemm->words * gemm->tap_rows * gemm->tap_columns;
   if (expander) weight_stride = 4 * gemm->panel, total = gemm->words;
-  int vectors =
-      (int)(dot->form == FORM_pairs ? 2 * gemm->panel / LANES : (columns - 1) / LANES + 1);
-  int height = tile_height(dot, vectors, total), passes = ((int)chunk->count + height - 1) / height;
+  const int64_t computed = in_blocks ? gemm->panel : (columns + LANES - 1) / LANES * LANES;
+  const int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel : computed) / LANES;
+  const int height = in_blocks ? dot->rows[vectors - 1] : tile_height(dot, vectors, total);
+  const int passes = ((int)chunk->count + height - 1) / height;
   Panel panel = {
       .call = call,
       .chunk = chunk,
@@ -176,26 +176,23 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                 .upcoming_stride = (int)(least(weight_stride, 64 * passes) + passes - 1) / passes,
                 .start = start,
                 .out = chunk->partial,
-                .columns = (columns + LANES - 1) / LANES * LANES,
+                .columns = computed,
                 .vectors = vectors,
                 .height = height,
                 .epilogue.size = 4,
                 .flip = (uint32_t)gemm->flip,
-                .block_bytes = gemm->block_bytes,
-                .panel = gemm->panel,
-                .scale_size = gemm->scale_size,
-                .has_zeros = gemm->has_zeros,
+                .gemm = gemm,
                 .bands = &chunk->bands}};
   Tiles *tiles = &panel.tiles;
-  if (dot->form == FORM_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;
+  if (in_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;
   const int64_t blocks = (total + BLOCK_WORDS - 1) / BLOCK_WORDS,
                 unit = dot->bands ? chunk->bands.depth : 8;
   const int64_t block = blocks > 1 ? (total + blocks * unit - 1) / (blocks * unit) * unit : total;
   char *partial = call->scratch + PARTIAL_OFFSET;
   for (int64_t word = 0, done = 0;; done++) {
     int64_t end = least(word + block, total);
-    if (dot->form == FORM_blocks)
-      end = total, segments[0] = (Segment){0, gemm->run_bytes};
+    if (in_blocks)
+      end = total;
     else if (dot->bands && chunk->gathered)
       segments[0] = (Segment){4 * word, 4 * end};
     else
@@ -220,7 +217,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     tiles->start_stride = 4 * tiles->columns;
     word = end;
   }
-  const bool in_registers = set_register_epilogue(&panel, epilogue_vectors);
+  const bool in_registers = !in_blocks && set_register_epilogue(&panel, epilogue_vectors);
   if (dot->bands) {
     tiles->late_epilogue = in_registers ? NULL : apply_panel_epilogue;
     dot->bands(tiles, NULL);
@@ -231,7 +228,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
 }
 
 // The weights operand is [panels, words, columns]. Each group has panels of its own.
-KERNEL(gemm) {
+static void multiply(const Call *call) {
   const Gemm *gemm = call->parameters;
   const Dot *dot = call->isa->dots[gemm->dot];
   Chunk *chunk = (Chunk *)call->scratch;
@@ -263,4 +260,25 @@ KERNEL(gemm) {
     }
     first += chunk->count, left -= chunk->count;
   }
+}
+
+// The index of an item's expert, in the place of something that blocks do not need.
+enum { EXPERT = WEIGHT_ZEROS };
+
+// The experts' panels follow each other, and so do their scales and their sums.
+static void multiply_by_expert(const Call *call) {
+  const int64_t experts = ((const Gemm *)call->parameters)->experts,
+                expert =
+                    read_index(call, experts, call->data[EXPERT], call->operands[EXPERT].size == 8),
+                column = expert * call->task->channels;
+  Call product = *call;
+  product.data[EXPERT] = NULL;
+  product.data[WEIGHTS] = at(call, WEIGHTS, call->operands[WEIGHTS].rows / experts * expert, 0, 0);
+  if (call->data[SCALE]) product.data[SCALE] += 4 * column;
+  if (call->data[COLUMN_SUMS]) product.data[COLUMN_SUMS] += 4 * column;
+  multiply(&product);
+}
+
+KERNEL(gemm) {
+  ((const Gemm *)call->parameters)->experts ? multiply_by_expert(call) : multiply(call);
 }

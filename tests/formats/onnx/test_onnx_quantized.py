@@ -173,8 +173,9 @@ def test_weights_in_blocks(device, depth, bits, accuracy, zero_points):
         zeros=bytes_of(6, -(-3 * bits // 8)),
         bias=normal(6),
     )
+    rounds = accuracy and depth % 32 == 0
     ops = check(proto, [normal(5, depth)], device=device, tolerance=0.03 if accuracy else 1e-5)
-    assert ops == {"fully_connected": 1, **({"quantize_dynamic": 1} if accuracy else {})}
+    assert ops == {"fully_connected": 1, **({"quantize_dynamic": 1} if rounds else {})}
 
 
 def test_blocked_int4_weights_behind_dequantize_stay_narrow(device):

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from xgraph.compiler.lower.formula import copy_of
+from xgraph.compiler.lower.narrow_weights import BlockSize
 from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.view import View
 from xgraph.ir.dims import Shape
-from xgraph.ir.quant import Quant
 from xgraph.value import Value
-
-TakesBlocks = Callable[[View, Quant], bool]
 
 
 class Context:
@@ -20,13 +16,17 @@ class Context:
         views: dict[Value, View],
         outputs: list[View],
         places: dict[Value, View],
-        takes_blocks: TakesBlocks | None,
+        block_size: BlockSize | None,
     ) -> None:
-        self.views, self.places, self.takes_blocks = views, places, takes_blocks
+        self.views, self.places, self.block_size = views, places, block_size
         self.outputs = outputs
         self.primitives: list[Primitive] = []
         #: The scale and zero point of each row of a dynamically quantized value.
         self.row_parameters: dict[Value, View] = {}
+        #: The products that read each value that is quantized in blocks.
+        self.block_readers: dict[Value, list[Value]] = {}
+        #: For those of them that multiply integers, the output of `QuantizeBlocks`.
+        self.quantized_blocks: dict[Value, View] = {}
         #: The nodes being lowered.
         self.nodes: tuple[Value, ...] = ()
         #: Whether the back end implements `RoundBlocks`.

@@ -5,26 +5,28 @@ from __future__ import annotations
 import math
 
 from xgraph.compiler.lower import fuse
-from xgraph.compiler.lower.context import Context, TakesBlocks
+from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import FormulaWriter
+from xgraph.compiler.lower.narrow_weights import BlockSize
 from xgraph.compiler.lower.overwrites import hoist_readers, last_reads
 from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.products import lower_product, start_epilogue
 from xgraph.compiler.lower.rules import RULES
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.graph import Graph
+from xgraph.ops.quantization import dynamic_block
 
 
 def lower(
     graph: Graph,
     optimize: bool = True,
-    takes_blocks: TakesBlocks | None = None,
+    block_size: BlockSize | None = None,
     rounds_blocks: bool = False,
 ) -> list[Primitive]:
     """Primitives in an order that can run. Several may each write a part of one buffer.
 
     Without `optimize`, every node has primitives and a buffer of its own. A back end that
-    multiplies dynamically quantized rows by weights in blocks says which with `takes_blocks`.
+    multiplies dynamically quantized rows by weights in blocks says which with `block_size`.
     """
     views = {}
     for index, port in enumerate(graph.inputs):
@@ -35,7 +37,10 @@ def lower(
     graph = hoist_readers(graph)
     groups, (last, saved) = fuse.group_nodes(graph, optimize), last_reads(graph)
     places = fuse.place(graph, outputs, last) if optimize else {}
-    context = Context(views, outputs, places, takes_blocks)
+    context = Context(views, outputs, places, block_size)
+    for node in groups:
+        if node.op.is_product and dynamic_block(node.inputs[0]):
+            context.block_readers.setdefault(node.inputs[0], []).append(node)
     context.rounds_blocks = rounds_blocks
     for node in graph.nodes:
         group = groups.get(node)

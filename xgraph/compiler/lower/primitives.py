@@ -16,7 +16,7 @@ from xgraph.compiler.lower.formula import Formula
 from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.dtypes import Array
+from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
 from xgraph.ops.matrix import Softmax
@@ -79,6 +79,8 @@ class IntegerSum:
     #: For a dynamically quantized `MatMul`: float32 [..., rows, 2], the scale and zero point of
     #: each row of x. That scale multiplies `scale` first.
     row_parameters: View | None = None
+    #: If it is not 0, x is the output of `QuantizeBlocks`, and the blocks are added up as floats.
+    block: int = 0
 
 
 @attrs.define(eq=False)
@@ -99,6 +101,9 @@ class Product(Primitive):
     integer: IntegerSum | None
     #: The output has any dtype that the epilogue leads to.
     epilogue: Formula
+    #: Only for a `MatMul` and a back end with a `BlockSize`: int32 or int64 [..., 1, 1]. The
+    #: weights are then [experts, out, in], and each matrix of x picks one as a `Gather` would.
+    picks: View | None = attrs.field(default=None, kw_only=True)
 
     @property
     def has_terms(self) -> bool:
@@ -199,6 +204,20 @@ class RoundBlocks(Primitive):
     """The floats that `quantize_dynamic(block=...)` makes of x [blocks, block]."""
 
     x: View
+
+
+@attrs.define(eq=False)
+class QuantizeBlocks(Primitive):
+    """`quantize_dynamic(block=...)` of x [..., length], for a back end with a `BlockSize`.
+
+    The output is bytes: each block, then `BLOCK_TAIL` more for its parameters. An int8 x only
+    takes that form.
+    """
+
+    x: View
+    block: int
+    #: The dtype of the weights that it is for.
+    weights: DType
 
 
 @attrs.define(eq=False)

@@ -7,10 +7,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
+import attrs
 import numpy as np
 
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter, rounding
+from xgraph.compiler.lower.input_blocks import integer_block, quantized_blocks
+from xgraph.compiler.lower.narrow_weights import BY_EXPERTS
 from xgraph.compiler.lower.primitives import Conv, IntegerSum, Map, MatMul
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
 from xgraph.ir import dims
@@ -36,15 +39,17 @@ def start_epilogue(writer: FormulaWriter, node: Value) -> None:
 def lower_product(context: Context, node: Value, epilogue: Formula, output: View) -> None:
     source, weight_node, *biases = node.inputs
     x, weights = context.rows(source), context.view(weight_node)
+    picks = context.view(biases.pop(0)) if node.op is BY_EXPERTS else None
     bias = context.rows(biases[0]) if biases else None
     is_conv = node.op is CONV2D or node.op is CONV_TRANSPOSE2D
     integer = None
-    if sums_integers(source, weight_node) and not (is_conv and source.quant is DYNAMIC):
+    if sums_integers(source, weight_node) and not ((is_conv or picks) and source.quant is DYNAMIC):
         joins_sum = bias is not None and bias.dtype == INT32
         integer = _integer_sum(node, bias if joins_sum else None)
         bias = None if joins_sum else bias
-    elif source in context.row_parameters and _keeps_blocks(context, weights, weight_node.quant):
-        integer = IntegerSum(0, None, np.ones(1, FLOAT32))
+    elif source.quant is DYNAMIC and (block := integer_block(context, node)):
+        x = context.quantized_blocks.get(node) or quantized_blocks(context, x, block, weights.dtype)
+        integer = IntegerSum(0, None, np.ones(1, FLOAT32), block=block)
     elif source.quant is DYNAMIC:
         if source in context.row_parameters:
             x = _dequantized_rows(context, x, context.row_parameters[source])
@@ -68,13 +73,7 @@ def lower_product(context: Context, node: Value, epilogue: Formula, output: View
             rank = len(weights.shape)
             weights = weights.transpose([*range(rank - 2), rank - 1, rank - 2])
         parameters = context.row_parameters.get(source) if integer else None
-        _matmul(context, output, x, weights, fixed, epilogue, parameters)
-
-
-def _keeps_blocks(context: Context, weights: View, quant: Quant | None) -> bool:
-    return bool(
-        quant and quant.block and context.takes_blocks and context.takes_blocks(weights, quant)
-    )
+        _matmul(context, output, x, weights, fixed, epilogue, parameters, picks)
 
 
 def _integer_sum(node: Value, bias: View | None) -> IntegerSum:
@@ -106,12 +105,18 @@ def _matmul(
     fixed: _Fixed,
     epilogue: Formula,
     parameters: View | None,
+    picks: View | None,
 ) -> None:
     """Axes along which the weights repeat become rows, where every operand's strides allow."""
     lead = output.shape[:-1]
     by_row = [view.broadcast((*lead, view.shape[-1])) for view in filter(None, (x, parameters))]
-    batch = weights.broadcast((*lead[:-1], *weights.shape[-2:]))
-    # A row of the weights stands for the whole matrix. Its own axis never merges into the rows.
+    # A row of the weights, or its index, stands for the whole matrix. Its own axis never merges
+    # into the rows.
+    if picks is None:
+        batch = weights.broadcast((*lead[:-1], *weights.shape[-2:]))
+    else:
+        batch = picks.restrided((*picks.shape, 1, 1), (*picks.strides, 0, 0))
+        batch = batch.broadcast((*lead[:-1], 1, 1))
     marker = batch.restrided((*lead, 1), (*batch.strides[:-2], 0, 0)[-len(lead) - 1 :])
     views = coalesce([output, marker, *epilogue.operands, *by_row], keep_last=1)
     if len(views[1].shape) < 2 or views[1].strides[-2]:
@@ -121,14 +126,15 @@ def _matmul(
         ]
     output, marker, *rest = (at_least_rank(view, 2) for view in views)
     count = len(epilogue.operands)
-    weights = batch.restrided(
+    batch = batch.restrided(
         (*marker.shape[:-2], *batch.shape[-2:]), (*marker.strides[:-2], *batch.strides[-2:])
     )
+    weights, picks = (batch, None) if picks is None else (weights, batch)
     quant, bias, integer = fixed
     if parameters is not None and integer is not None:
-        integer = IntegerSum(0, None, integer.scale, rest[-1])
+        integer = attrs.evolve(integer, zero_point=0, row_parameters=rest[-1])
     epilogue = Formula(epilogue.instructions, tuple(rest[:count]))
-    context.emit(MatMul(output, rest[count], weights, quant, bias, integer, epilogue))
+    context.emit(MatMul(output, rest[count], weights, quant, bias, integer, epilogue, picks=picks))
 
 
 class _Phase(NamedTuple):

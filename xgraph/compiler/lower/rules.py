@@ -13,7 +13,7 @@ from xgraph.compiler.lower import primitives
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter
 from xgraph.compiler.lower.fuse import appended_part, parts
-from xgraph.compiler.lower.input_blocks import rounded_blocks
+from xgraph.compiler.lower.input_blocks import lower_input_blocks
 from xgraph.compiler.lower.view import View, dense_strides
 from xgraph.errors import Error
 from xgraph.ir import dims
@@ -216,7 +216,7 @@ def _normalize(context: Context, node: Value) -> View:
 
 def _quantize_dynamic(context: Context, node: Value) -> View:
     if node.attrs["block"]:
-        return rounded_blocks(context, node)
+        return lower_input_blocks(context, node)
     x, kept = context.view(node.inputs[0]), node.ndim - node.attrs["axes"]
     shape = math.prod(x.shape[:kept]), math.prod(x.shape[kept:])
     rows = context.reshaped(x, shape)

@@ -218,6 +218,7 @@ def at_least_rank(view: View, rank: int) -> View:
 
 def memory_of(array: Array) -> tuple[Array, int]:
     """The bytes that an array of any layout spans, and the offset of its first element there."""
+    array = np.asarray(array)
     if array.flags.c_contiguous:
         return array.reshape(-1).view(np.uint8), 0
     low, high = np.lib.array_utils.byte_bounds(array)

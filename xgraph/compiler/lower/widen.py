@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from xgraph.compiler.lower.narrow_weights import BY_EXPERTS
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_constant
 from xgraph.graph import Graph
@@ -114,6 +115,9 @@ def _stored_like(node: Value, x: Value) -> Value:
 def _product(node: Value) -> Value:
     x, weights, *bias = node.inputs
     dynamic = x.quant is DYNAMIC
+    if node.op is BY_EXPERTS:
+        operands = x if dynamic else _wide(x), weights, bias[0], *map(_wide, bias[1:])
+        return _stored_like(node, Value.apply(BY_EXPERTS, *operands))
     by_rows = node.op is FULLY_CONNECTED or node.op is MATMUL or _is_pointwise(node)
     if sums_integers(x, weights) and (by_rows or not dynamic):
         if not dynamic:

@@ -1,84 +1,94 @@
-"""Tasks for matrix products whose weights stay 4 bits; see native/cpu/kernels/block_tile.h."""
+"""Tasks for matrix products whose weights stay narrow; see native/cpu/kernels/block_tile.h."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from xgraph.compiler.lower.primitives import Conv
+from xgraph.compiler.lower.primitives import Conv, QuantizeBlocks
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu import costs
-from xgraph.cpu.kernels import packing
-from xgraph.cpu.kernels.elementwise import map_task
 from xgraph.cpu.kernels.epilogue import Epilogue
 from xgraph.cpu.kernels.gemm import PIXELWISE
-from xgraph.cpu.records import PLACES
+from xgraph.cpu.machine import Dot, block_size
+from xgraph.cpu.records import FORMATS, PLACES
 from xgraph.cpu.target import Target
-from xgraph.cpu.task import Task, Window, nbytes
-from xgraph.ir import dims
-from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT4, UINT8, Array
+from xgraph.cpu.task import Task, Window, as_images, nbytes
+from xgraph.formats import storage
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dtypes import FLOAT32, INT4, UINT8, Array, DType
+from xgraph.ir.packed_int4 import PackedInt4, to_pairs
 from xgraph.ir.quant import Quant
+from xgraph.parallel import run_jobs
+from xgraph.runtime.weights import Derived
 
-#: The weights that are packed in 4 bytes.
-_OCTET = 8
-#: The block for weights that have one scale for each channel.
-_LONGEST_BLOCK = 256
-
-
-def _block_size(quant: Quant, depth: int) -> int:
-    return math.gcd(quant.block or _LONGEST_BLOCK, depth)
+_BYTES_WORTH_A_THREAD = 256 << 10
 
 
-def takes_blocks(weights: View, quant: Quant) -> bool:
-    """Whether these weights [out, in] can stay 4 bits."""
+def suits(target: Target, conv: Conv) -> bool:
+    weights = conv.weights
+    if conv.picks is not None or conv.integer is not None:
+        return conv.picks is not None or bool(conv.integer and conv.integer.block)
     return (
-        weights.dtype == INT4
-        and _block_size(quant, weights.fixed_shape[-1]) % _OCTET == 0 < weights.size
-    )
-
-
-def suits(conv: Conv) -> bool:
-    quant, weights = conv.weight_quant, conv.weights
-    return (
-        quant is not None
+        weights.dtype != FLOAT32
         and weights.shape[1:-1] == (1, 1)
         and (conv.groups, conv.x.shape[:-1]) == (1, conv.output.shape[:-1])
         and (*conv.stride, *conv.padding) == (1, 1, 0, 0)
-        and (conv.integer is None or quant.block is not None)
-        and takes_blocks(weights, quant)
+        and block_size(int(weights.shape[-1]), conv.weight_quant) > 0
+        and (
+            weights.dtype == INT4
+            or not (target.bfloat16 or weights.size < costs.FEWEST_NARROW_WEIGHTS)
+        )
     )
+
+
+def _format(dtype: DType) -> int:
+    return FORMATS["int8" if dtype == UINT8 else dtype.name]
+
+
+def quantize_blocks_tasks(target: Target, blocks: QuantizeBlocks) -> list[Task]:
+    output, x = as_images([blocks.output, blocks.x], keep_last=1)
+    fields = RECORDS["QuantizeBlocks"](block=blocks.block, weight_format=_format(blocks.weights))
+    cycles = x.size / target.isa.lanes * costs.QUANTIZE_BLOCKS_VECTOR
+    task = Task("quantize_blocks", output.shape, (output, x), fields, cycles, 0, Window(), (0, 1))
+    return [task._replace(can_fill_window=False)]
+
+
+def _dot(target: Target, conv: Conv) -> Dot:
+    return target.isa.dot("float32" if conv.integer is None else "int8", "blocks")
+
+
+def packed(target: Target, conv: Conv) -> tuple[int, int, Derived]:
+    """The columns in a panel, the terms in a block, and the arrays of `_Packed`."""
+    integer, quant, dot = conv.integer, conv.weight_quant, _dot(target, conv)
+    block = block_size(int(conv.weights.shape[-1]), quant) if integer is None else integer.block
+    by_row = integer is not None and integer.row_parameters is not None
+    form = quant, dot.vectors * dot.lanes, block, by_row
+    make = functools.partial(_pack, target, conv.weights, *form)
+    return form[1], block, target.weights.derived(conv.weights, ("blocks", *form), make)
 
 
 def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
-    quant, integer, (outputs, depth) = (
-        conv.weight_quant,
-        conv.integer,
-        conv.weights.fixed_shape[::3],
-    )
-    assert quant is not None
-    dot = target.isa.dot("float32" if integer is None else "int8", "blocks")
-    panel, block, size = (
-        packing.panel_width(dot, outputs),
-        _block_size(quant, depth),
-        conv.x.dtype.itemsize,
-    )
-    *arrays, layout = target.weights.derived(
-        conv.weights, ("blocks", quant, dot), lambda: _pack(target, conv, quant, panel, block)
-    )
-    (weights, sums, ones), (scale_size, has_zeros) = map(View.constant, arrays), layout.tolist()
-    x, source = conv.x, None
-    if not dot.signed_input:
-        source = map_task(target.isa, View.temporary(UINT8, x.shape), packing.shifted(x, 128))
-        x = source.output
+    dot, picks, depth = _dot(target, conv), conv.picks, conv.weights.shape[-1]
+    by_row = None if conv.integer is None else conv.integer.row_parameters
+    panel, block, (*arrays, layout) = packed(target, conv)
+    weights, scales, sums = (View.constant(array) if array.size else None for array in arrays)
+    assert weights is not None
+    start, bias = (None, conv.bias) if scales else (conv.bias, None)
+    experts = math.prod(conv.weights.fixed_shape[:-4])
+    weight_bytes, run_bytes = nbytes(weights) // experts, conv.x.shape[-1] * conv.x.dtype.itemsize
+    operands = epilogue.output, conv.x, weights, start, epilogue.residual, scales, bias, sums
     multiplying = costs.BLOCKS_SLOWDOWN * conv.output.size * depth / dot.products_per_cycle
-    by_row = [] if integer is None else [sums, None, integer.row_parameters]
+    reading = weight_bytes * (picks.size if picks else 1) / costs.BYTES_PER_CYCLE
     task = Task(
         "gemm",
         conv.output.shape,
-        (epilogue.output, x, weights, None, epilogue.residual, ones, conv.bias, *by_row),
+        (*operands, picks, by_row),
         RECORDS["Gemm"](
             **epilogue.fields,
             dot=dot.number,
@@ -88,65 +98,119 @@ def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
             stride_x=1,
             tap_rows=1,
             tap_columns=1,
-            words=depth * size // 4,
-            run_bytes=depth * size,
-            block_bytes=block * size,
-            scale_size=scale_size,
-            has_zeros=has_zeros,
+            words=run_bytes // 4,
+            run_bytes=run_bytes,
+            block=block,
+            weight_format=_format(conv.weights.dtype),
+            scale_format=int(layout[0]),
+            has_zeros=int(layout[1]),
+            experts=experts if picks else 0,
         ),
-        multiplying + nbytes(weights) / costs.BYTES_PER_CYCLE,
+        multiplying + reading,
         panel,
         Window(),
-        PIXELWISE,
+        () if picks else PIXELWISE,
         residual_position=PLACES["RESIDUAL"],
         has_panels=True,
         reuses_panels=True,
-        weight_bytes=nbytes(weights),
+        weight_bytes=weight_bytes,
         arithmetic=dot.dtype,
-        label=f"gemm_{dot.dtype}_int4_{dot.rows}x{panel}",
-        source=source,
+        label=f"gemm_{dot.dtype}_{conv.weights.dtype}_{panel}",
     )
     return [task]
 
 
 class _Packed(NamedTuple):
+    #: Bytes, as [experts * panels, blocks, a block].
     panels: Array
-    #: For each output, the sum of its real weights, and a scale of 1.
+    #: For each output, or empty: the scale that follows its sum, and the sum of its weights.
+    scales: Array
     sums: Array
-    ones: Array
-    #: The bytes in a scale, and whether blocks have zero points.
+    #: The format of the blocks' scales, and whether they have zero points.
     layout: Array
 
 
-def _pack(target: Target, conv: Conv, quant: Quant, panel: int, block: int) -> _Packed:
-    outputs, depth = conv.weights.fixed_shape[::3]
-    panels, blocks = dims.ceil_divide(outputs, panel), depth // block
-    stored = conv.weights.array().view(UINT8).reshape(outputs, blocks, block) & 15
-    starts = np.arange(0, depth, block) // (quant.block or depth)
-    scales, zeros = (
-        np.broadcast_to(
-            numbers.reshape(outputs if numbers.ndim else 1, -1)[:, starts], (outputs, blocks)
-        )
-        for numbers in (quant.scale, quant.zero_point)
+def _pack(
+    target: Target, weights: View, quant: Quant | None, panel: int, block: int, by_row: bool
+) -> _Packed:
+    """`by_row` is for an input with a zero point in each row, which multiplies the sums."""
+    *batch, outputs, _, _, depth = weights.fixed_shape
+    grid = math.prod(batch), outputs, depth // block
+    terms, flip = _terms(weights)
+    pieces = [terms.reshape(*grid, -1)]
+    scales = sums = np.empty(0, FLOAT32)
+    scale_format, has_zeros = FORMATS["none"], False
+    if quant is not None:
+        scale, zero = (_by_block(a, quant, grid, block) for a in quant.stored_parameters)
+        if quant.block:
+            scale = dtypes.narrowest_floats(scale)
+            pieces.append(scale.view(f"u{scale.itemsize}")[..., None])
+            scale_format, scales = (
+                _format(scale.dtype),
+                np.ones(grid[0] * outputs * by_row, FLOAT32),
+            )
+        else:
+            scale, scales = np.ones((), FLOAT32), scale[..., 0].astype(FLOAT32).ravel()
+        lowest, highest = dtypes.integer_range(weights.dtype)
+        if has_zeros := bool(np.any(quant.stored_parameters[1] != (lowest + highest + 1) // 2)):
+            pieces.append((zero.astype(np.int16) - lowest).astype(UINT8)[..., None])
+        if by_row:
+            stored = weights.array().astype(np.int16).reshape(*grid, block)
+            totals = stored.sum(3, dtype=np.int32) - zero.astype(np.int32) * block
+            sums = (totals * scale.astype(np.float64)).sum(2).astype(FLOAT32).ravel()
+    ends = np.cumsum([panel * piece.shape[-1] * piece.itemsize for piece in pieces]).tolist()
+    shape = grid[0], dims.ceil_divide(outputs, panel), grid[2], ends[-1]
+    memory = target.weights.allocate(shape, UINT8)
+
+    def fill(first: int, end: int) -> None:
+        panels = memory[:, first:end]
+        for piece, part in zip(pieces, np.split(panels, ends, 3), strict=False):
+            _fill_panels(part.view(piece.dtype), piece[:, first * panel : end * panel], panel)
+        if flip:
+            panels[..., : ends[0]].view(np.uint32)[...] ^= flip * 0x01010101
+
+    ways = max(min(target.threads, shape[1], memory.size // _BYTES_WORTH_A_THREAD), 1)
+    bounds = itertools.pairwise(shape[1] * way // ways for way in range(ways + 1))
+    run_jobs([functools.partial(fill, *pair) for pair in bounds], ways - 1)
+    for array in quant.stored_parameters if quant else ():
+        storage.release_pages(array)
+    return _Packed(
+        memory.reshape(-1, *shape[2:]), scales, sums, np.array([scale_format, has_zeros])
     )
-    # Flipping the sign bit adds 8, which makes the stored numbers unsigned.
-    totals = (stored ^ 8).sum(2, dtype=np.int32) - (zeros + 8) * block
-    sums = (totals * scales.astype(np.float64)).sum(1).astype(FLOAT32)
-    has_zeros = conv.integer is None or not np.all((zeros >= -1) & (zeros <= 0) & (scales > 1e-30))
-    if has_zeros:
-        stored, tail = stored ^ 8, [(zeros + 8).astype(UINT8)]
+
+
+def _terms(weights: View) -> tuple[Array, int]:
+    """The weights as the units that panels interleave, and what makes their bytes unsigned."""
+    data, dtype = weights.buffer.data, weights.dtype
+    if isinstance(data, PackedInt4) and weights.is_dense and weights.size == data.size:
+        stored, flip = data.pairs, 0 if data.is_offset else 0x88
+    elif dtype == INT4:
+        stored, flip = to_pairs(weights.array()), 0x88
+    elif dtype in dtypes.FLOATS:
+        return weights.array().view(f"u{dtype.itemsize}"), 0
     else:
-        # A zero point of -1 is a negative scale on inverted bits.
-        stored, tail = stored ^ (zeros & 15).astype(UINT8)[..., None], []
-        scales = np.where(zeros, -scales, scales) / 16
-    narrow = scales.astype(BFLOAT16)
-    scales = narrow.view(np.uint16) if np.array_equal(narrow, scales) else scales
-    halves = np.ascontiguousarray(stored).view(np.uint32)
-    pieces = [halves[..., ::2] | halves[..., 1::2] << 4, scales, *tail]
-    sizes = [panel * piece.nbytes // (outputs * blocks) for piece in pieces]
-    packed = target.weights.allocate((panels, blocks, sum(sizes)), UINT8)
-    for piece, part in zip(pieces, np.split(packed, np.cumsum(sizes), 2), strict=False):
-        padded = np.pad(piece.reshape(outputs, blocks, -1), ((0, -outputs % panel), (0, 0), (0, 0)))
-        lanes = padded.reshape(panels, panel, blocks, -1).transpose(0, 2, 3, 1)
-        part[...] = np.ascontiguousarray(lanes).view(UINT8).reshape(part.shape)
-    return _Packed(packed, sums, np.ones(outputs, FLOAT32), np.array([scales.itemsize, has_zeros]))
+        stored, flip = weights.array(), 0 if dtype == UINT8 else 0x80
+    return np.ascontiguousarray(stored).view(np.uint32), flip
+
+
+def _by_block(numbers: Array, quant: Quant, grid: tuple[int, int, int], block: int) -> Array:
+    """Scales or zero points, as [experts, outputs, blocks]."""
+    if numbers.ndim and quant.block:
+        numbers = numbers.reshape(*grid[:2], -1)
+        return (
+            numbers
+            if quant.block == block
+            else numbers[..., np.arange(grid[2]) * block // quant.block]
+        )
+    is_by_expert = quant.axis == 0 and grid[0] > 1
+    return np.broadcast_to(numbers.reshape((-1, 1, 1) if is_by_expert else (-1, 1)), grid)
+
+
+def _fill_panels(panels: Array, source: Array, width: int) -> None:
+    """From [experts, outputs, blocks, units] to [experts, panels, blocks, units * width]."""
+    experts, outputs, *rest = source.shape
+    lanes, whole = panels.reshape(*panels.shape[:3], -1, width), outputs // width
+    by_panel = source[:, : whole * width].reshape(experts, whole, width, *rest)
+    lanes[:, :whole] = np.moveaxis(by_panel, 2, -1)
+    if outputs % width:
+        lanes[:, whole, ..., : outputs % width] = np.moveaxis(source[:, whole * width :], 1, -1)

@@ -42,7 +42,7 @@ def with_algorithm(target: Target, conv: Conv) -> CpuProduct:
 def _fastest(target: Target, conv: Conv) -> Algorithm:
     if not conv.has_terms:
         return "gemm"
-    if blocks.suits(conv):
+    if blocks.suits(target, conv):
         return "blocks"
     if winograd.suits(target, conv):
         return "winograd"
@@ -82,6 +82,7 @@ def as_conv(product: MatMul) -> Conv:
         padding=(0, 0),
         groups=1,
         pads_end=False,
+        picks=product.picks and as_rows(product.picks),
         nodes=product.nodes,
     )
 

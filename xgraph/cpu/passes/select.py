@@ -62,6 +62,7 @@ _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     primitives.Normalize: rowwise.normalize_tasks,
     primitives.Reduce: rowwise.reduce_tasks,
     SumOfTerms: rowwise.reduce_tasks,
+    primitives.QuantizeBlocks: blocks.quantize_blocks_tasks,
     primitives.QuantizeRows: rowwise.quantize_rows_tasks,
     primitives.Gather: rowwise.gather_tasks,
     primitives.Scatter: scatter_tasks,

@@ -6,6 +6,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import arrays, flatbuffer, replay
@@ -116,10 +118,14 @@ class _Decoder:
             return Quant(table.scale, table.zero_point)
         axis, block = (table.axis, None) if kind == "PerChannel" else (None, table.block)
         shape = replay.scales_shape(shape, axis, block)
-        scales = self.array(table.scales, shape, dtypes.FLOAT32)
-        if table.zero_points is None:
-            return Quant(scales, 0, axis, block)
-        return Quant(scales, self.array(table.zero_points, shape, dtypes.INT32), axis, block)
+        names = (None, None) if block is None else (table.scale_dtype, table.zero_point_dtype)
+        real, whole = names[0] or "float32", names[1] or "int32"
+        if dtypes.BY_NAME.get(real) not in dtypes.FLOATS or whole not in ("int32", "int8", "uint8"):
+            raise Error(f"scales cannot be {real!r:.40} with zero points of {whole!r:.40}")
+        scales, zeros = self.array(table.scales, shape, dtypes.BY_NAME[real]), np.array(0)
+        if table.zero_points is not None:
+            zeros = self.array(table.zero_points, shape, dtypes.BY_NAME[whole])
+        return Quant.adopting(scales, zeros, axis, block)
 
     def array(self, extent: Table, shape: Shape, dtype: DType) -> Array:
         stored = flatbuffer.span(self.section, extent.offset, extent.size, "its data")

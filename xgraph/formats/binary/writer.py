@@ -10,7 +10,7 @@ from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.binary import container
 from xgraph.formats.binary.collector import collector_paused
 from xgraph.graph import Graph
-from xgraph.ir import dim_text
+from xgraph.ir import dim_text, dtypes
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
@@ -98,13 +98,18 @@ class _Encoder:
             return "Dynamic", {}
         if quant.per_tensor:
             return "PerTensor", {"scale": float(quant.scale), "zero_point": int(quant.zero_point)}
-        stored = {
-            "scales": self.extent(quant.scale),
-            "zero_points": self.extent(quant.zero_point) if quant.zero_point.any() else None,
-        }
-        if quant.block is None:
-            return "PerChannel", {"axis": quant.axis, **stored}
-        return "PerBlock", {"block": quant.block, **stored}
+        scales = quant.scale
+        zeros = quant.zero_point if quant.stored_parameters[1].any() else None
+        table: _Table = {"axis": quant.axis} if quant.block is None else {"block": quant.block}
+        if quant.block is not None:
+            if (scales := dtypes.narrowest_floats(scales)).dtype != dtypes.FLOAT32:
+                table["scale_dtype"] = scales.dtype.name
+            for dtype in dtypes.INT8, dtypes.UINT8:
+                if zeros is not None and (narrow := dtypes.exactly(zeros, dtype)) is not None:
+                    zeros, table["zero_point_dtype"] = narrow, dtype.name
+        table["scales"] = self.extent(scales)
+        table["zero_points"] = None if zeros is None else self.extent(zeros)
+        return "PerChannel" if quant.block is None else "PerBlock", table
 
     def constant(self, array: Array) -> _Table:
         if array.nbytes < SHARE_FROM_SIZE:  # Else the bytes would show which are one object.

@@ -74,6 +74,7 @@ class _Writer(Exporter[int]):
         if quant.block is None:
             stored = {"scale_buffer_idx": self.buffer(quant.scale), "num_scales": quant.scale.size}
             return "PerChannelQuant", {"scale": [], "channel_dim": quant.axis, **stored}
+        require(np.all(quant.scale > 0), "scales must be positive")
         fields: _Table = {"scale": [], "group_size": quant.block, "num_scales": quant.scale.size}
         narrow = dtypes.exactly(quant.scale, dtypes.BFLOAT16)
         if narrow is None:

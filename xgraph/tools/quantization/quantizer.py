@@ -7,15 +7,18 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from xgraph.compiler.lower.narrow_weights import StoredWeights, stored_weights
 from xgraph.compiler.rewrite.engine import replace_values, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights
 from xgraph.errors import Error
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
+from xgraph.ir.array_pool import ArrayPool
+from xgraph.ir.dtypes import Array
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.indexing import TAKE
-from xgraph.ops.matrix import FULLY_CONNECTED
+from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
 from xgraph.ops.method import check_choice
 from xgraph.tools.display import tracked
 from xgraph.tools.quantization import static, weights
@@ -90,6 +93,9 @@ class Quantizer:
         # Layers that share weights go on sharing them, and likewise their rounded input.
         rounded = functools.cache(lambda function, constant: function(constant.data))
         dynamic = functools.cache(Value.quantize_dynamic)
+        blocked = functools.cache(_in_blocks)
+        pool = ArrayPool()
+        tables = {id(pool.shared(n.inputs[0].data)): n.inputs[0] for n in layers if n.op is TAKE}  # type: ignore[arg-type]
         for node in tracked(self.graph.values, "Rounding weights", progress):
             operands = [converter.real[operand] for operand in node.inputs]
             if node not in layers or node in layout.layers:
@@ -98,12 +104,47 @@ class Quantizer:
                 table = rounded(weights.by_channel, node.inputs[0])
                 converter.replace(node, _rows_of(table, operands[1]))
             elif self.scheme == "int4":
-                blocks = rounded(weights.by_block, node.inputs[1])
-                converter.replace(node, node.with_inputs(operands[0], blocks, *operands[2:]))
+                x, given, *bias = operands
+                if picked := _experts(node):
+                    experts = rounded(
+                        _transposed_blocks if picked.is_transposed else weights.by_block,
+                        picked.constant,
+                    )
+                    chosen = experts.gather(_indices(given))
+                    stored = chosen.reshape(*given.dims[:-2], *chosen.dims[-2:])
+                    stored = stored.swapaxes(-1, -2) if node.op is MATMUL else stored
+                elif (tied := tables.get(id(pool.shared(node.inputs[1].data)))) is not None:  # type: ignore[arg-type]
+                    stored = rounded(weights.by_channel, tied)
+                else:
+                    stored = rounded(weights.by_block, node.inputs[1])
+                converter.replace(node, node.with_inputs(blocked(x), stored, *bias))
             else:
                 operands[:2] = dynamic(operands[0]), rounded(weights.by_channel, node.inputs[1])
                 converter.replace(node, node.with_inputs(*operands))
         return replace_values(self.graph, converter.real)
+
+
+def _in_blocks(x: Value) -> Value:
+    """A row that does not divide into blocks stays in floats."""
+    return x.quantize_dynamic(block=weights.BLOCK) if x.dims[-1] % weights.BLOCK == 0 else x
+
+
+def _experts(node: Value) -> StoredWeights | None:
+    """The weights of a product that picks them at run time, if they are floats."""
+    found = stored_weights(node) if node.op in (FULLY_CONNECTED, MATMUL) else None
+    if found is None or found.indices is None or found.constant.quant:
+        return None
+    return found if _has_weights(found.constant, 1) else None
+
+
+def _indices(picked: Value) -> Value:
+    while picked.op is not TAKE:
+        picked = picked.inputs[0]
+    return picked.inputs[1]
+
+
+def _transposed_blocks(experts: Array) -> Value:
+    return weights.by_block(experts.swapaxes(1, 2))
 
 
 def _products(layers: Iterable[Value]) -> dict[Value, None]:
@@ -116,6 +157,8 @@ def _is_layer(node: Value, scheme: str) -> bool:
     if node.op is TAKE:
         table = node.inputs[0]
         return table.ndim == 2 and node.attrs["axis"] == 0 and _has_weights(table, _SMALLEST_TABLE)
+    if scheme == "int4" and _experts(node):
+        return True
     convolves = scheme == "int8" and node.op in (CONV2D, CONV_TRANSPOSE2D)
     if not (node.op is FULLY_CONNECTED or convolves) or not _has_weights(node.inputs[1], 1):
         return False

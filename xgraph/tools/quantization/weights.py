@@ -6,14 +6,15 @@ import numpy as np
 
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
+from xgraph.ir.packed_int4 import from_pairs, to_pairs
 from xgraph.ir.quant import Quant
 from xgraph.value import Value
 
 BLOCK = 32
 #: For numbers that are all zero, or nearly. The product of two such scales is still normal.
 SMALLEST_SCALE = np.float32(2.0**-60)
-#: What a block's scale is tried at, in parts of the scale that clips nothing.
-_TRIALS = np.array([1, 1.07, 0.96, 0.92, 0.88, 0.84, 0.8], np.float32)
+#: Where a block's largest weight is tried, on the side of zero that has the most numbers.
+_TRIALS = np.array([-8, -7, -7.4, -7.7, -8.35, -8.7, -9.1], np.float32)
 #: Elements rounded at once: the search over scales then stays in cache.
 _CHUNK = 1 << 16
 
@@ -28,27 +29,38 @@ def by_channel(weights: Array, least_scale: Array | float = 0) -> Value:
 
 
 def by_block(weights: Array) -> Value:
-    """int4 [out, in], with the scale that errs least for each block of a row."""
-    outputs, inputs = weights.shape
-    padded = np.pad(weights.astype(np.float32, order="C"), ((0, 0), (0, -inputs % BLOCK)))
-    chunks = np.array_split(padded.reshape(-1, BLOCK), dims.ceil_divide(padded.size, _CHUNK))
-    stored, scale = map(np.concatenate, zip(*map(_round_blocks, chunks), strict=True))
-    return Value.new_constant(
-        stored.reshape(outputs, -1)[:, :inputs].astype(dtypes.INT4),
-        Quant(scale.reshape(outputs, -1), block=BLOCK),
-    )
+    """int4 [..., out, in], with the scale that errs least for each block of a row."""
+    *lead, inputs = weights.shape
+    rows = weights.reshape(-1, inputs)
+    step = dims.ceil_divide(_CHUNK, inputs)
+    chunks = (_round_rows(rows[first : first + step]) for first in range(0, len(rows), step))
+    pairs, scale = (np.concatenate(parts).reshape(*lead, -1) for parts in zip(*chunks, strict=True))
+    quant = Quant.adopting(scale, np.array(0), None, BLOCK)
+    return Value.new_constant(from_pairs(pairs, weights.shape), quant)
 
 
-def _round_blocks(blocks: Array) -> tuple[Array, Array]:
-    whole = np.maximum(np.maximum(blocks.max(1) / 7, blocks.min(1) / -8), SMALLEST_SCALE)
-    # ExecuTorch keeps block scales in bfloat16; with these, an export changes no number.
-    scales = (whole * _TRIALS[:, None]).astype(dtypes.BFLOAT16).astype(np.float32)
+def _round_rows(rows: Array) -> tuple[Array, Array]:
+    """The numbers in pairs, and the scales as bfloat16, which makes 4.5 bits for each weight."""
+    count, inputs = rows.shape
+    padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -inputs % BLOCK)))
+    # With a block in each column, NumPy's loops are long.
+    blocks = padded.reshape(-1, BLOCK).T.copy()
+    low, high = blocks.min(0), blocks.max(0)
+    largest = np.where(high > -low, high, low)
+    largest = np.where(abs(largest) < SMALLEST_SCALE, SMALLEST_SCALE, largest)
+    units = blocks / largest
 
-    def rounded(scale: Array) -> tuple[Array, Array]:
-        units = blocks / scale[:, None]
-        stored = np.clip(np.rint(units), -8, 7)
-        return stored, np.square(stored - units).sum(1) * np.square(scale / whole)
+    def rounded(numbers: Array) -> Array:
+        return np.clip(np.rint(numbers, out=numbers), -8, 7, out=numbers)
 
-    choices = np.argmin([rounded(scale)[1] for scale in scales], axis=0)
-    best = scales[choices, np.arange(len(blocks))]
-    return rounded(best)[0].astype(dtypes.INT8), best
+    def fitted(stored: Array) -> tuple[Array, Array]:
+        """The least-squares scale for these numbers, and how much of the block it explains."""
+        overlap = np.einsum("ij,ij->j", stored, units)
+        scale = overlap / np.maximum(np.einsum("ij,ij->j", stored, stored), 1)
+        return scale, scale * overlap
+
+    scales, gains = np.stack([fitted(rounded(units * trial)) for trial in _TRIALS], 1)
+    best = scales[gains.argmax(0), np.arange(len(largest))]
+    scale = (np.where(best == 0, 1, best) * largest).astype(dtypes.BFLOAT16)
+    stored = rounded(blocks / scale.astype(np.float32)).astype(dtypes.INT8).T.reshape(count, -1)
+    return to_pairs(stored[:, :inputs]), scale

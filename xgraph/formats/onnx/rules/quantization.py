@@ -72,13 +72,20 @@ def quantized_weights(
     axis: int | None = None,
     block: int | None = None,
 ) -> Value:
-    """A constant with ONNX's parameters, which unlike xgraph's may have scales of 0 or less."""
+    """A constant with ONNX's parameters, whose scales may be 0 or less."""
+    if stored.dtype == _UINT4:
+        stored, zero_point = (
+            (stored.astype(INT8) - 8).astype(dtypes.INT4),
+            zero_point.astype(INT8) - 8,
+        )
+    if block:
+        zero_point = zero_point.astype(INT8 if stored.dtype == dtypes.INT4 else stored.dtype)
+        scale = scale if scale.dtype in dtypes.FLOATS else scale.astype(np.float32)
+        return Value.new_constant(stored, Quant.adopting(scale, zero_point, None, block))
     scale, zero_point = scale.astype(np.float32), zero_point.astype(np.int32)
     zero_point = np.broadcast_to(
         zero_point.reshape(scale.shape if zero_point.size > 1 else ()), scale.shape
     )
-    if stored.dtype == _UINT4:
-        stored, zero_point = (stored.astype(INT8) - 8).astype(dtypes.INT4), zero_point - 8
     if np.any(scale <= 0):
         # Mirroring the integers within their range negates their distance from the zero point.
         mirror = sum(dtypes.integer_range(stored.dtype))

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from xgraph.errors import Error
@@ -26,6 +25,7 @@ from xgraph.formats.onnx.rules.quantization import (
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32, Array
+from xgraph.ir.packed_int4 import from_pairs
 from xgraph.value import Value
 
 #: float32 holds a sum of this many products of 8-bit differences exactly.
@@ -281,10 +281,10 @@ def dynamic_quantize_conv(
     return y if single else y * scale
 
 
-def _nibbles(packed: Array, rows: int) -> Array:
-    """Rows of 4-bit numbers from their bytes, the low half of each first."""
-    pairs = packed.reshape(rows, -1)
-    return np.stack([pairs & 15, pairs >> 4], -1).reshape(rows, -1)
+def _packed_rows(packed: Array, rows: int, length: int, bits: int) -> Array:
+    """The first numbers of each row, as uint8 or, less 8, as int4."""
+    in_rows = packed.reshape(rows, -1)[:, : dims.ceil_divide(length * bits, 8)]
+    return from_pairs(in_rows, (rows, length), is_offset=True) if bits == 4 else in_rows
 
 
 @rule("com.microsoft.MatMulNBits")
@@ -309,10 +309,10 @@ def matmul_nbits(
         raise Error(
             "g_idx, and weights or zero points that are not packed in uint8, are not supported"
         )
-    unpack = choose({4: _nibbles, 8: lambda a, rows: a.reshape(rows, -1)}, bits, "bits")
+    middle = choose({4: 0, 8: 128}, bits, "bits")
     blocks = dims.ceil_divide(K, block_size)
-    zeros = np.array(1 << bits - 1) if zero_points is None else unpack(zero_points, N)[:, :blocks]
-    stored = unpack(packed, N)[:, :K].view(ml_dtypes.uint4 if bits == 4 else np.uint8)
+    zeros = np.array(middle) if zero_points is None else _packed_rows(zero_points, N, blocks, bits)
+    stored = _packed_rows(packed, N, K, bits)
     weights = quantized_weights(stored, scales.reshape(N, blocks), zeros, block=block_size)
     rounds = accuracy_level == 4 and K % block_size == 0
     rows = x.quantize_dynamic(block=block_size) if rounds else x
