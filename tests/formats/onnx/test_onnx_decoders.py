@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_attention import HEADS, SHARED, SIZE, call, grouped, step
-from onnx_models import load, model, normal, oracle
+from onnx_models import check, load, model, normal, oracle
 
 import xgraph as xg
 from xgraph.compiler.state import choose_storage
@@ -130,3 +130,30 @@ def test_tensor_scatter_writes_in_place(kind):
     for starts in np.array([[48, 0], [-1, 0]]):
         with pytest.raises(xg.Error, match="out of range"):
             session(new, starts, state=session.new_state())
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    ("offset", "causal"), [("past", "end"), ("zero", "start"), ("one", "none")]
+)
+def test_a_built_mask_becomes_causal(offset, causal, padded):
+    proto = model(
+        "(float[b, 2, n, 8] q, float[b, 2, p, 8] pk, bool[b, 1, 1, t] real) => (float[] y)",
+        f"""k = Concat <axis = 2> (pk, q)
+        qs = Shape(q)  n = Gather(qs, two)  ps = Shape(pk)  past = Gather(ps, two)
+        total = Add(n, past)  columns = Range(zero, total, one)  tokens = Range(zero, n, one)
+        places = Add(tokens, {offset})  rows = Unsqueeze(places, axes)
+        seen = LessOrEqual(columns, rows)  picked = Gather <axis = 3> (real, columns)
+        both = And(seen, picked)
+        y = Attention(q, k, k, {"both" if padded else "seen"})""",
+        opset=23,
+        zero=0,
+        one=1,
+        two=2,
+        axes=[0, 1, 3],
+    )
+    (node,) = (node for node in load(proto).nodes if node.op.name == "attention")
+    assert (node.attrs["causal"], len(node.inputs)) == (causal, 3 + (padded or causal == "none"))
+    for n, past in (3, 4), (1, 2), (4, 0):
+        real = (normal(2, 1, 1, n + past) > -0.5) | (np.arange(n + past) == 0)
+        check(proto, [normal(2, 2, n, 8), normal(2, 2, past, 8, seed=1), real], device=xg.Session)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from xgraph.compiler.rewrite.causal import causal_mask
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped, scalar
 from xgraph.compiler.rewrite.integer_ops import use_integer_ops
@@ -15,7 +16,7 @@ from xgraph.compiler.rewrite.transposes import sink_transposes
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import DType
-from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
+from xgraph.ops.matrix import ATTENTION, FULLY_CONNECTED, MATMUL
 from xgraph.ops.normalization import SOFTMAX
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
@@ -70,6 +71,8 @@ def _prepare(node: Value, uses: Uses) -> Value | None:
 
 
 def _finish(node: Value, uses: Uses) -> Value | None:
+    if node.op is ATTENTION and (causal := causal_mask(node, uses)) is not None:
+        return causal
     if node.op is FULLY_CONNECTED and (reordered := _flatten_in_place(node)) is not None:
         return reordered
     if node.op is RESHAPE and (direct := _keep_leading_axes(node, uses)) is not None:
