@@ -13,13 +13,14 @@ INLINE int64_t length_of(const Call *call, int64_t y) {
 }
 
 static int64_t position_of(float extreme, const char *row, int64_t length) {
-  for (int64_t i = 0;; i += LANES) {
+  for (int64_t i = 0; i < length; i += LANES) {
     Floats x = load_up_to(row + 4 * i, length - i);
     Ints found = (x == extreme) | (x != x);
     if (any(found))
       EACH_LANE(lane)
         if (found[lane]) return i + lane;
   }
+  return 0; // Another thread changed the input during the run.
 }
 
 // Floats would lose digits over a long row, and could overflow halfway.
