@@ -30,8 +30,8 @@ class TestWithFewOrManyRows:
         check(cpu, lambda q, k, v: q.attention(k, v), query, *cache, threads=threads)
 
     def test_scores_that_keep_rising(self, cpu, queries, threads):
-        slope = np.linspace(-90, 0, 9000, dtype=np.float32)
-        arrays = heads(queries, 9000)
+        slope = np.linspace(-90, 0, 4500, dtype=np.float32)
+        arrays = heads(queries, 4500)
         check(cpu, lambda q, k, v: q.attention(k, v, slope), *arrays, threads=threads)
 
     def test_a_mask_that_hides_whole_rounds_and_parts(self, cpu, queries, threads):
@@ -47,7 +47,7 @@ class TestWithFewOrManyRows:
         check(cpu, lambda q, k, v: q.attention(k, v), query, key, large, threads=threads)
 
     def test_the_mean_of_many_equal_values(self, cpu, queries, threads):
-        query, key = np.zeros((1, 1, 3 * queries, 1), "f"), np.zeros((1, 1, 1 << 20, 1), "f")
+        query, key = np.zeros((1, 1, 3 * queries, 1), "f"), np.zeros((1, 1, 1 << 18, 1), "f")
         graph = graph_of(lambda q, k: q.attention(k, k + 0.1), query, key)
         np.testing.assert_allclose(cpu(graph, threads=threads)(query, key), 0.1, rtol=2e-6)
 

@@ -79,14 +79,15 @@ def test_float16_products_accumulate_in_float32(gpu, tier):
 
 
 @pytest.mark.parametrize(
-    ("rows", "keys", "channels", "causal"), [(64, 128, 16, False), (37, 150, 20, "end")]
+    ("rows", "keys", "channels", "causal", "window"),
+    [(64, 128, 16, False, None), (37, 150, 20, "end", None), (200, 64, 16, "start", 25)],
 )
-def test_float16_attention(gpu, tier, rows, keys, channels, causal):
+def test_float16_attention(gpu, tier, rows, keys, channels, causal, window):
     shapes = (2, 4, rows, channels), (2, 2, keys, channels), (2, 2, keys, channels)
     mask = np.where(normal(rows, keys) > 1, -np.inf, normal(rows, keys)).astype("f4")
     mask[3] = -np.inf
     case = problem(
-        lambda q, k, v: (q * 2).attention(k * 2, v * 2, mask, causal=causal),
+        lambda q, k, v: (q * 2).attention(k * 2, v * 2, mask, causal=causal, window=window),
         *[normal(*shape) / 2 for shape in shapes],
     )
     name = "attention" if tier == "plain" else "attention float16"

@@ -4,8 +4,8 @@
 #include "attention_many.h"
 
 enum {
-  // With more rows than this, a vector for each channel wastes less than sums across lanes do.
-  MOST_FEW_ROWS = LANES > 4 ? 16 : 8,
+  // With more rows than this, leaving lanes empty costs less than adding up across them.
+  MOST_FEW_ROWS = LANES > 4 ? LANES * 3 / 4 : 4,
   // Rounds whose sums are simply added up. More are carried, so that errors do not grow.
   PLAIN_ROUNDS = 64,
 };

@@ -93,10 +93,8 @@ INLINE Tokens tokens_at(const Call *call, int index, int64_t token, int64_t chan
 INLINE void stage_as(const Format format, Floats *to, Tokens from, int64_t count,
                      int64_t channels) {
   for (int64_t token = 0; token < count; token++, from.data += from.stride)
-    ALONG_ROW(channels, {
-      fetch_ahead(from.data + i * format_size(format), from.stride);
-      *to++ = widen_up_to(format, from.data + i * format_size(format), left);
-    });
+    ALONG_ROW(channels,
+              { *to++ = widen_up_to(format, from.data + i * format_size(format), left); });
 }
 
 // The round's tokens as float32, padded with zeros to whole vectors.

@@ -8,6 +8,19 @@
 
 enum { ROW_VECTORS = ROWS / LANES, TILE_HEIGHT = 4, TILE_VECTORS = REGISTERS == 32 ? 4 : 3 };
 
+// Tokens that are needed next, and so are asked for during a product.
+typedef struct Upcoming {
+  const char *data;
+  int64_t stride, bytes, count;
+} Upcoming;
+
+INLINE Upcoming upcoming(const Call *call, int index, int64_t key, int64_t channel) {
+  const Operand *operand = &call->operands[index];
+  return (Upcoming){at(call, index, key, 0, channel), operand->row,
+                    least(operand->channels - channel, MOST_CHANNELS) * operand->size,
+                    least(operand->rows - key, ROUND_KEYS)};
+}
+
 // out[i][row] is the sum over k of factors[i][k] * lanes[k][row].
 typedef struct Product {
   Floats *out;
@@ -16,10 +29,18 @@ typedef struct Product {
   Strides strides;
   int64_t count, depth;
   bool starts;
+  Upcoming upcoming;
 } Product;
 
+INLINE void fetch_some(Upcoming *upcoming, int64_t count) {
+  for (; count > 0 && upcoming->count > 0; count--, upcoming->count--) {
+    for (int64_t i = 0; i < upcoming->bytes; i += 64) __builtin_prefetch(upcoming->data + i);
+    upcoming->data += upcoming->stride;
+  }
+}
+
 INLINE void multiply_tile(Product p, int64_t first, const int height, const int vectors) {
-  Floats sums[TILE_HEIGHT][TILE_VECTORS];
+  Floats sums[2 * TILE_HEIGHT][TILE_VECTORS];
   UNROLLED(i, height)
     UNROLLED(v, vectors) sums[i][v] = splat(0);
   const char *factors = p.factors + first * p.strides.row;
@@ -37,8 +58,16 @@ INLINE void multiply_tile(Product p, int64_t first, const int height, const int 
 }
 
 INLINE void multiply_strip(Product p, const int vectors) {
+  // A narrow tile must be taller, to have enough sums in flight.
+  const int height = 2 * vectors <= TILE_VECTORS ? 2 * TILE_HEIGHT : TILE_HEIGHT;
+  const int64_t fetches = ROUND_KEYS * height / p.count + 1;
   int64_t i = 0;
-  for (; i + TILE_HEIGHT <= p.count; i += TILE_HEIGHT) multiply_tile(p, i, TILE_HEIGHT, vectors);
+  for (; i + height <= p.count; i += height) {
+    fetch_some(&p.upcoming, fetches);
+    multiply_tile(p, i, height, vectors);
+  }
+  if (height > TILE_HEIGHT && i + TILE_HEIGHT <= p.count)
+    multiply_tile(p, i, TILE_HEIGHT, vectors), i += TILE_HEIGHT;
   for (; i < p.count; i++) multiply_tile(p, i, 1, vectors);
 }
 
@@ -48,7 +77,7 @@ static void multiply_many(Product p, int64_t rows) {
     : left == 3          ? multiply_strip(p, 3)
     : left == 2          ? multiply_strip(p, 2)
                          : multiply_strip(p, 1);
-    p.out += TILE_VECTORS, p.lanes += TILE_VECTORS;
+    p.out += TILE_VECTORS, p.lanes += TILE_VECTORS, p.upcoming.count = 0;
   }
 }
 
@@ -72,9 +101,9 @@ static void many_load_queries(Block *block, int64_t channel, int64_t depth) {
 static void many_multiply_keys(Block *block, int64_t channel, int64_t depth) {
   const Tokens keys = as_floats(block, tokens_at(block->call, KEY, block->key, channel), depth);
   const Strides strides = {keys.stride, 4};
-  multiply_many(
-      (Product){block->scores, block->queries, keys.data, strides, block->keys, depth, !channel},
-      block->count);
+  multiply_many((Product){block->scores, block->queries, keys.data, strides, block->keys, depth,
+                          !channel, upcoming(block->call, VALUE, block->key, block->channel)},
+                block->count);
 }
 
 // The scores of one vector of rows: what lies in memory, times `scale`, plus a float for each key.
@@ -180,7 +209,8 @@ static void many_add_values(Block *block) {
       as_floats(block, tokens_at(block->call, VALUE, block->key, block->channel), block->channels);
   const Strides strides = {4, values.stride};
   multiply_many((Product){block->sums, block->scores, values.data, strides, block->channels,
-                          block->keys, block->is_first_round},
+                          block->keys, block->is_first_round,
+                          upcoming(block->call, KEY, block->key + ROUND_KEYS, 0)},
                 block->count);
 }
 
