@@ -30,6 +30,7 @@ GRAPHS = {
     "gather": lambda t: t.input((9, 40)).take(t.input(3, "int32", (0, 8)), 0),
     "scatter": lambda t: t.input((9, 40)).at[t.input(3, "int32", (0, 8))].add(t.input((3, 40))),
     "resample": lambda t: t.input((1, 5, 5, 3)).resize_bilinear((9, 9)),
+    "attention": lambda t: t.input((3, 8)).attention(t.input((5, 8)), t.input((5, 4))),
 }
 
 
@@ -94,6 +95,9 @@ def find(program, path):
         ("scatter", "Scatter count", 1, "does not fit"),
         ("scatter", "Indexed limit", 1, "leaves its buffer"),
         ("resample", "Operand 1 rows", -1, "leaves its image"),
+        ("attention", "Attention parts", 1, "does not fit"),
+        ("attention", "Attention window", -1, "out of range"),
+        ("attention", "Operand 3 rows", -1, "does not fit"),
     ],
 )
 def test_a_wrong_field_is_refused(graph, path, change, problem):

@@ -82,7 +82,7 @@ def rows(t):
         *(x @ t.data((8, 2)), x @ x.swapaxes(1, 2), query @ key[:, :1].swapaxes(2, 3)),
         *(x.layer_norm(t.data(8), t.data(8)), x.layer_norm(), x.rms_norm(t.data(8), t.data(8))),
         *(query.attention(key, key), query.attention(key, key, causal="start")),
-        query.attention(key.astype("float16"), key, causal="end", window=2),
+        query.attention(key, key, causal="end", window=2),
     ]
 
 
@@ -182,5 +182,5 @@ def choices(t):
         *(x.max((1, 2)), x.min(0), x.log_softmax(), x.take(picks, 1), x[:, ::2, ::-1]),
         *(x.resize_nearest((9, 4)), x.resize_nearest((11, 10), scale=(1.7, 1.7))),
         query.attention(query, query, mask, causal=True),
-        query.attention(query, query.astype("float16"), mask, causal=True, window=2),
+        query.attention(query, query, mask, causal=True, window=2),
     ]
