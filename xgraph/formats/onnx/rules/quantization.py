@@ -90,11 +90,11 @@ def quantized_weights(
         # Mirroring the integers within their range negates their distance from the zero point.
         mirror = sum(dtypes.integer_range(stored.dtype))
         zero_point = np.where(scale < 0, mirror - zero_point, zero_point)
-        signs, zeros = Quant(np.sign(scale) + 2, zero_point, axis, block).spread(stored.shape)
+        signs, zeros = Quant(np.sign(scale) + 2, zero_point, axis).spread(stored.shape)
         numbers = stored.astype(INT8 if stored.dtype == dtypes.INT4 else stored.dtype)
         numbers = np.where(signs == 2, zeros, np.where(signs < 2, ~numbers, numbers))
         stored, scale = numbers.astype(stored.dtype), np.where(scale == 0, 1, abs(scale))
-    return Value.new_constant(stored, Quant(scale, zero_point, axis, block))
+    return Value.new_constant(stored, Quant(scale, zero_point, axis))
 
 
 def _dequantize_weights(stored: Array, scale: Array, zero: Array, axis: int, block: int) -> Value:
