@@ -12,7 +12,10 @@ from devices import REFERENCE
 from sketch import Sketch
 
 import xgraph as xg
+from xgraph.compiler.guards import Guards
+from xgraph.compiler.specialize import SizeError, guard
 from xgraph.runtime import programs
+from xgraph.runtime.ranges import Samples
 
 data = Sketch(0).data
 
@@ -97,6 +100,25 @@ def test_ranges_cover_sizes_that_a_rule_ties_together(each_isa, monkeypatch):
         assert session(*ones).tolist() == [past + n] * 8
 
 
+@pytest.mark.parametrize("block", [14, 64])
+def test_samples_of_ranges_find_the_multiples_that_a_rule_wants(block):
+    b = xg.Builder()
+    graph = b.output("y", b.input("x", ("n", "h", "w", 1)).space_to_depth(block)).build()
+    samples, valid = Samples({"n": (1, 8), "h": (1, 1000), "w": (1, 1000)}), set()
+    for sizes in samples:
+        guards = Guards(sizes)
+        try:
+            with guards.deciding():
+                guard(graph, guards)
+        except SizeError:
+            samples.drop_invalid(guards)
+        else:
+            same = (samples.points % block == 0)[:, 1:].all(axis=1)
+            valid |= set(map(tuple, samples.points[same].tolist()))
+            samples.drop(same)
+    assert valid >= set(itertools.product([1, 8], *[[block, 2 * block, 1000 // block * block]] * 2))
+
+
 def test_ranges_travel_with_a_pickled_session(monkeypatch):
     copy = pickle.loads(pickle.dumps(xg.Session(encoder(), sizes={"n": 12})))
     forbid_compiling(monkeypatch)
@@ -112,7 +134,7 @@ def test_ranges_travel_with_a_pickled_session(monkeypatch):
         ({"n": (1, 2, 3)}, "least, greatest"),
         ({"n": (-1, 2)}, "least, greatest"),
         ({"n": (1, 2.5)}, "integer"),
-        ({"n": (100, 200)}, "takes no sizes"),
+        ({"n": (100, 200)}, "takes no sizes.*'n' = 200"),
     ],
 )
 def test_bad_ranges_are_refused(sizes, problem):

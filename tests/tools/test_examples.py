@@ -71,13 +71,13 @@ def test_each_dask_worker_compiles_once(run, example):
     def count_compilations(dask_worker):
         from xgraph.cpu.backend import CpuBackend
 
-        original, dask_worker.compilations = CpuBackend.compile, 0
+        original, dask_worker.compilations = CpuBackend._compile, 0
 
-        def counted(self, graph):
+        def counted(*arguments):
             dask_worker.compilations += 1
-            return original(self, graph)
+            return original(*arguments)
 
-        CpuBackend.compile = counted
+        CpuBackend._compile = counted
 
     with module.local_cluster(2) as cluster, Client(cluster) as client:
         client.run(count_compilations)

@@ -344,6 +344,8 @@ def stretches_to(dim: Dim, full: Dim) -> bool:
 def broadcast(*dims: Dim) -> Dim:
     """The size that NumPy's broadcasting gives these sizes."""
     fixed = {dim for dim in dims if isinstance(dim, int) and dim != 1}
+    if min(fixed, default=0) < 0:
+        raise Error(f"an input is too small, and leaves a size of {min(fixed)}")
     if len(fixed) > 1:
         raise Error(f"sizes {' and '.join(map(str, sorted(fixed)))} do not broadcast")
     if DECIDER.get():

@@ -240,7 +240,10 @@ def check_limits(shape: Shape) -> None:
     for dim in shape:
         if isinstance(dim, int):
             if dim < 0:
-                raise Error(f"shape {shape} has a negative size; name a dynamic one, as in 'batch'")
+                raise Error(
+                    f"shape {shape} has a negative size: either an input is too small, or a dynamic"
+                    " size needs a name such as 'batch'"
+                )
             count *= dim or 1
     if count > MAX_ELEMENTS:
         raise Error(f"shape {shape} is above the limit of 2^40 elements")

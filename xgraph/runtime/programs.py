@@ -140,13 +140,13 @@ class ProgramBackend(Backend):
             if samples.drop(loaded.program.accepts(samples.points)):
                 self._ahead.append(loaded)
         self._recent = [loaded for loaded in waiting if loaded not in self._ahead]
-        failure = None
+        refused: Mapping[str, int] = {}
         for sizes in samples:
             guards = Guards(sizes)
             try:
                 graph = self._guarded(guards)
-            except SizeError as error:
-                failure = failure or error
+            except SizeError:
+                refused = refused or sizes
                 samples.drop_invalid(guards)
                 continue
             if len(self._ahead) == _MOST_PROGRAMS_AHEAD:
@@ -157,7 +157,12 @@ class ProgramBackend(Backend):
             samples.drop(self._ahead[-1].program.accepts(samples.points))
             added = True
         if not self._ahead:
-            raise Error("the graph takes no sizes in the ranges of sizes=") from failure
+            problem = f"the graph takes no sizes in the ranges {dict(ranges)}"
+            try:
+                specialize(self._open_graph(), refused)
+            except SizeError as error:
+                problem += f"; {error}"
+            raise Error(problem)
         self._publish()
         if added:
             self._save()

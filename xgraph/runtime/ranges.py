@@ -16,6 +16,8 @@ from xgraph.runtime.backend import Ranges
 
 #: Ranges with more combinations than this are sampled.
 _MOST_POINTS = 1 << 16
+#: How much of a range is searched for sizes that keep a rule.
+_LONGEST_SEARCH = 1 << 18
 
 
 class Samples:
@@ -30,9 +32,9 @@ class Samples:
         else:
             rng = np.random.default_rng(0)
             points = np.stack([_draw(rng, *bounds) for bounds in ranges.values()], -1)
-        # The largest sizes come first, and the arena is laid out for them.
         #: A row for each sample, and a column for each size.
-        self.points: Array = points[np.argsort(-np.log1p(points).sum(1), kind="stable")]
+        self.points = _largest_first(points)
+        self._searched: set[dims.Dim] = set()
 
     def __iter__(self) -> Iterator[dict[str, int]]:
         while len(self.points):
@@ -46,25 +48,62 @@ class Samples:
     def drop_invalid(self, guards: Guards) -> None:
         """Drops the samples that break a rule in the same way as the one that `guards` followed.
 
-        Chance seldom makes two sizes equal, so where a rule wants that, the samples are mended.
+        Chance seldom makes a size a multiple of 64, or two sizes equal, so samples are mended too.
         """
         value_of = array_evaluator(dict(zip(self._names, self.points.T, strict=True)))
         alike = np.ones(len(self.points), np.bool_)
         for condition in guards.conditions:
             alike &= value_of(condition) >= 0
-        mended = self.points[:0]
-        difference = guards.mismatch[0] - guards.mismatch[1] if guards.mismatch else 0
+        parts = [self.points[~alike]]
+        if guards.mismatch:
+            parts.append(self._tied(self.points[alike], guards.mismatch[0] - guards.mismatch[1]))
+        if guards.conditions:
+            parts.append(self._moved(next(reversed(guards.conditions))))
+        self.points = _largest_first(np.concatenate(parts))
+
+    def _tied(self, points: Array, difference: dims.Dim) -> Array:
+        """The points with one size changed, so that `difference` is 0."""
+        value_of = array_evaluator(dict(zip(self._names, points.T, strict=True)))
         for column, name in reversed(list(enumerate(self._names))):
             for sign in (1, -1):
                 rest = dims.named(name) - sign * difference
-                if difference != 0 and name not in dims.names_in(rest) and not len(mended):
-                    mended = self.points.copy()
-                    mended[:, column] = value_of(rest)
-                    low, high = self._bounds[column]
-                    mended = mended[
-                        alike & (low <= mended[:, column]) & (mended[:, column] <= high)
-                    ]
-        self.points = np.concatenate([self.points[~alike], mended])
+                if difference != 0 and name not in dims.names_in(rest):
+                    tied, (low, high) = points.copy(), self._bounds[column]
+                    tied[:, column] = value_of(rest)
+                    if len(tied := tied[(low <= tied[:, column]) & (tied[:, column] <= high)]):
+                        return tied
+        return points[:0]
+
+    def _moved(self, fault: dims.Dim) -> Array:
+        """The samples that meet the condition which broke a rule, moved to sizes that do not.
+
+        It finds one such point where all sizes are alike, and from there searches along each axis.
+        """
+        if fault in self._searched:
+            return self.points[:0]
+        self._searched.add(fault)
+
+        def is_faulty(points: Array) -> Array:
+            return array_evaluator(dict(zip(self._names, points.T, strict=True)))(fault) >= 0
+
+        steps = np.arange(min(int(self._bounds.max()) + 1, _LONGEST_SEARCH))
+        diagonal = (steps[:, None] + 2).clip(*self._bounds.T)
+        if not len(starts := diagonal[~is_faulty(diagonal)]):
+            return self.points[:0]
+        moved: Array = self.points[is_faulty(self.points)]
+        for column, (low, high) in enumerate(self._bounds):
+            line = starts[:1].repeat(len(steps), axis=0)
+            line[:, column] = np.minimum(low + steps, high)
+            sizes = line[~is_faulty(line), column]
+            if 0 < len(sizes) < len(line):
+                following = np.searchsorted(sizes, moved[:, column])
+                moved[:, column] = sizes.take(following, mode="clip")
+        return moved[~is_faulty(moved)]
+
+
+def _largest_first(points: Array) -> Array:
+    """The arena is laid out for the first sizes that a program meets."""
+    return points[np.argsort(-np.log1p(points).sum(1), kind="stable")]
 
 
 def _draw(rng: np.random.Generator, low: int, high: int) -> Array:

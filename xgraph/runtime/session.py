@@ -274,7 +274,9 @@ def _ranges(graph: Graph, sizes: Any) -> Ranges:
             raise Error(f"sizes: the graph has no dynamic dimension {name!r:.60}, only {[*ranges]}")
         ends = [integer(end, f"sizes: each end of {name!r}") for end in both(given)]
         if len(ends) != 2 or not 0 <= ends[0] <= ends[1] <= MAX_ELEMENTS:
-            raise Error(f"sizes: {name!r} needs a (least, greatest) pair, not {given!r:.60}")
+            raise Error(
+                f"sizes: {name!r} needs a (least, greatest) pair from 0 to 2^40, not {given!r:.60}"
+            )
         ranges[name] = ends[0], ends[1]
     return ranges
 

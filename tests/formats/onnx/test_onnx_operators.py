@@ -158,6 +158,18 @@ def test_grid_sample(mode, padding, align_corners):
     check_node("GridSample", image(2), normal(2, 5, 3, 2), dynamic=(2, 3), **options)
 
 
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_grid_sample_far_outside_a_plain_image(mode, padding):
+    text = f"""<ir_version: 9, opset_import: ["": 20]>
+    g (float[1, 1, 64, 64] x, float[1, 1, 5, 2] grid) => (float[1, 1, 1, 5] y) {{
+        y = GridSample<mode = "{mode}", padding_mode = "{padding}">(x, grid)
+    }}"""
+    graph = xg.load(onnx.parser.parse_model(text).SerializeToString())
+    grid = np.float32([[[[far, 0] for far in (-9999, 1e6, 1e7, 1e9, -3.4e38)]]])
+    np.testing.assert_allclose(xg.Session(graph)(np.ones((1, 1, 64, 64), "f"), grid), 1, 1e-6)
+
+
 @pytest.mark.parametrize(
     "name",
     ["Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Expm1", "Log1p"],

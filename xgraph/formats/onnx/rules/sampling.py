@@ -18,6 +18,7 @@ _OFFSETS = {
     **dict.fromkeys(("linear", "bilinear"), (0, 1)),
     **dict.fromkeys(("cubic", "bicubic"), (-1, 0, 1, 2)),
 }
+_FARTHEST = 2.0**60
 
 
 def _brought_inside(position: Value, size: Dim, padding_mode: str, align_corners: bool) -> Value:
@@ -36,6 +37,8 @@ def _taps(
         position = (coordinate + 1) / 2 * (size - 1)
     else:
         position = ((coordinate + 1) * size - 1) / 2
+    # Far outside every image, and still finite.
+    position = position.clamp(-_FARTHEST, _FARTHEST)
     offsets = choose(_OFFSETS, mode, "mode")
     padded = choose({"zeros": False, "border": True, "reflection": True}, padding_mode, "padding")
     if padded and len(offsets) < 4:
@@ -46,7 +49,7 @@ def _taps(
             pixel, weight = position.rint(), position.operand(1)
         else:
             pixel = position.floor() + offset
-            distance = abs(position - pixel)
+            distance = abs(position - position.floor() - offset)
             cubic = len(offsets) == 4
             weight = cubic_weight(distance, -0.75) if cubic else 1 - distance
         inside = _brought_inside(pixel, size, padding_mode, align_corners)
