@@ -49,8 +49,8 @@ def test_a_gpu_that_lacks_a_feature_is_not_replaced_by_software(install):
 def test_nvidia_has_registers_for_everything_that_was_tuned_on_it(install):
     (info,) = install(NVIDIA)
     for name, (_, shapes) in tiling._TUNED.items():
-        blocked = name == "blocked"
-        tuned = [tiling.Tiling("float16" if blocked else name, *shape, blocked) for shape in shapes]
+        form = name if name in ("blocked", "int4") else ""
+        tuned = [tiling.Tiling("float16" if form else name, *shape, form) for shape in shapes]
         assert [tile.within_registers(info) for tile in tuned] == tuned
     for depth, width in itertools.product(range(16, 129, 16), repeat=2):
         assert attention._Layout(4, 1, 64, depth, width).registers(info, masked=True) <= 256

@@ -9,7 +9,7 @@ layout(constant_id = 0) const int THREADS = 64;
 // The threads that share a key, and the fours of channels in the chunk that each of them takes.
 layout(constant_id = 1) const int ACROSS = 8;
 layout(constant_id = 2) const int FOURS = 2;
-// The keys that a thread takes in each round. It is at least 4 * FOURS.
+// The keys that a thread takes in each round.
 layout(constant_id = 3) const int KEYS_EACH = 8;
 layout(local_size_x_id = 0) in;
 
@@ -29,7 +29,7 @@ int head_count() { return 4; }
 void store(Int group, Int lane, Int channel, Float mean, const vec2 softmax) {}
 
 // An odd stride spreads the keys over the banks.
-shared vec4 partial[KEYS][ACROSS | 1], scores[KEYS], totals[DOWN];
+shared vec4 partial[DOWN * (KEYS_EACH > CHANNELS ? KEYS_EACH : CHANNELS)][ACROSS | 1], scores[KEYS], totals[DOWN];
 // The greatest score of each head so far, as an int of the same order.
 shared int tops[4];
 

@@ -1,8 +1,9 @@
 // A tile of A x B, staged through shared memory in 16-byte chunks. A's chunks run along the sum
 // and B's along its rows. For int8, one step of the sum is a word of four bytes. With
-// float16_blocked, B is stored as by pack_fragments.glsl, and goes straight into registers.
+// float16_blocked, B is stored as by pack_fragments.glsl, and goes straight into registers. With
+// float16_int4, each word of B's nibbles is staged as a chunk that runs along the sum.
 #version 450
-$MATRIX, BLOCKED = "float16" in KIND, "blocked" in KIND
+$MATRIX, BLOCKED, NIBBLES = "float16" in KIND, "blocked" in KIND, "int4" in KIND
 $if MATRIX:
   #extension GL_KHR_cooperative_matrix : require
   #extension GL_KHR_memory_scope_semantics : require
@@ -51,6 +52,7 @@ int round_count(Int first) { return 0; }
 ivec4 load_a(Int batch, Int row, Int k) { return ivec4(0); }
 ivec4 load_b(Int batch, Int k, Int column) { return ivec4(0); }
 ivec4 load_fragment(Int batch, Int k, Int column, Int lane) { return ivec4(0); }
+ivec2 load_scales(Int k, Int column) { return ivec2(0); }
 void finish(Int batch, Int row, Int column, Int first, const Sums sums) {}
 
 shared ivec4 staged[SHARED_CHUNKS];
@@ -73,7 +75,11 @@ $if MATRIX:
     FragmentA a;
     FragmentB b[FRAGMENTS_N];
     EACH(j, FRAGMENTS_N)
-      coopMatLoad(b[j], staged, b_start + quotient(fragment_column(j), 8), B_STRIDE, ROW_MAJOR);
+      $if NIBBLES:
+        coopMatLoad(b[j], staged, A_CHUNKS + a_start + fragment_column(j) * A_STRIDE, A_STRIDE,
+                    gl_CooperativeMatrixLayoutColumnMajor);
+      $else:
+        coopMatLoad(b[j], staged, b_start + quotient(fragment_column(j), 8), B_STRIDE, ROW_MAJOR);
     EACH(i, FRAGMENTS_M) {
       coopMatLoad(a, staged, a_start + fragment_row(i) * A_STRIDE, A_STRIDE, ROW_MAJOR);
       EACH(j, FRAGMENTS_N) sums[i][j] = coopMatMulAdd(a, b[j], sums[i][j]);
@@ -179,7 +185,29 @@ $if BLOCKED:
     }
   }
 $else:
-  #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[n] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
+  $if NIBBLES:
+    ivec2 b_scales[B_LOADS];
+
+    // As the low bits of the float16 1024, a nibble with its sign flipped makes 1032 plus its value.
+    ivec4 widened(Int word, const float16_t scale) {
+      ivec4 chunk;
+      EACH(i, 4) {
+        uint bits = uint(unsigned_field(word, 8 * i, 8)) * 0x1001 & 0x000f000f ^ 0x64086408;
+        precise f16vec2 pair = (unpackFloat2x16(bits) - float16_t(1032)) * scale;
+        chunk[i] = int(packFloat2x16(pair));
+      }
+      return chunk;
+    }
+
+    #define FETCH_B(k)                                                                         \
+      EACH_CHUNK(SUM_WIDTH, A_WIDTH, b_chunks[n] = load_b(tile.x, k + 8 * x, tile.z + 4 * y);  \
+                 b_scales[n] = load_scales(k + 8 * x, tile.z + 4 * y))
+    #define STAGE_B                                                                            \
+      EACH_CHUNK(SUM_WIDTH, A_WIDTH, EACH(c, 4) staged[A_CHUNKS + (4 * y + c) * A_STRIDE + x] = \
+                     widened(b_chunks[n][c], unpackFloat2x16(uint(b_scales[n][c / 2]))[c % 2]))
+  $else:
+    #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[n] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
+    #define STAGE_B EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[n])
 
   void sum_rounds(const ivec4 tile, Int rounds) {
     FETCH_A(tile.w)
@@ -187,7 +215,7 @@ $else:
     [[dont_unroll]] for (int round = 0; round < rounds; round++) {
       if (round > 0) barrier();
       STAGE_A(0)
-      EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[n])
+      STAGE_B
       barrier();
       if (!ONE_ROUND && round + 1 < rounds) {
         FETCH_A(tile.w + (round + 1) * TILE_K)

@@ -61,9 +61,15 @@ void add_up(vec4 mine, Int width) {
 #define EACH_HELD \
   [[unroll]] for (int i = 0, word = int(gl_LocalInvocationID.x); i < HELD; i++, word += THREADS) if (word < WORDS)
 
+vec4 x[HELD][2], gains[HELD][2];
+
+// x / y, where neither y nor the quotient is near the ends of the range.
+float divided(Float x, Float y, Float inverse) {
+  precise float rough = x * inverse, exact = fma(fma(-rough, y, x), inverse, rough);
+  return exact;
+}
+
 void round_row() {
-  vec4 x[HELD][2], gains[HELD][2];
-  EACH_HELD EACH(j, 2) x[i][j] = load_row(8 * word + 4 * j), gains[i][j] = load_gains(8 * word + 4 * j);
   EACH_HELD if (leftover(word, 4) == 0) largest[quotient(word, 4)] = 0;
   if (NORMALIZES) {
     // The second sum is for squares that overflow.
@@ -91,15 +97,13 @@ void round_row() {
   }
   barrier();
   EACH_HELD {
-    float scale = divide_float(intBitsToFloat(largest[quotient(word, 4)]), 127);
+    float scale = divided(intBitsToFloat(largest[quotient(word, 4)]), 127, 1. / 127);
     if (scale < 1.17549435e-38) scale = 1;
     float inverse = 1 / scale;
     ivec2 pair = ivec2(0);
     EACH(j, 8) {
-      float real = x[i][j / 4][j % 4], rough = real * inverse;
-      precise float exact = fma(fma(-rough, scale, real), inverse, rough);
       // This sum rounds to a whole number, which its low bits hold.
-      precise float whole = exact + 12582912.0;
+      precise float whole = divided(x[i][j / 4][j % 4], scale, inverse) + 12582912.0;
       pair[j % 2] = with_field(pair[j % 2], floatBitsToInt(whole), j / 2 * 8, 8);
     }
     bytes[word] = pair;
@@ -119,6 +123,11 @@ void main() {
   if (group >= group_count()) return;
   int across = leftover(thread, ACROSS), down = quotient(thread, ACROSS);
   ivec4 weights[AHEAD][4], scales[AHEAD];
+  // The row comes first, or it would wait behind the weights.
+  EACH(i, HELD) EACH(j, 2) {
+    int term = 8 * min(thread + i * THREADS, WORDS - 1) + 4 * j;
+    x[i][j] = load_row(term), gains[i][j] = load_gains(term);
+  }
   EACH(slot, AHEAD) FETCH(slot, down + slot * DOWN)
   round_row();
 

@@ -37,6 +37,7 @@ gemm:
       - VALUE: int8
       - VALUE: int8_dot
       - VALUE: float16_blocked
+      - VALUE: float16_int4
   shader_variants:
     - NAME: gemm
 

@@ -19,10 +19,12 @@ from xgraph.vulkan.shaders.words import decode
 
 #: The heads of one workgroup, and the bytes of a key that one thread takes.
 _HEADS, _CHUNK = 4, 16
-_THREADS, _KEYS_EACH, _MOST_ACROSS = 256, 8, 32
+_THREADS, _KEYS_EACH, _MOST_ACROSS = 256, 4, 32
+#: Nine chunks for each eight of results, and the scores.
+_SHARED_BYTES_EACH = 176
 #: Up to this many rounds over the keys cost less than a second dispatch, which merges parts.
-_FEW_ROUNDS = 2
-_GROUPS_PER_CORE, _MOST_PARTS = 2, 32
+_FEW_ROUNDS = 4
+_MOST_PARTS = 32
 #: Each addition rounds, so a part takes about this many rounds at most.
 _LONGEST_CHAIN = 64
 
@@ -50,14 +52,13 @@ def attention_row(target: Target, primitive: Attention) -> Iterator[Dispatch]:
     (batch, shared_heads, keys, _), size = key.shape, target.stored(key).dtype.itemsize
     sharing, across = int(query.shape[1]) // int(shared_heads), _across(primitive, size)
     lanes = next(n for n in range(_HEADS, 0, -1) if sharing % n == 0)
-    # The products of a round take most of the shared memory.
-    room = power_of_two(target.info.max_shared_bytes // (_KEYS_EACH * 22))
+    room = power_of_two(target.info.max_shared_bytes // _SHARED_BYTES_EACH)
     threads = min(target.threads(_THREADS), room)
     across = max(across, 8)
     span, teams = threads // across * _KEYS_EACH, batch * query.shape[1] // lanes
     parts = 1
     if keys > _FEW_ROUNDS * span:
-        filling = _GROUPS_PER_CORE * target.cores // typical(teams)
+        filling = target.cores // typical(teams)
         parts = max(min(filling, _MOST_PARTS), 1)
         if keys > parts * span * _LONGEST_CHAIN:
             parts = max(parts, ceil_divide(typical(keys), span * _LONGEST_CHAIN))

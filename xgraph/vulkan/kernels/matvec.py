@@ -13,7 +13,7 @@ from xgraph.compiler.lower.view import View
 from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.ir.dtypes import FLOAT32, INT4
 from xgraph.vulkan.discovery import DeviceInfo
-from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
+from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import evaluate
 from xgraph.vulkan.kernels.weights import Packing, scale_packing
 from xgraph.vulkan.shaders.kernel import Kernel, Place
@@ -24,7 +24,7 @@ from xgraph.vulkan.shaders.words import decode
 BLOCK = 32
 #: Each thread holds its share of the row in registers.
 _MOST_TERMS = 1 << 15
-_THREADS, _MOST_ACROSS, _GROUPS_PER_CORE, _AHEAD = 512, 64, 1, 2
+_THREADS, _MOST_ACROSS, _GROUPS_PER_CORE, _AHEAD = 512, 64, 1, 1
 
 
 class Columns(NamedTuple):
@@ -94,7 +94,7 @@ def matvec(
     widths = range(4, min(_MOST_ACROSS, most_threads) + 1, 4)
     room = _GROUPS_PER_CORE * target.cores
     across = next((n for n in widths if _first_groups(jobs, n)[-1] <= room), widths[-1])
-    down = ceil_divide(blocks, ceil_divide(blocks, power_of_two(most_threads // across)))
+    down = ceil_divide(blocks, ceil_divide(blocks, most_threads // across))
     firsts = _first_groups(jobs, across)
     kernel = Kernel(
         attrs.evolve(target, shares_shaders=False),

@@ -139,6 +139,18 @@ class Operands:
         )
 
     @property
+    def has_plain_nibbles(self) -> bool:
+        """Whether each word of B is 4-bit numbers times one float16 scale."""
+        is_half = isinstance(self._scales, View) and self._scales.dtype == FLOAT16
+        return is_half and self.depth == 8 and self._block % 8 == 0 and self._zeros == 0
+
+    def scale_words(self, kernel: Kernel, k: Operand, column: Operand, valid: Operand) -> Lanes:
+        """Of term k of four columns, if B has plain nibbles."""
+        assert isinstance(self._scales, View)
+        place = Place([(k // self._block, 1), (column, 1)], 4, valid)
+        return kernel.read_words(self._scales, place, FLOAT16)
+
+    @property
     def run(self) -> Dim:
         """How many terms of A lie side by side."""
         return self.product.weights.shape[-1]

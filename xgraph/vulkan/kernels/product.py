@@ -53,8 +53,10 @@ def product(
     repaid = large and typical(operands.rows) >= _MANY_ROWS * (1 if operands.columns % 8 else 2)
     blocked = arithmetic == "float16" and target.info.packs_fragments and operands.depth == 1
     blocked &= repaid or not operands.b_in_place
+    widens = arithmetic == "float16" and target.info.rounds_float16 and operands.has_plain_nibbles
+    form = "blocked" if blocked else "int4" if widens else ""
     rows_vary = isinstance(operands.rows, Symbolic)
-    tile = tiling.choose(target.info, target.cores, arithmetic, blocked, *sizes, rows_vary)
+    tile = tiling.choose(target.info, target.cores, arithmetic, form, *sizes, rows_vary)
     yield from _Tiled(target, operands, tile, large).dispatches()
 
 
@@ -80,7 +82,7 @@ class _Tiled:
             words = round_up(self.steps, tile.k) // self.chunk * 4
             self.restaged = View.temporary(INT32, (operands.batch, operands.rows, words))
         dot = operands.integer is not None and target.info.integer_dot
-        module = f"gemm_{tile.arithmetic}" + "_dot" * dot + "_blocked" * tile.blocked
+        module = f"gemm_{tile.arithmetic}" + "_dot" * dot + f"_{tile.form}" * bool(tile.form)
         settings = tile.settings(target.info) | {"ONE_ROUND": self.share == tile.k}
         self.kernel = Kernel(target, module, tile.threads(target.info), **settings)
 
@@ -90,6 +92,8 @@ class _Tiled:
         kernel.hook(self.round_count)
         kernel.hook(self.load_fragment if tile.blocked else self.load_b)
         kernel.hook(self.finish)
+        if tile.form == "int4":
+            kernel.hook(self.load_scales)
         if self.restaged is None:
             kernel.define("load_a", functools.partial(self._a_chunk, kernel))
         else:
@@ -217,9 +221,18 @@ class _Tiled:
         at = [(batch, operands.batch_axes), (across, 1), (down, 1), (lane * 8, 1)]
         return kernel.read_words(blocks, Place(at, 8), FLOAT16)
 
+    def _has_b(self, k: Operand, column: Operand) -> Operand:
+        has_step = self.kernel.below(k, self.steps, self.tile.k)
+        return self.kernel.all(has_step, self._has_column(column))
+
+    def load_scales(self, k: Operand, column: Operand) -> Lanes:
+        return self.operands.scale_words(self.kernel, k, column, self._has_b(k, column))
+
     def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
         kernel, operands, lanes = self.kernel, self.operands, self.chunk
-        valid = kernel.all(kernel.below(k, self.steps, self.tile.k), self._has_column(column))
+        valid = self._has_b(k, column)
+        if self.tile.form == "int4":
+            return kernel.read(operands.b, operands.b_place(batch, k // 8, column, 4, valid))
         if operands.integer:
             words = operands.b_bytes(kernel, batch, k, column, valid)
             return _signed(kernel, operands.product.weights, words)

@@ -21,8 +21,13 @@ class Tiling(NamedTuple):
     worker_m: int
     worker_n: int
     teams: int
-    blocked: bool = False
+    #: How matrix units get B: "blocked" or "int4", or else as floats through shared memory.
+    form: str = ""
     splits: int = 1
+
+    @property
+    def blocked(self) -> bool:
+        return self.form == "blocked"
 
     @property
     def _matrix(self) -> bool:
@@ -52,13 +57,17 @@ class Tiling(NamedTuple):
 
     def _held_words(self, info: DeviceInfo) -> float:
         """A thread's sums, and its loads for the next round."""
-        loads = self.k * (self.m + self.n) * (0.5 if self._matrix else 1)
+        loads = (
+            self.k
+            * (self.m + self.n * (0.375 if self.form == "int4" else 1))
+            * (0.5 if self._matrix else 1)
+        )
         return (self.m * self.n * self.teams + loads) / self.threads(info)
 
     def settings(self, info: DeviceInfo) -> dict[str, int]:
         per_chunk, fragment = (8, info.matrix_shape) if self._matrix else (4, (1, 4, 4))
         a, b = self.m * (self.k // per_chunk | 1), self.k * (self.n // per_chunk | self._matrix)
-        staged, bands = a + (a if self.blocked else b), 1
+        staged, bands = a + {"blocked": a, "int4": a * self.n // self.m}.get(self.form, b), 1
         sums = self.teams * self.m * (self.n // 4 | 1) if self._matrix or self.teams > 1 else 0
         while (
             sums // bands > max(staged, info.max_shared_bytes // 40)
@@ -104,7 +113,7 @@ class _Costs(NamedTuple):
     partials: float
 
 
-#: By arithmetic, or "blocked": the costs, and tiles as (m, n, k, worker_m, worker_n, teams).
+#: By arithmetic, or by form: the costs, and tiles as (m, n, k, worker_m, worker_n, teams).
 # fmt: off
 _TUNED = {
     "float32": (
@@ -126,6 +135,11 @@ _TUNED = {
          (64, 32, 16, 16, 32, 1), (32, 64, 64, 16, 16, 1), (32, 32, 128, 16, 16, 2),
          (16, 32, 128, 16, 16, 4), (16, 16, 256, 16, 16, 8)],
     ),
+    "int4": (
+        _Costs(0.28, 0.45, 0.027, 6.5, 0, 0, 0.048, 0.052, 1.3, 2.5, 0.065),
+        [(128, 128, 64, 64, 64, 1), (128, 128, 64, 64, 32, 1), (64, 64, 64, 32, 32, 1),
+         (32, 64, 64, 16, 16, 1), (32, 32, 128, 16, 16, 2), (16, 32, 128, 16, 16, 4)],
+    ),
     "blocked": (
         _Costs(0.6, 0.42, 0.09, 5.7, 0, 13, 0.027, 0, 2.0, 3.1, 0.11),
         [(128, 256, 64, 128, 32, 1), (128, 128, 64, 128, 32, 1), (64, 64, 64, 32, 32, 1),
@@ -144,13 +158,13 @@ _REGISTERS_PER_CORE = 1 << 16
 
 
 @functools.cache
-def tiles(info: DeviceInfo, arithmetic: str, blocked: bool) -> list[Tiling]:
+def tiles(info: DeviceInfo, arithmetic: str, form: str) -> list[Tiling]:
     """Those that suit the device."""
-    shapes = _TUNED["blocked" if blocked else arithmetic][1]
-    shared_out = (Tiling(arithmetic, *shape, blocked).within_registers(info) for shape in shapes)
+    shapes = _TUNED[form or arithmetic][1]
+    shared_out = (Tiling(arithmetic, *shape, form).within_registers(info) for shape in shapes)
     listed = [tile for tile in dict.fromkeys(shared_out) if tile]
     worker = info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
-    smallest = Tiling(arithmetic, 32, 32, 16, *worker, 1, blocked)
+    smallest = Tiling(arithmetic, 32, 32, 16, *worker, 1, form)
     # A software device spends longer on compiling a large tile than it could save.
     return [tile for tile in listed if info.kind != "cpu" and tile.fits(info)] or [smallest]
 
@@ -160,7 +174,7 @@ def choose(
     info: DeviceInfo,
     cores: int,
     arithmetic: str,
-    blocked: bool,
+    form: str,
     batch: int,
     rows: int,
     columns: int,
@@ -168,7 +182,7 @@ def choose(
     rows_vary: bool,
 ) -> Tiling:
     """By a model and not by trial, so that every run adds in the same order."""
-    costs = _TUNED["blocked" if blocked else arithmetic][0]
+    costs = _TUNED[form or arithmetic][0]
     steps = ceil_divide(terms, 4) if arithmetic == "int8" else terms
 
     def microseconds(tile: Tiling, rows: int) -> float:
@@ -191,7 +205,7 @@ def choose(
         fewest = max(fewest, steps // max(rows * columns // (rows + columns), _ACCURATE_SHARE))
     candidates = (
         tile._replace(splits=max(splits, fewest))
-        for tile in tiles(info, arithmetic, blocked)
+        for tile in tiles(info, arithmetic, form)
         for splits in _SPLITS
         if splits == 1 or (splits - 1) * tile.k < steps >= splits * _SHORTEST_SHARE
     )
