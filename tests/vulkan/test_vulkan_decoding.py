@@ -166,3 +166,29 @@ def test_one_query_attends_to_a_cache_of_any_length(dtype, heads, shared, depth,
         assert_close(session(query, key, value, mask), weights @ values / weights.sum(3)[..., None])
     inputs = {"q": query, "k": key, "v": value, "mask": mask}
     assert kernels(session, inputs)[-1] == "attention row + merge"
+
+
+def test_a_state_grows_and_forks_on_the_device_in_one_allocation(monkeypatch):
+    from xgraph import vulkan
+    from xgraph.vulkan.runtime.device import Device
+
+    b = xg.Builder()
+    x = b.input("x", (3, "n", 5))
+    for index, dtype in enumerate([np.float16, np.float32, np.int8] * 4):
+        past = b.state(str(index), (3, "past", 5), dtype)
+        b.update(past, past.concatenate((x + index).astype(dtype), axis=1))
+    session = xg.Session(b.output("y", x.sum()).build(), device="vulkan")
+    state = session.new_state()
+    x = np.random.default_rng(0).integers(100, size=(3, 200, 5)).astype(np.float32)
+    session(x[:, :40], state=state)
+    with monkeypatch.context() as patch:
+        for transfer in ("upload", "download"):
+            patch.setattr(Device, transfer, None)
+        before = vulkan.memory_usage().allocations
+        fork = state.copy()
+        assert vulkan.memory_usage().allocations == before + 1
+        for start in range(40, 200, 40):
+            session(x[:, start : start + 40], state=fork)
+    for index in range(12):
+        np.testing.assert_array_equal(fork[str(index)], x + index)
+        np.testing.assert_array_equal(state[str(index)], x[:, :40] + index)

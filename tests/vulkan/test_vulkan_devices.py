@@ -62,7 +62,7 @@ def test_nvidia_has_registers_for_everything_that_was_tuned_on_it(install):
 def test_tiles_fit_the_registers_of_other_gpus(install, name):
     facts, most_sums = OTHERS[name]
     (info,) = install(facts)
-    tiles = tiling.tiles(info, "float16", False)
+    tiles = tiling.tiles(info, "float16", "")
     assert max(tile.worker_m * tile.worker_n for tile in tiles) == most_sums * info.subgroup_size
-    assert max(tile.worker_m * tile.worker_n for tile in tiling.tiles(info, "float32", False)) <= 32
+    assert max(tile.worker_m * tile.worker_n for tile in tiling.tiles(info, "float32", "")) <= 32
     assert not attention._Layout(4, 2, 64, 64, 64).fits(info, masked=False)

@@ -161,7 +161,8 @@ def test_tiles_with_teams_and_split_sums(gpu, pretend, monkeypatch, scheme, prec
     arithmetic = (
         "int8" if scheme == "u8" else "float16" if half and info.tier != "plain" else "float32"
     )
-    tiles = tiling.tiles(info, arithmetic, arithmetic == "float16" and info.packs_fragments)
+    form = "blocked" if arithmetic == "float16" and info.packs_fragments else ""
+    tiles = tiling.tiles(info, arithmetic, form)
     if info.kind == "cpu":  # It has one tile, and takes seconds to compile a large one.
         tiles = [tiles[0]._replace(m=16, n=16, k=32, worker_m=2 * tiles[0].worker_m, teams=2)]
     for position, tile in enumerate(tiles):

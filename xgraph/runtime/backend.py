@@ -46,6 +46,14 @@ def corner(data: Data, shape: Ints) -> Array:
     return np.asarray(data)[index]
 
 
+class Resize(NamedTuple):
+    """Asks for a buffer of `shape`, whose corner of shape `used` is that of `data`."""
+
+    data: Data
+    used: Ints
+    shape: Ints
+
+
 class Options(NamedTuple):
     threads: int | None
     precision: Precision
@@ -159,15 +167,16 @@ class Backend(abc.ABC):
         """Room for one result of a run on these inputs."""
         return np.empty(shape, dtype)
 
-    def new_resident(self, shape: Ints, dtype: DType) -> Data:
-        """Room for a state on the device."""
-        return np.empty(shape, dtype)
+    def new_residents(self, wanted: Sequence[tuple[Ints, DType]]) -> Sequence[Data]:
+        """Room on the device for states of these shapes and dtypes."""
+        return [np.empty(shape, dtype) for shape, dtype in wanted]
 
-    def resized(self, data: Data, used: Ints, shape: Ints) -> Data:
-        """A new buffer on the device, whose corner of shape `used` is that of `data`."""
-        result = np.zeros(shape, data.dtype)
-        corner(result, used)[...] = corner(data, used)
-        return result
+    def resized(self, resizes: Sequence[Resize]) -> Sequence[Data]:
+        """A new buffer on the device for each."""
+        results = [np.zeros(shape, data.dtype) for data, _, shape in resizes]
+        for result, (data, used, _) in zip(results, resizes, strict=True):
+            corner(result, used)[...] = corner(data, used)
+        return results
 
     @abc.abstractmethod
     def roofline(self) -> Roofline: ...

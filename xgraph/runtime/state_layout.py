@@ -14,7 +14,7 @@ from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints
-from xgraph.runtime.backend import Backend, Data, Executable, Ranges, corner
+from xgraph.runtime.backend import Backend, Data, Executable, Ranges, Resize, corner
 from xgraph.runtime.state import State
 
 _LEAST_CAPACITY = 64
@@ -37,10 +37,11 @@ class Resident:
         return corner(self.buffers[self.layout.positions[name]], shape).copy()
 
     def copy(self, sizes: Mapping[str, int]) -> Resident:
-        resized = self.layout.backend.resized
         pairs = zip(self.buffers, self.layout.shapes(sizes), strict=True)
-        buffers = [resized(buffer, used, buffer.shape) for buffer, used in pairs]
-        return Resident(self.layout, buffers, dict(self.capacities))
+        buffers = self.layout.backend.resized(
+            [Resize(data, used, data.shape) for data, used in pairs]
+        )
+        return Resident(self.layout, list(buffers), dict(self.capacities))
 
 
 class Turn(NamedTuple):
@@ -113,10 +114,14 @@ class StateLayout:
     def ports(self, turn: Turn, executable: Executable) -> tuple[list[Data], list[Data]]:
         """What follows the graph's own inputs, and its own outputs."""
         buffers, targets = turn.resident.buffers, turn.resident.targets
-        for i in self._swapped:
-            shape = executable.output_shapes[len(self.graph.outputs) + i]
-            if targets[i] is buffers[i] or targets[i].shape != shape:
-                targets[i] = self.backend.new_resident(shape, buffers[i].dtype)
+        shapes = executable.output_shapes[len(self.graph.outputs) :]
+        stale = [
+            i for i in self._swapped if targets[i] is buffers[i] or targets[i].shape != shapes[i]
+        ]
+        if stale:
+            fresh = self.backend.new_residents([(shapes[i], buffers[i].dtype) for i in stale])
+            for i, target in zip(stale, fresh, strict=True):
+                targets[i] = target
         return buffers, targets
 
     def run(
@@ -152,7 +157,8 @@ class StateLayout:
                 capacities[name] = max(2 * max(before[name], after[name]), _LEAST_CAPACITY)
         if old and is_here and not state._pending and capacities == old.capacities:
             return old
-        buffers = []
+        buffers: list[Data] = []
+        resizes: dict[int, Resize] = {}
         for i, (port, used) in enumerate(zip(self.graph.states, self.shapes(before), strict=True)):
             shape, axis = list(used), self.storages[i].axis
             if axis is not None:
@@ -163,7 +169,11 @@ class StateLayout:
             if data is None:
                 data = np.broadcast_to(np.zeros((), port.dtype), used)
             is_ready = old and is_here and data is old.buffers[i] and data.shape == tuple(shape)
-            buffers.append(data if is_ready else self.backend.resized(data, used, tuple(shape)))
+            buffers.append(data)
+            if not is_ready:
+                resizes[i] = Resize(data, used, tuple(shape))
+        for i, buffer in zip(resizes, self.backend.resized(list(resizes.values())), strict=True):
+            buffers[i] = buffer
         resident = Resident(self, buffers, capacities)
         state._resident, state._pending, state._sizes = resident, {}, before
         return resident

@@ -16,17 +16,18 @@ from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
-from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Roofline
+from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Resize, Roofline
 from xgraph.runtime.programs import ProgramBackend, ProgramExecutable
 from xgraph.runtime.ranges import Samples
 from xgraph.value import Value
-from xgraph.vulkan import roofline
+from xgraph.vulkan import roofline, state_buffers
 from xgraph.vulkan.compiler import compile_graph
 from xgraph.vulkan.runtime import stored
-from xgraph.vulkan.runtime.device import Memory, Workspace, open_device
+from xgraph.vulkan.runtime.device import Address, Workspace, open_device
 from xgraph.vulkan.runtime.pipeline_cache import DriverCache
 from xgraph.vulkan.runtime.pipelines import Pipelines
 from xgraph.vulkan.standalone import copier
+from xgraph.vulkan.state_buffers import StateBuffer
 from xgraph.vulkan.tensor import Tensor
 from xgraph.vulkan.texture import Texture
 
@@ -37,23 +38,23 @@ if TYPE_CHECKING:
 _EVICTING_BYTES = 256 << 20
 
 
-class _Address(int):
-    """A port on the device, as a program takes it. It keeps the memory alive."""
-
-    memory: Memory
-
-
 class _Executable(ProgramExecutable):
     backend: VulkanBackend
 
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
-        self.bind(inputs, outputs)()
+        # A decoding step has many states, so they take the shortest way.
+        ports = [data.port if type(data) is StateBuffer else data for data in (*inputs, *outputs)]
+        if Tensor in map(type, ports):
+            self.bind(inputs, outputs)()
+        else:
+            self.program.bind(self.sizes, tuple(ports))()
 
     def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], None]:
         ports, calls = list(map(self._port, (*inputs, *outputs))), []
         calls.append(self.backend.bind(self.program, self.sizes, tuple(ports)))
         for position, (data, port) in enumerate(zip((*inputs, *outputs), ports, strict=True)):
-            if isinstance(port, _Address) and isinstance(texture := data.contents, Texture):  # type: ignore[union-attr]
+            if isinstance(data, Tensor) and isinstance(texture := data.contents, Texture):
+                assert isinstance(port, Address)
                 is_input = position < len(inputs)
                 converter = texture.converter("from" if is_input else "to", port.memory)
                 calls.insert(0 if is_input else len(calls), self.backend.own(converter))
@@ -79,15 +80,14 @@ class _Executable(ProgramExecutable):
         ports = tuple(map(self._port, (*inputs, *outputs)))
         return self.backend.bind(self.program, self.sizes, ports)
 
-    def _port(self, data: Data) -> Array | _Address:
+    def _port(self, data: Data) -> Array | Address:
         if isinstance(data, np.ndarray):
             return data
+        if isinstance(data, StateBuffer):
+            return data.port
         if not isinstance(data, Tensor) or data.owner is not self.backend.device:
             raise Error(f"{data!r} is not on this session's device; upload it there")
-        memory = data.as_buffer()
-        address = _Address(memory.address)
-        address.memory = memory
-        return address
+        return Address.within(data.as_buffer())
 
     def _resident(self, data: Data) -> Data:
         if not isinstance(data, np.ndarray):
@@ -136,13 +136,11 @@ class VulkanBackend(ProgramBackend):
             return Tensor(self.device, shape, dtype, "buffer")
         return super().new_output(shape, dtype, inputs)
 
-    def new_resident(self, shape: Ints, dtype: DType) -> Data:
-        return Tensor(self.device, shape, dtype, "buffer")
+    def new_residents(self, wanted: Sequence[tuple[Ints, DType]]) -> Sequence[Data]:
+        return state_buffers.allocate(self.device, wanted)
 
-    def resized(self, data: Data, used: Ints, shape: Ints) -> Data:
-        tensor = Tensor(self.device, shape, data.dtype, "buffer")
-        tensor.write(np.asarray(super().resized(data, used, shape)))
-        return tensor
+    def resized(self, resizes: Sequence[Resize]) -> Sequence[Data]:
+        return state_buffers.resized(self.pipelines, resizes)
 
     def roofline(self) -> Roofline:
         return roofline.measure(self.device)

@@ -11,7 +11,7 @@ from xgraph.ir.dtypes import Array
 from xgraph.runtime.weights import Key, Weights
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Target
 from xgraph.vulkan.kernels.weights import Packing
-from xgraph.vulkan.runtime.device import Memory, Resident, aligned
+from xgraph.vulkan.runtime.device import Resident
 from xgraph.vulkan.runtime.pipelines import Pipelines
 from xgraph.vulkan.standalone import standalone
 
@@ -68,10 +68,8 @@ class Constants:
         for block in self._device.blocks(sizes):
             keys, sources, buffers, dispatches = zip(*self._jobs[block], strict=True)
             raw = dict(zip(sources, self._place([source.data for source in sources]), strict=True))
-            memory, offset = Memory(self._device, sum(aligned(b.size) for b in buffers)), 0
-            for buffer in buffers:
-                self.places[buffer] = Resident(memory, offset, buffer.size)
-                offset += aligned(buffer.size)
+            places = self._device.allocate([buffer.size for buffer in buffers])
+            self.places.update(zip(buffers, places, strict=True))
             standalone(self._pipelines, dispatches, self.places | raw)()
             for key, buffer in zip(keys, buffers, strict=True):
                 self._weights.keep(key, [self.places[buffer]])

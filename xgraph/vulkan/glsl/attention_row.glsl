@@ -17,7 +17,7 @@ const int DOWN = THREADS / ACROSS, KEYS = DOWN * KEYS_EACH, CHANNELS = 4 * FOURS
 
 // Hooks, as in attention.glsl. `locate` gives the first head, the first key and the end of the keys.
 int group_count() { return 0; }
-ivec4 locate(Int group) { return ivec4(0); }
+ivec3 locate(Int group) { return ivec3(0); }
 vec4 load_query(Int head, Int lane, Int channel) { return vec4(0); }
 ivec4 load_key(Int head, Int key, Int channel, Bool valid) { return ivec4(0); }
 ivec4 load_value(Int head, Int key, Int channel, Bool valid) { return ivec4(0); }
@@ -44,7 +44,7 @@ int ordered(Int bits) { return bits < 0 ? bits ^ ~(1 << 31) : bits; }
 void main() {
   int group = group_index(), thread = int(gl_LocalInvocationID.x);
   if (group >= group_count()) return;
-  ivec4 tile = locate(group);
+  ivec3 tile = locate(group);
   int across = leftover(thread, ACROSS), down = quotient(thread, ACROSS);
   ivec4 keys[KEYS_EACH], values[KEYS_EACH];
   vec4 queries[4][FOURS], result[CHANNELS], total = vec4(0), top = vec4(-INFINITY);

@@ -132,7 +132,7 @@ def _by_matrices(
     kernel.define("load_query", functools.partial(load, views[0], (block, layout.depth)))
     kernel.define("load_key", functools.partial(load, views[1], (layout.keys, layout.depth)))
     kernel.define("load_value", functools.partial(load, views[2], (layout.keys, layout.width)))
-    groups = _define_scores(kernel, primitive, block, layout.keys, layout.width)
+    groups = _define_grid(kernel, primitive, block, layout.keys, layout.width)
     return kernel.dispatch("attention float16", groups, "float16")
 
 
@@ -188,15 +188,13 @@ def _staged(
         kernel.write(totals, Place([*where[:3], (0, 1)], 2, once), total)
 
     yield kernel.dispatch(
-        "attention", _define_scores(kernel, primitive, block, span, span, parts, share)
+        "attention", _define_grid(kernel, primitive, block, span, span, parts, share)
     )
     if parts > 1:
-        yield _merged(target, means, totals, output, primitive.softmax == "plain")
+        yield merged(target, means, totals, output, primitive.softmax == "plain")
 
 
-def _merged(
-    target: Target, means: View, totals: View, output: View, blind_is_nan: bool
-) -> Dispatch:
+def merged(target: Target, means: View, totals: View, output: View, blind_is_nan: bool) -> Dispatch:
     """Averages the results for each part of the keys, by their weight in the whole softmax."""
     shape = math.prod(output.shape[:3]), ceil_divide(output.shape[3], 4)
 
@@ -229,7 +227,7 @@ def _place(
     return Place([(head, len(view.shape) - 2), (y, 1), (x, 1)], 4, kernel.all(*inside))
 
 
-def _define_scores(
+def _define_grid(
     kernel: Kernel,
     primitive: Attention,
     block: int,
@@ -246,21 +244,15 @@ def _define_scores(
     keys = primitive.key.shape[2]
     grid = batch * heads, ceil_divide(rows, block), ceil_divide(channels, width), parts
     kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
-    kernel.define("hides_keys", lambda: primitive.hides_keys)
-    kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
-    kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and parts == 1)
+    define_scores(kernel, primitive, block, span, parts)
     diagonal, window = primitive.diagonal, primitive.window
-
-    def first_seen(row: Operand) -> Operand:
-        assert diagonal is not None
-        end = kernel.call("maximum_int", row + 1 + kernel.size(diagonal), kernel.size(window))
-        return end - kernel.size(window)
 
     @kernel.hook
     def window_start(row: Operand) -> Operand:
         if not window:
             return 0
-        return kernel.call("minimum_int", first_seen(row), kernel.size(keys - 1)) // span * span
+        first = _first_seen(kernel, primitive, row)
+        return kernel.call("minimum_int", first, kernel.size(keys - 1)) // span * span
 
     @kernel.hook
     def locate(group: Operand) -> Lanes:
@@ -273,6 +265,22 @@ def _define_scores(
         if diagonal is not None:
             seen = kernel.call("minimum_int", seen, (row + 1) * block + kernel.size(diagonal))
         return [head, row * block, column * width, seen]
+
+    return math.prod(grid)
+
+
+def _first_seen(kernel: Kernel, primitive: Attention, row: Operand) -> Operand:
+    assert primitive.diagonal is not None
+    window = kernel.size(primitive.window)
+    return kernel.call("maximum_int", row + 1 + kernel.size(primitive.diagonal), window) - window
+
+
+def define_scores(kernel: Kernel, primitive: Attention, block: int, span: int, parts: int) -> None:
+    """The hooks that make weights of the products of `block` queries with `span` keys."""
+    keys, diagonal, window = primitive.key.shape[2], primitive.diagonal, primitive.window
+    kernel.define("hides_keys", lambda: primitive.hides_keys)
+    kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
+    kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and parts == 1)
 
     def read(mask: View, head: Operand, row: Operand, key: Operand) -> Operand:
         # Where it repeats along the rows, one load then serves them all.
@@ -304,7 +312,7 @@ def _define_scores(
             end = kernel.call("maximum_int", row + 1 + kernel.size(diagonal), 0)
             visible = kernel.all(visible, kernel.call("below", key, end))
         if window:
-            visible = kernel.all(visible, kernel.call("below", first_seen(row), key + 1))
+            visible = kernel.all(
+                visible, kernel.call("below", _first_seen(kernel, primitive, row), key + 1)
+            )
         return kernel.select(visible, value, -math.inf)
-
-    return math.prod(grid)

@@ -12,7 +12,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
-from xgraph.vulkan.kernels.attention import _define_scores, _merged
+from xgraph.vulkan.kernels.attention import define_scores, merged
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import decode
@@ -65,7 +65,7 @@ def attention_row(target: Target, primitive: Attention) -> Iterator[Dispatch]:
     share = ceil_divide(keys, parts)
     settings = {"ACROSS": across, "FOURS": _CHUNK // size // 4, "KEYS_EACH": _KEYS_EACH}
     kernel = Kernel(target, "attention_row", threads, **settings)
-    _define_scores(kernel, primitive, 1, span, 1, parts)
+    define_scores(kernel, primitive, 1, span, parts)
     kernel.define("group_count", lambda: kernel.size(teams * parts))
     kernel.define("head_count", lambda: lanes)
 
@@ -73,7 +73,7 @@ def attention_row(target: Target, primitive: Attention) -> Iterator[Dispatch]:
     def locate(group: Operand) -> Lanes:
         first = group % kernel.size(parts) * kernel.size(share)
         end = kernel.call("minimum_int", first + kernel.size(share), kernel.size(keys))
-        return [group // kernel.size(parts) * lanes, first, end, 0]
+        return [group // kernel.size(parts) * lanes, first, end]
 
     @kernel.hook
     def load_query(head: Operand, lane: Operand, channel: Operand) -> Lanes:
@@ -112,4 +112,4 @@ def attention_row(target: Target, primitive: Attention) -> Iterator[Dispatch]:
 
     yield kernel.dispatch("attention row", teams * parts)
     if parts > 1:
-        yield _merged(target, means, totals, output, primitive.softmax == "plain")
+        yield merged(target, means, totals, output, primitive.softmax == "plain")

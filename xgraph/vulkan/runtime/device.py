@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,18 @@ class Memory:
     def bytes(self) -> Array:
         """The contents of a host buffer."""
         return np.frombuffer(memoryview(self.handle), np.uint8)
+
+
+class Address(int):
+    """A port on the device, as a program takes it. It keeps the memory alive."""
+
+    memory: Memory
+
+    @classmethod
+    def within(cls, memory: Memory, offset: int = 0) -> Address:
+        address = cls(memory.address + offset)
+        address.memory = memory
+        return address
 
 
 @attrs.frozen(eq=False)
@@ -113,6 +126,15 @@ class Device:
             total += room
         if sizes:
             yield slice(start, len(sizes))
+
+    def allocate(self, sizes: Sequence[int]) -> list[Resident]:
+        """Room for runs of bytes, in few allocations."""
+        residents = []
+        for block in self.blocks(sizes):
+            *starts, end = 0, *itertools.accumulate(map(aligned, sizes[block]))
+            memory = Memory(self, end)
+            residents += map(functools.partial(Resident, memory), starts, sizes[block])
+        return residents
 
     def place(self, spans: Sequence[tuple[Array, int]]) -> list[Resident]:
         """Uploads runs of bytes. Each comes with the offset of its first element, to be aligned."""
