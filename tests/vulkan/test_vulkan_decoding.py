@@ -146,7 +146,10 @@ def test_products_whose_results_meet_in_other_ways(combine):
         (np.float32, 2, 2, 18, 7, True),
     ],
 )
-def test_one_query_attends_to_a_cache_of_any_length(dtype, heads, shared, depth, width, masked):
+def test_one_query_attends_to_a_cache_of_any_length(
+    pretend, dtype, heads, shared, depth, width, masked
+):
+    pretend(cores=16)
     random, b = np.random.default_rng(0), xg.Builder()
     query = b.input("q", (2, heads, 1, depth))
     cache = [b.input(name, (2, shared, "n", n), dtype) for name, n in (("k", depth), ("v", width))]
@@ -192,3 +195,32 @@ def test_a_state_grows_and_forks_on_the_device_in_one_allocation(monkeypatch):
     for index in range(12):
         np.testing.assert_array_equal(fork[str(index)], x + index)
         np.testing.assert_array_equal(state[str(index)], x[:, :40] + index)
+
+
+def test_a_quantized_graph_holds_its_weights_and_scales_once_for_all_programs():
+    from xgraph import vulkan
+
+    random, b = np.random.default_rng(0), xg.Builder()
+    weights = random.standard_normal((512, 256), np.float32)
+    graph = b.output("y", b.input("x", ("rows", 256)).fully_connected(weights)).build()
+    graph = xg.load(xg.quantize(graph, "int4").to_bytes())
+    session, reference = (xg.Session(graph, device=name) for name in ("vulkan", "reference"))
+    allocations = set()
+    for rows in (9, 3, 1):
+        x = random.standard_normal((rows, 256), np.float32)
+        assert_close(session(x), reference(x))
+        allocations.add(vulkan.memory_usage().allocations)
+    assert len(allocations) == 1
+    assert kernels(session, {"x": x[:1]}) == ["matvec int4"]
+
+
+def test_blocks_with_zero_points_of_their_own():
+    random, b = np.random.default_rng(0), xg.Builder()
+    stored, zeros = (random.integers(-8, 8, (12, n)) for n in (64, 2))
+    quant = xg.Quant(np.full((12, 2), 0.5), zeros, block=32)
+    weights = b.constant(stored.astype(ml_dtypes.int4), quant=quant)
+    y = b.input("x", (1, 64)).quantize_dynamic(block=32).fully_connected(weights)
+    graph, x = b.output("y", y).build(), random.standard_normal((1, 64), np.float32)
+    for form in (graph, xg.load(graph.to_bytes())):
+        expected = rounded(x) @ (stored - zeros.repeat(32, 1)).T / 2
+        assert_close(xg.Session(form, device="vulkan")(x), expected)

@@ -103,7 +103,9 @@ class Quant:
     def has_half_scales(self) -> bool:
         """Whether each scale is exactly a float16."""
         with np.errstate(over="ignore", under="ignore"):
-            return bool(np.all(self.scale.astype(np.float16) == self.scale))
+            return self._scale.dtype == np.float16 or bool(
+                np.all(self.scale.astype(np.float16) == self.scale)
+            )
 
     def fitted(self, shape: Shape, dtype: DType) -> Quant:
         """These parameters, checked against a tensor and with a non-negative axis."""

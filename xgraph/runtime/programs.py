@@ -100,7 +100,7 @@ class ProgramBackend(Backend):
         self._dtypes = tuple(port.dtype for port in graph.inputs + graph.outputs)
         constants = [value.data for value in graph.values if value.data is not None]
         quants = [value.quant for value in graph.values if value.data is not None and value.quant]
-        constants += [array for quant in quants for array in (quant.scale, quant.zero_point)]
+        constants += [array for quant in quants for array in quant.stored_parameters]
         if self._options.cache is None:
             self._weights = Weights(constants)
             return

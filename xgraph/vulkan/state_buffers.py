@@ -58,7 +58,8 @@ def resized(pipelines: Pipelines, resizes: Sequence[Resize]) -> list[StateBuffer
     # With the sizes pushed, every later growth finds its shader compiled.
     target = Target(device.info, shares_shaders=True, most_pushed=PUSH_WORDS - 4)
     models: dict[object, tuple[Dispatch, Buffer]] = {}
-    dispatches, places = [], {}
+    dispatches: list[Dispatch] = []
+    places: dict[Buffer, Resident] = {}
     for i, (source, place) in sources.items():
         (_, used, shape), dtype = resizes[i], source.dtype
         whole = scratch_view(dtype, shape)

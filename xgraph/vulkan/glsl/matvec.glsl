@@ -10,9 +10,7 @@ layout(constant_id = 0) const int THREADS = 1;
 layout(constant_id = 1) const int ACROSS = 1;
 // The row has this many blocks of 32 terms.
 layout(constant_id = 2) const int BLOCKS = 1;
-// How many blocks of weights a thread has in flight.
-layout(constant_id = 3) const int AHEAD = 1;
-layout(constant_id = 4) const bool NORMALIZES = false;
+layout(constant_id = 3) const bool NORMALIZES = false;
 layout(local_size_x_id = 0) in;
 
 const int DOWN = THREADS / ACROSS, STEPS = (BLOCKS + DOWN - 1) / DOWN;
@@ -112,40 +110,40 @@ void round_row() {
   barrier();
 }
 
-#define FETCH(slot, block)                                                                     \
-  {                                                                                            \
-    EACH(j, 4) weights[slot][j] = load_weights(group, across, 4 * (block) + j, block < BLOCKS); \
-    scales[slot] = load_scales(group, across, block, block < BLOCKS);                          \
+#define FETCH(block)                                                                   \
+  {                                                                                    \
+    EACH(j, 4) weights[j] = load_weights(group, across, 4 * (block) + j, block < BLOCKS); \
+    scales = load_scales(group, across, block, block < BLOCKS);                        \
   }
 
 void main() {
   int group = group_index(), thread = int(gl_LocalInvocationID.x);
   if (group >= group_count()) return;
   int across = leftover(thread, ACROSS), down = quotient(thread, ACROSS);
-  ivec4 weights[AHEAD][4], scales[AHEAD];
+  ivec4 weights[4], scales;
   // The row comes first, or it would wait behind the weights.
   EACH(i, HELD) EACH(j, 2) {
     int term = 8 * min(thread + i * THREADS, WORDS - 1) + 4 * j;
     x[i][j] = load_row(term), gains[i][j] = load_gains(term);
   }
-  EACH(slot, AHEAD) FETCH(slot, down + slot * DOWN)
+  FETCH(down)
   round_row();
 
   vec4 total = vec4(0);
-  [[dont_unroll]] for (int step = 0; step < STEPS; step += AHEAD) EACH(slot, AHEAD) {
-    int block = down + (step + slot) * DOWN;
+  [[dont_unroll]] for (int step = 0; step < STEPS; step++) {
+    int block = down + step * DOWN;
     if (block < BLOCKS) {
       // A nibble in the high half of a byte counts 16 times, with its own sign.
       const int HIGH = int(0xf0f0f0f0u);
       ivec4 sums = ivec4(0);
       EACH(j, 4) {
         ivec2 pair = bytes[4 * block + j];
-        ivec4 even = weights[slot][j] << 4 & HIGH, odd = weights[slot][j] & HIGH;
+        ivec4 even = weights[j] << 4 & HIGH, odd = weights[j] & HIGH;
         EACH(c, 4) sums[c] = dot4(odd[c], pair.y) + (dot4(even[c], pair.x) + sums[c]);
       }
-      total = fma(vec4(sums >> 4), decode_scales(scales[slot]) * row_scales[block], total);
+      total = fma(vec4(sums >> 4), decode_scales(scales) * row_scales[block], total);
     }
-    if (STEPS > AHEAD) FETCH(slot, block + AHEAD * DOWN)
+    if (STEPS > 1) FETCH(block + DOWN)
   }
   add_up(total, ACROSS);
   if (thread < ACROSS) finish(group, thread, partial[thread], partial[leftover(thread + ACROSS / 2, ACROSS)]);

@@ -24,7 +24,7 @@ from xgraph.vulkan.shaders.words import decode
 BLOCK = 32
 #: Each thread holds its share of the row in registers.
 _MOST_TERMS = 1 << 15
-_THREADS, _MOST_ACROSS, _GROUPS_PER_CORE, _AHEAD = 512, 64, 1, 1
+_THREADS, _MOST_ACROSS = 512, 64
 
 
 class Columns(NamedTuple):
@@ -89,10 +89,10 @@ def matvec(
     target: Target, primitive: MatVec, pack: Callable[[Packing], View]
 ) -> Iterator[Dispatch]:
     jobs, norm, blocks = primitive.jobs, primitive.norm, int(primitive.x.size) // BLOCK
-    # Every workgroup rounds the row, so there are no more of them than fill the device.
+    # Every workgroup rounds the row, so a core takes two only if each thread has one word of it.
     most_threads = target.threads(_THREADS)
     widths = range(4, min(_MOST_ACROSS, most_threads) + 1, 4)
-    room = _GROUPS_PER_CORE * target.cores
+    room = target.cores * (2 if 4 * blocks <= most_threads else 1)
     across = next((n for n in widths if _first_groups(jobs, n)[-1] <= room), widths[-1])
     down = ceil_divide(blocks, ceil_divide(blocks, most_threads // across))
     firsts = _first_groups(jobs, across)
@@ -102,7 +102,6 @@ def matvec(
         across * down,
         ACROSS=across,
         BLOCKS=blocks,
-        AHEAD=min(ceil_divide(blocks, down), _AHEAD),
         NORMALIZES=norm is not None,
     )
     kernel.define("group_count", lambda: firsts[-1])

@@ -11,7 +11,7 @@ import numpy as np
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
 from xgraph.ir.dims import Dim, ceil_divide
-from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, UINT8, Array
+from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.kernels.elementwise import evaluate
 from xgraph.vulkan.kernels.pool import window_pixel
@@ -62,7 +62,7 @@ class Operands:
         if quant is not None and self.terms:
             if quant.block:
                 self._scales = pack(scale_packing(quant))
-                self._zeros = self._by_block(quant.zero_point)
+                self._zeros = self._by_block(quant.stored_parameters[1])
             else:
                 self._scales, self._zeros = map(self._by_column, (quant.scale, quant.zero_point))
 
@@ -124,9 +124,9 @@ class Operands:
         return self._arranged(View.constant(numbers).broadcast(self.product.output.shape))
 
     def _by_block(self, numbers: Array) -> View | float:
-        if np.all(numbers == numbers.flat[0]):
-            return numbers.flat[0].item()
-        return self._pack(Packing(View.constant(numbers).transpose((1, 0)), 1, numbers.dtype))
+        if not numbers.ndim:
+            return int(numbers)
+        return self._pack(Packing(View.constant(numbers).transpose((1, 0)), 1, INT32))
 
     @property
     def is_plain(self) -> bool:

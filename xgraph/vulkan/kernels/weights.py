@@ -116,4 +116,4 @@ class Packing(NamedTuple):
 def scale_packing(quant: Quant) -> Packing:
     """The scales of weights in blocks, as [blocks, columns]. They are float16 if that is exact."""
     dtype = FLOAT16 if quant.has_half_scales else FLOAT32
-    return Packing(View.constant(quant.scale).transpose((1, 0)), 1, dtype)
+    return Packing(View.constant(quant.stored_parameters[0]).transpose((1, 0)), 1, dtype)

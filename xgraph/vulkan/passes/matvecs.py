@@ -60,7 +60,7 @@ def _rounding_before(flow: Flow, product: MatMul, info: DeviceInfo) -> RoundBloc
     weights, quant, rounding = product.weights, product.weight_quant, flow.maker(product.x)
     if not (isinstance(rounding, RoundBlocks) and weights.dtype == INT4 and quant and quant.block):
         return None
-    if not weights.is_constant or len(weights.shape) != 2 or quant.zero_point.any():
+    if not weights.is_constant or len(weights.shape) != 2 or quant.stored_parameters[1].any():
         return None
     columns, terms = weights.fixed_shape
     is_one_row = product.output.shape == (1, columns) and rounding.x.shape == (

@@ -129,7 +129,7 @@ class Device:
 
     def allocate(self, sizes: Sequence[int]) -> list[Resident]:
         """Room for runs of bytes, in few allocations."""
-        residents = []
+        residents: list[Resident] = []
         for block in self.blocks(sizes):
             *starts, end = 0, *itertools.accumulate(map(aligned, sizes[block]))
             memory = Memory(self, end)
