@@ -49,14 +49,18 @@ def _round_rows(rows: Array) -> tuple[Array, Array]:
     largest = np.where(high > -low, high, low)
     largest = np.where(abs(largest) < SMALLEST_SCALE, SMALLEST_SCALE, largest)
     units = blocks / largest
+    # Models suffer more from an error in a large weight than from the same in a small one.
+    importance = np.square(units)
+    importance += importance.mean(0)
+    targets = importance * units
 
     def rounded(numbers: Array) -> Array:
         return np.clip(np.rint(numbers, out=numbers), -8, 7, out=numbers)
 
     def fitted(stored: Array) -> tuple[Array, Array]:
-        """The least-squares scale for these numbers, and how much of the block it explains."""
-        overlap = np.einsum("ij,ij->j", stored, units)
-        scale = overlap / np.maximum(np.einsum("ij,ij->j", stored, stored), 1)
+        """The weighted least-squares scale for these numbers, and how much of the block it explains."""
+        overlap = np.einsum("ij,ij->j", stored, targets)
+        scale = overlap / np.maximum(np.einsum("ij,ij,ij->j", stored, stored, importance), 1)
         return scale, scale * overlap
 
     scales, gains = np.stack([fitted(rounded(units * trial)) for trial in _TRIALS], 1)
