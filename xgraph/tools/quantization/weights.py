@@ -58,7 +58,7 @@ def _round_rows(rows: Array) -> tuple[Array, Array]:
         return np.clip(np.rint(numbers, out=numbers), -8, 7, out=numbers)
 
     def fitted(stored: Array) -> tuple[Array, Array]:
-        """The weighted least-squares scale for these numbers, and how much of the block it explains."""
+        """The scale that errs least for these numbers, and how much of the block it explains."""
         overlap = np.einsum("ij,ij->j", stored, targets)
         scale = overlap / np.maximum(np.einsum("ij,ij,ij->j", stored, stored, importance), 1)
         return scale, scale * overlap
