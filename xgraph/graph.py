@@ -180,13 +180,13 @@ class Graph:
     # Rewrites, formats and tools are built on graphs, so they load on first use.
 
     def specialize(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> Graph:
-        """The graph with a size for each dynamic dimension, as in `graph.specialize(batch=1)`."""
+        """The graph with these dynamic dimensions fixed, as in `graph.specialize(batch=1)`."""
         from xgraph.compiler.specialize import specialize
 
         given = {name: integer(size, name) for name, size in {**(sizes or {}), **named}.items()}
-        if sorted(map(str, given)) != (names := sorted({*self.dynamic_dims} - {*self.state_dims})):
-            raise Error(f"specialize takes a size for each of {names}, not {list(given)}")
-        return specialize(self, given | {name: dims.named(name) for name in self.state_dims})
+        if not given.keys() <= (names := {*self.dynamic_dims} - {*self.state_dims}):
+            raise Error(f"specialize takes sizes for {sorted(names)}, not {list(given)}")
+        return specialize(self, {name: dims.named(name) for name in self.dynamic_dims} | given)
 
     def save(self, path: str | os.PathLike[str], format: str | None = None) -> None:
         """Writes the graph to a file. A save that fails leaves the old file whole.

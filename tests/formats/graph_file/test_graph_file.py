@@ -156,10 +156,12 @@ def test_a_deep_graph_loads_back(shape):
     assert pickle.loads(pickle.dumps(graph)) == graph == xg.load(graph.to_text())
 
 
-def test_specialize_takes_a_size_for_each_name():
+def test_specialize_fixes_the_sizes_that_it_is_given():
     graph = specimen("concatenate")
     assert graph.specialize({"m, or more": 3}, n=np.int64(2)).outputs[0].shape == (6,)
-    for sizes in {}, {"m, or more": 3, "k": 1}, {"m, or more": -1}, {"m, or more": 1.5}:
+    assert graph.specialize(n=2).dynamic_dims == ("m, or more",)
+    assert graph.specialize(n=2).specialize({"m, or more": 3}).outputs[0].shape == (6,)
+    for sizes in {"m, or more": 3, "k": 1}, {"m, or more": -1}, {"m, or more": 1.5}:
         with pytest.raises(xg.Error, match="m, or more"):
             graph.specialize(sizes, n=2)
 
