@@ -12,5 +12,6 @@ install_variant() {
   SKBUILD_BUILD_DIR=$folder/cmake python -m pip install --quiet --no-deps --no-build-isolation \
     --target "$folder/site" -C cmake.define.XGRAPH_WERROR=ON -C install.strip=false "${@:2}" .
   # The safe path keeps the checkout, and any extension in it, from coming first.
-  export PYTHONPATH=$folder/site:$root/tests/support:$root/.ci PYTHONSAFEPATH=1
+  export PYTHONPATH=$folder/site:$root/tests/support:$root/tests/scripts:$root/.ci
+  export PYTHONSAFEPATH=1
 }

@@ -48,9 +48,9 @@ INLINE Floats read_halves(Line line, int64_t count, const bool is_float16) {
   return is_float16 ? load_float16(dense) : (Floats)((Words)load_halves(dense) << 16);
 }
 
-INLINE void update_halves(Line to, Line from, int64_t count, const int combine,
-                          const bool is_float16) {
-  if (combine == COMBINE_set) return copy_halves(to, from, count);
+// A copy of this in each caller would take most of the file's compile time.
+__attribute__((noinline)) static void combine_halves(Line to, Line from, int64_t count, int combine,
+                                                     bool is_float16) {
   for (; count > 0; count -= LANES) {
     const int64_t lanes = least(count, LANES);
     const Floats a = read_halves(to, lanes, is_float16), b = read_halves(from, lanes, is_float16);
@@ -68,8 +68,11 @@ INLINE void update_halves(Line to, Line from, int64_t count, const int combine,
 INLINE void update_line(Line to, Line from, int64_t count, const int element, const int combine) {
   switch (element) {
   case ELEMENT_float32: return update_float32(to, from, count, combine);
-  case ELEMENT_float16: return update_halves(to, from, count, combine, true);
-  case ELEMENT_bfloat16: return update_halves(to, from, count, combine, false);
+  case ELEMENT_float16:
+  case ELEMENT_bfloat16:
+    return combine == COMBINE_set
+               ? copy_halves(to, from, count)
+               : combine_halves(to, from, count, combine, element == ELEMENT_float16);
   case ELEMENT_int64: return update_int64(to, from, count, combine);
   case ELEMENT_int32: return update_int32(to, from, count, combine);
   case ELEMENT_int8: return update_int8(to, from, count, combine);

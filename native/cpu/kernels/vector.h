@@ -29,11 +29,12 @@
 #define FUSES false
 #endif
 
-#define INLINE static inline __attribute__((always_inline, unused))
 #ifdef XG_SANITIZED
-// With a check on every access, unrolled loops take minutes to compile.
+// With a check on every access, unrolled loops and expanded templates take minutes to compile.
+#define INLINE static inline __attribute__((unused))
 #define UNROLL
 #else
+#define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 64")
 #endif
 #define JOIN_NOW(a, b) a##b
