@@ -251,8 +251,9 @@ INLINE void quantize_group(const Call *call, Group g, Floats *parts) {
     const char *row = g.input + r * g.row;
     char *out = g.out + r * g.out_row;
     const float scale = scales[r], zero_point = zero_points[r];
-    if (!shared || g.y + r == 0)
-      memcpy(at(call, PARAMETERS, g.y + r, 0, 0), (float[]){scale, zero_point}, 8);
+    // A row of zeros gets a scale of 0, which hides what a product's rounding leaves of its offset.
+    const float parameters[] = {units[r] < 0x1p-126f ? 0 : scale, zero_point};
+    if (!shared || g.y + r == 0) memcpy(at(call, PARAMETERS, g.y + r, 0, 0), parameters, 8);
     quantize_row(out, row, g.length, scale, zero_point);
   }
 }
