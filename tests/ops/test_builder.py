@@ -94,7 +94,7 @@ MISTAKES = [
     (lambda v: v.b.constant(int4([1])), "constant(int4[1])", "quant="),
     (lambda v: v.b.constant(FILTER, quant=0.1), "constant(float32[8, 3, 3, 4])", "xg.Quant"),
     (lambda v: v.b.constant(v.w, quant=QUANT), "constant(qint8[8, 3, 3, 4])", "quantize()"),
-    (lambda v: v.b.input("y", (-1, 3)), "input 'y'", "as in 'batch'"),
+    (lambda v: v.b.input("y", (-1, 3)), "input 'y'", "such as 'batch'"),
     (lambda v: v.b.input("y", (None, 3)), "input 'y'", "an integer or a name"),
     (lambda v: v.b.input("y", 3, float), "input 'y'", "float32"),
     (lambda v: v.b.input("x", 3), "input 'x'", "choose another"),

@@ -25,14 +25,16 @@ def resident_bytes():
 
 
 def growth(action, count):
-    """The bytes that stay resident after `count` calls of `action(n)`, past a warm-up."""
-    warm_up = count // 4
-    for n in range(warm_up):
-        action(n)
-    before = resident_bytes()
-    for n in range(warm_up, warm_up + count):
-        action(n)
-    return resident_bytes() - before
+    """The bytes that stay resident after `count` calls of `action(n)`.
+
+    A leak grows throughout, where a warm-up or an allocator jumps once, so the best third counts.
+    """
+    third, resident = count // 3, []
+    for start in range(0, 4 * third, third):
+        for n in range(start, start + third):
+            action(n)
+        resident.append(resident_bytes())
+    return 3 * int(np.diff(resident).min())
 
 
 def _layer(t, width):

@@ -93,7 +93,8 @@ float part_weight(Float top, Float total, Float overall) { return total == 0 ? 0
 
 int quantize(Float x, Int zero_point, Int low, Int high) {
   float bounded = clamp(isnan(x) ? 0.0 : x, float(low - zero_point), float(high - zero_point));
-  return int(roundEven(bounded)) + zero_point;
+  // Adding in floats clears a -0, which Mesa would otherwise carry through the integer.
+  return int(roundEven(bounded) + float(zero_point));
 }
 
 // log((1 + s) / (1 - s)), for |s| up to 1/3.
