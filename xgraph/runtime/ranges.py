@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ class Samples:
 
         Chance seldom makes a size a multiple of 64, or two sizes equal, so samples are mended too.
         """
-        value_of = array_evaluator(dict(zip(self._names, self.points.T, strict=True)))
+        value_of = self._evaluator(self.points)
         alike = np.ones(len(self.points), np.bool_)
         for condition in guards.conditions:
             alike &= value_of(condition) >= 0
@@ -61,9 +61,12 @@ class Samples:
             parts.append(self._moved(next(reversed(guards.conditions))))
         self.points = _largest_first(np.concatenate(parts))
 
+    def _evaluator(self, points: Array) -> Callable[[dims.Dim], Array]:
+        return array_evaluator(dict(zip(self._names, points.T, strict=True)))
+
     def _tied(self, points: Array, difference: dims.Dim) -> Array:
         """The points with one size changed, so that `difference` is 0."""
-        value_of = array_evaluator(dict(zip(self._names, points.T, strict=True)))
+        value_of = self._evaluator(points)
         for column, name in reversed(list(enumerate(self._names))):
             for sign in (1, -1):
                 rest = dims.named(name) - sign * difference
@@ -84,7 +87,7 @@ class Samples:
         self._searched.add(fault)
 
         def is_faulty(points: Array) -> Array:
-            return array_evaluator(dict(zip(self._names, points.T, strict=True)))(fault) >= 0
+            return self._evaluator(points)(fault) >= 0
 
         steps = np.arange(min(int(self._bounds.max()) + 1, _LONGEST_SEARCH))
         diagonal = (steps[:, None] + 2).clip(*self._bounds.T)
