@@ -12,7 +12,7 @@ from operator_cases import program_for
 from promises import results_of
 
 import xgraph as xg
-from xgraph.formats.executorch import aten
+from xgraph.formats import aten
 
 torch = pytest.importorskip("torch")
 

@@ -17,8 +17,9 @@ from operator_cases import CALLS, program_for
 from programs import data_file, needs_named_data, program_file
 
 import xgraph as xg
+from xgraph.formats import aten
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.executorch import aten, header
+from xgraph.formats.executorch import header
 from xgraph.formats.executorch.container import Container
 from xgraph.formats.flatbuffer.schema import BYTE, Scalar, String, TableType, Union, Vector
 from xgraph.graph import Graph

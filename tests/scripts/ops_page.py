@@ -13,8 +13,8 @@ import numpy as np
 import xgraph as xg
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.widen import widen
-from xgraph.formats import tflite
-from xgraph.formats.executorch import aten, xnnpack_reader
+from xgraph.formats import aten, tflite
+from xgraph.formats.executorch import xnnpack_reader
 from xgraph.formats.onnx import operators
 from xgraph.ir import dtypes
 from xgraph.ir.node import OPS

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from xgraph.errors import Error
+from xgraph.formats import aten
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.executorch import aten
 from xgraph.formats.float64 import Float64Values
 from xgraph.formats.foreign import Refusals, array_of, entry, present, relabelled, require, stand_in
 from xgraph.formats.narrow_floats import widened

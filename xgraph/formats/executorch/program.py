@@ -11,8 +11,9 @@ import numpy as np
 
 from xgraph.builder import Builder
 from xgraph.errors import Error
+from xgraph.formats import aten
 from xgraph.formats import flatbuffer as fb
-from xgraph.formats.executorch import aten, vulkan_reader, xnnpack_reader, xnnpack_values
+from xgraph.formats.executorch import vulkan_reader, xnnpack_reader, xnnpack_values
 from xgraph.formats.executorch.container import Container
 from xgraph.formats.executorch.frame import Frame, dtype_named
 from xgraph.formats.foreign import Refusals, entry, present, require

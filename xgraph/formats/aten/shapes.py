@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from xgraph.formats import slices
-from xgraph.formats.binding import Labelled, Weights
-from xgraph.formats.composites import (
-    gather_elements,
-    pad_or_crop,
-    slice_axis,
-    split_sizes,
-)
-from xgraph.formats.executorch.aten.arithmetic import scaled, typed
-from xgraph.formats.executorch.aten.table import (
+from xgraph.formats.aten.arithmetic import scaled, typed
+from xgraph.formats.aten.table import (
     Declared,
     Picks,
     Unused,
     Values,
     rule,
     scalar_as_vector,
+)
+from xgraph.formats.binding import Labelled, Weights
+from xgraph.formats.composites import (
+    gather_elements,
+    pad_or_crop,
+    slice_axis,
+    split_sizes,
 )
 from xgraph.formats.float64 import MAX_ELEMENTS
 from xgraph.formats.foreign import require

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from xgraph.formats.aten.arithmetic import clamp
+from xgraph.formats.aten.table import Values, rule
 from xgraph.formats.binding import Weights
 from xgraph.formats.composites import max_positions
-from xgraph.formats.executorch.aten.arithmetic import clamp
-from xgraph.formats.executorch.aten.table import Values, rule
 from xgraph.formats.foreign import TO_NCHW, TO_NHWC, require
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from xgraph.formats import composites
+from xgraph.formats.aten.arithmetic import scaled
+from xgraph.formats.aten.table import Unused, Values, rule, scalar_as_vector
 from xgraph.formats.binding import Weights
-from xgraph.formats.executorch.aten.arithmetic import scaled
-from xgraph.formats.executorch.aten.table import Unused, Values, rule, scalar_as_vector
 from xgraph.formats.foreign import require
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from xgraph.formats.aten.table import Declared, Unused, Values, rule, scalar_as_vector
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import quotient
-from xgraph.formats.executorch.aten.table import Declared, Unused, Values, rule, scalar_as_vector
 from xgraph.formats.foreign import relabelled, require
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
