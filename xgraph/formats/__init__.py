@@ -133,7 +133,7 @@ def _reader_of(data: memoryview) -> str:
         return "formats.torch_jit"
     raise Error(
         f"the file is truncated, or in no format that xgraph reads: it starts with "
-        f"{bytes(data[:40])!r}. The text form is UTF-8 and starts with the line 'xgraph 1'"
+        f"{bytes(data[:40])!r}. The text form is UTF-8 and starts with the line 'xgraph 2'"
     )
 
 

@@ -11,12 +11,13 @@ from specimens import ramp, specimen
 import xgraph as xg
 
 TYPED = """\
-xgraph 1
+xgraph 2
 x: float32[batch, 2] = input('x', id=0)
 c0: float32[2, 2] = constant([1.0, -0.0, 0.1, 4.0])
 x0: float32[batch, 2] = fully_connected(x, c0)
 x0: float32[batch, 2] = clamp(x0, min=0.0, max=inf)
 output('y', x0, id=1)
+end
 """
 
 
@@ -113,7 +114,8 @@ def test_an_edit_changes_only_its_own_lines(options, signs):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("xgraph 1", "xgraph 2", "line 1, column 1: .*'xgraph 2'"),
+        ("xgraph 2", "xgraph 3", "line 1, column 1: .*'xgraph 3'"),
+        ("end", "end\noutput('z', x0)", "line 8, column 1: only comments may follow"),
         ("(x, c0)", "(x, c0", "line 4, column 40: .*never closed"),
         ("(x, c0)", "(x, c1)", "line 4, column 44: no earlier line sets 'c1'"),
         ("(x, c0)", "(x, 2)", "line 4, column 44: expected a variable"),
@@ -140,6 +142,16 @@ def test_an_edit_changes_only_its_own_lines(options, signs):
 def test_an_error_gives_line_and_column(old, new, message):
     with pytest.raises(xg.Error, match=message):
         xg.load(TYPED.replace(old, new))
+
+
+def test_a_text_that_is_cut_short_anywhere_is_refused():
+    whole = TYPED.replace("end", "output('z', x)\nend").rstrip().encode()
+    assert len(xg.load(whole).outputs) == 2
+    for length in range(len(whole)):
+        with pytest.raises(xg.Error):
+            xg.load(whole[:length])
+    with pytest.raises(xg.Error, match="truncated: its last line must be 'end'"):
+        xg.load(TYPED.replace("end", "# end"))
 
 
 def test_another_encoding_is_refused():

@@ -14,7 +14,7 @@ from xgraph.errors import Error
 from xgraph.formats import arrays, replay
 from xgraph.formats.replay import TensorType
 from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_array, parse_number, short_digest
-from xgraph.formats.text.writer import HEADER
+from xgraph.formats.text.writer import END, HEADER
 from xgraph.graph import Graph
 from xgraph.ir import dim_text, dtypes
 from xgraph.ir.dims import Dim
@@ -24,10 +24,12 @@ from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
 
 _ITEM_KINDS = {"Ints": "int", "Floats": "float", "Shape": "dim"}
+#: Version 1 has no last line to mark its end.
+_HEADERS = "xgraph 1", HEADER
 
 
 def read(data: memoryview, path: Path | None = None) -> Graph:
-    parser, has_header = _Parser(), False
+    parser, header, has_ended = _Parser(), "", False
     try:
         lines = re.split(r"\r\n|\r|\n", str(data, "utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -39,16 +41,23 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
         if not code or code.startswith("#"):
             continue
         try:
-            if has_header:
+            if not header:
+                header = " ".join(code.partition("#")[0].split())
+                if header not in _HEADERS:
+                    raise Error(f"this xgraph reads the versions {_HEADERS}, not {code[:40]!r}")
+            elif has_ended:
+                raise Error(f"only comments may follow the line {END!r}")
+            elif code.partition("#")[0].rstrip() == END:
+                has_ended = True
+            else:
                 with np.errstate(all="ignore"):
                     parser.line(code)
-            elif code.partition("#")[0].split() != HEADER.split():
-                raise Error(f"this xgraph reads the version {HEADER!r}, not {code[:40]!r}")
-            has_header = True
         except (Error, SyntaxError) as error:
             column = len(line) - len(line.lstrip()) + _column(error, code)
             cause = error.msg if isinstance(error, SyntaxError) else error
             raise Error(f"line {number}, column {column}: {cause}") from None
+    if header == HEADER and not has_ended:
+        raise Error(f"the text is truncated: its last line must be {END!r}")
     return parser.builder.build()
 
 

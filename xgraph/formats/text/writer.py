@@ -25,7 +25,9 @@ from xgraph.ir.node import Node
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.value import Value
 
-HEADER = "xgraph 1"
+HEADER = "xgraph 2"
+#: The last line, by which a reader knows that none is lost.
+END = "end"
 
 
 def to_text(graph: Graph, brief: bool = False) -> str:
@@ -150,3 +152,4 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
             yield f"update({names[state.value]}, {names[state.update]})"
     for port in graph.outputs:
         yield f"output({str(port.name)!r}, {names[port.value]}, id={port.external_id})"
+    yield END
