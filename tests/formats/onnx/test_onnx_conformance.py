@@ -1,44 +1,20 @@
 """ONNX's node tests through `xgraph.onnx.backend`: each passes or is refused, and none is wrong."""
 
-import functools
-
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.runner import Runner
-from onnx_models import model, node_cases, normal
+from onnx_conformance import PASSING, accepted_cases, run_case
+from onnx_models import model, normal
 
 import xgraph as xg
 from xgraph.formats.onnx import operators
 from xgraph.onnx import backend
 
-#: Of the 2,228 cases in onnx 1.24.
-PASSING = 1687
 
-
-def run_case(case, device):
-    prepared = backend.prepare(case.model, device)
-    for inputs, outputs in case.data_sets:
-        wanted = [
-            onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in outputs
-        ]
-        Runner.assert_similar_outputs(wanted, prepared.run(inputs), case.rtol, case.atol)
-
-
-@functools.cache
-def accepted_cases():
-    def accepted(case):
-        try:
-            backend.run_model(case.model, case.data_sets[0][0], "reference")
-        except xg.Error:
-            return False
-        return True
-
-    return list(filter(accepted, node_cases()))
-
-
-def test_most_cases_are_accepted():
-    assert len(accepted_cases()) >= PASSING
+def test_no_listed_case_is_lost():
+    """`python tests/scripts/onnx_node_tests.py` rewrites the list."""
+    accepted = {case.name for case in accepted_cases()}
+    assert set(PASSING.read_text().split()) - accepted == set()
 
 
 def test_every_accepted_case_passes(device, monkeypatch):

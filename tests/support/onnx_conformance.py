@@ -1,0 +1,35 @@
+"""Runs ONNX's node tests through `xgraph.onnx.backend`."""
+
+import functools
+from pathlib import Path
+
+import onnx
+from onnx.backend.test.runner import Runner
+from onnx_models import node_cases
+
+import xgraph as xg
+from xgraph.onnx import backend
+
+#: The names of the cases that pass. `tests/scripts/onnx_node_tests.py` writes it.
+PASSING = Path(__file__).parents[1] / "formats/onnx/passing_node_tests.txt"
+
+
+def run_case(case, device):
+    prepared = backend.prepare(case.model, device)
+    for inputs, outputs in case.data_sets:
+        wanted = [
+            onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in outputs
+        ]
+        Runner.assert_similar_outputs(wanted, prepared.run(inputs), case.rtol, case.atol)
+
+
+@functools.cache
+def accepted_cases():
+    def accepted(case):
+        try:
+            backend.run_model(case.model, case.data_sets[0][0], "reference")
+        except xg.Error:
+            return False
+        return True
+
+    return list(filter(accepted, node_cases()))
