@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +12,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, StatePort, check_update
 from xgraph.ir import dims, dtypes
+from xgraph.ir.naming import unused
 from xgraph.ir.node import op_error
 from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
@@ -34,7 +36,21 @@ class Builder(Ops):
         #: For each state's value: its name, and its update if it has one.
         self._states: dict[Value, tuple[str, Value | None]] = {}
         self._ids: set[int] = set()
-        self._token = object()
+        #: Its values' `owner`. It is weak, or a graph would keep every value of its builder.
+        self._token = weakref.ref(self)
+
+    @staticmethod
+    def of(*values: Value) -> Builder:
+        """The builder whose inputs these values depend on."""
+        owners = (value.owner() for value in values if isinstance(value.owner, weakref.ref))
+        if not isinstance(builder := next(owners, None), Builder):
+            raise Error("a graph with state needs a value that depends on an input of a builder")
+        return builder
+
+    def unused_size(self, name: str) -> dims.Symbolic:
+        """A dynamic size that no input or state has yet: `name`, with a number if need be."""
+        sources = *(value for value, _ in self._inputs.values()), *self._states
+        return dims.named(unused(name, dims.names_in(*(n for x in sources for n in x.dims))))
 
     def input(
         self,

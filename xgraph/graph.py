@@ -17,7 +17,7 @@ from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import DynamicSize, UserDim
 from xgraph.ir.node import CONSTANT, INPUT, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
-from xgraph.ops.method import integer
+from xgraph.ops.method import Operand, integer
 from xgraph.value import Value
 
 
@@ -178,6 +178,16 @@ class Graph:
         return Graph((*self.inputs, *inputs), (*self.outputs, *outputs), self.values)
 
     # Rewrites, formats and tools are built on graphs, so they load on first use.
+
+    def __call__(self, *values: Operand) -> Any:
+        """Records the graph's nodes in the builder of `values`, which stand for its inputs.
+
+        Returns the output, or a tuple of them. The graph's states become states of that builder.
+        """
+        from xgraph.compiler.compose import call
+
+        outputs = call(self, values)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def specialize(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> Graph:
         """The graph with these dynamic dimensions fixed, as in `graph.specialize(batch=1)`."""

@@ -80,7 +80,7 @@ def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = Non
         if value.data is None:
             changes = {
                 "inputs": tuple([renamed.get(operand, operand) for operand in value.inputs]),
-                "attrs": _resized(value.attrs, guards.simplest),
+                "attrs": resized(value.attrs, guards.simplest),
                 "dims": tuple(map(guards.simplest, value.dims)),
             }
             renamed[value] = attrs.evolve(value, **changes)  # type: ignore[arg-type]
@@ -95,7 +95,7 @@ def _checked(shape: Shape) -> Shape:
     return shape
 
 
-def _resized(attributes: Mapping[str, Any], size_of: Callable[[Dim], Dim]) -> Mapping[str, Any]:
+def resized(attributes: Mapping[str, Any], size_of: Callable[[Dim], Dim]) -> Mapping[str, Any]:
     return attributes and {
         name: item if type(item) is not tuple or dims.is_static(item) else tuple(map(size_of, item))
         for name, item in attributes.items()
@@ -116,7 +116,7 @@ def _replayed(
                 new = Value.new_input(shape, value.dtype, value.quant, value.owner)
             elif value.data is None:
                 operands = [replaced.get(operand, operand) for operand in value.inputs]
-                new = value.with_inputs(*operands, **_resized(value.attrs, size_of))
+                new = value.with_inputs(*operands, **resized(value.attrs, size_of))
             else:
                 continue
             replaced[value] = settled(new)

@@ -1,0 +1,66 @@
+"""Makes graphs of other graphs, by recording their nodes again on other operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from xgraph.builder import Builder
+from xgraph.compiler.specialize import resized
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim
+from xgraph.value import Value
+
+
+def call(graph: Graph, operands: Sequence[Any]) -> list[Value]:
+    """The graph's outputs, computed from these operands in their builder."""
+    if len(operands) != len(graph.inputs):
+        names = [port.name for port in graph.inputs]
+        raise Error(f"the graph takes {len(names)} inputs, {names}, not {len(operands)}")
+    if operands and not any(isinstance(operand, Value) for operand in operands):
+        raise Error("calling a graph records it on a builder's values; to run it, use a Session")
+    sizes: dict[str, Dim] = {}
+    made: dict[Value, Value] = {}
+    for port, operand in zip(graph.inputs, operands, strict=True):
+        try:
+            made[port.value] = _bound(port.value, Value.lift(operand, port.dtype), sizes)
+        except Error as error:
+            raise Error(f"input {port.name!r}: {error}") from None
+    if graph.states:
+        builder = Builder.of(*made.values())
+        sizes |= {name: builder.unused_size(name) for name in graph.state_dims}
+    size_of = dims.evaluator(sizes)
+    for state in graph.states:
+        shape = tuple(map(size_of, state.value.dims))
+        made[state.value] = builder.state(state.name, shape, state.dtype, quant=state.quant)
+    for value in graph.values[len(graph.sources) :]:
+        if value.data is None:
+            inputs = [made[operand] for operand in value.inputs]
+            made[value] = value.with_inputs(*inputs, **resized(value.attrs, size_of))
+        else:
+            made[value] = value
+    for state in graph.states:
+        builder.update(made[state.value], made[state.update])
+    return [made[port.value] for port in graph.outputs]
+
+
+def _bound(port: Value, value: Value, sizes: dict[str, Dim]) -> Value:
+    """`value` in the place of an input, whose dynamic sizes join `sizes`."""
+    shape = tuple(
+        dim if isinstance(dim, int) else sizes.setdefault(str(dim), size)
+        for dim, size in zip(port.dims, value.dims, strict=False)
+    )
+    if (value.ndim, value.dtype) != (port.ndim, port.dtype) or any(
+        map(dims.differ, shape, value.dims)
+    ):
+        pairs = zip(port.dims, shape, value.dims, strict=False)
+        known = [f", with {dim} = {size}" for dim, size, own in pairs if dim != size != own]
+        raise Error(f"it must be {port.signature}{''.join(known)}, not {value.signature}")
+    if value.quant != port.quant:
+        raise Error(f"its quantization must be {port.quant}, not {value.quant}")
+    # A reshape that changes one size checks it, on each run.
+    for axis in range(value.ndim):
+        value = value.reshape(shape[: axis + 1] + value.dims[axis + 1 :])
+    return value
