@@ -110,7 +110,8 @@ class XGraph(Engine):
         return call if self.has_one_output else lambda: call()[0]
 
     def all_outputs(self, inputs: Arrays) -> Sequence[np.ndarray]:
-        return self.session(*inputs.values())
+        outputs = self.session(*inputs.values())
+        return [outputs] if self.has_one_output else outputs
 
     def bound(self, inputs: Arrays) -> Bound:
         named = dict(zip(self.input_names, inputs.values(), strict=True))

@@ -36,6 +36,8 @@ class Measurement:
     """One engine's figures. After a failure they are incomplete."""
 
     seconds: list[float] = field(default_factory=list)
+    # Loading, and then each of the first calls, where those are left out of `seconds`.
+    opening_seconds: list[float] = field(default_factory=list)
     statistic: Literal["median", "mean"] = "median"
     # An engine that lacks the precision or the cap is shown, but left out of the ratio.
     comparable: bool = True

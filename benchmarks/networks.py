@@ -57,7 +57,7 @@ def build(network: Network, example: tuple[torch.Tensor, ...]) -> torch.nn.Modul
     torch.manual_seed(0)
     module = _construct(network)
     if not network.pretrained:
-        _imitate_training(module, example[0].shape[1:])
+        imitate_training(module, torch.randn(4, *example[0].shape[1:]))
     return module.eval().requires_grad_(False)
 
 
@@ -90,7 +90,7 @@ def _construct(network: Network) -> torch.nn.Module:
 
 
 @torch.no_grad()
-def _imitate_training(module: torch.nn.Module, image_shape: torch.Size) -> None:
+def imitate_training(module: torch.nn.Module, images: torch.Tensor) -> None:
     """Makes fresh weights behave like trained ones.
 
     Exporters drop biases of zero and scales of one, and without batch norm statistics the
@@ -102,4 +102,4 @@ def _imitate_training(module: torch.nn.Module, image_shape: torch.Size) -> None:
     for layer in module.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
-    module.train()(torch.randn(4, *image_shape))
+    module.train()(images)

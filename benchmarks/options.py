@@ -18,6 +18,12 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
+def natural_number(text: str) -> int:
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(
         self,
@@ -61,6 +67,9 @@ class Parser(argparse.ArgumentParser):
             default="avx2" if os.environ.get("XGRAPH_ISA") == "avx2" else None,
             help="cap the instruction set of the engines that allow it: xgraph and openvino",
         )
+
+    def add_seed(self) -> None:
+        self.add_argument("--seed", type=natural_number, default=0, help="of the requests")
 
     def require(self, engines: Sequence[type[Column]]) -> None:
         for engine in engines:

@@ -57,14 +57,14 @@ def calibration_reader(samples: Iterable[Arrays]) -> SimpleNamespace:
 
 def _make(model: Model, path: Path) -> None:
     if path.suffix == ".onnx" and model.published:
-        _download(model.published, path)
+        download(model.published, path)
     elif path.suffix == ".onnx" and model.quantized_from:
         _quantize(model.quantized_from, path)
     else:
         _export(model, path)
 
 
-def _download(file: HubFile, path: Path) -> None:
+def download(file: HubFile, path: Path) -> None:
     import huggingface_hub
 
     shutil.copyfile(huggingface_hub.hf_hub_download(file.repository, file.path), path)

@@ -50,6 +50,15 @@ def print_errors(comparisons: Sequence[Comparison], against: str) -> None:
     print_table(f"Relative error (by norm) against {against}", rows)
 
 
+def print_openings(comparisons: Sequence[Comparison]) -> None:
+    def describe(m: Measurement) -> str:
+        loading, first, *later = m.opening_seconds
+        return f"{loading:.2f} + {first:.2f} + {sum(later):.2f}"
+
+    title = "Before the timed requests, seconds: loading + the first request + the other shapes"
+    print_table(title, _rows(comparisons, describe))
+
+
 def print_memory(comparisons: Sequence[Comparison]) -> None:
     def describe(m: Measurement) -> str:
         return f"{m.peak_bytes / _MIB:.0f} ({(m.peak_bytes - m.import_bytes) / _MIB:.0f})"

@@ -112,7 +112,7 @@ def main() -> int:
         metavar="NAME",
         help=f"{', '.join(cases)} (default: all but gpu)",
     )
-    parser.add_argument("--seed", type=int, default=0, help="of the shapes and the inputs")
+    parser.add_seed()
     parser.add_argument(
         "--requests",
         type=positive_integer,
@@ -123,8 +123,6 @@ def main() -> int:
         "--device", choices=["cpu", "vulkan"], default="cpu", help="where new_size runs"
     )
     arguments = parser.parse(require_engines=False)
-    if arguments.seed < 0:
-        parser.error("--seed must not be negative")
     chosen_models = [name for name in _MODELS if name in arguments.cases]
     # ONNX Runtime checks the results of every case.
     parser.require([OnnxRuntime, *(arguments.engines if chosen_models else [])])

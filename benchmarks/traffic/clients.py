@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks.catalog import Arrays, decoder_inputs
-from benchmarks.engines import Call, Engine, Settings
+from benchmarks.engines import Engine, Settings
 from benchmarks.measure import relative_error
 
 # Results are compared at about this many points, since a segmenter's would take gigabytes.
@@ -25,10 +25,14 @@ class Answer(NamedTuple):
     excerpt: np.ndarray
 
     @classmethod
-    def of(cls, call: Call) -> "Answer":
+    def of(
+        cls, call: Callable[[], Any], summarize: Callable[[Any], np.ndarray] = np.asarray
+    ) -> "Answer":
+        """`summarize` makes one array of the result, after the clock has stopped."""
         start = time.perf_counter()
         output = call()
         seconds = time.perf_counter() - start
+        output = summarize(output)
         # An odd step, so that it visits every channel of a power of two.
         step = output.size // _EXCERPT_SIZE | 1
         return cls(seconds, output.shape, output.reshape(-1)[::step].copy())
@@ -42,18 +46,21 @@ def worst_error(actual: Sequence[Answer], expected: Sequence[Answer]) -> float:
     return float(np.max(errors))  # Unlike Python's max, this keeps a NaN.
 
 
-Client = Callable[[Engine, Sequence[Arrays]], list[Answer]]
+# Takes an engine for each of the model's files, and then the requests.
+Client = Callable[..., list[Answer]]
 
-_model: Engine
+_parts: list[Engine]
 
 
 def load(engine: type[Engine], path: Path, settings: Settings) -> None:
-    global _model
-    _model = engine(path, {}, settings)
+    """A folder holds the parts of one model, which clients get in the order of their names."""
+    global _parts
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    _parts = [engine(file, {}, settings) for file in files]
 
 
 def send(client: Client, requests: Sequence[Arrays]) -> list[Answer]:
-    return client(_model, requests)
+    return client(*_parts, requests)
 
 
 def one_by_one(model: Engine, requests: Sequence[Arrays]) -> list[Answer]:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -22,12 +23,13 @@ UNTIMED_CALLS = 3
 class Stream:
     name: str
     path: Path
-    # What makes the first three calls, which are not timed.
+    # What makes the first calls, which are left out of the mean.
     opening: tuple[Client, Sequence[Arrays]]
     client: Client
     requests: Sequence[Arrays]
     # The float32 file, if `path` is quantized.
     quantized_from: Path | None = None
+    float_tolerance: float = Workload.tolerance
 
     @cached_property
     def expected(self) -> list[Answer]:
@@ -39,7 +41,7 @@ class Stream:
     @property
     def tolerance(self) -> float:
         # The result of another request has an error of about 1.
-        return 0.6 if self.quantized_from else Workload.tolerance
+        return 0.6 if self.quantized_from else self.float_tolerance
 
 
 # For each column of the results, an engine and the client that sends it the requests.
@@ -59,8 +61,11 @@ def replay(stream: Stream, columns: Columns, threads: int, rounds: int) -> Compa
         for name, (engine, _) in columns.items():
             with results[name].noting_failure():
                 workers[name] = remote = stack.enter_context(closing(RemoteWorker(engine)))
+                start = time.perf_counter()
                 remote.call(clients.load, engine, stream.path, settings)
-                remote.call(clients.send, *stream.opening)
+                loading = time.perf_counter() - start
+                opening = remote.call(clients.send, *stream.opening)
+                results[name].opening_seconds = [loading, *(answer.seconds for answer in opening)]
         for name in turns(list(columns), rounds):
             if not results[name].failure:
                 with results[name].noting_failure():

@@ -1,0 +1,121 @@
+"""The zoo's models, and the shapes at which each runs, smallest first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from benchmarks.catalog import Arrays, Tokens
+from benchmarks.measure import Workload
+from benchmarks.traffic.clients import Client, one_by_one
+from benchmarks.traffic.replay import Stream
+from benchmarks.zoo import speech
+from benchmarks.zoo.clients import detecting, listening, transcribing
+from benchmarks.zoo.files import zoo_file
+
+Random = np.random.Generator
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: str
+    # Draws a request of one of the shapes.
+    request: Callable[[Random, Any], Arrays]
+    shapes: Sequence[Any]
+    client: Client = one_by_one
+    tolerance: float = Workload.tolerance
+
+    def stream(self, seed: int, shapes: int | None, rounds: int) -> Stream:
+        """One request of each shape to open with, and then another of each for every round."""
+        random, chosen = np.random.default_rng(seed), self.shapes[:shapes]
+        first, rest = ([self.request(random, s) for s in chosen * n] for n in (1, rounds))
+        path = zoo_file(self.file)
+        return Stream(
+            path.stem, path, (self.client, first), self.client, rest, None, self.tolerance
+        )
+
+
+def _pace(random: Random) -> float:
+    """It varies the length of what is spoken, so that each request finds new sizes."""
+    return random.uniform(0.9, 1.1)
+
+
+def _clips(random: Random, shape: tuple[int, int]) -> Arrays:
+    batch, rate = shape
+    sound = speech.recording(speech.SENTENCES[2], _pace(random), rate)
+    clips = np.stack([np.roll(sound, random.integers(rate)) for _ in range(batch)])
+    return {"sound": clips, "rate": np.array(rate)}
+
+
+def _phonemes(random: Random, sentence: str) -> Arrays:
+    return speech.piper_inputs(sentence, _pace(random))
+
+
+def _kokoro(random: Random, length: int) -> Arrays:
+    """Its voices are files of their own, so the style is drawn, at about their scale."""
+    return {
+        "input_ids": np.pad(random.integers(43, 69, (1, length)), ((0, 0), (1, 1))),
+        "style": 0.1 * random.standard_normal((1, 256), np.float32),
+        "speed": np.array([_pace(random)], np.float32),
+    }
+
+
+def _features(random: Random, sentence: str) -> Arrays:
+    return {"input_features": speech.whisper_features(sentence, _pace(random))}
+
+
+def _images(name: str) -> Callable[[Random, tuple[int, int, int]], Arrays]:
+    return lambda random, shape: {name: random.random((shape[0], 3, *shape[1:]), np.float32)}
+
+
+def _page(random: Random, shape: tuple[int, int, int]) -> Arrays:
+    """Lines of text, since in noise the detector finds only zeros to compare."""
+    from PIL import Image, ImageDraw
+
+    _, height, width = shape
+    page = Image.new("RGB", (width, height), "white")
+    text = "\n".join(
+        " ".join(map(str, random.integers(10**6, size=8))) for _ in range(height // 40)
+    )
+    ImageDraw.Draw(page).text((8, 8), text, "black", spacing=16, font_size=20)
+    return {
+        "x": np.ascontiguousarray(np.asarray(page, np.float32).transpose(2, 0, 1)[None]) / 127.5 - 1
+    }
+
+
+def _words(random: Random, shape: tuple[int, int]) -> Arrays:
+    return {"input_ids": random.integers(30_000, size=shape)}
+
+
+def _pairs(random: Random, shape: tuple[int, int]) -> Arrays:
+    """Pairs of a query and a passage, each padded after at least half of the tokens."""
+    batch, length = shape
+    arrays = Tokens(batch, length).sample(random.integers(2**32))
+    arrays["attention_mask"] *= np.arange(length) <= random.integers(
+        length // 2, length, (batch, 1)
+    )
+    arrays["token_type_ids"][:, length // 4 :] = 1
+    return arrays
+
+
+_PHOTOGRAPHS = (1, 256, 320), (1, 384, 640), (1, 640, 480), (1, 640, 640)
+
+ZOO = {
+    entry.file.removesuffix(".onnx"): entry
+    for entry in (
+        Entry("silero_vad.onnx", _clips, ((1, 8000), (1, 16_000), (4, 16_000)), listening),
+        Entry("piper.onnx", _phonemes, speech.SENTENCES),
+        Entry("kokoro.onnx", _kokoro, (4, 12, 30)),
+        Entry("whisper", _features, speech.SENTENCES, transcribing),
+        Entry("yolo11n.onnx", _images("images"), _PHOTOGRAPHS, detecting),
+        Entry("yolo26n.onnx", _images("images"), _PHOTOGRAPHS, detecting),
+        Entry("ssdlite.onnx", _images("image"), _PHOTOGRAPHS, detecting),
+        Entry("ocr_detector.onnx", _page, ((1, 160, 320), (1, 640, 480), (1, 736, 960))),
+        Entry("ocr_classifier.onnx", _images("x"), ((1, 48, 192), (3, 48, 192), (6, 48, 192))),
+        Entry("ocr_recognizer.onnx", _images("x"), ((1, 48, 320), (2, 48, 731), (6, 48, 410))),
+        Entry("tagger.onnx", _words, ((1, 9), (1, 40), (4, 25), (16, 33))),
+        Entry("dinov2.onnx", _images("image"), ((1, 112, 154), (1, 224, 224), (2, 252, 336))),
+        Entry("reranker.onnx", _pairs, ((1, 24), (4, 70), (8, 128), (2, 300))),
+    )
+}
