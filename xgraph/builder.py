@@ -13,10 +13,12 @@ from xgraph.errors import Error
 from xgraph.graph import Graph, Port, StatePort, check_update
 from xgraph.ir import dims, dtypes
 from xgraph.ir.naming import unused
-from xgraph.ir.node import op_error
+from xgraph.ir.node import ANY_BUILDER, op_error
 from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
+from xgraph.ops.control import computed_range, whole_number
 from xgraph.ops.method import DimLike, Operand, integer
+from xgraph.trees import ControlFlow
 from xgraph.value import Value
 
 if TYPE_CHECKING:
@@ -27,7 +29,7 @@ MAX_EXTERNAL_ID = (1 << 32) - 2
 _Declared = dict[str, tuple[Value, int | None]]
 
 
-class Builder(Ops):
+class Builder(Ops, ControlFlow):
     """Builds a graph. Every op is a method here, and of the values that it returns."""
 
     def __init__(self) -> None:
@@ -36,6 +38,8 @@ class Builder(Ops):
         #: For each state's value: its name, and its update if it has one.
         self._states: dict[Value, tuple[str, Value | None]] = {}
         self._ids: set[int] = set()
+        #: The `size` nodes of a file that is being read.
+        self._found: list[Value] = []
         #: Its values' `owner`. It is weak, or a graph would keep every value of its builder.
         self._token = weakref.ref(self)
 
@@ -115,11 +119,16 @@ class Builder(Ops):
         except Error as error:
             raise op_error("constant", error, (array,)) from None
 
-    def arange(self, start: DimLike, stop: DimLike | None = None, step: int = 1) -> Value:
-        """int64 numbers as from Python's `range`. The bounds may be dynamic dimensions."""
-        first, end = dims.as_shape((0, start) if stop is None else (start, stop))
+    def arange(
+        self, start: DimLike | Value, stop: DimLike | Value | None = None, step: int = 1
+    ) -> Value:
+        """int64 numbers as from Python's `range`. A bound may be a dynamic size or a value."""
+        bounds = (0, start) if stop is None else (start, stop)
         if integer(step, "arange: step") == 0:
             raise Error("arange: step cannot be 0")
+        if any(isinstance(bound, Value) for bound in bounds):
+            return computed_range(*map(whole_number, map(Value.lift, (*bounds, step))))
+        first, end = dims.as_shape(bounds)
         count = dims.ceil_divide(
             dims.maximum(end - first if step > 0 else first - end, 0), abs(step)
         )
@@ -147,10 +156,10 @@ class Builder(Ops):
             StatePort(name, value, value if update is None else update)
             for value, (name, update) in self._states.items()
         ]
-        return Graph.of(inputs, outputs, states)
+        return Graph.of(inputs, outputs, states, self._found)
 
     def _own(self, value: Value) -> Value:
-        if value.owner is not None and value.owner is not self._token:
+        if value.owner not in (None, ANY_BUILDER, self._token):
             raise Error("the value comes from another builder")
         return value
 

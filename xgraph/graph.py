@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import DynamicSize, UserDim
 from xgraph.ir.node import CONSTANT, INPUT, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ops import control
 from xgraph.ops.method import Operand, integer
 from xgraph.value import Value
 
@@ -80,25 +82,42 @@ class Graph:
 
     @classmethod
     def of(
-        cls, inputs: Iterable[Port], outputs: Iterable[Port], states: Iterable[StatePort] = ()
+        cls,
+        inputs: Iterable[Port],
+        outputs: Iterable[Port],
+        states: Iterable[StatePort] = (),
+        found: Iterable[Value] = (),
     ) -> Graph:
-        """The graph between these ports, checked."""
+        """The graph between these ports, checked. `found` is as for `unchecked`."""
         ins, outs = (
             tuple(sorted(ports, key=lambda p: p.external_id)) for ports in (inputs, outputs)
         )
         _check_ports(ins, outs)
         graph = cls.unchecked(ins, outs, tuple(states))
+        if unknown := _unknown_sizes(graph):
+            graph = cls.unchecked(ins, outs, graph.states, found)
+            unknown = _unknown_sizes(graph) - graph.found_sizes.keys()
+        if unknown:
+            raise Error(f"no input has the dynamic dimension {min(unknown)!r}")
         _check_states(graph)
         check_count(len(graph.values), "values")
-        _check_sources(graph)
-        return graph
+        return _with_checked_control(graph) if graph.has_control else graph
 
     @classmethod
     def unchecked(
-        cls, inputs: tuple[Port, ...], outputs: tuple[Port, ...], states: tuple[StatePort, ...] = ()
+        cls,
+        inputs: tuple[Port, ...],
+        outputs: tuple[Port, ...],
+        states: tuple[StatePort, ...] = (),
+        found: Iterable[Value] | None = None,
     ) -> Graph:
+        """No operand leads to a `size` node, so those of an earlier graph must be among `found`."""
         ends = cls(inputs, outputs, (), states)
-        return cls(inputs, outputs, in_order(ends.sources, ends.results), states)
+        if found is None:
+            return cls(inputs, outputs, in_order(ends.sources, ends.results), states)
+        sizes = {control.size_name(size): size for size in found}
+        values = in_order(ends.sources, ends.results, lambda value: control.needs(value, sizes))
+        return cls(inputs, outputs, values, states)
 
     @property
     def sources(self) -> list[Value]:
@@ -119,6 +138,20 @@ class Graph:
     def dynamic_dims(self) -> tuple[str, ...]:
         """The names of the dimensions that may change between runs."""
         return _names(self.sources)
+
+    @cached_property
+    def found_sizes(self) -> dict[str, Value]:
+        """The names of the sizes that a run computes, and the node that finds each."""
+        return {control.size_name(v): v for v in self.values if v.op is control.SIZE}
+
+    def is_open(self, value: Value) -> bool:
+        """Whether only a run finds the size of this value."""
+        return not self.found_sizes.keys().isdisjoint(dims.names_in(*value.dims))
+
+    @cached_property
+    def has_control(self) -> bool:
+        """Whether it has a branch, a loop or a size that a run computes."""
+        return not control.CONTROL_OPS.isdisjoint(map(operator.attrgetter("op"), self.values))
 
     @cached_property
     def state_dims(self) -> tuple[str, ...]:
@@ -160,6 +193,7 @@ class Graph:
             [port for port in self.inputs if port.name not in pairs],
             [port for port in self.outputs if port.name not in pairs.values()],
             [*self.states, *states],
+            self.found_sizes.values(),
         )
 
     def without_state(self) -> Graph:
@@ -263,14 +297,18 @@ class Graph:
         return f"<Graph ({ins}) -> ({outs}){states}, {len(self.nodes)} nodes>"
 
 
-def in_order(inputs: list[Value], outputs: list[Value]) -> tuple[Value, ...]:
+def in_order(
+    inputs: Iterable[Value],
+    outputs: list[Value],
+    needs: Callable[[Value], Sequence[Value]] = operator.attrgetter("inputs"),
+) -> tuple[Value, ...]:
     """A depth-first order, which does not depend on the order in which nodes were made."""
     done = dict.fromkeys(inputs)
     stack = outputs[::-1]
     while stack:
         value = stack[-1]
         depth = len(stack)
-        for operand in reversed(value.inputs):
+        for operand in reversed(needs(value)):
             if operand not in done:
                 stack.append(operand)
         if len(stack) == depth:
@@ -330,14 +368,40 @@ def check_update(state: Value, update: Value, changing: Container[str]) -> None:
         )
 
 
-def _check_sources(graph: Graph) -> None:
-    known = set(graph.dynamic_dims)
+def _unknown_sizes(graph: Graph) -> set[str]:
+    """The names that nodes use and no input has."""
     used: set[Any] = set()
     for value in graph.values[len(graph.sources) :]:
         if value.op is INPUT:
             raise Error("an output depends on an input of another builder")
         if value.attrs:
             used.update(dim for item in value.attrs.values() if type(item) is tuple for dim in item)
-    for dim in used:
-        if isinstance(dim, dims.Symbolic) and (unknown := dims.names_in(dim) - known):
-            raise Error(f"no input has the dynamic dimension {min(unknown)!r}")
+    return dims.names_in(*used) - {*graph.dynamic_dims}
+
+
+def _with_checked_control(graph: Graph) -> Graph:
+    """Its found sizes are numbered in order, whatever they were called while it was built."""
+    from xgraph.compiler.specialize import specialize
+
+    free = control.free_parameters(graph.values, graph.found_sizes)
+    if any(free[result] for result in graph.results):
+        raise Error("an output uses a value from inside a loop's body; return it from the body")
+    bound = [x for v in graph.values if v.op is control.LOOP for x in control.loop_of(v).parameters]
+    if len(bound) != len(set(bound)):
+        raise Error("a parameter belongs to two loops")
+    if any(x.op in (control.COND, control.LOOP) for x in _read_as_tensors(graph)):
+        raise Error("only `result` can read a cond or a loop")
+    if clash := graph.found_sizes.keys() & {*graph.dynamic_dims}:
+        raise Error(f"an input has the size {min(clash)!r}, which a node finds too")
+    free_names = (f"found{n}" for n in itertools.count() if f"found{n}" not in graph.dynamic_dims)
+    names = dict(zip(graph.found_sizes, free_names, strict=False))
+    if any(old != new for old, new in names.items()):
+        names |= {name: name for name in graph.dynamic_dims}
+        graph = specialize(graph, {old: dims.named(new) for old, new in names.items()})
+        dims.forget()
+    return graph
+
+
+def _read_as_tensors(graph: Graph) -> list[Value]:
+    readers = (value for value in graph.values if value.op is not control.RESULT)
+    return graph.results + [operand for value in readers for operand in value.inputs]

@@ -15,11 +15,18 @@ from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.matrix import sums_integers
 from xgraph.ops.quantization import Contents, quantize_array, real_values, saturate, stored
+from xgraph.reference_control import Interpreter
 from xgraph.value import Value
 
 
 def trace(graph: Graph, inputs: Sequence[Array]) -> Iterator[tuple[Value, Contents]]:
-    """Every value of a graph with fixed shapes, in order, with its contents."""
+    """Every value of a graph with fixed shapes, in order, with its contents.
+
+    A value in a branch or a loop comes as often as it is computed.
+    """
+    if graph.has_control:
+        yield from Interpreter(graph, inputs, evaluate).trace()
+        return
     last_use = {operand: value for value in graph.values for operand in value.inputs}
     live: dict[Value, Contents] = {
         port.value: array for port, array in zip(graph.inputs, inputs, strict=True)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from xgraph.builder import Builder
-from xgraph.compiler.specialize import resized
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
+from xgraph.ir.node import resized
+from xgraph.ops.control import SIZE, found_size, size_name
 from xgraph.value import Value
 
 
@@ -36,7 +37,9 @@ def call(graph: Graph, operands: Sequence[Any]) -> list[Value]:
         shape = tuple(map(size_of, state.value.dims))
         made[state.value] = builder.state(state.name, shape, state.dtype, quant=state.quant)
     for value in graph.values[len(graph.sources) :]:
-        if value.data is None:
+        if value.op is SIZE:
+            sizes[size_name(value)] = found_size(made[value.inputs[0]])
+        elif value.data is None:
             inputs = [made[operand] for operand in value.inputs]
             made[value] = value.with_inputs(*inputs, **resized(value.attrs, size_of))
         else:

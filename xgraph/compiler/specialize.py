@@ -14,7 +14,7 @@ from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.node import INPUT, MAX_ELEMENTS, Ints, check_limits
+from xgraph.ir.node import INPUT, MAX_ELEMENTS, Ints, check_limits, resized
 from xgraph.value import Value
 
 
@@ -52,7 +52,8 @@ def specialize(
     graph: Graph, sizes: Mapping[str, Dim], origins: dict[Value, Value] | None = None
 ) -> Graph:
     """The graph with fixed shapes. Every op checks its operands again."""
-    return _replayed(graph, dims.evaluator(sizes), origins) if sizes else graph
+    found = {name: dims.named(name) for name in graph.found_sizes}
+    return _replayed(graph, dims.evaluator({**found, **sizes}), origins) if sizes else graph
 
 
 def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = None) -> Graph:
@@ -93,13 +94,6 @@ def _checked(shape: Shape) -> Shape:
     if dims.product(dim for dim in shape if dim != 0) > MAX_ELEMENTS:
         check_limits(tuple(map(example, shape)))
     return shape
-
-
-def resized(attributes: Mapping[str, Any], size_of: Callable[[Dim], Dim]) -> Mapping[str, Any]:
-    return attributes and {
-        name: item if type(item) is not tuple or dims.is_static(item) else tuple(map(size_of, item))
-        for name, item in attributes.items()
-    }
 
 
 def _replayed(

@@ -63,6 +63,8 @@ def _are_read_once(graph: Graph, *values: Value) -> bool:
 def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value]) -> Graph:
     """`graph.without_state()`, with these storages. `origins` is kept up to date."""
     plain = graph.without_state()
+    if not any(storage.is_donated for storage in storages):
+        return plain
     inputs, outputs = list(plain.inputs), list(plain.outputs)
     replaced: dict[Value, Value] = {}
     #: For each concatenation that appends: its output's position, and the whole buffer.

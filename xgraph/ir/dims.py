@@ -7,6 +7,7 @@ two sizes are always equal. A `Symbolic` that is not `== 1` may still be 1 in so
 from __future__ import annotations
 
 import functools
+import itertools
 import keyword
 import math
 import operator
@@ -27,7 +28,13 @@ _MAX_TERMS, _MAX_DEGREE = 256, 16
 _LONGEST_TEXT = 200
 _LARGEST = 1 << 127
 
-_remembered = functools.lru_cache(1 << 13, typed=True)
+_caches: list[Any] = []
+_found_numbers = itertools.count()
+
+
+def _remembered(function: Callable[..., Any]) -> Any:
+    _caches.append(functools.lru_cache(1 << 13, typed=True)(function))
+    return _caches[-1]
 
 
 class Decider(Protocol):
@@ -81,11 +88,13 @@ class Expression:
 class Factor(Expression):
     """A name, or one of `FUNCTIONS` applied to numbers."""
 
-    __slots__ = ("args", "function", "is_abbreviated", "is_never_negative")
+    __slots__ = ("args", "function", "is_abbreviated", "is_never_negative", "source")
     function: str
     args: tuple[Any, ...]
     is_abbreviated: bool
     is_never_negative: bool
+    #: For a size that a graph under construction finds at run time: the node that finds it.
+    source: Any
 
 
 class Real(Factor):
@@ -185,11 +194,26 @@ def named(name: str) -> Symbolic:
     return _whole("name", name)
 
 
+def found(source: Callable[[Symbolic], Any]) -> Symbolic:
+    """A new name, for the size that the node `source(size)` finds."""
+    size = named(f"found#{next(_found_numbers)}")
+    name_factors(size)[0].source = source(size)
+    return size
+
+
+def forget() -> None:
+    """Empties the caches, through which a found size would keep its graph's weights alive."""
+    for cache in _caches:
+        cache.cache_clear()
+
+
 def as_dim(dim: Any) -> Dim:
     if type(dim) is int or type(dim) is Symbolic:
         return dim
     if isinstance(dim, str):
         return dim.size if isinstance(dim, SizeText) else named(str(dim))
+    if hasattr(dim, "as_size"):
+        return as_dim(dim.as_size())
     try:
         return operator.index(dim)
     except TypeError:
@@ -198,7 +222,7 @@ def as_dim(dim: Any) -> Dim:
 
 def as_shape(shape: Any) -> Shape:
     """A shape from a sequence of dimensions, or from a single one."""
-    if isinstance(shape, str) or not isinstance(shape, Iterable):
+    if isinstance(shape, str) or not isinstance(shape, Iterable) or not getattr(shape, "ndim", 1):
         shape = (shape,)
     return tuple(map(as_dim, shape))
 
@@ -213,9 +237,12 @@ def name_of(dim: Dim) -> str | None:
     return factor.args[0] if factor and factor.function == "name" else None
 
 
+def name_factors(*numbers: Number) -> list[Factor]:
+    return [x for x in in_order(numbers) if isinstance(x, Factor) and x.function == "name"]
+
+
 def names_in(*numbers: Number) -> set[str]:
-    factors = (part for part in in_order(numbers) if isinstance(part, Factor))
-    return {factor.args[0] for factor in factors if factor.function == "name"}
+    return {factor.args[0] for factor in name_factors(*numbers)}
 
 
 def in_order(numbers: Iterable[Any], known: Container[Expression] = ()) -> Iterator[Expression]:
@@ -444,7 +471,7 @@ def _unique(expression: _E) -> _E:
 
 def _factor(kind: type[Factor], function: str, *args: Any) -> Any:
     factor = kind()
-    factor.function, factor.args = function, args
+    factor.function, factor.args, factor.source = function, args, None
     factor.text = _call_text(function, args, text_of)
     factor.operands = tuple(arg for arg in args if isinstance(arg, Expression))
     factor.is_abbreviated = function != "name" and len(factor.text) > _LONGEST_TEXT

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, Self, TypeAlias
@@ -37,6 +38,10 @@ Typed: TypeAlias = tuple[Shape, DType]
 Quantized: TypeAlias = Literal["real", "keeps", "moves", "stores", "sums", "converts"]
 
 OPS: dict[str, Op] = {}
+#: The owner of an opaque node that depends on no input. It goes with any builder.
+ANY_BUILDER = object()
+#: Each gets every node that is made; see `recording`.
+_recordings: dict[int, set[Node]] = {}
 
 
 @attrs.frozen(eq=False, slots=False, repr=False)
@@ -52,6 +57,8 @@ class Op:
     reference: Callable[..., Any]
     quantized: Quantized = "real"
     elementwise: bool = False
+    #: Whether its operands alone do not decide its result, so that it is never folded or merged.
+    is_opaque: bool = False
 
     def __attrs_post_init__(self) -> None:
         OPS[self.name] = self
@@ -177,9 +184,10 @@ class Node:
         try:
             for operand in inputs:
                 if operand.owner is not None:
-                    if owner is not None and operand.owner is not owner:
+                    if owner is None or owner is ANY_BUILDER:
+                        owner = operand.owner
+                    elif operand.owner is not owner and operand.owner is not ANY_BUILDER:
                         raise Error("the operands come from different builders")
-                    owner = operand.owner
                 if operand.quant is not None:
                     quantized = True
             shape, dtype = op.rule(*inputs, **attributes)
@@ -190,7 +198,12 @@ class Node:
         except Error as error:
             raise op_error(op.name, error, inputs) from None
         frozen = MappingProxyType(attributes) if attributes else _NO_ATTRS
-        return cls(op, inputs, frozen, shape, dtype, quant, None, owner)
+        if owner is None and op.is_opaque:
+            owner = ANY_BUILDER
+        node = cls(op, inputs, frozen, shape, dtype, quant, None, owner)
+        for made in tuple(_recordings.values()) if _recordings else ():
+            made.add(node)
+        return node
 
     @classmethod
     def apply_untrusted(
@@ -215,6 +228,25 @@ class Node:
     def with_inputs(self, *inputs: Self, **changes: Any) -> Self:
         """The same op on other operands, with any attributes changed."""
         return self.apply(self.op, *inputs, quant=self.quant, **{**self.attrs, **changes})
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[set[Node]]:
+    """Collects the nodes that ops make meanwhile."""
+    made: set[Node] = set()
+    _recordings[id(made)] = made
+    try:
+        yield made
+    finally:
+        del _recordings[id(made)]
+
+
+def resized(attributes: Mapping[str, Any], size_of: Callable[[Dim], Dim]) -> Mapping[str, Any]:
+    """The attributes, with another size for each dynamic one."""
+    return attributes and {
+        name: item if type(item) is not tuple or dims.is_static(item) else tuple(map(size_of, item))
+        for name, item in attributes.items()
+    }
 
 
 def op_error(name: str, error: Error, operands: Any) -> OpError:

@@ -1,5 +1,6 @@
 """Every op, as a method of both `Builder` and `Value`."""
 
+from xgraph.ops.control import ControlOps
 from xgraph.ops.convolution import ConvolutionOps
 from xgraph.ops.elementwise import ElementwiseOps
 from xgraph.ops.indexing import IndexingOps
@@ -13,6 +14,7 @@ from xgraph.ops.shape import ShapeOps
 
 
 class Ops(
+    ControlOps,
     ConvolutionOps,
     ElementwiseOps,
     IndexingOps,

@@ -13,6 +13,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Ints, Node, Op, Typed
+from xgraph.ops.control import as_offset
 from xgraph.ops.method import (
     Axes,
     DimLike,
@@ -137,7 +138,7 @@ def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def bound(given: Any, default: Dim) -> Dim:
-        return default if given is None else slice_bound(dims.as_dim(given), size, low, high)
+        return default if given is None else slice_bound(as_offset(given), size, low, high)
 
     start, stop = (
         (bound(key.start, low), bound(key.stop, high))

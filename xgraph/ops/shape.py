@@ -116,7 +116,7 @@ def _inferred(shape: Shape, count: Dim) -> Shape:
 def _spread(items: tuple[Any, ...]) -> Any:
     """Arguments that may come as one sequence or one by one."""
     single = len(items) == 1 and isinstance(items[0], Iterable) and not isinstance(items[0], str)
-    return items[0] if single else items
+    return items[0] if single and getattr(items[0], "ndim", None) != 0 else items
 
 
 def _joined(x: Any, others: tuple[Any, ...], axis: int) -> tuple[list[Value], int]:

@@ -114,13 +114,20 @@ class Roofline(NamedTuple):
 class Executable(abc.ABC):
     """What runs a graph for one set of sizes. Threads may share it."""
 
-    output_shapes: tuple[Ints, ...]
+    #: None for an *open* output, whose size the run finds.
+    output_shapes: tuple[Ints | None, ...]
     #: The bytes that hold intermediate values.
     arena_size: int
 
     @abc.abstractmethod
-    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
-        """Fills the outputs, which overlap neither each other nor an input."""
+    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Array] | None:
+        """Fills the outputs, which overlap neither each other nor an input.
+
+        It gets None for each open output, and returns those as new arrays.
+        """
+
+    def rehearse(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:  # noqa: B027
+        """Learns which `steps` these inputs take, if that depends on their contents."""
 
     def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Any:
         """A callable that does `run` on these."""
@@ -166,6 +173,10 @@ class Backend(abc.ABC):
     def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
         """Room for one result of a run on these inputs."""
         return np.empty(shape, dtype)
+
+    def as_output(self, array: Array, inputs: Sequence[Data]) -> Data:
+        """An open output, moved to where `new_output` puts the others."""
+        return array
 
     def new_residents(self, wanted: Sequence[tuple[Ints, DType]]) -> Sequence[Data]:
         """Room on the device for states of these shapes and dtypes."""

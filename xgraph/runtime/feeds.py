@@ -88,14 +88,21 @@ def _shared(port: Port, given: Any, kind: str) -> Data:
     return array
 
 
-def check_shapes(ports: Sequence[Port], shapes: Sequence[Ints], outputs: Sequence[Data]) -> None:
+def check_shapes(
+    ports: Sequence[Port], shapes: Sequence[Ints | None], outputs: Sequence[Data]
+) -> None:
     for port, shape, output in zip(ports, shapes, outputs, strict=False):
+        if shape is None:
+            raise Error(f"output {port.name!r} cannot be bound: only a run finds its size")
         if output.shape != shape:
             raise Error(f"output {port.name!r} must have shape {shape}, not {output.shape}")
 
 
 def check_outputs(
-    ports: Sequence[Port], shapes: Sequence[Ints], outputs: Sequence[Data], inputs: Sequence[Data]
+    ports: Sequence[Port],
+    shapes: Sequence[Ints | None],
+    outputs: Sequence[Data],
+    inputs: Sequence[Data],
 ) -> None:
     check_shapes(ports, shapes, outputs)
     spans = [(*_span(data), -1) for data in inputs]

@@ -11,6 +11,8 @@ from xgraph import reference
 from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dtypes import Array
 from xgraph.runtime.backend import Backend, Executable, Roofline, Step
 from xgraph.value import Value
 
@@ -20,12 +22,20 @@ class _Interpreter(Executable):
 
     def __init__(self, graph: Graph, sizes: tuple[tuple[str, int], ...]) -> None:
         self._origins = {value: value for value in graph.values}
-        self.graph = specialize(graph, dict(sizes), self._origins)
-        self.output_shapes = tuple(tuple(map(int, port.shape)) for port in self.graph.outputs)
+        # A branch that is not taken need not accept the sizes.
+        self.graph = graph if graph.has_control else specialize(graph, dict(sizes), self._origins)
+        size_of = dims.evaluator(dict(sizes))
+        self.output_shapes = tuple(
+            None if graph.is_open(value) else tuple(max(size_of(dim), 0) for dim in value.dims)
+            for value in self.graph.results
+        )
 
-    def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        for output, result in zip(outputs, reference.run(self.graph, inputs), strict=True):
-            output[...] = result
+    def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Array]:
+        pairs = list(zip(outputs, reference.run(self.graph, inputs), strict=True))
+        for output, result in pairs:
+            if output is not None:
+                output[...] = result
+        return [result for output, result in pairs if output is None]
 
     def steps(self) -> list[Step]:
         return [
@@ -40,14 +50,16 @@ class _Interpreter(Executable):
         return time.perf_counter() - began
 
     def time_steps(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[float]:
-        seconds, began = {}, time.perf_counter()
+        seconds, began = dict.fromkeys(self.graph.values, 0.0), time.perf_counter()
         for value, _ in reference.trace(self.graph, inputs):
-            seconds[value], began = time.perf_counter() - began, time.perf_counter()
+            seconds[value] += time.perf_counter() - began
+            began = time.perf_counter()
         return [seconds[node] for node in self.graph.nodes]
 
 
 def _traffic(node: Value) -> int:
-    return sum(int(value.element_count) * value.dtype.itemsize for value in (node, *node.inputs))
+    fixed = (value for value in (node, *node.inputs) if dims.is_static(value.dims))
+    return sum(int(value.element_count) * value.dtype.itemsize for value in fixed)
 
 
 class ReferenceBackend(Backend):

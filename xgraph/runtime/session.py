@@ -156,7 +156,9 @@ class Session(_native.Caller):
             state = self.new_state() if state is None else copy.copy(state)
         with self._started(ins, state) as (executable, turn):
             more = self._layout.ports(turn, executable) if self._layout and turn else ([], [])
-            return executable, ins + more[0], self._new_outputs(executable, ins) + more[1]
+            ports = ins + more[0], self._new_outputs(executable, ins) + more[1]
+            executable.rehearse(*ports)
+            return executable, *ports
 
     def close(self) -> None:
         """Releases memory and the device now, without waiting for the garbage collector."""
@@ -189,9 +191,12 @@ class Session(_native.Caller):
                 feeds.check_shapes(self.graph.outputs, executable.output_shapes, bound)
             outputs = bound or self._new_outputs(executable, inputs)
             if self._layout and turn:
-                self._layout.run(state, turn, executable, inputs, outputs)
+                made = self._layout.run(state, turn, executable, inputs, outputs)
             else:
-                executable.run(inputs, outputs)
+                made = executable.run(inputs, outputs)
+        if made:
+            placed = (self.backend.as_output(array, inputs) for array in made)
+            return [next(placed) if output is None else output for output in outputs]
         return outputs
 
     def _converted(self, arrays: Sequence[Any]) -> list[Data]:
@@ -203,9 +208,10 @@ class Session(_native.Caller):
         self._check_residence(inputs)
         return inputs
 
-    def _new_outputs(self, executable: Executable, inputs: list[Data]) -> list[Data]:
+    def _new_outputs(self, executable: Executable, inputs: list[Data]) -> list[Any]:
         pairs = zip(executable.output_shapes, self.graph.outputs, strict=False)
-        return [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]
+        new = self.backend.new_output
+        return [None if shape is None else new(shape, port.dtype, inputs) for shape, port in pairs]
 
     def _check_residence(self, tensors: list[Data]) -> None:
         if self.device in ("cpu", "reference") and any(
@@ -249,7 +255,7 @@ def _lay_out_state(
     from xgraph.compiler.state import Storage, choose_storage, in_place
     from xgraph.runtime.state_layout import StateLayout
 
-    plain = session.device == "reference"
+    plain = session.device == "reference" or graph.has_control
     storages = [Storage() if plain else choose_storage(graph, state) for state in graph.states]
     return in_place(graph, storages, origins), StateLayout(session.graph, storages, session.backend)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Resident:
     def copy(self, sizes: Mapping[str, int]) -> Resident:
         pairs = zip(self.buffers, self.layout.shapes(sizes), strict=True)
         buffers = self.layout.backend.resized(
-            [Resize(data, used, data.shape) for data, used in pairs]
+            [Resize(data, tuple(map(min, used, data.shape)), data.shape) for data, used in pairs]
         )
         return Resident(self.layout, list(buffers), dict(self.capacities))
 
@@ -57,7 +57,13 @@ class StateLayout:
     def __init__(self, graph: Graph, storages: Sequence[Storage], backend: Backend) -> None:
         self.graph, self.storages, self.backend = graph, storages, backend
         self.positions = {state.name: i for i, state in enumerate(graph.states)}
-        self._swapped = [i for i, storage in enumerate(storages) if not storage.is_donated]
+        #: The states whose next size a run finds.
+        self._open = [i for i, s in enumerate(graph.states) if graph.is_open(s.update)]
+        self._swapped = [
+            i
+            for i, storage in enumerate(storages)
+            if not storage.is_donated and i not in self._open
+        ]
         self._overwrites = any(storage.overwrites for storage in storages)
         #: The name of the capacity of each size that is appended to.
         self._capacities: dict[str, str] = {}
@@ -68,7 +74,8 @@ class StateLayout:
             if storage.axis is not None:
                 name = str(state.value.dims[storage.axis])
                 self._capacities[name] = capacity_name(graph, name)
-            for old, new in zip(state.value.dims, state.update.dims, strict=True):
+            pairs = zip(state.value.dims, state.update.dims, strict=True)
+            for old, new in () if graph.is_open(state.update) else pairs:
                 if old != new or dims.name_of(old) in self._own:
                     self._changes.setdefault((old, new), state.name)
         self._named = dims.names_in(*(dim for state in graph.states for dim in state.value.dims))
@@ -111,10 +118,10 @@ class StateLayout:
         finally:
             state._lock.release()
 
-    def ports(self, turn: Turn, executable: Executable) -> tuple[list[Data], list[Data]]:
+    def ports(self, turn: Turn, executable: Executable) -> tuple[list[Data], list[Any]]:
         """What follows the graph's own inputs, and its own outputs."""
         buffers, targets = turn.resident.buffers, turn.resident.targets
-        shapes = executable.output_shapes[len(self.graph.outputs) :]
+        shapes: Sequence[Any] = executable.output_shapes[len(self.graph.outputs) :]
         stale = [
             i for i in self._swapped if targets[i] is buffers[i] or targets[i].shape != shapes[i]
         ]
@@ -122,29 +129,41 @@ class StateLayout:
             fresh = self.backend.new_residents([(shapes[i], buffers[i].dtype) for i in stale])
             for i, target in zip(stale, fresh, strict=True):
                 targets[i] = target
+        if self._open:
+            return buffers, [None if i in self._open else x for i, x in enumerate(targets)]
         return buffers, targets
 
     def run(
         self, state: State, turn: Turn, executable: Executable, ins: list[Data], outs: list[Data]
-    ) -> None:
-        buffers, targets = self.ports(turn, executable)
-        state._is_spoiled = self._overwrites
-        executable.run(ins + buffers, outs + targets)
+    ) -> list[Array] | None:
+        """Returns the graph's own open outputs."""
+        buffers, written = self.ports(turn, executable)
+        state._is_spoiled, targets = self._overwrites, turn.resident.targets
+        made = executable.run(ins + buffers, outs + written)
+        updates = self._open_updates(turn, made) if made and self._open else {}
         state._is_spoiled = True  # Ctrl-C may come at any line.
         for i in self._swapped:
             buffers[i], targets[i] = targets[i], buffers[i]
-        state._sizes, state._is_spoiled = turn.sizes_after, False
+        state._pending, state._sizes, state._is_spoiled = updates, turn.sizes_after, False
+        return made
+
+    def _open_updates(self, turn: Turn, made: list[Array]) -> dict[str, Array]:
+        """Takes them off the end of `made`, and notes their sizes in the turn."""
+        updates, after, planned = {}, dict[str, int](), {old for old, _ in self._changes}
+        for state in (self.graph.states[i] for i in reversed(self._open)):
+            update = updates[state.name] = made.pop()
+            for old, size in zip(state.value.dims, update.shape, strict=True):
+                if (own := dims.name_of(old)) in self._own and old not in planned:
+                    turn.sizes_after[own] = after.setdefault(own, size)
+                _check_update(state.name, old, size, dims.evaluate(old, turn.sizes_after))
+        return updates
 
     def _sizes_after(self, sizes: Mapping[str, int]) -> dict[str, int]:
         size_of, after = dims.evaluator(sizes), dict[str, int]()
         for (old, new), name in self._changes.items():
             own = dims.name_of(old)
             expected = after.setdefault(own, size_of(new)) if own in self._own else size_of(old)
-            if size_of(new) != expected:
-                raise Error(
-                    f"the update of state {name!r} has {size_of(new)} elements along {old!r},"
-                    f" where {expected} are needed"
-                )
+            _check_update(name, old, size_of(new), expected)
         return after
 
     def _with_room(self, state: State, before: dict[str, int], after: dict[str, int]) -> Resident:
@@ -177,3 +196,11 @@ class StateLayout:
         resident = Resident(self, buffers, capacities)
         state._resident, state._pending, state._sizes = resident, {}, before
         return resident
+
+
+def _check_update(name: str, dim: dims.Dim, size: int, expected: int) -> None:
+    if size != expected:
+        raise Error(
+            f"the update of state {name!r} has {size} elements along {dim!r},"
+            f" where {expected} are needed"
+        )

@@ -64,4 +64,5 @@ def replace_values(graph: Graph, replaced: Mapping[Value, Value]) -> Graph:
         StatePort(s.name, replaced.get(s.value, s.value), replaced.get(s.update, s.update))
         for s in graph.states
     )
-    return Graph.unchecked(inputs, outputs, states)
+    found = [replaced.get(size, size) for size in graph.found_sizes.values()]
+    return Graph.unchecked(inputs, outputs, states, found or None)

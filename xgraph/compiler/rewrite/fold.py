@@ -49,6 +49,8 @@ def fold_constant(node: Value) -> Value | None:
     arrays = [operand.data for operand in node.inputs if operand.data is not None]
     if len(arrays) < len(node.inputs) or node.quant is DYNAMIC or not dims.is_static(node.dims):
         return None
+    if node.op.is_opaque:
+        return None
     if any(type(item) is tuple and not dims.is_static(item) for item in node.attrs.values()):
         return None
     sizes = [array.size for array in arrays]

@@ -54,7 +54,7 @@ def merge_duplicates(graph: Graph) -> Graph:
         # As numbers, 0.0 and -0.0 would compare equal.
         settings = sorted((k, v.hex() if type(v) is float else v) for k, v in node.attrs.items())
         key = node.op, node.quant, *settings, *map(identity, node.inputs)
-        return first.setdefault(key, node)
+        return node if node.op.is_opaque else first.setdefault(key, node)
 
     return rewrite(graph, rule)
 

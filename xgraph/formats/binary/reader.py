@@ -21,6 +21,7 @@ from xgraph.ir import dim_text, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ops.control import SIZE
 from xgraph.value import Value
 
 
@@ -54,6 +55,7 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
         if state.update is None or state.update >= len(decoder.values):
             raise Error(f"state {state.name!r} names the unknown value {state.update}")
         builder.update(decoder.values[position], decoder.values[state.update])
+    builder._found = [value for value in decoder.values if value.op is SIZE]
     return builder.build()
 
 

@@ -21,6 +21,7 @@ from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import OPS, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ops.control import SIZE
 from xgraph.value import Value
 
 _ITEM_KINDS = {"Ints": "int", "Floats": "float", "Shape": "dim"}
@@ -121,7 +122,9 @@ class _Parser:
                     raise Error("expected x: type = input('name') or x: type = constant(data)")
                 case ast.Call(ast.Name(op), operands), _:
                     attributes = _keywords(call, OPS[op].attributes) if op in OPS else {}
-                    return replay.apply(op, tuple(map(self.operand, operands)), attributes, stated)
+                    node = replay.apply(op, tuple(map(self.operand, operands)), attributes, stated)
+                    self.builder._found += [node] * (node.op is SIZE)
+                    return node
             raise Error("expected the name of an op")
         except Misplaced:
             raise

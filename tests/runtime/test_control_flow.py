@@ -1,0 +1,240 @@
+"""Branches, loops and sizes found at run time, on every device, against plain Python."""
+
+import numpy as np
+import pytest
+
+import xgraph as xg
+
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape).astype(np.float32)
+
+
+def built(function, **inputs):
+    b = xg.Builder()
+    values = [
+        b.input(name, *(kind if isinstance(kind, list) else [kind]))
+        for name, kind in inputs.items()
+    ]
+    results = function(b, *values)
+    for i, result in enumerate(results if isinstance(results, tuple) else [results]):
+        b.output(f"y{i}", result)
+    return b.build()
+
+
+def check(session, oracle, *arrays):
+    got, expected = (
+        x if isinstance(x, tuple) else (x,) for x in (session(*arrays), oracle(*arrays))
+    )
+    for actual, wanted in zip(got, expected, strict=True):
+        assert actual.shape == np.shape(wanted)
+        np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5)
+
+
+INTEGER = [(), np.int64]
+
+
+def test_cond_picks_a_branch(device):
+    def function(b, x):
+        h = x.exp()
+        return b.cond(x.sum() > 0, lambda: (h * 2, 1.0), lambda: (x - h, 2))
+
+    def oracle(x):
+        return (np.exp(x) * 2, 1) if x.sum() > 0 else (x - np.exp(x), 2)
+
+    session = device(built(function, x=("n", 3)))
+    for n in 1, 4, 0, 9, 4:
+        x = normal(n, 3)
+        check(session, oracle, x)
+        check(session, oracle, -x)
+
+
+def test_the_other_branch_raises_nothing(device):
+    def function(b, x, i):
+        return b.cond(i < x.shape[0], lambda: x[i] + x[4], lambda: -1.0)
+
+    session = device(built(function, x=("n",), i=INTEGER))
+    assert session(np.arange(6, dtype=np.float32), 3) == 7
+    assert session(np.arange(2, dtype=np.float32), 9) == -1
+    with pytest.raises(xg.Error, match="out of range"):
+        session(np.arange(2, dtype=np.float32), 0)
+
+
+def test_while_loop_with_a_branch_inside(device):
+    def function(b, n):
+        def step(carry):
+            n, steps = carry
+            return b.cond(n % 2 == 0, lambda: n // 2, lambda: 3 * n + 1), steps + 1
+
+        return b.while_loop(lambda carry: carry[0] != 1, step, (n, 0))[1]
+
+    session = device(built(function, n=INTEGER))
+    assert [session(n) for n in (1, 2, 6, 27)] == [0, 1, 8, 111]
+
+
+def test_carried_values_trade_places(device):
+    def function(b, x, y, n):
+        return b.while_loop(lambda c: c[2] > 0, lambda c: (c[1], c[0], c[2] - 1), (x, y, n))[:2]
+
+    session = device(built(function, x=(3,), y=(3,), n=INTEGER))
+    for n in range(4):
+        check(session, lambda x, y, n: (y, x) if n % 2 else (x, y), normal(3), normal(3), n)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("length", ["n", 0, 1, 5])
+def test_scan(device, length, reverse):
+    weights = normal(4, 4)
+
+    def function(b, xs, h):
+        def cell(h, x):
+            h = (h.fully_connected(weights) + x).tanh()
+            return h, {"h": h, "total": h.sum()}
+
+        last, ys = b.scan(cell, h, xs, reverse=reverse)
+        return last, ys["h"], ys["total"]
+
+    def oracle(xs, h):
+        ys = np.zeros_like(xs)
+        for i in range(len(xs))[:: -1 if reverse else 1]:
+            h = ys[i] = np.tanh(h @ weights.T + xs[i])
+        return h, ys, ys.sum((1, 2))
+
+    session = device(built(function, xs=(length, "batch", 4), h=("batch", 4)))
+    for n in (3, 0, 1, 20) if length == "n" else (length,):
+        check(session, oracle, normal(n, 2, 4), normal(2, 4))
+
+
+def test_nested_loops_use_outer_values(device):
+    def function(b, x):
+        def outer(total, row):
+            scale = row.max()
+            inner, _ = b.scan(lambda c, v: (c * 0.5 + v * scale + x[0, 0], None), total, row)
+            return inner, inner
+
+        return b.scan(outer, 0.0, x)[1]
+
+    def oracle(x):
+        total, totals = 0, []
+        for row in x:
+            for v in row:
+                total = total * 0.5 + v * row.max() + x[0, 0]
+            totals.append(total)
+        return np.array(totals)
+
+    session = device(built(function, x=("n", "m")))
+    for shape in (3, 4), (1, 1), (5, 2), (0, 2):
+        check(session, oracle, normal(*shape))
+
+
+def test_a_scatter_in_a_loop_leaves_its_source_alone(device):
+    def function(b, x):
+        start = x * 2
+        last, _ = b.scan(lambda c, i: (c.at[i].add(c[i - 1]), None), start, b.arange(1, 5))
+        own, _ = b.scan(lambda c, i: (c.at[i].set(0), None), x, b.arange(2))
+        return last, start + 0 * last, own
+
+    session, x = device(built(function, x=(5,))), normal(5)
+    kept = x.copy()
+    check(session, lambda x: (np.cumsum(x * 2), x * 2, np.r_[0, 0, x[2:]]), x)
+    np.testing.assert_array_equal(x, kept)
+
+
+def test_computed_bounds(device):
+    def function(b, x, i, j):
+        return x[i:j], b.arange(i, j, 2), x[:6].reshape(abs(i) % 3 + 1, -1), x[i:j].sum()
+
+    def oracle(x, i, j):
+        return x[i:j], np.arange(i, j, 2), x[:6].reshape(abs(i) % 3 + 1, -1), x[i:j].sum()
+
+    session = device(built(function, x=("n",), i=INTEGER, j=INTEGER))
+    for i, j in (0, 3), (2, 50), (-4, -1), (5, 2), (-30, 4):
+        check(session, oracle, normal(8), i, j)
+
+
+def test_sizes_that_differ_between_branches_and_steps(device):
+    def function(b, x, k):
+        short = b.cond(k > 0, lambda: x[:k], lambda: x)
+        return b.while_loop(lambda c: c.sum() > 3, lambda c: c[: c.argmax()], short)
+
+    def oracle(x, k):
+        c = x[:k] if k > 0 else x
+        while c.sum() > 3:
+            c = c[: c.argmax()]
+        return c
+
+    session = device(built(function, x=("n",), k=INTEGER))
+    for k in 0, 3, 7:
+        check(session, oracle, np.arange(9, dtype=np.float32), k)
+
+
+def test_rows_whose_size_is_found_in_the_body(device):
+    graph = built(
+        lambda b, x: b.scan(lambda c, k: (c, b.arange(k) * k), None, x)[1], x=[("n",), int]
+    )
+    session = device(graph)
+    assert session(np.full(40, 3)).tolist() == [[0, 3, 6]] * 40
+    with pytest.raises(xg.Error):
+        session(np.array([2, 3]))
+
+
+def test_a_negative_size_is_an_error(device):
+    session = device(built(lambda b, k: b.broadcast_to(1.0, k), k=INTEGER))
+    assert session(2).tolist() == [1, 1]
+    with pytest.raises(xg.Error, match="is -3"):
+        session(-3)
+
+
+def test_state_with_a_found_size(device):
+    b = xg.Builder()
+    x, k, kept = b.input("x", ("n",)), b.input("k", (), np.int64), b.state("kept", ("past",))
+    runs = b.state("runs", (), np.int64)
+    b.update(kept, b.concatenate([kept, x[:k]])).update(runs, runs + 1)
+    session = device(b.output("y", kept.sum()).build())
+    state, x = session.new_state(), np.arange(1, 5, dtype=np.float32)
+    assert [session(x, k, state=state) for k in (2, 0, 3)] == [0, 3, 3]
+    assert state.copy()["kept"].tolist() == [1, 2, 1, 2, 3]
+    assert state["runs"] == 3 and state.sizes == {"past": 5}
+
+
+def _growing(b, x, k):
+    return b.while_loop(lambda c: c.sum() > k, lambda c: c[: c.argmax()], x[: k.astype(int)])
+
+
+@pytest.mark.parametrize("format", ["xgraph", "text"])
+def test_files_hold_control_flow(format):
+    graph = built(_growing, x=("n",), k=())
+    loaded = xg.load(graph.to_bytes(format))
+    assert loaded == graph == built(_growing, x=("n",), k=())
+    assert graph.outputs[0].shape == ("found3",)
+    assert xg.Session(loaded)(np.arange(9, dtype=np.float32), 4.0).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda b, x: b.cond(x > 0, lambda: x, lambda: x), "one element"),
+        (lambda b, x: b.cond(x[0] > 0, x, x), "takes functions"),
+        (lambda b, x: b.cond(x[0] > 0, lambda: x, lambda: x[1:]), r"float32\[3\] and float32\[2\]"),
+        (lambda b, x: b.cond(x[0] > 0, lambda: x, lambda: (x, x)), r"value and \(value, value\)"),
+        (lambda b, x: b.while_loop(lambda c: c[0] > 0, lambda c: c > 0, x), "one dtype and shape"),
+        (lambda b, x: b.scan(lambda c, v: c + v, 0.0, x), "a pair"),
+        (lambda b, x: b.scan(lambda c, v: (c, None), 0.0, (x, x[1:])), r"lengths \[3, 2\]"),
+        (lambda b, x: x[: x[0]], "one integer"),
+    ],
+)
+def test_mistakes_are_named(function, message):
+    with pytest.raises(xg.Error, match=message):
+        built(function, x=(3,))
+
+
+def test_a_value_cannot_leave_its_loop():
+    def function(b, x):
+        seen = []
+        b.scan(lambda c, v: (seen.append(c + v) or c, None), 0.0, x)
+        return seen[-1]
+
+    with pytest.raises(xg.Error, match="inside a loop's body"):
+        built(function, x=(3,))

@@ -1,0 +1,123 @@
+"""Defines what branches, loops and sizes found at run time mean: a node runs when it is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.dtypes import Array
+from xgraph.ir.node import resized
+from xgraph.ops.control import (
+    COND,
+    LOOP,
+    RESULT,
+    SIZE,
+    branches_of,
+    check_found,
+    free_parameters,
+    loop_of,
+    needs,
+    size_name,
+)
+from xgraph.ops.quantization import Contents
+from xgraph.value import Value
+
+Trace: TypeAlias = Iterator[tuple[Value, Contents]]
+
+
+class Interpreter:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Array],
+        evaluate: Callable[[Value, Sequence[Contents]], Contents],
+    ) -> None:
+        self._graph, self._evaluate = graph, evaluate
+        self._free = free_parameters(graph.values, graph.found_sizes)
+        #: Each value so far as a node of fixed shape, and its contents.
+        self._known: dict[Value, tuple[Value, Contents]] = {}
+        self._results: dict[Value, list[Contents]] = {}
+        self._sizes: dict[str, int] = {}
+        for value, array in zip(graph.sources, inputs, strict=True):
+            self._sizes |= {
+                str(dim): size for dim, size in zip(value.dims, array.shape, strict=True)
+            }
+            self._hold(value, array)
+
+    def trace(self) -> Trace:
+        """Each value that the run computes, as often as it does."""
+        for value in self._graph.sources:
+            yield value, self._known[value][1]
+        yield from self._compute(self._graph.results)
+
+    def _compute(self, wanted: Sequence[Value]) -> Trace:
+        stack = list(wanted[::-1])
+        while stack:
+            if waiting := [x for x in self._needs(stack[-1]) if x not in self._known]:
+                stack += waiting[::-1]
+            elif (value := stack.pop()) not in self._known:
+                if value.op is COND or value.op is LOOP:
+                    yield from (self._cond if value.op is COND else self._loop)(value)
+                    self._hold(value, np.array(True))
+                else:
+                    self._apply(value)
+                yield value, self._known[value][1]
+
+    def _needs(self, value: Value) -> Sequence[Value]:
+        if value in self._known:
+            return ()
+        if value.op is COND:
+            return value.inputs[0], *branches_of(value).outer
+        if value.op is LOOP:
+            loop = loop_of(value)
+            return loop.enters, *(x.inputs[0] for x in loop.parameters), *loop.outer
+        return needs(value, self._graph.found_sizes)
+
+    def _contents(self, values: Sequence[Value]) -> list[Contents]:
+        return [self._known[value][1] for value in values]
+
+    def _hold(self, value: Value, contents: Contents) -> None:
+        fixed = Value.new_input(np.shape(contents), value.dtype, value.quant, None)
+        self._known[value] = fixed, contents
+
+    def _apply(self, value: Value) -> None:
+        operands, size_of = self._contents(value.inputs), dims.evaluator(self._sizes)
+        if value.data is not None:
+            self._known[value] = value, value.data
+        elif value.op is SIZE:
+            self._sizes[size_name(value)] = check_found(int(np.asarray(operands[0])))
+            self._hold(value, operands[0])
+        elif value.op is RESULT:
+            self._hold(value, self._results[value.inputs[0]][value.attrs["index"]])
+            if (actual := self._known[value][0].dims) != tuple(map(size_of, value.dims)):
+                raise Error(f"a branch or a loop gave shape {actual} for {value.signature}")
+        else:
+            inputs = [self._known[operand][0] for operand in value.inputs]
+            fixed = value.with_inputs(*inputs, **resized(value.attrs, size_of))
+            self._known[value] = fixed, self._evaluate(fixed, operands)
+
+    def _cond(self, cond: Value) -> Trace:
+        predicate, if_true, if_false, _ = branches_of(cond)
+        chosen = if_true if self._known[predicate][1] else if_false
+        yield from self._compute(chosen)
+        self._results[cond] = self._contents(chosen)
+
+    def _loop(self, node: Value) -> Trace:
+        loop = loop_of(node)
+        own = frozenset(loop.parameters)
+        varying = [value for value, free in self._free.items() if free & own]
+        goes_on, *carried = self._contents([loop.enters, *(x.inputs[0] for x in loop.parameters)])
+        while goes_on:
+            for parameter, contents in zip(loop.parameters, carried, strict=True):
+                self._hold(parameter, contents)
+                yield parameter, contents
+            yield from self._compute([loop.repeats, *loop.updates])
+            goes_on, *carried = self._contents([loop.repeats, *loop.updates])
+            for value in varying:
+                self._known.pop(value, None)
+        self._results[node] = carried
