@@ -5,6 +5,7 @@
 
 xgraph keeps the parameters of `quantize_dynamic` inside the value, so this has to be matched
 before the nodes are built. ConvInteger takes the place of MatMulInteger in the same way.
+MatMulIntegerToFloat and QAttention stand for the last four nodes, and are matched likewise.
 """
 
 from __future__ import annotations
@@ -16,6 +17,11 @@ import onnx
 _FUSED = {
     "MatMulInteger": ("com.microsoft", "DynamicQuantizeMatMul"),
     "ConvInteger": ("xgraph", "DynamicQuantizeConv"),
+}
+#: What each becomes, where its input's scale may be, and where the zero point is.
+_ABSORBING = {
+    "MatMulIntegerToFloat": (_FUSED["MatMulInteger"], (2, 3), 4),
+    "QAttention": (("xgraph", "DynamicQuantizeAttention"), (3,), 6),
 }
 
 
@@ -42,22 +48,41 @@ def fuse_dynamic_quantization(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.
         q, weights, zero, weights_zero = [*product.input, "", "", ""][:4]
         for scale, weights_scale in _both_ways(unit):
             if list(quantize.output) == [q, scale, zero]:
-                domain, operator = _FUSED[product.op_type]
-                return onnx.NodeProto(
-                    name=product.name,
-                    domain=domain,
-                    op_type=operator,
-                    input=[quantize.input[0], weights, weights_scale, weights_zero],
-                    output=node.output,
-                    attribute=product.attribute,
-                )
+                inputs = [quantize.input[0], weights, weights_scale, weights_zero]
+                return _like(product, *_FUSED[product.op_type], inputs, node.output)
         return None
 
+    def absorbing(node: onnx.NodeProto) -> onnx.NodeProto:
+        """The node with the DynamicQuantizeLinear inside, if one gives all three of its inputs."""
+        (domain, operator), scales, zero = _ABSORBING[node.op_type]
+        quantize = maker(node.input[0], "DynamicQuantizeLinear") if len(node.input) > zero else None
+        for scale in scales:
+            if quantize and list(quantize.output) == [node.input[i] for i in (0, scale, zero)]:
+                others = [x for i, x in enumerate(node.input) if i not in (0, scale, zero)]
+                return _like(node, domain, operator, [quantize.input[0], *others], node.output)
+        return node
+
     def replacement(node: onnx.NodeProto) -> onnx.NodeProto:
+        if node.domain == "com.microsoft" and node.op_type in _ABSORBING:
+            return absorbing(node)
         options = _both_ways(node) if node.op_type == "Mul" and not node.domain else []
         return next(filter(None, (fused(node, *names) for names in options)), node)
 
     return list(map(replacement, nodes))
+
+
+def _like(
+    node: onnx.NodeProto, domain: str, operator: str, inputs: Sequence[str], outputs: Sequence[str]
+) -> onnx.NodeProto:
+    """Another operator, with the node's name and attributes."""
+    return onnx.NodeProto(
+        name=node.name,
+        domain=domain,
+        op_type=operator,
+        input=inputs,
+        output=outputs,
+        attribute=node.attribute,
+    )
 
 
 def _both_ways(node: onnx.NodeProto) -> list[list[str]]:

@@ -27,7 +27,9 @@ Attributes = Mapping[str, onnx.AttributeProto]
 def schema_of(name: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
     if not domain and opset > min(NEWEST_OPSET, onnx.defs.onnx_opset_version()):
         raise Error(f"opset {opset} is newer than xgraph or the installed onnx package knows")
-    if not onnx.defs.has(name, domain):
+    # ONNX Runtime wrote this one in the standard's domain before the standard had it.
+    is_early = name == "LayerNormalization" and opset < 17
+    if is_early or not onnx.defs.has(name, domain):
         return None
     try:
         schema = onnx.defs.get_schema(name, opset, domain)

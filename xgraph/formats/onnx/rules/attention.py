@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+import numpy as np
+
+from xgraph.compiler.rewrite.size_arithmetic import equal
 from xgraph.errors import Error
 from xgraph.formats.binding import Labelled
-from xgraph.formats.composites import positions
+from xgraph.formats.composites import positions, slice_axis
 from xgraph.formats.foreign import require
 from xgraph.formats.onnx.operands import FixedSizes, Operand, plain
 from xgraph.formats.onnx.table import rule
@@ -17,6 +20,7 @@ from xgraph.ops.method import check_rank, check_size, integer
 from xgraph.value import Value
 
 _WIDEST_WINDOW = 1 << 24
+_LOWEST = float(np.finfo(np.float32).min)
 
 
 def split_heads(x: Value, heads: int | None) -> Value:
@@ -126,15 +130,53 @@ def _projections(query: Value, key: Value | None, value: Value | None, heads: in
 
 
 def _unpadded(mask: Value, batch: dims.Dim, keys: dims.Dim) -> Value:
-    """Which keys each query sees, by any form of key_padding_mask."""
+    """Which keys each query sees, by any form of padding mask."""
     if mask.ndim in (2, 3):
         return (mask > 0).expand_dims((1, 2) if mask.ndim == 2 else 1)
-    check_rank(mask, 1, "key_padding_mask")
-    check_size(mask.dims[0], batch, "the count of lengths in key_padding_mask")
-    return positions(keys) < mask.astype(dtypes.INT64).reshape(batch, 1, 1, 1)
+    check_rank(mask, 1, "a padding mask that is not of rank 2 or 3")
+    if mask.dims[0] == batch:
+        return positions(keys) < mask.astype(dtypes.INT64).reshape(batch, 1, 1, 1)
+    # It starts with each sequence's end. Their starts may follow, or else offsets for a GPU.
+    has_starts, has_offsets = (equal(mask.dims[0], n) for n in (2 * batch, 3 * batch + 2))
+    count = batch * (1 + has_starts) + (2 * batch + 2) * has_offsets
+    check_size(mask.dims[0], count, "the count of lengths in the padding mask")
+    bounds = mask.astype(dtypes.INT64).reshape(count, 1, 1, 1)
+    starts = slice_axis(bounds, 0, batch * has_starts, batch) * has_starts
+    return (positions(keys) >= starts) & (positions(keys) < slice_axis(bounds, 0, 0, batch))
 
 
-@rule("com.microsoft.MultiHeadAttention")
+def attend_by_heads(
+    q: Value,
+    k: Value,
+    v: Value,
+    padding: Value | None,
+    mask: Value | None,
+    pasts: tuple[Value, Value] | None,
+    *,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0,
+    unidirectional: bool = False,
+    fixed: FixedSizes,
+) -> tuple[Value, Value, Value]:
+    """What ONNX Runtime's attention operators share. It gives the result, keys and values."""
+    offset: dims.Dim = 0
+    if pasts is not None:
+        offset = pasts[0].dims[2]
+        k = cache_for(k, pasts[0], fixed).concatenate(k, axis=2)
+        v = cache_for(v, pasts[1], fixed).concatenate(v, axis=2)
+    if padding is not None:
+        padding = _unpadded(padding, q.dims[0], k.dims[2]).where(0.0, mask_filter_value)
+        mask = padding if mask is None else mask + padding
+    # Later keys get the lowest float, so a query that sees only padding of that value sees them.
+    ties = padding is not None and mask_filter_value <= _LOWEST
+    causal = unidirectional and not ties and _alignment(offset, q, k)
+    if unidirectional and not causal:
+        seen = positions(k.dims[2]) <= positions(q.dims[2], 1) + offset
+        mask = seen.where(0.0 if mask is None else mask, _LOWEST if ties else -math.inf)
+    return join_heads(q.attention(k, v, mask, causal=causal, scale=scale or None)), k, v
+
+
+@rule("com.microsoft.MultiHeadAttention", also=[attend_by_heads])
 def multi_head_attention(
     query: Value,
     key: Labelled | None = None,
@@ -147,11 +189,8 @@ def multi_head_attention(
     past_sequence_length: Operand = None,
     cache_indirection: Operand = None,
     *,
-    mask_filter_value: float = -10000.0,
     num_heads: int,
-    scale: float = 0,
-    unidirectional: bool = False,
-    fixed: FixedSizes,
+    **options: Any,
 ) -> tuple[Value, ...]:
     refuse_inputs(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     require(num_heads > 0, "num_heads must be positive")
@@ -165,17 +204,5 @@ def multi_head_attention(
             start = sum(widths[:i])
             parts[i] += bias[start : start + widths[i]].reshape(num_heads, 1, -1)
     q, k, v = parts
-    offset: dims.Dim = 0
-    if past_key is not None and past_value is not None:
-        offset = past_key.dims[2]
-        k = cache_for(k, past_key, fixed).concatenate(k, axis=2)
-        v = cache_for(v, past_value, fixed).concatenate(v, axis=2)
-    mask = attention_bias
-    if key_padding_mask is not None:
-        padding = _unpadded(key_padding_mask, q.dims[0], k.dims[2]).where(0.0, mask_filter_value)
-        mask = padding if mask is None else mask + padding
-    causal = unidirectional and _alignment(offset, q, k)
-    if unidirectional and not causal:
-        seen = positions(k.dims[2]) <= positions(q.dims[2], 1) + offset
-        mask = seen.where(0.0 if mask is None else mask, -math.inf)
-    return join_heads(q.attention(k, v, mask, causal=causal, scale=scale or None)), k, v
+    pasts = None if past_key is None or past_value is None else (past_key, past_value)
+    return attend_by_heads(q, k, v, key_padding_mask, attention_bias, pasts, **options)

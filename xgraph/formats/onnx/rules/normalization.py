@@ -139,9 +139,13 @@ def layer_norm(
 @rule("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
+) -> tuple[Value, Value]:
+    """Only ONNX Runtime's operator has the second result."""
     _check_stash(stash_type)
-    return _normalize(Value.rms_norm, x, scale, None, axis, epsilon)
+    mean_square = x.square().mean(range(axis_of(axis, x.ndim), x.ndim), keepdims=True)
+    return _normalize(Value.rms_norm, x, scale, None, axis, epsilon), (
+        mean_square + epsilon
+    ).rsqrt()
 
 
 def _skip_sum(x: Value, skip: Value, bias: Value | None) -> Value:

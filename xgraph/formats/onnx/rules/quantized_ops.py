@@ -20,12 +20,9 @@ from xgraph.formats.onnx.rules.quantization import (
     dequantize,
     dynamic_quantize,
     quantize,
-    quantized_weights,
 )
-from xgraph.formats.onnx.table import choose, rule
-from xgraph.ir import dims
-from xgraph.ir.dtypes import FLOAT32, INT32, Array
-from xgraph.ir.packed_int4 import from_pairs
+from xgraph.formats.onnx.table import rule
+from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.value import Value
 
 #: float32 holds a sum of this many products of 8-bit differences exactly.
@@ -55,7 +52,7 @@ def _bias(bias: Value | None, x_scale: Operand, weights_scale: Operand) -> Value
     return dequantize(bias, unit, axis=0)
 
 
-@rule("QLinearConv", also=[conv_axes])
+@rule("QLinearConv", "com.microsoft.QLinearConv", also=[conv_axes])
 def qlinear_conv(
     x: Labelled,
     x_scale: Value,
@@ -67,13 +64,16 @@ def qlinear_conv(
     y_zero: Value,
     bias: Value | None = None,
     *,
-    group: int,
+    channels_last: bool = False,
+    group: int = 1,
     **window: Any,
 ) -> Value:
-    operands = _real(x, x_scale, x_zero), _real(filter, filter_scale, filter_zero)
-    y = convolve(
-        *operands, _bias(bias, x_scale, filter_scale), conv_axes(*operands, **window), group
-    )
+    weights, offsets = _real(filter, filter_scale, filter_zero), _bias(bias, x_scale, filter_scale)
+
+    def convolution(x: Value) -> Value:
+        return convolve(x, weights, offsets, conv_axes(x, weights, **window), group)
+
+    y = _in_layout(convolution, _real(x, x_scale, x_zero), channels_last)
     return _stored(y, y_scale, y_zero, x)
 
 
@@ -194,6 +194,28 @@ def qlinear_concat(y_scale: Value, y_zero: Value, *triples: Labelled, axis: int)
     return _stored(first.concatenate(*others, axis=axis), y_scale, y_zero, y_zero)
 
 
+@rule("com.microsoft.QLinearWhere")
+def qlinear_where(
+    condition: Value,
+    x: Labelled,
+    x_scale: Value,
+    x_zero: Value,
+    y: Labelled,
+    y_scale: Value,
+    y_zero: Value,
+    z_scale: Value,
+    z_zero: Value,
+) -> Value:
+    z = condition.where(_real(x, x_scale, x_zero), _real(y, y_scale, y_zero))
+    return _stored(z, z_scale, z_zero, x)
+
+
+@rule("com.microsoft.NhwcMaxPool", also=[pooling.pool_axes])
+def nhwc_max_pool(x: Labelled, *, ceil_mode: bool = False, **window: Any) -> Value:
+    (maxima,) = pooling.max_pool(x.moveaxis(-1, 1), ceil_mode=ceil_mode, outputs=1, **window)
+    return maxima.moveaxis(1, -1)
+
+
 def _centered(x: Value, zero_point: Value | None, axis: int) -> Value:
     """x minus its zero point, as floats that `simplify` can trace back to the integers."""
     if zero_point is None or zero_point.ndim < 2:
@@ -247,6 +269,26 @@ def _are_constant_vectors(weights: Value, *parameters: Value | None) -> bool:
     return vectors and weights.data is not None and weights.ndim > 1
 
 
+@rule("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    a: Labelled,
+    b: Labelled,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    is_fixed = all(
+        v is None or (v.data is not None and v.data.size == 1) for v in (a_scale, a_zero)
+    )
+    if is_fixed and _are_constant_vectors(b, b_scale, b_zero):
+        y = _real(a, a_scale, a_zero) @ _real(b, b_scale, b_zero, -1)
+    else:
+        y = matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32) * (a_scale * b_scale)
+    return y if bias is None else y + bias
+
+
 @rule("com.microsoft.DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(
     x: Value,
@@ -259,7 +301,7 @@ def dynamic_quantize_matmul(
         y = x.quantize_dynamic(x.ndim) @ _real(weights, scale, zero_point, -1)
     else:
         stored, step, zero = dynamic_quantize(x)
-        y = matmul_integer(stored, weights, zero, zero_point).astype(FLOAT32) * (step * scale)
+        y = matmul_integer_to_float(stored, weights, step, scale, zero, zero_point)
     return y if bias is None else y + bias
 
 
@@ -279,41 +321,3 @@ def dynamic_quantize_conv(
     axes = conv_axes(x, filter, **window)
     y = convolve(x, weights, None, axes, group, lambda image: image.quantize_dynamic(4))
     return y if single else y * scale
-
-
-def _packed_rows(packed: Array, rows: int, length: int, bits: int) -> Array:
-    """The first numbers of each row, as uint8 or, less 8, as int4."""
-    in_rows = packed.reshape(rows, -1)[:, : dims.ceil_divide(length * bits, 8)]
-    return from_pairs(in_rows, (rows, length), is_offset=True) if bits == 4 else in_rows
-
-
-@rule("com.microsoft.MatMulNBits")
-def matmul_nbits(
-    x: Value,
-    packed: Array,
-    scales: Array,
-    zero_points: Array | None = None,
-    g_idx: Operand = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    accuracy_level: int = 0,
-    bits: int = 4,
-    block_size: int,
-) -> Value:
-    """`accuracy_level` is the least precision that x may be rounded to; 4 allows int8."""
-    if g_idx is not None or any(
-        a is not None and a.dtype != np.uint8 for a in (packed, zero_points)
-    ):
-        raise Error(
-            "g_idx, and weights or zero points that are not packed in uint8, are not supported"
-        )
-    middle = choose({4: 0, 8: 128}, bits, "bits")
-    blocks = dims.ceil_divide(K, block_size)
-    zeros = np.array(middle) if zero_points is None else _packed_rows(zero_points, N, blocks, bits)
-    stored = _packed_rows(packed, N, K, bits)
-    weights = quantized_weights(stored, scales.reshape(N, blocks), zeros, block=block_size)
-    rounds = accuracy_level == 4 and K % block_size == 0
-    rows = x.quantize_dynamic(block=block_size) if rounds else x
-    return rows.fully_connected(weights, bias)
