@@ -123,6 +123,8 @@ FEWEST_SHARED_KEYS = 128
 CHAIN_PARTS_OF_L2 = 4
 #: Parts of a concatenation with fewer bytes in a pixel are copied faster one after the other.
 FEWEST_JOINED_BYTES = 64
+#: A signal with fewer channels in a group stays a row, where the kernels read its taps as one run.
+FEWEST_UPRIGHT_CHANNELS = 32
 #: Output pixels in a folded row: a whole number of every kernel's register tiles.
 FOLDED_PIXELS = 96
 #: Folded rows are this many times as long as their overlap, which some kernels copy.

@@ -12,6 +12,7 @@ from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped, scalar
 from xgraph.compiler.rewrite.integer_ops import use_integer_ops
 from xgraph.compiler.rewrite.match import MULTIPLY, with_scalar
 from xgraph.compiler.rewrite.patterns import recognize_patterns
+from xgraph.compiler.rewrite.signals import on_one_row
 from xgraph.compiler.rewrite.transposes import sink_transposes
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
@@ -77,6 +78,8 @@ def _finish(node: Value, uses: Uses) -> Value | None:
         return reordered
     if node.op is RESHAPE and (direct := _keep_leading_axes(node, uses)) is not None:
         return direct
+    if node.op.elementwise and (on_image := on_one_row(node, uses)) is not None:
+        return on_image
     if node.op is MULTIPLY and (earlier := _scale_before_reshape(node, uses)) is not None:
         return earlier
     return fold_node_but_weights(node, uses)

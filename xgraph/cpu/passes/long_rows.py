@@ -1,4 +1,7 @@
-"""Folds a convolution along one long row, such as a signal, into rows that threads can share."""
+"""Gives a convolution along one long row, such as a signal, many rows.
+
+Threads share out rows, and a window holds only a few of them.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +18,38 @@ from xgraph.ir.dims import Dim
 def fold_long_rows(primitives: list[Primitive], threads: int) -> list[Primitive]:
     folded: list[Primitive] = []
     for primitive in primitives:
-        if isinstance(primitive, Conv) and _is_starved(primitive, threads):
+        if not (isinstance(primitive, Conv) and _is_one_row(primitive)):
+            folded.append(primitive)
+        elif primitive.weights.shape[3] >= costs.FEWEST_UPRIGHT_CHANNELS:
+            folded.append(_upright(primitive))
+        elif primitive.weights.shape[2] > 1 and primitive.output.shape[0] < threads:
             folded += _parts(primitive)
         else:
             folded.append(primitive)
     return folded
 
 
-def _is_starved(conv: Conv, threads: int) -> bool:
-    height, width = conv.weights.shape[1:3]
-    one_row = conv.x.shape[1] == conv.output.shape[1] == height == 1 and not conv.padding[0]
-    return one_row and width > 1 and conv.output.shape[0] < threads
+def _is_one_row(conv: Conv) -> bool:
+    height = conv.weights.shape[1]
+    return conv.x.shape[1] == conv.output.shape[1] == height == 1 and not conv.padding[0]
+
+
+def _upright(conv: Conv) -> Conv:
+    """The same convolution along one column."""
+
+    def turned(view: View) -> View:
+        return view.transpose((0, 2, 1, 3))
+
+    return attrs.evolve(
+        conv,
+        output=turned(conv.output),
+        x=turned(conv.x),
+        weights=turned(conv.weights),
+        epilogue=conv.epilogue.with_views(turned),
+        stride=conv.stride[::-1],
+        dilation=conv.dilation[::-1],
+        padding=conv.padding[::-1],
+    )
 
 
 def _parts(conv: Conv) -> list[Conv]:
