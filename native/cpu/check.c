@@ -174,7 +174,7 @@ static const char *check_operand(const Instance *instance, const Stage *stage, c
   stretch(&extent, operand->rows, operand->row);
   stretch(&extent, operand->width, operand->pixel);
   stretch(&extent, operand->channels, operand->channel);
-  if (task->kernel == KERNEL_gather && position == 1) {
+  if ((task->kernel == KERNEL_gather || task->kernel == KERNEL_roi_align) && position == 1) {
     const Gather *gather = task_parameters(task);
     stretch(&extent, gather->limit, gather->stride);
   }

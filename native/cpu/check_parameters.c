@@ -488,6 +488,66 @@ static const char *check_resample(Use *use) {
   return NULL;
 }
 
+// Whether each row has this much room to work in: in an operand, or else in scratch.
+static bool has_room(Use *use, int place, int size, int64_t count) {
+  use->written |= 1u << place;
+  return has(use, place) ? holds(use, place, size | DENSE, use->task->rows, 1, count)
+                         : count * size <= KERNEL_SCRATCH;
+}
+
+static const char *check_sort(Use *use) {
+  enum { WORK = 2 };
+  const Sort *p = task_parameters(use->task);
+  const int64_t length = operand_at(use, INPUT)->channels, count = use->task->channels;
+  const int size = (int)operand_at(use, OUT)->size;
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(xg_is_count(length, INT32_MAX) && covers(use, OUT, 4 | 8 | DENSE) &&
+              (size == 8 ? count <= length : count == length) &&
+              holds(use, INPUT, FLOATS, use->task->rows, 1, length),
+          EXTENTS);
+  REQUIRE(xg_within(p->descending, 2) &&
+              (p->held == length || (count + lanes_of(use) <= p->held && p->held < length)),
+          FIELDS);
+  REQUIRE(has_room(use, WORK, size, count == length ? length : 2 * p->held), EXTENTS);
+  return NULL;
+}
+
+static const char *check_nonzero(Use *use) {
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(covers(use, OUT, 8 | DENSE) &&
+              holds(use, INPUT, 1 | DENSE, 1, 1, operand_at(use, INPUT)->channels),
+          EXTENTS);
+  return NULL;
+}
+
+static const char *check_suppress(Use *use) {
+  enum { SETTINGS = 2, WORK, BOXES };
+  const int64_t rows = use->task->rows, length = operand_at(use, INPUT)->channels;
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(xg_is_count(length, INT32_MAX) && covers(use, OUT, 4) &&
+              holds(use, INPUT, FLOATS, rows, 1, length) && is_vector(use, SETTINGS, 0, 3) &&
+              holds(use, BOXES, 4, rows, length, 4) &&
+              has_room(use, WORK, 4, CANDIDATE_FIELDS * (length + CANDIDATE_SLACK)),
+          EXTENTS);
+  return NULL;
+}
+
+// The input's bounds include every image below the limit.
+static const char *check_roi_align(Use *use) {
+  enum { IMAGES = 2, ROWS, COLUMNS };
+  const Task *task = use->task;
+  const RoiAlign *p = task_parameters(task);
+  const Operand *image = operand_at(use, INPUT);
+  REQUIRE(p->limit > 0 && is_count(p->most_rows) && is_count(p->most_columns), FIELDS);
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(covers(use, OUT, FLOATS) && is_count(image->rows) && is_count(image->width) &&
+              holds(use, INPUT, FLOATS, image->rows, image->width, task->channels) &&
+              holds(use, IMAGES, 4 | 8, 1, 1, 1) && holds(use, ROWS, FLOATS, 1, task->rows, 4) &&
+              holds(use, COLUMNS, FLOATS, 1, task->width, 4),
+          EXTENTS);
+  return NULL;
+}
+
 // The bounds of the output and of the updates include every index and every update.
 static const char *check_scatter(Use *use) {
   enum { FIRST_INDICES = 2 };
@@ -562,6 +622,10 @@ const char *xg_check_parameters(Use *use) {
       RULE(normalize, sizeof(Normalize), 4),
       RULE(quantize_rows, 0, 4),
       RULE(quantize_blocks, sizeof(QuantizeBlocks), 2),
+      RULE(sort, sizeof(Sort), 3),
+      RULE(nonzero, 0, 2),
+      RULE(suppress, 0, 5),
+      RULE(roi_align, sizeof(RoiAlign), 5),
       RULE(gather, sizeof(Gather), 3),
       RULE(resample, 0, 6),
       RULE(scatter, ANY_BYTES, MAX_OPERANDS),

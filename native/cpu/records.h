@@ -17,6 +17,8 @@ enum { GATHERED_BYTES = 12 << 10 };
 enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // The rows that attention takes together: queries, times the heads that share their keys.
 enum { ATTENTION_ROWS = 64 };
+// Suppression works in this many arrays of floats, each this much longer than the list of boxes.
+enum { CANDIDATE_FIELDS = 6, CANDIDATE_SLACK = 16 };
 
 // Programs name instruction sets and dots by their positions here, which are the same on every
 // machine. Add to the ends. An instruction set has its own code for the dots that it offers.
@@ -133,6 +135,11 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
 
 #define GATHER_FIELDS(I, F) I(stride) I(limit)
 
+// A search for the first positions in order holds `held` keys at a time.
+#define SORT_FIELDS(I, F) I(is_float) I(descending) I(held)
+// An index picks one of `limit` images, which lie `stride` apart.
+#define ROI_ALIGN_FIELDS(I, F) GATHER_FIELDS(I, F) I(most_rows) I(most_columns) I(takes_max)
+
 #define COMBINES(X) X(set) X(add) X(multiply) X(maximum) X(minimum)
 #define ELEMENTS(X) X(float32) X(int32) X(float16) X(bfloat16) X(int64) X(int8) X(uint8)
 // Operand 1 is the first of `count` updates, which lie `stride` apart. Each later operand is a
@@ -150,12 +157,14 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
   X(Depthwise, DEPTHWISE_FIELDS)                                                                   \
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
+  X(Sort, SORT_FIELDS) X(RoiAlign, ROI_ALIGN_FIELDS)                                               \
   X(Scatter, SCATTER_FIELDS) X(Indexed, INDEXED_FIELDS) X(Attention, ATTENTION_FIELDS)             \
   X(Instruction, INSTRUCTION_FIELDS) X(QuantizeBlocks, QUANTIZE_BLOCKS_FIELDS)
 
 #define KERNELS(X)                                                                                 \
   X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
+  X(sort) X(nonzero) X(suppress) X(roi_align)                                                      \
   X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention) X(quantize_blocks)
 
 RECORDS(DECLARE_RECORD)

@@ -50,6 +50,12 @@ USES = {
     "arange": lambda x: (x + xg.Builder().arange(2)).inputs[1],
     "argmax": lambda x: x.argmax(3),
     "argmin": lambda x: x.argmin(3),
+    "argsort": lambda x: x.argsort(),
+    "flatnonzero": lambda x: x.flatnonzero(size=3),
+    "non_max_suppression": lambda x: (
+        x.reshape(8, 4).non_max_suppression(np.ones(8), padded=True).inputs[0]
+    ),
+    "roi_align": lambda x: x.roi_align([[0, 0, 2, 2]], 2),
     "attention": lambda x, **q: x.attention(x, x, **q),
     "avg_pool2d": lambda x: x.avg_pool2d(2),
     "broadcast_to": lambda x: x.broadcast_to((3, *SHAPE[1:])),

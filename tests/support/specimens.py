@@ -76,6 +76,13 @@ OP_RECIPES = {
     "take": lambda new: new((3, 2)).take([2, -3], 0),
     "take_along_axis": lambda new: new((2, 3)).take_along_axis([[2], [0]]),
     "scatter": lambda new: new((3, "n", 2)).at[[2, -1], 1:, [0, 0]].add(new((2, 1))),
+    "sort": lambda new: new(("n", 5)).sort(descending=True),
+    "argsort": lambda new: new(("n", 5)).top_k(2)[1],
+    "flatnonzero": lambda new: new(("n", 5), "bool").flatnonzero(size=6),
+    "non_max_suppression": lambda new: new(("n", 4)).non_max_suppression(
+        new((2, "n")), 0.25, max_boxes=3, padded=True
+    ),
+    "roi_align": lambda new: new(IMAGE).roi_align(new(("n", 4)), 2),
     "arange": lambda new: xg.Builder().arange(1, new(("n",)).shape[0] * 3, 2),
     "softmax": lambda new: new((2, 3)).softmax(),
     "log_softmax": lambda new: new((2, 3)).log_softmax(),

@@ -132,6 +132,16 @@ FOLDED_OVERLAPS = 4
 #: With fewer folded rows, the ends are too large a part of the work.
 FEWEST_FOLDED_ROWS = 8
 
+# Sorts and boxes.
+
+#: For each 4 bytes of a key.
+SORT_KEY = 6
+SORT_ROW = 60
+#: A search for the k best holds twice k keys and this many more, so that it seldom sorts them.
+SPARE_SORT_KEYS = 64
+SUPPRESS_BOX = 4
+ROI_ALIGN_VECTOR = 40
+
 #: These travel in each program, for native/cpu/tiling.c.
 TILING = {
     # Less work than this is not worth a thread.

@@ -2,6 +2,7 @@
 
 from xgraph.ops.control import ControlOps
 from xgraph.ops.convolution import ConvolutionOps
+from xgraph.ops.detection import DetectionOps
 from xgraph.ops.elementwise import ElementwiseOps
 from xgraph.ops.indexing import IndexingOps
 from xgraph.ops.matrix import MatrixOps
@@ -10,12 +11,15 @@ from xgraph.ops.pooling import PoolingOps
 from xgraph.ops.quantization import QuantizationOps
 from xgraph.ops.reduction import ReductionOps
 from xgraph.ops.resize import ResizeOps
+from xgraph.ops.searching import SearchingOps
 from xgraph.ops.shape import ShapeOps
+from xgraph.ops.sorting import SortingOps
 
 
 class Ops(
     ControlOps,
     ConvolutionOps,
+    DetectionOps,
     ElementwiseOps,
     IndexingOps,
     MatrixOps,
@@ -24,6 +28,8 @@ class Ops(
     QuantizationOps,
     ReductionOps,
     ResizeOps,
+    SearchingOps,
     ShapeOps,
+    SortingOps,
 ):
     __slots__ = ()

@@ -262,6 +262,46 @@ class Gather(Primitive):
     limit: Dim
 
 
+@attrs.define(eq=False)
+class Sort(Primitive):
+    """Sorts the rows of x [rows, length], float32 or int32, as the op does.
+
+    An int64 output [rows, count] gets the positions of the first elements in that order instead.
+    """
+
+    x: View
+    descending: bool
+
+
+@attrs.define(eq=False)
+class Nonzero(Primitive):
+    """The int64 positions at which a bool vector holds, as many as fit, and then zeros."""
+
+    x: View
+
+
+@attrs.define(eq=False)
+class Suppress(Primitive):
+    """As the op `non_max_suppression`, with at least one box. x is the scores."""
+
+    x: View
+    boxes: View
+    settings: View
+
+
+@attrs.define(eq=False)
+class RoiAlign(Primitive):
+    """As the op. `images` are indices into the batch, as in `Gather`."""
+
+    x: View
+    images: View
+    rows: View
+    columns: View
+    #: The limits of a bin's counts, down and across.
+    most_samples: Shape
+    takes_max: bool
+
+
 class IndexedAxis(NamedTuple):
     """An axis of `limit` elements, `stride` apart, and an index into it for each update."""
 

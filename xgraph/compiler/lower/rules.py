@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xgraph.compiler.lower import primitives
+from xgraph.compiler.lower import primitives, selections
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter
 from xgraph.compiler.lower.fuse import appended_part, parts
@@ -266,6 +266,7 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "take": _take,
     "take_along_axis": _take_along_axis,
     "scatter": _scatter,
+    **selections.RULES,
     "resize": _resize,
     "quantize_dynamic": _quantize_dynamic,
     "attention": _attention,

@@ -9,7 +9,15 @@ import attrs
 
 from xgraph.compiler.lower import primitives
 from xgraph.compiler.lower.primitives import Map, Primitive
-from xgraph.cpu.kernels import blocks, depthwise, gemm, inner_products, rowwise, winograd
+from xgraph.cpu.kernels import (
+    blocks,
+    depthwise,
+    gemm,
+    inner_products,
+    rowwise,
+    selections,
+    winograd,
+)
 from xgraph.cpu.kernels.attention import attention_tasks
 from xgraph.cpu.kernels.elementwise import rotation_task
 from xgraph.cpu.kernels.epilogue import split_epilogue
@@ -64,6 +72,10 @@ _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     SumOfTerms: rowwise.reduce_tasks,
     primitives.QuantizeBlocks: blocks.quantize_blocks_tasks,
     primitives.QuantizeRows: rowwise.quantize_rows_tasks,
+    primitives.Sort: selections.sort_tasks,
+    primitives.Nonzero: selections.nonzero_tasks,
+    primitives.Suppress: selections.suppress_tasks,
+    primitives.RoiAlign: selections.roi_align_tasks,
     primitives.Gather: rowwise.gather_tasks,
     primitives.Scatter: scatter_tasks,
     primitives.Resample: rowwise.resample_tasks,

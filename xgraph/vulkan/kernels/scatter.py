@@ -6,49 +6,31 @@ An update's *key* holds its place above its number, so no two keys are equal.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-
-import attrs
+from collections.abc import Iterator
 
 from xgraph.compiler.lower.primitives import Scatter
-from xgraph.compiler.lower.view import View, at_least_rank, coalesce
-from xgraph.ir import dims
+from xgraph.compiler.lower.view import at_least_rank, coalesce
 from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.ir.dtypes import INT64, WIDE
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import as_bits
-from xgraph.vulkan.kernels.items import each_item
+from xgraph.vulkan.kernels.items import in_batches
 from xgraph.vulkan.kernels.lookup import checked_index
+from xgraph.vulkan.kernels.sort import WAYS, Keys, sort_keys
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import KINDS, decode, encode
 
-#: A pass of the sort merges this many runs.
-_WAYS = 8
 #: The updates that are sorted together and applied by one dispatch. It bounds a thread's loop.
-_BATCH = _WAYS**5
+_BATCH = WAYS**5
 _THREADS = 128
-
-#: Gives the key at a position, if that is valid.
-_Keys = Callable[[Kernel, Operand, Operand], Operand]
 
 
 def scatter(target: Target, primitive: Scatter) -> Iterator[Dispatch]:
-    count, run = primitive.count, 1
-    keys: _Keys = functools.partial(_unsorted_key, primitive)
-    while run < _BATCH and count > run:
-        merged = View.temporary(INT64, (count,))
-        yield _merge_runs(target, keys, run, merged)
-        keys, run = functools.partial(_stored_key, merged), run * _WAYS
-    # Doubling lets one program serve a wide range of counts. The last batches may be empty.
-    batches = ceil_divide(count, _BATCH) if isinstance(count, int) else 1
-    while count > batches * _BATCH:
-        batches *= 2
-    if batches > 1:
-        target = attrs.evolve(target, shares_shaders=True)
-    for start in range(0, batches * _BATCH, _BATCH):
-        size = count if batches == 1 else dims.minimum(dims.maximum(count - start, 0), _BATCH)
-        yield _apply_batch(target, primitive, keys, start, size)
+    count, unsorted = primitive.count, functools.partial(_unsorted_key, primitive)
+    keys = yield from sort_keys(target, unsorted, 1, count, longest_run=_BATCH)
+    for own, start, size in in_batches(target, count, _BATCH):
+        yield _apply_batch(own, primitive, keys, start, size)
 
 
 def _unsorted_key(primitive: Scatter, kernel: Kernel, number: Operand, valid: Operand) -> Operand:
@@ -59,34 +41,7 @@ def _unsorted_key(primitive: Scatter, kernel: Kernel, number: Operand, valid: Op
     return kernel.call("join_words", number, place)
 
 
-def _stored_key(keys: View, kernel: Kernel, position: Operand, valid: Operand) -> Operand:
-    return kernel.read(keys, Place([(position, 1)], 1, valid))[0]
-
-
-def _merge_runs(target: Target, keys: _Keys, run: int, merged: View) -> Dispatch:
-    """A key's new position is the count of smaller ones, found by bisecting each sorted run."""
-
-    def compute(kernel: Kernel, item: Operand) -> None:
-        own, first = keys(kernel, item, True), item - item % (run * _WAYS)
-        position = first
-        for start in range(0, run * _WAYS, run):
-            if dims.never_negative(start - merged.size):
-                break
-            smaller = 0
-            for step in (run >> shift for shift in range(run.bit_length())):
-                probe = first + (smaller + (start + step - 1))
-                valid = kernel.all(kernel.below(smaller, run), kernel.below(probe, merged.size))
-                is_less = kernel.call("less_long", keys(kernel, probe, valid), own)
-                smaller = smaller + kernel.select(valid, is_less, 0) * step
-            position = position + smaller
-        kernel.write(merged, Place([(position, 1)]), [own])
-
-    return each_item(target, "sort", merged.size, compute)
-
-
-def _apply_batch(
-    target: Target, primitive: Scatter, keys: _Keys, start: int, size: Dim
-) -> Dispatch:
+def _apply_batch(target: Target, primitive: Scatter, keys: Keys, start: Dim, size: Dim) -> Dispatch:
     views = [primitive.output, primitive.first_update]
     if primitive.combine == "set":
         views = as_bits(target, views)

@@ -14,6 +14,7 @@ from xgraph.compiler.lower.view import View
 from xgraph.vulkan.dispatch import Dispatch, Shader, Target
 from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.attention_row import attention_row, takes_one_row
+from xgraph.vulkan.kernels.boxes import roi_align, suppress
 from xgraph.vulkan.kernels.elementwise import elementwise
 from xgraph.vulkan.kernels.lookup import gather, resample
 from xgraph.vulkan.kernels.matvec import MatVec, matvec
@@ -22,6 +23,7 @@ from xgraph.vulkan.kernels.product import product
 from xgraph.vulkan.kernels.reduction import reduce
 from xgraph.vulkan.kernels.rows import normalize, quantize_rows, ranged_buffers, round_blocks
 from xgraph.vulkan.kernels.scatter import scatter
+from xgraph.vulkan.kernels.sort import nonzero, sort
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.shaders.kernel import OutOfWords
 
@@ -33,6 +35,10 @@ _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
     primitives.Normalize: normalize,
     primitives.QuantizeRows: quantize_rows,
     primitives.RoundBlocks: round_blocks,
+    primitives.Sort: sort,
+    primitives.Nonzero: nonzero,
+    primitives.Suppress: suppress,
+    primitives.RoiAlign: roi_align,
     primitives.Gather: gather,
     primitives.Scatter: scatter,
     primitives.Resample: resample,

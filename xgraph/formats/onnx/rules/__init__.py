@@ -22,5 +22,6 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     resize,
     rotary,
     sampling,
+    selection,
     shape,
 )

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from xgraph.errors import Error
-from xgraph.formats.composites import delayed, mean, positions, running
+from xgraph.formats.composites import delayed, mean, running
 from xgraph.formats.empty_extremes import worst
 from xgraph.formats.onnx.table import rule
-from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Dim
-from xgraph.ir.dtypes import FLOATS
+from xgraph.ir import dtypes
 from xgraph.ir.node import Ints
 from xgraph.ops.method import axes_of
 from xgraph.value import Value
-
-#: TopK compares all pairs, which is refused past this many.
-_MAX_PAIRS = 1 << 28
 
 Reduce = Callable[[Value, Ints, bool], Value]
 
@@ -109,50 +103,3 @@ def cumulative_product(x: Value, axis: int, *, exclusive: bool, reverse: bool) -
         return x
 
     return running(scan, x, axis, exclusive, reverse, neutral=1)
-
-
-#: TopK finds up to this many elements one by one, and more by comparing all pairs.
-_FEW = 32
-
-
-def _pick_in_turn(rows: Value, k: int, largest: bool) -> Value:
-    """Each time, the first of the best elements that are left."""
-    taken = worst(rows.dtype, largest)
-    picks, left = [(rows.argmax if largest else rows.argmin)(-1, keepdims=True)], Value.lift(True)
-    for _ in range(k - 1):
-        left &= positions(rows.dims[-1]) != picks[-1]
-        best = (Value.max if largest else Value.min)(left.where(rows, taken), -1, keepdims=True)
-        picks.append((left & (rows == best)).astype(dtypes.INT32).argmax(-1, keepdims=True))
-    return picks[0].concatenate(*picks[1:], axis=-1)
-
-
-def _pick_by_rank(rows: Value, k: Dim, largest: bool) -> Value:
-    """An element's rank is how many others go before it; among equals, the earlier do."""
-    count, mine, others = rows.dims[-1], rows.expand_dims(-1), rows.expand_dims(-2)
-    pairs = *rows.dims, count
-    if math.prod(dim for dim in pairs if isinstance(dim, int)) > _MAX_PAIRS:
-        raise Error(f"this would compare {list(pairs)} pairs of elements, more than {_MAX_PAIRS}")
-    earlier = (others == mine) & (positions(count) < positions(count, 1))
-    ranks = ((others > mine if largest else others < mine) | earlier).astype(dtypes.INT32).sum(-1)
-    wanted = positions(k, 1).astype(dtypes.INT32)
-    return (ranks.expand_dims(-2) == wanted).astype(dtypes.INT32).argmax(-1)
-
-
-@rule("TopK")
-def top_k(
-    x: Value, k: Dim, *, axis: int, largest: bool = True, sorted: bool = True
-) -> tuple[Value, Value]:
-    """The results are always sorted, which `sorted=0` allows."""
-    if dims.never_negative(k - x.dims[axis] - 1):
-        raise Error(f"k is {k}, but there are only {x.dims[axis]} elements")
-    rows = x.swapaxes(axis, -1)
-    # Through a slice, an axis that turns out shorter than k is an error.
-    count = rows.dims[-1]
-    rows = rows.slice([0] * x.ndim, [*rows.dims[:-1], dims.maximum(count, k)])
-    if x.dtype in FLOATS:
-        rows = rows.isnan().where(math.inf, rows)
-    if isinstance(k, int) and 0 < k <= _FEW:
-        indices = _pick_in_turn(rows, k, largest).swapaxes(axis, -1)
-    else:
-        indices = _pick_by_rank(rows, k, largest).swapaxes(axis, -1)
-    return x.take_along_axis(indices, axis), indices

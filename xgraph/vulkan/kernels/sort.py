@@ -1,0 +1,116 @@
+"""Sorts, and the positions of nonzero elements.
+
+A sort works on int64 *keys* that hold a position in their low word, so no two in a row are equal.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+
+from xgraph.compiler.lower.primitives import Nonzero, Sort
+from xgraph.compiler.lower.view import View
+from xgraph.ir import dims
+from xgraph.ir.dims import Dim
+from xgraph.ir.dtypes import INT32, INT64
+from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.kernels.items import each_item
+from xgraph.vulkan.kernels.scan import running_sum
+from xgraph.vulkan.shaders.kernel import Kernel, Place
+from xgraph.vulkan.shaders.linker import Operand
+from xgraph.vulkan.shaders.words import KINDS
+
+#: A pass of the sort merges this many runs.
+WAYS = 8
+
+#: Gives the key at a position among all the rows, if that is valid.
+Keys = Callable[[Kernel, Operand, Operand], Operand]
+
+
+def sort_keys(
+    target: Target, keys: Keys, rows: Dim, length: Dim, longest_run: int = 1 << 31
+) -> Generator[Dispatch, None, Keys]:
+    """Sorts each row, or each run in it of a power of `WAYS` keys."""
+    run = 1
+    while run < longest_run and length > run:
+        merged = View.temporary(INT64, (rows, length))
+        yield _merge_runs(target, keys, run, merged)
+        keys, run = functools.partial(_stored_key, merged), run * WAYS
+    return keys
+
+
+def _stored_key(keys: View, kernel: Kernel, position: Operand, valid: Operand) -> Operand:
+    return kernel.read(keys, Place([(position, 2)], 1, valid))[0]
+
+
+def _merge_runs(target: Target, keys: Keys, run: int, merged: View) -> Dispatch:
+    """A key's new position is the count of smaller ones, found by bisecting each sorted run."""
+    length = merged.shape[1]
+
+    def compute(kernel: Kernel, item: Operand) -> None:
+        column = kernel.split(item, merged.shape)[1]
+        within = column % (run * WAYS) if run * WAYS < 1 << 31 else column
+        own, first, left = keys(kernel, item, True), item - within, column - within
+        position = first
+        for start in range(0, min(run * WAYS, 1 << 31), run):
+            if dims.never_negative(start - length):
+                break
+            smaller = 0
+            for step in (run >> shift for shift in range(run.bit_length())):
+                probe = smaller + (start + step - 1)
+                valid = kernel.all(kernel.below(smaller, run), kernel.below(left + probe, length))
+                is_less = kernel.call("less_long", keys(kernel, first + probe, valid), own)
+                smaller = smaller + kernel.select(valid, is_less, 0) * step
+            position = position + smaller
+        kernel.write(merged, Place([(position, 2)]), [own])
+
+    return each_item(target, "sort", merged.size, compute)
+
+
+def sort(target: Target, primitive: Sort) -> Iterator[Dispatch]:
+    x, output = primitive.x, primitive.output
+
+    def unsorted(kernel: Kernel, position: Operand, valid: Operand) -> Operand:
+        element = kernel.read(x, Place([(position, 2)], 1, valid))[0]
+        column = kernel.split(position, x.shape)[1]
+        # The greatest rank is the first greatest element, and holds its position's complement.
+        if primitive.descending:
+            return -1 - kernel.call(f"ranked_{KINDS[x.dtype]}", element, 1, column)
+        return kernel.call(f"ranked_{KINDS[x.dtype]}", element, 1, -1 - column)
+
+    keys = yield from sort_keys(target, unsorted, *x.shape)
+
+    def compute(kernel: Kernel, item: Operand) -> None:
+        row, column = kernel.split(item, output.shape)
+        key = keys(kernel, row * kernel.size(x.shape[1]) + column, True)
+        source = kernel.call("cast_long_int", key)
+        if output.dtype == INT64:
+            lanes = [kernel.call("cast_int_long", source)]
+        else:
+            lanes = kernel.read(x, Place([(row, 1), (source, 1)]))
+        kernel.write(output, Place([(item, 2)]), lanes)
+
+    yield each_item(target, "sort", output.size, compute)
+
+
+def nonzero(target: Target, primitive: Nonzero) -> Iterator[Dispatch]:
+    """A running count says where each position goes."""
+    mask, output = primitive.x, primitive.output
+    ones, counts = (View.temporary(INT32, (1, mask.size, 1)) for _ in range(2))
+
+    def widen(kernel: Kernel, item: Operand) -> None:
+        kernel.write(ones, Place([(item, 3)]), kernel.read(mask, Place([(item, 1)])))
+
+    def place(kernel: Kernel, item: Operand) -> None:
+        own = Place([(item, 3)], 1, kernel.below(item, mask.size))
+        holds, rank = kernel.call("holds", *kernel.read(ones, own)), kernel.read(counts, own)[0] - 1
+        fits = kernel.all(holds, kernel.below(rank, output.size))
+        kernel.write(output, Place([(rank, 1)], 1, fits), [kernel.call("cast_int_long", item)])
+        total = kernel.read(counts, Place([(kernel.size(mask.size - 1), 3)]))[0]
+        is_past = kernel.call("fails", kernel.call("below", item, total))
+        is_padding = kernel.all(is_past, kernel.below(item, output.size))
+        kernel.write(output, Place([(item, 1)], 1, is_padding), [kernel.call("cast_int_long", 0)])
+
+    yield each_item(target, "nonzero", mask.size, widen)
+    yield from running_sum(target, ones, counts)
+    yield each_item(target, "nonzero", dims.maximum(mask.size, output.size), place)
