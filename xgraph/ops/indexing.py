@@ -55,8 +55,6 @@ def _slice(x: Array, *, start: Ints, size: Ints, step: Ints) -> Array:
 
 def check_indices(x: Node, indices: Node, axis: int) -> None:
     check_axis(axis, x.ndim)
-    if indices.dtype == dtypes.BOOL:
-        raise Error("a mask would make the result's size depend on data; use where()")
     if indices.dtype not in (dtypes.INT32, dtypes.INT64) or indices.quant:
         raise Error(f"indices must be int32 or int64, not {indices.dtype}; cast with astype()")
     limit = x.dims[axis]
@@ -169,6 +167,30 @@ class Selection(NamedTuple):
     place: int
 
 
+def _is_mask(key: Any) -> bool:
+    if isinstance(key, list | tuple):
+        return bool(key) and _is_mask(key[0])
+    return type(key) is bool or getattr(key, "dtype", None) == dtypes.BOOL
+
+
+def without_masks(x: Value, key: Any) -> tuple[Value, Any]:
+    """The same choice by indices: the axes that a mask covers become one, which those index."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    masks = {i: x.lift(k) for i, k in enumerate(keys) if _is_mask(k)}
+    widths = [masks[i].ndim if i in masks else k is not None for i, k in enumerate(keys)]
+    for i in (i for i, k in enumerate(keys) if k is ...):
+        widths[i] = x.ndim - sum(widths) + 1
+    if masks and (sum(widths) > x.ndim or min(widths) < 0):
+        raise Error(f"too many indices for rank {x.ndim}")
+    for i, mask in reversed(masks.items()):
+        first, end = sum(widths[:i]), sum(widths[: i + 1])
+        for axis, size in enumerate(mask.dims, first):
+            check_size(size, x.dims[axis], f"the mask's size on axis {axis}")
+        x = x.reshape(*x.dims[:first], dims.product(x.dims[first:end]), *x.dims[end:])
+        keys[i] = mask.flatnonzero()
+    return x, tuple(keys)
+
+
 def select(x: Value, key: Any) -> Selection:
     """Reads integers, slices, None, an ellipsis and arrays of indices as NumPy does."""
     keys = list(key) if isinstance(key, tuple) else [key]
@@ -217,6 +239,7 @@ def select(x: Value, key: Any) -> Selection:
 
 def subscript(x: Value, key: Any) -> Value:
     """x[key]."""
+    x, key = without_masks(x, key)
     chosen = select(x, key)
     result, axes = x.slice(chosen.start, chosen.size, chosen.step), list(chosen.indices)
     if not axes:

@@ -12,7 +12,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import ANY, NUMBERS, Array
 from xgraph.ir.node import Ints, Node, Op, Typed, op_error
-from xgraph.ops.indexing import SLICE, check_indices, check_range, select
+from xgraph.ops.indexing import SLICE, check_indices, check_range, select, without_masks
 from xgraph.ops.method import Operand, check_choice, check_rank, check_size, common_dtype
 
 if TYPE_CHECKING:
@@ -85,6 +85,7 @@ SCATTER = Op("scatter", _scatter_rule, _scatter, "stores")
 
 def scatter(x: Value, key: Any, operand: Operand, combine: Combine) -> Value:
     """x, with the elements of x[key] set to the operand's or combined with them."""
+    shape, (x, key) = x.dims, without_masks(x, key)
     chosen, updates = select(x, key), x.operand(operand)
     if updates.quant != x.quant or (x.quant and updates.dtype != x.dtype):
         updates = updates.dequantize().quantized_like(x, x.quant)
@@ -96,7 +97,8 @@ def scatter(x: Value, key: Any, operand: Operand, combine: Combine) -> Value:
         updates = updates.transpose(chosen.order)
     vectors = [indices.flatten() for indices in chosen.indices.values()]
     operands = x, updates.reshape(size), *vectors
-    return x.apply(SCATTER, *operands, start=start, step=step, axes=axes, combine=combine)
+    result = x.apply(SCATTER, *operands, start=start, step=step, axes=axes, combine=combine)
+    return result if result.dims == shape else result.reshape(shape)
 
 
 @attrs.frozen(eq=False)

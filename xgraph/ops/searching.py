@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from xgraph.errors import Error
 from xgraph.ir import dims
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dims import Shape, Symbolic
 from xgraph.ir.dtypes import BOOL, FLOATS, INT64, Array
 from xgraph.ir.node import Ints, Node, Op, Typed
+from xgraph.ops.control import found_size
 from xgraph.ops.method import DimLike, Operand, axis_of, check_rank, common_dtype, method
 
 if TYPE_CHECKING:
@@ -32,6 +34,10 @@ def _flatnonzero(mask: Array, *, size: Ints) -> Array:
 
 
 FLATNONZERO = Op("flatnonzero", _flatnonzero_rule, _flatnonzero)
+
+
+#: So that all the uses of one mask have one size.
+_counts: weakref.WeakValueDictionary[Node, Symbolic] = weakref.WeakValueDictionary()
 
 
 def unravel(places: Value, shape: Shape) -> tuple[Value, ...]:
@@ -90,8 +96,11 @@ class SearchingOps:
         mask = x.dequantize().astype(BOOL).flatten()
         if size is None and x.data is not None and not x.quant:
             return x.lift(np.flatnonzero(x.data))
-        count: Dim = dims.as_dim(mask.sum().as_size() if size is None else size)
-        return mask.apply(FLATNONZERO, mask, size=(count,))
+        if size is None:
+            size = _counts.get(x) or found_size(mask.sum())
+            if isinstance(size, Symbolic):
+                _counts[x] = size
+        return mask.apply(FLATNONZERO, mask, size=(dims.as_dim(size),))
 
     @method
     def nonzero(x: Value, *, size: DimLike | None = None) -> tuple[Value, ...]:
@@ -131,7 +140,7 @@ class SearchingOps:
         indices = order.gather(starts)
         counts = starts.concatenate(x.new_range(count, 1, 1))[1:] - starts
         if not sorted:
-            earliest = indices.argsort()
+            earliest, ranks = indices.argsort(), x.new_range(0, indices.dims[0], 1)
             indices, counts = indices.gather(earliest), counts.gather(earliest)
-            inverse = earliest.at[earliest].set(x.new_range(0, *earliest.dims, 1)).gather(inverse)
+            inverse = earliest.at[earliest].set(ranks).gather(inverse)
         return Unique(x.gather(indices, axis), indices, inverse.reshape(shape), counts)

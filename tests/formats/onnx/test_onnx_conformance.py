@@ -72,4 +72,4 @@ def test_the_rest_of_the_interface():
     assert backend.supports_device("CPU")
     assert not backend.supports_device("CUDA")
     assert backend.is_compatible(RESHAPE)
-    assert not backend.is_compatible(model("(float[2] x) => (int64 y)", "y = NonZero(x)"))
+    assert not backend.is_compatible(model("(float[2, 2] x) => (float y)", "y = Det(x)"))

@@ -136,8 +136,8 @@ def test_one_error_lists_everything_that_is_unsupported():
     proto = model(
         "(float[4] x, double[4] wide, int64[1] shape) => (float y)",
         """
-        a = NonZero(x)
-        b = NonZero(a)
+        a = Det(x)
+        b = Det(a)
         c = local.Custom(b)
         d = Add <alpha = 10.0> (c, x)
         e = Reshape(x, shape)
@@ -148,7 +148,7 @@ def test_one_error_lists_everything_that_is_unsupported():
         load(proto)
     assert str(raised.value).splitlines()[1:] == [
         "  input ('wide'): float64 tensors are not supported",
-        "  NonZero ('a', 'b'): this operator is not supported",
+        "  Det ('a', 'b'): this operator is not supported",
         "  local.Custom ('c'): this operator is not supported",
         "  Add ('d'): version 14 has no attribute 'alpha' of this type",
         "  Reshape ('e'): shape must be known before the model runs",

@@ -9,6 +9,7 @@ from xgraph.graph import Graph
 from xgraph.ir.array_pool import ArrayPool
 from xgraph.ops.indexing import ARANGE, TAKE
 from xgraph.ops.quantization import QUANTIZE_DYNAMIC
+from xgraph.ops.searching import FLATNONZERO
 from xgraph.ops.shape import RESHAPE
 from xgraph.value import Value
 
@@ -41,4 +42,5 @@ def share_nodes(graph: Graph, origins: dict[Value, Value]) -> Graph:
     def first(node: Value, uses: Uses) -> Value:
         return firsts.setdefault((node.op, *map(id, node.inputs), *node.attrs.items()), node)
 
-    return rewrite(graph, dict.fromkeys((ARANGE, RESHAPE, TAKE, QUANTIZE_DYNAMIC), first), origins)
+    shared = ARANGE, RESHAPE, TAKE, QUANTIZE_DYNAMIC, FLATNONZERO
+    return rewrite(graph, dict.fromkeys(shared, first), origins)

@@ -78,7 +78,7 @@ def sort(target: Target, primitive: Sort) -> Iterator[Dispatch]:
             return -1 - kernel.call(f"ranked_{KINDS[x.dtype]}", element, 1, column)
         return kernel.call(f"ranked_{KINDS[x.dtype]}", element, 1, -1 - column)
 
-    keys = yield from sort_keys(target, unsorted, *x.shape)
+    keys = yield from sort_keys(target, unsorted, x.shape[0], x.shape[1])
 
     def compute(kernel: Kernel, item: Operand) -> None:
         row, column = kernel.split(item, output.shape)
