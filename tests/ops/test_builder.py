@@ -83,7 +83,6 @@ MISTAKES = [
     (lambda v: np.sum(v.x), "a value has no contents", "xgraph's ops"),
     (lambda v: v.x.sum(4), f"sum({X})", "out of range for rank 4"),
     (lambda v: v.x[2], f"index({X})", "out of range for axis 0 of size 2"),
-    (lambda v: v.x[v.x > 0], f"index({X})", "use where()"),
     (lambda v: v.x.take([9], 1), f"take({X})", "out of range"),
     (lambda v: v.q + v.q, f"add({Q}, {Q})", "quant="),
     (lambda v: v.q.astype("float32"), f"astype({Q})", "dequantize()"),

@@ -301,7 +301,7 @@ def test_a_failed_run_never_leaves_a_state_half_written(device):
         ("cannot broadcast", lambda x: x.at[0].set(np.zeros(5, "f"))),
         ("out of range", lambda x: x.at[3].set(0)),
         ("out of range", lambda x: x.at[:, [4]].add(0)),
-        ("use where", lambda x: x.at[x > 0].set(0)),
+        ("the mask.s size", lambda x: x.at[(x > 0)[1:]].set(0)),
         ("must be int32 or int64", lambda x: x.at[x].set(0)),
         ("differ", lambda x: x.at[0].set(x[0].astype(np.int32))),
         ("not bool", lambda x: (x > 0).at[0].add(True)),
