@@ -9,12 +9,14 @@ from typing import Any
 import attrs
 
 from xgraph.compiler.guards import Guards, example
-from xgraph.compiler.rewrite.engine import replace_values
+from xgraph.compiler.rewrite.engine import replace_values, rewrite
+from xgraph.compiler.rewrite.later_keys import LaterKeys
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import INPUT, MAX_ELEMENTS, Ints, check_limits, resized
+from xgraph.ops.matrix import ATTENTION
 from xgraph.value import Value
 
 
@@ -61,7 +63,10 @@ def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = Non
 
     In it no dynamic size is 0, no named one is 1, and sizes that must be equal have one form.
     """
+    later_keys = LaterKeys()
     if not guards.sizes:
+        graph = rewrite(graph, {ATTENTION: later_keys.shown}, origins)
+        later_keys.trace(origins)
         return graph
     kept: dict[str, Dim] = {}
     for name in guards.sizes:
@@ -73,9 +78,10 @@ def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = Non
         if value.dims not in checked:
             checked[value.dims] = _checked(value.dims)
         shape = checked[value.dims]
-        return value if shape == value.dims else attrs.evolve(value, dims=shape)
+        return later_keys.shown(value if shape == value.dims else attrs.evolve(value, dims=shape))
 
     graph = _replayed(graph, dims.evaluator(kept), origins, settled)
+    later_keys.trace(origins)
     renamed: dict[Value, Value] = {}
     for value in graph.values:
         if value.data is None:

@@ -624,6 +624,11 @@ def _is_capped_form(dim: Dim, others: set[Dim]) -> bool:
     """Whether `dim` is min(n, limit) for an n in `others`, as in `table[:n]`: n prevails."""
     factor = _only_factor(dim)
     if not factor or factor.function != "min":
+        # So does n in min(m + n, limit) - min(m, limit), as in `table[m : m + n]`.
+        match sorted(_terms(dim).items(), key=lambda term: term[1]):
+            case [((start,), -1), ((end,), 1)] if start.function == end.function == "min":
+                (limit, first), (same, last) = start.args, end.args
+                return type(limit) is int and limit == same and last - first in others
         return False
     return any(
         a in others and isinstance(b, int) and b > 0 for a, b in (factor.args, factor.args[::-1])

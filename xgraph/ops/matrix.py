@@ -144,6 +144,7 @@ def _attention_rule(
 ) -> Typed:
     """A score is the scaled product, or 0 where `keep` is false, plus the mask.
 
+    Where `causal` rules a key out, the mask is -inf, and a `keep` that is given is false.
     A `window` of 0 is none.
     """
     for name, operand in ("query", query), ("key", key), ("value", value):
@@ -169,8 +170,8 @@ def _attention_rule(
         raise Error(f"causal must be False, True, 'start' or 'end', not {causal!r:.60}")
     if softmax not in get_args(Softmax):
         raise Error(f"softmax must be one of {get_args(Softmax)}, not {softmax!r:.60}")
-    if causal != "none" and softmax != "hiding":
-        raise Error(f"a {softmax} softmax cannot be causal")
+    if window and softmax != "hiding":
+        raise Error(f"a {softmax} softmax cannot have a window")
     if not 0 <= window <= _LONGEST_WINDOW:
         raise Error(f"window must be from 1 to {_LONGEST_WINDOW}, not {window}")
     if window and causal == "none":
@@ -201,9 +202,10 @@ def _attention(
     key, value = (np.repeat(a, query.shape[1] // key.shape[1], axis=1) for a in (key, value))
     # Scores round as in float32. Models rely on a large mask to absorb the product.
     products = (query @ key.swapaxes(2, 3)).astype(np.float32).astype(np.float64)
+    band = causal_band(causal, window, *products.shape[2:])
+    mask, keep = np.where(band, mask, -np.inf), keep is True or keep & band
     scores = (np.where(keep, products * scale, 0) + mask).astype(np.float32).astype(np.float64)
     seen = np.broadcast_to((softmax != "hiding") | (mask != -np.inf), scores.shape)
-    seen = seen & causal_band(causal, window, *scores.shape[2:])
     scores = np.where(seen, scores, -np.inf)
     top = scores.max(axis=3, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - top)
@@ -237,6 +239,12 @@ def attend(
     whole = [operand.expand_dims(missing) for operand in operands[:3]]
     result = query.apply(ATTENTION, *whole, *operands[3:], quant=quant, window=window, **attributes)
     return result.squeeze(missing)
+
+
+def for_each_head(x: Value, heads: Dim) -> Value:
+    """Repeats each head of keys or values for the heads of queries that share it."""
+    batch, shared, *rest = x.dims
+    return x.expand_dims(2).broadcast_to((batch, shared, heads // shared, *rest)).fuse_dims(1, 2)
 
 
 def _positions_of_tokens(x: Value, positions: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from xgraph.compiler.rewrite.ramps import counted_axis
 from xgraph.compiler.rewrite.size_arithmetic import truncate
 from xgraph.errors import Error
 from xgraph.formats import composites, slices
@@ -15,6 +16,7 @@ from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.ops.scatter import Combine, scatter
+from xgraph.ops.shape import CONCATENATE
 from xgraph.value import Value
 
 _COMBINES: dict[str, Combine] = {
@@ -68,7 +70,28 @@ def gather_elements(x: Labelled, indices: Value, *, axis: int) -> Value:
 
 @rule("GatherND")
 def gather_nd(x: Labelled, indices: Value, *, batch_dims: int = 0) -> Value:
-    return composites.gather_nd(x, indices, batch_dims)
+    if batch_dims or (axes := _counted_axes(x, indices)) is None:
+        return composites.gather_nd(x, indices, batch_dims)
+    grid, rest = indices.dims[:-1], x.dims[len(axes) :]
+    spread = x.reshape(*(size if i in axes else 1 for i, size in enumerate(grid)), *rest)
+    return spread.broadcast_to(grid + rest)
+
+
+def _counted_axes(x: Value, indices: Value) -> list[int] | None:
+    """The axis along which each coordinate counts through all of x, if they all do.
+
+    PyTorch exports `x[:, :]` on the left of an assignment so, and indexing under `vmap`.
+    """
+    parts = indices.inputs if indices.op is CONCATENATE else ()
+    if not 0 < len(parts) <= x.ndim or indices.dims[-1] != len(parts):
+        return None
+    axes: list[int] = []
+    for part, size in zip(parts, x.dims, strict=False):
+        axis = counted_axis(part, size, axes[-1] + 1 if axes else 0)
+        if axis is None or axis == part.ndim - 1 or part.dims != (*indices.dims[:-1], 1):
+            return None
+        axes.append(axis)
+    return axes
 
 
 def _scatter(x: Value, key: tuple[Value, ...], updates: Value, reduction: str) -> Value:
@@ -85,6 +108,8 @@ def _scatter(x: Value, key: tuple[Value, ...], updates: Value, reduction: str) -
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     key = coordinates_in(indices, x.ndim)
     updates = updates.reshape(*indices.dims[:-1], *x.dims[len(key) :])
+    if reduction == "none" and _counted_axes(x, indices) == list(range(indices.ndim - 1)):
+        return updates
     if key:
         return _scatter(x, tuple(key), updates, reduction)
     return _scatter(x[None], (Value.lift(0).broadcast_to(indices.dims[:-1]),), updates, reduction)[
