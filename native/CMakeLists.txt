@@ -21,7 +21,7 @@ endif()
 add_subdirectory(runtime)
 add_subdirectory(cpu)
 Python_add_library(_native MODULE USE_SABI 3.11 WITH_SOABI
-  python/module.c python/program.c python/caller.c)
+  python/module.c python/program.c python/caller.c python/flow.c)
 target_include_directories(_native SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_native PRIVATE xgraph_cpu)
 install(TARGETS _native LIBRARY DESTINATION xgraph)

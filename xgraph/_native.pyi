@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from xgraph.ir.dtypes import Array, DType
@@ -5,6 +6,7 @@ from xgraph.ir.dtypes import Array, DType
 RECORDS: str
 ISAS: str
 DOTS: str
+COMMANDS: str
 OPERATORS: str
 SPACES: str
 ENTRY_TYPES: str
@@ -39,7 +41,8 @@ class Workspace:
     def close(self) -> None: ...
 
 class Bound:
-    def __call__(self) -> None: ...
+    def __call__(self) -> Any: ...
+    def observe(self, observer: Callable[[int, Program, Any, bytes], None], /) -> Any: ...
     def time(self, runs: int, /) -> float: ...
     def time_stages(self) -> Array: ...
     def close(self) -> None: ...
@@ -51,7 +54,7 @@ class Program:
         constants: tuple[Array | tuple[int, int], ...],
         dtypes: tuple[DType, ...],
         workspace: Workspace,
-        device: object = ...,
+        device_or_find_block: object = ...,
         keeps_alive: object = ...,
         /,
     ) -> None: ...

@@ -9,7 +9,7 @@ from xgraph.errors import Error
 from xgraph.graph import in_order
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.node import Node, recording
+from xgraph.ir.node import INPUT, Node, recording
 from xgraph.ops.control import COND, LOOP, PARAMETER, RESULT, found_size, needs
 from xgraph.ops.method import Operand
 from xgraph.value import Value
@@ -254,4 +254,4 @@ def _stored_like(x: Value, model: Value) -> Value:
 def _outer(roots: Sequence[Value], inner: Container[Node]) -> list[Value]:
     """The values from outside that these use. They run once, before the branch or the loop."""
     used = in_order([], list(roots), lambda value: needs(value, {}) if value in inner else ())
-    return [x for x in used if x not in inner and x.owner is not None and x.inputs]
+    return [x for x in used if x not in inner and x.owner is not None and x.op is not INPUT]

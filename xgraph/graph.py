@@ -316,6 +316,17 @@ def in_order(
     return tuple(done)
 
 
+def missing_values(
+    wanted: Iterable[Value], known: Container[Value], needs: Callable[[Value], Sequence[Value]]
+) -> tuple[Value, ...]:
+    """`in_order`, without the values that are known, and what only those need."""
+
+    def missing(values: Iterable[Value]) -> list[Value]:
+        return [value for value in values if value not in known]
+
+    return in_order([], missing(wanted), lambda value: missing(needs(value)))
+
+
 def _check_ports(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
     if not outputs:
         raise Error("a graph needs an output; mark one with output(name, value)")

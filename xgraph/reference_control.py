@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.graph import Graph
+from xgraph.graph import Graph, missing_values
 from xgraph.ir import dims
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import resized
@@ -19,10 +19,11 @@ from xgraph.ops.control import (
     SIZE,
     branches_of,
     check_found,
-    free_parameters,
+    eager_needs,
     loop_of,
     needs,
     size_name,
+    varying,
 )
 from xgraph.ops.quantization import Contents
 from xgraph.value import Value
@@ -38,7 +39,6 @@ class Interpreter:
         evaluate: Callable[[Value, Sequence[Contents]], Contents],
     ) -> None:
         self._graph, self._evaluate = graph, evaluate
-        self._free = free_parameters(graph.values, graph.found_sizes)
         #: Each value so far as a node of fixed shape, and its contents.
         self._known: dict[Value, tuple[Value, Contents]] = {}
         self._results: dict[Value, list[Contents]] = {}
@@ -56,27 +56,16 @@ class Interpreter:
         yield from self._compute(self._graph.results)
 
     def _compute(self, wanted: Sequence[Value]) -> Trace:
-        stack = list(wanted[::-1])
-        while stack:
-            if waiting := [x for x in self._needs(stack[-1]) if x not in self._known]:
-                stack += waiting[::-1]
-            elif (value := stack.pop()) not in self._known:
-                if value.op is COND or value.op is LOOP:
-                    yield from (self._cond if value.op is COND else self._loop)(value)
-                    self._hold(value, np.array(True))
-                else:
-                    self._apply(value)
-                yield value, self._known[value][1]
-
-    def _needs(self, value: Value) -> Sequence[Value]:
-        if value in self._known:
-            return ()
-        if value.op is COND:
-            return value.inputs[0], *branches_of(value).outer
-        if value.op is LOOP:
-            loop = loop_of(value)
-            return loop.enters, *(x.inputs[0] for x in loop.parameters), *loop.outer
-        return needs(value, self._graph.found_sizes)
+        found = self._graph.found_sizes
+        for value in missing_values(wanted, self._known, lambda x: eager_needs(x, found)):
+            if value in self._known:  # A branch has needed it meanwhile.
+                continue
+            if value.op is COND or value.op is LOOP:
+                yield from (self._cond if value.op is COND else self._loop)(value)
+                self._hold(value, np.array(True))
+            else:
+                self._apply(value)
+            yield value, self._known[value][1]
 
     def _contents(self, values: Sequence[Value]) -> list[Contents]:
         return [self._known[value][1] for value in values]
@@ -109,15 +98,17 @@ class Interpreter:
 
     def _loop(self, node: Value) -> Trace:
         loop = loop_of(node)
-        own = frozenset(loop.parameters)
-        varying = [value for value, free in self._free.items() if free & own]
+        found, ends = self._graph.found_sizes, [loop.repeats, *loop.updates]
+        changing = varying(
+            loop, missing_values(ends, self._known, lambda x: needs(x, found)), found
+        )
         goes_on, *carried = self._contents([loop.enters, *(x.inputs[0] for x in loop.parameters)])
         while goes_on:
             for parameter, contents in zip(loop.parameters, carried, strict=True):
                 self._hold(parameter, contents)
                 yield parameter, contents
-            yield from self._compute([loop.repeats, *loop.updates])
-            goes_on, *carried = self._contents([loop.repeats, *loop.updates])
-            for value in varying:
+            yield from self._compute(ends)
+            goes_on, *carried = self._contents(ends)
+            for value in changing:
                 self._known.pop(value, None)
         self._results[node] = carried

@@ -287,4 +287,5 @@ static const char *prepare(Instance *instance) {
 
 static void forget(Instance *instance) { free(instance->state); }
 
-const Device xg_cpu = {xg_check_schedule, prepare, run, forget, NULL};
+const Device xg_cpu = {
+    .check = xg_check_schedule, .prepare = prepare, .run = run, .forget = forget};

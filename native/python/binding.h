@@ -12,14 +12,14 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include "../runtime/program.h"
+#include "../runtime/flow.h"
 #include "../runtime/workspace.h"
 
 // The GIL guards the lists in these objects.
 typedef struct WorkspaceObject {
   PyObject_HEAD
   Workspace workspace;
-  bool is_closed;
+  _Atomic bool is_closed;
 } WorkspaceObject;
 
 typedef struct ProgramObject {
@@ -31,7 +31,32 @@ typedef struct ProgramObject {
   WorkspaceObject *workspace;
   // The tuple that it was made from, which owns the bytes, the constants and the dtypes.
   PyObject *arguments;
+  // Only a flow has these. The function gives a program, from a call's position and its sizes.
+  PyObject *find_block;
+  BlockSource blocks;
 } ProgramObject;
+
+// The caller of one run of a flow. The list has the outputs that the run made, and None for others.
+typedef struct PythonCaller {
+  FlowCaller base;
+  PyObject *outputs, *observer;
+} PythonCaller;
+
+void serve_blocks(ProgramObject *flow, PyObject *find_block);
+// `observer` may be NULL. Returns false with an exception set.
+bool start_caller(PythonCaller *caller, const ProgramObject *flow, PyObject *observer);
+
+// An array for a port, with the instance's sizes.
+static inline PyObject *new_output(const ProgramObject *self, const Instance *instance,
+                                   int64_t index) {
+  const Port *port = &self->program.ports[index];
+  npy_intp shape[MAX_RANK];
+  for (int axis = 0; axis < port->rank; axis++)
+    shape[axis] = instance->registers[xg_dim_register(port, axis)];
+  Py_INCREF((PyObject *)self->dtypes[index]);
+  return PyArray_NewFromDescr(&PyArray_Type, self->dtypes[index], (int)port->rank, shape, NULL,
+                              NULL, 0, NULL);
+}
 
 extern PyTypeObject *program_type, *workspace_type, *bound_type;
 extern PyType_Spec program_spec, workspace_spec, bound_spec, caller_spec;

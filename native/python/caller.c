@@ -25,27 +25,43 @@ static bool read_inputs(const ProgramObject *self, PyObject *arguments, char **p
   return true;
 }
 
-static PyObject *new_output(const ProgramObject *self, const Instance *instance, int64_t index,
+static PyObject *add_output(const ProgramObject *self, const Instance *instance, int64_t index,
                             char **ports) {
-  const Port *port = &self->program.ports[index];
-  npy_intp shape[MAX_RANK];
-  for (int axis = 0; axis < port->rank; axis++)
-    shape[axis] = instance->registers[xg_dim_register(port, axis)];
-  Py_INCREF((PyObject *)self->dtypes[index]);
-  PyObject *array = PyArray_NewFromDescr(&PyArray_Type, self->dtypes[index], (int)port->rank, shape,
-                                         NULL, NULL, 0, NULL);
+  PyObject *array = new_output(self, instance, index);
   if (array) ports[index] = PyArray_DATA((PyArrayObject *)array);
   return array;
 }
 
 static PyObject *new_outputs(const ProgramObject *self, const Instance *instance, char **ports) {
   const Py_ssize_t first = self->program.header->inputs, count = self->program.header->outputs;
-  if (count == 1) return new_output(self, instance, first, ports);
+  if (count == 1) return add_output(self, instance, first, ports);
   PyObject *outputs = PyTuple_New(count);
   for (Py_ssize_t i = 0; outputs && i < count; i++) {
-    PyObject *array = new_output(self, instance, first + i, ports);
+    PyObject *array = add_output(self, instance, first + i, ports);
     if (!array || PyTuple_SetItem(outputs, i, array)) Py_CLEAR(outputs);
   }
+  return outputs;
+}
+
+static PyObject *run_plain(ProgramObject *self, Instance *instance, char **ports) {
+  PyObject *outputs = new_outputs(self, instance, ports);
+  if (!outputs) PyErr_Clear(); // Python says what was too large.
+  Run run = {.ports = ports};
+  if (outputs && !run_instance(self, instance, &run, 1, NULL)) Py_CLEAR(outputs);
+  return outputs;
+}
+
+// A flow makes its outputs as it goes.
+static PyObject *run_flow(ProgramObject *self, Instance *instance, char **ports) {
+  const Header *header = self->program.header;
+  for (int64_t i = 0; i < header->outputs; i++) ports[header->inputs + i] = NULL;
+  PythonCaller caller;
+  if (!start_caller(&caller, self, NULL)) return NULL;
+  Run run = {.ports = ports, .caller = &caller.base};
+  PyObject *outputs = !run_instance(self, instance, &run, 1, NULL) ? NULL
+                      : header->outputs == 1 ? Py_NewRef(PyList_GetItem(caller.outputs, 0))
+                                             : PyList_AsTuple(caller.outputs);
+  Py_DECREF(caller.outputs);
   return outputs;
 }
 
@@ -59,10 +75,8 @@ static PyObject *run_with(Caller *self, PyObject *programs, ProgramObject *progr
     self->recent = (self->recent + 1) % Py_SIZE(programs);
     program = (ProgramObject *)PyTuple_GetItem(programs, self->recent);
   }
-  PyObject *outputs = new_outputs(program, instance, ports);
-  if (!outputs) PyErr_Clear(); // Python says what was too large.
-  Run run = {.ports = ports};
-  if (outputs && !run_instance(program, instance, &run, 1, NULL)) Py_CLEAR(outputs);
+  PyObject *outputs = program->find_block ? run_flow(program, instance, ports)
+                                          : run_plain(program, instance, ports);
   return_instance(program, instance);
   return outputs;
 }
@@ -108,7 +122,8 @@ static bool takes_same_arrays(const ProgramObject *self, const ProgramObject *ot
     if (ours->element_size != theirs->element_size || ours->rank != theirs->rank) return false;
     for (int axis = 0; axis < ours->rank; axis++) {
       const int64_t x = xg_dim_register(ours, axis) - 1, y = xg_dim_register(theirs, axis) - 1;
-      if (x < named || y < named ? x != y : a->numbers[x - named] != b->numbers[y - named])
+      if (x - named >= a->header->numbers || y - named >= b->header->numbers ||
+          (x < named || y < named ? x != y : a->numbers[x - named] != b->numbers[y - named]))
         return false;
     }
   }

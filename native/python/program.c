@@ -161,7 +161,7 @@ typedef struct Bound {
   PyObject *weak_references;
 } Bound;
 
-// Each item is an array, or else an address on the device.
+// Each item is an array, an address on the device, or None for an output that a flow is to make.
 static bool read_ports(Bound *self) {
   const Program *program = &self->program->program;
   const Py_ssize_t count = program->port_count;
@@ -170,6 +170,7 @@ static bool read_ports(Bound *self) {
   bool fit = PyTuple_Size(self->data) == count;
   for (Py_ssize_t i = 0; fit && i < count; i++) {
     PyObject *item = PyTuple_GetItem(self->data, i);
+    if (item == Py_None && self->program->find_block && i >= program->header->inputs) continue;
     if (PyLong_Check(item)) {
       self->on_device = (bool *)(self->ports + count);
       self->on_device[i] = true;
@@ -222,20 +223,26 @@ static Region *read_constants(PyObject *items) {
 }
 
 static bool load(ProgramObject *self, PyObject *arguments) {
-  PyObject *constants, *dtypes, *capsule = NULL, *owner;
+  PyObject *constants, *dtypes, *kind = NULL, *owner;
   const char *bytes;
   Py_ssize_t size;
   if (!PyArg_ParseTuple(arguments, "SO!O!O!|OO", &owner, &PyTuple_Type, &constants, &PyTuple_Type,
-                        &dtypes, workspace_type, &self->workspace, &capsule, &(PyObject *){NULL}) ||
+                        &dtypes, workspace_type, &self->workspace, &kind, &(PyObject *){NULL}) ||
       PyBytes_AsStringAndSize(owner, (char **)&bytes, &size))
     return false;
   self->arguments = Py_NewRef(arguments);
-  const Device *device = capsule ? PyCapsule_GetPointer(capsule, "xgraph.device") : &xg_cpu;
+  const Device *device = &xg_cpu;
+  void *context = NULL;
+  if (kind && PyCallable_Check(kind)) {
+    serve_blocks(self, kind);
+    device = &xg_flow, context = &self->blocks;
+  } else if (kind && (device = PyCapsule_GetPointer(kind, "xgraph.device"))) {
+    context = PyCapsule_GetContext(kind);
+  }
   const Region *regions = self->program.constants = device ? read_constants(constants) : NULL;
   if (!regions) return false;
-  const char *problem =
-      xg_load(&self->program, device, capsule ? PyCapsule_GetContext(capsule) : NULL,
-              (Region){(char *)bytes, size}, regions, PyTuple_Size(constants));
+  const char *problem = xg_load(&self->program, device, context, (Region){(char *)bytes, size},
+                                regions, PyTuple_Size(constants));
   if (problem) return fail("the program cannot be loaded: %s", problem);
   const Py_ssize_t count = self->program.port_count;
   if (!(self->dtypes = PyMem_Calloc((size_t)count, sizeof *self->dtypes)))
@@ -300,38 +307,53 @@ static void release(Bound *self) {
   Py_CLEAR(self->program);
 }
 
-static bool run_bound(Bound *self, long runs, double *seconds, double *stage_seconds) {
-  if (self->is_closed) return fail("the session is closed");
+// Returns None, or for a flow the list of the outputs that it made. A flow gives the seconds of its
+// stages to an observer.
+static PyObject *run_bound(Bound *self, long runs, double *seconds, double *stage_seconds,
+                           PyObject *observer) {
+  if (self->is_closed) return fail("the session is closed"), NULL;
   Instance *own = self->instance;
   Instance *instance = self->calls ? take_instance(self->program, own->registers + 1) : own;
-  if (!instance) return false;
+  if (!instance) return NULL;
   self->calls++;
+  PythonCaller caller;
   Run run = {.ports = self->ports, .on_device = self->on_device, .stage_seconds = stage_seconds};
-  const bool ran = run_instance(self->program, instance, &run, runs, seconds);
+  if (!self->program->find_block)
+    caller.outputs = Py_NewRef(Py_None);
+  else if (start_caller(&caller, self->program, observer))
+    run.caller = &caller.base;
+  if (caller.outputs && !run_instance(self->program, instance, &run, runs, seconds))
+    Py_CLEAR(caller.outputs);
   if (instance != own) return_instance(self->program, instance);
   if (!--self->calls && self->is_closed) release(self);
-  return ran;
+  return caller.outputs;
 }
 
 static PyObject *bound_call(Bound *self, PyObject *arguments, PyObject *keywords) {
   if (Py_SIZE(arguments) || (keywords && PyDict_Size(keywords)))
     return PyErr_SetString(PyExc_TypeError, "a bound session takes no arguments"), NULL;
-  return run_bound(self, 1, NULL, NULL) ? Py_NewRef(Py_None) : NULL;
+  return run_bound(self, 1, NULL, NULL, NULL);
+}
+
+static PyObject *bound_observe(Bound *self, PyObject *observer) {
+  return run_bound(self, 1, NULL, NULL, observer);
 }
 
 static PyObject *bound_time(Bound *self, PyObject *given) {
   const long runs = PyLong_AsLong(given);
   double seconds;
-  return !PyErr_Occurred() && run_bound(self, runs, &seconds, NULL) ? PyFloat_FromDouble(seconds)
-                                                                    : NULL;
+  PyObject *ran = PyErr_Occurred() ? NULL : run_bound(self, runs, &seconds, NULL, NULL);
+  Py_XDECREF(ran);
+  return ran ? PyFloat_FromDouble(seconds) : NULL;
 }
 
 static PyObject *bound_time_stages(Bound *self, PyObject *Py_UNUSED(arguments)) {
-  // A stage takes at least a word of code.
-  npy_intp most = self->program ? self->program->program.header->code / 8 : 0;
+  npy_intp most = self->program ? xg_most_stages(&self->program->program) : 0;
   PyObject *seconds = PyArray_ZEROS(1, &most, NPY_DOUBLE, 0);
-  if (seconds && !run_bound(self, 1, NULL, PyArray_DATA((PyArrayObject *)seconds)))
-    Py_CLEAR(seconds);
+  PyObject *ran =
+      seconds ? run_bound(self, 1, NULL, PyArray_DATA((PyArrayObject *)seconds), NULL) : NULL;
+  if (!ran) Py_CLEAR(seconds);
+  Py_XDECREF(ran);
   return seconds;
 }
 
@@ -349,6 +371,7 @@ static void bound_dealloc(Bound *self) {
 }
 
 static PyMethodDef bound_methods[] = {
+    {"observe", (PyCFunction)bound_observe, METH_O, NULL},
     {"time", (PyCFunction)bound_time, METH_O, NULL},
     {"time_stages", (PyCFunction)bound_time_stages, METH_NOARGS, NULL},
     {"close", (PyCFunction)bound_close, METH_NOARGS, NULL},

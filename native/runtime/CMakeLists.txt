@@ -1,4 +1,5 @@
-add_library(xgraph_runtime STATIC instance.c loader.c sizes.c threads.c workspace.c)
+add_library(xgraph_runtime STATIC
+  flow.c instance.c loader.c sizes.c slots.c threads.c workspace.c)
 # Sizes must round as they do in Python.
 target_compile_options(xgraph_runtime PRIVATE -ffp-contract=off -fno-math-errno)
 target_link_libraries(xgraph_runtime PUBLIC Threads::Threads m)

@@ -40,12 +40,9 @@ static const char *check_ports(const Program *program) {
     const Port *port = &program->ports[i];
     REQUIRE(xg_within(port->rank, MAX_RANK + 1) && xg_is_count(port->element_size, 8),
             "a port's type is wrong");
-    for (int axis = 0; axis < port->rank; axis++) {
-      const int64_t dim = xg_dim_register(port, axis);
-      REQUIRE(is_size(program, dim) &&
-                  (i >= program->header->inputs || dim < program->first_result),
+    for (int axis = 0; axis < port->rank; axis++)
+      REQUIRE(is_size(program, xg_dim_register(port, axis)),
               "a port's dimension names no register");
-    }
   }
   return NULL;
 }
@@ -106,7 +103,7 @@ const char *xg_load(Program *program, const Device *device, void *context, Regio
   program->code = take(&bytes, header->code, 1);
   REQUIRE(bytes.size == 0, "its sections do not add up to its size");
   REQUIRE(header->constants == constant_count && header->outputs > 0 &&
-              xg_within(header->sizes, MAX_RANK * header->inputs + 1),
+              xg_within(header->sizes, MAX_SIZES),
           "its counts are wrong");
   program->port_count = header->inputs + header->outputs;
   program->first_result = 1 + header->sizes + header->numbers;

@@ -58,6 +58,8 @@ typedef struct Run {
   // NULL, or a function that a long run calls now and then, on the caller's thread.
   bool (*should_stop)(void *);
   void *argument;
+  // For a flow; see flow.h.
+  struct FlowCaller *caller;
 } Run;
 
 typedef struct Device {
@@ -69,6 +71,9 @@ typedef struct Device {
   void (*forget)(Instance *);
   // NULL, or for a device with a clock of its own: runs that many times, and gives the seconds.
   const char *(*time)(Instance *, const Run *, long runs, double *seconds);
+  // NULL, or for a device with memory of its own: gives the address and a handle for `release`.
+  const char *(*allocate)(const Program *, int64_t size, char **address, void **handle);
+  void (*release)(void *handle);
 } Device;
 
 // Results that callers tell apart by their address.
@@ -108,10 +113,14 @@ static inline int64_t xg_dim_register(const Port *port, int axis) {
 static inline bool xg_match_dim(const Program *program, const Port *port, int axis, int64_t size,
                                 int64_t *sizes) {
   const int64_t index = xg_dim_register(port, axis) - 1, named = program->header->sizes;
-  if (index >= named) return size == program->numbers[index - named];
+  if (index >= named)
+    return index - named < program->header->numbers && size == program->numbers[index - named];
   if (sizes[index] < 0) sizes[index] = size;
   return sizes[index] == size;
 }
+
+// A stage takes at least a word of code.
+static inline int64_t xg_most_stages(const Program *program) { return program->header->code / 8; }
 
 // In bytes, or -1 if that overflows.
 int64_t xg_port_size(const Instance *instance, int64_t port);

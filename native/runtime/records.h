@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-enum { PROGRAM_MAGIC = 0x31706778, MAX_RANK = 8 };
+enum { PROGRAM_MAGIC = 0x31706778, MAX_RANK = 8, MAX_SIZES = 1 << 20 };
 
 // Operations before `guard_end` are those that the guards need, and those from `size_end` on belong
 // to tables. A guard is a register that must not be negative. The first `fixed_code` bytes of the

@@ -259,4 +259,18 @@ static const char *run(Instance *instance, const Run *run) {
   return execute(instance, run, 1, NULL);
 }
 
-const Device xv_executor = {xv_check_code, prepare, run, forget, execute};
+static const char *allocate(const Program *program, int64_t size, char **address, void **handle) {
+  const xv_workspace *workspace = program->context;
+  xv_device *device = workspace->object.device;
+  REQUIRE(xv_device_usable(device) &&
+              (size <= workspace->max_buffer_bytes ||
+               xv_fail_too_large(device, size, workspace->max_buffer_bytes)) &&
+              (*handle = xv_buffer_create(device, (uint64_t)size, false)),
+          xv_error());
+  *address = (char *)(uintptr_t)xv_buffer_address(*handle);
+  return NULL;
+}
+
+static void release(void *handle) { xv_release(handle); }
+
+const Device xv_executor = {xv_check_code, prepare, run, forget, execute, allocate, release};

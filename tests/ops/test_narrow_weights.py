@@ -171,7 +171,7 @@ def test_tables_stay_narrow(device, form, length):
     ids = np.array([999, 0, -3], np.int32)
     assert_close(session(ids), real[ids])
     if device.kind == "cpu" and form != "float32":
-        constants = [value.data for value in session.backend._graph.values]
+        constants = [value.data for value in session.backend._sets[0].graph.values]
         assert max(data.nbytes for data in constants if data is not None) <= 2 * real.size
 
 

@@ -208,7 +208,7 @@ def test_files_hold_control_flow(format):
     graph = built(_growing, x=("n",), k=())
     loaded = xg.load(graph.to_bytes(format))
     assert loaded == graph == built(_growing, x=("n",), k=())
-    assert graph.outputs[0].shape == ("found3",)
+    assert graph.outputs[0].shape[0] in graph.found_sizes
     assert xg.Session(loaded)(np.arange(9, dtype=np.float32), 4.0).tolist() == [0, 1, 2]
 
 

@@ -189,7 +189,7 @@ def test_threads_share_programs_at_different_sizes(native_device):
 
 
 def test_programs_are_bounded_in_number(monkeypatch):
-    monkeypatch.setattr(programs, "MAX_PROGRAMS", 3)
+    monkeypatch.setattr("xgraph.runtime.program_set.MAX_PROGRAMS", 3)
     session = xg.Session(encoder())
     step = session.bind(
         dict(zip(["x", "mask"], sentences(2, 2), strict=True)), {"y": data((2, 32))}

@@ -76,7 +76,7 @@ def _is_refused(session, arrays):
         session(*arrays)
     except xg.Error as error:
         return "from input" in str(error)
-    graph = session.backend._graph
+    graph = session.backend._sets[0].graph
     return specialize(graph, sizes_of(graph, [array.shape for array in arrays]))
 
 

@@ -78,7 +78,7 @@ def test_sizes_that_outnumber_the_push_words_go_to_a_table(gpu):
     session, rng = gpu(graph_with(shapes, total)), random.Random(0)
     for _ in range(3):
         check_at(session, **{name: rng.randint(2, 4) for name in session.graph.dynamic_dims})
-    (loaded,) = session.backend._recent
+    (loaded,) = session.backend._sets[0].loaded
     assert RECORDS["Header"].unpack(loaded.code)["tables"] > 0
 
 
@@ -150,7 +150,7 @@ def test_a_signal_reaches_a_long_run(gpu, monkeypatch, handler):
 
 def test_every_field_of_the_code_is_checked(gpu):
     backend = gpu(chain(1, (8,))).backend
-    (loaded,) = backend._recent
+    (loaded,) = backend._sets[0].loaded
     header = RECORDS["Header"].unpack(loaded.code)
     start, accepted = len(loaded.code) - header["code"], 0
     for offset in range(start, start + header["fixed_code"], 8):

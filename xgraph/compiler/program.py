@@ -32,11 +32,14 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, graph: Graph, guarded: Graph, guards: Guards) -> Signature:
         """The inputs keep every name, even one whose size the guards fix."""
-        inputs, outputs = (
-            [(port.dtype, port.value.dims) for port in ports]
-            for ports in (graph.inputs, guarded.outputs)
-        )
-        return cls(inputs, outputs, guards)
+        inputs = [
+            (
+                old.dtype,
+                tuple(a if dims.name_of(a) else b for a, b in zip(old.dims, new.dims, strict=True)),
+            )
+            for old, new in zip(graph.sources, guarded.sources, strict=True)
+        ]
+        return cls(inputs, [(port.dtype, port.value.dims) for port in guarded.outputs], guards)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:

@@ -42,9 +42,9 @@ def sizes_of(graph: Graph, shapes: Sequence[Ints]) -> dict[str, int]:
 class SizeError(Error):
     """Sizes break the rule of a node."""
 
-    def __init__(self, message: str, node: Value) -> None:
-        super().__init__(message)
-        self.node = node
+    def __init__(self, sizes: str, cause: Error, node: Value) -> None:
+        super().__init__(f"{sizes}: {cause}")
+        self.cause, self.node = cause, node
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Error, self.args
@@ -58,10 +58,16 @@ def specialize(
     return _replayed(graph, dims.evaluator({**found, **sizes}), origins) if sizes else graph
 
 
-def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = None) -> Graph:
+def guard(
+    graph: Graph,
+    guards: Guards,
+    origins: dict[Value, Value] | None = None,
+    keeps_empty: bool = False,
+) -> Graph:
     """The graph for all the sizes that pass the same checks as those that `guards` follow.
 
     In it no dynamic size is 0, no named one is 1, and sizes that must be equal have one form.
+    With `keeps_empty`, sizes may be 0 and 1 too, which only copies allow.
     """
     later_keys = LaterKeys()
     if not guards.sizes:
@@ -71,12 +77,12 @@ def guard(graph: Graph, guards: Guards, origins: dict[Value, Value] | None = Non
     kept: dict[str, Dim] = {}
     for name in guards.sizes:
         size = dims.named(name)
-        kept[name] = size if size > 1 else int(size)
+        kept[name] = size if keeps_empty or size > 1 else int(size)
     checked: dict[Shape, Shape] = {}
 
     def settled(value: Value) -> Value:
         if value.dims not in checked:
-            checked[value.dims] = _checked(value.dims)
+            checked[value.dims] = value.dims if keeps_empty else _checked(value.dims)
         shape = checked[value.dims]
         return later_keys.shown(value if shape == value.dims else attrs.evolve(value, dims=shape))
 
@@ -112,8 +118,8 @@ def _replayed(
     for value in graph.values:
         try:
             if value.op is INPUT:
-                shape = tuple(map(size_of, value.dims))
-                new = Value.new_input(shape, value.dtype, value.quant, value.owner)
+                check_limits(shape := tuple(map(size_of, value.dims)))
+                new = attrs.evolve(value, dims=shape)
             elif value.data is None:
                 operands = [replaced.get(operand, operand) for operand in value.inputs]
                 new = value.with_inputs(*operands, **resized(value.attrs, size_of))
@@ -124,7 +130,7 @@ def _replayed(
             shapes = [operand.dims for operand in (value, *value.inputs)]
             shapes += [item for item in value.attrs.values() if type(item) is tuple]
             names = dims.names_in(*itertools.chain(*shapes))
-            raise SizeError(f"{_blame(graph, names, size_of)}: {error}", value) from None
+            raise SizeError(_blame(graph, names, size_of), error, value) from None
     return _replaced(graph, replaced, origins)
 
 
@@ -134,7 +140,7 @@ def _blame(graph: Graph, names: set[str], size_of: Callable[[Dim], Dim]) -> str:
     return "with " + ", ".join(
         f"{name!r} = {size_of(dims.named(name))} (from {sources[dims.named(name)]})"
         for name in graph.dynamic_dims
-        if name in names or not names
+        if dims.named(name) in sources and (name in names or not names)
     )
 
 

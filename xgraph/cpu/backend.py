@@ -33,10 +33,6 @@ class _Executable(ProgramExecutable):
             seconds += bound.time(1)
         return seconds
 
-    def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
-        seconds = self.program.bind(self.sizes, (*inputs, *outputs)).time_stages()
-        return seconds[: len(self.steps())].tolist()
-
 
 class CpuBackend(ProgramBackend):
     executable_type = _Executable
@@ -51,7 +47,9 @@ class CpuBackend(ProgramBackend):
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
-        self._settings = self._settings._replace(one_shape=not graph.dynamic_dims)
+        self._settings = self._settings._replace(
+            one_shape=not (graph.dynamic_dims or graph.found_sizes)
+        )
         self._open(graph, origins, (self._settings, machine.l2_size()), self._settings.threads)
 
     def _compile(self, graph: Graph, signature: Signature) -> Compiled:

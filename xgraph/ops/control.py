@@ -139,6 +139,26 @@ def needs(node: N, found: Mapping[str, N]) -> tuple[N, ...]:
     return *node.inputs, *sizes_used(node, found)  # type: ignore[arg-type]
 
 
+def eager_needs(node: N, found: Mapping[str, N]) -> tuple[N, ...]:
+    """Those of its `needs` that run before it starts. A predicate comes first."""
+    if node.op is COND:
+        return node.inputs[0], *branches_of(node).outer  # type: ignore[arg-type]
+    if node.op is LOOP:
+        loop = loop_of(node)
+        return loop.enters, *(x.inputs[0] for x in loop.parameters), *loop.outer  # type: ignore[arg-type]
+    return needs(node, found)
+
+
+def varying(loop: Loop[N], body: Iterable[N], found: Mapping[str, N]) -> set[N]:
+    """The nodes that each step computes anew. The body's must be in order."""
+    changing = set(loop.parameters)
+    for node in body:
+        is_drawn = node.op.is_opaque and not node.inputs
+        if is_drawn or not changing.isdisjoint(needs(node, found)):
+            changing.add(node)
+    return changing
+
+
 def free_parameters(values: Iterable[N], found: Mapping[str, N]) -> dict[N, frozenset[N]]:
     """For each value, the parameters that it changes with. The values must be in order."""
     free: dict[N, frozenset[N]] = {}

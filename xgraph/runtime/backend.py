@@ -156,6 +156,8 @@ class Backend(abc.ABC):
     description: str
     #: What the session may run by itself, on arrays in host memory.
     programs: tuple[_native.Program, ...] = ()
+    #: How errors name a node of the session's own graph. The session sets it.
+    label: Callable[[Value | None], str]
     #: If it multiplies by weights in blocks; see `compiler.lower.narrow_weights.BlockSize`.
     block_size: Callable[..., int] | None = None
 

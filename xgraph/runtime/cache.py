@@ -64,7 +64,8 @@ class Cache:
         useful = sum(data.nbytes for data in constants) // _WORTH_A_THREAD
         body, *digests = run_jobs(jobs, min(threads - 1, useful))
         self._source = digest(digests)
-        self.programs: list[Stored] = []
+        #: For the graph, and then for each of its blocks.
+        self.programs: list[list[Stored]] = []
         self._weights: dict[str, Derived] = {}
         if body is not None and body[-len(self._source) :] == self._source:
             size, _ = _TRAILER.unpack(body[-_TRAILER.size :])
@@ -74,24 +75,24 @@ class Cache:
             )
             self._weights = {name: [items[i] for i in used] for name, used in index["weights"]}
             self.programs = [
-                (bytes(body[start:end]), [items[i] for i in used])
-                for start, end, used in index["programs"]
+                [(bytes(body[start:end]), [items[i] for i in used]) for start, end, used in stored]
+                for stored in index["programs"]
             ]
 
     def recall(self, key: Key) -> Derived | None:
         return self._weights.get(_name(key))
 
     def write(
-        self, programs: list[Stored], weights: Mapping[Key, Derived], export: Callable[[Any], Array]
+        self,
+        programs: list[list[Stored]],
+        weights: Mapping[Key, Derived],
+        export: Callable[[Any], Array],
     ) -> None:
         self._weights |= {_name(key): derived for key, derived in weights.items()}
         body = _Body(export)
         index = {
             "weights": [[name, body.numbers(items)] for name, items in self._weights.items()],
-            "programs": [
-                [start := body.place(memoryview(code)), start + len(code), body.numbers(constants)]
-                for code, constants in programs
-            ],
+            "programs": [[body.program(*program) for program in stored] for stored in programs],
             "arrays": body.arrays,
         }
         text = json.dumps(index).encode()
@@ -114,6 +115,10 @@ class _Body:
                 offset = self.place(np.ravel(array).view(UINT8).data)
                 self.arrays.append((array.shape, array.dtype.name, offset))
         return [self._numbers[id(item)] for item in items]
+
+    def program(self, code: bytes, constants: Sequence[Any]) -> tuple[int, int, list[int]]:
+        start = self.place(memoryview(code))
+        return start, start + len(code), self.numbers(constants)
 
     def place(self, data: memoryview) -> int:
         """The offset of these bytes, which are stored once."""

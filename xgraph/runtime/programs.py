@@ -1,38 +1,35 @@
-"""The few programs that serve all of a session's sizes, on any device that runs programs."""
+"""What all devices that run programs share: a session's programs, and what runs them."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
 
 from xgraph import _native
 from xgraph.compiler.guards import Guards
-from xgraph.compiler.specialize import SizeError, guard, specialize
+from xgraph.compiler.specialize import SizeError, specialize
 from xgraph.errors import Error
 from xgraph.forking import released_in_child
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ops.control import check_found
 from xgraph.runtime.backend import Backend, Compiled, Data, Executable, Options, Ranges, Step
+from xgraph.runtime.program_set import Loaded, NoSizes, ProgramSet
+from xgraph.runtime.rehearsal import Rehearsal
 from xgraph.runtime.weights import Weights
 from xgraph.value import Value
 
 if TYPE_CHECKING:
+    from xgraph.compiler.flow.encode import Flow
     from xgraph.compiler.program import Signature
     from xgraph.runtime.cache import Cache
-
-#: Beside those for `sizes=`, a session keeps this many programs.
-MAX_PROGRAMS = 32
-_MOST_PROGRAMS_AHEAD = 256
-
-
-class _Loaded(NamedTuple):
-    program: _native.Program
-    code: bytes
-    constants: Sequence[Any]
 
 
 class ProgramExecutable(Executable):
@@ -46,34 +43,60 @@ class ProgramExecutable(Executable):
         self.backend, self.program, self._named_sizes = backend, program, sizes
         self.sizes = tuple(sizes.values())
         self.output_shapes, self.arena_size = measured
+        self._rehearsal: Rehearsal | None = None
+        if backend.flow:
+            self.output_shapes = tuple(None if -1 in shape else shape for shape in measured[0])
 
-    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
-        self.program.bind(self.sizes, (*inputs, *outputs))()
+    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Array] | None:
+        return open_outputs(self.program.bind(self.sizes, (*inputs, *outputs))())
 
-    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], None]:
-        return self.backend.bind(self.program, self.sizes, (*inputs, *outputs))
+    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], Any]:
+        return self._bound(inputs, outputs)
+
+    def rehearse(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
+        if self.backend.flow:
+            self._rehearsal = Rehearsal(self._bound(inputs, outputs))
+            self.arena_size = self._rehearsal.arena_size
 
     def steps(self) -> list[Step]:
         return self._steps
 
+    def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
+        bound, count = self._bound(inputs, outputs), len(self.steps())
+        if self._rehearsal:
+            return self._rehearsal.seconds_in(Rehearsal(bound))
+        return bound.time_stages()[:count].tolist()
+
+    def _bound(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> _native.Bound:
+        return self.backend.bind(self.program, self.sizes, (*inputs, *outputs))
+
     @functools.cached_property
     def _steps(self) -> list[Step]:
+        if self._rehearsal:
+            return self._rehearsal.steps(self.backend.describe_call)
         return self.backend.describe(self._named_sizes)
+
+
+def open_outputs(made: list[Array | None] | None) -> list[Array] | None:
+    """From what a bound program returns."""
+    return made and [array for array in made if array is not None]  # type: ignore[return-value]
 
 
 class ProgramBackend(Backend):
     """Callers whose sizes a program takes need no lock. Compilations take turns."""
 
     executable_type: ClassVar[Callable[..., ProgramExecutable]]
+    #: Whether a host array is copied for each program that reads it.
+    has_own_memory: ClassVar[bool] = False
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self._workspace, self._weights = _native.Workspace(), Weights()
         self._lock = released_in_child(threading.RLock())
-        self._graph: Graph | None = None
+        #: For the whole graph, and then for each block of its flow. It is empty once closed.
+        self._sets: list[ProgramSet] = []
+        self.flow: Flow | None = None
         self._cache: Cache | None = None
-        self._ahead: list[_Loaded] = []
-        self._recent: list[_Loaded] = []
         self._bound: weakref.WeakSet[_native.Bound] = weakref.WeakSet()
 
     @abc.abstractmethod
@@ -96,8 +119,12 @@ class ProgramBackend(Backend):
         self, graph: Graph, origins: dict[Value, Value], target: tuple[Any, ...], threads: int
     ) -> None:
         """`target` is everything but the graph and the build that programs depend on."""
-        self._graph, self._origins = graph, origins
-        self._dtypes = tuple(port.dtype for port in graph.inputs + graph.outputs)
+        self._sets, self._origins = [ProgramSet(graph)], origins
+        if graph.has_control:
+            from xgraph.compiler.flow.encode import compile_flow
+
+            self.flow = compile_flow(graph, self.has_own_memory)
+            self._sets += [ProgramSet(x.graph, x.keeps_empty) for x in self.flow.blocks]
         constants = [value.data for value in graph.values if value.data is not None]
         quants = [value.quant for value in graph.values if value.data is not None and value.quant]
         constants += [array for quant in quants for array in quant.stored_parameters]
@@ -108,75 +135,43 @@ class ProgramBackend(Backend):
 
         self._cache = Cache(self._options.cache, graph, target, threads, self._restore)
         self._weights = Weights(constants, self._cache.recall)
-        for code, items in self._cache.programs:
-            self._recent.append(_Loaded(self._load(code, items, self._dtypes), code, items))
-        self._publish()
+        for programs, stored in zip(self._sets, self._cache.programs, strict=False):
+            programs.restore([self._loaded(programs.graph, *program) for program in stored])
+
+    @property
+    def programs(self) -> tuple[_native.Program, ...]:  # type: ignore[override]
+        return next(iter(self._sets)).programs if self._sets else ()
 
     def executable(self, sizes: Mapping[str, int]) -> Executable:
-        found = self._find(sizes)
-        if found is None:
-            guards = Guards(sizes)
-            try:
-                graph = self._guarded(guards)
-            except SizeError:
-                specialize(self._open_graph(), sizes)  # It raises too, with numbers for the names.
-                raise
-            with self._lock:
-                if (found := self._find(sizes)) is None:
-                    self._recent = [*self._recent[1 - MAX_PROGRAMS :], self._build(graph, guards)]
-                    self._publish()
-                    found = self._find(sizes)
-                    self._save()
-        if found is None:
-            raise Error("a size overflows 64 bits")
-        return found
+        program, measured = self._program(self._set(0), sizes)
+        return type(self).executable_type(self, program, sizes, measured)
 
     def compile_ahead(self, ranges: Ranges) -> None:
-        from xgraph.runtime.ranges import Samples
-
-        samples, added = Samples(ranges), False
-        waiting = self._recent
-        for loaded in waiting:
-            if samples.drop(loaded.program.accepts(samples.points)):
-                self._ahead.append(loaded)
-        self._recent = [loaded for loaded in waiting if loaded not in self._ahead]
-        refused: Mapping[str, int] = {}
-        for sizes in samples:
-            guards = Guards(sizes)
-            try:
-                graph = self._guarded(guards)
-            except SizeError:
-                refused = refused or sizes
-                samples.drop_invalid(guards)
-                continue
-            if len(self._ahead) == _MOST_PROGRAMS_AHEAD:
-                raise Error(
-                    f"these ranges need more than {_MOST_PROGRAMS_AHEAD} programs; narrow them"
-                )
-            self._ahead.append(self._build(graph, guards))
-            samples.drop(self._ahead[-1].program.accepts(samples.points))
-            added = True
-        if not self._ahead:
-            problem = f"the graph takes no sizes in the ranges {dict(ranges)}"
-            try:
-                specialize(self._open_graph(), refused)
-            except SizeError as error:
-                problem += f"; {error}"
-            raise Error(problem)
-        self._publish()
+        """Of a flow, it compiles the blocks that use no other sizes."""
+        whole = self._set(0)
+        added = self._cover(
+            whole, {x: y for x, y in ranges.items() if x not in whole.graph.found_sizes}
+        )
+        renamed = {n: block.sizes for n, block in self.flow.calls.values()} if self.flow else {}
+        for number, names in renamed.items():
+            # A branch need not accept any of the sizes.
+            with contextlib.suppress(NoSizes):
+                if names.keys() <= ranges.keys():
+                    own = {new: ranges[old] for old, new in names.items()}
+                    added |= self._cover(self._set(1 + number), own)
         if added:
             self._save()
 
     def describe(self, sizes: Mapping[str, int]) -> list[Step]:
-        """Programs keep nothing that only tools need, so this compiles again."""
-        guards = Guards(sizes)
-        with self._lock:
-            self._open_graph()
-            origins = dict(self._origins)
-            graph = self._guarded(guards, origins)
-            with guards.deciding():
-                steps = self._compiled(graph, guards).describe()
-        return [step.in_terms_of(origins) for step in steps]
+        return self._described(self._set(0), sizes, dict(self._origins))
+
+    def describe_call(self, call: int, sizes: Sequence[int]) -> list[Step]:
+        """The steps of the block that the flow calls at this position of its code."""
+        assert self.flow
+        block = self.flow.calls[call][1]
+        origins = {x: self._origins[y] for x, y in block.origins.items() if y in self._origins}
+        named = dict(zip(block.sizes.values(), sizes, strict=True))
+        return self._described(ProgramSet(block.graph, block.keeps_empty), named, origins)
 
     def bind(self, program: _native.Program, sizes: tuple[int, ...], data: Any) -> _native.Bound:
         return self.own(program.bind(sizes, data))
@@ -188,43 +183,91 @@ class ProgramBackend(Backend):
 
     def close(self) -> None:
         with self._lock:
-            self._graph, self._origins, self._cache, self._weights = None, {}, None, Weights()
-            self._ahead, self._recent = [], []
-            self._publish()
+            self._sets, self._origins, self.flow = [], {}, None
+            self._cache, self._weights = None, Weights()
             for bound in list(self._bound):
                 bound.close()
             self._workspace.close()
 
-    def _open_graph(self) -> Graph:
-        if self._graph is None:
+    def _set(self, number: int) -> ProgramSet:
+        if not (sets := self._sets):
             raise Error("the session is closed")
-        return self._graph
+        return sets[number]
 
-    def _find(self, sizes: Mapping[str, int]) -> Executable | None:
-        numbers = tuple(sizes.values())
-        for program in self.programs:
-            if measured := program.measure(numbers):
-                return type(self).executable_type(self, program, sizes, measured)
-        return None
+    def _program(self, programs: ProgramSet, sizes: Mapping[str, int]) -> tuple[Any, Any]:
+        """`programs.find`, which compiles if it must."""
+        found = programs.find(sizes)
+        if found is None:
+            guards = Guards(sizes)
+            try:
+                graph = programs.guarded(guards)
+            except SizeError:
+                specialize(programs.graph, sizes)  # It raises too, with numbers for the names.
+                raise
+            with self._lock:
+                if (found := programs.find(sizes)) is None:
+                    programs.add(self._build(programs.graph, graph, guards))
+                    found = programs.find(sizes)
+                    self._save()
+        if found is None:
+            raise Error("a size overflows 64 bits")
+        return found
 
-    def _guarded(self, guards: Guards, origins: dict[Value, Value] | None = None) -> Graph:
-        with guards.deciding():
-            return guard(self._open_graph(), guards, origins)
+    def _cover(self, programs: ProgramSet, ranges: Ranges) -> bool:
+        if ranges:
+            return programs.cover(ranges, self._build)
+        if programs.programs:
+            return False
+        programs.add(self._build(programs.graph, programs.graph, Guards({})))
+        return True
 
-    def _compiled(self, graph: Graph, guards: Guards) -> Compiled:
+    def _block_program(self, call: int, sizes: Sequence[int]) -> _native.Program:
+        if not (flow := self.flow):
+            raise Error("the session is closed")
+        number, block = flow.calls[call]
+        named = dict(zip(block.sizes.values(), map(check_found, sizes), strict=True))
+        try:
+            with np.errstate(all="ignore"):
+                return self._program(self._set(1 + number), named)[0]
+        except SizeError:
+            raise block.size_error(sizes, self._label_rewritten) from None
+
+    def _label_rewritten(self, node: Value | None) -> str:
+        return self.label(None if node is None else self._origins.get(node))
+
+    def _described(
+        self, programs: ProgramSet, sizes: Mapping[str, int], origins: dict[Value, Value]
+    ) -> list[Step]:
+        """Programs keep nothing that only tools need, so this compiles again."""
+        guards = Guards(sizes)
+        with self._lock:
+            graph = programs.guarded(guards, origins)
+            with guards.deciding():
+                steps = self._compiled(programs.graph, graph, guards).describe()
+        return [step.in_terms_of(origins) for step in steps]
+
+    def _compiled(self, graph: Graph, guarded: Graph, guards: Guards) -> Compiled:
         from xgraph.compiler.program import Signature
 
-        return self._compile(graph, Signature.of(self._open_graph(), graph, guards))
+        self._set(0)
+        if self.flow and graph.has_control:
+            return Compiled(self.flow.program(graph, guards), (), list)
+        return self._compile(guarded, Signature.of(graph, guarded, guards))
 
-    def _build(self, graph: Graph, guards: Guards) -> _Loaded:
+    def _build(self, graph: Graph, guarded: Graph, guards: Guards) -> Loaded:
         with guards.deciding():
-            code, constants, _ = self._compiled(graph, guards)
-        return _Loaded(self._load(code, constants, self._dtypes), code, constants)
+            code, constants, _ = self._compiled(graph, guarded, guards)
+        return self._loaded(graph, code, constants)
 
-    def _publish(self) -> None:
-        self.programs = tuple(loaded.program for loaded in (*self._recent[::-1], *self._ahead))
+    def _loaded(self, graph: Graph, code: bytes, constants: Sequence[Any]) -> Loaded:
+        dtypes = tuple(port.dtype for port in graph.inputs + graph.outputs)
+        if not graph.has_control:
+            return Loaded(self._load(code, constants, dtypes), code, constants)
+        # The garbage collector cannot see what a program holds, so that must not be a cycle.
+        find_block = functools.partial(ProgramBackend._block_program, weakref.proxy(self))
+        return Loaded(_native.Program(code, (), dtypes, self._workspace, find_block), code, ())
 
     def _save(self) -> None:
         if self._cache:
-            programs = [(code, constants) for _, code, constants in self._ahead + self._recent]
-            self._cache.write(programs, self._weights.kept, self._export)
+            stored = [[(x.code, x.constants) for x in programs.loaded] for programs in self._sets]
+            self._cache.write(stored, self._weights.kept, self._export)

@@ -79,6 +79,7 @@ class Session(_native.Caller):
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
         origins = {value: value for value in graph.values}
+        self.backend.label = functools.partial(_label, graph)
         with _compiling():
             if device != "reference":
                 graph = keep_weights_narrow(graph, origins, self.backend.block_size)
@@ -89,10 +90,8 @@ class Session(_native.Caller):
                 graph, self._layout = _lay_out_state(self, graph, origins)
                 ranges = ranges and self._layout.with_capacities(ranges)
             self.backend.open(graph, origins)
-            if not graph.dynamic_dims:
-                self.backend.executable({})
-            elif ranges:
-                self.backend.compile_ahead(ranges)
+            if ranges or not graph.dynamic_dims:
+                self.backend.compile_ahead(ranges or {})
         self._offer_programs()
 
     def new_state(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> State:
@@ -262,13 +261,17 @@ def _lay_out_state(
 
 def _explained(graph: Graph, sizes: Mapping[str, int], error: SizeError) -> Error:
     """The error in terms of the user's own graph, which rewrites have not changed."""
-    from xgraph.formats.text.writer import line_names
-
     try:
         specialize(graph, sizes)
     except SizeError as own:
-        return Error(f"node {line_names(graph)[own.node]} {own}")
+        return Error(f"{_label(graph, own.node)} {own}")
     return Error(str(error))
+
+
+def _label(graph: Graph, node: Value | None) -> str:
+    from xgraph.formats.text.writer import line_names
+
+    return "a node" if node is None else f"node {line_names(graph)[node]}"
 
 
 def _ranges(graph: Graph, sizes: Any) -> Ranges:
@@ -276,7 +279,7 @@ def _ranges(graph: Graph, sizes: Any) -> Ranges:
         raise Error(f"sizes must be a dict such as {{'batch': (1, 8)}}, not {sizes!r:.60}")
     ranges = dict.fromkeys(graph.dynamic_dims, _DEFAULT_RANGE)
     for name, given in sizes.items():
-        if name not in ranges:
+        if name not in ranges and name not in graph.found_sizes:
             raise Error(f"sizes: the graph has no dynamic dimension {name!r:.60}, only {[*ranges]}")
         ends = [integer(end, f"sizes: each end of {name!r}") for end in both(given)]
         if len(ends) != 2 or not 0 <= ends[0] <= ends[1] <= MAX_ELEMENTS:

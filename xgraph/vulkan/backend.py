@@ -17,7 +17,7 @@ from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Resize, Roofline
-from xgraph.runtime.programs import ProgramBackend, ProgramExecutable
+from xgraph.runtime.programs import ProgramBackend, ProgramExecutable, open_outputs
 from xgraph.runtime.ranges import Samples
 from xgraph.value import Value
 from xgraph.vulkan import roofline, state_buffers
@@ -41,15 +41,14 @@ _EVICTING_BYTES = 256 << 20
 class _Executable(ProgramExecutable):
     backend: VulkanBackend
 
-    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
+    def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Array] | None:
         # A decoding step has many states, so they take the shortest way.
         ports = [data.port if type(data) is StateBuffer else data for data in (*inputs, *outputs)]
         if Tensor in map(type, ports):
-            self.bind(inputs, outputs)()
-        else:
-            self.program.bind(self.sizes, tuple(ports))()
+            return open_outputs(self.bind(inputs, outputs)())
+        return open_outputs(self.program.bind(self.sizes, tuple(ports))())
 
-    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], None]:
+    def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], Any]:
         ports, calls = list(map(self._port, (*inputs, *outputs))), []
         calls.append(self.backend.bind(self.program, self.sizes, tuple(ports)))
         for position, (data, port) in enumerate(zip((*inputs, *outputs), ports, strict=True)):
@@ -73,15 +72,12 @@ class _Executable(ProgramExecutable):
             seconds += bound.time(1)
         return seconds
 
-    def time_steps(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[float]:
-        return self._bound(inputs, outputs).time_stages()[: len(self.steps())].tolist()
-
     def _bound(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> _native.Bound:
         ports = tuple(map(self._port, (*inputs, *outputs)))
         return self.backend.bind(self.program, self.sizes, ports)
 
     def _port(self, data: Data) -> Array | Address:
-        if isinstance(data, np.ndarray):
+        if isinstance(data, np.ndarray | None):
             return data
         if isinstance(data, StateBuffer):
             return data.port
@@ -97,13 +93,14 @@ class _Executable(ProgramExecutable):
         return tensor
 
 
-def _call_each(calls: Sequence[_native.Bound]) -> None:
-    for call in calls:
-        call()
+def _call_each(calls: Sequence[_native.Bound]) -> Any:
+    """Only a flow returns anything."""
+    return next(filter(None, [call() for call in calls]), None)
 
 
 class VulkanBackend(ProgramBackend):
     executable_type = _Executable
+    has_own_memory = True
 
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(options)
@@ -123,6 +120,8 @@ class VulkanBackend(ProgramBackend):
 
     def compile_ahead(self, ranges: Ranges) -> None:
         super().compile_ahead(ranges)
+        if self.flow or not ranges:
+            return
         points = Samples(ranges).points
         for program in self.programs:
             # Measuring tells the workspace what the program's largest sizes need.
@@ -135,6 +134,12 @@ class VulkanBackend(ProgramBackend):
         if any(isinstance(data, Tensor) for data in inputs):
             return Tensor(self.device, shape, dtype, "buffer")
         return super().new_output(shape, dtype, inputs)
+
+    def as_output(self, array: Array, inputs: Sequence[Data]) -> Data:
+        if not isinstance(output := self.new_output(array.shape, array.dtype, inputs), Tensor):
+            return array
+        output.write(array)
+        return output
 
     def new_residents(self, wanted: Sequence[tuple[Ints, DType]]) -> Sequence[Data]:
         return state_buffers.allocate(self.device, wanted)

@@ -1,0 +1,1 @@
+"""Cuts a graph with branches, loops or sizes found at run time into blocks that have none."""
