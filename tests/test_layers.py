@@ -6,8 +6,8 @@ from pathlib import Path
 import xgraph
 
 LAYERS = """
-    _native _vulkan errors forking parallel ir ops value graph builder reference compiler formats
-    runtime shadergen cpu vulkan runtime.reference_backend runtime.session onnx tools
+    _native _vulkan errors forking parallel ir ops value names graph builder reference compiler
+    formats runtime shadergen cpu vulkan runtime.reference_backend runtime.session onnx tools
     pytest_plugin cli __main__ __init__
 """.split()  # noqa: SIM905
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,9 +14,11 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, StatePort, check_update
 from xgraph.ir import dims, dtypes
-from xgraph.ir.naming import unused
+from xgraph.ir.naming import checked_name, options, unused
 from xgraph.ir.node import ANY_BUILDER, op_error
+from xgraph.ir.origin import SCOPES, joined, scope_of
 from xgraph.ir.quant import Quant
+from xgraph.names import collected
 from xgraph.ops import Ops
 from xgraph.ops.control import computed_range, whole_number
 from xgraph.ops.method import DimLike, Operand, integer
@@ -38,23 +42,44 @@ class Builder(Ops, ControlFlow):
         #: For each state's value: its name, and its update if it has one.
         self._states: dict[Value, tuple[str, Value | None]] = {}
         self._ids: set[int] = set()
+        #: The names that came with called graphs, and what holds each.
+        self._claims: dict[str, object] = {}
         #: The `size` nodes of a file that is being read.
         self._found: list[Value] = []
         #: Its values' `owner`. It is weak, or a graph would keep every value of its builder.
         self._token = weakref.ref(self)
+        hash(self._token)  # It then stays hashable once the builder is gone.
 
     @staticmethod
-    def of(*values: Value) -> Builder:
+    def of(*values: Value) -> Builder | None:
         """The builder whose inputs these values depend on."""
         owners = (value.owner() for value in values if isinstance(value.owner, weakref.ref))
-        if not isinstance(builder := next(owners, None), Builder):
-            raise Error("a graph with state needs a value that depends on an input of a builder")
-        return builder
+        return next(owners, None)
+
+    @contextlib.contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Inside the block, names and states get "name/" in front, and nodes are in that scope."""
+        token = SCOPES.set({**SCOPES.get(), self._token: self.scoped(checked_name(name))})
+        try:
+            yield
+        finally:
+            SCOPES.reset(token)
+
+    def scoped(self, name: str) -> str:
+        return joined(scope_of(self._token), name)
+
+    def claim(self, name: str, holder: object) -> str:
+        """A called graph's name in the open scope, with a number if another holder has it."""
+        texts = options(self.scoped(name))
+        return next(text for text in texts if self._claims.setdefault(text, holder) is holder)
 
     def unused_size(self, name: str) -> dims.Symbolic:
         """A dynamic size that no input or state has yet: `name`, with a number if need be."""
+        return dims.named(unused(name, self.dynamic_dims()))
+
+    def dynamic_dims(self) -> set[str]:
         sources = *(value for value, _ in self._inputs.values()), *self._states
-        return dims.named(unused(name, dims.names_in(*(n for x in sources for n in x.dims))))
+        return dims.names_in(*(dim for source in sources for dim in source.dims))
 
     def input(
         self,
@@ -91,6 +116,8 @@ class Builder(Ops, ControlFlow):
             value = Value.new_input(
                 dims.as_shape(shape), dtypes.as_dtype(dtype), quant, self._token
             )
+            _check_name(name, ())
+            name = self.scoped(name)
             _check_name(name, [*self._inputs, *(taken for taken, _ in self._states.values())])
         except Error as error:
             raise Error(f"state {name!r}: {error}") from None
@@ -156,7 +183,9 @@ class Builder(Ops, ControlFlow):
             StatePort(name, value, value if update is None else update)
             for value, (name, update) in self._states.items()
         ]
-        return Graph.of(inputs, outputs, states, self._found)
+        return Graph.of(
+            inputs, outputs, states, self._found, functools.partial(collected, owner=self._token)
+        )
 
     def _own(self, value: Value) -> Value:
         if value.owner not in (None, ANY_BUILDER, self._token):

@@ -18,6 +18,7 @@ from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import DynamicSize, UserDim
 from xgraph.ir.node import CONSTANT, INPUT, check_count
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.names import Name, checked, unknown_name
 from xgraph.ops import control
 from xgraph.ops.method import Operand, integer
 from xgraph.value import Value
@@ -79,6 +80,8 @@ class Graph:
     #: The `sources`, then everything that the `results` need, each after its operands.
     values: tuple[Value, ...]
     states: tuple[StatePort, ...] = ()
+    #: In alphabetical order.
+    named: tuple[Name, ...] = ()
 
     @classmethod
     def of(
@@ -87,8 +90,11 @@ class Graph:
         outputs: Iterable[Port],
         states: Iterable[StatePort] = (),
         found: Iterable[Value] = (),
+        names: Callable[[tuple[Value, ...]], Iterable[Name]] = lambda values: (),
     ) -> Graph:
-        """The graph between these ports, checked. `found` is as for `unchecked`."""
+        """The graph between these ports, checked. `found` is as for `unchecked`, and
+        `names` gives the names of the values that it turns out to have.
+        """
         ins, outs = (
             tuple(sorted(ports, key=lambda p: p.external_id)) for ports in (inputs, outputs)
         )
@@ -101,6 +107,7 @@ class Graph:
             raise Error(f"no input has the dynamic dimension {min(unknown)!r}")
         _check_states(graph)
         check_count(len(graph.values), "values")
+        graph = attrs.evolve(graph, named=checked(names(graph.values), graph.ports))
         return _with_checked_control(graph) if graph.has_control else graph
 
     @classmethod
@@ -177,6 +184,42 @@ class Graph:
             for i, v in enumerate(self.values)
         )
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What `graph[name]` finds: the inputs, states and outputs, and then the other names."""
+        return tuple(self._by_name)
+
+    def __getitem__(self, name: str) -> Value:
+        """The value with this name. That of an imported model is in the model's own layout."""
+        return self.lookup(name)[0].meaning()
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._by_name
+
+    def lookup(self, name: str, *, to_replace: bool = False) -> list[Name]:
+        if name not in self:
+            raise unknown_name(name, self.names, any(v.origin.operator for v in self.values))
+        if to_replace and not all(found.is_replaceable for found in self._by_name[name]):
+            raise Error(
+                f"{name!r:.200} can only be read: the graph was rewritten, which merged this value"
+                " with another or into a node that uses it; choose a value before or after it"
+            )
+        return self._by_name[name]
+
+    @property
+    def ports(self) -> dict[str, Value]:
+        """The inputs, states and outputs by name. An output gives way to an input."""
+        ports: dict[str, Value] = {}
+        for port in *self.inputs, *self.states, *self.outputs:
+            ports.setdefault(port.name, port.value)
+        return ports
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[Name]]:
+        groups = itertools.groupby(self.named, operator.attrgetter("text"))
+        ports = {text: [Name(text, value)] for text, value in self.ports.items()}
+        return ports | {text: list(names) for text, names in groups}
+
     def with_state(self, pairs: Mapping[str, str]) -> Graph:
         """Turns each input name and output name into a state, which takes the input's name."""
         if not isinstance(pairs, Mapping):
@@ -194,6 +237,7 @@ class Graph:
             [port for port in self.outputs if port.name not in pairs.values()],
             [*self.states, *states],
             self.found_sizes.values(),
+            lambda values: self.named,
         )
 
     def without_state(self) -> Graph:
@@ -209,7 +253,9 @@ class Graph:
                 name = f"next {name}"
             taken.add(name)
             outputs.append(Port(name, state.update, next(ids)))
-        return Graph((*self.inputs, *inputs), (*self.outputs, *outputs), self.values)
+        return Graph(
+            (*self.inputs, *inputs), (*self.outputs, *outputs), self.values, (), self.named
+        )
 
     # Rewrites, formats and tools are built on graphs, so they load on first use.
 
@@ -222,6 +268,23 @@ class Graph:
 
         outputs = call(self, values)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def extract(
+        self, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None
+    ) -> Graph:
+        """The part that computes the values named in `outputs` from those named in `inputs`.
+
+        By default they are the graph's outputs, and those of its inputs that the part needs.
+        """
+        from xgraph.compiler.extract import extract
+
+        return extract(self, inputs, outputs)
+
+    def replace(self, changes: Mapping[str, Operand | Callable[[Value], Operand]]) -> Graph:
+        """The graph with each named value replaced by an array, or by a function of it."""
+        from xgraph.compiler.replace import replace
+
+        return replace(self, changes)
 
     def specialize(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> Graph:
         """The graph with these dynamic dimensions fixed, as in `graph.specialize(batch=1)`."""

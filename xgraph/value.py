@@ -13,7 +13,9 @@ from xgraph.ir.array_pool import ArrayPool
 from xgraph.ir.dims import Dim, Symbolic
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import UnknownSize, UserDim
+from xgraph.ir.naming import Tag, checked_name
 from xgraph.ir.node import MAX_ELEMENTS, Node, check_limits, op_error
+from xgraph.ir.origin import SCOPES
 from xgraph.ir.quant import Quant
 from xgraph.ops import Ops
 from xgraph.ops.indexing import ARANGE, subscript
@@ -137,6 +139,11 @@ class Value(Node, Ops):
                 converted = dtypes.exactly(value.data, self.dtype)
                 return value if converted is None else self.lift(converted)
         return value
+
+    def named(self, name: str) -> Value:
+        """Gives this value a name in the graphs that are built from now on, and returns it."""
+        self.tag(Tag(checked_name(name), scopes=SCOPES.get()))
+        return self
 
     def widened(self) -> Value:
         """Quantized numbers and narrow floats as float32, in which composite ops compute."""

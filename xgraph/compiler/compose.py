@@ -1,16 +1,20 @@
-"""Makes graphs of other graphs, by recording their nodes again on other operands."""
+"""Calls a graph on values, by recording its nodes again."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import attrs
 
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
+from xgraph.ir.naming import Tag
 from xgraph.ir.node import resized
+from xgraph.ir.origin import inheriting
 from xgraph.ops.control import SIZE, found_size, size_name
 from xgraph.value import Value
 
@@ -29,9 +33,12 @@ def call(graph: Graph, operands: Sequence[Any]) -> list[Value]:
             made[port.value] = _bound(port.value, Value.lift(operand, port.dtype), sizes)
         except Error as error:
             raise Error(f"input {port.name!r}: {error}") from None
-    if graph.states:
-        builder = Builder.of(*made.values())
-        sizes |= {name: builder.unused_size(name) for name in graph.state_dims}
+    builder = Builder.of(*made.values())
+    if builder is None:
+        if graph.states:
+            raise Error("a graph with state needs a value that depends on an input of a builder")
+        builder = Builder()
+    sizes |= {name: builder.unused_size(name) for name in graph.state_dims}
     size_of = dims.evaluator(sizes)
     for state in graph.states:
         shape = tuple(map(size_of, state.value.dims))
@@ -39,14 +46,28 @@ def call(graph: Graph, operands: Sequence[Any]) -> list[Value]:
     for value in graph.values[len(graph.sources) :]:
         if value.op is SIZE:
             sizes[size_name(value)] = found_size(made[value.inputs[0]])
-        elif value.data is None:
-            inputs = [made[operand] for operand in value.inputs]
-            made[value] = value.with_inputs(*inputs, **resized(value.attrs, size_of))
+        elif value.data is not None:
+            made[value] = attrs.evolve(value, tags=())
         else:
-            made[value] = value
+            operands = [made[operand] for operand in value.inputs]
+            with inheriting(value.origin._replace(scope=builder.scoped(value.origin.scope))):
+                settings = resized(value.attrs, size_of)
+                made[value] = Value.apply(value.op, *operands, quant=value.quant, **settings)
     for state in graph.states:
         builder.update(made[state.value], made[state.update])
+    _copy_names(graph, made, size_of, builder)
     return [made[port.value] for port in graph.outputs]
+
+
+def _copy_names(
+    graph: Graph, made: dict[Value, Value], size_of: Callable[[Dim], Dim], builder: Builder
+) -> None:
+    """Calls of one graph in one scope share its weights, so each of those keeps one name."""
+    this_call, ports = object(), {port.name for port in graph.outputs}
+    for name in graph.named:
+        if name.value in made and name.text not in ports:
+            text = builder.claim(name.text, this_call if name.value.data is None else graph)
+            made[name.value].tag(Tag(text, name.resized(size_of).view, name.is_replaceable))
 
 
 def _bound(port: Value, value: Value, sizes: dict[str, Dim]) -> Value:

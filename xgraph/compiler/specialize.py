@@ -131,7 +131,8 @@ def _replayed(
             shapes += [item for item in value.attrs.values() if type(item) is tuple]
             names = dims.names_in(*itertools.chain(*shapes))
             raise SizeError(_blame(graph, names, size_of), error, value) from None
-    return _replaced(graph, replaced, origins)
+    named = tuple(name.resized(size_of) for name in graph.named)
+    return _replaced(attrs.evolve(graph, named=named), replaced, origins)
 
 
 def _blame(graph: Graph, names: set[str], size_of: Callable[[Dim], Dim]) -> str:

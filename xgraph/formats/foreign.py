@@ -17,6 +17,7 @@ from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.names import rearranged
 from xgraph.ops.indexing import TAKE
 from xgraph.ops.quantization import quantize_array
 from xgraph.value import Value
@@ -104,7 +105,7 @@ def relabelled(x: Value, quant: Quant | None) -> Value:
         return x
     require(x.dtype in dtypes.QUANTIZED, f"{x.signature} does not hold quantized numbers")
     if x.data is not None:
-        return Value.new_constant(x.data, quant)
+        return rearranged(Value.new_constant(x.data, quant), x, ())
     require(
         all(q is None or q.per_tensor for q in (x.quant, quant)),
         "only a constant can have more than one scale",

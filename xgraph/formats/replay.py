@@ -10,8 +10,10 @@ from xgraph.formats.upgrade import upgraded_attributes
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import DType
+from xgraph.ir.naming import Tag, View, checked_name
 from xgraph.ir.node import Node, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.names import viewed
 from xgraph.value import Value
 
 
@@ -59,6 +61,14 @@ def apply(
         claim = Node(value.op, (), {}, stated.shape, stated.dtype, stated.quant, None, None)
         raise Error(f"{op} gives {value.signature!r}, but the file says {claim.signature!r}")
     return value
+
+
+def name(value: Value, text: str, view: View, is_replaceable: bool) -> None:
+    try:
+        viewed(value, view)
+        value.tag(Tag(checked_name(text), view, is_replaceable))
+    except Error as error:
+        raise Error(f"the name {text!r:.60}: {error}") from None
 
 
 def _contradict(a: Shape, b: Shape) -> bool:

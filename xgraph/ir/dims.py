@@ -233,7 +233,7 @@ def is_static(shape: Iterable[Dim]) -> bool:
 
 def name_of(dim: Dim) -> str | None:
     """The name, if `dim` is nothing but one."""
-    factor = _only_factor(dim)
+    factor = only_factor(dim)
     return factor.args[0] if factor and factor.function == "name" else None
 
 
@@ -381,7 +381,7 @@ def broadcast(*dims: Dim) -> Dim:
         return fixed.pop()
     options: set[Dim] = set()
     for dim in dims:
-        factor = _only_factor(dim)
+        factor = only_factor(dim)
         options.update(factor.args if factor and factor.function == "broadcast" else [dim])
     options -= {1} | {dim for dim in options if _is_capped_form(dim, options)}
     if len(options) < 2:
@@ -396,12 +396,15 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def evaluator(
-    sizes: Mapping[str, Any], functions: Mapping[str, Callable[..., Any]] | None = None
+    sizes: Mapping[str, Any],
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+    known: Mapping[Expression, Any] | None = None,
 ) -> Callable[[Any], Any]:
     """A function that gives a number's value with these sizes for the names, which may be dynamic
-    themselves. It computes each subexpression once. `functions` stand in for `FUNCTIONS`.
+    themselves. It computes each subexpression once. `functions` stand in for `FUNCTIONS`, and
+    `known` for whole subexpressions.
     """
-    values: dict[Expression, Any] = {}
+    values: dict[Expression, Any] = dict(known or {})
     apply = functions or FUNCTIONS
 
     def value_of(number: Any) -> Any:
@@ -570,7 +573,7 @@ def _from_terms(items: Iterable[tuple[tuple[Factor, ...], int]]) -> Dim:
 
 
 def _grouped(dim: Dim) -> Dim:
-    return dim if not isinstance(dim, Symbolic) or _only_factor(dim) else _whole("group", dim)
+    return dim if not isinstance(dim, Symbolic) or only_factor(dim) else _whole("group", dim)
 
 
 @_remembered
@@ -591,7 +594,7 @@ def _multiply(a: Dim, b: Dim) -> Dim:
     )
 
 
-def _only_factor(dim: Dim) -> Factor | None:
+def only_factor(dim: Dim) -> Factor | None:
     match list(_terms(dim).items()):
         case [((factor,), 1)]:
             return factor
@@ -622,7 +625,7 @@ def _never_negative(dim: Dim, effort: int) -> bool:
 
 def _is_capped_form(dim: Dim, others: set[Dim]) -> bool:
     """Whether `dim` is min(n, limit) for an n in `others`, as in `table[:n]`: n prevails."""
-    factor = _only_factor(dim)
+    factor = only_factor(dim)
     if not factor or factor.function != "min":
         # So does n in min(m + n, limit) - min(m, limit), as in `table[m : m + n]`.
         match sorted(_terms(dim).items(), key=lambda term: term[1]):
@@ -648,7 +651,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
         return whole
     # (x//m + c)//b is (x + c*m)//(m*b), so strided layers on different paths get one form.
     offset = rest.terms.get((), 0)
-    inner = _only_factor(rest - offset)
+    inner = only_factor(rest - offset)
     if inner and inner.function == "floordiv" and isinstance(inner.args[1], int):
         x, m = inner.args
         return whole + floor_divide(x + offset * m, m * b)

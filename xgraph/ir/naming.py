@@ -1,12 +1,38 @@
-"""Names of values, and where each node came from."""
+"""The names that nodes carry until a graph collects them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Mapping
+from typing import NamedTuple, TypeAlias
+
+from xgraph.errors import Error
+from xgraph.ir.dims import Shape
+
+#: Steps that rearrange a value: "transpose" with its axes, or "reshape" with its shape.
+View: TypeAlias = tuple[tuple[str, Shape], ...]
+
+
+class Tag(NamedTuple):
+    """The first three fields are those of `xgraph.names.Name`."""
+
+    text: str
+    view: View = ()
+    is_replaceable: bool = True
+    #: For a name from `Value.named`: the scopes that were open.
+    scopes: Mapping[object, str] | None = None
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not name:
+        raise Error(f"a name must be a string that is not empty, not {name!r:.60}")
+    return str(name)
+
+
+def options(name: str) -> itertools.chain[str]:
+    """The name, and then the name with each number after it."""
+    return itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
 
 
 def unused(name: str, taken: Container[str]) -> str:
-    """The name, with a number after it if it is taken."""
-    options = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(1)))
-    return next(option for option in options if option not in taken)
+    return next(option for option in options(name) if option not in taken)

@@ -17,6 +17,8 @@ from xgraph.errors import Error, OpError
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape, Symbolic
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.naming import Tag
+from xgraph.ir.origin import INHERITED, NOWHERE, Origin, current
 from xgraph.ir.packed_int4 import PackedInt4
 from xgraph.ir.quant import DYNAMIC, Quant, checked
 
@@ -128,6 +130,9 @@ class Node:
     data: Array | None
     #: Identifies the builder whose inputs this node depends on.
     owner: object
+    origin: Origin = NOWHERE
+    #: Its names so far. A graph has its own record of them, so more may be added.
+    tags: tuple[Tag, ...] = ()
 
     @property
     def ndim(self) -> int:
@@ -148,6 +153,9 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.op.name} {self.signature}>"
+
+    def tag(self, *tags: Tag) -> None:
+        object.__setattr__(self, "tags", self.tags + tags)
 
     @classmethod
     def new_input(cls, shape: Shape, dtype: DType, quant: Quant | None, owner: object) -> Self:
@@ -200,7 +208,7 @@ class Node:
         frozen = MappingProxyType(attributes) if attributes else _NO_ATTRS
         if owner is None and op.is_opaque:
             owner = ANY_BUILDER
-        node = cls(op, inputs, frozen, shape, dtype, quant, None, owner)
+        node = cls(op, inputs, frozen, shape, dtype, quant, None, owner, current(owner))
         for made in tuple(_recordings.values()) if _recordings else ():
             made.add(node)
         return node
@@ -227,7 +235,11 @@ class Node:
 
     def with_inputs(self, *inputs: Self, **changes: Any) -> Self:
         """The same op on other operands, with any attributes changed."""
-        return self.apply(self.op, *inputs, quant=self.quant, **{**self.attrs, **changes})
+        token = INHERITED.set(self.origin)
+        try:
+            return self.apply(self.op, *inputs, quant=self.quant, **{**self.attrs, **changes})
+        finally:
+            INHERITED.reset(token)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, get_args
 
+import attrs
 import numpy as np
 
 from xgraph import _native
@@ -80,6 +81,7 @@ class Session(_native.Caller):
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
         origins = {value: value for value in graph.values}
         self.backend.label = functools.partial(_label, graph)
+        graph = attrs.evolve(graph, named=())  # Tools find the names through the origins.
         with _compiling():
             if device != "reference":
                 graph = keep_weights_narrow(graph, origins, self.backend.block_size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from xgraph.compiler.rewrite.engine import Uses, rewrite
+from xgraph.compiler.rewrite.lineage import Lineage
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import FLOAT32, FLOATS
 from xgraph.ir.node import INPUT
@@ -45,4 +46,6 @@ def narrow_caches(graph: Graph) -> Graph:
         query, key, value, *masks = node.inputs
         return node.with_inputs(query, narrowed(key), narrowed(value), *masks)
 
-    return rewrite(graph, {CAST: cast, ATTENTION: attention}) if pasts else graph
+    if not pasts:
+        return graph
+    return Lineage.of(graph).settled(rewrite(graph, {CAST: cast, ATTENTION: attention}))

@@ -6,8 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+import attrs
+
 from xgraph.graph import Graph, Port, StatePort
 from xgraph.ir.node import Op
+from xgraph.ir.origin import inheriting
+from xgraph.names import followed
 from xgraph.value import Value
 
 #: How many nodes and outputs read each value. A value made during the pass counts as read once.
@@ -42,7 +46,8 @@ def rewrite(
         if replaced and not replaced.keys().isdisjoint(old.inputs):
             new = old.with_inputs(*[replaced.get(operand, operand) for operand in old.inputs])
         if (rule := rule_for(old.op)) and old.data is None:
-            result = rule(new, uses)
+            with inheriting(old.origin):
+                result = rule(new, uses)
             new = new if result is None else result
         if new is not old:
             replaced[old] = new
@@ -65,4 +70,10 @@ def replace_values(graph: Graph, replaced: Mapping[Value, Value]) -> Graph:
         for s in graph.states
     )
     found = [replaced.get(size, size) for size in graph.found_sizes.values()]
-    return Graph.unchecked(inputs, outputs, states, found or None)
+    return _with_names(Graph.unchecked(inputs, outputs, states, found or None), graph, replaced)
+
+
+def _with_names(graph: Graph, earlier: Graph, replaced: Mapping[Value, Value]) -> Graph:
+    if not earlier.named:
+        return graph
+    return attrs.evolve(graph, named=tuple(followed(earlier.named, replaced, {*graph.values})))

@@ -15,11 +15,12 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import OPS, Ints, Op
-from xgraph.ir.quant import DYNAMIC
+from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.names import is_view, rearranged, step_of, undone
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
 from xgraph.ops.quantization import DEQUANTIZE
-from xgraph.ops.shape import BROADCAST, PAD, RESHAPE, TRANSPOSE
+from xgraph.ops.shape import BROADCAST, PAD, RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
 
 #: A folded constant may outgrow its operands up to this many elements.
@@ -56,7 +57,10 @@ def fold_constant(node: Value) -> Value | None:
     sizes = [array.size for array in arrays]
     if math.prod(map(int, node.dims)) > max(*sizes, min(sum(sizes), _JOINED), _SMALL):
         return None
-    return Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
+    folded = Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
+    if is_view(node):
+        rearranged(folded, node.inputs[0], (undone(*step_of(node), node.inputs[0].dims),))
+    return folded
 
 
 def scalar(value: Value) -> float | None:
@@ -87,7 +91,8 @@ def transposed_constant(constant: Value, axes: Ints) -> Value:
     quant = constant.quant
     if quant and quant.axis is not None:
         quant = attrs.evolve(quant, axis=axes.index(quant.axis))
-    return Value.new_constant(constant.data.transpose(axes), quant)
+    moved = Value.new_constant(constant.data.transpose(axes), quant)
+    return rearranged(moved, constant, (("transpose", inverse(axes)),))
 
 
 def moves_elements(transpose: Value) -> bool:
@@ -144,6 +149,14 @@ def per_channel(constant: Value, like: Value) -> Array | None:
     return np.broadcast_to(data.reshape(-1), channels)
 
 
+def same_numbers(array: Array, constant: Value, quant: Quant | None = None) -> Value:
+    """`array` as a constant. If it is `constant` in another shape, it takes that one's names."""
+    new = Value.new_constant(array, quant)
+    is_same = (new.element_count, new.dtype) == (constant.element_count, constant.dtype)
+    undoing = (("reshape", constant.dims),) * (new.dims != constant.dims)
+    return rearranged(new, constant, undoing) if is_same else new
+
+
 def _into_weights(node: Value, uses: Uses) -> Value | None:
     """Moves a per-channel scale or offset into the convolution or fully connected before it."""
     for layer, other in node.inputs, node.inputs[::-1]:
@@ -159,6 +172,8 @@ def _into_weights(node: Value, uses: Uses) -> Value | None:
         if vector is None or len(arrays) < len(parameters) or layer.dtype != dtypes.FLOAT32:
             continue
         weights, bias = parameters[0], arrays[1] if len(arrays) > 1 else np.zeros_like(vector)
+        if node.op is OPS["add"] and len(arrays) == 1:
+            return layer.with_inputs(x, weights, same_numbers(vector.copy(), other))
         if node.op is OPS["add"]:
             with np.errstate(all="ignore"):
                 return layer.with_inputs(x, weights, Value.new_constant(bias + vector))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from xgraph.compiler.rewrite.engine import Uses, rewrite
-from xgraph.compiler.rewrite.fold import scalar, transposed_constant
+from xgraph.compiler.rewrite.fold import same_numbers, scalar, transposed_constant
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
@@ -97,7 +97,7 @@ def _rearranged(weights: Value, node: Value) -> Value | None:
         return transposed_constant(weights, node.attrs["axes"])
     if (axis := quant.axis) is not None and node.dims[: axis + 1] != weights.dims[: axis + 1]:
         return None
-    return Value.new_constant(node.op.reference(weights.data, **node.attrs), quant)
+    return same_numbers(node.op.reference(weights.data, **node.attrs), weights, quant)
 
 
 def _product(node: Value) -> Value | None:

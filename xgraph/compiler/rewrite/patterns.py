@@ -10,7 +10,7 @@ import numpy as np
 from xgraph.compiler.rewrite.activations import activation
 from xgraph.compiler.rewrite.attention import attention, grouped_heads
 from xgraph.compiler.rewrite.engine import Rule, Uses, rewrite
-from xgraph.compiler.rewrite.fold import per_channel, scalar
+from xgraph.compiler.rewrite.fold import per_channel, same_numbers, scalar
 from xgraph.compiler.rewrite.match import (
     ADD,
     DIVIDE,
@@ -115,7 +115,7 @@ def _affine(node: Value, uses: Uses) -> Value | None:
             continue
         vector = per_channel(other, norm)
         if vector is not None and len(norm.inputs) == (1 if node.op is MULTIPLY else 2):
-            return norm.with_inputs(*norm.inputs, Value.new_constant(vector))
+            return norm.with_inputs(*norm.inputs, same_numbers(vector, other))
     return None
 
 

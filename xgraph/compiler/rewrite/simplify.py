@@ -10,6 +10,7 @@ from xgraph.compiler.rewrite.causal import causal_mask
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped, scalar
 from xgraph.compiler.rewrite.integer_ops import use_integer_ops
+from xgraph.compiler.rewrite.lineage import Lineage
 from xgraph.compiler.rewrite.match import MULTIPLY, with_scalar
 from xgraph.compiler.rewrite.patterns import recognize_patterns
 from xgraph.compiler.rewrite.signals import on_one_row
@@ -17,6 +18,7 @@ from xgraph.compiler.rewrite.transposes import sink_transposes
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import DType
+from xgraph.names import rearranged
 from xgraph.ops.matrix import ATTENTION, FULLY_CONNECTED, MATMUL
 from xgraph.ops.normalization import SOFTMAX
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE, inverse
@@ -28,18 +30,19 @@ _COMPARED = 16
 _REORDERED = 1 << 22
 
 
-def simplify(graph: Graph, stored: Collection[DType] = ()) -> Graph:
+def simplify(graph: Graph, stored: Collection[DType] = (), lineage: Lineage | None = None) -> Graph:
     """The same function with fewer, larger ops, and channels-last images throughout.
 
     Patterns allow for the rounding of the model's scalars. `stored` holds the dtypes of any that
-    the importer has already widened.
+    the importer has already widened. `lineage` is that of the model, if the importer kept it.
     """
+    lineage = lineage or Lineage.of(graph)
     scalars = (value for value in graph.values if scalar(value) is not None)
     stored = {*stored, *(value.dtype for value in scalars if value.dtype in dtypes.FLOATS)}
     graph = merge_duplicates(rewrite(graph, _prepare))
     graph = merge_duplicates(rewrite(sink_transposes(graph), _prepare))
     graph = recognize_patterns(use_integer_ops(graph), stored)
-    return merge_duplicates(rewrite(graph, _finish))
+    return lineage.settled(merge_duplicates(rewrite(graph, _finish)))
 
 
 def merge_duplicates(graph: Graph) -> Graph:
@@ -141,6 +144,8 @@ def _flatten_in_place(node: Value) -> Value | None:
         return None
     columns = weights.data.reshape(-1, *map(int, sizes)).transpose(inverse(axes))
     reordered = Value.new_constant(columns.reshape(weights.data.shape), weights.quant)
+    undoing = ("reshape", columns.shape), ("transpose", axes), ("reshape", weights.dims)
+    rearranged(reordered, weights, undoing)
     return node.with_inputs(flat.with_inputs(image.inputs[0]), reordered, *bias)
 
 

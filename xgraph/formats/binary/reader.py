@@ -20,6 +20,7 @@ from xgraph.graph import Graph
 from xgraph.ir import dim_text, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.origin import NOWHERE, Origin, inheriting
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.control import SIZE
 from xgraph.value import Value
@@ -56,6 +57,14 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
             raise Error(f"state {state.name!r} names the unknown value {state.update}")
         builder.update(decoder.values[position], decoder.values[state.update])
     builder._found = [value for value in decoder.values if value.op is SIZE]
+    for name in root.names:
+        if name.value is None or name.value >= len(decoder.values):
+            raise Error(f"the name {name.text!r:.60} is for the unknown value {name.value}")
+        view = tuple(
+            ("transpose", tuple(step.axes)) if step.axes else ("reshape", decoder.shape(step.shape))
+            for step in name.view
+        )
+        replay.name(decoder.values[name.value], name.text, view, name.replaceable)
     return builder.build()
 
 
@@ -87,7 +96,10 @@ class _Decoder:
                 "the id is unknown, or the graph has a cycle"
             ) from None
         attributes = {item.name: self.setting(item.setting) for item in node.attributes}
-        return replay.apply(node.op, operands, attributes, stated)
+        stored = node.origin
+        origin = stored and Origin(stored.scope or "", stored.node or "", stored.operator or "")
+        with inheriting(origin or NOWHERE):
+            return replay.apply(node.op, operands, attributes, stated)
 
     def setting(self, setting: Member | None) -> Any:
         if setting is None or setting.value is None:

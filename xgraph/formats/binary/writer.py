@@ -15,6 +15,7 @@ from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.names import Name
 from xgraph.value import Value
 
 _Table = dict[str, Any]
@@ -28,6 +29,10 @@ def chunks(graph: Graph) -> Iterator[bytes | memoryview]:
     return container.frame(root, encoder.data_size, encoder.data_chunks())
 
 
+def _in_order(names: tuple[Name, ...], ids: dict[Value, int]) -> list[Name]:
+    return sorted(names, key=lambda name: (ids[name.value], name.text))
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.data: list[tuple[_Table, Array]] = []
@@ -35,6 +40,7 @@ class _Encoder:
         self.types: dict[Any, _Table] = {}
         self.attributes: dict[Any, _Table] = {}
         self.dims: dict[str, _Table] = {}
+        self.origins: dict[Any, _Table] = {}
         self.pool = ArrayPool()
         #: By the id of the array that stands for all the equal ones.
         self.constants: dict[int, _Table] = {}
@@ -56,7 +62,16 @@ class _Encoder:
                 for state in graph.states
             ]
             or None,
+            "names": [self.name(name, ids) for name in _in_order(graph.named, ids)] or None,
         }
+
+    def name(self, name: Name, ids: dict[Value, int]) -> _Table:
+        view = [
+            {"axes": list(items)} if kind == "transpose" else {"shape": self.shape(items)}
+            for kind, items in name.view
+        ]
+        table = {"text": name.text, "value": ids[name.value], "view": view or None}
+        return table | {"replaceable": name.is_replaceable}
 
     def node(self, value: Value, ids: dict[Value, int]) -> _Table:
         node: _Table = {"op": value.op.name, "type": self.type(value)}
@@ -66,6 +81,8 @@ class _Encoder:
             node["operands"] = [ids[operand] for operand in value.inputs]
         if value.attrs:
             node["attributes"] = [self.attribute(*setting) for setting in settings(value)]
+        if fields := value.origin.saved:
+            node["origin"] = self.origins.setdefault(value.origin[:3], fields)
         return node
 
     def attribute(self, name: str, kind: str, setting: Any) -> _Table:

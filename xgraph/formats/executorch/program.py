@@ -23,7 +23,9 @@ from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import DType
+from xgraph.ir.naming import Tag
 from xgraph.ir.node import Ints
+from xgraph.ir.origin import Origin, inheriting
 from xgraph.ops.shape import inverse
 from xgraph.value import Value
 
@@ -87,7 +89,10 @@ class _Method(Frame):
 
     def contents(self, tensor: fb.Table) -> Value | None:
         if not tensor.allocation_info and (data := self._data(tensor)) is not None:
-            return self._stored(tensor, data)
+            constant, extra = self._stored(tensor, data), tensor.extra_tensor_info
+            if extra and extra.fully_qualified_name and constant.data is not None:
+                constant.tag(Tag(extra.fully_qualified_name))
+            return constant
         if not all(tensor.sizes):
             return self._stored(tensor, memoryview(b""))
         if tensor.allocation_info and _address(tensor) not in self.memory and not self.refusals:
@@ -170,7 +175,8 @@ class _Method(Frame):
                     self.write(index, builder.input(f"input{position}", shape, dtype))
         for position, instruction in enumerate(self._instructions()):
             name, step = self._step(instruction)
-            with self.refusals.of(name, f"instruction {position}"):
+            place = f"instruction {position}"
+            with self.refusals.of(name, place), inheriting(Origin("", place, str(name))):
                 step()
         for position, index in enumerate(self.plan.outputs):
             with self.refusals.of("output", f"output {position}"):

@@ -151,7 +151,9 @@ def _translate(
     if translator.fixed_sizes:
         free = {name: dims.named(name) for name in graph.dynamic_dims}
         graph = specialize(graph, free | translator.fixed_sizes)
-    return allow_empty_extremes(narrow_caches(simplify(graph, translator.scalar_dtypes)))
+    return allow_empty_extremes(
+        narrow_caches(simplify(graph, translator.scalar_dtypes, translator.names))
+    )
 
 
 def _as_declared(result: Value, declared: onnx.ValueInfoProto) -> Value:

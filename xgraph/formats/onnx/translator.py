@@ -29,7 +29,9 @@ from xgraph.formats.onnx.standard import (
 )
 from xgraph.formats.onnx.table import RULES, apply, takes_tensor
 from xgraph.formats.onnx.tensors import TensorReader
+from xgraph.formats.source_names import SourceNames
 from xgraph.ir.dtypes import FLOATS, DType
+from xgraph.ir.origin import INHERITED, Origin, inheriting
 from xgraph.ops.quantization import DEQUANTIZE
 from xgraph.value import Value
 
@@ -83,8 +85,13 @@ class Translator:
         #: The float dtypes of the constant scalars that operators read.
         self.scalar_dtypes: set[DType] = set()
         self.fixed_sizes: FixedSizes = {}
+        initialized = {tensor.name for tensor in model.graph.initializer}
         ports = *model.graph.input, *model.graph.output
         self._declared = {x.name: shape for x in ports if (shape := x.type.tensor_type.shape.dim)}
+        made = (name for node in model.graph.node for name in (*node.input, *node.output))
+        self.names = SourceNames(
+            (port.name for port in ports if port.name not in initialized), made
+        )
         self._tensors = tensors
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._settled: set[Value] = set()
@@ -110,6 +117,8 @@ class Translator:
         for sparse in graph.sparse_initializer:
             name = sparse.values.name
             scope.names[name] = self.refuse("initializer", name, "sparse tensors are not supported")
+        for name, operand in () if scope.depth else scope.names.items():
+            self.names.define(name, operand, (), name)
         return self._nodes(graph.node, [output.name for output in graph.output], scope)
 
     def _nodes(
@@ -126,7 +135,8 @@ class Translator:
         for node in fuse_dynamic_quantization(nodes):
             results: Sequence[Operand | Failed] = [Failed()] * len(node.output)
             try:
-                results = self._node(node, scope)
+                with inheriting(self._origin_of(node, scope)):
+                    results = self._node(node, scope)
             except _Blocked:
                 pass
             # The others come of lists of the wrong length, sizes of 0 and such in a damaged model.
@@ -140,7 +150,14 @@ class Translator:
                 if name and name in scope.names.maps[0]:
                     result = self.refuse("value", name, "it is made twice")
                 scope.names[name] = result
+                if name and not scope.depth:
+                    self.names.define(name, result, node.input, name, node.name)
         return [self._lookup(name, scope) for name in outputs]
+
+    def _origin_of(self, node: onnx.NodeProto, scope: Scope) -> Origin:
+        """A node without a name goes by its first output, or by the node whose body it is in."""
+        outer = INHERITED.get() if scope.depth and not node.name else None
+        return outer or Origin("", node.name or next(iter(node.output), ""), _name_of(node))
 
     def _lookup(self, name: str, scope: Scope) -> Operand | Failed:
         if name and name not in scope.names:

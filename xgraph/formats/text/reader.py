@@ -19,7 +19,9 @@ from xgraph.graph import Graph
 from xgraph.ir import dim_text, dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.naming import View
 from xgraph.ir.node import OPS, check_count
+from xgraph.ir.origin import Origin, inheriting
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops.control import SIZE
 from xgraph.value import Value
@@ -88,16 +90,30 @@ class _Parser:
 
     def statement(self, statement: ast.stmt) -> None:
         match statement:
-            case ast.AnnAssign(ast.Name(name), annotation, ast.Call() as call):
-                self.variables[name] = self.value(call, _type(annotation))
-            case ast.Assign([ast.Name(name)], ast.Call() as call):
-                self.variables[name] = self.value(call, None)
+            case ast.AnnAssign(ast.Name(name), annotation, ast.Call() | ast.BinOp() as tree):
+                self.variables[name] = self.node(tree, _type(annotation))
+            case ast.Assign([ast.Name(name)], ast.Call() | ast.BinOp() as tree):
+                self.variables[name] = self.node(tree, None)
+            case ast.Expr(ast.Call(ast.Name("name"), [ast.Constant(str(name)), value]) as call):
+                is_replaceable = _keywords(call, {"replaceable": "bool"}).get("replaceable", True)
+                variable, view = _view(value)
+                replay.name(self.operand(variable), name, view, bool(is_replaceable))
             case ast.Expr(ast.Call(ast.Name("output"), [ast.Constant(str(name)), value]) as call):
                 self.builder.output(name, self.operand(value), external_id=_external_id(call))
             case ast.Expr(ast.Call(ast.Name("update"), [state, value], [])):
                 self.builder.update(self.operand(state), self.operand(value))
             case _:
                 raise Misplaced(statement, "expected x: type = op(...) or output('name', x)")
+
+    def node(self, tree: ast.expr, stated: TensorType | None) -> Value:
+        fields: dict[str, Any] = {}
+        match tree:
+            case ast.BinOp(call, ast.MatMult(), ast.Call(ast.Name("origin"), []) as origin):
+                tree, fields = call, _keywords(origin, dict.fromkeys(Origin._fields[:3], "str"))
+        if not isinstance(tree, ast.Call) or not all(type(x) is str for x in fields.values()):
+            raise Misplaced(tree, "expected op(...), or op(...) @ origin(scope='name')")
+        with inheriting(Origin(**fields)):
+            return self.value(tree, stated)
 
     def value(self, call: ast.Call, stated: TensorType | None) -> Value:
         try:
@@ -147,6 +163,16 @@ class _Parser:
         if tree.id not in self.variables:
             raise Misplaced(tree, f"no earlier line sets {tree.id!r:.60}")
         return self.variables[tree.id]
+
+
+def _view(tree: ast.expr) -> tuple[ast.expr, View]:
+    """The variable and the steps of x.transpose([1, 0]).reshape([6])."""
+    match tree:
+        case ast.Call(ast.Attribute(operand, "transpose" | "reshape" as kind), [items], []):
+            variable, view = _view(operand)
+            step = kind, _setting(items, "Ints" if kind == "transpose" else "Shape")
+            return variable, (*view, step)
+    return tree, ()
 
 
 def _external_id(call: ast.Call) -> int | None:

@@ -23,6 +23,7 @@ from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Node
 from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.names import Name, by_value
 from xgraph.value import Value
 
 HEADER = "xgraph 2"
@@ -104,6 +105,12 @@ class _Variables:
         heapq.heappush(self.free, int(name.removeprefix(self.prefix)))
 
 
+def _name_text(name: Name, variable: str) -> str:
+    view = "".join(f".{kind}({setting_text('Shape', items)})" for kind, items in name.view)
+    flag = ", replaceable=False" * (not name.is_replaceable)
+    return f"name({name.text!r}, {variable}{view}{flag})"
+
+
 def _lines(graph: Graph, brief: bool) -> Iterator[str]:
     declared = {
         port.value: (port.name, f"input({{!r}}, id={port.external_id})") for port in graph.inputs
@@ -136,17 +143,27 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
         written.add(key)
         return f"constant({array_text(array, brief or is_repeat)})"
 
+    given = by_value(graph.named)
+
+    def line(value: Value, call: str) -> str:
+        """Names share their value's line, so that they do not change the numbers of lines."""
+        statements = [f"{names[value]}: {type_text(value, brief)} = {call}"]
+        if fields := value.origin.saved:
+            statements[0] += f" @ origin({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
+        statements += [_name_text(name, names[value]) for name in given.get(value, ())]
+        return "; ".join(statements)
+
     yield HEADER
     for value, (name, call) in declared.items():
         plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         names[value] = name if plain else inputs.take()
-        yield f"{names[value]}: {type_text(value, brief)} = {call.format(str(name))}"
+        yield line(value, call.format(str(name)))
     for value in listed(graph)[len(graph.sources) :]:
         if value.data is None:
             call, names[value] = call_text(value, names), result_name(value)
         else:
             call, names[value] = constant_text(value.data), constants.take()
-        yield f"{names[value]}: {type_text(value, brief)} = {call}"
+        yield line(value, call)
     for state in graph.states:
         if state.update is not state.value:
             yield f"update({names[state.value]}, {names[state.update]})"

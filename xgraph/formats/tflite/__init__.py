@@ -23,6 +23,7 @@ from xgraph.formats.variables import Variables
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
+from xgraph.ir.origin import inheriting
 from xgraph.ops.method import DimLike
 
 __all__ = [
@@ -69,8 +70,8 @@ def read(
     dynamic, stored = _input_shapes(main, sizes or {}, shapes or {})
     if dynamic != stored:
         with contextlib.suppress(Error):
-            return simplify(_graph(data, model, dynamic, state))
-    return simplify(_graph(data, model, stored, state))
+            return _graph(data, model, dynamic, state)
+    return _graph(data, model, stored, state)
 
 
 def _input_shapes(
@@ -137,22 +138,28 @@ def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], sta
     builder, refusals, main = Builder(), Refusals(), model.subgraphs[0]
     names = _names(main, main.inputs, "input")
     variables = Variables(builder, names)
-    tensors = Tensors(data, model, main, refusals, variables if state else None)
+    outputs = _names(main, main.outputs, "output")
+    ports = dict(zip((*main.outputs, *main.inputs), (*outputs, *names), strict=True))
+    tensors = Tensors(data, model, main, refusals, variables if state else None, ports)
     for name, index, shape in zip(names, main.inputs, input_shapes, strict=True):
         with refusals.of("input", repr(name)):
             dtype, quant = tensors.port_dtype(index), tensors.quant(index)
             tensors.known[index] = builder.input(name, shape, dtype, quant=quant)
+            tensors.name(index)
 
     def run(subgraph: fb.Table, tensors: Tensors, noun: str) -> None:
         operators = _operators(model, subgraph)
         for position in _run_order(subgraph):
             name, operator = operators[position]
-            with refusals.of(name, f"{noun} {position}"):
+            place = f"{noun} {position}"
+            with refusals.of(name, place), inheriting(tensors.origin(operator, name, place)):
                 if name in EFFECTS:
                     EFFECTS[name](resources, tensors, operator)
                 else:
                     require(name in RULES, "this operator is not supported")
                     RULES[name].run(tensors, operator)
+                for index in operator.outputs:
+                    tensors.name(index, operator.inputs)
 
     @functools.cache
     def initialize(index: int) -> None:
@@ -167,7 +174,7 @@ def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], sta
             resources.finish()
             tensors.update_variables()
     refusals.check("cannot import this TFLite model")
-    for name, index in zip(_names(main, main.outputs, "output"), main.outputs, strict=True):
+    for name, index in zip(outputs, main.outputs, strict=True):
         tensors.port_dtype(index)
         builder.output(name, tensors[index])
-    return builder.build()
+    return simplify(builder.build(), lineage=tensors.names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -10,12 +11,14 @@ from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.float64 import Float64Values
 from xgraph.formats.foreign import Refusals, array_of, entry, require, stand_in
+from xgraph.formats.source_names import SourceNames
 from xgraph.formats.tflite.sparse import densified
 from xgraph.formats.variables import Variables
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.node import check_limits
+from xgraph.ir.node import Ints, check_limits
+from xgraph.ir.origin import Origin
 from xgraph.ir.quant import Quant
 from xgraph.value import Value
 
@@ -33,8 +36,12 @@ class Tensors:
         subgraph: fb.Table,
         refusals: Refusals,
         variables: Variables | None,
+        ports: Mapping[int, str] | None = None,
     ) -> None:
-        """With `variables`, the tensors that are marked as variables become states."""
+        """With `variables`, the tensors that are marked as variables become states. Only the main
+        subgraph has `ports`, and keeps its tensors' names.
+        """
+        self._ports, self.names = ports, SourceNames((ports or {}).values())
         self._data, self._buffers, self._refusals = data, model.buffers, refusals
         self._tensors = subgraph.tensors
         self.variables = variables
@@ -56,7 +63,19 @@ class Tensors:
             else:
                 array = self._array(index, self.dtype(index))
                 self.known[index] = Value.new_constant(array, self.quant(index))
+                self.name(index)
         return self.known[index]
+
+    def name(self, index: int, reads: Ints = ()) -> None:
+        if self._ports is not None and index in self.known:
+            text = self._ports.get(index, self.table(index).name)
+            is_free = index in self._ports or text not in self._ports.values()
+            self.names.define(index, self.known[index], reads, text if is_free else "")
+
+    def origin(self, operator: fb.Table, kind: str, place: str) -> Origin:
+        """An operator has no name, so it goes by that of its first output."""
+        written = (self.table(index).name for index in operator.outputs[:1] if index >= 0)
+        return Origin("", next(written, None) or place, kind)
 
     def variable(self, index: int, shape: Shape) -> Value:
         """A variable tensor's value so far. The state of a quantized one holds its real numbers,

@@ -10,6 +10,7 @@ import numpy as np
 from xgraph.compiler.lower.narrow_weights import StoredWeights, stored_weights
 from xgraph.compiler.rewrite.engine import replace_values, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights
+from xgraph.compiler.rewrite.lineage import Lineage
 from xgraph.errors import Error
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
@@ -54,7 +55,7 @@ class Quantizer:
         if not isinstance(graph, Graph):
             raise Error(f"quantize takes a Graph, not {type(graph).__name__}; see load()")
         check_choice(scheme, SCHEMES, "quantize: the scheme")
-        self.scheme = scheme
+        self.scheme, self._lineage = scheme, Lineage.of(graph)
         origins = {value: value for value in graph.values}
         # Folding puts batch norms into weights, and makes a layer of a matmul by a constant.
         self.graph = rewrite(graph, fold_node_but_weights, origins)
@@ -121,7 +122,7 @@ class Quantizer:
             else:
                 operands[:2] = dynamic(operands[0]), rounded(weights.by_channel, node.inputs[1])
                 converter.replace(node, node.with_inputs(*operands))
-        return replace_values(self.graph, converter.real)
+        return self._lineage.settled(replace_values(self.graph, converter.real))
 
 
 def _in_blocks(x: Value) -> Value:

@@ -14,6 +14,7 @@ from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import INT8, INT32, UINT8, Array
 from xgraph.ir.quant import Quant
+from xgraph.names import rearranged
 from xgraph.ops.method import axis_of
 from xgraph.value import Value
 
@@ -124,7 +125,10 @@ def dequantize(
     ]
     if all(fixed) and (stored := constant(x)).dtype in dtypes.QUANTIZED | {_UINT4}:
         zeros = constant(0 if zero_point is None else zero_point)
-        return _dequantize_weights(stored, constant(scale), zeros, axis, block_size).astype(dtype)
+        real = _dequantize_weights(stored, constant(scale), zeros, axis, block_size)
+        if isinstance(x, Value) and not block_size and np.all(constant(scale) > 0):
+            rearranged(real.inputs[0], x, ())  # Other scales have changed the numbers.
+        return real.astype(dtype)
     x, zero = labelled(x), None if zero_point is None else plain(zero_point)
     if x.dtype in (INT8, UINT8) and (quant := _per_tensor(scale, zero)):
         return relabelled(x, quant).dequantize().astype(dtype)
