@@ -67,12 +67,10 @@ def loop(
 ) -> tuple[list[Value], list[Value]]:
     """The carried values after the last step, and the stacks of the steps' rows.
 
-    It takes at most `count` steps. With `enters`, the body also says whether to go on.
+    It takes at most `count` steps. It takes none unless it `enters`.
     """
-    zero = Value.lift(0)
-    if enters is None and isinstance(count, Value):
-        count = found_size(count.maximum(0))
-    if enters is None and count == 1:
+    zero, enters = Value.lift(0), _unless_true(enters)
+    if enters is None and isinstance(count, int) and count == 1:
         step = body(zero, list(initial))
         _check_alike(initial, step.updates, shapes_may_differ, _CARRIED)
         return list(step.updates), [row.expand_dims(0) for row in step.rows]
@@ -99,15 +97,18 @@ def loop(
             break
         axes = sorted({*axes, *changed})
 
+    repeats = _unless_true(step.repeats)
+    height = count if enters is None and repeats is None else None
+    if isinstance(height, Value):
+        height = found_size(height.maximum(0))
     with recording() as more:
-        height = count if enters is None and not isinstance(count, Value) else None
         stacks = [_stack(row, number, height, inner) for row in step.rows]
         updates = [*map(_real, step.updates), *_sizes(step.updates, axes)]
         for stack in stacks:
             parameters += stack.parameters
             updates += stack.updates
         updates.append(number + 1)
-        operands = [within_limit(updates[-1], step.repeats), *parameters, number, *updates]
+        operands = [within_limit(updates[-1], repeats), *parameters, number, *updates]
     outer = _outer(operands, inner | more)
     node = Value.apply(LOOP, within_limit(zero, enters), *operands, *outer, results=len(updates))
 
@@ -178,6 +179,11 @@ def _stack(row: Value, number: Value, height: Dim | None, inner: Container[Node]
     )
     new = room.reshape(room.dims[0], *row.dims).at[number].set(row)
     return _Stack(parameters, [new, *_sizes([new], axes)], axes)
+
+
+def _unless_true(predicate: Value | None) -> Value | None:
+    is_true = predicate is not None and predicate.data is not None and predicate.data.all()
+    return None if is_true else predicate
 
 
 def _truth(predicate: Value) -> Value:

@@ -157,7 +157,7 @@ def test_every_field_of_the_code_is_checked(gpu):
         code = bytearray(loaded.code)
         struct.pack_into("q", code, offset, 1 << 40)
         try:
-            program = backend._load(bytes(code), loaded.constants, backend._dtypes)
+            program = backend._load(bytes(code), loaded.constants, (np.dtype(np.float32),) * 2)
             accepted += isinstance(program, _native.Program)
         except xg.Error as error:
             assert "cannot be loaded" in str(error)

@@ -190,13 +190,17 @@ def found_size(count: Value) -> Dim:
     return dims.found(lambda size: number.apply(SIZE, number, name=(size,)))
 
 
+def found_count(x: Value) -> Dim:
+    """`found_size` for a number that may be so large that it means "all of them"."""
+    return found_size(whole_number(x).minimum(MAX_ELEMENTS))
+
+
 def found_offset(x: Value) -> Dim:
-    """`found_size` for a number that may be negative, or so large that it means "to the end"."""
+    """`found_count` for a number that may be negative."""
     number = whole_number(x)
     if x.data is not None:
         return int(x.data.item())
-    number = number.minimum(MAX_ELEMENTS).maximum(-MAX_ELEMENTS)
-    return found_size(number.maximum(0)) - found_size((-number).maximum(0))
+    return found_count(number.maximum(0)) - found_size(-number.maximum(-MAX_ELEMENTS).minimum(0))
 
 
 def computed_range(start: Value, stop: Value, step: Value) -> Value:

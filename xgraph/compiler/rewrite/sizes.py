@@ -45,7 +45,8 @@ def _stored(dtype: DType, number: Number, float64: bool = False) -> Number:
     return whole
 
 
-def _evaluate(value: Value, operands: list[Array], float64: bool) -> Any:
+def evaluate(value: Value, operands: list[Array], float64: bool = False) -> Any:
+    """One op on arrays of numbers."""
     name, attributes = value.op.name, value.attrs
     store = functools.partial(_stored, value.dtype, float64=float64)
     if value.data is not None:
@@ -88,10 +89,10 @@ def _evaluate(value: Value, operands: list[Array], float64: bool) -> Any:
     raise Inexpressible
 
 
-def _could_hold_sizes(value: Value) -> bool:
+def is_small(value: Value) -> bool:
+    """Whether it could hold sizes."""
     return (
-        value.owner is None
-        and not value.quant
+        not value.quant
         and value.dtype in _SIZE_DTYPES
         and dims.is_static(value.dims)
         and math.prod(map(int, value.dims)) <= MAX_ELEMENTS
@@ -109,7 +110,7 @@ def numbers_in(value: Value, known: Known | None = None, *, float64: bool = Fals
         top = stack.pop()
         if top in known:
             continue
-        usable = _could_hold_sizes(top)
+        usable = top.owner is None and is_small(top)
         if usable and (waiting := [x for x in top.inputs if x not in known]):
             stack += [top, *waiting]
             continue
@@ -117,7 +118,7 @@ def numbers_in(value: Value, known: Known | None = None, *, float64: bool = Fals
         operands = [array for x in top.inputs if (array := known.get(x)) is not None]
         if usable and len(operands) == len(top.inputs):
             with contextlib.suppress(Inexpressible):
-                known[top] = np.asarray(_evaluate(top, operands, float64), dtype=object)
+                known[top] = np.asarray(evaluate(top, operands, float64), dtype=object)
     return known[value]
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xgraph import reference
+from xgraph.compiler.rewrite.computed_sizes import shape_in
 from xgraph.compiler.rewrite.sizes import numbers_in, sizes_in
 from xgraph.errors import Error
 from xgraph.formats.foreign import relabelled
@@ -18,10 +19,13 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import INPUT
+from xgraph.ops.control import found_count, found_offset
 from xgraph.value import Value
 
 #: A value, a sequence of them, a tensor of a dtype that graphs lack, or None if left out.
 Operand: TypeAlias = Value | list[Value] | Array | Float64 | None
+#: Sizes that may be negative.
+Offsets: TypeAlias = Shape
 #: Floats that may be computed from sizes.
 Numbers: TypeAlias = tuple[Number, ...]
 #: The sizes that operators leave no choice for, by the name of the dimension. Rules add to it.
@@ -101,10 +105,18 @@ def _floats(operand: Any) -> tuple[float, ...]:
     return tuple(map(float, _elements(operand, "iufV")))  # NumPy's kind for bfloat16 is V.
 
 
-def shape(operand: Any) -> Shape:
+def shape(operand: Any, find: Callable[[Value], Dim] = found_count) -> Shape:
+    """`find` makes a size of each element that only a run computes."""
     computed = isinstance(operand, Value) and (operand.data is None or operand.dtype.kind == "f")
     sizes = sizes_in(operand) if computed else None
-    return _integers(operand) if sizes is None else tuple(sizes.flat)
+    if sizes is not None:
+        return tuple(sizes.flat)
+    try:
+        return _integers(operand)
+    except NotConstant:
+        if (found := shape_in(plain(operand), find)) is None:
+            raise
+        return found
 
 
 def numbers(operand: Any) -> Numbers:
@@ -143,6 +155,7 @@ CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Body": _instance(Callable, "a graph"),  # type: ignore[arg-type]
     "Array": constant,
     "Shape": shape,
+    "Offsets": lambda operand: shape(operand, found_offset),
     "Dim": dim,
     "Ints": _integers,
     "Floats": _floats,

@@ -1,18 +1,16 @@
-"""The fused LSTM, unrolled over its steps."""
+"""The fused LSTM."""
 
 from __future__ import annotations
 
-from xgraph.formats.composites import along
 from xgraph.formats.foreign import clamped, entry, present, relabelled, require
-from xgraph.formats.lstm import Gate, lstm_step
+from xgraph.formats.recurrence import Gate, lstm_step, recur
 from xgraph.formats.tflite.layers import factors
 from xgraph.formats.tflite.table import ACTIVATIONS, Call, rule
 from xgraph.ir import dtypes
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import check_rank, integer
+from xgraph.ops.method import check_rank
 from xgraph.value import Value
 
-_MAX_STEPS = 10_000
 # Positions of inputs. Most come in fours, one for each gate.
 _INPUT_WEIGHTS, _STATE_WEIGHTS, _BIASES, _PROJECTION, _STATE, _CELL, _NORMS = (
     1,
@@ -84,18 +82,30 @@ class _Layer:
         projected = _product(hidden, c[_PROJECTION], c.optional(_PROJECTION + 1))
         return _limited(projected, c.options.projection_clip)
 
-    def states(self, steps: int) -> list[Value]:
+    def zero_state(self) -> Value:
+        return Value.lift(0.0)
+
+    def outputs(self) -> Value:
         """Unless the user asks for state, every run starts from zeros, as LiteRT's first does."""
-        c, state, cell = self.c, None, Value.lift(0.0)
+        c = self.c
+        batch, sizes = c[0].dims[1 - self.time], c[_STATE_WEIGHTS + _OUTPUT_GATE].dims
+        shapes = {_STATE: (batch, sizes[1]), _CELL: (batch, sizes[0])}
+        if c.tensors.variables is None:
+            zeros = self.zero_state(), Value.lift(0.0)
+            initial = list(map(Value.broadcast_to, zeros, shapes.values()))
+        else:
+            initial = [c.tensors.variable(entry(c.inputs, i, "input"), shapes[i]) for i in shapes]
+        inputs = [x.moveaxis(self.time, 0) for x in self.driven.values()]
+        outputs, last = recur(self.step, initial, inputs)
         if c.tensors.variables is not None:
-            batch, sizes = c[0].dims[1 - self.time], c[_STATE_WEIGHTS + _OUTPUT_GATE].dims
-            state = c.tensors.variable(entry(c.inputs, _STATE, "input"), (batch, sizes[1]))
-            cell = c.tensors.variable(entry(c.inputs, _CELL, "input"), (batch, sizes[0]))
+            c.tensors.known |= {c.inputs[i]: x for i, x in zip(shapes, last, strict=True)}
+        return outputs.moveaxis(0, self.time)
+
+    def step(self, states: list[Value], rows: list[Value]) -> list[Value]:
+        (state, cell), driven = states, dict(zip(self.driven, rows, strict=True))
 
         def total_of(i: int, cell: Value) -> Value:
-            total = along(self.driven[i], self.time, len(states))
-            if state is not None:
-                total = self.summed(i, total + _product(state, c[_STATE_WEIGHTS + i]))
+            total = self.summed(i, driven[i] + _product(state, self.c[_STATE_WEIGHTS + i]))
             if i in self.peepholes:
                 total = self.summed(i, total + cell * self.peepholes[i])
             return self.normalized(i, total) if i in self.norms else total
@@ -103,15 +113,10 @@ class _Layer:
         def gate(name: Gate, cell: Value) -> Value:
             return total_of(_GATES[name], cell).sigmoid()
 
-        coupled: Gate | None = None if _INPUT_GATE in self.driven else "input"
-        states: list[Value] = []
-        for _ in range(steps):
-            candidate = self.activated(total_of(_CELL_GATE, cell))
-            hidden, cell = lstm_step(cell, candidate, gate, self.activated, coupled, self.new_cell)
-            states.append(state := self.new_state(hidden))
-        if c.tensors.variables is not None:
-            c.tensors.known |= {c.inputs[_STATE]: states[-1], c.inputs[_CELL]: cell}
-        return states
+        coupled: Gate | None = None if _INPUT_GATE in driven else "input"
+        candidate = self.activated(total_of(_CELL_GATE, cell))
+        hidden, cell = lstm_step(cell, candidate, gate, self.activated, coupled, self.new_cell)
+        return [self.new_state(hidden), cell]
 
 
 def _as_int16(x: Value, scale: float) -> Value:
@@ -126,6 +131,9 @@ class _IntegerLayer(_Layer):
         quant = self.c.tensors.parameters(entry(indices, position, "quantized tensor"))
         require(quant and quant.per_tensor, "an int8 LSTM needs one scale for each of its tensors")
         return present(quant, "a scale")
+
+    def zero_state(self) -> Value:
+        return Value.lift(0.0).quantize(self.quant(self.c.inputs, _STATE))
 
     def real(self, position: int) -> Value:
         stored = self.c.tensors.integers(self.c.inputs[position])
@@ -174,12 +182,4 @@ def _lstm(c: Call) -> Value:
     )
     require(not c.options.diagonal_recurrent_tensors, "diagonal weights are not supported")
     check_rank(x, 3, "the input")
-    layer = (_IntegerLayer if x.quant else _Layer)(c)
-    steps = integer(x.dims[layer.time], "the number of steps")
-    c.tensors.unrolled += steps
-    require(
-        steps and c.tensors.unrolled <= _MAX_STEPS,
-        f"a model may have 1 to {_MAX_STEPS} steps in all",
-    )
-    first, *rest = layer.states(steps)
-    return first.stack(*rest, axis=layer.time)
+    return (_IntegerLayer if x.quant else _Layer)(c).outputs()

@@ -47,8 +47,6 @@ class Tensors:
         self.variables = variables
         self.known: dict[int, Value] = {}
         self.float64 = Float64Values()
-        #: The steps of all the recurrent layers so far.
-        self.unrolled = 0
 
     def __getitem__(self, index: int) -> Value:
         if index not in self.known:

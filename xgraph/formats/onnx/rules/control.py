@@ -1,13 +1,17 @@
-"""Branches, loops and sequences. A graph has none of them, so they are resolved on import."""
+"""Branches, loops and sequences. A graph has no sequences, so those are resolved on import."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from xgraph import control_flow
+from xgraph.compiler.rewrite.sizes import sizes_in
+from xgraph.control_flow import Step
 from xgraph.errors import Error
-from xgraph.formats.composites import along
-from xgraph.formats.onnx.operands import Body, Operand, constant, plain, shape
+from xgraph.formats.onnx.operands import Body, NotConstant, Operand, constant, plain, shape
 from xgraph.formats.onnx.rules.shape import split_sizes
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims
@@ -19,9 +23,7 @@ MAX_ITERATIONS = 10_000
 
 def check_iterations(count: dims.Dim) -> int:
     if not isinstance(count, int) or count > MAX_ITERATIONS:
-        raise Error(
-            f"cannot unroll {count!r} steps; it takes a fixed number up to {MAX_ITERATIONS}"
-        )
+        raise Error(f"a sequence needs a fixed length of up to {MAX_ITERATIONS}, not {count!r}")
     return count
 
 
@@ -34,13 +36,48 @@ def _stacked(steps: Sequence[Operand], axis: int = 0) -> Value:
 
 @rule("If")
 def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Operand, ...]:
-    # Running both branches would also raise the errors that the condition is there to avoid.
-    return tuple((then_branch if constant(condition).item() else else_branch)([]))
+    with contextlib.suppress(NotConstant):
+        condition = Value.lift(constant(condition))
+    if condition.data is not None:
+        return tuple((then_branch if condition.data.item() else else_branch)([]))
+    branches = (functools.partial(_tensors, body, []) for body in (then_branch, else_branch))
+    return tuple(control_flow.cond(condition, *branches, shapes_may_differ=True))
+
+
+def _tensors(body: Body, operands: Sequence[Operand]) -> list[Value]:
+    return list(map(plain, body(operands)))
 
 
 @rule("Loop")
 def loop(
-    count: int | None = None, condition: Operand = None, *carried: Operand, body: Body, outputs: int
+    count: Value | None = None,
+    condition: Value | None = None,
+    *carried: Operand,
+    body: Body,
+    outputs: int,
+) -> tuple[Operand, ...]:
+    sizes = None if count is None else sizes_in(count)
+    limit = count if sizes is None else dims.maximum(sizes.item(), 0)
+    if not all(isinstance(x, Value) for x in carried):
+        if isinstance(limit, Value):
+            raise NotConstant(limit, "the count of a loop that carries a sequence")
+        steps = None if limit is None else check_iterations(limit)
+        return _unrolled(steps, condition, carried, body, outputs)
+
+    def step(number: Value, values: list[Value]) -> Step:
+        # While the body runs, the condition holds.
+        going, *results = _tensors(body, [number, Value.lift(True), *values])
+        repeats = None if condition is None else going
+        return Step(results[: len(values)], results[len(values) :], repeats)
+
+    last, stacks = control_flow.loop(
+        step, list(map(plain, carried)), count=limit, enters=condition, shapes_may_differ=True
+    )
+    return *last, *stacks
+
+
+def _unrolled(
+    count: int | None, condition: Operand, carried: Sequence[Operand], body: Body, outputs: int
 ) -> tuple[Operand, ...]:
     going: Operand = Value.lift(True) if condition is None else condition
     steps = []
@@ -66,31 +103,26 @@ def scan(
 ) -> tuple[Operand, ...]:
     if not 0 < num_scan_inputs <= len(operands):
         raise Error(f"num_scan_inputs cannot be {num_scan_inputs}")
-    state: list[Operand] = list(operands[:-num_scan_inputs])
-    usual = (0,) * num_scan_inputs
-    inputs = [
-        [along(x, axis, i) for i in range(check_iterations(x.dims[axis]))][:: -1 if back else 1]
-        for x, axis, back in zip(
-            operands[len(state) :],
-            scan_input_axes or usual,
-            scan_input_directions or usual,
-            strict=True,
-        )
+    states, inputs = operands[:-num_scan_inputs], operands[-num_scan_inputs:]
+
+    def step(carried: list[Value], rows: list[Value]) -> Step:
+        results = _tensors(body, [*carried, *rows])
+        return Step(results[: len(carried)], results[len(carried) :])
+
+    def turned(
+        values: Sequence[Value], axes: Ints, directions: Ints
+    ) -> Iterable[tuple[Value, int, int]]:
+        usual = (0,) * len(values)
+        return zip(values, axes or usual, directions or usual, strict=True)
+
+    xs = [
+        (x.flip(axis) if back else x).moveaxis(axis, 0)
+        for x, axis, back in turned(inputs, scan_input_axes, scan_input_directions)
     ]
-    steps = []
-    for elements in zip(*inputs, strict=True):
-        results = body([*state, *elements])
-        state = results[: len(state)]
-        steps.append(results[len(state) :])
-    usual = (0,) * len(steps[0])
-    return *state, *(
-        _stacked(column[:: -1 if back else 1], axis)
-        for column, axis, back in zip(
-            zip(*steps, strict=True),
-            scan_output_axes or usual,
-            scan_output_directions or usual,
-            strict=True,
-        )
+    last, stacks = control_flow.scan(step, states, xs)
+    return *last, *(
+        (y.flip(0) if back else y).moveaxis(0, axis)
+        for y, axis, back in turned(stacks, scan_output_axes, scan_output_directions)
     )
 
 

@@ -9,10 +9,10 @@ from xgraph.formats import composites, slices
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import along, coordinates_in, positions
 from xgraph.formats.foreign import relabelled, require
-from xgraph.formats.onnx.operands import numbers
+from xgraph.formats.onnx.operands import Offsets, numbers
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dtypes
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dims import Dim
 from xgraph.ir.node import Ints
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.ops.scatter import Combine, scatter
@@ -31,8 +31,8 @@ _COMBINES: dict[str, Combine] = {
 @rule("Slice")
 def slice_(
     x: Labelled,
-    starts: Shape,
-    ends: Shape,
+    starts: Offsets,
+    ends: Offsets,
     axes: Ints | None = None,
     steps: Ints | None = None,
     *,

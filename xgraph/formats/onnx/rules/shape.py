@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
+from typing import Any
 
 import numpy as np
 
 from xgraph.compiler.rewrite import size_arithmetic as arithmetic
-from xgraph.compiler.rewrite.sizes import from_sizes
+from xgraph.compiler.rewrite.computed_sizes import elements_of
+from xgraph.compiler.rewrite.sizes import from_sizes, numbers_in
 from xgraph.errors import Error
 from xgraph.formats import composites
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import pad_or_crop, positions
 from xgraph.formats.onnx import operands
 from xgraph.formats.onnx.float64 import Float64, is_float64
-from xgraph.formats.onnx.operands import Operand, lift, plain
+from xgraph.formats.onnx.operands import Offsets, Operand, lift, plain
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dims, dtypes
@@ -22,6 +26,7 @@ from xgraph.ir.dim_arrays import array_evaluator
 from xgraph.ir.dims import Dim, Real, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Floats, Ints
+from xgraph.ops.control import computed_range, found_size
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.value import Value
 
@@ -58,6 +63,8 @@ def constant_of_shape(shape: Shape, *, value: Array | None = None) -> Operand:
 @rule("Range")
 def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     graph_dtype(stored_dtype(stash_type))
+    if any(numbers_in(x) is None for x in (start, limit, delta)):
+        return computed_range(*(x.reshape(()) for x in (start, limit, delta)))
     read = operands.numbers if start.dtype in dtypes.FLOATS else operands.shape
     (first,), (end,), (step,) = map(read, (start, limit, delta))
     if step == 0:
@@ -94,19 +101,36 @@ def size_of(x: Labelled) -> Value:
 
 
 @rule("Reshape")
-def reshape(x: Labelled, shape: Shape, *, allowzero: bool = False) -> Value:
+def reshape(x: Labelled, shape: Operand, *, allowzero: bool = False) -> Value:
     """Even when computed, 0 stands for the input's size on that axis, and -1 for what is left."""
-    sizes = list(shape)
-    for axis, size in enumerate(() if allowzero else shape):
+    elements = elements_of(shape) if isinstance(shape, Value) and shape.data is None else None
+    if elements and any(isinstance(element, Value) for element in elements):
+        return x.reshape(_computed_shape(x, elements, allowzero))
+    sizes = list(given := operands.shape(shape))
+    for axis, size in enumerate(() if allowzero else given):
         if size == 0:
             sizes[axis] = x.dims[axis]
         elif axis < x.ndim and _is_unrelated(size, x):
             sizes[axis] += x.dims[axis] * arithmetic.equal(size, 0)
-    for axis, size in enumerate(() if -1 in shape else shape):
+    for axis, size in enumerate(() if -1 in given else given):
         if _is_unrelated(size, x) and not dims.never_negative(size):
             others = dims.maximum(dims.product(sizes[:axis] + sizes[axis + 1 :]), 1)
             sizes[axis] += (x.element_count // others + 1) * arithmetic.equal(size, -1)
     return x.reshape(sizes)
+
+
+def _computed_shape(x: Value, elements: list[Any], allowzero: bool) -> list[Dim]:
+    """The run resolves any 0 and -1 among the elements that it computes."""
+    for axis, size in enumerate(() if allowzero else elements[: x.ndim]):
+        if isinstance(size, Value):
+            elements[axis] = (size == 0).where(Value.lift(x.dims[axis]), size)
+        elif size == 0:
+            elements[axis] = x.dims[axis]
+    if not any(isinstance(size, int) and size == -1 for size in elements):
+        others = functools.reduce(operator.mul, (abs(Value.lift(size)) for size in elements))
+        left = Value.lift(x.element_count) // others.maximum(1)
+        elements = [(n == -1).where(left, n) if isinstance(n, Value) else n for n in elements]
+    return [found_size(size) if isinstance(size, Value) else size for size in elements]
 
 
 def _is_unrelated(size: Dim, x: Value) -> bool:
@@ -198,7 +222,7 @@ def split(
 @rule("Pad")
 def pad(
     x: Value,
-    pads: Shape,
+    pads: Offsets,
     constant_value: Value | None = None,
     axes: Ints | None = None,
     *,
