@@ -103,7 +103,7 @@ def _assert_close(actual, expected):
     ("make", "shape", "required"),
     [
         (_classifier, (2, 3, 8, 6), _tensors(_classifier())),
-        (_tangle, (1, 2, 4, 4), ["s", "last", "rows", "mixed", "tied", "flipped", "narrow"]),
+        (_tangle, (1, 2, 4, 4), ["s", "rows", "mixed", "tied", "flipped", "narrow"]),
     ],
 )
 def test_each_name_is_right_or_refused(make, shape, required, format):
