@@ -8,12 +8,13 @@ results. A `parameter` is a value that a loop carries, as the body sees it.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Generic, NamedTuple, NoReturn, TypeVar
 
 from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dims import Dim, Shape, Symbolic
 from xgraph.ir.node import MAX_ELEMENTS, Node, Op, Typed
 from xgraph.ops.method import method
 
@@ -21,6 +22,10 @@ if TYPE_CHECKING:
     from xgraph.value import Value
 
 N = TypeVar("N", bound=Node)
+
+#: Each found size that a block uses multiplies its programs, so it should use no more than this.
+MOST_FOUND_SIZES = 3
+_totals: weakref.WeakValueDictionary[str, Symbolic] = weakref.WeakValueDictionary()
 
 
 class Branches(NamedTuple, Generic[N]):
@@ -201,6 +206,17 @@ def found_offset(x: Value) -> Dim:
     if x.data is not None:
         return int(x.data.item())
     return found_count(number.maximum(0)) - found_size(-number.maximum(-MAX_ELEMENTS).minimum(0))
+
+
+def with_simple_size(x: Value, axis: int) -> Value:
+    """x, with one found size in the place of a sum of many, as when a detector joins its classes."""
+    total = x.dims[axis]
+    if type(total) is int or (
+        sum(factor.source is not None for factor in dims.name_factors(total)) <= MOST_FOUND_SIZES
+    ):
+        return x
+    size = _totals.get(str(total)) or _totals.setdefault(str(total), found_size(x.lift(total)))  # type: ignore[arg-type]
+    return x.reshape(*x.dims[:axis], size, *x.dims[axis + 1 :])
 
 
 def computed_range(start: Value, stop: Value, step: Value) -> Value:

@@ -14,6 +14,7 @@ from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import ANY, Array
 from xgraph.ir.node import Ints, Node, Op, Typed, check_limits
 from xgraph.ir.quant import Quant
+from xgraph.ops.control import with_simple_size
 from xgraph.ops.method import (
     Axes,
     DimLike,
@@ -230,7 +231,8 @@ class ShapeOps:
     def concatenate(x: Value, *others: Any, axis: int = 0, quant: Quant | None = None) -> Value:
         """Joins along an axis: `b.concatenate([x, y], axis)` or `x.concatenate(y, axis=)`."""
         parts, axis = _joined(x, others, axis)
-        return parts[0].apply(CONCATENATE, *parts, axis=axis_of(axis, parts[0].ndim), quant=quant)
+        axis = axis_of(axis, parts[0].ndim)
+        return with_simple_size(parts[0].apply(CONCATENATE, *parts, axis=axis, quant=quant), axis)
 
     concat = concatenate
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import attrs
 
-from xgraph.compiler.flow.schedule import MOST_FOUND_SIZES, names_of
+from xgraph.compiler.flow.schedule import names_of
 from xgraph.compiler.flow.statements import Call, Slot
 from xgraph.compiler.specialize import SizeError, specialize
 from xgraph.errors import Error
@@ -16,6 +16,7 @@ from xgraph.graph import Graph, Port, in_order
 from xgraph.ir import dims
 from xgraph.ir.in_place import DONATED
 from xgraph.ir.node import ANY_BUILDER, INPUT, resized
+from xgraph.ops.control import MOST_FOUND_SIZES
 from xgraph.ops.indexing import ARANGE
 from xgraph.ops.scatter import SCATTER
 from xgraph.ops.shape import CONCATENATE, RESHAPE

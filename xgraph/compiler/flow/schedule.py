@@ -29,13 +29,11 @@ from xgraph.ir.dtypes import INT64
 from xgraph.ir.node import INPUT
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops import control
-from xgraph.ops.control import COND, LOOP, RESULT, SIZE
+from xgraph.ops.control import COND, LOOP, MOST_FOUND_SIZES, RESULT, SIZE
 from xgraph.ops.indexing import ARANGE
 from xgraph.ops.shape import BROADCAST, RESHAPE
 from xgraph.value import Value
 
-#: A block's programs multiply with each found size that it uses.
-MOST_FOUND_SIZES = 3
 _BARRIERS = COND, LOOP, SIZE
 
 

@@ -15,6 +15,7 @@ from xgraph.compiler.rewrite.match import MULTIPLY, with_scalar
 from xgraph.compiler.rewrite.patterns import recognize_patterns
 from xgraph.compiler.rewrite.signals import on_one_row
 from xgraph.compiler.rewrite.transposes import sink_transposes
+from xgraph.compiler.specialize import specialize
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import DType
@@ -60,7 +61,14 @@ def merge_duplicates(graph: Graph) -> Graph:
         key = node.op, node.quant, *settings, *map(identity, node.inputs)
         return node if node.op.is_opaque else first.setdefault(key, node)
 
-    return rewrite(graph, rule)
+    graph = rewrite(graph, rule)
+    names: dict[Value, str] = {}
+    same = {name: names.setdefault(x.inputs[0], name) for name, x in graph.found_sizes.items()}
+    if len(names) == len(same):
+        return graph
+    # Once these are one size, more nodes are alike.
+    same |= {name: name for name in graph.dynamic_dims}
+    return merge_duplicates(specialize(graph, {x: dims.named(y) for x, y in same.items()}))
 
 
 def _prepare(node: Value, uses: Uses) -> Value | None:
