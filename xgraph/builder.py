@@ -22,6 +22,7 @@ from xgraph.names import collected
 from xgraph.ops import Ops
 from xgraph.ops.control import computed_range, whole_number
 from xgraph.ops.method import DimLike, Operand, integer
+from xgraph.ops.random import ENTROPY, seed_of_run
 from xgraph.trees import ControlFlow
 from xgraph.value import Value
 
@@ -160,6 +161,15 @@ class Builder(Ops, ControlFlow):
             dims.maximum(end - first if step > 0 else first - end, 0), abs(step)
         )
         return Value.new_range(first, count, int(step))
+
+    def fresh_seed(self, sequence: int | None = None) -> Value:
+        """A seed for `random_uniform` or `random_normal` that is new on each run.
+
+        With a number as `sequence`, every new session goes through the same seeds.
+        """
+        if sequence is None:
+            return Value.apply(ENTROPY)
+        return seed_of_run(Value.lift(integer(sequence, "fresh_seed: sequence")))
 
     def output(self, name: str, value: Operand, *, external_id: int | None = None) -> Self:
         """Marks a value as an output, and returns the builder."""

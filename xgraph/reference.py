@@ -15,6 +15,7 @@ from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.matrix import sums_integers
 from xgraph.ops.quantization import Contents, quantize_array, real_values, saturate, stored
+from xgraph.ops.random import RUN_COUNT
 from xgraph.reference_control import Interpreter
 from xgraph.value import Value
 
@@ -31,6 +32,8 @@ def trace(graph: Graph, inputs: Sequence[Array]) -> Iterator[tuple[Value, Conten
     live: dict[Value, Contents] = {
         port.value: array for port, array in zip(graph.inputs, inputs, strict=True)
     }
+    if counts := [value for value in graph.values if value.op is RUN_COUNT]:
+        live |= dict.fromkeys(counts, evaluate(counts[0], ()))
     for value in graph.values:
         if value not in live:
             live[value] = evaluate(value, [live[operand] for operand in value.inputs])

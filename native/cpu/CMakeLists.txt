@@ -32,7 +32,7 @@ endfunction()
 set_source_files_properties(kernels/epilogue.c kernels/map.c kernels/normalize.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
-set(all attention boxes sort
+set(all attention boxes interpolate sort
   convert copy depthwise dot_float32 dot_int8 epilogue gather gemm inner_products
   map normalize pool quantize_blocks reduce resample scatter kernel_set winograd)
 add_kernels(generic GENERIC "" ${all})

@@ -548,6 +548,27 @@ static const char *check_roi_align(Use *use) {
   return NULL;
 }
 
+// The kernels keep each tap within the input's rows or its width, whatever the starts are.
+static const char *check_taps(Use *use, int64_t results) {
+  enum { STARTS = 2, TAP_WEIGHTS };
+  REQUIRE(covers(use, OUT, FLOATS | BY_ROWS) && is_vector(use, STARTS, 0, results) &&
+              holds(use, TAP_WEIGHTS, FLOATS, 1, results, operand_at(use, TAP_WEIGHTS)->channels),
+          EXTENTS);
+  REQUIRE(is_whole(use), TILES);
+  return NULL;
+}
+
+static const char *check_interpolate_rows(Use *use) {
+  REQUIRE(holds(use, INPUT, 1 | FLOATS, 1, use->task->width, use->task->channels), EXTENTS);
+  return check_taps(use, use->task->rows);
+}
+
+static const char *check_interpolate_columns(Use *use) {
+  REQUIRE(holds(use, INPUT, 1 | FLOATS | BY_ROWS, use->task->rows, 1, use->task->channels),
+          EXTENTS);
+  return check_taps(use, use->task->width);
+}
+
 // The bounds of the output and of the updates include every index and every update.
 static const char *check_scatter(Use *use) {
   enum { FIRST_INDICES = 2 };
@@ -628,6 +649,8 @@ const char *xg_check_parameters(Use *use) {
       RULE(roi_align, sizeof(RoiAlign), 5),
       RULE(gather, sizeof(Gather), 3),
       RULE(resample, 0, 6),
+      RULE(interpolate_rows, 0, 4),
+      RULE(interpolate_columns, 0, 4),
       RULE(scatter, ANY_BYTES, MAX_OPERANDS),
       RULE(attention, sizeof(Attention), 7),
       RULE(merge_attention, sizeof(Attention), 7),

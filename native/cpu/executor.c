@@ -245,6 +245,7 @@ static void run_schedule(void *context, int thread) {
 
 static const char *run(Instance *instance, const Run *run) {
   REQUIRE(!run->on_device, "the CPU cannot read a device's memory");
+  xg_number_run(instance);
   const Setup *setup = instance->state;
   Team team;
   team.instance = instance, team.setup = setup, team.run = run;

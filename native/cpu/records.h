@@ -165,6 +165,7 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
   X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
   X(sort) X(nonzero) X(suppress) X(roi_align)                                                      \
+  X(interpolate_rows) X(interpolate_columns)                                                       \
   X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention) X(quantize_blocks)
 
 RECORDS(DECLARE_RECORD)

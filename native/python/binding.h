@@ -20,6 +20,7 @@ typedef struct WorkspaceObject {
   PyObject_HEAD
   Workspace workspace;
   _Atomic bool is_closed;
+  _Atomic int64_t run_count;
 } WorkspaceObject;
 
 typedef struct ProgramObject {

@@ -244,6 +244,7 @@ static bool load(ProgramObject *self, PyObject *arguments) {
   const char *problem = xg_load(&self->program, device, context, (Region){(char *)bytes, size},
                                 regions, PyTuple_Size(constants));
   if (problem) return fail("the program cannot be loaded: %s", problem);
+  self->program.run_count = &self->workspace->run_count;
   const Py_ssize_t count = self->program.port_count;
   if (!(self->dtypes = PyMem_Calloc((size_t)count, sizeof *self->dtypes)))
     return PyErr_NoMemory(), false;

@@ -91,7 +91,7 @@ const char *xg_load(Program *program, const Device *device, void *context, Regio
   REQUIRE((uintptr_t)bytes.data % 8 == 0, "it is not aligned");
   const Header *header = take(&bytes, 1, sizeof *header);
   REQUIRE(bytes.size >= 0 && header->magic == PROGRAM_MAGIC, "it is not a program");
-  *program = (Program){device, context, header, .constants = constants};
+  *program = (Program){device, context, .header = header, .constants = constants};
   program->numbers = take(&bytes, header->numbers, sizeof *program->numbers);
   program->operations = take(&bytes, header->operations, sizeof *program->operations);
   program->guards = take(&bytes, header->guards, sizeof *program->guards);

@@ -16,6 +16,8 @@ typedef struct Program {
   const struct Device *device;
   // The device's state for all the programs of a session, if it has any.
   void *context;
+  // For `xg_number_run`. The programs of a session share it, and their owner sets it.
+  _Atomic int64_t *run_count;
   const Header *header;
   const int64_t *numbers, *guards;
   const Operation *operations;
@@ -36,6 +38,7 @@ typedef struct Instance {
   int64_t *registers;
   char *code;
   Region tables;
+  bool numbers_runs;
   // The device sets these: the host memory that a run needs, whether that is enough to be worth
   // huge pages, and whether a run is over in about a microsecond.
   size_t workspace_size;
@@ -98,6 +101,8 @@ const char *xg_set_sizes(Instance *instance, const int64_t *sizes);
 // Runs operations [first, end). Returns false if one overflows or divides by zero.
 bool xg_evaluate(const Program *program, int64_t *registers, int64_t first, int64_t end);
 const char *xg_fill_tables(Instance *instance);
+// Fills in the tables that change with each run. A device calls it as a run starts.
+void xg_number_run(Instance *instance);
 
 static inline bool xg_has_sizes(const Instance *instance, const int64_t *sizes) {
   for (int64_t i = 0; i < instance->program->header->sizes; i++)

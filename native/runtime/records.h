@@ -35,8 +35,10 @@ enum { PROGRAM_MAGIC = 0x31706778, MAX_RANK = 8, MAX_SIZES = 1 << 20 };
 #define BUFFER_FIELDS(I, F) I(space) I(index) I(offset) I(size)
 
 // Numbers that depend on the sizes alone, such as a range. For each index below register `count`,
-// operations [first, end) run and register `entry` is stored, from register `offset` on.
-#define ENTRY_TYPES(X) X(int32) X(int64) X(float32)
+// operations [first, end) run and register `entry` is stored, from register `offset` on. The last
+// two types are an int64 that each run writes anew: the count of such runs before it, or a number
+// that no other run or table is likely to get.
+#define ENTRY_TYPES(X) X(int32) X(int64) X(float32) X(run_count) X(entropy)
 #define TABLE_FIELDS(I, F) I(type) I(offset) I(count) I(first) I(end) I(entry)
 
 // Writes a register over the 8 bytes at an offset in the code.

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "program.h"
+#include "threads.h"
 
 static double real(int64_t bits) {
   double x;
@@ -65,9 +66,14 @@ const char *xg_fill_tables(Instance *instance) {
   for (int64_t i = 0; i < program->header->tables; i++) {
     const Table *table = &program->tables[i];
     const int64_t offset = registers[table->offset], count = registers[table->count];
-    const int64_t width = table->type == ENTRY_int64 ? 8 : 4;
+    const int64_t width = table->type == ENTRY_int32 || table->type == ENTRY_float32 ? 4 : 8;
     REQUIRE(xg_within(offset, size + 1) && offset % width == 0 && count <= (size - offset) / width,
             "a table leaves its region");
+    if (table->type >= ENTRY_run_count) {
+      REQUIRE(count == 1, "a table is wrong");
+      instance->numbers_runs = true;
+      continue;
+    }
     for (int64_t index = 0; index < count; index++) {
       registers[0] = index;
       REQUIRE(xg_evaluate(program, registers, table->first, table->end),
@@ -82,4 +88,19 @@ const char *xg_fill_tables(Instance *instance) {
     }
   }
   return NULL;
+}
+
+void xg_number_run(Instance *instance) {
+  if (!instance->numbers_runs) return;
+  const Program *program = instance->program;
+  const uint64_t count = (uint64_t)(*program->run_count)++, odd = 0x9E3779B97F4A7C15u;
+  // The clock tells processes apart, forked ones too, and the address tells sessions apart.
+  const uint64_t entropy =
+      (((uint64_t)bits_of(xg_seconds()) * odd + (uintptr_t)program->run_count) * odd + count) * odd;
+  for (int64_t i = 0; i < program->header->tables; i++) {
+    const Table *table = &program->tables[i];
+    if (table->type < ENTRY_run_count) continue;
+    const uint64_t entry = table->type == ENTRY_run_count ? count : entropy + (uint64_t)i;
+    memcpy(instance->tables.data + instance->registers[table->offset], &entry, sizeof entry);
+  }
 }

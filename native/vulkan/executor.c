@@ -239,6 +239,7 @@ static const char *time_runs(const Job *job, long runs, double *seconds) {
 static const char *execute(Instance *instance, const Run *run, long runs, double *seconds) {
   xv_workspace *workspace = instance->program->context;
   PROPAGATE(xv_enter(workspace));
+  xg_number_run(instance);
   Job job = {.instance = instance,
              .run = run,
              .contents = (const Contents *)instance->program->code,

@@ -45,7 +45,7 @@ UNREAD = {
 }
 #: The options of operators that are refused, or that repeat what tensors declare (Cast).
 OTHER_OPTIONS = (
-    "Conv3D ConcatEmbeddings LSHProjection SVDF RNN SequenceRNN BidirectionalSequenceRNN LSTM"
+    "ConcatEmbeddings LSHProjection SVDF RNN SequenceRNN BidirectionalSequenceRNN LSTM"
     " BidirectionalSequenceLSTM Call SkipGram EmbeddingLookupSparse SparseToDense FakeQuant Unique"
     " ReverseSequence If While Hashtable Random Bucketize ReduceWindow Cast"
 )

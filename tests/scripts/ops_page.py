@@ -65,7 +65,15 @@ USES = {
     "conv2d": lambda x, **q: x.conv2d(ones(x, 3, 3, 3, 2), **q),
     "conv_transpose2d": lambda x, **q: x.conv_transpose2d(ones(x, 3, 2, 2, 2), stride=2, **q),
     "cumsum": lambda x, **q: x.apply(OPS["cumsum"], x, axis=3, **q),
+    **{
+        name: lambda x, name=name: (x + x.apply(OPS[name])).inputs[1]
+        for name in ("entropy", "run_count")
+    },
     "fully_connected": lambda x, **q: x.fully_connected(ones(x, 3, 2), **q),
+    "frames": lambda x: x.frames(2),
+    "interpolate": lambda x: x.apply(
+        OPS["interpolate"], x, x.lift(np.int32([0])), x.lift([[0.5, 0.5]]), axis=1
+    ),
     "layer_norm": lambda x, **q: x.layer_norm(np.ones(2, x.real_dtype), [0, 1], **q),
     "matmul": lambda x, **q: x.matmul(ones(x, 1, 4, 2, 3), **q),
     "max_pool2d": lambda x: x.max_pool2d(2),
@@ -77,6 +85,7 @@ USES = {
     ),
     "reshape": lambda x: x.reshape(4, 8),
     "resize": lambda x: x.resize_bilinear(6),
+    "rfft": lambda x: x.rfft(),
     "scaled_elu": lambda x, **q: x.scaled_elu(1, **q),
     "scatter": lambda x: x.at[:, [1, 0]].set(x[:, 2:]),
     "slice": lambda x: x[:, 1:3],

@@ -67,6 +67,13 @@ def one_option(m, name, options, key, setting):
     return m.op(name, m.input((1, 4, 6, 8)), options=options, **{key: setting})
 
 
+@case("SAME", "VALID")
+def conv3d(m, padding):
+    steps = {"stride_d": 2, "stride_h": 1, "stride_w": 3, "dilation_h": 2}
+    operands = m.input((2, 6, 7, 8, 3)), m.random((3, 2, 3, 3, 5)), m.random((5,))
+    return m.op("CONV_3D", *operands, options="Conv3D", padding=padding, activation="RELU", **steps)
+
+
 @case(("int8", -128), ("uint8", 0))
 def quantized_softmax(m, dtype, zero):
     x = m.input((9, 5), dtype, QUANTS[dtype])

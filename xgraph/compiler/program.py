@@ -99,8 +99,8 @@ class ProgramWriter:
             return _SPACES["port"], buffer.index + self._input_count * (buffer.kind == "output"), 0
         if buffer.entries not in self._table_offsets:
             offset = self._table_offsets[buffer.entries] = self._table_bytes
-            for entry, count, dtype in buffer.entries:
-                self._tables.append((_ENTRY_TYPES[dtype.name], offset, count, entry))
+            for entry, count, dtype, varying in buffer.entries:
+                self._tables.append((_ENTRY_TYPES[varying or dtype.name], offset, count, entry))
                 offset += count * dtype.itemsize
             self._table_bytes += dims.round_up(buffer.size, self._alignment)
         return _SPACES["table"], 0, self._table_offsets[buffer.entries]

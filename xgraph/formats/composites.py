@@ -12,6 +12,7 @@ from xgraph.ir.dtypes import FLOATS, INT32, INT64
 from xgraph.ir.node import Ints
 from xgraph.ops.indexing import flat_indices
 from xgraph.ops.method import Axes, axes_of, axis_of, check_rank, check_size
+from xgraph.ops.method import slice_axis as slice_axis
 from xgraph.ops.shape import PadMode
 from xgraph.value import Value
 
@@ -24,13 +25,6 @@ def positions(size: Dim, trailing: int = 0) -> Value:
 def along(x: Value, axis: int, key: slice | Dim) -> Value:
     """x[key], with the key applied to `axis`."""
     return x[(slice(None),) * axis_of(axis, x.ndim) + (key,)]
-
-
-def slice_axis(x: Value, axis: int, first: Dim, count: Dim, step: int = 1) -> Value:
-    """`x.slice` on one axis."""
-    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.dims]
-    spans[axis_of(axis, x.ndim)] = first, count, step
-    return x.slice(*zip(*spans, strict=True))
 
 
 def split_sizes(x: Value, sizes: Sequence[Dim], axis: int) -> list[Value]:

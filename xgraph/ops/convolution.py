@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from xgraph.ops.method import (
     integer,
     method,
     pair,
+    slice_axis,
 )
 from xgraph.ops.window import Padding
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from xgraph.value import Value
 
 _FILTER = "the filter [out, kh, kw, in/groups]"
+_MOST_PLANES = 10_000
 
 
 def _check_channels(x: Node, filter: Node, bias: Node | None, groups: int) -> DType:
@@ -138,6 +140,46 @@ CONV2D = Op("conv2d", _conv_rule, _conv, "sums")
 CONV_TRANSPOSE2D = Op("conv_transpose2d", _transposed_rule, _transposed, "sums")
 
 
+def _three(setting: Any, what: str) -> tuple[Any, ...]:
+    items = tuple(setting) if isinstance(setting, Iterable) else (setting,) * 3
+    if len(items) != 3:
+        raise Error(f"give {what} once, or for each of depth, height and width, not {setting}")
+    return items
+
+
+def convolve_planes(
+    convolution: Callable[[Value, Value], Value],
+    x: Value,
+    filter: Value,
+    groups: int,
+    stride: int = 1,
+    dilation: int = 1,
+) -> Value:
+    """Makes a 3-D `convolution(images, filter)` of a 2-D one, with no padding along the depth.
+
+    Each plane of the result comes from one image, whose channels are all the planes that it reads.
+    """
+    (batch, depth, *plane, channels), (_, taps, _, _, each) = x.dims, filter.dims
+    taps, reach = integer(taps, "the filter's depth"), window.extent(taps, dilation)
+    if not 0 < taps <= _MOST_PLANES:
+        raise Error(f"the filter's depth must be from 1 to {_MOST_PLANES}, not {taps}")
+    check_size(channels, each * groups, "the count of input channels")
+    count = (depth - reach) // stride + 1
+    if dims.less(depth, reach):
+        raise Error(f"the window's depth {reach} exceeds the padded input's {depth}; add padding")
+    grouped = x.reshape(batch, depth, *plane, groups, each)
+    first, *others = (slice_axis(grouped, 1, tap * dilation, count, stride) for tap in range(taps))
+    images = first.concatenate(*others, axis=5) if others else first
+    if filter.data is None or (filter.quant and filter.quant.block):
+        flat = filter.dequantize() if filter.quant and not filter.quant.per_tensor else filter
+        flat = flat.moveaxis(1, 3).fuse_dims(3, 2)
+    else:
+        moved = np.moveaxis(filter.data, 1, 3)
+        flat = x.new_constant(moved.reshape(*moved.shape[:3], taps * int(each)), filter.quant)
+    result = convolution(images.reshape(batch * count, *plane, channels * taps), flat)
+    return result.reshape(batch, count, *result.dims[1:])
+
+
 class ConvolutionOps:
     __slots__ = ()
 
@@ -229,6 +271,42 @@ class ConvolutionOps:
             quant=quant,
         )
         return result.squeeze(1)
+
+    @method
+    def conv3d(
+        x: Value,
+        filter: Operand,
+        bias: Operand | None = None,
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: Padding = "valid",
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        quant: Quant | None = None,
+    ) -> Value:
+        """Convolves [batch, depth, height, width, in] with a filter [out, kd, kh, kw, in / groups].
+
+        Settings are as for `conv2d`, with the depth's first.
+        """
+        weights, groups = x.operand(filter), integer(groups, "groups")
+        check_rank(x, 5, "the input [batch, depth, height, width, channels]")
+        check_rank(weights, 5, "the filter [out, kd, kh, kw, in/groups]")
+        strides, dilations = _three(stride, "stride"), _three(dilation, "dilation")
+        step, spacing = pair(strides[0], "stride")[0], pair(dilations[0], "dilation")[0]
+        along: Any = padding
+        across: Any = padding
+        if not isinstance(padding, str):
+            sides, *across = _three(padding, "padding")
+            along = sides, 0
+        total = window.same_total(x.dims[1], window.extent(weights.dims[1], spacing), step)
+        ends = window.explicit_padding(along, (total, 0))[:2]
+        padded = x.pad(((0, 0), ends, (0, 0), (0, 0), (0, 0))) if any(ends) else x
+        settings: dict[str, Any] = {"stride": strides[1:], "dilation": dilations[1:]}
+
+        def convolution(images: Value, flat: Value) -> Value:
+            return images.conv2d(flat, bias, padding=across, groups=groups, quant=quant, **settings)
+
+        return convolve_planes(convolution, padded, weights, groups, step, spacing)
 
     @method
     def conv_transpose2d(

@@ -120,6 +120,13 @@ def axes_of(axes: Axes, rank: int) -> Ints:
     return tuple(result)
 
 
+def slice_axis(x: Value, axis: int, first: Dim, count: Dim, step: int = 1) -> Value:
+    """`x.slice` on one axis."""
+    spans: list[tuple[Dim, Dim, int]] = [(0, size, 1) for size in x.dims]
+    spans[axis_of(axis, x.ndim)] = first, count, step
+    return x.slice(*zip(*spans, strict=True))
+
+
 def check_axis(axis: int, rank: int) -> None:
     if not 0 <= axis < rank:
         raise Error(f"axis {axis} is out of range for rank {rank}")

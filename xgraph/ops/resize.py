@@ -11,9 +11,10 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dim_arrays import tabulate
 from xgraph.ir.dims import Dim, Number, Shape
-from xgraph.ir.dtypes import ANY, FLOATS, Array
+from xgraph.ir.dtypes import ANY, FLOAT32, FLOATS, INTEGERS, NUMBERS, Array
 from xgraph.ir.node import Floats, Ints, Node, Op, Typed
 from xgraph.ir.quant import Quant
+from xgraph.ops.interpolation import Filter, Sampling, rounded_to
 from xgraph.ops.method import (
     DimLike,
     both,
@@ -101,16 +102,20 @@ def reads_same_pixels(resize: Node, arithmetic: str) -> bool:
     return own == arithmetic or all(map(agree, *axes))
 
 
+def _check(x: Node, size: Shape, scale: Floats, coordinates: str) -> None:
+    check_image(x)
+    check_choice(coordinates, COORDINATES, "coordinates")
+    if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
+        raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
+
+
 def _rule(
     x: Node, *, size: Shape, scale: Floats, mode: str, coordinates: str, arithmetic: str
 ) -> Typed:
     """`mode` is "bilinear" or a nearest rounding. A `scale` of 0 is the ratio of the sizes."""
-    check_image(x)
+    _check(x, size, scale, coordinates)
     check_choice(mode, ["bilinear", *ROUNDINGS], "the mode")
-    check_choice(coordinates, COORDINATES, "coordinates")
     check_choice(arithmetic, ARITHMETICS, "arithmetic")
-    if len(size) != 2 or len(scale) != 2 or not all(0 <= factor < np.inf for factor in scale):
-        raise Error(f"size {size} and scale {scale} must each be (height, width), and positive")
     if dims.less(0, dims.product(size)) and dims.less(dims.product(x.dims[1:3]), 1):
         raise Error("an image without pixels cannot be resized")
     return (x.dims[0], *size, x.dims[3]), common_dtype(FLOATS if mode == "bilinear" else ANY, x)
@@ -138,6 +143,10 @@ def _resize(x: Array, *, size: Ints, scale: Floats, mode: str, **method: str) ->
 RESIZE = Op("resize", _rule, _resize, "keeps")
 
 
+def _factors(scale: float | Sequence[float] | None) -> Floats:
+    return (0.0, 0.0) if scale is None else tuple(real(factor, "scale") for factor in both(scale))
+
+
 def _apply(
     x: Value,
     size: DimLike | Sequence[DimLike],
@@ -147,14 +156,11 @@ def _apply(
     arithmetic: str,
     quant: Quant | None,
 ) -> Value:
-    factors = (
-        (0.0, 0.0) if scale is None else tuple(real(factor, "scale") for factor in both(scale))
-    )
     result = x.apply(
         RESIZE,
         x,
         size=dims.as_shape(both(size)),
-        scale=factors,
+        scale=_factors(scale),
         mode=mode,
         coordinates=coordinates,
         arithmetic=arithmetic,
@@ -164,6 +170,25 @@ def _apply(
     if reads_same_pixels(result, "float64"):
         return result.with_inputs(x, arithmetic="float64")
     return result
+
+
+def _filtered(
+    x: Value,
+    size: DimLike | Sequence[DimLike],
+    scale: float | Sequence[float] | None,
+    coordinates: str,
+    filter: Filter,
+    quant: Quant | None,
+) -> Value:
+    """The height, and then the width."""
+    sizes, factors = dims.as_shape(both(size)), _factors(scale)
+    _check(x, sizes, factors, coordinates)
+    dtype, result = common_dtype(NUMBERS, x), x
+    for axis, source, target, factor in zip((1, 2), x.dims[1:3], sizes, factors, strict=True):
+        if source != target or factor not in (0, 1):
+            sampling = Sampling.of(source, target, x.lift(factor, FLOAT32), factor)
+            result = filter.apply(result, axis, sampling, sampling.positions(coordinates))
+    return rounded_to(result.dequantize(), dtype).quantized_like(x, quant or x.quant)
 
 
 class ResizeOps:
@@ -176,12 +201,34 @@ class ResizeOps:
         *,
         coordinates: Coordinates = "half_pixel",
         scale: float | Sequence[float] | None = None,
+        antialias: bool = False,
         quant: Quant | None = None,
     ) -> Value:
-        """Interpolates to `size` (height, width). `coordinates` and `scale` are as in ONNX."""
+        """Interpolates to `size` (height, width). `coordinates` and `scale` are as in ONNX.
+
+        With `antialias`, the filter widens as the image shrinks, as in Pillow and PyTorch.
+        Integers round to the nearest.
+        """
+        if antialias or x.real_dtype in INTEGERS:
+            filter = Filter(None, bool(antialias), exclude_outside=bool(antialias))
+            return _filtered(x, size, scale, coordinates, filter, quant)
         return _apply(x, size, scale, "bilinear", coordinates, "float64", quant)
 
     resize_bilinear_2d = resize_bilinear
+
+    @method
+    def resize_cubic(
+        x: Value,
+        size: DimLike | Sequence[DimLike],
+        *,
+        coordinates: Coordinates = "half_pixel",
+        scale: float | Sequence[float] | None = None,
+        antialias: bool = False,
+        quant: Quant | None = None,
+    ) -> Value:
+        """As `resize_bilinear`, with PyTorch's bicubic filter; with `antialias` it is Pillow's."""
+        filter = Filter(-0.5, antialias=True, exclude_outside=True) if antialias else Filter(-0.75)
+        return _filtered(x, size, scale, coordinates, filter, quant)
 
     @method
     def resize_nearest(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from xgraph import reference
@@ -13,6 +15,7 @@ from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dtypes import Array
+from xgraph.ops.random import RUNS
 from xgraph.runtime.backend import Backend, Executable, Roofline, Step
 from xgraph.value import Value
 
@@ -20,7 +23,10 @@ from xgraph.value import Value
 class _Interpreter(Executable):
     arena_size = 0
 
-    def __init__(self, graph: Graph, sizes: tuple[tuple[str, int], ...]) -> None:
+    def __init__(
+        self, graph: Graph, runs: Iterator[int], sizes: tuple[tuple[str, int], ...]
+    ) -> None:
+        self._runs = runs
         self._origins = {value: value for value in graph.values}
         # A branch that is not taken need not accept the sizes.
         self.graph = graph if graph.has_control else specialize(graph, dict(sizes), self._origins)
@@ -31,7 +37,9 @@ class _Interpreter(Executable):
         )
 
     def run(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Array]:
-        pairs = list(zip(outputs, reference.run(self.graph, inputs), strict=True))
+        context = contextvars.copy_context()
+        context.run(RUNS.set, self._runs)
+        pairs = list(zip(outputs, context.run(reference.run, self.graph, inputs), strict=True))
         for output, result in pairs:
             if output is not None:
                 output[...] = result
@@ -67,7 +75,8 @@ class ReferenceBackend(Backend):
     _interpreter: Callable[[Any], _Interpreter] | None = None
 
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
-        self._interpreter = functools.lru_cache(1)(functools.partial(_Interpreter, graph))
+        interpreter = functools.partial(_Interpreter, graph, itertools.count())
+        self._interpreter = functools.lru_cache(1)(interpreter)
 
     def executable(self, sizes: Mapping[str, int]) -> Executable:
         if self._interpreter is None:

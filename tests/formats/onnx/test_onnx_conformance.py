@@ -38,6 +38,9 @@ def test_each_standard_operator_that_is_listed_has_a_passing_case():
     listed = {name for name in operators.supported() if onnx.defs.has(name)}
     # Their cases take or give sequences, which a graph cannot; test_onnx_operators.py has others.
     elsewhere = {name for name in listed if "Sequence" in name or "Optional" in name}
+    elsewhere |= {
+        name for name in listed if name.startswith(("Random", "Bernoulli", "Multinomial"))
+    }
     assert listed - elsewhere - covered == set()
 
 

@@ -1,6 +1,16 @@
 """Small graphs that between them reach every op, dtype and kernel path."""
 
-from op_cases import elementwise, extremes, fusions, images, layouts, products, rows, selections
+from op_cases import (
+    elementwise,
+    extremes,
+    fusions,
+    images,
+    layouts,
+    products,
+    rows,
+    selections,
+    signals,
+)
 from op_cases.table import CASES
 
 __all__ = [
@@ -13,4 +23,5 @@ __all__ = [
     "products",
     "rows",
     "selections",
+    "signals",
 ]

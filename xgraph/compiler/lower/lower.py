@@ -7,6 +7,7 @@ import math
 from xgraph.compiler.lower import fuse
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import FormulaWriter
+from xgraph.compiler.lower.fourier import expand_transforms
 from xgraph.compiler.lower.narrow_weights import BlockSize
 from xgraph.compiler.lower.overwrites import hoist_readers, last_reads
 from xgraph.compiler.lower.primitives import Map, Primitive
@@ -28,6 +29,7 @@ def lower(
     Without `optimize`, every node has primitives and a buffer of its own. A back end that
     multiplies dynamically quantized rows by weights in blocks says which with `block_size`.
     """
+    graph, origins = expand_transforms(graph)
     views = {}
     for index, port in enumerate(graph.inputs):
         shape = port.value.dims
@@ -54,6 +56,8 @@ def lower(
     for port, output in zip(graph.outputs, outputs, strict=True):
         context.nodes = (port.value,)
         context.copy(context.view(port.value), output)
+    for primitive in context.primitives if origins else ():
+        primitive.nodes = tuple(dict.fromkeys(origins[node] for node in primitive.nodes))
     return context.primitives
 
 

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Iterator
 
 from xgraph.graph import Graph, in_order
+from xgraph.ops.fourier import FRAMES
 from xgraph.ops.indexing import SLICE
 from xgraph.ops.scatter import SCATTER
 from xgraph.ops.shape import BROADCAST, RESHAPE, TRANSPOSE
@@ -15,7 +16,7 @@ from xgraph.value import Value
 def may_be_view(node: Value) -> bool:
     """Whether lowering may give it the memory of its operand."""
     reduces_nothing = node.op is not SCATTER and node.attrs.get("axes") == ()
-    return node.op in (RESHAPE, TRANSPOSE, BROADCAST, SLICE) or reduces_nothing
+    return node.op in (RESHAPE, TRANSPOSE, BROADCAST, SLICE, FRAMES) or reduces_nothing
 
 
 def hoist_readers(graph: Graph) -> Graph:

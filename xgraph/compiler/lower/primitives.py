@@ -347,3 +347,17 @@ class Resample(Primitive):
     row_weights: View
     columns: View
     column_weights: View
+
+
+@attrs.define(eq=False)
+class Interpolate(Primitive):
+    """As the op, along axis 1 or 2 of x [n, h, w, c], which is float32 or uint8."""
+
+    x: View
+    starts: View
+    weights: View
+    axis: int
+
+    @property
+    def flops(self) -> Dim:
+        return 2 * self.output.size * self.weights.shape[1]

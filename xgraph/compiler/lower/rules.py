@@ -14,7 +14,7 @@ from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter
 from xgraph.compiler.lower.fuse import appended_part, parts
 from xgraph.compiler.lower.input_blocks import lower_input_blocks
-from xgraph.compiler.lower.view import View, dense_strides
+from xgraph.compiler.lower.view import Buffer, Entries, View, dense_strides
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
@@ -39,6 +39,12 @@ def _slice(context: Context, node: Value) -> View:
     for axis, span in enumerate(spans):
         view = view.slice(axis, *span)
     return view
+
+
+def _frames(context: Context, node: Value) -> View:
+    x = context.view(node.inputs[0])
+    *outer, stride = x.strides
+    return x.restrided(node.dims, (*outer, stride * node.attrs["span"][1], stride))
 
 
 def _concatenate(context: Context, node: Value) -> View:
@@ -67,6 +73,12 @@ def _pad(context: Context, node: Value) -> View:
 def _arange(context: Context, node: Value) -> View:
     start, _, step = node.attrs["span"]
     return View.table(start + dims.INDEX * step, node.dims[0], INT64)
+
+
+def _varying(context: Context, node: Value) -> View:
+    """Equal tables become one, so each gets an entry of its own."""
+    entries = Entries(len(context.views), 1, INT64, node.op.name)
+    return View.dense(Buffer("table", INT64.itemsize, entries=(entries,)), INT64, ())
 
 
 def _gather(context: Context, output: View, x: View, indices: View, axis: int, count: int) -> None:
@@ -144,6 +156,23 @@ def _resize(context: Context, node: Value) -> View:
         starts, columns = map(View.table, (row * x.shape[2], column), (height, width), (INT64,) * 2)
         indices = _outer_sum(context, starts, columns)
         _gather(context, output, pixels, context.reshaped(indices, (height, width, 1)), 1, 2)
+    return output
+
+
+def _interpolate(context: Context, node: Value) -> View:
+    x, starts, weights = map(context.rows, node.inputs)
+    axis, output = node.attrs["axis"], context.dense_target(node)
+    if not output.size:
+        return output
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    # An image keeps its axes, so that its two passes can run band by band.
+    split = len(after) > 1
+    outer = (math.prod(before),) if split else (math.prod(before[:-1]), math.prod(before[-1:]))
+    inner = (math.prod(after[:-1]), after[-1]) if split else (math.prod(after),)
+    result, image = (
+        context.reshaped(view, (*outer, view.shape[axis], *inner)) for view in (output, x)
+    )
+    context.emit(primitives.Interpolate(result, image, starts, weights, len(outer)))
     return output
 
 
@@ -263,11 +292,14 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "donated": _donated,
     "append": _append,
     "arange": _arange,
+    **dict.fromkeys(("run_count", "entropy"), _varying),
     "take": _take,
     "take_along_axis": _take_along_axis,
     "scatter": _scatter,
     **selections.RULES,
     "resize": _resize,
+    "interpolate": _interpolate,
+    "frames": _frames,
     "quantize_dynamic": _quantize_dynamic,
     "attention": _attention,
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),

@@ -23,6 +23,8 @@ class Entries(NamedTuple):
     length: Dim
     #: int32, int64 or float32.
     dtype: DType
+    #: "run_count" or "entropy", if each run writes that op's result instead.
+    varying: str = ""
 
 
 @attrs.define(eq=False)

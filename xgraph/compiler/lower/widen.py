@@ -12,6 +12,7 @@ from xgraph.ir.quant import DYNAMIC
 from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.convolution import CONV2D
 from xgraph.ops.elementwise import CAST, CLAMP
+from xgraph.ops.interpolation import INTERPOLATE
 from xgraph.ops.matrix import ATTENTION, FULLY_CONNECTED, MATMUL, sums_integers
 from xgraph.ops.pooling import MAX_POOL2D
 from xgraph.ops.quantization import QUANTIZE, QUANTIZE_DYNAMIC
@@ -23,7 +24,7 @@ from xgraph.value import Value
 def widen(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
     """Afterwards only these take narrow or quantized data: elementwise ops (quantized only for
     conversions and a clamp that keeps its parameters), max pooling that keeps its parameters, ops
-    that move data, scatters, products, and attention (narrow keys and values).
+    that move data, scatters, products, `interpolate`, and attention (narrow keys and values).
     """
     return rewrite(graph, _widen, origins)
 
@@ -39,7 +40,7 @@ def _widen(node: Value, uses: Uses) -> Value | None:
         return None
     if op.is_product:
         return _product(node)
-    if op.quantized == "stores":
+    if op.quantized == "stores" or op is INTERPOLATE:
         return None
     if op in (CONCATENATE, PAD) or (op is RESIZE and node.attrs["mode"] != "bilinear"):
         if node.quant is None or node.quant.per_tensor:

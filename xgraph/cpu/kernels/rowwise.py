@@ -116,3 +116,14 @@ def resample_tasks(target: Target, resample: primitives.Resample) -> list[Task]:
     per_pixel = costs.RESAMPLE_PIXEL + costs.RESAMPLE_VECTOR * dims.ceil_divide(shape[3], lanes)
     cycles = math.prod(shape[:3]) * per_pixel
     return [Task("resample", shape, operands, Code(), cycles, lanes)]
+
+
+def interpolate_tasks(target: Target, p: primitives.Interpolate) -> list[Task]:
+    *rows, width, channels = p.output.shape
+    operands, lanes = (p.output, p.x, p.starts, p.weights), target.isa.lanes
+    if p.axis == 1:
+        kernel, window, vectors = "rows", None, dims.ceil_divide(width * channels, lanes)
+    else:
+        kernel, window, vectors = "columns", Window(), width * dims.ceil_divide(channels, lanes)
+    cycles = math.prod(rows) * vectors * p.weights.shape[1] * costs.INTERPOLATE_TAP
+    return [Task(f"interpolate_{kernel}", p.output.shape, operands, Code(), cycles, 0, window)]

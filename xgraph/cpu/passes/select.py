@@ -78,5 +78,6 @@ _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     primitives.RoiAlign: selections.roi_align_tasks,
     primitives.Gather: rowwise.gather_tasks,
     primitives.Scatter: scatter_tasks,
+    primitives.Interpolate: rowwise.interpolate_tasks,
     primitives.Resample: rowwise.resample_tasks,
 }

@@ -47,6 +47,11 @@ def _convolution(
     low: float | None = None,
     high: float | None = None,
 ) -> Value:
+    if weight.ndim == 5 and not transposed and low is high is None:
+        given = {"stride": stride, "padding": padding, "dilation": dilation}
+        settings: dict[str, Any] = {k: v[0] if len(v) == 1 else v for k, v in given.items()}
+        volume = x.moveaxis(1, -1).conv3d(weight.moveaxis(1, -1), bias, groups=groups, **settings)
+        return volume.moveaxis(-1, 1)
     flat = weight.ndim == 3
     if flat:
         x, weight = x.expand_dims(2), weight.expand_dims(2)

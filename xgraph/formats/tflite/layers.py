@@ -65,6 +65,19 @@ def _depthwise(c: Call) -> Value:
     return _convolution(c, permuted(c.stored(1), (3, 1, 2, 0)))
 
 
+@rule("CONV_3D", "Conv3D")
+def _conv3d(c: Call) -> Value:
+    options, window = c.options, _window(c)
+    check_rank(c[1], 5, "the filter")
+    return c[0].conv3d(
+        c[1].moveaxis(4, 0),
+        c.optional(2),
+        stride=(options.stride_d, *window["stride"]),
+        padding=window["padding"],
+        dilation=(options.dilation_d, options.dilation_h, options.dilation_w),
+    )
+
+
 def transposed_convolution(
     c: Call,
     x: Value,

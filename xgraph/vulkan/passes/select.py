@@ -16,6 +16,7 @@ from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.attention_row import attention_row, takes_one_row
 from xgraph.vulkan.kernels.boxes import roi_align, suppress
 from xgraph.vulkan.kernels.elementwise import elementwise
+from xgraph.vulkan.kernels.interpolate import interpolate
 from xgraph.vulkan.kernels.lookup import gather, resample
 from xgraph.vulkan.kernels.matvec import MatVec, matvec
 from xgraph.vulkan.kernels.pool import pool
@@ -41,6 +42,7 @@ _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
     primitives.RoiAlign: roi_align,
     primitives.Gather: gather,
     primitives.Scatter: scatter,
+    primitives.Interpolate: interpolate,
     primitives.Resample: resample,
 }
 #: Past this many, compiling more specialized shaders would cost more than they save.

@@ -17,6 +17,7 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     projected_attention,
     quantization,
     quantized_ops,
+    random,
     recurrent,
     reduction,
     resize,
@@ -24,4 +25,5 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     sampling,
     selection,
     shape,
+    signal,
 )

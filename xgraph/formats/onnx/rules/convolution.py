@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
 from xgraph.formats.binding import Weights
-from xgraph.formats.composites import along, pad_or_crop
-from xgraph.formats.onnx.rules.control import check_iterations
+from xgraph.formats.composites import pad_or_crop
 from xgraph.formats.onnx.rules.window import (
     Axis,
     as_image,
@@ -23,6 +21,7 @@ from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
+from xgraph.ops.convolution import convolve_planes
 from xgraph.value import Value
 
 
@@ -36,28 +35,6 @@ def _kernel(filter: Value, kernel_shape: Ints) -> Shape:
     return filter.dims[2:]
 
 
-def _in_volume(
-    plane: Callable[[Value, Value, Value | None], Value],
-    x: Value,
-    filter: Value,
-    bias: Value | None,
-    depth: Axis,
-) -> Value:
-    """Convolves the first spatial axis as a sum of what `plane` makes of the others."""
-    widths = [(depth.before, depth.after) if i == 2 else (0, 0) for i in range(x.ndim)]
-    padded = x.pad(widths).swapaxes(1, 2)
-    count = (padded.dims[1] - depth.reach) // depth.stride + 1
-    terms = []
-    for tap in range(check_iterations(depth.kernel)):
-        planes = padded.slice(
-            [0, tap * depth.dilation, *[0] * (x.ndim - 2)],
-            [x.dims[0], count, *padded.dims[2:]],
-            [1, depth.stride, *[1] * (x.ndim - 2)],
-        )
-        terms.append(plane(planes.fuse_dims(0, 2), along(filter, 2, tap), None if tap else bias))
-    return sum(terms[1:], terms[0]).split_dim(0, (x.dims[0], count)).swapaxes(1, 2)
-
-
 def convolve(
     x: Value,
     filter: Value,
@@ -67,15 +44,11 @@ def convolve(
     prepare: Callable[[Value], Value] | None = None,
 ) -> Value:
     """`prepare` is applied to the channels-last image."""
-    if len(axes) > 2:
-        if prepare:
-            raise Error("at most two spatial axes are supported")
-        plane = functools.partial(convolve, axes=axes[1:], groups=groups)
-        return _in_volume(plane, x, filter, bias, axes[0])
 
     def convolution(image: Value) -> Value:
         image = prepare(image) if prepare else image
-        return image.conv2d(as_image(filter), bias, groups=groups, **keywords(axes))
+        op = image.conv3d if len(axes) > 2 else image.conv2d
+        return op(as_image(filter), bias, groups=groups, **keywords(axes))
 
     return on_image(convolution, x)
 
@@ -135,23 +108,20 @@ def conv_transpose(
 def _transposed(
     x: Value, filter: Value, bias: Value | None, axes: list[Axis], extra: list[Dim], groups: int
 ) -> Value:
-    if len(axes) > 2:
-        # Along the first axis it is a convolution, by the flipped filter, of x with zeros between.
-        depth = axes[0]
-        gaps = [(0, (depth.stride - 1) * (i == 3)) for i in range(x.ndim + 1)]
-        spread = x.expand_dims(3).pad(gaps).fuse_dims(2, 2)
-        before = depth.reach - 1 - depth.before
-        after = depth.reach - depth.stride - depth.after + extra[0]
-        padded = pad_or_crop(spread, [(before, after) if i == 2 else (0, 0) for i in range(x.ndim)])
-        plane = functools.partial(_transposed, axes=axes[1:], extra=extra[1:], groups=groups)
-        return _in_volume(
-            plane, padded, filter.flip(2), bias, Axis(depth.kernel, 1, depth.dilation)
-        )
-
-    def convolution(image: Value) -> Value:
+    def convolution(image: Value, weights: Value) -> Value:
         more: Any = [0, *extra][-2:]
         return image.conv_transpose2d(
-            as_image(filter), bias, output_padding=more, groups=groups, **keywords(axes)
+            weights, bias, output_padding=more, groups=groups, **keywords(axes[-2:])
         )
 
-    return on_image(convolution, x)
+    if len(axes) <= 2:
+        return on_image(lambda image: convolution(image, as_image(filter)), x)
+    # Along the first axis it is a convolution, by the flipped filter, of x with zeros between.
+    depth = axes[0]
+    gaps = [(0, (depth.stride - 1) * (i == 2)) for i in range(x.ndim + 1)]
+    spread = as_image(x).expand_dims(2).pad(gaps).fuse_dims(1, 2)
+    before = depth.reach - 1 - depth.before
+    after = depth.reach - depth.stride - depth.after + extra[0]
+    padded = pad_or_crop(spread, [(before, after) if i == 1 else (0, 0) for i in range(x.ndim)])
+    flipped = as_image(filter.flip(2))
+    return convolve_planes(convolution, padded, flipped, groups, 1, depth.dilation).moveaxis(-1, 1)

@@ -10,7 +10,6 @@ import numpy as np
 
 from xgraph.compiler.rewrite.fold import scalar
 from xgraph.compiler.rewrite.sizes import numbers_in
-from xgraph.errors import Error
 from xgraph.formats.composites import quotient
 from xgraph.formats.onnx.float64 import FLOAT64, Float64, is_float64
 from xgraph.formats.onnx.operands import Operand, constant, labelled, lift, plain
@@ -232,22 +231,6 @@ def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
 @rule("Softsign")
 def softsign(x: Value) -> Value:
     return x / (abs(x) + 1)
-
-
-@rule("Dropout")
-def dropout(
-    x: Value,
-    ratio: Operand = None,
-    training_mode: bool = False,
-    *,
-    seed: int = 0,
-    opset: int,
-    outputs: int,
-) -> tuple[Value, ...]:
-    if training_mode and (ratio is None or constant(ratio).any()):
-        raise Error("training is not supported")
-    mask = Value.lift(True).astype(dtypes.BOOL if opset >= 10 else x.dtype)
-    return (x, mask.broadcast_to(x.dims)) if outputs > 1 else (x,)
 
 
 @rule("Expm1")

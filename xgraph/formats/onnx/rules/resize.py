@@ -1,4 +1,4 @@
-"""Resize. Images in its common modes get the resize op, and all else a sum of gathers."""
+"""Resize. Images in its common modes get the resize op, and all else goes axis by axis."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from xgraph.compiler.rewrite import size_arithmetic as arithmetic
 from xgraph.compiler.rewrite.sizes import from_numbers
 from xgraph.errors import Error
-from xgraph.formats.composites import positions
-from xgraph.formats.onnx.operands import Numbers, Operand, constant, numbers
+from xgraph.formats.onnx.operands import NotConstant, Numbers, Operand, constant, numbers, plain
 from xgraph.formats.onnx.rules.window import on_image
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Number, Shape
-from xgraph.ir.dtypes import FLOAT32, FLOATS, INT64
-from xgraph.ir.node import Floats, Ints
-from xgraph.ops.method import axis_of, check_choice
+from xgraph.ir.dtypes import ANY, FLOAT32, FLOATS, INT64, NUMBERS
+from xgraph.ir.node import Ints
+from xgraph.ops.interpolation import Filter, Sampling, rounded_to
+from xgraph.ops.method import axis_of, check_choice, common_dtype
 from xgraph.ops.resize import COORDINATES, ONNX_TIE_SLACK, ROUNDINGS
 from xgraph.value import Value
 
@@ -30,11 +30,11 @@ class _Axis(NamedTuple):
     target: Dim
     #: 0 stands for the ratio of the sizes.
     scale: Number = 0
-    region: Floats = (0, 1)
+    region: tuple[Value, Value] | None = None
 
     @property
     def changes(self) -> bool:
-        return self.source != self.target or self.scale not in (0, 1) or self.region != (0, 1)
+        return self.source != self.target or self.scale not in (0, 1) or bool(self.region)
 
 
 class _Method(NamedTuple):
@@ -70,31 +70,7 @@ def _sized(sources: list[Dim], sizes: Shape, policy: str) -> list[_Axis]:
     ]
 
 
-def _scale(axis: _Axis) -> Value:
-    if axis.scale != 0:
-        return from_numbers(axis.scale)
-    return from_numbers(axis.target) / from_numbers(axis.source)
-
-
-def _positions(axis: _Axis, coordinates: str) -> Value:
-    """Where in the source each result lies, with ONNX Runtime's float32 arithmetic."""
-    source, target, scale = from_numbers(axis.source), from_numbers(axis.target), _scale(axis)
-    index, (start, end) = positions(axis.target).astype(FLOAT32), axis.region
-    shifted, last, several = (index + 0.5) / scale, source - 1, target > 1
-    cropped = last * start + index * (end - start) * last / (target - 1)
-    options = {
-        "half_pixel": shifted - 0.5,
-        "half_pixel_symmetric": source / 2 * (1 - target / (scale * source)) + shifted - 0.5,
-        "pytorch_half_pixel": several.where(shifted - 0.5, 0),
-        "tf_half_pixel_for_nn": shifted,
-        "asymmetric": index / scale,
-        "align_corners": several.where(index * last / (target - 1), 0),
-        "tf_crop_and_resize": several.where(cropped, last * ((start + end) / 2)),
-    }
-    return choose(options, coordinates, "coordinate_transformation_mode")
-
-
-def _nearest(axis: _Axis, position: Value, rounding: str) -> Value:
+def _nearest(sampling: Sampling, position: Value, rounding: str) -> Value:
     below, above = position.floor(), position.ceil()
     past_half = position - below - 0.5
     return {
@@ -102,49 +78,26 @@ def _nearest(axis: _Axis, position: Value, rounding: str) -> Value:
         "ceil": above,
         "round_prefer_floor": (past_half > ONNX_TIE_SLACK).where(above, below),
         "round_prefer_ceil": (past_half >= -ONNX_TIE_SLACK).where(above, below),
-        _CEIL_IF_SHRINKING: (_scale(axis) < 1).where(above, below),
+        _CEIL_IF_SHRINKING: (sampling.scale < 1).where(above, below),
     }[rounding]
 
 
-def cubic_weight(distance: Value, a: float) -> Value:
-    """Keys' kernel, for distances from 0 to 2."""
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return (distance <= 1).where(near, far)
-
-
-def _taps(axis: _Axis, position: Value, method: _Method) -> tuple[Value, Value]:
-    """The source indices and the weights that make each result, both [taps, results]."""
-    radius = choose({"linear": 1, "cubic": 2}, method.mode, "mode")
-    reach, stretch = radius, position.operand(1)
-    if method.antialias:
-        step = 1 / axis.scale if axis.scale != 0 else axis.source / dims.maximum(axis.target, 1)
-        reach, stretch = dims.maximum(dims.ceil(step * radius), radius), _scale(axis).minimum(1)
-    indices = position.floor() + Value.new_range(1 - reach, 2 * reach, 1).astype(FLOAT32)[:, None]
-    distance = (abs(indices - position) * stretch).minimum(radius)
-    weights = 1 - distance if radius == 1 else cubic_weight(distance, method.cubic_coefficient)
-    if method.exclude_outside:
-        weights = ((indices < 0) | (indices >= axis.source)).where(0, weights)
-    total = weights.sum(0)
-    return indices, weights / (total == 0).where(1, total)
-
-
 def _resize_axis(x: Value, index: int, axis: _Axis, method: _Method) -> Value:
-    position, last = _positions(axis, method.coordinates), axis.source - 1
+    sampling = Sampling.of(axis.source, axis.target, from_numbers(axis.scale), axis.scale)
+    sampling = sampling._replace(region=axis.region or sampling.region)
+    position, last = sampling.positions(method.coordinates), axis.source - 1
     trailing = (1,) * (x.ndim - 1 - index)
-
-    def picked(indices: Value) -> Value:
-        return x.gather(indices.astype(INT64).maximum(0).minimum(last), index)
-
     if method.mode == "nearest":
-        result = picked(_nearest(axis, position, method.rounding))
+        nearest = _nearest(sampling, position, method.rounding)
+        result = x.gather(nearest.astype(INT64).maximum(0).minimum(last), index)
     else:
-        indices, weights = _taps(axis, position, method)
-        result = (picked(indices) * weights.reshape(weights.dims + trailing)).sum(index)
+        cubic = method.cubic_coefficient if method.mode == "cubic" else None
+        filter = Filter(cubic, method.antialias, method.exclude_outside)
+        result = filter.apply(x, index, sampling, position)
     if method.coordinates != "tf_crop_and_resize":
         return result
     outside = ((position < 0) | (position > last)).reshape(axis.target, *trailing)
-    return outside.where(method.extrapolation_value, result)
+    return outside.where(Value.lift(method.extrapolation_value).astype(result.dtype), result)
 
 
 def _fits_op(axes: list[_Axis], method: _Method) -> bool:
@@ -157,13 +110,12 @@ def _fits_op(axes: list[_Axis], method: _Method) -> bool:
 
 def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:
     check_choice(method.mode, ("nearest", "linear", "cubic"), "mode")
-    if method.mode != "nearest" and x.dtype not in FLOATS:
-        raise Error(f"only nearest mode is supported for {x.dtype}")
-    fits = _fits_op(axes, method)
+    dtype = common_dtype(ANY if method.mode == "nearest" else NUMBERS, x)
+    fits = _fits_op(axes, method) and (method.mode == "nearest" or dtype in FLOATS)
     for index, axis in enumerate(axes[:2] if fits else axes):
         x = _resize_axis(x, index, axis, method) if axis.changes else x
     if not fits:
-        return x
+        return rounded_to(x, dtype)
     height, width = [_Axis(1, 1), *axes[2:]][-2:]
     options: dict[str, Any] = {
         "size": (height.target, width.target),
@@ -174,6 +126,19 @@ def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:
         return on_image(lambda image: image.resize_bilinear(**options), x)
     options |= {"rounding": method.rounding, "arithmetic": "onnx"}
     return on_image(lambda image: image.resize_nearest(**options), x)
+
+
+def _floats(operand: Operand) -> Value:
+    """A region may be a float64 constant."""
+    is_value = isinstance(operand, Value)
+    return plain(operand) if is_value else Value.lift(constant(operand).astype(FLOAT32))
+
+
+def _is_whole(start: Value, end: Value) -> bool:
+    try:
+        return constant(start).item() == 0 and constant(end).item() == 1
+    except NotConstant:
+        return False
 
 
 @rule("Resize")
@@ -206,9 +171,12 @@ def resize(
     else:
         changed = [_scaled(*two) for two in zip(sources, scales, strict=True)]
     crops = coordinate_transformation_mode == "tf_crop_and_resize" and roi_or_scales is not None
-    if roi := tuple(map(float, constant(roi_or_scales).flat)) if crops else ():
-        regions = zip(roi[: len(chosen)], roi[len(chosen) :], strict=True)
-        changed = [axis._replace(region=two) for axis, two in zip(changed, regions, strict=True)]
+    if crops and (roi := _floats(roi_or_scales)).element_count:
+        regions = zip(changed, *roi.reshape(2, len(chosen)), strict=True)
+        changed = [
+            axis if _is_whole(start, end) else axis._replace(region=(start, end))
+            for axis, start, end in regions
+        ]
     given = dict(zip(chosen, changed, strict=True))
     method = _Method(
         mode,

@@ -6,10 +6,10 @@ import itertools
 
 from xgraph.errors import Error
 from xgraph.formats.composites import positions
-from xgraph.formats.onnx.rules.resize import cubic_weight
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim
+from xgraph.ops.interpolation import cubic_weight
 from xgraph.value import Value
 
 #: The pixels that each mode reads, counted from the one at or before the position.

@@ -64,12 +64,12 @@ def window_axes(
 
 
 def keywords(axes: list[Axis]) -> dict[str, Any]:
-    """One or two axes, as the arguments of an op on images."""
-    height, width = [Axis(), *axes][-2:]
+    """The axes as the arguments of an op on images or volumes."""
+    axes = [Axis(), *axes] if len(axes) == 1 else axes
     return {
-        "stride": (height.stride, width.stride),
-        "dilation": (height.dilation, width.dilation),
-        "padding": ((height.before, height.after), (width.before, width.after)),
+        "stride": tuple(axis.stride for axis in axes),
+        "dilation": tuple(axis.dilation for axis in axes),
+        "padding": tuple((axis.before, axis.after) for axis in axes),
     }
 
 
