@@ -32,7 +32,7 @@ class Refusals:
     """Collects everything that cannot be converted, so that one error lists it all."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[str, str], list[str]] = {}
+        self._places: dict[tuple[str, str], dict[str, None]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -47,16 +47,25 @@ class Refusals:
 
     def add(self, name: object, place: str, cause: str) -> None:
         shown = str(name) if str(name).isprintable() else repr(name)
-        self._places.setdefault((shown[:200], cause), []).append(place)
+        self._places.setdefault((shown[:200], cause), {})[place] = None
+
+    def kinds(self) -> set[str]:
+        """The names of what is refused for something else than a plain lack of support."""
+        return {name for name, cause in self._places if not is_unsupported(cause)}
 
     def lines(self) -> Iterator[str]:
         for (name, cause), places in self._places.items():
             more = f" and {len(places) - _PLACES_SHOWN} more" * (len(places) > _PLACES_SHOWN)
-            yield f"  {name} ({', '.join(places[:_PLACES_SHOWN])}{more}): {cause}"
+            yield f"  {name} ({', '.join([*places][:_PLACES_SHOWN])}{more}): {cause}"
 
     def check(self, heading: str) -> None:
         if self:
             raise Error("\n".join([f"{heading}:", *self.lines()]))
+
+
+def is_unsupported(cause: str) -> bool:
+    """Whether an error is about an operator, a setting or a dtype, and not about sizes."""
+    return any(words in cause for words in ("not supported", "must be one of", "supported only"))
 
 
 def require(condition: object, cause: str) -> None:

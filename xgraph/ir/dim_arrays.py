@@ -16,6 +16,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": np.minimum,
     "max": np.maximum,
     "broadcast": lambda *sizes: functools.reduce(lambda a, b: np.where(a == 1, b, a), sizes),
+    "not_one": lambda size: size,
     "group": lambda size: size,
     "floor": lambda x: np.floor(x).astype(np.int64),
     "float": np.float64,

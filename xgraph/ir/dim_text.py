@@ -27,7 +27,7 @@ _OPERATORS: dict[type, Callable[[Dim, Dim], Dim]] = {
 #: The kind of each function's arguments: "i" for an integer and "f" for a float.
 _SIGNATURES = {
     **dict.fromkeys(("min", "max"), "ii"),
-    **dict.fromkeys(("group", "float"), "i"),
+    **dict.fromkeys(("group", "float", "not_one"), "i"),
     **dict.fromkeys(("floor", "sqrt", "float32"), "f"),
     **dict.fromkeys(("fadd", "fmul", "fdiv"), "ff"),
 }

@@ -389,6 +389,18 @@ def broadcast(*dims: Dim) -> Dim:
     return _whole("broadcast", *sorted(options, key=text_of))
 
 
+def not_one(dim: Dim) -> Dim:
+    """The size itself. It is an error in the runs where that is 1."""
+    if isinstance(dim, Symbolic) and not DECIDER.get():
+        return _whole("not_one", dim)
+    if dim == 1 or not differ(dim, 1):
+        raise Error(
+            "a size is 1, so the model would squeeze its axis away, but it was imported to keep"
+            " that axis; fix the size at import, with xgraph.onnx.load(path, sizes=...)"
+        )
+    return dim
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
@@ -526,6 +538,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": minimum,
     "max": maximum,
     "broadcast": broadcast,
+    "not_one": not_one,
     "group": lambda dim: _grouped(dim),
     "floor": floor,
     "float": _as_real,

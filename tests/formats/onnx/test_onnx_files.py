@@ -136,8 +136,8 @@ def test_one_error_lists_everything_that_is_unsupported():
     proto = model(
         "(float[4] x, double[4] wide, int64[1] shape) => (float y)",
         """
-        a = Det(x)
-        b = Det(a)
+        a = local.Other(x)
+        b = local.Other(a)
         c = local.Custom(b)
         d = Add <alpha = 10.0> (c, x)
         e = Reshape(x, shape)
@@ -148,7 +148,7 @@ def test_one_error_lists_everything_that_is_unsupported():
         load(proto)
     assert str(raised.value).splitlines()[1:] == [
         "  input ('wide'): float64 tensors are not supported",
-        "  Det ('a', 'b'): this operator is not supported",
+        "  local.Other ('a', 'b'): this operator is not supported",
         "  local.Custom ('c'): this operator is not supported",
         "  Add ('d'): version 14 has no attribute 'alpha' of this type",
         "  Reshape ('e'): shape must be known before the model runs",
@@ -159,7 +159,7 @@ def test_one_error_lists_everything_that_is_unsupported():
 def test_sizes_can_be_fixed_for_the_operators_that_need_that(tmp_path):
     proto = model("(float[batch, side, ?] x) => (float y)", "y = CumProd(x, last)", 26, last=2)
     onnx.save(proto, path := tmp_path / "net.onnx")
-    with pytest.raises(xg.Error, match=r"\['batch', 'side', 'x_2'\] fixed.*xgraph\.onnx\.load"):
+    with pytest.raises(xg.Error, match=r"\['batch', 'side', 'x_2'\] with xgraph\.onnx\.load"):
         xg.load(path)
     with pytest.raises(xg.Error, match="there is no 'width'"):
         xgraph.onnx.load(path, sizes={"side": 4, "width": 5})
@@ -219,7 +219,6 @@ def test_one_value_may_be_several_outputs():
         ("y, z = Relu(x)", 14, "only the first 1 outputs"),
         ("y = Add(x, z) z = Relu(y)", 14, "used before any node makes it"),
         ("y = Relu(x) y = Neg(x)", 14, "made twice"),
-        ("y = Squeeze(x)", 14, "without axes"),
     ],
 )
 def test_refusals_name_the_cause(body, opset, message):

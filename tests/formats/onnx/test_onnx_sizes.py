@@ -184,3 +184,21 @@ def test_a_deep_network_that_crops_by_computed_sizes():
     body = " ".join(layer.format(i, i + 1) for i in range(40))
     proto = model("(float[1, 2, t] x0) => (float x40)", body, w=weights(2, 2, 2), **CONSTANTS)
     check(proto, [normal(1, 2, 41)], [normal(1, 2, 77)], tolerance=1e-4)
+
+
+SQUEEZES = {
+    "without axes": "a = Unsqueeze(x, zero)  y = Squeeze(a)",
+    "in a branch": """s = Shape(x)  n = Gather(s, zero)  c = Equal(n, one)
+        y = If (c) <then_branch = t () => (float a) { a = Squeeze(x, zero) },
+        else_branch = e () => (float b) { b = Identity(x) }>""",
+}
+
+
+@pytest.mark.parametrize("name", SQUEEZES)
+def test_a_size_that_would_be_squeezed_is_taken_not_to_be_one(name, device):
+    proto = model("(float[n, 3] x) => (float y)", SQUEEZES[name], zero=[0], one=[1])
+    check(proto, [normal(4, 3)], [normal(0, 3)], device=device)
+    session = device(xg.load(load(proto).to_text()))
+    assert session(normal(2, 3)).shape == (2, 3)
+    with pytest.raises(xg.Error, match=r"'n' = 1.*would squeeze its axis"):
+        session(normal(1, 3))

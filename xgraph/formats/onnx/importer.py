@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -17,8 +18,9 @@ from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.formats.empty_extremes import allow_empty_extremes
 from xgraph.formats.onnx.operands import Operand, labelled, lift
+from xgraph.formats.onnx.probing import Failed
 from xgraph.formats.onnx.tensors import TensorReader, graph_dtype, stored_dtype
-from xgraph.formats.onnx.translator import Failed, Scope, Translator, opsets_of
+from xgraph.formats.onnx.translator import Scope, Translator, opsets_of
 from xgraph.formats.onnx.wire import parse_model
 from xgraph.formats.storage import read_file, user_path
 from xgraph.graph import Graph, in_order
@@ -32,6 +34,8 @@ _NO_NAME = ("", "?", "None", "-1")
 _FLOAT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in FLOATS
 }
+#: Given to every dynamic size, to learn whether fixing sizes would help a refused model.
+_TRIAL_SIZE = 32
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
@@ -41,8 +45,9 @@ class UnsupportedModel(Error):
 
     #: Inputs whose contents decide the structure of the graph.
     structural_inputs: frozenset[str] = frozenset()
-    #: Whether any input has a dynamic size.
-    is_dynamic = False
+    #: The dynamic dimensions, and the operators that may have been refused because of them.
+    dynamic: tuple[str, ...] = ()
+    suspects: frozenset[str] = frozenset()
 
 
 def load(
@@ -98,11 +103,33 @@ def convert(
     try:
         return _translate(model, tensors, fixed, sizes, nonempty=False)
     except UnsupportedModel as error:
-        if not error.is_dynamic:
+        if not (error.dynamic and error.suspects):
             raise
+    try:
         # A slice such as x[-1:] has one element unless x is empty, and a branch or a rank may
         # depend on that. Such a graph raises an error when it runs on an empty x.
         return _translate(model, tensors, fixed, sizes, nonempty=True)
+    except UnsupportedModel as error:
+        trial = {**sizes, **dict.fromkeys(error.dynamic, _TRIAL_SIZE)}
+        if error.suspects - _suspects(model, tensors, fixed, trial):
+            hint = (
+                f"Some of these need a size at import. Fix those among {list(error.dynamic)} with"
+                " xgraph.onnx.load(path, sizes={...})."
+            )
+            error.args = (f"{error}\n{hint}",)
+        raise
+
+
+def _suspects(
+    model: onnx.ModelProto, tensors: TensorReader, fixed: Mapping[str, Array], sizes: dict[str, int]
+) -> frozenset[str]:
+    """The operators that are still refused with these sizes."""
+    with contextlib.suppress(Error):
+        try:
+            _translate(model, tensors, fixed, sizes, nonempty=False)
+        except UnsupportedModel as error:
+            return error.suspects
+    return frozenset()
 
 
 def _translate(
@@ -142,6 +169,8 @@ def _translate(
         try:
             if not isinstance(result, Failed):
                 builder.output(name, _as_declared(labelled(result), declared))
+            elif declared.type.tensor_type.elem_type:
+                graph_dtype(stored_dtype(declared.type.tensor_type.elem_type))
         except Error as error:
             translator.refuse("output", declared.name, error)
             complete = False
@@ -206,11 +235,7 @@ def _refusal(
         lines.append(
             f"What must be known depends on the inputs {', '.join(map(repr, structural))}."
         )
-    if dynamic:
-        lines.append(
-            f"If an operator needs any of the sizes {dynamic} fixed, give it to"
-            " xgraph.onnx.load(path, sizes={...})."
-        )
     error = UnsupportedModel("\n".join(lines))
-    error.structural_inputs, error.is_dynamic = frozenset(structural), bool(dynamic)
+    error.structural_inputs, error.dynamic = frozenset(structural), tuple(dynamic)
+    error.suspects = frozenset(translator.refusals.kinds())
     return error

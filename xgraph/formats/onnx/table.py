@@ -38,11 +38,16 @@ def apply(rule: Rule, operands: Sequence[Operand], keywords: Mapping[str, Any]) 
     return result if result is NotImplemented or isinstance(result, tuple) else (result,)
 
 
+def annotation_at(rule: Rule, position: int) -> str:
+    """What the rule asks of the input at this position."""
+    inputs = rule.positional
+    kind: str = inputs[min(position, len(inputs) - 1)].annotation if inputs else ""
+    return kind.removesuffix(" | None")
+
+
 def takes_tensor(rule: Rule, position: int) -> bool:
     """Whether the input at this position has to become a value in the graph."""
-    inputs = rule.positional
-    kind = inputs[min(position, len(inputs) - 1)].annotation if inputs else ""
-    return kind.removesuffix(" | None") in ("Value", "Labelled", "Weights")
+    return annotation_at(rule, position) in ("Value", "Labelled", "Weights")
 
 
 def _convert(parameter: inspect.Parameter, argument: Any) -> Any:

@@ -19,6 +19,7 @@ from xgraph.formats.onnx.float64 import apply_in_float64, is_float64
 from xgraph.formats.onnx.node_lists import in_dependency_order, reaching_arithmetic
 from xgraph.formats.onnx.operands import Alike, FixedSizes, NotConstant, Operand, lift
 from xgraph.formats.onnx.operators import EXPANDED
+from xgraph.formats.onnx.probing import MALFORMED, Failed, probe
 from xgraph.formats.onnx.standard import (
     Attributes,
     defaults_of,
@@ -40,12 +41,17 @@ MAX_UNROLLED = 250_000
 MAX_NESTING = 32
 
 
-class Failed:
-    """Stands for what a node that was refused would have made."""
+_NCHWC = (
+    "ONNX Runtime saved it in the layout of one processor; save the model again with"
+    " graph_optimization_level = ORT_ENABLE_EXTENDED"
+)
 
 
 class _Blocked(Exception):
     """A node cannot be built, for a reason that is already recorded."""
+
+    def __init__(self, guesses: Sequence[Failed] | None = None) -> None:
+        self.guesses = guesses
 
 
 class _TooLarge(Exception):
@@ -137,15 +143,16 @@ class Translator:
             try:
                 with inheriting(self._origin_of(node, scope)):
                     results = self._node(node, scope)
-            except _Blocked:
-                pass
-            # The others come of lists of the wrong length, sizes of 0 and such in a damaged model.
-            except (Error, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            except _Blocked as blocked:
+                results = [*(blocked.guesses or ()), *results]
+                self._survey(node, scope)
+            except (Error, *MALFORMED) as error:
                 cause = error if isinstance(error, Error) else f"the node is malformed ({error})"
                 place = node.name or next(iter(node.output), "")
                 self.refuse(_name_of(node), place, cause)
                 if isinstance(error, NotConstant):
                     self.needed.append(error.value)
+                self._survey(node, scope)
             for name, result in zip(node.output, results, strict=False):
                 if name and name in scope.names.maps[0]:
                     result = self.refuse("value", name, "it is made twice")
@@ -158,6 +165,19 @@ class Translator:
         """A node without a name goes by its first output, or by the node whose body it is in."""
         outer = INHERITED.get() if scope.depth and not node.name else None
         return outer or Origin("", node.name or next(iter(node.output), ""), _name_of(node))
+
+    def _survey(self, node: onnx.NodeProto, scope: Scope) -> None:
+        """Records what is unsupported in the subgraphs of a node that could not be built."""
+        first = scope.names.get(node.input[0]) if node.input else None
+        if node.op_type == "If" and isinstance(first, Value) and first.data is not None:
+            return  # The branch that it takes has been tried, and the other does not matter.
+        for attribute in node.attribute:
+            for graph in (attribute.g,) if attribute.HasField("g") else attribute.graphs:
+                names: dict[str, Operand | Failed] = {x.name: Failed() for x in graph.input}
+                inner = attrs.evolve(
+                    scope, names=scope.names.new_child(names), depth=scope.depth + 1
+                )
+                self._graph(graph, inner)
 
     def _lookup(self, name: str, scope: Scope) -> Operand | Failed:
         if name and name not in scope.names:
@@ -191,18 +211,20 @@ class Translator:
         opset = scope.opsets.get(domain, 1 if domain else 0)
         schema = schema_of(node.op_type, domain, opset)
         if not rule and not (schema and _name_of(node) in EXPANDED):
-            raise Error("this operator is not supported")
+            cause = "this operator is not supported"
+            raise Error(f"{cause}: {_NCHWC}" if domain == "com.microsoft.nchwc" else cause)
         defaults = defaults_of(schema, attributes) if schema else {}
-        for name, attribute in attributes.items():
-            if (
-                rule
-                and name not in rule.parameters
-                and not is_default(attribute, defaults.get(name))
-            ):
-                raise Error(f"attribute {name!r:.60} is not supported")
+        if rule and (
+            unknown := [
+                f"{name!r:.60}"
+                for name, attribute in attributes.items()
+                if name not in rule.parameters and not is_default(attribute, defaults.get(name))
+            ]
+        ):
+            raise Error(f"attribute {' and '.join(unknown)} is not supported")
         attributes = {**defaults, **attributes}
-        known = _unblocked(operands)
-        scalars = (x for x in known if isinstance(x, Value) and scalar(x) is not None)
+        is_blocked = any(isinstance(x, Failed) for x in operands)
+        scalars = (x for x in operands if isinstance(x, Value) and scalar(x) is not None)
         self.scalar_dtypes.update(x.dtype for x in scalars if x.dtype in FLOATS)
         if rule:
             keywords = {
@@ -212,17 +234,21 @@ class Translator:
             keywords["outputs"] = _output_count(node)
             keywords["rounds"] = not any(name in scope.computed_with for name in node.output)
             keywords["nonempty"] = self._nonempty
-            keywords["fixed"] = self.fixed_sizes
+            keywords["fixed"] = {} if is_blocked else self.fixed_sizes
             keywords["alike"] = self._alike(node) if "alike" in rule.parameters else None
-            build = functools.partial(apply, rule, keywords=keywords)
-            if any(is_float64(x) and takes_tensor(rule, i) for i, x in enumerate(known)):
-                call = standalone(node, attributes)
-                results = apply_in_float64(build, known, call, scope.opsets)
-            else:
-                results = build(known)
-            if results is not NotImplemented:
+
+            def build(known: list[Operand]) -> Any:
+                built = functools.partial(apply, rule, keywords=keywords)
+                if not any(is_float64(x) and takes_tensor(rule, i) for i, x in enumerate(known)):
+                    return built(known)
+                return apply_in_float64(built, known, standalone(node, attributes), scope.opsets)
+
+            if is_blocked and not any(a.HasField("g") for a in attributes.values()):
+                raise _Blocked(probe(rule, build, operands))
+            if (results := build(_unblocked(operands))) is not NotImplemented:
                 return results
         assert schema is not None
+        known = _unblocked(operands)
         return self._call(
             definition_of(schema, opset, node, known, attributes), operands, attributes, scope
         )

@@ -26,4 +26,5 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     selection,
     shape,
     signal,
+    squeeze,
 )

@@ -13,7 +13,6 @@ from xgraph.compiler.rewrite import size_arithmetic as arithmetic
 from xgraph.compiler.rewrite.computed_sizes import elements_of
 from xgraph.compiler.rewrite.sizes import from_sizes, numbers_in
 from xgraph.errors import Error
-from xgraph.formats import composites
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import pad_or_crop, positions
 from xgraph.formats.onnx import operands
@@ -152,11 +151,6 @@ def _is_unrelated(size: Dim, x: Value) -> bool:
 def flatten(x: Labelled, *, axis: int) -> Value:
     cut = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return x.reshape(dims.product(x.dims[:cut]), dims.product(x.dims[cut:]))
-
-
-@rule("Squeeze")
-def squeeze(x: Labelled, axes: Ints | None = None) -> Value:
-    return composites.squeeze(x, axes)
 
 
 @rule("Unsqueeze")
