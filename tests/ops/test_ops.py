@@ -12,6 +12,7 @@ from op_cases import CASES
 from promises import assert_kept, expect, results_of
 
 from xgraph.ir.node import OPS
+from xgraph.ops.control import CONTROL_OPS
 
 
 @functools.lru_cache(1)
@@ -54,6 +55,7 @@ def test_op(name, native_device):
 
 def test_the_table_covers_every_core_op():
     covered = {node.op.name for case in CASES.values() for node in case.build()[0].nodes}
+    covered |= {op.name for op in CONTROL_OPS}  # See runtime/test_control_flow.py.
     assert {
         op.name for op in OPS.values() if op.rule.__module__.startswith("xgraph.ops")
     } <= covered

@@ -1,5 +1,10 @@
 """Branches, loops and sizes found at run time, on every device, against plain Python."""
 
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -238,3 +243,137 @@ def test_a_value_cannot_leave_its_loop():
 
     with pytest.raises(xg.Error, match="inside a loop's body"):
         built(function, x=(3,))
+
+
+WEIGHTS = normal(2, 32, 32) / 6
+
+
+def _network(b, xs):
+    def cell(h, x):
+        mixed = (h + x).fully_connected(WEIGHTS[0]).tanh()
+        h = b.cond(x[0] > 0, lambda: mixed.fully_connected(WEIGHTS[1]), lambda: mixed)
+        return h, h
+
+    ys = b.scan(cell, np.zeros(32, np.float32), xs)[1]
+    return ys[xs[:, 1] > 0]
+
+
+def test_tools_see_inside(native_device):
+    graph, inputs = built(_network, xs=("n", 32)), {"xs": normal(12, 32)}
+    session = native_device(graph)
+    profile = session.profile(inputs)
+    taken = np.count_nonzero(inputs["xs"][:, 0] > 0)
+    products = [step for step in profile.plan.steps if "fully_connected" in " ".join(step.nodes)]
+    assert [step.flops // (2 * 32 * 32) for step in products] == [12, taken]
+    assert all(step.seconds > 0 for step in profile.steps if "times" in step.kernel)
+    comparison = xg.compare(graph, inputs, device=native_device.kind)
+    assert not comparison.findings and any("tanh" in name for name in comparison.errors)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "dynamic-int8", "int4"])
+def test_quantization_reaches_inside(scheme):
+    graph, xs = built(_network, xs=("n", 32)), normal(12, 32)
+    samples = {"calibration": [{"xs": xs}]} if scheme == "int8" else {}
+    quantized = xg.quantize(graph, scheme, **samples)
+    assert all(x.inputs[1].quant for x in quantized.nodes if x.op.is_product)
+    expected = xg.Session(graph)(xs)
+    assert np.linalg.norm(xg.Session(quantized)(xs) - expected) < 0.3 * np.linalg.norm(expected)
+
+
+def test_a_graph_with_control_flow_can_be_called_twice():
+    inner, xs = built(_network, xs=("n", 32)), normal(12, 32)
+    twice = xg.Session(built(lambda b, xs: inner(inner(xs)), xs=("m", 32)))
+    once = xg.Session(inner)
+    np.testing.assert_allclose(twice(xs), once(once(xs)), atol=1e-5)
+
+
+def test_a_cache_holds_every_block(native_device, tmp_path, monkeypatch):
+    graph, xs = built(_network, xs=("n", 32)), normal(12, 32)
+    expected = native_device(graph, cache=tmp_path / "cache")(xs)
+    session = native_device(graph, cache=tmp_path / "cache")
+    monkeypatch.setattr(session.backend, "_compile", None)
+    np.testing.assert_array_equal(session(xs), expected)
+
+
+def test_sizes_compiles_the_blocks_ahead(monkeypatch):
+    graph = built(_network, xs=("n", 32))
+    session = xg.Session(graph, sizes=dict.fromkeys(["n", *graph.found_sizes], (0, 20)))
+    monkeypatch.setattr(session.backend, "_compile", None)
+    for n in range(21):
+        xs = normal(n, 32)
+        assert len(session(xs)) == np.count_nonzero(xs[:, 1] > 0)
+
+
+def test_threads_share_a_session(native_device):
+    session = native_device(built(_network, xs=("n", 32)))
+    inputs = [normal(n % 9, 32) for n in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        for xs, result in zip(inputs, list(pool.map(session, inputs)), strict=True):
+            np.testing.assert_array_equal(result, session(xs))
+
+
+def test_bind_takes_outputs_whose_size_is_known(native_device):
+    x, y = normal(5), np.empty(5, np.float32)
+    sums = built(lambda b, x: b.scan(lambda c, v: (c + v, c + v), 0.0, x)[1], x=("n",))
+    native_device(sums).bind({"x": x}, {"y0": y})()
+    np.testing.assert_allclose(y, np.cumsum(x), rtol=1e-5)
+    with pytest.raises(xg.Error, match="only a run finds its size"):
+        native_device(built(lambda b, x: x[x > 0], x=("n",))).bind({"x": x}, {"y0": y})
+
+
+def test_many_found_sizes_need_few_programs(native_device):
+    def function(b, x):
+        return b.concatenate([(row[row > 1] * 2).sort() for row in x]).cumsum()
+
+    session = native_device(built(function, x=(12, 6)))
+    for _ in range(20):
+        check(
+            session,
+            lambda x: np.cumsum([2 * v for r in x for v in np.sort(r[r > 1])]),
+            normal(12, 6),
+        )
+    assert sum(len(programs.programs) for programs in session.backend._sets) < 25
+
+
+def _endless(b, n):
+    return b.while_loop(lambda c: c != 0, lambda c: c | 1, n)
+
+
+def test_ctrl_c_stops_an_endless_loop(native_device):
+    session = native_device(built(_endless, n=INTEGER))
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        session(1)
+    assert session(0) == 0
+
+
+def test_closing_stops_an_endless_loop(native_device):
+    session = native_device(built(_endless, n=INTEGER))
+    threading.Timer(0.1, session.close).start()
+    with pytest.raises(xg.Error, match="closed"):
+        session(1)
+
+
+def test_a_session_is_freed_without_the_collector():
+    session = xg.Session(built(_network, xs=("n", 32)))
+    session(normal(3, 32))
+    backend = weakref.ref(session.backend)
+    del session
+    assert backend() is None
+
+
+def test_every_field_of_a_flow_is_checked():
+    session, xs = xg.Session(built(_network, xs=("n", 32))), normal(1, 32)
+    backend, rng = session.backend, np.random.default_rng(0)
+    (programs, *_), expected, refused = backend._sets, session(xs), 0
+    words = np.frombuffer(programs.loaded[0].code, np.int64)
+    for position in range(len(words) - len(backend.flow.code) // 8, len(words)):
+        damaged = words.copy()
+        damaged[position] = rng.choice([-1, 1 << 40])
+        try:
+            program = backend._loaded(programs.graph, damaged.tobytes(), ()).program
+        except xg.Error:
+            refused += 1
+        else:  # Nothing reads this field.
+            np.testing.assert_array_equal(program.bind((1,), (xs, None))()[0], expected)
+    assert refused > len(backend.flow.code) // 16

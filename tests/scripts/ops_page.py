@@ -19,6 +19,7 @@ from xgraph.formats.onnx import operators
 from xgraph.ir import dtypes
 from xgraph.ir.node import OPS
 from xgraph.ops import Ops
+from xgraph.ops.control import CONTROL_OPS
 from xgraph.ops.method import method
 from xgraph.ops.scatter import At
 
@@ -141,7 +142,11 @@ def table(header, rows):
 def core_table():
     attempts = [lambda graph: lower(widen(graph))]
     attempts += [functools.partial(xg.Graph.to_bytes, format=format) for format in EXPORTS]
-    rows = [[f"`{name}`", *(types_where(a, name) for a in attempts)] for name in sorted(OPS)]
+    rows = [
+        [f"`{name}`", *(types_where(a, name) for a in attempts)]
+        for name in sorted(OPS)
+        if OPS[name] not in CONTROL_OPS
+    ]
     assert all(row[1] for row in rows), [f"add {row[0]} to USES" for row in rows if not row[1]]
     return table(["Op", "CPU, Vulkan, reference, `.xg`", *(f"`{f}`" for f in EXPORTS)], rows)
 

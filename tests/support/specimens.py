@@ -76,6 +76,12 @@ OP_RECIPES = {
     "take": lambda new: new((3, 2)).take([2, -3], 0),
     "take_along_axis": lambda new: new((2, 3)).take_along_axis([[2], [0]]),
     "scatter": lambda new: new((3, "n", 2)).at[[2, -1], 1:, [0, 0]].add(new((2, 1))),
+    "cond": lambda new: xg.Builder().cond(new((), "bool"), lambda: 1.0, lambda: new(())),
+    **dict.fromkeys(
+        ("loop", "parameter", "result"),
+        lambda new: xg.Builder().scan(lambda c, x: (c + x, c), 0.0, new(("n",)))[1],
+    ),
+    "size": lambda new: new(("n",))[: new((), "int64")],
     "sort": lambda new: new(("n", 5)).sort(descending=True),
     "argsort": lambda new: new(("n", 5)).top_k(2)[1],
     "flatnonzero": lambda new: new(("n", 5), "bool").flatnonzero(size=6),

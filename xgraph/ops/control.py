@@ -209,7 +209,7 @@ def found_offset(x: Value) -> Dim:
 
 
 def with_simple_size(x: Value, axis: int) -> Value:
-    """x, with one found size in the place of a sum of many, as when a detector joins its classes."""
+    """x, with one found size for a sum of many, as when a detector joins its classes."""
     total = x.dims[axis]
     if type(total) is int or (
         sum(factor.source is not None for factor in dims.name_factors(total)) <= MOST_FOUND_SIZES

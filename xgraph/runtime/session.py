@@ -125,11 +125,13 @@ class Session(_native.Caller):
         self._check_residence(ins + outs)
         with self._started(ins, state) as (executable, _):
             feeds.check_outputs(self.graph.outputs, executable.output_shapes, outs, ins)
-        if state is None:
-            return executable.bind(ins, outs)
+        call = executable.bind(ins, outs) if state is None else None
+        if call and not self.graph.has_control:
+            return call
 
+        # It keeps the session alive, which compiles a flow's blocks as they are reached.
         def step() -> None:
-            self._run(ins, outs, state)
+            call() if call else self._run(ins, outs, state)
 
         return step
 

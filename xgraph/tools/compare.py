@@ -24,6 +24,7 @@ from xgraph.runtime.state import State
 from xgraph.tools import display
 from xgraph.tools.inputs import random_inputs, starting_state
 from xgraph.tools.probe import Probe, relative_error
+from xgraph.tools.straight_run import straight_run
 from xgraph.value import Value
 
 #: By the narrowest float that takes part.
@@ -103,9 +104,14 @@ def compare(
         results, device = [*session.run(given, state=state).values()], session.backend.description
         results += state.values() if state else ()
     plain = graph.without_state()
-    fixed = specialize(plain, sizes_of(plain, [array.shape for array in arrays]))
-    names = dict(zip(line_names(fixed), line_names(graph).values(), strict=True))
-    check = _Check(fixed, arrays, names, tolerance, options)
+    if plain.has_control:
+        fixed, run, labels = plain, straight_run(plain, arrays), line_names(graph)
+        names = {x: labels[run.origins[x]] for x in run.graph.values if x in run.origins}
+        check = _Check(run.graph, run.inputs, names, tolerance, options)
+    else:
+        fixed = specialize(plain, sizes_of(plain, [array.shape for array in arrays]))
+        names = dict(zip(line_names(fixed), line_names(graph).values(), strict=True))
+        check = _Check(fixed, arrays, names, tolerance, options)
     errors, findings = check.each_node()
     expected = reference.run(fixed, arrays)
     outputs = {
@@ -198,6 +204,8 @@ def _can_be_output(value: Value) -> bool:
 
 def _error(value: Value, actual: Array, expected: Array) -> float:
     """For floats, the relative error by norm; for the rest, the part of them that is wrong."""
+    if actual.shape != expected.shape:
+        return math.inf
     if value.dtype in dtypes.FLOATS:
         return relative_error(actual, expected)
     wrong = abs(actual.astype(np.int64) - expected) > 1 if value.quant else actual != expected

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.graph import Graph
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ops.elementwise import CAST
 from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS
@@ -29,11 +29,13 @@ def random_inputs(
     """
     if not isinstance(graph, Graph):
         raise Error(f"random_inputs takes a Graph, not {type(graph).__name__}; see load()")
-    fixed = specialize(graph, all_sizes(graph, sizes or {}))
-    limits, generator = _index_limits(fixed), np.random.default_rng(seed)
+    size_of = dims.evaluator(chosen := all_sizes(graph, sizes or {}))
+    if not graph.has_control:  # A branch need not take the sizes.
+        specialize(graph, chosen)
+    limits, generator = _index_limits(graph, size_of), np.random.default_rng(seed)
     arrays = {}
-    for port in fixed.inputs:
-        shape = tuple(map(int, port.shape))
+    for port in graph.inputs:
+        shape = tuple(map(size_of, port.value.dims))
         if port.dtype in dtypes.FLOATS:
             array: Array = generator.standard_normal(shape, np.float32)
         elif port.value in limits:
@@ -63,15 +65,15 @@ def starting_state(graph: Graph, sizes: Mapping[str, int] | None = None) -> Stat
     return State.new(graph, own) if graph.states else None
 
 
-def _index_limits(graph: Graph) -> dict[Value, int]:
+def _index_limits(graph: Graph, size_of: Callable[[dims.Dim], int]) -> dict[Value, int]:
     """For each value that is used as an index, the length of the shortest axis that it indexes."""
     limits: dict[Value, int] = {}
     for node in reversed(graph.nodes):
         bounded = []
-        if node.op is TAKE or node.op is TAKE_ALONG_AXIS:
-            bounded.append((node.inputs[1], int(node.inputs[0].dims[node.attrs["axis"]])))
-        if node.op is SCATTER:
-            sizes = (int(node.dims[axis]) for axis in node.attrs["axes"])
+        if node.op in (TAKE, TAKE_ALONG_AXIS) and not graph.is_open(node.inputs[0]):
+            bounded.append((node.inputs[1], size_of(node.inputs[0].dims[node.attrs["axis"]])))
+        if node.op is SCATTER and not graph.is_open(node):
+            sizes = (size_of(node.dims[axis]) for axis in node.attrs["axes"])
             bounded += zip(node.inputs[2:], sizes, strict=True)
         if node in limits and (node.op is CAST or node.op.only_moves_data):
             bounded.append((node.inputs[0], limits[node]))

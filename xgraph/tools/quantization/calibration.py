@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from xgraph import reference
 from xgraph.compiler.specialize import sizes_of
 from xgraph.errors import Error
 from xgraph.graph import Graph
@@ -15,12 +17,14 @@ from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import Quant
 from xgraph.runtime import feeds
 from xgraph.tools.display import tracked
-from xgraph.tools.inputs import all_sizes
+from xgraph.tools.inputs import all_sizes, starting_state
 from xgraph.tools.probe import Probe
 from xgraph.tools.quantization.weights import SMALLEST_SCALE
 from xgraph.value import Value
 
 Samples: TypeAlias = Iterable[Mapping[str, Any]]
+#: From a sample, each value that is watched, with its contents.
+_Watch: TypeAlias = Callable[[Mapping[str, Any]], Iterable[tuple[Value, Array]]]
 
 #: A histogram's bins are the leading bits of a float32, so it needs no range in advance.
 _SHIFT = 18
@@ -99,25 +103,51 @@ def observe(
 ) -> dict[Value, Statistics]:
     """Runs each sample once. `values` says of each value whether to tell its channels apart."""
     statistics, count = {value: Statistics(flag) for value, flag in values.items()}, 0
-    with Probe(graph, values) as probe:
+    with _watching(graph, values) as watch:
         for count, sample in enumerate(tracked(samples, "Calibrating", progress), 1):
             try:
-                for part in _parts(graph, values, sample):
-                    for value, array in probe.read(part).items():
-                        statistics[value].add(array)
+                for value, array in watch(sample):
+                    statistics[value].add(array)
             except Error as error:
                 raise Error(f"calibration sample {count}: {error}") from None
     if not count:
         raise Error("there are no calibration samples; an iterator can be used only once")
     if values and all(seen.is_empty for seen in statistics.values()):
         raise Error("the calibration samples are empty arrays")
+    if graph.has_control and any(seen.is_empty for seen in statistics.values()):
+        raise Error(
+            "no calibration sample reaches some layers of a branch or a loop; add samples that do,"
+            " or exclude those layers"
+        )
     return statistics
+
+
+@contextlib.contextmanager
+def _watching(graph: Graph, values: Collection[Value]) -> Iterator[_Watch]:
+    """Only the reference shows the values inside a loop, at each of its steps."""
+
+    def traced(sample: Mapping[str, Any]) -> Iterator[tuple[Value, Any]]:
+        arrays = _arrays(graph, sample)
+        if state := starting_state(graph):
+            arrays += state.arrays(sizes_of(graph, [array.shape for array in arrays]))
+        return (pair for pair in reference.trace(graph, arrays) if pair[0] in values)
+
+    if graph.has_control:
+        yield traced
+        return
+    with Probe(graph, values) as probe:
+        yield lambda sample: (
+            pair for part in _parts(graph, values, sample) for pair in probe.read(part).items()
+        )
+
+
+def _arrays(graph: Graph, sample: Mapping[str, Any]) -> list[Any]:
+    return list(map(feeds.converted, graph.inputs, feeds.by_name(graph.inputs, sample, "input")))
 
 
 def _parts(graph: Graph, watched: Iterable[Value], sample: Mapping[str, Any]) -> Samples:
     """The sample, cut along its dynamic first dimension if its activations would fill memory."""
-    ports = graph.inputs
-    arrays: list[Any] = list(map(feeds.converted, ports, feeds.by_name(ports, sample, "input")))
+    ports, arrays = graph.inputs, _arrays(graph, sample)
     sizes = all_sizes(graph, sizes_of(graph, [array.shape for array in arrays]))
     batch = next((p.shape[0] for p in ports if p.shape and isinstance(p.shape[0], str)), None)
     if not isinstance(batch, str) or any(batch in port.shape[1:] for port in ports):
