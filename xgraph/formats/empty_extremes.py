@@ -1,4 +1,7 @@
-"""In ONNX and TFLite the maximum of no elements is the lowest number, where our op raises."""
+"""In ONNX and TFLite the maximum of no elements is the lowest number, where our op raises.
+
+ONNX leaves the mean of none open, and ONNX Runtime gives 0.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,11 @@ from collections.abc import Container
 import numpy as np
 
 from xgraph.compiler.rewrite.engine import Uses, rewrite
+from xgraph.compiler.rewrite.sizes import from_sizes
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import DType
-from xgraph.ops.reduction import MAX, MIN
+from xgraph.ops.reduction import MAX, MEAN, MIN
 from xgraph.value import Value
 
 
@@ -29,6 +33,7 @@ def never_empty(x: Value, axes: Container[int], fill: float | np.floating) -> Va
 
 def allow_empty_extremes(graph: Graph) -> Graph:
     """Lets every maximum and minimum be of no elements, and then be the `worst` number.
+    Such a mean becomes 0.
 
     This comes after patterns are recognized, since it would hide a softmax that is spelled out.
     """
@@ -38,4 +43,10 @@ def allow_empty_extremes(graph: Graph) -> Graph:
         padded = never_empty(x, node.attrs["axes"], worst(x.real_dtype, node.op is MAX))
         return None if padded is x else node.with_inputs(padded)
 
-    return rewrite(graph, {MAX: rule, MIN: rule})
+    def mean(node: Value, uses: Uses) -> Value | None:
+        count = dims.product(node.inputs[0].dims[axis] for axis in node.attrs["axes"])
+        if dims.never_negative(count - 1) or node.quant:
+            return None
+        return from_sizes(dims.is_positive(count), dtypes.BOOL).where(node, 0)
+
+    return rewrite(graph, {MAX: rule, MIN: rule, MEAN: mean})

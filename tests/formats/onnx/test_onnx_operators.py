@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnx_models import check, load, model, normal, oracle, weights
 
 import xgraph as xg
@@ -303,3 +304,63 @@ def test_inputs_and_outputs_keep_their_names_order_and_dtypes(device):
     assert list(results) == ["c", "a/b", "y"]
     for actual, wanted in zip(results.values(), oracle(proto, *arrays), strict=True):
         np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample_at_nan(mode, padding):
+    grid = np.float32([[np.nan, 0.1], [0.1, np.nan], [np.nan, np.nan], [0.3, 0.1]])
+    grid[3, 0] = np.inf if padding == "reflection" else 0.3
+    grid = np.broadcast_to(grid, (2, 1, 4, 2))
+    check_node("GridSample", image(2), grid, mode=mode, padding_mode=padding, align_corners=1)
+
+
+@pytest.mark.parametrize("dynamic", [(), (1,)])
+def test_the_mean_of_nothing(dynamic, device):
+    empty = normal(2, 0)
+    runs = [[empty], [normal(2, 3)]][: 1 + len(dynamic)]
+    check(one_node("ReduceMean", empty, [1], dynamic=dynamic), *runs, device=device)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_col2im(rank):
+    options = {"strides": [2, 1, 3][:rank], "dilations": [1, 2, 1][:rank], "pads": [1, 0] * rank}
+    shape, block = [7, 6, 5][:rank], [3, 2, 2][:rank]
+    padded = np.add(shape, np.reshape(options["pads"], (2, rank)).sum(0))
+    counts = (padded - np.subtract(block, 1) * options["dilations"] - 1) // options["strides"] + 1
+    x = normal(2, 3 * np.prod(block), np.prod(counts))
+    proto = one_node("Col2Im", x, shape, block, dynamic=(0,), **options)
+    # ONNX Runtime is not the oracle, since it misplaces the blocks of a batch of volumes.
+    (wanted,) = ReferenceEvaluator(proto).run(None, {"x": x}) if rank > 1 else oracle(proto, x)
+    np.testing.assert_allclose(xg.Session(load(proto))(x), wanted, atol=1e-5)
+
+
+def test_deform_conv(device):
+    options = {"strides": [2, 1], "dilations": [1, 2], "pads": [1, 1, 1, 1], "opset": 22}
+    constants = weights(6, 2, 3, 2), normal(2, 24, 4, 6) * 3, normal(6), normal(2, 12, 4, 6)
+    x = image(2)
+    proto = one_node(
+        "DeformConv", x, *constants, dynamic=(2, 3), group=2, offset_group=2, **options
+    )
+    check(proto, [x], device=device)
+
+
+def test_max_roi_pool(device):
+    regions = np.float32([[0, 0, 0, 11, 13], [1, 3, 5, 4, 5], [1, -6, 2, 30, 9], [0, 40, 0, 50, 9]])
+    x = image(2)
+    options = {"pooled_shape": [3, 2], "spatial_scale": 0.5, "dynamic": (2, 3)}
+    check(one_node("MaxRoiPool", x, regions, **options), [x], device=device)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7])
+def test_determinants(size):
+    x = normal(4, size, size)
+    x[1, :, 0], x[2] = 0, np.eye(size)[::-1]
+    check_node("Det", x, dynamic=(0,))
+
+
+def test_a_function_over_a_sequence():
+    body = """s = SplitToSequence(x)
+        t = SequenceMap <body = b (float[1, n] a, float[2, n] all) => (float[2, n] c)
+        { c = Mul(a, all) }> (s, x)  y = ConcatFromSequence <axis = 0> (t)"""
+    check(model("(float[2, n] x) => (float y)", body), [normal(2, 3)])

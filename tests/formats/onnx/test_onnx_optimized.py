@@ -265,3 +265,21 @@ def test_a_saved_model_imports_to_the_ops_of_its_original(tmp_path):
     fused = {"FusedConv", "FusedGemm", "FusedMatMul", "LayerNormalization"}
     assert {node.op_type for node in saved.graph.node} >= fused
     assert check(saved, arrays) == check(proto, arrays)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_dynamic_quantize_lstm(per_channel, device):
+    scales = abs(normal(2, 16) if per_channel else normal(2)) / 100
+    constants = {"w": integers((2, 3, 16), 100, np.int8) - 50, "b": normal(2, 32)}
+    constants |= {"r": integers((2, 4, 16), 90, np.int8) - 45, "p": normal(2, 12)}
+    constants |= {"s": scales, "z": np.zeros(scales.shape, np.int8)}
+    proto = single(
+        "DynamicQuantizeLSTM",
+        "float[t, n, 3] x, float[2, n, 4] h",
+        'x, w, r, b, "", h, "", p, s, z, s, z',
+        "y, hidden, cell",
+        constants,
+        direction="bidirectional",
+        hidden_size=4,
+    )
+    check(proto, [normal(5, 2, 3), normal(2, 2, 4)], device=device, tolerance=1e-4)

@@ -13,6 +13,7 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     indexing,
     matrix,
     normalization,
+    patches,
     pooling,
     projected_attention,
     quantization,

@@ -169,6 +169,16 @@ def sequence_erase(sequence: list[Value], position: int = -1) -> list[Value]:
     return sequence[:index] + sequence[index + 1 :]
 
 
+@rule("SequenceMap")
+def sequence_map(
+    first: list[Value], *others: Operand, body: Body, outputs: int
+) -> tuple[list[Value], ...]:
+    """Each call takes an item of every sequence, and the whole of every tensor."""
+    columns = (x if isinstance(x, list) else [x] * len(first) for x in others)
+    calls = [_tensors(body, items) for items in zip(first, *columns, strict=True)]
+    return tuple([call[i] for call in calls] for i in range(outputs))
+
+
 @rule("ConcatFromSequence")
 def concat_from_sequence(sequence: list[Value], *, axis: int, new_axis: bool) -> Value:
     if new_axis or not sequence:

@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from xgraph.formats.binding import Weights
 from xgraph.formats.foreign import require
-from xgraph.formats.onnx.rules import elementwise
+from xgraph.formats.onnx.rules.activations import ACTIVATIONS
 from xgraph.formats.onnx.rules.convolution import conv, conv_axes
 from xgraph.formats.onnx.rules.matrix import gemm, matmul
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.ir.node import Floats
 from xgraph.value import Value
 
-#: The count of each activation's parameters, and the function of x and them.
-_ACTIVATIONS: dict[str, tuple[int, Callable[..., Value]]] = {
-    "": (0, lambda x: x),
-    "Celu": (1, lambda x, alpha: elementwise.celu(x, alpha=alpha)),
-    "Clip": (2, lambda x, low, high: elementwise.clip(x, min=low, max=high)),
-    "Elu": (1, Value.elu),
-    "HardSigmoid": (2, lambda x, alpha, beta: elementwise.hard_sigmoid(x, alpha=alpha, beta=beta)),
-    "HardSwish": (0, Value.hardswish),
-    "LeakyRelu": (1, Value.leaky_relu),
-    "ParametricSoftplus": (2, lambda x, alpha, beta: (x * beta).softplus() * alpha),
-    "Relu": (0, Value.relu),
-    "ScaledTanh": (2, lambda x, alpha, beta: (x * beta).tanh() * alpha),
-    "Selu": (2, lambda x, alpha, gamma: elementwise.selu(x, alpha=alpha, gamma=gamma)),
-    "Sigmoid": (0, Value.sigmoid),
-    "Softplus": (0, Value.softplus),
-    "Softsign": (0, elementwise.softsign),
-    "Tanh": (0, Value.tanh),
-    "ThresholdedRelu": (1, lambda x, alpha: (x > alpha).where(x, 0)),
-}
-
 
 def _activated(x: Value, name: str, parameters: Floats) -> Value:
-    count, function = choose(_ACTIVATIONS, name, "activation")
-    require(len(parameters) >= count, f"the activation {name} needs {count} parameters")
-    return function(x, *parameters[:count])
+    if not name:
+        return x
+    function, *defaults = choose(ACTIVATIONS, name.lower(), "activation")
+    return function(x, *(*parameters, *defaults[len(parameters) :])[: len(defaults)])
 
 
 @rule("com.microsoft.FusedConv", also=[conv_axes])

@@ -137,8 +137,8 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: in
     return (wanted == positions(count, indices.ndim - axis)).where(values[1], values[0])
 
 
-@rule("Trilu")
-def trilu(x: Value, k: Value | None = None, *, upper: bool) -> Value:
+@rule("Trilu", "com.microsoft.Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
     offset = positions(x.dims[-1]) - positions(x.dims[-2], 1)
     diagonal = 0 if k is None else k.reshape(())
     return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)

@@ -6,10 +6,14 @@ import re
 
 from xgraph.errors import Error
 from xgraph.formats.binding import Weights
+from xgraph.formats.composites import positions
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOATS
 from xgraph.value import Value
+
+#: Each row adds nodes to the graph.
+_LARGEST_DETERMINANT = 256
 
 
 @rule("MatMul")
@@ -115,3 +119,21 @@ def einsum(*operands: Value, equation: str) -> Value:
     if len(set(wanted)) < len(wanted) or not set(wanted) <= set(result.labels):
         raise Error(f"the output {right!r:.60} must name axes of the inputs, once each")
     return result.only(wanted).value
+
+
+@rule("Det")
+def determinant(x: Value) -> Value:
+    """Gaussian elimination, in which each step takes the largest pivot and drops its row."""
+    size = x.dims[-1] if x.ndim > 1 and x.dims[-2] == x.dims[-1] else None
+    if not isinstance(size, int) or size > _LARGEST_DETERMINANT:
+        raise Error(f"the matrices must be square, with a fixed size up to {_LARGEST_DETERMINANT}")
+    result = x.operand(1).broadcast_to((*x.dims[:-2], 1, 1))
+    for left in reversed(range(size)):
+        best = abs(x[..., :1]).argmax(-2, keepdims=True)
+        row = x.take_along_axis(best, -2)
+        pivot = row[..., :1]
+        result *= (best % 2 == 0).where(pivot, -pivot)
+        others = positions(left, 1)
+        x = x.take_along_axis((others < best).where(others, others + 1), -2)
+        x = x[..., 1:] - x[..., :1] / (pivot == 0).where(1, pivot) * row[..., 1:]
+    return result.squeeze((-2, -1))

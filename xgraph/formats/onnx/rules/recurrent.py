@@ -6,8 +6,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xgraph.errors import Error
 from xgraph.formats.binding import Weights
+from xgraph.formats.foreign import present, require
+from xgraph.formats.onnx.operands import Operand, constant, plain
+from xgraph.formats.onnx.rules.activations import ACTIVATIONS
+from xgraph.formats.onnx.rules.quantization import quantized_weights
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.recurrence import Gate, lstm_step, recur
 from xgraph.ir.node import Floats
@@ -15,21 +21,8 @@ from xgraph.ops.method import check_rank, check_size
 from xgraph.value import Value
 
 Activation = Callable[[Value], Value]
+ByDirection = Value | list[Value]
 
-#: Each takes an alpha, and then a beta, for as many defaults as it has.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], *tuple[float, ...]]] = {
-    "affine": (lambda x, alpha, beta: x * alpha + beta, 1, 0),
-    "elu": (Value.elu, 1),
-    "hardsigmoid": (lambda x, alpha, beta: (x * alpha + beta).clip(0, 1), 0.2, 0.5),
-    "leakyrelu": (Value.leaky_relu, 0.01),
-    "relu": (Value.relu,),
-    "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, 1, 1),
-    "sigmoid": (Value.sigmoid,),
-    "softplus": (Value.softplus,),
-    "softsign": (lambda x: x / (abs(x) + 1),),
-    "tanh": (Value.tanh,),
-    "thresholdedrelu": (lambda x, alpha: (x > alpha).where(x, 0), 1),
-}
 _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
@@ -45,22 +38,27 @@ Cell = Callable[[_Direction, Sequence[Value], Sequence[Value]], Sequence[Value]]
 
 
 def _activation(name: str, clip: float | None, settings: Sequence[Iterator[float]]) -> Activation:
-    function, *defaults = choose(_ACTIVATIONS, name.lower(), "activation")
+    function, *defaults = choose(ACTIVATIONS, name.lower(), "activation")
     numbers = list(map(next, settings, defaults))
     return lambda x: function(x if clip is None else x.clip(-clip, clip), *numbers)
+
+
+def _product(x: Value, weights: Value, bias: Value) -> Value:
+    """Quantized weights take their input quantized too, with one range for all of it."""
+    return (x.quantize_dynamic(x.ndim) if weights.quant else x).fully_connected(weights, bias)
 
 
 def _layer(
     cell: Cell,
     usual: tuple[str, ...],
-    operands: tuple[Value, Value, Value, Value | None, Value | None],
+    operands: tuple[Value, ByDirection, ByDirection, Value | None, Value | None],
     initial: Sequence[Value | None],
     *,
     activations: tuple[str, ...] = (),
     activation_alpha: Floats = (),
     activation_beta: Floats = (),
     clip: float | None = None,
-    direction: str,
+    direction: str = "forward",
     hidden_size: int | None = None,
     layout: bool = False,
 ) -> tuple[Value, ...]:
@@ -68,15 +66,16 @@ def _layer(
     check_rank(x, 3, "the input")
     x = x.swapaxes(0, 1) if layout else x
     backward = choose(_BACKWARD, direction, "direction")
-    names, size = activations or usual * len(backward), state_weights.dims[2]
-    check_size(state_weights.dims[0], len(backward), "the number of directions")
+    names, size = activations or usual * len(backward), state_weights[0].dims[1]
+    check_size(len(list(state_weights)), len(backward), "the number of directions")
     check_size(hidden_size or size, size, "hidden_size")
     if len(names) < len(usual) * len(backward):
         raise Error(f"each direction needs {len(usual)} activations")
     settings = iter(activation_alpha), iter(activation_beta)
     functions = [_activation(name, clip, settings) for name in names]
     zero = x.operand(0)
-    bias = zero.broadcast_to((len(backward), 2 * state_weights.dims[1])) if bias is None else bias
+    gates = state_weights[0].dims[0]
+    bias = zero.broadcast_to((len(backward), 2 * gates)) if bias is None else bias
 
     results = []
     for i, back in enumerate(backward):
@@ -87,7 +86,7 @@ def _layer(
             for s in initial
         ]
         step = functools.partial(cell, _Direction(i, state_weights[i], state_bias, own))
-        inputs = x.fully_connected(input_weights[i], input_bias)
+        inputs = _product(x, input_weights[i], input_bias)
         outputs, last = recur(step, states, [inputs], lengths, back)
         results.append((outputs, *last))
 
@@ -155,7 +154,7 @@ def lstm(
 ) -> tuple[Value, ...]:
     def cell(layer: _Direction, states: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
         (f, g, h), (old, kept) = layer.activations, states
-        gates = (rows[0] + old.fully_connected(layer.weights, layer.bias)).split(4, 1)
+        gates = (rows[0] + _product(old, layer.weights, layer.bias)).split(4, 1)
 
         def gate(name: Gate, seen: Value) -> Value:
             i = ("input", "output", "forget").index(name)
@@ -169,3 +168,21 @@ def lstm(
         raise Error("clip is not supported: runtimes disagree on whether it limits the cell state")
     operands = x, w, r, bias, lengths
     return _layer(cell, ("Sigmoid", "Tanh", "Tanh"), operands, [hidden, memory], **options)
+
+
+@rule("com.microsoft.DynamicQuantizeLSTM", also=[_layer])
+def dynamic_quantize_lstm(
+    x: Value, *operands: Operand, input_forget: bool = False, **options: Any
+) -> tuple[Value, ...]:
+    """The operands are LSTM's, and then the scales and zero points of both weights."""
+    require(len(operands) == 11, "it takes 12 inputs")
+
+    def by_direction(*given: Operand) -> Any:
+        stored, scales, zeros = (constant(present(x, "a weight or its scale")) for x in given)
+        axis = 0 if scales.ndim == 2 else None
+        triples = zip(stored.swapaxes(1, 2), scales, zeros, strict=True)
+        return [quantized_weights(w, np.asarray(s), np.asarray(z), axis) for w, s, z in triples]
+
+    weights = by_direction(operands[0], *operands[7:9]), by_direction(operands[1], *operands[9:])
+    others = (None if operand is None else plain(operand) for operand in operands[2:7])
+    return lstm(x, *weights, *others, input_forget=input_forget, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from xgraph.errors import Error
 from xgraph.formats.composites import positions
@@ -19,6 +20,8 @@ _OFFSETS = {
     **dict.fromkeys(("cubic", "bicubic"), (-1, 0, 1, 2)),
 }
 _FARTHEST = 2.0**60
+#: Along one axis: the index of each pixel that is read, its weight, and whether it exists.
+Taps = list[tuple[Value, Value, Value]]
 
 
 def _brought_inside(position: Value, size: Dim, padding_mode: str, align_corners: bool) -> Value:
@@ -29,14 +32,19 @@ def _brought_inside(position: Value, size: Dim, padding_mode: str, align_corners
     return position.maximum(0).minimum(size - 1)
 
 
-def _taps(
-    coordinate: Value, size: Dim, mode: str, padding_mode: str, align_corners: bool
-) -> list[tuple[Value, Value, Value]]:
-    """Along one axis: the index of each pixel that is read, its weight, and whether it exists."""
+def _taps(coordinate: Value, size: Dim, mode: str, padding_mode: str, align_corners: bool) -> Taps:
+    # The standard leaves these open. ONNX Runtime takes them for the first edge.
+    is_lost = ~(abs(coordinate) < math.inf) if padding_mode == "reflection" else coordinate.isnan()
+    coordinate = is_lost.where(-1, coordinate)
     if align_corners:
         position = (coordinate + 1) / 2 * (size - 1)
     else:
         position = ((coordinate + 1) * size - 1) / 2
+    return taps_at(position, size, mode, padding_mode, align_corners)
+
+
+def taps_at(position: Value, size: Dim, mode: str, padding_mode: str, align_corners: bool) -> Taps:
+    """What a sample reads along one axis, at a position that is counted in pixels."""
     # Far outside every image, and still finite.
     position = position.clamp(-_FARTHEST, _FARTHEST)
     offsets = choose(_OFFSETS, mode, "mode")
@@ -57,25 +65,35 @@ def _taps(
     return taps
 
 
-@rule("GridSample")
+@rule("GridSample", "com.microsoft.GridSample")
 def grid_sample(
-    x: Value, grid: Value, *, align_corners: bool, mode: str, padding_mode: str
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: bool = False,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
 ) -> Value:
     rank = x.ndim - 2
     if not 1 <= rank <= 3 or (grid.ndim, grid.dims[-1]) != (x.ndim, rank):
         raise Error("one to three spatial axes are supported, with a coordinate for each")
-    pixels = x.moveaxis(1, -1).fuse_dims(0, rank + 1)
     # A grid lists its coordinates from the last axis to the first.
     axes = [
         _taps(grid[..., -1 - i], size, mode, padding_mode, align_corners)
         for i, size in enumerate(x.dims[2:])
     ]
+    return sampled(x, positions(x.dims[0], rank), axes).moveaxis(-1, 1)
+
+
+def sampled(x: Value, images: Value, axes: list[Taps]) -> Value:
+    """Samples of the channels-first x, with channels last. `images` picks the image for each."""
+    pixels = x.moveaxis(1, -1).fuse_dims(0, x.ndim - 1)
     terms = []
     for taps in itertools.product(*axes):
-        place, weight, exists = positions(x.dims[0], rank), grid.operand(1), Value.lift(True)
+        place, weight, exists = images, x.operand(1), Value.lift(True)
         for size, (index, share, inside) in zip(x.dims[2:], taps, strict=True):
             place, weight, exists = place * size + index, weight * share, exists & inside
         term = pixels.gather(place)
-        term = term if mode == "nearest" else term * weight.expand_dims(-1)
+        term = term if len(axes[0]) == 1 else term * weight.expand_dims(-1)
         terms.append(exists.expand_dims(-1).where(term, 0))
-    return sum(terms[1:], terms[0]).moveaxis(-1, 1)
+    return sum(terms[1:], terms[0])
