@@ -183,6 +183,20 @@ def test_one_error_lists_everything_unsupported():
     ]
 
 
+def test_the_error_covers_subgraphs_and_outputs():
+    m = Model()
+    m.op("SVDF", m.tensor((2, 4)), shape=(2, 4))
+    m.others.append({"tensors": m.tensors, "operators": m.operators, "inputs": [0]})
+    m.tensors, m.operators = [], []
+    with pytest.raises(xg.Error) as caught:
+        xg.load(m.to_bytes(m.op("CALL", m.input((2, 4)), dtype="int16")))
+    assert str(caught.value).splitlines()[1:] == [
+        "  CALL (operator 0): this operator is not supported",
+        "  output ('t1'): tensors of type INT16 are not supported",
+        "  SVDF (subgraph 1's operator 0): this operator is not supported",
+    ]
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from xgraph.errors import Error
 from xgraph.formats import storage
+from xgraph.formats.unreadable import advice_for
 
 if TYPE_CHECKING:
     from xgraph.graph import Graph
@@ -124,8 +125,8 @@ def _reader_of(data: memoryview) -> str:
         return "formats.text"
     if identifier in _READERS:
         return _READERS[identifier]
-    if identifier == b"FT01":
-        raise Error("this is a .ptd file, which holds only weights; load the .pte beside it")
+    if advice := advice_for(data):
+        raise Error(advice)
     # A ModelProto starts with field 1, its IR version, which is small and not 0.
     if len(data) > 8 and data[0] == 0x08 and 0 < data[1] < 0x80:
         return "formats.onnx.importer"

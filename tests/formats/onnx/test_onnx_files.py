@@ -140,7 +140,7 @@ def test_one_error_lists_everything_that_is_unsupported():
         b = local.Other(a)
         c = local.Custom(b)
         d = Add <alpha = 10.0> (c, x)
-        e = Reshape(x, shape)
+        e = Unsqueeze(x, shape)
         y = Sum(d, e)
         """,
     )
@@ -151,7 +151,7 @@ def test_one_error_lists_everything_that_is_unsupported():
         "  local.Other ('a', 'b'): this operator is not supported",
         "  local.Custom ('c'): this operator is not supported",
         "  Add ('d'): version 14 has no attribute 'alpha' of this type",
-        "  Reshape ('e'): shape must be known before the model runs",
+        "  Unsqueeze ('e'): axes must be known before the model runs",
         "What must be known depends on the inputs 'shape'.",
     ]
 
@@ -230,9 +230,9 @@ def test_endless_expansion_is_refused():
     recursive = '<domain: "local", opset_import: ["local": 1]> F (a) => (b) { b = local.F(a) }'
     with pytest.raises(xg.Error, match="nest more than"):
         load(model("(float[1] x) => (float y)", "y = local.F(x)", functions=recursive))
-    loop = """y = Loop <body = b (int64 i, bool c, float[1] h) => (bool c, float[1] g) {
-        g = Neg(h) }> (, , x)"""
-    with pytest.raises(xg.Error, match="cannot unroll"):
+    loop = """s = SequenceConstruct(x)  y = SequenceLength(t)
+        t = Loop <body = b (int64 i, bool c, h) => (bool c, g) { g = Identity(h) }> (, , s)"""
+    with pytest.raises(xg.Error, match="a sequence needs a fixed length"):
         load(model("(float[1] x) => (float y)", loop))
 
 

@@ -38,6 +38,9 @@ __all__ = [
     "shapes",
 ]
 
+#: The operators that run other subgraphs. If one is refused, the error covers those too.
+_CALLERS = "CALL", "IF", "WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE"
+
 
 def load(
     path: str | os.PathLike[str],
@@ -173,8 +176,17 @@ def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], sta
         with refusals.of("variables", "after the run"):
             resources.finish()
             tensors.update_variables()
+    for name, index in zip(outputs, main.outputs, strict=True):
+        with refusals.of("output", repr(name)):
+            tensors.port_dtype(index)
+    if any(name in _CALLERS and name not in RULES for name, _ in _operators(model, main)):
+        for index, subgraph in enumerate(model.subgraphs[1:], 1):
+            run(
+                subgraph,
+                Tensors(data, model, subgraph, refusals, None),
+                f"subgraph {index}'s operator",
+            )
     refusals.check("cannot import this TFLite model")
     for name, index in zip(outputs, main.outputs, strict=True):
-        tensors.port_dtype(index)
         builder.output(name, tensors[index])
     return simplify(builder.build(), lineage=tensors.names)
