@@ -1,5 +1,6 @@
 """A small computation, described once for each engine that can run it."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,11 @@ import numpy as np
 
 import xgraph as xg
 from benchmarks import peer_files
-from benchmarks.engines import Engine, LiteRt, Ncnn, OnnxRuntime, OpenVino, XGraph
+from benchmarks.engines import Engine, LiteRt, Ncnn, NumPy, OnnxRuntime, OpenVino, XGraph
 from benchmarks.measure import Workload, channels_first
 from benchmarks.peer_files import Node
 
-ENGINES = (XGraph, OnnxRuntime, OpenVino, Ncnn, LiteRt)
+ENGINES = (XGraph, OnnxRuntime, OpenVino, Ncnn, LiteRt, NumPy)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Case:
     onnx: Node | Sequence[Node] | None = None
     tflite: Node | Sequence[Node] | None = None
     ncnn: Node | None = None
+    numpy: Callable[..., np.ndarray] | None = None
     # Whether the arrays are channels-last images. The ONNX and ncnn nodes are channels-first.
     images: bool = False
     tolerance: float = Workload.tolerance
@@ -56,6 +58,9 @@ class Case:
             model = peer_files.tflite_bytes(_nodes(self.tflite), inputs, expected)
             paths[LiteRt].write_bytes(model)
             able.append(LiteRt)
+        if self.numpy:
+            paths[NumPy].write_bytes(pickle.dumps(self.numpy))
+            able.append(NumPy)
         files = {engine: paths[engine] for engine in able}
         return Workload(self.name, files, [inputs], [expected], self.tolerance, self.images)
 

@@ -4,6 +4,7 @@ Each one imports its library on loading, so that a worker process holds one engi
 """
 
 import itertools
+import pickle
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -119,6 +120,20 @@ class XGraph(Engine):
             name: aligned(np.zeros_like(array)) for name, array in self.session.run(named).items()
         }
         return self.session.bind(named, outputs), lambda: next(iter(outputs.values()))
+
+
+class NumPy(Engine):
+    """Its model is a pickled function."""
+
+    name = module = "numpy"
+    suffix = ".pickle"
+    channels_first = False
+
+    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
+        self.function = pickle.loads(path.read_bytes())
+
+    def called(self, inputs: Arrays) -> Call:
+        return partial(self.function, *inputs.values())
 
 
 class OnnxRuntime(Engine):

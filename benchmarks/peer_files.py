@@ -12,6 +12,8 @@ import numpy as np
 from benchmarks.catalog import Arrays
 
 _ONNX_OPSET = 23
+# ONNX Runtime lacks later versions of these.
+_ONNX_LAST_OPSETS = {"RoiAlign": 21}
 _ONNX_IR_VERSION = 11
 _TFLITE_FIRST_VERSIONS = {"BROADCAST_TO": 2}
 
@@ -54,10 +56,12 @@ def onnx_bytes(nodes: Sequence[Node], inputs: Arrays, output: np.ndarray) -> byt
     for node in nodes:
         operands = [name_of(operand) for operand in node.operands]
         values.append(f"v{len(values)}")
-        written.append(helper.make_node(node.kind, operands, values[-1:], **node.attributes))
+        results = [values[-1], *[f"{values[-1]}_indices"] * (node.kind == "TopK")]
+        written.append(helper.make_node(node.kind, operands, results, **node.attributes))
     ports = [port(name, array) for name, array in inputs.items()]
     graph = helper.make_graph(written, "graph", ports, [port(values[-1], output)], constants)
-    opsets = [helper.make_opsetid("", _ONNX_OPSET), helper.make_opsetid("com.microsoft", 1)]
+    opset = min(_ONNX_LAST_OPSETS.get(node.kind, _ONNX_OPSET) for node in nodes)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_ONNX_IR_VERSION)
     return model.SerializeToString()
 

@@ -508,7 +508,7 @@ static const char *check_sort(Use *use) {
   REQUIRE(xg_within(p->descending, 2) &&
               (p->held == length || (count + lanes_of(use) <= p->held && p->held < length)),
           FIELDS);
-  REQUIRE(has_room(use, WORK, size, count == length ? length : 2 * p->held), EXTENTS);
+  REQUIRE(count == length || has_room(use, WORK, 8, p->held), EXTENTS);
   return NULL;
 }
 

@@ -18,7 +18,7 @@ UNREAD = {
     "tflite": {
         "describes the model": "description debug_metadata_index has_rank",
         "repeats what tensors declare": "depth_multiplier quantized_bias_type output_type out_type"
-        " num_splits values_count num mutating_variable_inputs",
+        " idx_out_type num_splits values_count num mutating_variable_inputs",
         "belongs to something that is refused": "pot_scale_int16 options_2 custom"
         " quantized_dimensions external_buffers id group length packing",
         "has one value": "custom_options_format",
@@ -46,7 +46,7 @@ UNREAD = {
 #: The options of operators that are refused, or that repeat what tensors declare (Cast).
 OTHER_OPTIONS = (
     "ConcatEmbeddings LSHProjection SVDF RNN SequenceRNN BidirectionalSequenceRNN LSTM"
-    " BidirectionalSequenceLSTM Call SkipGram EmbeddingLookupSparse SparseToDense FakeQuant Unique"
+    " BidirectionalSequenceLSTM Call SkipGram EmbeddingLookupSparse SparseToDense FakeQuant"
     " ReverseSequence If While Hashtable Random Bucketize ReduceWindow Cast"
 )
 

@@ -4,6 +4,7 @@ import functools
 import zlib
 
 import numpy as np
+import pytest
 from tflite_models import Model
 
 CASES = {}
@@ -545,6 +546,55 @@ def sparse_blocks(m):
 def one_hot(m, axis):
     x = m.input(np.int32([[0, 3, -1], [2, 9, 1]]))
     return m.op("ONE_HOT", x, 4, 2.0, -1.0, options="OneHot", axis=axis, dtype="float32")
+
+
+def typed(m, outputs, *dtypes):
+    for output, dtype in zip(outputs, dtypes, strict=True):
+        m.tensors[output.index]["type"] = dtype.upper()
+    return outputs
+
+
+@case(*QUANTS)
+def top_k(m, dtype):
+    x = m.input((3, 70), dtype, QUANTS[dtype])
+    values, indices = typed(m, m.op("TOPK_V2", x, 40, count=2, quant=QUANTS[dtype]), dtype, "int32")
+    m.tensors[indices.index].pop("quantization", None)
+    return [values, indices]
+
+
+@case()
+def where_and_unique(m):
+    found = m.op("UNIQUE", m.input(m.random((40,), "int32") % 9), count=2)
+    m.operators[-1]["options"] = "UniqueOptions", {"idx_out_type": "INT32"}
+    return [m.op("WHERE", m.input((3, 4, 5), "bool"), dtype="int64"), *found]
+
+
+@case((4, 0.25, None), (4, 0.0, None), (5, 0.25, 0.0), (5, 0.75, 0.5))
+def suppression(m, version, overlap, sigma):
+    """On a coarse grid, some overlaps are just the threshold."""
+    boxes, scores = m.input(np.rint(m.random((50, 4)) * 2)), m.input((50,))
+    settings = [30, overlap, -0.5, *[sigma] * (version - 4)]
+    outputs = m.op(f"NON_MAX_SUPPRESSION_V{version}", boxes, scores, *settings, count=version - 2)
+    return typed(m, outputs, "int32", *["float32"] * (version - 4), "int32")
+
+
+@case((False, 1, "float32"), (False, 2, "float32"), (True, 1, "float32"), (False, 1, "uint8"))
+def detection_postprocess(m, is_regular, classes_each, dtype):
+    options = {
+        **{"max_detections": 8, "max_classes_per_detection": classes_each, "num_classes": 3},
+        **{"use_regular_nms": is_regular, "detections_per_class": 4},
+        **{"nms_score_threshold": 0.1, "nms_iou_threshold": 0.3},
+        **{"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0},
+    }
+    data = bytes(pytest.importorskip("flatbuffers.flexbuffers").Dumps(options))
+    inputs = [m.input((1, 60, 4), dtype, QUANTS[dtype]) for _ in range(2)]
+    steps = m.rng.integers(5, 40, (60, 4))
+    anchors = m.constant(
+        (steps / 20 if dtype == "float32" else steps + 120).astype(dtype), QUANTS[dtype]
+    )
+    return m.custom(
+        "TFLite_Detection_PostProcess", data, *inputs, anchors, count=4, dtype="float32"
+    )
 
 
 @case()

@@ -86,10 +86,12 @@ class Model:
         return outputs[0] if count == 1 else outputs
 
     def custom(self, name, numbers, *inputs, **fields):
-        """A custom operator whose options are a struct of these int32."""
+        """A custom operator whose options are these bytes, or a struct of these int32."""
         outputs = self.op("CUSTOM", *inputs, **fields)
         self.codes[-1]["custom_code"] = name
-        self.operators[-1]["custom_options"] = np.int32(numbers).tobytes()
+        self.operators[-1]["custom_options"] = (
+            numbers if isinstance(numbers, bytes) else np.int32(numbers).tobytes()
+        )
         return outputs
 
     def effect(self, name, *inputs, **fields):

@@ -165,7 +165,7 @@ def suppress(
     scores: Value,
     count: Dim,
     iou_threshold: Operand,
-    score_threshold: Operand,
+    score_threshold: Operand | None,
     soft_sigma: Operand = 0,
 ) -> Value:
     """The op, for any leading axes. A box whose corners are not in order overlaps nothing."""
@@ -175,6 +175,8 @@ def suppress(
         raise Error(f"the scores must have at least {len(lead) + 1} axes, not {scores.ndim}")
     classes = scores.dims[len(lead) : -1]
     _check_shape(scores, (*lead, *classes, boxes), "the scores")
+    if score_threshold is None:
+        scores, score_threshold = scores.maximum(np.finfo(FLOAT32).min), -math.inf
     given = {"iou_threshold": iou_threshold, "score_threshold": score_threshold}
     settings = []
     for name, setting in {**given, "soft_sigma": soft_sigma}.items():
@@ -230,8 +232,6 @@ class DetectionOps:
     ) -> Value:
         """The int64 indices of the boxes to keep, best first; see [Detection](detection.md)."""
         corners, ranked = ordered_corners(_floats(boxes, boxes), centered), _floats(boxes, scores)
-        if score_threshold is None:
-            ranked, score_threshold = ranked.maximum(np.finfo(FLOAT32).min), -math.inf
         count = corners.dims[-2] if max_boxes is None else dims.as_dim(max_boxes)
         if dims.less(count, 0):
             raise Error(f"max_boxes cannot be negative, as {count} is")

@@ -10,7 +10,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape, Symbolic
-from xgraph.ir.dtypes import BOOL, FLOATS, INT64, Array
+from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64, Array
 from xgraph.ir.node import Ints, Node, Op, Typed
 from xgraph.ops.control import found_size
 from xgraph.ops.method import DimLike, Operand, axis_of, check_rank, common_dtype, method
@@ -38,6 +38,12 @@ FLATNONZERO = Op("flatnonzero", _flatnonzero_rule, _flatnonzero)
 
 #: So that all the uses of one mask have one size.
 _counts: weakref.WeakValueDictionary[Node, Symbolic] = weakref.WeakValueDictionary()
+
+
+def _count(mask: Value) -> Value:
+    """Sums of floats are the fastest, and exact up to 2^24."""
+    is_small = dims.never_negative((1 << 24) - mask.dims[0])
+    return mask.astype(FLOAT32 if is_small else INT64).sum().astype(INT64)
 
 
 def unravel(places: Value, shape: Shape) -> tuple[Value, ...]:
@@ -97,7 +103,7 @@ class SearchingOps:
         if size is None and x.data is not None and not x.quant:
             return x.lift(np.flatnonzero(x.data))
         if size is None:
-            size = _counts.get(x) or found_size(mask.sum())
+            size = _counts.get(x) or found_size(_count(mask))
             if isinstance(size, Symbolic):
                 _counts[x] = size
         return mask.apply(FLATNONZERO, mask, size=(dims.as_dim(size),))

@@ -57,14 +57,9 @@ INLINE void NAMED(order_rows)(Keys *x, const int rows, const int distance, const
 #define ZIPPED_KEY(i, first) (first + i / (2 * KEY_WORDS) * KEY_WORDS + i % KEY_WORDS + i / KEY_WORDS % 2 * LANES)
 // A bitonic network on 2^levels vectors. It sorts down the columns, so that few steps cross lanes,
 // and then transposes.
-INLINE void NAMED(network)(Key *to, const Key *from, int64_t count, const int levels) {
+INLINE void NAMED(network)(Keys *x, const int levels) {
   const int rows = 1 << levels;
-  Keys x[MOST_NETWORK_ROWS], next[MOST_NETWORK_ROWS];
-  const Keys last = (Keys){0} + LAST_KEY;
-  UNROLLED(i, rows) {
-    const int64_t words = i < rows / 2 ? LANES : count * KEY_WORDS - i * LANES;
-    x[i] = (Keys)load_padded(from + i * KEY_LANES, words, (Floats)last);
-  }
+  Keys next[MOST_NETWORK_ROWS];
   UNROLLED(level, levels)
     UNROLLED(step, levels)
       if (step <= level) NAMED(order_rows)(x, rows, 1 << (level - step), !step);
@@ -89,91 +84,131 @@ INLINE void NAMED(network)(Key *to, const Key *from, int64_t count, const int le
     }
     UNROLLED(i, rows) x[i] = next[i];
   }
-  UNROLLED(i, rows) {
-    const int64_t words = i < rows / 2 ? LANES : count * KEY_WORDS - i * LANES;
-    if (words > 0) store_up_to(to + i * KEY_LANES, (Floats)x[i], words);
+}
+
+// The keys fill more than half of 2^levels vectors.
+INLINE void NAMED(sort_vectors)(Key *keys, int64_t count, const int levels) {
+  Keys x[MOST_NETWORK_ROWS];
+  int64_t words[MOST_NETWORK_ROWS];
+  UNROLLED(i, 1 << levels) {
+    words[i] = i < (1 << levels) / 2 ? LANES : count * KEY_WORDS - i * LANES;
+    x[i] = (Keys)load_padded(keys + i * KEY_LANES, words[i], (Floats)((Keys){0} + LAST_KEY));
   }
+  NAMED(network)(x, levels);
+  UNROLLED(i, 1 << levels) store_clipped(keys + i * KEY_LANES, (Floats)x[i], words[i]);
 }
 
-__attribute__((noinline)) static void NAMED(sort_few)(Key *to, const Key *from, int64_t count) {
-  if (count <= KEY_LANES) return NAMED(network)(to, from, count, 0);
-  if (count <= 2 * KEY_LANES) return NAMED(network)(to, from, count, 1);
-  if (count <= 4 * KEY_LANES) return NAMED(network)(to, from, count, 2);
-  if (count <= 8 * KEY_LANES || MOST_NETWORK_ROWS == 8) return NAMED(network)(to, from, count, 3);
-  NAMED(network)(to, from, count, 4);
+__attribute__((noinline)) static void NAMED(sort_few)(Key *keys, int64_t count) {
+  if (count <= KEY_LANES) return NAMED(sort_vectors)(keys, count, 0);
+  if (count <= 2 * KEY_LANES) return NAMED(sort_vectors)(keys, count, 1);
+  if (count <= 4 * KEY_LANES) return NAMED(sort_vectors)(keys, count, 2);
+  if (count <= 8 * KEY_LANES || MOST_NETWORK_ROWS == 8) return NAMED(sort_vectors)(keys, count, 3);
+  NAMED(sort_vectors)(keys, count, 4);
 }
 
-// Copies the keys below the pivot to the start of `to` and the others to its end. Returns how many
-// are below.
-static int64_t NAMED(partition)(Key *to, const Key *from, int64_t count, Key pivot) {
-  Key *left = to, *right = to + count;
-  int64_t i = 0;
+// The free room between the keys that are below a pivot and the others.
+typedef struct {
+  Key *left, *right;
+} NAMED(Gap);
+
+// Adds the first `count` keys of a vector to the two sides. With `has_room` for a whole vector on
+// each side, it may write more.
+INLINE void NAMED(distribute)(NAMED(Gap) * gap, Keys keys, int64_t count, Key pivot,
+                              const bool has_room) {
 #ifdef USE_AVX512
-  const __m512i pivots = (__m512i)((Keys){0} + pivot);
-  for (; i < count; i += KEY_LANES) {
-    const int lanes = (int)least(count - i, KEY_LANES);
-    const bool has_room = __builtin_expect(i + 2 * KEY_LANES <= count, true);
-    const __mmask16 present = has_room ? lanes_below(KEY_LANES) : lanes_below(lanes);
-    const __m512i keys =
-        has_room ? _mm512_loadu_si512(from + i) : WIDE(maskz_loadu)(present, from + i);
-    const __mmask16 below = JOIN(WIDE(mask_cmplt), _mask)(present, keys, pivots);
-    const int lower = __builtin_popcount(below), upper = (has_room ? KEY_LANES : lanes) - lower;
-    const __m512i low = WIDE(mask_compress)(keys, below, keys);
-    has_room ? _mm512_storeu_si512(left, low) : WIDE(mask_storeu)(left, lanes_below(lower), low);
-    left += lower, right -= upper;
-    WIDE(mask_storeu)(right, lanes_below(upper), WIDE(mask_compress)(keys, present ^ below, keys));
+  const __m512i x = (__m512i)keys;
+  const __mmask16 below =
+      JOIN(WIDE(mask_cmplt), _mask)(lanes_below(count), x, (__m512i)((Keys){0} + pivot));
+  const int64_t lower = __builtin_popcount(below), upper = count - lower;
+  const __m512i low = WIDE(mask_compress)(x, below, x), high = WIDE(mask_compress)(x, ~below, x);
+  if (has_room) {
+    store(gap->left, (Floats)low);
+    store(gap->right - KEY_LANES, (Floats)NAMED(partners)((Keys)high, KEY_LANES - 1));
+  } else {
+    WIDE(mask_storeu)(gap->left, lanes_below(lower), low);
+    WIDE(mask_storeu)(gap->right - upper, lanes_below(upper), high);
   }
+  gap->left += lower, gap->right -= upper;
 #else
-  _Pragma("GCC unroll 4") for (; i < count; i++) {
-    const Key key = from[i];
-    *left = right[-1] = key;
-    left += key < pivot, right -= key >= pivot;
+#ifdef USE_AVX2
+  if (has_room) {
+    const unsigned below = lane_bits((Ints)(keys < pivot));
+    const Floats parted = chosen_first((Floats)keys, below);
+    store(gap->left, parted), store(gap->right - KEY_LANES, parted);
+    const int64_t lower = __builtin_popcount(below) / KEY_WORDS;
+    gap->left += lower, gap->right -= count - lower;
+    return;
   }
 #endif
-  return left - to;
+  (void)has_room;
+  for (int64_t i = 0; i < count; i++) {
+    *gap->left = gap->right[-1] = keys[i];
+    gap->left += keys[i] < pivot, gap->right -= keys[i] >= pivot;
+  }
+#endif
 }
 
-// The median of a few keys.
+// Moves the keys below the pivot to the start, and returns their count. A block from each end is
+// set aside to make room, and each further block is read from the side that has less of it.
+static int64_t NAMED(partition)(Key *keys, int64_t count, Key pivot) {
+  enum { VECTORS = MOST_NETWORK_ROWS / 2, KEYS = VECTORS * KEY_LANES };
+  Keys aside[3 * VECTORS], block[VECTORS];
+  NAMED(Gap) gap = {keys, keys + count};
+  Key *first = keys + KEYS, *end = keys + count - KEYS;
+  UNROLLED(i, VECTORS) {
+    aside[i] = (Keys)load(keys + i * KEY_LANES);
+    aside[VECTORS + i] = (Keys)load(end + i * KEY_LANES);
+  }
+  while (end - first >= KEYS) {
+    const int64_t step = KEYS * (first - gap.left <= gap.right - end);
+    const Key *from = step ? first : end - KEYS;
+    first += step, end -= KEYS - step;
+    UNROLLED(i, VECTORS) block[i] = (Keys)load(from + i * KEY_LANES);
+    UNROLLED(i, VECTORS) NAMED(distribute)(&gap, block[i], KEY_LANES, pivot, true);
+  }
+  UNROLLED(i, VECTORS) aside[2 * VECTORS + i] = (Keys)load(first + i * KEY_LANES);
+  const Keys *next = aside;
+  int64_t left = 2 * KEYS + (end - first);
+  for (; left >= 2 * KEY_LANES; left -= KEY_LANES)
+    NAMED(distribute)(&gap, *next++, KEY_LANES, pivot, true);
+  NAMED(distribute)(&gap, next[0], KEY_LANES, pivot, false);
+  NAMED(distribute)(&gap, next[1], left - KEY_LANES, pivot, false);
+  return gap.left - keys;
+}
+
+// The median of a sample, or for few keys a median of medians, which is sooner found.
 static Key NAMED(choose_pivot)(const Key *keys, int64_t count) {
-  Key samples[4 * KEY_LANES];
-  const int64_t taken = count > 4096 ? 4 * KEY_LANES : KEY_LANES, step = count / taken;
+  Key samples[64];
+  if (count < 4096) {
+    const int64_t step = count / 9;
+    UNROLLED(i, 3)
+      samples[i] = (Key)median(keys[i * step], keys[(i + 3) * step], keys[(i + 6) * step]);
+    return (Key)median(samples[0], samples[1], samples[2]);
+  }
+  const int64_t taken = least(64, MOST_NETWORK_ROWS * KEY_LANES), step = count / taken;
   for (int64_t i = 0; i < taken; i++) samples[i] = keys[i * step + step / 2];
-  NAMED(sort_few)(samples, samples, taken);
+  NAMED(sort_few)(samples, taken);
   return samples[taken / 2];
 }
 
-typedef struct {
-  // The keys move between `from` and `spare`, and end in `to`, which is one of the two.
-  Key *to, *from, *spare;
-  // Only the first `wanted` need to be in order.
-  int64_t count, wanted;
-  // No key lies outside these.
-  Key low, high;
-  // How many more pivots may be sampled. Later ones halve the range, which bounds the depth.
-  int tries;
-} NAMED(Part);
-
-static void NAMED(sort_part)(NAMED(Part) part) {
-  while (part.count > MOST_NETWORK_ROWS * KEY_LANES && part.wanted > 0 && part.low < part.high) {
-    Key pivot = part.tries-- > 0 ? NAMED(choose_pivot)(part.from, part.count)
-                                 : (part.low >> 1) + (part.high >> 1) + 1;
-    pivot += pivot == part.low;
-    Key *const parted = part.spare;
-    const int64_t below = NAMED(partition)(parted, part.from, part.count, pivot);
-    NAMED(sort_part)((NAMED(Part)){part.to, parted, part.from, below, part.wanted, part.low,
-                                   pivot - 1, part.tries});
-    part.to += below, part.spare = part.from + below, part.from = parted + below;
-    part.count -= below, part.wanted -= below, part.low = pivot;
+// No key lies outside [low, high]. After `tries` pivots from samples, each halves that range, which
+// bounds the depth.
+static void NAMED(sort_between)(Key *keys, int64_t count, int64_t wanted, Key low, Key high,
+                                int tries) {
+  while (count > 1 && wanted > 0 && low < high) {
+    if (count <= MOST_NETWORK_ROWS * KEY_LANES) return NAMED(sort_few)(keys, count);
+    Key pivot = tries-- > 0 ? NAMED(choose_pivot)(keys, count) : (low >> 1) + (high >> 1) + 1;
+    pivot += pivot == low;
+    const int64_t below = NAMED(partition)(keys, count, pivot);
+    NAMED(sort_between)(keys, below, wanted, low, pivot - 1, tries);
+    keys += below, count -= below, wanted -= below, low = pivot;
   }
-  if (part.wanted <= 0 || !part.count) return;
-  if (part.low < part.high) return NAMED(sort_few)(part.to, part.from, part.count);
-  for (int64_t i = 0; i < part.count; i++) part.to[i] = part.low;
 }
 
-// Leaves the least `wanted` keys in order at the start. `spare` has room for them all.
-INLINE void NAMED(sort_keys)(Key *keys, Key *spare, int64_t count, int64_t wanted) {
+// Leaves the least `wanted` keys in order at the start.
+INLINE void NAMED(sort_keys)(Key *keys, int64_t count, int64_t wanted) {
   const int tries = 2 * (64 - __builtin_clzll((uint64_t)count));
-  NAMED(sort_part)((NAMED(Part)){keys, keys, spare, count, wanted, ~LAST_KEY, LAST_KEY, tries});
+  NAMED(sort_between)(keys, count, wanted, ~LAST_KEY, LAST_KEY, tries);
 }
 
 #undef Key

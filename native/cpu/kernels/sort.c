@@ -7,6 +7,10 @@ enum { WORK = 2, MOST_NETWORK_ROWS = REGISTERS / 2 };
 // The lanes whose number has this bit set.
 #define UPPER_LANES(bit) (int)(0xff00f0f0ccccaaaa >> 16 * (bit) & 0xffff)
 
+INLINE int64_t median(int64_t a, int64_t b, int64_t c) {
+  return most(least(a, b), least(most(a, b), c));
+}
+
 #define KEY_BITS 32
 #include "quicksort.h"
 #define KEY_BITS 64
@@ -39,15 +43,23 @@ static void restore_bits(Key32 *sorted, const Key32 *x, int64_t length) {
   }
 }
 
-static void sort_row(Key32 *out, const Key32 *x, Key32 *work, int64_t length, const Sort sort) {
+INLINE void sort_row(Key32 *out, const Key32 *x, int64_t length, const Sort sort) {
   Ints loses_bits = {0};
   for (int64_t i = 0; i < length; i += LANES) {
     const Ints bits = (Ints)load_up_to(x + i, length - i);
     loses_bits |= (bits == INT32_MIN) | ((bits & INT32_MAX) > INFINITE_BITS);
-    store_up_to(out + i, (Floats)keys_of(bits, sort), length - i);
+    Keys32 keys = keys_of(bits, sort);
+    // One vector stays in a register, since a load would wait long for a part that was just stored.
+    if (length <= LANES) {
+      keys = (Ints)choose(lane_numbers() < (int32_t)length, (Floats)keys,
+                          (Floats)splat_int(INT32_MAX));
+      network32(&keys, 0);
+      keys = elements_of(keys, sort);
+    }
+    store_up_to(out + i, (Floats)keys, length - i);
   }
-  sort_keys32(out, work, length, length);
-  for (int64_t i = 0; i < length; i += LANES)
+  if (length > LANES) sort_keys32(out, length, length);
+  for (int64_t i = 0; length > LANES && i < length; i += LANES)
     store_up_to(out + i, (Floats)elements_of((Ints)load_up_to(out + i, length - i), sort),
                 length - i);
   if (sort.is_float && any(loses_bits)) restore_bits(out, x, length);
@@ -57,7 +69,7 @@ static void sort_row(Key32 *out, const Key32 *x, Key32 *work, int64_t length, co
 // and from then on takes only elements that beat the last of those.
 static void rank_row(Key64 *out, const Key32 *x, Key64 *work, int64_t length, int64_t count,
                      const Sort sort) {
-  Key64 *const best = count == length ? out : work + sort.held;
+  Key64 *const best = count == length ? out : work;
   for (int64_t i = 0; i < sort.held; i += LANES) {
     const int64_t left = sort.held - i;
     const Ints keys = keys_of((Ints)load_up_to(x + i, left), sort);
@@ -67,7 +79,7 @@ static void rank_row(Key64 *out, const Key32 *x, Key64 *work, int64_t length, in
       store_up_to(best + i + LANES / 2, (Floats)SHUFFLE(places, keys, ZIPPED, LANES / 2),
                   2 * left - LANES);
   }
-  sort_keys64(best, work, sort.held, count);
+  sort_keys64(best, sort.held, count);
   for (int64_t i = sort.held; i < length;) {
     const int32_t last = (int32_t)(best[count - 1] >> 32);
     int64_t held = count;
@@ -76,7 +88,7 @@ static void rank_row(Key64 *out, const Key32 *x, Key64 *work, int64_t length, in
       EACH_LANE_OF(keys < last, lane)
       if (i + lane < length) best[held++] = keys[lane] * ((int64_t)1 << 32) + i + lane;
     }
-    sort_keys64(best, work, held, count);
+    sort_keys64(best, held, count);
   }
   for (int64_t i = 0; i < count; i++) out[i] = best[i] & UINT32_MAX;
 }
@@ -90,15 +102,24 @@ KERNEL(sort) {
     if (call->operands[OUT].size == 8)
       rank_row(out, x, work, length, call->task->channels, sort);
     else
-      sort_row(out, x, work, length, sort);
+      sort_row(out, x, length, sort);
   }
 }
 
 KERNEL(nonzero) {
   const int64_t length = call->operands[INPUT].channels, count = call->task->channels;
   Key64 *out = (Key64 *)call->data[OUT];
-  int64_t found = 0;
-  for (int64_t i = 0; i < length && found < count; i += LANES)
+  int64_t found = 0, i = 0;
+#ifdef USE_AVX512
+  for (; i + 8 <= length && found + 8 <= count; i += 8) {
+    const __m128i bytes = _mm_loadl_epi64((const void *)(call->data[INPUT] + i));
+    const __mmask8 holds = (__mmask8)_mm_test_epi8_mask(bytes, bytes);
+    const __m512i places = (__m512i)((Keys64){0, 1, 2, 3, 4, 5, 6, 7} + i);
+    store(out + found, (Floats)_mm512_mask_compress_epi64(places, holds, places));
+    found += __builtin_popcount(holds);
+  }
+#endif
+  for (; i < length && found < count; i += LANES)
     EACH_LANE_OF(load_bytes(call->data[INPUT] + i, least(length - i, LANES)) != 0, lane)
   if (found < count) out[found++] = i + lane;
   while (found < count) out[found++] = 0;

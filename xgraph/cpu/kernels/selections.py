@@ -33,7 +33,7 @@ def _task(kernel: str, operands: list[View | None], parameters: Code, cycles: Di
 def sort_tasks(target: Target, sort: Sort) -> list[Task]:
     (rows, length), count = sort.x.shape, sort.output.shape[1]
     held = dims.minimum(length, 2 * count + costs.SPARE_SORT_KEYS)
-    work = _work((rows,), held if count == length else 2 * held, sort.output.dtype)
+    work = None if count == length else _work((rows,), held, INT64)
     parameters = RECORDS["Sort"](
         is_float=sort.x.dtype == FLOAT32, descending=sort.descending, held=held
     )

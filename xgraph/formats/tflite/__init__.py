@@ -15,7 +15,7 @@ from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import Refusals, entry, require
 from xgraph.formats.ordering import dependency_order
 from xgraph.formats.storage import read_file, user_path
-from xgraph.formats.tflite import arithmetic, layers, mediapipe, recurrent, shapes
+from xgraph.formats.tflite import arithmetic, layers, mediapipe, recurrent, selection, shapes
 from xgraph.formats.tflite.resources import EFFECTS, Resources
 from xgraph.formats.tflite.table import RULES
 from xgraph.formats.tflite.tensors import Tensors
@@ -35,6 +35,7 @@ __all__ = [
     "mediapipe",
     "read",
     "recurrent",
+    "selection",
     "shapes",
 ]
 
