@@ -572,7 +572,8 @@ def where_and_unique(m):
 @case((4, 0.25, None), (4, 0.0, None), (5, 0.25, 0.0), (5, 0.75, 0.5))
 def suppression(m, version, overlap, sigma):
     """On a coarse grid, some overlaps are just the threshold."""
-    boxes, scores = m.input(np.rint(m.random((50, 4)) * 2)), m.input((50,))
+    corners, sides = np.rint(m.random((50, 2))), m.rng.choice(np.float32([-2, 1, 2, 4]), (50, 2))
+    boxes, scores = m.input(np.hstack([corners, corners + sides])), m.input((50,))
     settings = [30, overlap, -0.5, *[sigma] * (version - 4)]
     outputs = m.op(f"NON_MAX_SUPPRESSION_V{version}", boxes, scores, *settings, count=version - 2)
     return typed(m, outputs, "int32", *["float32"] * (version - 4), "int32")

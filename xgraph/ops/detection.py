@@ -230,7 +230,7 @@ class DetectionOps:
         soft_sigma: Operand = 0,
         padded: bool = False,
     ) -> Value:
-        """The int64 indices of the boxes to keep, best first; see [Detection](detection.md)."""
+        """The int64 indices of the boxes to keep, best first; see [Boxes](detection.md)."""
         corners, ranked = ordered_corners(_floats(boxes, boxes), centered), _floats(boxes, scores)
         count = corners.dims[-2] if max_boxes is None else dims.as_dim(max_boxes)
         if dims.less(count, 0):
@@ -257,7 +257,7 @@ class DetectionOps:
         mode: Literal["avg", "max"] = "avg",
         aligned: bool = True,
     ) -> Value:
-        """Pools each box of an image to [boxes, *size, channels]; see [Detection](detection.md)."""
+        """Pools each box of an image to [boxes, *size, channels]; see [Boxes](detection.md)."""
         check_image(x)
         dtype, corners = common_dtype(FLOATS, x), _floats(x, boxes)
         check_rank(corners, 2, "the boxes [n, 4]")
