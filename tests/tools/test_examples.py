@@ -263,6 +263,16 @@ def test_classify_image(options, run):
 
 
 @pytest.mark.network
+def test_detect_objects(run):
+    from skimage import data
+
+    lines = run("detect_objects", Path(data.__file__).parent / "coffee.png", "--side=500")
+    (cup,) = (line for line in lines.splitlines() if "cup" in line)
+    box = np.array(cup.partition("[")[2].strip("]").split(), int)
+    np.testing.assert_allclose(box, [172, 19, 411, 283], atol=25)
+
+
+@pytest.mark.network
 def test_embed_sentences(run, example):
     import onnxruntime
 
