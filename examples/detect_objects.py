@@ -104,7 +104,7 @@ def detector(side: int = 800) -> xg.Graph:
     height, width, _ = photo.shape
     # The two sides keep their ratio, and `side` becomes their mean.
     size = [2 * side * length // (height + width) for length in (height, width)]
-    image = photo[None].astype(np.float32).resize_bilinear(size)
+    image = photo[None].resize_bilinear(size, antialias=True).astype(np.float32)
     logits, centered = detr(weights, b, (image - MEAN) / DEVIATION)
 
     scores = logits.softmax()[:, :-1].T  # The last class is "no object".
