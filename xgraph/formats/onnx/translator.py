@@ -152,6 +152,9 @@ class Translator:
                 self.refuse(_name_of(node), place, cause)
                 if isinstance(error, NotConstant):
                     self.needed.append(error.value)
+                elif node.op_type == "If":  # A known condition would need only one branch.
+                    conditions = map(scope.names.get, node.input)
+                    self.needed += [x for x in conditions if isinstance(x, Value)]
                 self._survey(node, scope)
             for name, result in zip(node.output, results, strict=False):
                 if name and name in scope.names.maps[0]:

@@ -24,7 +24,7 @@ MAX_ITERATIONS = 10_000
 
 def check_iterations(count: dims.Dim) -> int:
     if not isinstance(count, int) or count > MAX_ITERATIONS:
-        raise Error(f"a sequence needs a fixed length of up to {MAX_ITERATIONS}, not {count!r}")
+        raise Error(f"a sequence needs a fixed length of up to {MAX_ITERATIONS}")
     return count
 
 
