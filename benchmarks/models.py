@@ -12,7 +12,7 @@ from benchmarks.measure import Bench, Workload, outputs_of
 from benchmarks.options import Parser, log
 from benchmarks.prepare import ExportError, model_file
 
-_TURN_SECONDS = 0.1
+TURN_SECONDS = 0.1
 _FIRST_SEED = 100  # Past the seeds on which the int8 models are calibrated.
 # Rounding error varies too much from one input to the next to compare engines on only one.
 _SAMPLES_FOR_NARROW_TYPES = 8
@@ -76,7 +76,7 @@ def main() -> int:
                 threads, arguments.precision, arguments.isa, int8_activations=quantized
             )
             # New processes for each row, so that their peak memory is this model's.
-            with closing(Bench(arguments.engines, arguments.rounds, _TURN_SECONDS)) as bench:
+            with closing(Bench(arguments.engines, arguments.rounds, TURN_SECONDS)) as bench:
                 comparisons.append(bench.compare(workload, settings))
 
     cap = f", capped at {arguments.isa}" if arguments.isa else ""

@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +17,9 @@ from benchmarks.paths import CHECKOUT
 from benchmarks.torch_environment import torch_python
 
 Result = TypeVar("Result")
+
+# The PyTorch environment finds xgraph among our own packages, which come after its own.
+_SERVE = "import site, sys; site.addsitedir(sys.argv[1]); import benchmarks.worker as w; w.serve()"
 
 
 class WorkerError(Exception):
@@ -30,7 +34,7 @@ class RemoteWorker:
         cap = {engine.isa_variable: isa} if isa and engine.isa_variable else {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (lives until close)
         self._process = subprocess.Popen(
-            [python, "-c", "from benchmarks.worker import serve; serve()"],
+            [python, "-c", _SERVE, sysconfig.get_path("platlib")],
             cwd=CHECKOUT,
             env=os.environ | cap,
             stdin=subprocess.PIPE,

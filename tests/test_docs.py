@@ -1,5 +1,6 @@
 """Runs the Python blocks of each page, in order, as one program in an empty folder."""
 
+import importlib.metadata
 import re
 import subprocess
 import sys
@@ -32,6 +33,11 @@ def test_a_program_keeps_the_line_numbers_of_its_page():
     "page", [page for page in PAGES if program_of(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_snippets_run(page, tmp_path):
+    if "import torch" in program_of(page.read_text("utf-8")):
+        # PyTorch finds its back ends among the installed packages.
+        needed = ("torch", "xgraph-sdk")
+        if not all(any(importlib.metadata.distributions(name=name)) for name in needed):
+            pytest.skip("needs PyTorch, and xgraph installed")
     script, folder = tmp_path / f"page_{page.stem}.py", tmp_path / "empty"
     script.write_text(program_of(page.read_text("utf-8")), "utf-8")
     folder.mkdir()

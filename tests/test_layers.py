@@ -7,8 +7,8 @@ import xgraph
 
 LAYERS = """
     _native _vulkan errors forking parallel ir ops value names graph builder reference compiler
-    formats runtime shadergen cpu vulkan runtime.reference_backend runtime.session onnx tools
-    pytest_plugin cli __main__ __init__
+    formats runtime shadergen cpu vulkan runtime.reference_backend runtime.session onnx
+    torch_backend tools pytest_plugin cli __main__ __init__
 """.split()  # noqa: SIM905
 
 #: Their methods load formats and tools on first use.

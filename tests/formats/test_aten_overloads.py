@@ -20,7 +20,8 @@ DRAWS = 12
 SHAPES = [(), (3,), (0,), (2, 3), (3, 3), (1, 3), (0, 3), (2, 1, 3), (3, 3, 3), (2, 3, 3, 3)]
 DTYPES = ["float32"] * 4 + ["float16", "int64", "int32", "int8", "uint8", "bool"]
 REFUSED = {
-    "round.decimals",
+    "repeat_interleave.self_int",
+    "repeat_interleave.self_Tensor",
     "where.default",
     "view_copy.dtype",
     "mm.dtype",
@@ -28,13 +29,15 @@ REFUSED = {
     "addmm.dtype",
 }
 #: Their arguments must agree in too many ways to be drawn, so other tests have calls of them.
-NOT_DRAWN = ("native_group_norm", "convolution", "sym_size", "as_strided_copy", "upsample")
+NOT_DRAWN = ("native_group_norm", "convolution", "sym_size", "as_strided", "upsample", "_upsample")
+#: Their results are whatever the memory held.
+UNDEFINED = ("empty",)
 
 
 def overloads():
     for name in aten.RULES:
         namespace, operator = name.split(".")
-        if namespace == "aten" and not operator.startswith(NOT_DRAWN):
+        if namespace == "aten" and not operator.startswith(NOT_DRAWN + UNDEFINED):
             packet = getattr(torch.ops.aten, operator)
             for overload in packet.overloads():
                 schema = getattr(packet, overload)._schema
@@ -50,6 +53,10 @@ def draw(rng, argument, dtype, operator):
         if name in ("layout", "device", "pin_memory", "memory_format") or rng.random() < 0.4:
             return None
         kind = kind[len("Optional[") : -1]
+    if name == "dropout_p":
+        return 0.0
+    if name == "reduce":
+        return rng.choice(["add", "multiply", "sum", "prod", "mean", "amax", "amin"])
     if name.endswith("dtype"):
         return getattr(torch, rng.choice(["float32", "int64"]))
     if "Tensor" in kind:

@@ -173,19 +173,19 @@ def test_a_data_file_must_hold_the_tensor_that_is_expected(tmp_path):
 def test_one_error_lists_everything_unsupported():
     p = Program()
     x, *steps = p.input((2, 3)), *(p.tensor((2, 3)) for _ in range(4))
-    p.kernel("sort", [x], steps[0])
+    p.kernel("mode", [x], steps[0])
     p.delegate("CoreMLBackend", b"", steps[:2])
     p.delegate(
-        "VulkanBackend", payload("vulkan", lambda x: x.exp()).replace(b"exp", b"tan"), steps[1:3]
+        "VulkanBackend", payload("vulkan", lambda x: x.exp()).replace(b"exp", b"i0e"), steps[1:3]
     )
     p.kernel("add", [steps[2], p.tensor((2, 3), layout=1)], steps[3])
     p.instructions.append({"instr_args": ("JumpFalseCall", {})})
     with pytest.raises(xg.Error) as caught:
         xg.load(p.to_bytes(steps[3:]))
     assert str(caught.value).splitlines()[1:] == [
-        "  aten.sort.out (instruction 0): this operator is not supported",
+        "  aten.mode.out (instruction 0): this operator is not supported",
         "  CoreMLBackend (instruction 1): only the XNNPACK and Vulkan delegates are supported",
-        "  aten.tan.default (call 0): this operator is not supported",
+        "  aten.i0e.default (call 0): this operator is not supported",
         "  aten.add.out (instruction 3): sparse tensors are not supported",
         "  JumpFalseCall (instruction 4): control flow is not supported",
     ]

@@ -189,7 +189,7 @@ def imported_lists():
         "ONNX": operators.supported(),
         "TFLite": tflite.RULES | tflite.EFFECTS,
         "ExecuTorch's XNNPACK payloads": xnnpack_reader.RULES,
-        "ExecuTorch's Vulkan payloads and programs": aten.RULES,
+        "PyTorch and ExecuTorch": aten.RULES,
     }
     for title, names in sources.items():
         yield f"### {title}\n\n" + textwrap.fill(", ".join(f"`{n}`" for n in sorted(names)), 100)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import io
 import os
 import re
 import struct
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from xgraph.errors import Error
 from xgraph.formats import storage
 from xgraph.formats.unreadable import advice_for
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.export import ExportedProgram
+
     from xgraph.graph import Graph
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -23,6 +29,12 @@ _READERS = {
     storage.GRAPH_IDENTIFIER: "formats.binary.reader",
     b"TFL3": "formats.tflite",
     **dict.fromkeys([b"ET12", b"XH00", b"XN00", b"XN01", b"VH00", b"VK00"], "formats.executorch"),
+}
+
+#: The module that reads each class of model, by the library and the name of that class.
+_MODEL_READERS = {
+    ("onnx", "ModelProto"): "formats.onnx.importer",
+    ("torch.export", "ExportedProgram"): "formats.pytorch.exported",
 }
 
 #: The module and function that write each format, as bytes or as an iterable of pieces.
@@ -65,20 +77,20 @@ SUFFIXES = {
 _TEXT_START = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#[^\r\n]*+)*+xgraph\s")
 
 
-def load(source: Source) -> Graph:
-    """The graph in a file, in bytes, or in a string from `Graph.to_text`.
+def load(source: Source | IO[bytes] | ModelProto | ExportedProgram) -> Graph:
+    """The graph in a path, bytes, a binary file object, or a string from `Graph.to_text`.
 
     The content tells the formats apart: .xg, its text form, ONNX, TFLite, ExecuTorch programs,
-    and bare delegate payloads.
+    and bare delegate payloads. It also takes an `onnx.ModelProto`, and what `torch.export` gives.
     """
+    for (library, kind), reader in _MODEL_READERS.items():
+        # Whoever has such a model has imported its library.
+        if isinstance(source, getattr(sys.modules.get(library), kind, ())):
+            return importlib.import_module(f"xgraph.{reader}").read_model(source)
     if isinstance(source, str) and re.search("[\r\n]", source):
         source = source.encode(errors="surrogatepass")
     if not isinstance(source, str | os.PathLike):
-        try:
-            data = storage.snapshot(source)
-        except TypeError:
-            raise Error(f"load takes a path or bytes, not {type(source).__name__}") from None
-        return _read(data, None)
+        return _read(*_contents(source))
     path = storage.user_path(source)
     data = storage.read_file(path)
     try:
@@ -87,6 +99,27 @@ def load(source: Source) -> Graph:
         if type(error) is not Error:  # Callers may tell these apart.
             raise
         raise Error(f"{str(path)!r}: {error}") from None
+
+
+def _contents(source: Any) -> tuple[memoryview, Path | None]:
+    """The bytes of a buffer or a file object, and the path beside which any weights lie."""
+    with contextlib.suppress(TypeError):
+        return storage.snapshot(source), None
+    if isinstance(source, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        raise Error("export a PyTorch module first: load(torch.export.export(module, inputs))")
+    if not hasattr(source, "read"):
+        raise Error(
+            "load takes a path, bytes, a binary file object, an onnx.ModelProto or a"
+            f" torch.export.ExportedProgram, not {type(source).__name__}"
+        )
+    if isinstance(source, io.TextIOBase):
+        raise Error("load needs a file that is open in binary mode, with 'rb'")
+    try:
+        data = storage.snapshot(source.read())
+    except (OSError, TypeError, ValueError) as error:
+        raise Error(f"cannot read this {type(source).__name__}: {error}") from None
+    is_on_disk = isinstance(getattr(source, "raw", source), io.FileIO)
+    return data, Path(source.name) if is_on_disk and isinstance(source.name, str) else None
 
 
 def format_of(path: Path) -> str | None:

@@ -62,6 +62,14 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     return x.slice([0] * x.ndim, size).take_along_axis(indices, axis)
 
 
+def element_key(x: Value, indices: Value, axis: int) -> tuple[Value, ...]:
+    """The index of the elements that `gather_elements` picks."""
+    check_rank(indices, x.ndim, "the indices")
+    key = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.dims)]
+    key[axis_of(axis, x.ndim)] = indices
+    return tuple(key)
+
+
 def coordinates_in(indices: Value, limit: int) -> list[Value]:
     """The up to `limit` coordinates that lie along the last axis."""
     count = indices.dims[-1] if indices.ndim else None

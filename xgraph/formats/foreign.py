@@ -13,7 +13,7 @@ from xgraph.compiler.rewrite.fold import transposed_constant
 from xgraph.errors import Error
 from xgraph.formats.arrays import from_stored, stored_size
 from xgraph.ir import dtypes
-from xgraph.ir.dims import Shape
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints, check_limits
 from xgraph.ir.quant import DYNAMIC, Quant
@@ -86,7 +86,7 @@ def entry(items: Sequence[T], index: int, what: str) -> T:
     return items[index]
 
 
-def stand_in(shape: Sequence[int], dtype: DType, quant: Quant | None = None) -> Value:
+def stand_in(shape: Sequence[Dim], dtype: DType, quant: Quant | None = None) -> Value:
     """Replaces the result of a refused operator, so that later ones can still be checked."""
     if quant is DYNAMIC:
         return stand_in(shape, dtypes.FLOAT32).quantize_dynamic()

@@ -31,6 +31,10 @@ class SourceNames(Lineage):
         ]
         self._values[key] = value
         for text in name, node * (node not in self._reserved):
-            if text and text not in self.keys and isinstance(value, Value):
-                self.keys[text] = key
-                value.tag(*[Tag(text)] * (text not in self._ports))
+            self.alias(text, key)
+
+    def alias(self, text: str, key: Hashable) -> None:
+        """One more name for a tensor that is defined, unless the name is taken."""
+        if text and text not in self.keys and isinstance(value := self._values[key], Value):
+            self.keys[text] = key
+            value.tag(*[Tag(text)] * (text not in self._ports))

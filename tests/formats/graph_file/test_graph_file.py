@@ -264,7 +264,7 @@ def test_a_later_version_is_refused():
         (b"\0" * 100, "no format"),
         ("missing.xg", "cannot read 'missing.xg'"),
         (Path(), "directory"),
-        (None, "a path or bytes"),
+        (None, "a path, bytes"),
     ],
 )
 def test_what_is_no_graph_is_refused(source, cause):

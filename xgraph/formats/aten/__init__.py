@@ -1,16 +1,7 @@
 """PyTorch's operators, as exported programs, ExecuTorch and its Vulkan payloads call them."""
 
-from xgraph.formats.aten import arithmetic, images, layers, selection, shapes
-from xgraph.formats.aten.table import RULES, call, is_in_place, rules_for
+# Importing these registers their rules.
+from xgraph.formats.aten import arithmetic, images, layers, selection, shapes, updates  # noqa: F401
+from xgraph.formats.aten.table import RULES, as_declared, call, has_rule, is_in_place, rules_for
 
-__all__ = [
-    "RULES",
-    "arithmetic",
-    "call",
-    "images",
-    "is_in_place",
-    "layers",
-    "rules_for",
-    "selection",
-    "shapes",
-]
+__all__ = ["RULES", "as_declared", "call", "has_rule", "is_in_place", "rules_for"]

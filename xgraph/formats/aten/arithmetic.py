@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from xgraph.formats import transcendental
 from xgraph.formats.aten.table import Declared, Unused, Values, rule, scalar_as_vector
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import quotient
@@ -61,7 +62,7 @@ def _rounding(name: str, op: str) -> None:
 
 def _binary(name: str, op: str) -> None:
     @rule(name)
-    def binary(x: Value | float, y: Value | float | Dim, *, dtype: DType) -> Value:
+    def binary(x: Value | float | Dim, y: Value | float | Dim, *, dtype: DType) -> Value:
         x, y = (typed(operand, dtype).astype(_numeric(dtype)) for operand in (x, y))
         return getattr(x, op)(y)
 
@@ -86,6 +87,12 @@ def _reduction(name: str, op: str) -> None:
     ) -> Value:
         x = x.astype(dtype).astype(_numeric(dtype))
         return getattr(x, op)(None if axes == () else axes, keepdims=keepdims)
+
+
+def _primitive_reduction(name: str, op: str) -> None:
+    @rule(f"prims.{name}")
+    def reduction(x: Value, axes: Ints, _dtype: Unused, *, dtype: DType) -> Value:
+        return getattr(x.astype(dtype).astype(_numeric(dtype)), op)(axes)
 
 
 def _truth(name: str, op: str) -> None:
@@ -127,9 +134,10 @@ _FAMILIES: dict[Callable[[str, str], Any], str] = {
     _rounding: "floor ceil round",
     _binary: "mul:multiply pow minimum maximum remainder fmod floor_divide atan2 bitwise_and"
     " copysign bitwise_or bitwise_xor logical_and logical_or logical_xor"
-    " max:maximum min:minimum",
+    " max:maximum min:minimum bitwise_left_shift:left_shift bitwise_right_shift:right_shift",
     _comparison: "eq:equal ne:not_equal lt:less le:less_equal gt:greater ge:greater_equal",
     _reduction: "sum prod mean amax:max amin:min",
+    _primitive_reduction: "sum prod",
     _truth: "any all",
     _extreme: "max min",
     _position: "argmax argmin",
@@ -145,12 +153,16 @@ def scaled(x: Value, factor: Value | float) -> Value:
 
 
 @rule("add")
-def _add(x: Value, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType) -> Value:
+def _add(
+    x: Value | float | Dim, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType
+) -> Value:
     return typed(x, _numeric(dtype)) + scaled(typed(y, _numeric(dtype)), alpha)
 
 
 @rule("sub")
-def _sub(x: Value, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType) -> Value:
+def _sub(
+    x: Value | float | Dim, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: DType
+) -> Value:
     return typed(x, dtype) - scaled(typed(y, dtype), alpha)
 
 
@@ -160,7 +172,9 @@ def _rsub(x: Value, y: Value | float | Dim, alpha: Value | float = 1, *, dtype: 
 
 
 @rule("div")
-def _div(x: Value, y: Value | float | Dim, rounding: str | None = None, *, dtype: DType) -> Value:
+def _div(
+    x: Value | float | Dim, y: Value | float | Dim, rounding: str | None = None, *, dtype: DType
+) -> Value:
     x, y = typed(x, dtype), typed(y, dtype)
     if rounding is None:
         return x / y
@@ -168,7 +182,17 @@ def _div(x: Value, y: Value | float | Dim, rounding: str | None = None, *, dtype
     if rounding == "floor":
         return x // y
     ratio = quotient(x, y)
-    return ratio if dtype in dtypes.INTEGERS else ratio.abs().floor().copysign(ratio)
+    return _trunc(ratio)
+
+
+@rule("prims.div")
+def _quotient(x: Value | float | Dim, y: Value | float | Dim, *, dtype: DType) -> Value:
+    return quotient(typed(x, dtype), typed(y, dtype))
+
+
+@rule("prims.var")
+def _variance_over(x: Value, axes: Ints, correction: float | None, _dtype: Unused) -> Value:
+    return _variance(x, axes, correction, False)
 
 
 @rule("var")
@@ -184,6 +208,64 @@ def _variance(x: Value, axes: Ints | None, correction: float | None, keepdims: b
     count = typed(dims.product(x.dims[axis] for axis in reduced), x.dtype)
     squares = (x - x.mean(reduced, keepdims=True)).sum_squared(reduced, keepdims=keepdims)
     return squares / (count - (1.0 if correction is None else float(correction))).maximum(0)
+
+
+def _transcendental(name: str, function: Callable[[Value], Value]) -> None:
+    @rule(name)
+    def unary(x: Value, *, dtype: DType) -> Value:
+        return function(x.astype(dtype))
+
+
+for _function in transcendental.FUNCTIONS:
+    _transcendental(_function.__name__, _function)
+_transcendental("log2", lambda x: x.log() / math.log(2))
+_transcendental("log10", lambda x: x.log() / math.log(10))
+_transcendental("exp2", lambda x: 2.0**x)
+_transcendental("erfc", lambda x: 1 - x.erf())
+
+
+@rule("round")
+def _round_to(x: Value, decimals: int) -> Value:
+    require(x.dtype in dtypes.FLOATS and abs(decimals) < 39, "only floats round, to 38 decimals")
+    factor = 10.0 ** abs(decimals)
+    return (x * factor).rint() / factor if decimals >= 0 else (x / factor).rint() * factor
+
+
+@rule("hypot")
+def _hypot(x: Value, y: Value, *, dtype: DType) -> Value:
+    """Scaling by the longer side keeps the squares finite."""
+    x, y = abs(x.astype(dtype)), abs(y.astype(dtype))
+    longer = x.maximum(y)
+    length = (longer == 0).where(0, longer * ((x.minimum(y) / longer).square() + 1).sqrt())
+    return (x.isinf() | y.isinf()).where(math.inf, length)
+
+
+@rule("signbit")
+def _signbit(x: Value) -> Value:
+    return Value.lift(1.0).copysign(x.astype(dtypes.FLOAT32)) < 0
+
+
+def _ignoring_nan(name: str, op: str) -> None:
+    @rule(name)
+    def extreme(x: Value, y: Value, *, dtype: DType) -> Value:
+        x, y = (operand.astype(dtype).astype(_numeric(dtype)) for operand in (x, y))
+        return getattr(x.isnan().where(y, x), op)(y.isnan().where(x, y))
+
+
+_ignoring_nan("fmax", "maximum")
+_ignoring_nan("fmin", "minimum")
+
+
+@rule("trunc")
+def _trunc(x: Value) -> Value:
+    return x.abs().floor().copysign(x) if x.dtype in dtypes.FLOATS else x
+
+
+@rule("softplus")
+def _softplus(x: Value, beta: float, threshold: float) -> Value:
+    """From 17 on, float32 cannot tell the function from x."""
+    smooth = scaled(scaled(x, beta).softplus(), 1 / beta if beta else math.inf)
+    return smooth if threshold >= 17 else (scaled(x, beta) > threshold).where(x, smooth)
 
 
 @rule("isnan")
@@ -235,13 +317,15 @@ def _gelu(x: Value, approximate: str) -> Value:
 
 
 @rule("where")
-def _where(condition: Value, x: Value | float, y: Value | float, *, dtype: DType) -> Value:
+def where(
+    condition: Value, x: Value | float | Dim, y: Value | float | Dim, *, dtype: DType
+) -> Value:
     return condition.astype(dtypes.BOOL).where(typed(x, dtype), typed(y, dtype))
 
 
 @rule("masked_fill")
-def _masked_fill(x: Value, mask: Value, fill: Value | float) -> Value:
-    return _where(mask, fill, x, dtype=x.dtype)
+def _masked_fill(x: Value, mask: Value, fill: Value | float | Dim) -> Value:
+    return where(mask, fill, x, dtype=x.dtype)
 
 
 @rule("cumsum")

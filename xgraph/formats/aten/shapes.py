@@ -17,6 +17,7 @@ from xgraph.formats.aten.table import (
     rule,
     scalar_as_vector,
 )
+from xgraph.formats.aten.updates import index_key, strided_positions
 from xgraph.formats.binding import Labelled, Weights
 from xgraph.formats.composites import (
     gather_elements,
@@ -31,7 +32,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import MAX_RANK, Ints
-from xgraph.ops.indexing import flat_indices
+from xgraph.ops.control import found_size
 from xgraph.ops.method import axes_of, axis_of
 from xgraph.ops.shape import inverse
 from xgraph.value import Value
@@ -39,7 +40,11 @@ from xgraph.value import Value
 
 # The result's dtype is the one that it declares, and memory order is no concern of a graph.
 @rule("clone", "alias_copy", "detach_copy", "lift_fresh_copy", "_to_copy", "et_vk.prepack")
-@rule("dim_order_ops._to_dim_order_copy", "dim_order_ops._clone_dim_order")
+@rule(
+    "prims.convert_element_type",
+    "dim_order_ops._to_dim_order_copy",
+    "dim_order_ops._clone_dim_order",
+)
 def _copy(x: Declared, *_placement: Unused, declared: DType) -> Value:
     return converted(x, declared)
 
@@ -49,28 +54,36 @@ def _size(x: Labelled, axis: int) -> Dim:
     return x.dims[axis_of(axis, x.ndim)]
 
 
-@rule("view_copy", "executorch_prim.et_view")
+@rule("view_copy", "_unsafe_view", "executorch_prim.et_view")
 def _view(x: Labelled, shape: Shape) -> Value:
     return x.reshape(shape)
 
 
 @rule("as_strided_copy")
-def _as_strided(x: Labelled, shape: Ints, strides: Ints, offset: int | None) -> Value:
+def _as_strided(x: Labelled, shape: Shape, strides: Shape, offset: Dim | None) -> Value:
     require(
         len(shape) == len(strides) <= MAX_RANK, f"give sizes and strides for up to {MAX_RANK} axes"
     )
-    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-    sizes = [shape[axis] for axis in order]
-    dense = all(
-        n == 1 or strides[order[i]] == math.prod(sizes[i + 1 :]) for i, n in enumerate(sizes)
-    )
-    if dense:
-        run = x.flatten().slice([offset or 0], [math.prod(sizes)])
-        return run.reshape(sizes).transpose(inverse(order))
-    positions = Value.lift(offset or 0)
-    for size, stride in zip(shape, strides, strict=True):
-        positions = positions.expand_dims(-1) + Value.new_range(0, size, stride)
-    return x.take(positions)
+    # The strides are dense if each is the product of the sizes of those before it.
+    order, count = [axis for axis, size in enumerate(shape) if size == 1], dims.as_dim(1)
+    while following := [i for i, step in enumerate(strides) if step == count and i not in order]:
+        order.insert(0, following[0])
+        count *= shape[following[0]]
+    if len(order) == len(shape):
+        run = x.flatten().slice([offset or 0], [count])
+        return run.reshape([shape[axis] for axis in order]).transpose(inverse(order))
+    return x.take(strided_positions(shape, strides, offset))
+
+
+@rule("unfold_copy")
+def _unfold(x: Labelled, axis: int, size: Dim, step: int) -> Value:
+    """Each window along the axis, in a new last axis."""
+    if not x.ndim:
+        return x.broadcast_to((size,))
+    require(step > 0, f"the step must be positive, not {step}")
+    starts = Value.new_range(0, (_size(x, axis) - size) // step + 1, step)
+    windows = x.take(starts.expand_dims(1) + Value.new_range(0, size, 1), axis)
+    return windows.moveaxis(axis_of(axis, x.ndim) + 1, -1)
 
 
 @rule("permute_copy")
@@ -108,6 +121,15 @@ def _expand(x: Labelled, shape: Shape, _implicit: Unused = None) -> Value:
 @rule("repeat")
 def _repeat(x: Labelled, counts: Shape) -> Value:
     return x.tile(counts)
+
+
+@rule("repeat_interleave")
+def _repeated_positions(counts: Value, total: Dim | None) -> Value:
+    """Each position, as often as its count says."""
+    ends = counts.astype(dtypes.INT64).cumsum()
+    total = found_size(counts.sum()) if total is None else total
+    steps = Value.lift(0).broadcast_to((total + 1,)).at[ends].add(1)
+    return steps.slice([0], [total]).cumsum()
 
 
 @rule("flip")
@@ -150,42 +172,14 @@ def _index_select(x: Labelled, axis: int, indices: Value) -> Value:
     return x.take(indices.flatten(), axis)
 
 
-@rule("index")
+@rule("index", "_unsafe_index")
 def _index(x: Labelled, picks: Picks) -> Value:
-    """Index arrays on neighbouring axes broadcast together, and pick from those axes as one."""
-    axes = [axis for axis, pick in enumerate(picks) if pick is not None]
-    require(axes and axes[-1] - axes[0] < len(axes), "the indexed axes must be neighbours")
-    coordinates = [pick for pick in picks if pick is not None]
-    merged, sizes = x.fuse_dims(axes[0], len(axes)), x.dims[axes[0] : axes[-1] + 1]
-    flat = coordinates[0] if len(axes) == 1 else flat_indices(coordinates, sizes, Value.lift(0))
-    return merged.take(flat, axes[0])
+    return x[index_key(picks)]
 
 
 @rule("copy")
 def _copy_into(x: Labelled, source: Declared, *_placement: Unused, declared: DType) -> Value:
     return moved(converted(source, declared), lambda y: y.broadcast_to(x.dims))
-
-
-@rule("index_put")
-def _index_put(x: Declared, picks: Picks, updates: Value, accumulate: bool = False) -> Value:
-    """It writes in x's own dtype, so that a narrow cache is not converted as a whole."""
-    masks = (pick is not None and pick.dtype == dtypes.BOOL for pick in picks)
-    require(not any(masks), "a mask cannot be an index")
-    chosen = x.at[tuple(slice(None) if pick is None else pick for pick in picks)]
-    return (chosen.add if accumulate else chosen.set)(updates.astype(x.dtype))
-
-
-@rule("slice_scatter")
-def _slice_scatter(
-    x: Declared, updates: Value, axis: int, start: Dim | None, end: Dim | None, step: int
-) -> Value:
-    before = (slice(None),) * axis_of(axis, x.ndim)
-    return x.at[(*before, slice(start, end, step))].set(updates.astype(x.dtype))
-
-
-@rule("select_scatter")
-def _select_scatter(x: Declared, updates: Value, axis: int, index: Dim) -> Value:
-    return x.at[(*(slice(None),) * axis_of(axis, x.ndim), index)].set(updates.astype(x.dtype))
 
 
 @rule("gather")
@@ -223,6 +217,21 @@ def _pad(x: Value, pads: Shape, fill: Value | float) -> Value:
 @rule("full")
 def _full(shape: Shape, fill: Value | float | Dim, *_placement: Unused, dtype: DType) -> Value:
     return typed(fill, dtype).broadcast_to(shape)
+
+
+@rule("empty", "empty_strided", "empty_permuted")
+def _empty(shape: Shape, *_placement: Unused, dtype: DType) -> Value:
+    return _full(shape, 0, dtype=dtype)
+
+
+@rule("prims.iota")
+def _iota(count: Dim, start: Dim, step: Dim, *_placement: Unused) -> Value:
+    return Value.new_range(start, count, step)
+
+
+@rule("prims.broadcast_in_dim")
+def _broadcast_in_dim(x: Labelled, shape: Shape, axes: Ints) -> Value:
+    return x.expand_dims([i for i in range(len(shape)) if i not in axes]).broadcast_to(shape)
 
 
 @rule("full_like")

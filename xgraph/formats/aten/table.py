@@ -8,8 +8,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
+import numpy as np
+
 from xgraph.errors import Error
 from xgraph.formats.binding import Rule
+from xgraph.formats.float64 import Float64Values
 from xgraph.formats.foreign import relabelled, require
 from xgraph.formats.narrow_floats import NARROW, as_stored, unrounded, widened
 from xgraph.ir.dims import Symbolic
@@ -44,13 +47,21 @@ def is_in_place(name: str) -> bool:
     return re.match(r"aten\.\w*[^_]_(\.|$)", name) is not None
 
 
+def _registered(name: str) -> list[Rule]:
+    """A view, such as `permute`, has the rules of the operator that copies it."""
+    operator = ".".join(name.split(".")[:2])
+    operator = operator[:-1] if is_in_place(name) else operator
+    return RULES.get(operator) or RULES.get(f"{operator}_copy", [])
+
+
+def has_rule(name: str) -> bool:
+    return bool(_registered(name))
+
+
 def rules_for(name: str) -> list[Rule]:
     """The rules for `namespace.name.overload`."""
-    operator = ".".join(name.split(".")[:2])
-    found = RULES.get(operator[:-1] if is_in_place(name) else operator)
-    if found is None:
-        raise Error("this operator is not supported")
-    return found
+    require(has_rule(name), "this operator is not supported")
+    return _registered(name)
 
 
 def scalar_as_vector(function: F) -> F:
@@ -117,11 +128,11 @@ class _Misfit(Exception):
     """An argument does not fit a parameter, so the call may be to another overload."""
 
 
-def call(
+def _call(
     rules: Sequence[Rule],
     arguments: Sequence[Any],
     dtype: DType | None,
-    as_tensor: Callable[[float], Value] | None = None,
+    as_tensor: Callable[[float], Value] | None,
 ) -> tuple[Any, ...]:
     """The results of the rule that fits. `as_tensor` converts numbers where it takes either."""
 
@@ -144,3 +155,30 @@ def call(
             except _Misfit as misfit:
                 cause = str(misfit)
     raise Error(cause)
+
+
+def call(
+    rules: Sequence[Rule],
+    arguments: Sequence[Any],
+    dtype: DType | None,
+    float64: Float64Values,
+    operands: Sequence[tuple[Value, bool]],
+    results_are_float64: Sequence[bool],
+) -> list[Any]:
+    """An operator's results. `operands` are its tensors, each with whether it is float64."""
+    doubles = [x for x, is_double in operands if is_double]
+    in_float64 = results_are_float64[0] or any(x.ndim for x in doubles)
+    results = _call(rules, arguments, dtype, float64.constant if in_float64 else None)
+    kept = []
+    for result, is_double in zip(results, results_are_float64, strict=False):
+        if isinstance(result, np.ndarray):
+            result = float64.constant(result)
+            doubles = [result]
+        if isinstance(result, Value):
+            result = float64.result(result, [x for x, _ in operands], doubles, is_double)
+        kept.append(result)
+    return kept
+
+
+def as_declared(result: Value, dtype: DType) -> Value:
+    return result if result.dtype == dtype else widened(relabelled(result, None)).astype(dtype)

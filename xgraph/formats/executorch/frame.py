@@ -15,8 +15,7 @@ from xgraph.errors import Error
 from xgraph.formats import aten
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.float64 import Float64Values
-from xgraph.formats.foreign import Refusals, array_of, entry, present, relabelled, require, stand_in
-from xgraph.formats.narrow_floats import widened
+from xgraph.formats.foreign import Refusals, array_of, entry, present, require, stand_in
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Symbolic
 from xgraph.ir.dtypes import DType
@@ -110,9 +109,7 @@ class Frame(abc.ABC):
     def write(self, index: int, result: Any) -> None:
         """Stores a result, converted to the dtype that its value declares."""
         if isinstance(result, Value):
-            dtype = self.declared(self.tensor(index))[1]
-            if result.dtype != dtype:
-                result = widened(relabelled(result, None)).astype(dtype)
+            result = aten.as_declared(result, self.declared(self.tensor(index))[1])
         else:
             require(
                 isinstance(result, int | Symbolic) and self.member(index).kind in ("Int", "SymInt"),
@@ -127,14 +124,8 @@ class Frame(abc.ABC):
         dtype = self.declared(first)[1] if kind == self.TENSOR else None
         given = [self.read(index) for index in arguments]
         read = {i: self.known.get(i) for index in arguments for i in self.spread(index)}
-        operands = [x for x in read.values() if isinstance(x, Value)]
-        doubles = [x for i, x in read.items() if isinstance(x, Value) and self.is_float64(i)]
-        in_float64 = self.is_float64(targets[0]) or any(x.ndim for x in doubles)
-        results = aten.call(rules, given, dtype, self.float64.constant if in_float64 else None)
+        operands = [(x, self.is_float64(i)) for i, x in read.items() if isinstance(x, Value)]
+        are_float64 = list(map(self.is_float64, targets))
+        results = aten.call(rules, given, dtype, self.float64, operands, are_float64)
         for target, value in zip(targets, results, strict=False):
-            if isinstance(value, np.ndarray):
-                value = self.float64.constant(value)
-                doubles = [value]
-            if isinstance(value, Value):
-                value = self.float64.result(value, operands, doubles, self.is_float64(target))
             self.write(target, value)

@@ -21,10 +21,23 @@ _NOT_QUANTIZED = "the format has no quantized tensors"
 _SCALARS = {bool: "Bool", int: "Int", float: "Double", str: "String"}
 
 
-def vulkan_payload(
-    constants: Sequence[header.Blob], graph: Mapping[str, Any] | None = None
-) -> bytes:
-    """A payload that holds `constants`, in order. `graph` gives other fields of its VkGraph."""
+def _bytes_of(constant: Any) -> header.Blob:
+    if isinstance(constant, bytes):
+        return constant
+    # PyTorch shares no tensor that has a gradient.
+    array = dtypes.as_array(constant.detach() if hasattr(constant, "detach") else constant)
+    require(
+        not array.dtype.hasobject, f"a constant must be bytes or a tensor, not {constant!r:.60}"
+    )
+    return array.tobytes()
+
+
+def vulkan_payload(constants: Sequence[Any], graph: Mapping[str, Any] | None = None) -> bytes:
+    """A payload that holds `constants`, in order. `graph` gives other fields of its VkGraph.
+
+    Each constant is bytes, or an array or tensor, whose elements are stored in row-major order.
+    """
+    constants = list(map(_bytes_of, constants))
     empty: dict[str, Any] = dict.fromkeys(
         ("chain", "values", "input_ids", "output_ids", "shaders"), ()
     )

@@ -76,6 +76,10 @@ def read(
     return convert(model, TensorReader(data, path), {}, sizes or {})
 
 
+def read_model(model: onnx.ModelProto) -> Graph:
+    return convert(model, TensorReader(memoryview(b""), None), {}, {})
+
+
 def _redeclare(graph: onnx.GraphProto, shapes: Shapes) -> None:
     inputs = {declared.name: declared for declared in required_inputs(graph)}
     for name, given in shapes.items():

@@ -10,6 +10,7 @@ import numpy as np
 
 from xgraph.compiler.rewrite.fold import scalar
 from xgraph.compiler.rewrite.sizes import numbers_in
+from xgraph.formats import transcendental
 from xgraph.formats.composites import quotient
 from xgraph.formats.onnx.float64 import FLOAT64, Float64, is_float64
 from xgraph.formats.onnx.operands import Operand, constant, labelled, lift, plain
@@ -194,7 +195,7 @@ def selu(x: Value, *, alpha: float, gamma: float) -> Value:
 
 @rule("Celu")
 def celu(x: Value, *, alpha: float) -> Value:
-    return (x < 0).where(expm1(x / alpha) * alpha, x)
+    return (x < 0).where(transcendental.expm1(x / alpha) * alpha, x)
 
 
 @rule("Gelu")
@@ -233,75 +234,5 @@ def softsign(x: Value) -> Value:
     return x / (abs(x) + 1)
 
 
-@rule("Expm1")
-def expm1(x: Value) -> Value:
-    below_zero = (-abs(x)).elu()  # expm1(-|x|)
-    return (x > 0).where(-below_zero * x.exp(), below_zero).copysign(x)
-
-
-@rule("Log1p")
-def log1p(x: Value) -> Value:
-    # Near 0, 1 + x would round x away, so the series of 2 * artanh(x / (2 + x)) stands in.
-    t = x / (x + 2)
-    square = t.square()
-    series = (((square / 9 + 1 / 7) * square + 1 / 5) * square + 1 / 3) * square + 1
-    return (abs(x) < 0.3).where((t * series * 2).copysign(x), (x + 1).log())
-
-
-@rule("Tan")
-def tan(x: Value) -> Value:
-    return x.sin() / x.cos()
-
-
-@rule("Atan")
-def atan(x: Value) -> Value:
-    return x.arctan2(1)
-
-
-@rule("Asin")
-def asin(x: Value) -> Value:
-    return x.arctan2(((1 - x) * (1 + x)).sqrt())
-
-
-@rule("Acos")
-def acos(x: Value) -> Value:
-    return ((1 - x) * (1 + x)).sqrt().arctan2(x)
-
-
-def _half_exp(x: Value) -> Value:
-    """exp(|x|) / 2, which is finite a little beyond where exp(|x|) is."""
-    root = (abs(x) / 2).exp()
-    return root * (root / 2)
-
-
-@rule("Sinh")
-def sinh(x: Value) -> Value:
-    return (_half_exp(x) * (abs(x) * -2).elu()).copysign(x)
-
-
-@rule("Cosh")
-def cosh(x: Value) -> Value:
-    half = _half_exp(x)
-    return half + 0.25 / half
-
-
-#: From here on, adding 1 to a float32's square changes nothing.
-_LARGE = 4096
-
-
-@rule("Asinh")
-def asinh(x: Value) -> Value:
-    size, square = abs(x), x.square()
-    small = log1p(size + square / ((square + 1).sqrt() + 1))
-    return (size > _LARGE).where(size.log() + math.log(2), small).copysign(x)
-
-
-@rule("Acosh")
-def acosh(x: Value) -> Value:
-    small = log1p((x - 1) + (x - 1).sqrt() * (x + 1).sqrt())
-    return (x > _LARGE).where(x.log() + math.log(2), small)
-
-
-@rule("Atanh")
-def atanh(x: Value) -> Value:
-    return (log1p(x) - log1p(-x)) / 2
+for _function in transcendental.FUNCTIONS:
+    rule(_function.__name__.capitalize())(_function)

@@ -14,7 +14,7 @@ from xgraph.formats.onnx.table import rule
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.node import Ints
-from xgraph.ops.method import axis_of, check_choice, check_rank
+from xgraph.ops.method import axis_of, check_choice
 from xgraph.ops.scatter import Combine, scatter
 from xgraph.ops.shape import CONCATENATE
 from xgraph.value import Value
@@ -121,10 +121,8 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
 ) -> Value:
-    check_rank(indices, x.ndim, "the indices")
-    key = [positions(size, x.ndim - 1 - i) for i, size in enumerate(indices.dims)]
-    key[axis_of(axis, x.ndim)] = indices
-    return _scatter(x, tuple(key), updates.reshape(indices.dims), reduction)
+    key = composites.element_key(x, indices, axis)
+    return _scatter(x, key, updates.reshape(indices.dims), reduction)
 
 
 @rule("OneHot")

@@ -9,8 +9,9 @@ from xgraph.formats.binding import Weights
 from xgraph.formats.composites import pad_or_crop, positions
 from xgraph.formats.foreign import require
 from xgraph.formats.onnx.rules.sampling import sampled, taps_at
-from xgraph.formats.onnx.rules.window import Axis, given_axes
+from xgraph.formats.onnx.rules.window import given_axes
 from xgraph.formats.onnx.table import rule
+from xgraph.formats.windows import Axis
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.node import Ints

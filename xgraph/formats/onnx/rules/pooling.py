@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from xgraph.errors import Error
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import max_positions, positions
-from xgraph.formats.onnx.rules.window import Axis, given_axes, keywords, on_image, window_axes
+from xgraph.formats.onnx.rules.window import given_axes, window_axes
 from xgraph.formats.onnx.table import rule
+from xgraph.formats.windows import Axis, pool
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import FLOATS
@@ -42,16 +42,6 @@ def _overhangs(x: Value, axes: list[Axis]) -> bool:
     )
 
 
-def _pool(function: Callable[..., Value], x: Value, axes: list[Axis], **options: bool) -> Value:
-    if len(axes) <= 2:
-        kernel = [1, *(axis.kernel for axis in axes)][-2:]
-        return on_image(lambda image: function(image, kernel, **keywords(axes), **options), x)
-    # A window is a box, so its first axis can be pooled apart from the others.
-    planes = _pool(function, x.fuse_dims(1, 2), axes[1:], **options).split_dim(1, x.dims[1:3])
-    columns = _pool(function, planes.fuse_dims(3, x.ndim - 3), [axes[0], Axis()], **options)
-    return columns.split_dim(3, planes.dims[3:])
-
-
 @rule("AveragePool", also=[pool_axes])
 def average_pool(
     x: Value, *, ceil_mode: bool = False, count_include_pad: bool = False, **window: Any
@@ -64,22 +54,20 @@ def average_pool(
         and _overhangs(x, axes)
     ):
         raise Error("runtimes disagree on ceil_mode with both count_include_pad and dilations")
-    return _pool(
-        Value.avg_pool2d, x, axes, ceil_mode=ceil_mode, count_include_pad=count_include_pad
-    )
+    return pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
 
 
 @rule("LpPool", also=[pool_axes])
 def lp_pool(x: Value, *, ceil_mode: bool = False, p: int, **window: Any) -> Value:
     axes = pool_axes(x, ceil_mode, **window)
-    counts = _pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode).dims[2:]
+    counts = pool(Value.avg_pool2d, x, axes, ceil_mode=ceil_mode).dims[2:]
     # Just the padding that the windows reach into.
     widths = [
         (axis.before, dims.maximum((count - 1) * axis.stride + axis.reach - size - axis.before, 0))
         for axis, size, count in zip(axes, x.dims[2:], counts, strict=True)
     ]
     powers = (abs(x) ** p).pad([(0, 0), (0, 0), *widths])
-    means = _pool(Value.avg_pool2d, powers, [axis._replace(before=0, after=0) for axis in axes])
+    means = pool(Value.avg_pool2d, powers, [axis._replace(before=0, after=0) for axis in axes])
     return (means * math.prod(axis.kernel for axis in axes)) ** (1 / p)
 
 
@@ -94,7 +82,7 @@ def max_pool(
 ) -> tuple[Value, ...]:
     axes = pool_axes(x, ceil_mode, **window)
     real = x if x.real_dtype in FLOATS else x.astype(dtypes.FLOAT32)
-    maxima = _pool(Value.max_pool2d, real, axes, ceil_mode=ceil_mode)
+    maxima = pool(Value.max_pool2d, real, axes, ceil_mode=ceil_mode)
     result = maxima if real is x else maxima.astype(x.dtype)
     if outputs < 2:
         return (result,)

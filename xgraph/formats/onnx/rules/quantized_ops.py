@@ -13,7 +13,7 @@ from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import along
 from xgraph.formats.onnx.operands import Operand, constant, labelled, plain
 from xgraph.formats.onnx.rules import pooling
-from xgraph.formats.onnx.rules.convolution import conv_axes, convolve
+from xgraph.formats.onnx.rules.convolution import conv_axes
 from xgraph.formats.onnx.rules.matrix import gemm
 from xgraph.formats.onnx.rules.normalization import along_axis
 from xgraph.formats.onnx.rules.quantization import (
@@ -22,6 +22,7 @@ from xgraph.formats.onnx.rules.quantization import (
     quantize,
 )
 from xgraph.formats.onnx.table import rule
+from xgraph.formats.windows import convolve
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.value import Value
 

@@ -10,8 +10,8 @@ from xgraph.compiler.rewrite import size_arithmetic as arithmetic
 from xgraph.compiler.rewrite.sizes import from_numbers
 from xgraph.errors import Error
 from xgraph.formats.onnx.operands import NotConstant, Numbers, Operand, constant, numbers, plain
-from xgraph.formats.onnx.rules.window import on_image
 from xgraph.formats.onnx.table import choose, rule
+from xgraph.formats.windows import on_image
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import ANY, FLOAT32, FLOATS, INT64, NUMBERS
