@@ -128,7 +128,8 @@ def collected(values: Iterable[Value], owner: object) -> list[Name]:
 
 def checked(names: Iterable[Name], ports: Mapping[str, Value]) -> tuple[Name, ...]:
     """The names in alphabetical order. One that a port has gives way, unless it is the port's."""
-    names = [x for x in names if ports.get(x.text) is not x.value or not x.is_plain]
+    unique = {(x.text, x.value): x for x in names}.values()
+    names = [x for x in unique if ports.get(x.text) is not x.value or not x.is_plain]
     taken = {*ports, *(name.text for name in names)}
     renamed = {
         x.text: unused(x.text, taken)

@@ -18,7 +18,7 @@ from xgraph.formats.binary.container import has_earlier_version
 from xgraph.formats.upgrade import without_square_checks
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
-from xgraph.tools.difference import diff
+from xgraph.tools.difference import Difference, diff
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -131,7 +131,9 @@ def _graph_changes(path: Path, graph: xg.Graph, format: str) -> Iterator[str]:
     if recorded != written:
         if format in _SUFFIXES and (has_earlier_version(recorded) or b"causal=True" in recorded):
             written = without_square_checks(graph).to_bytes(format)
-        changes = diff(path, written)
+        changes: tuple[Difference, ...] = diff(path, written)
+        if has_earlier_version(recorded) or re.search(rb"(?m)^\W*xgraph 1\b", recorded[:4096]):
+            changes = tuple(x for x in changes if x.kind != "value name")  # It could hold none.
         yield from map(str, changes)
         # Editors and git change line ends, and people add comments.
         if not changes and format != "text" and not has_earlier_version(recorded):

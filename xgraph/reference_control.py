@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -42,9 +43,11 @@ class Interpreter:
         #: Each value so far as a node of fixed shape, and its contents.
         self._known: dict[Value, tuple[Value, Contents]] = {}
         self._results: dict[Value, list[Contents]] = {}
-        self._sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {}
+        #: The node that is being computed.
+        self.current: Value | None = None
         for value, array in zip(graph.sources, inputs, strict=True):
-            self._sizes |= {
+            self.sizes |= {
                 str(dim): size for dim, size in zip(value.dims, array.shape, strict=True)
             }
             self._hold(value, array)
@@ -55,6 +58,11 @@ class Interpreter:
             yield value, self._known[value][1]
         yield from self._compute(self._graph.results)
 
+    def contents(self, wanted: Sequence[Value]) -> list[Contents]:
+        """Computes no more than these need."""
+        collections.deque(self._compute(wanted), 0)
+        return self._contents(wanted)
+
     def _compute(self, wanted: Sequence[Value]) -> Trace:
         found = self._graph.found_sizes
         for value in missing_values(wanted, self._known, lambda x: eager_needs(x, found)):
@@ -64,6 +72,7 @@ class Interpreter:
                 yield from (self._cond if value.op is COND else self._loop)(value)
                 self._hold(value, np.array(True))
             else:
+                self.current = value
                 self._apply(value)
             yield value, self._known[value][1]
 
@@ -75,11 +84,11 @@ class Interpreter:
         self._known[value] = fixed, contents
 
     def _apply(self, value: Value) -> None:
-        operands, size_of = self._contents(value.inputs), dims.evaluator(self._sizes)
+        operands, size_of = self._contents(value.inputs), dims.evaluator(self.sizes)
         if value.data is not None:
             self._known[value] = value, value.data
         elif value.op is SIZE:
-            self._sizes[size_name(value)] = check_found(int(np.asarray(operands[0])))
+            self.sizes[size_name(value)] = check_found(int(np.asarray(operands[0])))
             self._hold(value, operands[0])
         elif value.op is RESULT:
             self._hold(value, self._results[value.inputs[0]][value.attrs["index"]])

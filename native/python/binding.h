@@ -82,6 +82,9 @@ static inline void return_instance(ProgramObject *self, Instance *instance) {
 // Returns false with an exception set.
 bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, double *seconds);
 
+// Passes the exception that is set, and the arguments, to a method that may raise a better one.
+void explain_failure(PyObject *object, const char *method, PyObject *arguments);
+
 // Returns -1 with an exception set.
 int watch_main_thread(void);
 

@@ -102,9 +102,25 @@ static PyObject *run_directly(Caller *self, PyObject *arguments) {
   return outputs;
 }
 
+void explain_failure(PyObject *object, const char *method, PyObject *arguments) {
+  PyObject *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  PyObject *declined = PyObject_CallMethod(object, method, "OO", error, arguments);
+  if (declined) {
+    Py_DECREF(declined);
+    PyErr_Restore(type, error, traceback);
+    return;
+  }
+  Py_XDECREF(type);
+  Py_XDECREF(error);
+  Py_XDECREF(traceback);
+}
+
 static PyObject *caller_call(Caller *self, PyObject *arguments, PyObject *keywords) {
   PyObject *result = keywords || !self->programs ? NULL : run_directly(self, arguments);
-  if (result || PyErr_Occurred()) return result;
+  if (result) return result;
+  if (PyErr_Occurred()) return explain_failure((PyObject *)self, "_explain", arguments), NULL;
   PyObject *method = PyObject_GetAttrString((PyObject *)self, "_call");
   result = method ? PyObject_Call(method, arguments, keywords) : NULL;
   Py_XDECREF(method);

@@ -153,6 +153,8 @@ typedef struct Bound {
   ProgramObject *program;
   Instance *instance;
   PyObject *data;
+  // NULL, or what `explain_failure` calls.
+  PyObject *explain;
   char **ports;
   bool *on_device;
   // How many calls are under way. Only the first may use the instance.
@@ -305,6 +307,7 @@ static void release(Bound *self) {
   if (self->instance) return_instance(self->program, self->instance);
   self->instance = NULL;
   Py_CLEAR(self->data);
+  Py_CLEAR(self->explain);
   Py_CLEAR(self->program);
 }
 
@@ -333,7 +336,9 @@ static PyObject *run_bound(Bound *self, long runs, double *seconds, double *stag
 static PyObject *bound_call(Bound *self, PyObject *arguments, PyObject *keywords) {
   if (Py_SIZE(arguments) || (keywords && PyDict_Size(keywords)))
     return PyErr_SetString(PyExc_TypeError, "a bound session takes no arguments"), NULL;
-  return run_bound(self, 1, NULL, NULL, NULL);
+  PyObject *result = run_bound(self, 1, NULL, NULL, NULL);
+  if (!result && self->explain) explain_failure((PyObject *)self, "explain", arguments);
+  return result;
 }
 
 static PyObject *bound_observe(Bound *self, PyObject *observer) {
@@ -378,7 +383,9 @@ static PyMethodDef bound_methods[] = {
     {"close", (PyCFunction)bound_close, METH_NOARGS, NULL},
     {0}};
 static PyMemberDef bound_members[] = {
-    {"__weaklistoffset__", T_PYSSIZET, offsetof(Bound, weak_references), READONLY, NULL}, {0}};
+    {"explain", T_OBJECT_EX, offsetof(Bound, explain), 0, NULL},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Bound, weak_references), READONLY, NULL},
+    {0}};
 PyType_Spec bound_spec = {"xgraph._native.Bound", sizeof(Bound), 0,
                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                           (PyType_Slot[]){{Py_tp_call, bound_call},

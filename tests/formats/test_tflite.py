@@ -217,3 +217,21 @@ def test_damage_is_named(damage, cause):
     damage(m)
     with pytest.raises(xg.Error, match=cause):
         xg.load(m.to_bytes(y))
+
+
+def test_tensors_keep_their_names_and_layouts():
+    def depthwise(filter):
+        m = Model()
+        x = m.input((1, 5, 5, 2))
+        fields = {"options": "DepthwiseConv2D", "stride_w": 1, "stride_h": 1}
+        hidden = m.op("DEPTHWISE_CONV_2D", x, filter, np.float32([1, 2]), **fields)
+        return m, hidden
+
+    old, new = np.random.default_rng(0).standard_normal((2, 1, 3, 3, 2), np.float32)
+    m, hidden = depthwise(old)
+    graph = xg.load(m.to_bytes(m.op("ABS", hidden)))
+    assert graph.nodes[0].origin[1:3] == ("t3", "DEPTHWISE_CONV_2D")
+    edited = graph.replace({"t1": new}).extract(outputs=["t3"])
+    m, hidden = depthwise(new)
+    (expected,) = litert(m.to_bytes(hidden), m.arrays)
+    np.testing.assert_allclose(xg.Session(edited)(*m.arrays), expected, atol=1e-5)

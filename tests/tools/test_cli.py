@@ -107,7 +107,7 @@ def test_inspect():
     assert facts["constant_bytes"] == 4 * (96 * 65 + 10 * 97)
     assert "float32[batch, 10]" in xgraph("inspect mlp.xg").stdout
     assert xgraph("inspect mlp.xg --text").stdout == mlp().to_text(brief=True)
-    assert xgraph("inspect mlp.xg --dot").stdout == mlp().to_dot()
+    assert xgraph("inspect mlp.xg --dot").stdout == xg.load("mlp.xg").to_dot()
 
 
 def test_a_name_cannot_steer_the_terminal():

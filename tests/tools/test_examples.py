@@ -54,6 +54,22 @@ def test_transformer_block(run, example):
     np.testing.assert_allclose(xg.Session(module.decoder_block(w))(x[None])[0], y, atol=1e-4)
 
 
+def test_image_features(run, example, tmp_path):
+    from onnx_models import model, oracle, weights
+
+    body = "maps = Conv(x, filter) flat = Flatten(maps) y = Gemm<transB=1>(flat, head)"
+    parameters = {"filter": weights(4, 3, 3, 3), "head": weights(10, 48)}
+    proto = model("(float[n, 3, 6, 5] x) => (float y)", body, **parameters)
+    (tmp_path / "net.onnx").write_bytes(proto.SerializeToString())
+    assert "prepare" in run("image_features", "net.onnx", "flat")
+
+    module, pixels = example("image_features"), np.arange(180, dtype=np.uint8).reshape(2, 6, 5, 3)
+    proto.graph.output[0].name = "flat"
+    (flat,) = oracle(proto, ((pixels - module.MEAN) / module.DEVIATION).transpose(0, 3, 1, 2))
+    features = xg.Session(xg.load(tmp_path / "features.xg"))(pixels)
+    np.testing.assert_allclose(features, flat / np.linalg.norm(flat, axis=1)[:, None], atol=1e-5)
+
+
 def test_gemm_sweep(run, tmp_path):
     run("gemm_sweep", "--sizes", "16", "48", "--seconds", "0.002")
     assert [r.settings["size"] for r in xg.Results.load(tmp_path / "gemm.json")] == [16, 16, 48, 48]

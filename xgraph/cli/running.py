@@ -138,6 +138,8 @@ def bench(
 @input_options()
 @session_options()
 @click.option("--top", type=click.IntRange(1), help="Show only this many, the slowest first.")
+@click.option("--by-scope", is_flag=True, help="Sum the times by scope.")
+@click.option("--depth", type=click.IntRange(1), help="Sum by this many parts of each scope.")
 @click.option("--plan", "plan_only", is_flag=True, help="List the steps without running them.")
 @click.option("--trace", type=Destination(".json"), help="Save a trace for Perfetto, as .json.")
 @json_option
@@ -146,14 +148,16 @@ def profile(
     sources: list[str],
     sizes: dict[str, int],
     top: int | None,
+    by_scope: bool,
+    depth: int | None,
     plan_only: bool,
     trace: Path | None,
     as_json: bool,
     **options: Any,
 ) -> None:
     """Time each step of a graph."""
-    if plan_only and (top or trace):
-        raise click.UsageError("--plan has no times for --top or --trace")
+    if plan_only and (top or trace or by_scope or depth):
+        raise click.UsageError("--plan has no times for --top or --trace, or to sum by scope")
     with display.waiting("Loading"):
         graph = load(model)
         inputs = arrays.inputs_for(graph, sources, sizes)
@@ -164,7 +168,11 @@ def profile(
             click.echo(plan.to_json().rstrip() if as_json else plan)
             return
         timed = session.profile(inputs, state=starting_state(graph, sizes))
-    click.echo(timed.to_json().rstrip() if as_json else timed.table(top))
+    if by_scope or depth:
+        sums = timed.by_scope(depth)
+        click.echo(to_json(sums).rstrip() if as_json else sums.table(top))
+    else:
+        click.echo(timed.to_json().rstrip() if as_json else timed.table(top))
     if trace is not None:
         timed.save_trace(trace)
 
@@ -184,7 +192,7 @@ def compare(
         inputs = arrays.inputs_for(graph, sources, sizes)
         state = starting_state(graph, sizes)
         found = compare_nodes(graph, inputs, state=state, **chosen(options))
-    click.echo(to_json(attrs.asdict(found)).rstrip() if as_json else found)
+    click.echo(to_json(found.record()).rstrip() if as_json else found)
     click.get_current_context().exit(1 if found else 0)
 
 

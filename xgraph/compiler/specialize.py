@@ -44,7 +44,7 @@ class SizeError(Error):
 
     def __init__(self, sizes: str, cause: Error, node: Value) -> None:
         super().__init__(f"{sizes}: {cause}")
-        self.cause, self.node = cause, node
+        self.sizes, self.cause, self.node = sizes, cause, node
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Error, self.args

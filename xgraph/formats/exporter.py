@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from xgraph.compiler.rewrite.fold import fold_constant
 from xgraph.errors import Error
 from xgraph.formats.foreign import Refusals
-from xgraph.formats.text.writer import line_names
+from xgraph.formats.text.labels import in_full, labels
 from xgraph.graph import Graph
 from xgraph.value import Value
 
@@ -83,9 +83,11 @@ class Exporter(abc.ABC, Generic[T]):
                 f"{self.FORMAT} stores fixed shapes, but the inputs have the dynamic dimensions"
                 f" {sorted(names)}; give each a size first with graph.specialize()"
             )
-        refusals, labels = Refusals(), line_names(self.graph)
+        refusals, known = Refusals(), labels(self.graph)
         for value in self.graph.values:
-            with refusals.of(value.op.name, f"{labels.get(value)} {value.signature}"):
+            with refusals.of(
+                value.op.name, f"{in_full(known.get(value, value.op.name))} {value.signature}"
+            ):
                 try:
                     # Constants are written where they are used.
                     if self.folded(value).data is None:

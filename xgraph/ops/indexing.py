@@ -65,8 +65,9 @@ def check_indices(x: Node, indices: Node, axis: int) -> None:
 
 
 def check_range(indices: Array, limit: int) -> None:
-    if indices.size and not -limit <= int(indices.min()) <= int(indices.max()) < limit:
-        raise Error(OUT_OF_RANGE)
+    for index in map(int, (indices.max(), indices.min()) if indices.size else ()):
+        if not -limit <= index < limit:
+            raise Error(f"index {index} is out of range for an axis of size {limit}")
 
 
 def _take_rule(x: Node, indices: Node, *, axis: int) -> Typed:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ import attrs
 import numpy as np
 
 from xgraph.compiler.guards import example
+from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
@@ -73,6 +75,8 @@ class Step(NamedTuple):
     bytes: int
     #: The dtype that it multiplies in, which sets its peak rate.
     arithmetic: str = "float32"
+    #: The scopes of its nodes, each with an estimate of its share of the work.
+    scopes: Mapping[str, float] = {}
 
     @classmethod
     def of(cls, kernel: str, primitives: Sequence[Primitive], arithmetic: str = "float32") -> Step:
@@ -88,10 +92,21 @@ class Step(NamedTuple):
             attrs.evolve(nodes[-1], dims=tuple(map(example, nodes[-1].dims))) if nodes else None
         )
         flops = sum(example(p.flops) for p in primitives)
-        return cls(kernel, nodes, result, flops, traffic, arithmetic)
+        return cls(kernel, nodes, result, flops, traffic, arithmetic, _scopes(primitives))
 
     def in_terms_of(self, origins: Mapping[Value, Value]) -> Step:
         return self._replace(nodes=tuple(origins[node] for node in self.nodes if node in origins))
+
+
+def _scopes(primitives: Sequence[Primitive]) -> dict[str, float]:
+    """By arithmetic. That of a product with an epilogue is all the product's."""
+    work: dict[str, float] = defaultdict(float)
+    for primitive in primitives:
+        nodes = [node for node in primitive.nodes if node.op.is_product] or primitive.nodes
+        for node in nodes:
+            work[node.origin.full_scope] += max(example(primitive.flops), 1) / len(nodes)
+    total = sum(work.values())
+    return {scope: amount / total for scope, amount in work.items()}
 
 
 class Compiled(NamedTuple):
@@ -156,8 +171,8 @@ class Backend(abc.ABC):
     description: str
     #: What the session may run by itself, on arrays in host memory.
     programs: tuple[_native.Program, ...] = ()
-    #: How errors name a node of the session's own graph. The session sets it.
-    label: Callable[[Value | None], str]
+    #: `diagnosis.node_error` for the user's graph.
+    node_error: Callable[..., Error]
     #: If it multiplies by weights in blocks; see `compiler.lower.narrow_weights.BlockSize`.
     block_size: Callable[..., int] | None = None
 

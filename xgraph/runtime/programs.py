@@ -230,10 +230,10 @@ class ProgramBackend(Backend):
             with np.errstate(all="ignore"):
                 return self._program(self._set(1 + number), named)[0]
         except SizeError:
-            raise block.size_error(sizes, self._label_rewritten) from None
+            raise block.size_error(sizes, self._rewritten_error) from None
 
-    def _label_rewritten(self, node: Value | None) -> str:
-        return self.label(None if node is None else self._origins.get(node))
+    def _rewritten_error(self, node: Value | None, *details: Any) -> Error:
+        return self.node_error(None if node is None else self._origins.get(node), *details)
 
     def _described(
         self, programs: ProgramSet, sizes: Mapping[str, int], origins: dict[Value, Value]

@@ -47,7 +47,14 @@ class _Interpreter(Executable):
 
     def steps(self) -> list[Step]:
         return [
-            Step(f"numpy_{node.op.name}", (self._origins[node],), node, 0, _traffic(node))
+            Step(
+                f"numpy_{node.op.name}",
+                (self._origins[node],),
+                node,
+                0,
+                _traffic(node),
+                scopes={node.origin.full_scope: 1},
+            )
             for node in self.graph.nodes
         ]
 

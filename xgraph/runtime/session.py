@@ -80,7 +80,7 @@ class Session(_native.Caller):
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
         origins = {value: value for value in graph.values}
-        self.backend.label = functools.partial(_label, graph)
+        self.backend.node_error = functools.partial(_node_error, graph)
         graph = attrs.evolve(graph, named=())  # Tools find the names through the origins.
         with _compiling():
             if device != "reference":
@@ -126,12 +126,21 @@ class Session(_native.Caller):
         with self._started(ins, state) as (executable, _):
             feeds.check_outputs(self.graph.outputs, executable.output_shapes, outs, ins)
         call = executable.bind(ins, outs) if state is None else None
-        if call and not self.graph.has_control:
+        if isinstance(call, _native.Bound) and not self.graph.has_control:
+            graph = self.graph
+            call.explain = lambda error, _: _explain_run(graph, ins, None, error)
             return call
 
         # It keeps the session alive, which compiles a flow's blocks as they are reached.
         def step() -> None:
-            call() if call else self._run(ins, outs, state)
+            if call is None:
+                self._run(ins, outs, state)
+                return
+            try:
+                call()
+            except Error as error:
+                self._explain(error, ins)
+                raise
 
         return step
 
@@ -193,14 +202,22 @@ class Session(_native.Caller):
             if bound is not None:
                 feeds.check_shapes(self.graph.outputs, executable.output_shapes, bound)
             outputs = bound or self._new_outputs(executable, inputs)
-            if self._layout and turn:
-                made = self._layout.run(state, turn, executable, inputs, outputs)
-            else:
-                made = executable.run(inputs, outputs)
+            try:
+                if self._layout and turn:
+                    made = self._layout.run(state, turn, executable, inputs, outputs)
+                else:
+                    made = executable.run(inputs, outputs)
+            except Error as error:
+                _explain_run(self.graph, inputs, state, error)
+                raise
         if made:
             placed = (self.backend.as_output(array, inputs) for array in made)
             return [next(placed) if output is None else output for output in outputs]
         return outputs
+
+    def _explain(self, error: BaseException, inputs: Sequence[Data]) -> None:
+        """The base class lets this raise a better error for a run of its own that fails."""
+        _explain_run(self.graph, inputs, None, error)
 
     def _converted(self, arrays: Sequence[Any]) -> list[Data]:
         ports = self.graph.inputs
@@ -268,14 +285,24 @@ def _explained(graph: Graph, sizes: Mapping[str, int], error: SizeError) -> Erro
     try:
         specialize(graph, sizes)
     except SizeError as own:
-        return Error(f"{_label(graph, own.node)} {own}")
+        return _node_error(graph, own.node, f" {own.sizes}", own.cause, sizes)
     return Error(str(error))
 
 
-def _label(graph: Graph, node: Value | None) -> str:
-    from xgraph.formats.text.writer import line_names
+def _node_error(graph: Graph, *details: Any) -> Error:
+    from xgraph.runtime.diagnosis import node_error
 
-    return "a node" if node is None else f"node {line_names(graph)[node]}"
+    return node_error(graph, *details)
+
+
+def _explain_run(graph: Graph, inputs: Sequence[Any], state: Any, error: BaseException) -> None:
+    from xgraph.runtime.diagnosis import explain_run
+
+    def sources() -> list[Any]:
+        sizes = sizes_of(graph, [data.shape for data in inputs])
+        return [*inputs, *(() if state is None else state._arrays(sizes))]
+
+    explain_run(graph, error, sources)
 
 
 def _ranges(graph: Graph, sizes: Any) -> Ranges:

@@ -99,7 +99,11 @@ class State(Mapping[str, Array]):
     def arrays(self, input_sizes: Mapping[str, int]) -> list[Array]:
         """Every value, as a run whose inputs have these sizes would find it."""
         with self._held():
-            return [self._read(name, input_sizes) for name in self._entries]
+            return self._arrays(input_sizes)
+
+    def _arrays(self, input_sizes: Mapping[str, int]) -> list[Array]:
+        """For whoever holds the state."""
+        return [self._read(name, input_sizes) for name in self._entries]
 
     def copy(self) -> State:
         """A state that goes its own way from here."""

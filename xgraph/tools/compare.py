@@ -14,6 +14,7 @@ import numpy as np
 from xgraph import reference
 from xgraph.compiler.specialize import sizes_of, specialize
 from xgraph.errors import Error
+from xgraph.formats.text.labels import Label, in_full, labels
 from xgraph.formats.text.writer import line_names
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
@@ -43,11 +44,14 @@ class Finding:
     tolerance: float
 
     def __str__(self) -> str:
+        return in_full(self.node, f" {self.kind}{self._reason()}")
+
+    def _reason(self) -> str:
         if self.kind == "turns non-finite":
-            return f"{self.node} {self.kind}, as it does in the reference"
+            return ", as it does in the reference"
         if self.error == math.inf:
-            return f"{self.node} {self.kind}: its NaNs or infinities are not the reference's"
-        return f"{self.node} {self.kind}: error {self.error:.1e} is above {self.tolerance:g}"
+            return ": its NaNs or infinities are not the reference's"
+        return f": error {self.error:.1e} is above {self.tolerance:g}"
 
 
 @attrs.frozen(repr=False)
@@ -65,6 +69,13 @@ class Comparison:
     @property
     def first(self) -> Finding | None:
         return self.findings[0] if self.findings else None
+
+    def record(self) -> dict[str, Any]:
+        findings = [
+            attrs.asdict(x) | (x.node.record() if isinstance(x.node, Label) else {})
+            for x in self.findings
+        ]
+        return attrs.asdict(self) | {"findings": findings}
 
     def __bool__(self) -> bool:
         return bool(self.findings)
@@ -105,12 +116,12 @@ def compare(
         results += state.values() if state else ()
     plain = graph.without_state()
     if plain.has_control:
-        fixed, run, labels = plain, straight_run(plain, arrays), line_names(graph)
-        names = {x: labels[run.origins[x]] for x in run.graph.values if x in run.origins}
+        fixed, run, known = plain, straight_run(plain, arrays), labels(graph)
+        names = {x: known[run.origins[x]] for x in run.graph.values if x in run.origins}
         check = _Check(run.graph, run.inputs, names, tolerance, options)
     else:
         fixed = specialize(plain, sizes_of(plain, [array.shape for array in arrays]))
-        names = dict(zip(line_names(fixed), line_names(graph).values(), strict=True))
+        names = dict(zip(line_names(fixed), labels(graph).values(), strict=True))
         check = _Check(fixed, arrays, names, tolerance, options)
     errors, findings = check.each_node()
     expected = reference.run(fixed, arrays)
@@ -128,7 +139,7 @@ class _Check:
         self,
         graph: Graph,
         arrays: list[Array],
-        names: dict[Value, str],
+        names: Mapping[Value, str],
         tolerance: float | None,
         options: dict[str, Any],
     ) -> None:

@@ -8,15 +8,12 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from xgraph.formats.text.labels import printable as printable
+
 if TYPE_CHECKING:
     from rich.console import Console
 
 Item = TypeVar("Item")
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that a name cannot steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

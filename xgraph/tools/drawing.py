@@ -6,7 +6,8 @@ import shutil
 import subprocess
 
 from xgraph.formats.attributes import settings
-from xgraph.formats.text.writer import line_names, setting_text
+from xgraph.formats.text.labels import Label, labels
+from xgraph.formats.text.writer import setting_text
 from xgraph.graph import Graph
 from xgraph.tools.display import printable
 from xgraph.value import Value
@@ -19,7 +20,7 @@ _COLORS = {"port": "#d9e8fb", "product": "#fde3c8", "other": "#f2f2f2"}
 
 def to_dot(graph: Graph) -> str:
     """A box for each port, state and node. Constants are listed in the nodes that read them."""
-    names = line_names(graph)
+    names = labels(graph)
     lines = [
         "digraph xgraph {",
         '  node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=10]',
@@ -33,7 +34,9 @@ def to_dot(graph: Graph) -> str:
         box(names[source.value], "port", source.name, source.value.signature)
     for node in graph.nodes:
         kind = "product" if node.op.is_product else "other"
-        box(names[node], kind, names[node], *_details(node), f"-> {node.signature}")
+        label = names[node]
+        known = filter(None, (label.name or label.scope, label.operator, label.short_place))
+        box(label, kind, label, *known, *_details(node, names), f"-> {node.signature}")
         sources = [operand for operand in node.inputs if operand.data is None]
         lines += [f'  "{names[x]}" -> "{names[node]}"' for x in sources]
     for port in graph.outputs:
@@ -70,13 +73,14 @@ def mimebundle(graph: Graph) -> dict[str, str]:
     return {"text/plain": f"{graph!r}\n{reason}"}
 
 
-def _details(node: Value) -> list[str]:
+def _details(node: Value, names: dict[Value, Label]) -> list[str]:
     constants = [
         str(x.data.reshape(-1)[0]) if x.data.size == 1 and not x.quant else x.signature
         for x in node.inputs
         if x.data is not None
     ]
     rows = [", ".join(constants)] if constants else []
+    rows += [names[x].name for x in node.inputs if x.data is not None and names[x].name]
     return rows + [f"{name}={setting_text(*rest)}" for name, *rest in settings(node)]
 
 

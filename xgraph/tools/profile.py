@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import numpy as np
 
-from xgraph.formats.text.writer import line_names, shape_text
+from xgraph.errors import Error
+from xgraph.formats.text.labels import labels
+from xgraph.formats.text.writer import shape_text
+from xgraph.ops.method import integer
 from xgraph.runtime.backend import Executable
 from xgraph.tools import display
 from xgraph.tools.roofline import RATE_HEADER, Timing, timing
@@ -21,8 +26,10 @@ if TYPE_CHECKING:
     from xgraph.runtime.state import State
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.25, 3, 200
-_NODES_SHOWN = 12
+_NODES_SHOWN, _NAMES_SHOWN = 12, 6
 _STEP_HEADER = "result", "kernel", "nodes"
+#: These columns are left out where they would be empty.
+_OPTIONAL_HEADER = "names", "lines"
 
 
 @attrs.frozen
@@ -30,15 +37,26 @@ class PlanStep:
     kernel: str
     #: The nodes of the user's graph that it computes, as "op:line" in the graph's text form.
     nodes: tuple[str, ...]
+    #: Those nodes' names, and the files and lines of the code that made them.
+    names: tuple[str, ...]
+    lines: tuple[str, ...]
+    #: Its nodes' scopes, each with an estimate of its share of the work.
+    scopes: dict[str, float] = attrs.field(hash=False)
     #: The dtype and shape of its result.
     result: str
     flops: int
     bytes: int
 
-    def cells(self) -> tuple[str, str, str]:
-        hidden = len(self.nodes) - _NODES_SHOWN
-        nodes = " ".join(self.nodes[:_NODES_SHOWN]) + f" and {hidden} more" * (hidden > 0)
-        return self.result, self.kernel, nodes
+    def cells(self) -> dict[str, str]:
+        lines = [os.path.basename(line) for line in self.lines]
+        nodes = _listed(self.nodes, _NODES_SHOWN)
+        names = _listed(self.names or [f"{scope}/" for scope in self.scopes if scope], _NAMES_SHOWN)
+        cells = self.result, self.kernel, nodes, names, _listed(lines, _NAMES_SHOWN)
+        return dict(zip(_STEP_HEADER + _OPTIONAL_HEADER, cells, strict=True))
+
+
+def _listed(texts: Sequence[str], most: int) -> str:
+    return " ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
 
 
 @attrs.frozen(repr=False)
@@ -54,12 +72,19 @@ class Plan:
         return to_json(attrs.asdict(self))
 
     def __repr__(self) -> str:
+        header, cells = self.columns()
         rows = [
-            (index, display.operations(step.flops), display.size(step.bytes), *step.cells())
+            (index, display.operations(step.flops), display.size(step.bytes), *cells[index])
             for index, step in enumerate(self.steps)
         ]
-        body = display.table((">step", ">work", ">traffic", *_STEP_HEADER), rows)
+        body = display.table((">step", ">work", ">traffic", *header), rows)
         return f"{body}\n{self.summary()}"
+
+    def columns(self) -> tuple[list[str], list[list[str]]]:
+        """The headings that describe steps, and each step's cells."""
+        rows = [step.cells() for step in self.steps]
+        header = [*_STEP_HEADER, *(x for x in _OPTIONAL_HEADER if any(row[x] for row in rows))]
+        return header, [[row[heading] for heading in header] for row in rows]
 
     def summary(self) -> str:
         arena = display.size(self.arena_size)
@@ -68,10 +93,26 @@ class Plan:
 
 @attrs.frozen(kw_only=True)
 class TimedStep(Timing):
-    #: These three are as in `PlanStep`.
+    #: These are as in `PlanStep`.
     kernel: str
     nodes: tuple[str, ...]
+    names: tuple[str, ...]
+    lines: tuple[str, ...]
+    scopes: dict[str, float] = attrs.field(hash=False)
     result: str
+
+
+class ScopeTimes(dict[str, float]):
+    """Seconds by scope. Nodes outside any scope are under the empty string."""
+
+    def table(self, top: int | None = None) -> str:
+        total = sum(self.values())
+        rows = [*[(scope or "(none)", time) for scope, time in self.items()][:top], ("all", total)]
+        cells = [(name, display.duration(x), f"{x / (total or 1):.1%}") for name, x in rows]
+        return display.table(("scope", ">time", ">share"), cells)
+
+    def __repr__(self) -> str:
+        return self.table()
 
 
 @attrs.frozen(repr=False)
@@ -92,12 +133,27 @@ class Profile:
             share = timed.seconds / (self.total.seconds or 1)
             return [display.duration(timed.seconds), f"{share:.1%}", *timed.rate_cells()]
 
-        rows = [(i, *cells(self.steps[i]), *self.plan.steps[i].cells()) for i in order]
+        header, described = self.plan.columns()
+        rows = [(i, *cells(self.steps[i]), *described[i]) for i in order]
         body = display.table(
-            (">step", ">time", ">share", *RATE_HEADER, *_STEP_HEADER),
-            [*rows, ("all", *cells(self.total), "", "", "")],
+            (">step", ">time", ">share", *RATE_HEADER, *header),
+            [*rows, ("all", *cells(self.total), *[""] * len(header))],
         )
         return f"{body}\n{self.plan.summary()}"
+
+    def by_scope(self, depth: int | None = None) -> ScopeTimes:
+        """The seconds in each scope, the longest first. They add up to the total.
+
+        With `depth`, a scope counts toward the one that its first that many parts name. A step
+        that fuses nodes of several scopes is shared among them by their arithmetic.
+        """
+        if depth is not None and integer(depth, "by_scope: depth") < 1:
+            raise Error(f"by_scope: depth must be at least 1, not {depth}")
+        seconds: dict[str, float] = defaultdict(float)
+        for step in self.steps:
+            for scope, share in (step.scopes or {"": 1}).items():
+                seconds["/".join(scope.split("/")[:depth])] += share * step.seconds
+        return ScopeTimes(sorted(seconds.items(), key=lambda item: -item[1]))
 
     def to_json(self) -> str:
         steps = [step.record() for step in self.steps]
@@ -147,7 +203,7 @@ def profile(session: Session, inputs: Mapping[str, Any], state: State | None) ->
 
 def _plan(session: Session, executable: Executable) -> Plan:
     steps = executable.steps()
-    names = line_names(session.graph)
+    names = labels(session.graph)
     position = {value: index for index, value in enumerate(names)}
     survivors = [list(step.nodes) for step in steps]
     claimed = set(itertools.chain.from_iterable(survivors))
@@ -158,7 +214,10 @@ def _plan(session: Session, executable: Executable) -> Plan:
             absorbed = [x for x in dict.fromkeys(node.inputs) if x.inputs and x not in claimed]
             claimed.update(absorbed)
             nodes += [x for x in absorbed if x.owner is not None]
-        labels = tuple(names[node] for node in sorted(set(nodes), key=position.__getitem__))
+        ids = tuple(names[node] for node in sorted(set(nodes), key=position.__getitem__))
         result = "" if step.result is None else shape_text(step.result)
-        described.append(PlanStep(step.kernel, labels, result, step.flops, step.bytes))
+        given = tuple(dict.fromkeys(label.name for label in ids if label.name))
+        lines = tuple(dict.fromkeys(label.place for label in ids if label.place))
+        about = ids, given, lines, dict(step.scopes), result
+        described.append(PlanStep(step.kernel, *about, step.flops, step.bytes))
     return Plan(session.backend.description, tuple(described), executable.arena_size)

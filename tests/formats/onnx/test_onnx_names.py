@@ -132,6 +132,48 @@ def test_a_node_stands_for_its_result_and_shows_in_plans():
     graph = load(_classifier())
     assert graph["/stem/Relu"].shape[1:] == (4, 8, 6)
     np.testing.assert_array_equal(graph["w0"].data, weights(4, 3, 3, 3))
+    profile = xg.Session(xg.load(graph.to_bytes())).profile({"x": normal(1, 3, 8, 6)})
+    assert "/stem/Conv" in str(profile) and {"stem", "head"} <= profile.by_scope().keys()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            '["/b/Conv"] y = Conv(a, w1)',
+            r"'/b/Conv' \(Conv\) with .*: Conv\(float32\[1, 4, 1, 5\], float32\[6, 4, 3, 3\]\):"
+            " the window's height 3 exceeds",
+        ),
+        (
+            'm = MaxPool<kernel_shape=[1, 1], strides=[1, 2]>(a) ["join"] y = Concat<axis=1>(a, m)',
+            r"'join' \(Concat\) .*\(float32\[1, 4, 1, 5\], float32\[1, 4, 1, 3\]\): sizes 5 and 3"
+            " differ on axis 3; only axis 1",
+        ),
+    ],
+)
+def test_sizes_are_refused_in_the_models_terms(body, message):
+    signature = "(float[1, 2, h, w] x) => (float y)"
+    proto = model(
+        signature, f"a = Conv(x, w0) {body}", w0=weights(4, 2, 3, 3), w1=weights(6, 4, 3, 3)
+    )
+    with pytest.raises(xg.Error, match=message):
+        xg.Session(load(proto))(normal(1, 2, 3, 7))
+
+
+def test_names_reach_around_a_loop():
+    proto = model(
+        "(float[3] x, int64 count) => (float y)",
+        """
+        start = Neg(x)
+        last = Loop(count, , start) <body = step (int64 i, bool go, float[3] v)
+            => (bool more, float[3] next) { more = Identity(go) next = Mul(v, gain) }>
+        y = Abs(last)
+        """,
+        gain=normal(3),
+    )
+    graph, x, count = load(proto), normal(3, seed=1), np.array(3)
+    _assert_close(_run(graph.extract(["start", "count"], ["last"]), x, count), [x * normal(3) ** 3])
+    _assert_close(_run(graph.replace({"gain": x}), x, count), [x**4])
 
 
 def test_a_cut_through_dynamic_image_sizes_names_them():

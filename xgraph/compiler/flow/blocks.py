@@ -50,15 +50,16 @@ class Block(NamedTuple):
         nodes = tuple((identity(x), x.dims, x.dtype, x.quant) for x in positions)
         return nodes, tuple(map(positions.get, self.graph.results)), tuple(self.sizes.values())
 
-    def size_error(self, sizes: Sequence[int], label: Callable[[Value | None], str]) -> Error:
-        """Why it does not take these sizes. `label` names a node of the whole graph."""
+    def size_error(self, sizes: Sequence[int], node_error: Callable[..., Error]) -> Error:
+        """Why it does not take these sizes. `node_error` takes a node of the whole graph."""
         shown = ", ".join(
             f"{name!r} = {size}" for name, size in zip(self.sizes, sizes, strict=True)
         )
         try:
             specialize(self.graph, dict(zip(self.sizes.values(), sizes, strict=True)))
         except SizeError as error:
-            return Error(f"{label(self.origins.get(error.node))} with {shown}: {error.cause}")
+            named = dict(zip(self.sizes, sizes, strict=True))
+            return node_error(self.origins.get(error.node), f" with {shown}", error.cause, named)
         return Error(f"the graph does not take {shown}")
 
 

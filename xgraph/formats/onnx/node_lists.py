@@ -21,20 +21,20 @@ _TESTS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "IsInf", 
 _NARROW_TYPES = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def reads_of(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and the outer values that its subgraphs use."""
     names = list(node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in _reads(inner)]
+        used = [name for inner in graph.node for name in reads_of(inner)]
         names += [name for name in (*used, *(x.name for x in graph.output)) if name not in own]
     return names
 
 
 def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     writes = [filter(None, node.output) for node in nodes]
-    return [nodes[i] for i in dependency_order(list(map(_reads, nodes)), writes)]
+    return [nodes[i] for i in dependency_order(list(map(reads_of, nodes)), writes)]
 
 
 def reaching_arithmetic(nodes: Sequence[onnx.NodeProto], escaping: Iterable[str]) -> set[str]:
@@ -50,5 +50,5 @@ def reaching_arithmetic(nodes: Sequence[onnx.NodeProto], escaping: Iterable[str]
         else:
             computes = node.op_type not in ("Cast", "CastLike") and node.op_type not in _TESTS
         if computes:
-            names.update(_reads(node))
+            names.update(reads_of(node))
     return names

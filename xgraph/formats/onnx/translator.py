@@ -16,7 +16,7 @@ from xgraph.errors import Error
 from xgraph.formats.foreign import Refusals
 from xgraph.formats.onnx.dynamic_quantization import fuse_dynamic_quantization
 from xgraph.formats.onnx.float64 import apply_in_float64, is_float64
-from xgraph.formats.onnx.node_lists import in_dependency_order, reaching_arithmetic
+from xgraph.formats.onnx.node_lists import in_dependency_order, reaching_arithmetic, reads_of
 from xgraph.formats.onnx.operands import Alike, FixedSizes, NotConstant, Operand, lift
 from xgraph.formats.onnx.operators import EXPANDED
 from xgraph.formats.onnx.probing import MALFORMED, Failed, probe
@@ -161,7 +161,7 @@ class Translator:
                     result = self.refuse("value", name, "it is made twice")
                 scope.names[name] = result
                 if name and not scope.depth:
-                    self.names.define(name, result, node.input, name, node.name)
+                    self.names.define(name, result, reads_of(node), name, node.name)
         return [self._lookup(name, scope) for name in outputs]
 
     def _origin_of(self, node: onnx.NodeProto, scope: Scope) -> Origin:

@@ -105,7 +105,12 @@ class _Variables:
         heapq.heappush(self.free, int(name.removeprefix(self.prefix)))
 
 
-def _name_text(name: Name, variable: str) -> str:
+def origin_text(node: Node) -> str:
+    fields = ", ".join(f"{key}={text!r}" for key, text in node.origin.saved.items())
+    return fields and f"origin({fields})"
+
+
+def name_text(name: Name, variable: str) -> str:
     view = "".join(f".{kind}({setting_text('Shape', items)})" for kind, items in name.view)
     flag = ", replaceable=False" * (not name.is_replaceable)
     return f"name({name.text!r}, {variable}{view}{flag})"
@@ -148,9 +153,9 @@ def _lines(graph: Graph, brief: bool) -> Iterator[str]:
     def line(value: Value, call: str) -> str:
         """Names share their value's line, so that they do not change the numbers of lines."""
         statements = [f"{names[value]}: {type_text(value, brief)} = {call}"]
-        if fields := value.origin.saved:
-            statements[0] += f" @ origin({', '.join(f'{k}={v!r}' for k, v in fields.items())})"
-        statements += [_name_text(name, names[value]) for name in given.get(value, ())]
+        if origin := origin_text(value):
+            statements[0] += f" @ {origin}"
+        statements += [name_text(name, names[value]) for name in given.get(value, ())]
         return "; ".join(statements)
 
     yield HEADER

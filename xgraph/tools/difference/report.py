@@ -9,10 +9,12 @@ import numpy as np
 
 from xgraph.formats import Source, load
 from xgraph.formats.attributes import exact_key, settings
+from xgraph.formats.text.labels import Label, in_full, labels
 from xgraph.formats.text.literals import number_text
 from xgraph.formats.text.writer import (
     call_text,
-    line_names,
+    name_text,
+    origin_text,
     quant_text,
     setting_text,
     shape_text,
@@ -22,22 +24,24 @@ from xgraph.graph import Graph, NamedValue, Port
 from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC
+from xgraph.names import Name, by_value
 from xgraph.tools.difference.matching import Matching
 from xgraph.value import Value
 
 _Change = tuple[str, str]
+_RENAMINGS_SHOWN = 4
 
 
 class Difference(NamedTuple):
     #: "inserted", "removed", "op", "attribute", "operand", "constant", "shape", "dtype",
-    #: "quantization", "name" or "external id".
+    #: "quantization", "name" (of a port), "value name" (or scope) or "external id".
     kind: str
     #: A node goes by its op and its line in `to_text()`: of the new graph, unless it was removed.
     where: str
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.where}: {self.detail}"
+        return in_full(self.where, f": {self.detail}")
 
 
 class Diff(tuple[Difference, ...]):
@@ -79,6 +83,7 @@ class _Report:
         self.old, self.new = old, new
         self.matching = Matching(old, new)
         self.old_names, self.new_names = _names(old), _names(new)
+        self.old_given, self.new_given = by_value(old.named), by_value(new.named)
         self.compared: set[tuple[Value, Value]] = set()
 
     def differences(self) -> Iterator[Difference]:
@@ -87,7 +92,7 @@ class _Report:
         for node in self.old.nodes:
             if node not in matching.forward:
                 detail = f"removed {_call(node, self.old_names)}"
-                yield Difference("removed", f"old {self.old_names[node]}", detail)
+                yield Difference("removed", _old(self.old_names[node]), detail)
         for node in self.new.nodes:
             where = self.new_names[node]
             if node in matching.backward:
@@ -99,6 +104,20 @@ class _Report:
         for a, b in matching.states.items():
             yield from _at(f"state {b.name!r}", _type_changes(a.value, b.value))
             yield from _at(f"update of {b.name!r}", self.operand(a.update, b.update))
+        yield from self.renamings()
+
+    def renamings(self) -> list[Difference]:
+        """Many count as one, since an exporter numbers all nodes again when one is inserted."""
+        found = []
+        for a, b in self.matching.forward.items():
+            before, after = _naming(a, self.old_given), _naming(b, self.new_given)
+            if before != after:
+                detail = f"{before or 'no name'} -> {after or 'no name'}"
+                found.append(Difference("value name", self.new_names[b], detail))
+        if len(found) <= _RENAMINGS_SHOWN:
+            return found
+        more = f", and {len(found) - 1} more values have other names"
+        return [found[0]._replace(detail=found[0].detail + more)]
 
     def ports(
         self, role: str, old: tuple[Port, ...], new: tuple[Port, ...], pairs: dict[Port, Port]
@@ -139,7 +158,8 @@ class _Report:
         if a.data is not None and b.data is not None:
             if (a, b) not in self.compared:
                 self.compared.add((a, b))
-                changes = list(_constant_changes(a, b))
+                name = "".join(f"{x.text!r:.200}, " for x in self.new_given.get(b, ())[:1])
+                changes = [(kind, name + detail) for kind, detail in _constant_changes(a, b)]
                 if not changes and (a in forward or b in backward):
                     changes = [("operand", "constant has the same contents, but other users")]
                 forward[a], backward[b] = b, a
@@ -160,12 +180,25 @@ def _unpaired(
                 yield Difference(kind, f"{role} {port.name!r}", f"{kind} {type_text(port.value)}")
 
 
+def _old(name: str) -> Label:
+    label = Label(f"old {name}")
+    vars(label).update(vars(name))
+    return label
+
+
+def _naming(value: Value, names: dict[Value, list[Name]]) -> str:
+    """What the text form says of a value's names and origin."""
+    return "; ".join(
+        filter(None, [origin_text(value), *(name_text(x, "x") for x in names.get(value, ()))])
+    )
+
+
 def _at(where: str, changes: Iterator[_Change]) -> Iterator[Difference]:
     return (Difference(kind, where, detail) for kind, detail in changes)
 
 
 def _names(graph: Graph) -> dict[Value, str]:
-    names = line_names(graph)
+    names: dict[Value, str] = {**labels(graph)}
     names.update({v: f"constant {type_text(v)}" for v in graph.values if v.data is not None})
     names |= {state.value: f"state {state.name!r}" for state in graph.states}
     return names | {port.value: f"input {port.name!r}" for port in graph.inputs}

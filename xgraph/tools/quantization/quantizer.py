@@ -12,7 +12,7 @@ from xgraph.compiler.rewrite.engine import replace_values, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights
 from xgraph.compiler.rewrite.lineage import Lineage
 from xgraph.errors import Error
-from xgraph.formats.text.writer import line_names
+from xgraph.formats.text.labels import labels
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.array_pool import ArrayPool
@@ -59,7 +59,7 @@ class Quantizer:
         origins = {value: value for value in graph.values}
         # Folding puts batch norms into weights, and makes a layer of a matmul by a constant.
         self.graph = rewrite(graph, fold_node_but_weights, origins)
-        names = line_names(graph)
+        names = labels(graph)
         layers = {
             node: names[_layer_behind(origins[node])]
             for node in self.graph.nodes
@@ -69,11 +69,12 @@ class Quantizer:
             kinds = "convolution or " * (scheme == "int8") + "fully connected layer"
             raise Error(f"quantize: {scheme!r} needs a {kinds} with constant float weights")
         excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-        if unknown := excluded - set(layers.values()):
+        aliases = {x: {name, *name.names, *names[origins[x]].names} for x, name in layers.items()}
+        if unknown := excluded.difference(*aliases.values()):
             examples = ", ".join(list(layers.values())[:3])
             raise Error(f"quantize: no layer is called {unknown.pop()!r}; the first are {examples}")
         #: What the scheme applies to, with its name in the given graph.
-        self.layers = {layer: name for layer, name in layers.items() if name not in excluded}
+        self.layers = {x: name for x, name in layers.items() if excluded.isdisjoint(aliases[x])}
 
     def calibrate(self, samples: Samples | None, progress: bool) -> dict[Value, Statistics]:
         if self.scheme != "int8" or not (products := _products(self.layers)):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 import attrs
 
 from xgraph.errors import Error
+from xgraph.formats.text.labels import in_full
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array
 from xgraph.runtime.session import Session
@@ -35,7 +36,9 @@ class Sensitivity:
     def __repr__(self) -> str:
         # Independent errors add in squares.
         power = sum(error**2 for error in self.layers.values()) or 1
-        rows = [(name, f"{e:.2e}", f"{e**2 / power:.1%}") for name, e in self.layers.items()]
+        rows = [
+            (in_full(name), f"{e:.2e}", f"{e**2 / power:.1%}") for name, e in self.layers.items()
+        ]
         header = ("layer", ">output error", ">share")
         return display.table(header, [*rows, ("all", f"{self.total:.2e}", "")])
 
@@ -70,7 +73,7 @@ def sensitivity(
         errors = map(relative_error, outputs_of(quantizer.apply(layers, statistics)), expected)
         return math.hypot(*errors) / math.sqrt(len(expected))
 
-    errors = {}
+    errors: dict[str, float] = {}
     for layer, name in display.tracked(quantizer.layers.items(), "Trying each layer", progress):
         errors[name] = error({layer})
     ranked = dict(sorted(errors.items(), key=lambda item: -item[1]))
