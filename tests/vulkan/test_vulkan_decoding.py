@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from narrow_weights import exact_inputs, prepared, weights
 
 import xgraph as xg
 
@@ -76,43 +77,105 @@ def test_many_rows(rows, precision):
     assert_close(result, linear(x), 1e-5 if precision == "float32" else 2e-3)
 
 
-def test_a_norm_a_gate_and_its_two_products_are_one_dispatch():
+@pytest.mark.parametrize(
+    ("form", "mode", "terms", "rows"),
+    [
+        ("int4_zeros", 64, 192, 8),
+        ("int4_zeros", "float", 192, 1),
+        ("int4", 32, 12288, 3),
+        ("int8", 32, 160, 1),
+        ("int8_blocks", "float", 160, 2),
+        ("uint8_zeros", 32, 160, 5),
+        ("uint8_zeros", "float", 160, 1),
+        ("float16", "float", 160, 6),
+        ("bfloat16", "float", 160, 1),
+    ],
+)
+def test_a_few_rows_and_any_narrow_weights_take_one_dispatch(form, mode, terms, rows):
+    b = xg.Builder()
+    (w, real), bias = weights(b, form, (76, terms)), np.arange(76, dtype=np.float32)
+    y = prepared(b.input("x", ("n", terms)), mode).fully_connected(w, bias)
+    session = xg.Session(b.output("y", y + b.input("z", ("n", 76))).build(), device="vulkan")
+    x = exact_inputs((rows, terms), mode).astype(np.float32)
+    z = np.random.default_rng(0).standard_normal((rows, 76), np.float32)
+    assert_close(session(x, z), x @ real.T + bias + z)
+    assert kernels(session, {"x": x, "z": z}) == [f"matvec {w.dtype}"]
+
+
+@pytest.mark.parametrize(("form", "mode"), [("int4_zeros", 32), ("float16", "float")])
+def test_the_gate_of_picked_experts_is_one_dispatch(form, mode):
+    b = xg.Builder()
+    stored, real = zip(*(weights(b, form, (5, 24, 64), seed) for seed in range(2)), strict=True)
+    x, chosen = b.input("x", ("n", 1, 1, 64)), b.input("chosen", ("n", 2), np.int64)
+    rows = prepared(x.rms_norm(eps=1e-6), mode)
+    gate, up = (rows @ experts.gather(chosen).swapaxes(-1, -2) for experts in stored)
+    session = xg.Session(b.output("y", gate.relu() * up).build(), device="vulkan")
+    x = np.random.default_rng(0).standard_normal((11, 1, 1, 64), np.float32)
+    chosen = np.random.default_rng(0).integers(-5, 5, (11, 2))
+    rows = x / np.sqrt(np.mean(np.float64(x) ** 2, 3, keepdims=True) + 1e-6)
+    gate, up = ((rounded(rows) if mode == 32 else rows) @ w[chosen].swapaxes(2, 3) for w in real)
+    assert_close(session(x, chosen), np.maximum(gate, 0) * up)
+    assert kernels(session, {"x": x, "chosen": chosen}) == [f"matvec {stored[0].dtype}"]
+    chosen[7, 1] = -6
+    with pytest.raises(xg.Error, match="out of range"):
+        session(x, chosen)
+
+
+@pytest.mark.parametrize(
+    ("axis", "rows", "precision"), [(0, 1, "float32"), (1, 3, "float32"), (None, 40, "float16")]
+)
+def test_experts_whose_rows_have_one_scale(axis, rows, precision):
+    random, b = np.random.default_rng(0), xg.Builder()
+    stored, count = random.integers(0, 256, (3, 20, 64), np.uint8), {0: 3, 1: 20, None: 1}[axis]
+    quant = xg.Quant(random.uniform(0.5, 1, count), random.integers(0, 256, count), axis)
+    x, chosen = random.standard_normal((4, rows, 64), np.float32), np.int32([2, 0, 1, 2])
+    picked = b.constant(stored, quant=quant).gather(b.input("chosen", (4,), np.int32))
+    graph = b.output("y", b.input("x", x.shape) @ picked.swapaxes(1, 2)).build()
+    session = xg.Session(graph, device="vulkan", precision=precision)
+    scale, zero = quant.spread(stored.shape)
+    expected = x @ ((np.float64(stored) - zero) * scale)[chosen].swapaxes(1, 2)
+    assert_close(session(chosen, x), expected, 1e-5 if precision == "float32" else 2e-3)
+    assert "gather" not in kernels(session, {"chosen": chosen, "x": x})
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_norm_a_gate_and_its_two_products_are_one_dispatch(rows):
     layers = Layers()
     gate, up, b = layers.linear(96, 200), layers.linear(96, 200, bias=True), layers.b
     gains = layers.random.uniform(0.5, 1.5, 96).astype(np.float32)
-    normal = b.input("x", (1, 96)).rms_norm(gains, eps=1e-6)
+    normal = b.input("x", (rows, 96)).rms_norm(gains, eps=1e-6)
     session = xg.Session(b.output("y", gate(normal).silu() * up(normal)).build(), device="vulkan")
     for size in (1, 1e30, 1e-4):
-        x = (layers.random.standard_normal((1, 96)) * size).astype(np.float32)
-        normal = gains * x / np.sqrt(np.mean(np.float64(x) ** 2) + 1e-6)
+        x = (layers.random.standard_normal((rows, 96)) * size).astype(np.float32)
+        normal = gains * x / np.sqrt(np.mean(np.float64(x) ** 2, 1, keepdims=True) + 1e-6)
         assert_close(session(x), gate(normal) / (1 + np.exp(-gate(normal))) * up(normal))
     assert kernels(session, {"x": x}) == ["matvec int4"]
 
 
-@pytest.mark.parametrize("cache", [np.float16, np.float32])
-def test_projections_rotation_and_append_are_one_dispatch(cache):
+@pytest.mark.parametrize(("cache", "n"), [(np.float16, 1), (np.float32, 1), (np.float16, 2)])
+def test_projections_rotation_and_append_are_one_dispatch(cache, n):
     layers = Layers()
-    b, projections = layers.b, [layers.linear(64, n * 16, bias=True) for n in (4, 2, 2)]
+    b, projections = layers.b, [layers.linear(64, heads * 16, bias=True) for heads in (4, 2, 2)]
     table = layers.random.standard_normal((8, 16), np.float32)
-    x, rows = b.input("x", (1, 1, 64)), b.constant(table)
-    query, key, value = (linear(x).reshape(1, 1, -1, 16) for linear in projections)
+    x, rows = b.input("x", (1, n, 64)), b.constant(table)
+    query, key, value = (linear(x).reshape(1, n, -1, 16) for linear in projections)
     pasts = [b.state(name, (1, 2, "past", 16), cache) for name in "kv"]
-    position = b.arange(pasts[0].shape[2], pasts[0].shape[2] + 1)
+    position = b.arange(pasts[0].shape[2], pasts[0].shape[2] + n)
     for past, new in zip(pasts, (key.rope(rows, position), value), strict=True):
         b.update(past, past.concatenate(new.swapaxes(1, 2).astype(cache), axis=2))
     session = xg.Session(b.output("q", query.rope(rows, position)).build(), device="vulkan")
     state = session.new_state()
 
     def turned(heads, row):
-        (first, second), (cos, sin) = np.split(heads, 2, -1), np.split(row, 2)
-        return np.hstack([first * cos - second * sin, first * sin + second * cos])
+        (first, second), (cos, sin) = np.split(heads, 2, -1), np.split(row[:, None], 2, -1)
+        return np.dstack([first * cos - second * sin, first * sin + second * cos])
 
-    for past in range(3):
-        x = layers.random.standard_normal((1, 1, 64), np.float32)
-        query, key, value = (linear(x).reshape(-1, 16) for linear in projections)
-        assert_close(session(x, state=state)[0, 0], turned(query, table[past]))
-        assert_close(state["k"][0, :, past], turned(key, table[past]), 1e-3)
-        assert_close(state["v"][0, :, past], value, 1e-3)
+    for past in range(0, 3 * n, n):
+        x = layers.random.standard_normal((1, n, 64), np.float32)
+        query, key, value = (linear(x).reshape(n, -1, 16) for linear in projections)
+        assert_close(session(x, state=state)[0], turned(query, table[past : past + n]))
+        for name, new in ("k", turned(key, table[past : past + n])), ("v", value):
+            assert_close(state[name][0, :, past:].swapaxes(0, 1), new, 1e-3)
     assert kernels(session, {"x": x}, state=state) == ["gather", "matvec int4"]
 
 
@@ -171,6 +234,36 @@ def test_one_query_attends_to_a_cache_of_any_length(
     assert kernels(session, inputs)[-1] == "attention row + merge"
 
 
+@pytest.mark.parametrize(
+    ("precision", "heads", "rows", "window", "masked"),
+    [("float16", 8, 3, None, False), ("float16", 6, 8, 700, True), ("float32", 6, 5, 700, True)],
+)
+def test_a_few_queries_of_heads_that_share_a_long_cache(
+    pretend, precision, heads, rows, window, masked
+):
+    pretend(cores=16)
+    random, b, length = np.random.default_rng(0), xg.Builder(), 1100
+    query = b.input("q", (1, heads, "n", 16))
+    cache = [b.input(name, (1, 2, "keys", 16), np.float16) for name in "kv"]
+    mask = b.input("mask", (1, heads, "n", "keys"), bool)
+    y = query.attention(*cache, mask if masked else None, causal="end", window=window)
+    session = xg.Session(b.output("y", y).build(), device="vulkan", precision=precision)
+    query = random.standard_normal((1, heads, rows, 16), np.float32)
+    key, value = random.standard_normal((2, 1, 2, length, 16)).astype(np.float16)
+    mask = random.random((1, heads, rows, length)) < (0.7 if masked else 1)
+    behind = np.arange(length - rows, length)[:, None] - np.arange(length)
+    keys, values = (x.astype(np.float64).repeat(heads // 2, 1) for x in (key, value))
+    weights = np.exp(query @ keys.swapaxes(2, 3) / 4) * mask
+    weights *= (behind >= 0) & (behind < (window or length))
+    expected = weights @ values / weights.sum(3)[..., None]
+    value[:, :, -1] = np.inf  # Only the last query sees it.
+    result = session(query, key, value, mask)
+    assert_close(result[:, :, :-1], expected[:, :, :-1], 1e-5 if precision == "float32" else 3e-3)
+    assert np.isposinf(result[:, :, -1][mask[:, :, -1, -1]]).all()
+    inputs = {"q": query, "k": key, "v": value, "mask": mask}
+    assert kernels(session, inputs)[-1].endswith("+ merge")
+
+
 def test_a_state_grows_and_forks_on_the_device_in_one_allocation(monkeypatch):
     from xgraph import vulkan
     from xgraph.vulkan.runtime.device import Device
@@ -212,6 +305,23 @@ def test_a_quantized_graph_holds_its_weights_and_scales_once_for_all_programs():
         allocations.add(vulkan.memory_usage().allocations)
     assert len(allocations) == 1
     assert kernels(session, {"x": x[:1]}) == ["matvec int4"]
+
+
+@pytest.mark.parametrize(
+    ("form", "bits"), [("int4_zeros", 4.375), ("int8", 8), ("float16", 16), ("bfloat16", 16)]
+)
+def test_a_decoder_holds_narrow_weights_once(form, bits):
+    from xgraph import vulkan
+
+    b = xg.Builder()
+    (w, real), past = weights(b, form, (1024, 1024)), b.state("past", ("length", 1024))
+    y = b.input("x", ("n", 1024)).fully_connected(w)
+    b.update(past, past.concatenate(y))
+    before = vulkan.memory_usage().bytes
+    session = xg.Session(b.output("y", y.sum()).build(), device="vulkan", precision="float16")
+    for rows in 9, 1:
+        session(np.ones((rows, 1024), np.float32), state=session.new_state())
+    assert 1 <= (vulkan.memory_usage().bytes - before) / (real.size * bits / 8) < 1.5
 
 
 def test_blocks_with_zero_points_of_their_own():

@@ -101,6 +101,8 @@ def _call_each(calls: Sequence[_native.Bound]) -> Any:
 class VulkanBackend(ProgramBackend):
     executable_type = _Executable
     has_own_memory = True
+    #: Products pick their own experts, however those are stored.
+    block_size = staticmethod(lambda terms, quant, input_block: terms)
 
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(options)

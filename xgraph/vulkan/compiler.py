@@ -10,6 +10,7 @@ from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.lower.view import Buffer
 from xgraph.compiler.program import Signature
 from xgraph.graph import Graph
+from xgraph.ir.in_place import DONATED
 from xgraph.runtime.backend import Compiled, Options, Step
 from xgraph.runtime.weights import Weights
 from xgraph.vulkan import costs
@@ -34,7 +35,9 @@ def compile_graph(
     if options.optimize:
         primitives = fuse_matvecs(forward_copies(primitives), info)
     primitives, stand_ins = narrow_temporaries(primitives, half)
-    selected = select_dispatches(Target(info, half, stand_ins), primitives, constants.packed)
+    decodes = any(node.op is DONATED for node in graph.nodes)
+    target = Target(info, half, stand_ins, decodes=decodes)
+    selected = select_dispatches(target, primitives, constants.packed)
     steps = list(zip(primitives, selected, strict=True))
     timings = {
         dispatch: Timing(step, costs.nanoseconds(info, dispatch, primitive))

@@ -59,6 +59,8 @@ class Target:
     neighbours: int = 1
     #: Buffers whose range will be needed, with the dispatches that have written them so far.
     watched: dict[Buffer, list[Dispatch]] = attrs.Factory(dict)
+    #: Whether the graph updates a state in place, so that runs of a few rows are to be expected.
+    decodes: bool = False
 
     def stored(self, view: View) -> View:
         real = self.stand_ins.get(view.buffer)

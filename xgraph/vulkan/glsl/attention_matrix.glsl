@@ -24,6 +24,8 @@ layout(constant_id = 7) const int N = 16;
 layout(constant_id = 8) const int SHARED_CHUNKS = 1;
 // Without a mask its fragments go unused, since Mesa's compiler crashes on filling them with zeros.
 layout(constant_id = 9) const bool MASKED = false;
+// Whether a workgroup has only a part of the keys, and so also stores its softmax.
+layout(constant_id = 10) const bool SPLITS = false;
 layout(local_size_x_id = 0) in;
 
 const int QUERIES = SUBGROUPS * DOWN * M, KEY_CHUNKS = DEPTH / 8, VALUE_CHUNKS = WIDTH / 8, SUM_CHUNKS = WIDTH / 4;
@@ -38,12 +40,13 @@ const float WEIGHT_SCALE = 1 << 14;
 // Hooks, as in attention.glsl, but that loads give eight float16 channels.
 int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
+int first_key(Int group) { return 0; }
 ivec4 load_query(Int head, Int row, Int channel) { return ivec4(0); }
 ivec4 load_key(Int head, Int key, Int channel) { return ivec4(0); }
 ivec4 load_value(Int head, Int key, Int channel) { return ivec4(0); }
 float load_mask(Int head, Int row, Int key) { return 0; }
 float score(Int head, Int row, Int key, Float product, Float mask) { return product; }
-void store(Int head, Int row, Int channel, const vec4 values) {}
+void store(Int head, Int row, Int channel, const vec4 values, Int first, const vec2 softmax) {}
 
 #define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 #define Left coopmat<float16_t, gl_ScopeSubgroup, M, N, gl_MatrixUseA>
@@ -136,11 +139,11 @@ void clean_values() {
   }
 }
 
-void add_spoiled_values(const ivec4 tile) {
+void add_spoiled_values(const ivec4 tile, Int start) {
   [[dont_unroll]] for (int chunk = int(gl_LocalInvocationID.x); chunk < QUERIES * SUM_CHUNKS; chunk += THREADS) {
     int y = quotient(chunk, SUM_CHUNKS), x = leftover(chunk, SUM_CHUNKS), row = tile.y + y;
     vec4 result = intBitsToFloat(staged[y * SUM_STRIDE + x]);
-    [[dont_unroll]] for (int key = 0; key < tile.w; key++) {
+    [[dont_unroll]] for (int key = start; key < tile.w; key++) {
       if (score(tile.x, row, key, 0, load_mask(tile.x, row, key)) == -INFINITY) continue;
       ivec4 eight = load_value(tile.x, key, 8 * (x >> 1));
       ivec2 four = (x & 1) == 0 ? eight.xy : eight.zw;
@@ -160,7 +163,8 @@ void stage_round(Int start) {
 void work() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
-  int row = int(gl_SubgroupID) * DOWN * M, stage = 0, start = window_start(tile.y);
+  int row = int(gl_SubgroupID) * DOWN * M, stage = 0;
+  int own = first_key(group_index()), start = SPLITS ? max(own, window_start(tile.y)) : window_start(tile.y);
   Sums mask[DOWN][KEYS / N];
   if (hides_keys()) {
     if (gl_LocalInvocationID.x == 0) spoiled = false;
@@ -230,11 +234,15 @@ void work() {
   barrier();
   EACH(i, DOWN) {
     row_sums(totals[i]);
+    // It goes to the chunk that pads its row.
+    if (SPLITS) EACH_COMPONENT if (KEY(0, 0, c) == 0)
+      staged[(ROW(i, c) - tile.y) * SUM_STRIDE + SUM_CHUNKS].xy = floatBitsToInt(vec2(top[i][c], totals[i][c]));
     EACH_COMPONENT totals[i][c] = totals[i][c] == 0 ? blind_divisor() : 1 / totals[i][c];
     EACH(w, WIDTH / N)
       coopMatStore(sums[i][w] * totals[i], staged, (row + i * M) * SUM_STRIDE + w * (N / 4), SUM_STRIDE, BY_ROWS);
   }
   barrier();
-  [[branch]] if (hides_keys() && spoiled) add_spoiled_values(tile);
-  EACH_CHUNK(QUERIES, SUM_CHUNKS, store(tile.x, tile.y + y, 4 * x, intBitsToFloat(staged[y * SUM_STRIDE + x])))
+  [[branch]] if (hides_keys() && spoiled) add_spoiled_values(tile, start);
+  EACH_CHUNK(QUERIES, SUM_CHUNKS, store(tile.x, tile.y + y, 4 * x, intBitsToFloat(staged[y * SUM_STRIDE + x]), own,
+                                        intBitsToFloat(staged[y * SUM_STRIDE + SUM_CHUNKS].xy)))
 }

@@ -52,7 +52,7 @@ int round_count(Int first) { return 0; }
 ivec4 load_a(Int batch, Int row, Int k) { return ivec4(0); }
 ivec4 load_b(Int batch, Int k, Int column) { return ivec4(0); }
 ivec4 load_fragment(Int batch, Int k, Int column, Int lane) { return ivec4(0); }
-ivec2 load_scales(Int k, Int column) { return ivec2(0); }
+ivec2 load_scales(Int batch, Int k, Int column) { return ivec2(0); }
 void finish(Int batch, Int row, Int column, Int first, const Sums sums) {}
 
 shared ivec4 staged[SHARED_CHUNKS];
@@ -201,7 +201,7 @@ $else:
 
     #define FETCH_B(k)                                                                         \
       EACH_CHUNK(SUM_WIDTH, A_WIDTH, b_chunks[n] = load_b(tile.x, k + 8 * x, tile.z + 4 * y);  \
-                 b_scales[n] = load_scales(k + 8 * x, tile.z + 4 * y))
+                 b_scales[n] = load_scales(tile.x, k + 8 * x, tile.z + 4 * y))
     #define STAGE_B                                                                            \
       EACH_CHUNK(SUM_WIDTH, A_WIDTH, EACH(c, 4) staged[A_CHUNKS + (4 * y + c) * A_STRIDE + x] = \
                      widened(b_chunks[n][c], unpackFloat2x16(uint(b_scales[n][c / 2]))[c % 2]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from xgraph.compiler.guards import typical
@@ -15,7 +15,6 @@ from xgraph.ir.dims import Dim, ceil_divide, round_up
 from xgraph.ir.dtypes import FLOAT16, FLOAT32
 from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.shaders.kernel import EXTREMES_BYTES, Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 
@@ -23,30 +22,59 @@ _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
 _MOST_MATRIX_CHANNELS = 128
 _FEWEST_KEYS, _MOST_PARTS = 256, 16
+#: Up to this many would leave most of a block empty, so heads are stacked.
+_FEW_QUERIES = 16
 #: Each addition rounds, so more keys than this are summed in blocks.
 _LONGEST_CHAIN, _BLOCK_KEYS = 2048, 256
+#: A workgroup that merges parts takes this many fours of channels, with this many threads for each.
+_MERGED_FOURS, _MERGING_THREADS = 8, 16
 #: The shared memory of both templates' flags and extremes, with padding.
 _SPARE_BYTES = 16 + EXTREMES_BYTES
 
 
+class Sharing(NamedTuple):
+    """How workgroups share the work, beyond taking a block of queries each."""
+
+    #: The heads with the same keys that shaders take for one. Their queries alternate in its rows.
+    stacked: int = 1
+    #: Of the keys.
+    parts: int = 1
+
+    def query(self, head: Operand, row: Operand) -> tuple[Operand, Operand]:
+        """The true head and row, from those of a shader."""
+        return head * self.stacked + row % self.stacked, row // self.stacked
+
+
 def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
-    batch, heads = primitive.x.shape[:2]
-
-    def by_query_head(view: View) -> View:
-        shape = batch, view.shape[1], heads // view.shape[1], *view.shape[2:]
-        return view.restrided(shape, (*view.strides[:2], 0, *view.strides[2:]))
-
-    views = [primitive.x, *map(by_query_head, (primitive.key, primitive.value)), primitive.output]
+    (batch, heads, rows, _), shared = primitive.x.shape, primitive.key.shape[1]
+    stacked = 1
+    if dims.is_static((heads, shared)) and shared == primitive.value.shape[1]:
+        stacked = int(heads // shared) if typical(rows) <= _FEW_QUERIES else 1
     # Few queries leave the device idle, unless workgroups share the keys out.
-    busy = typical(batch * heads * ceil_divide(primitive.x.shape[2], 8))
+    busy = typical(batch * heads // stacked * ceil_divide(rows * stacked, 8))
     parts = min(
         4 * target.cores // busy, typical(primitive.key.shape[2]) // _FEWEST_KEYS, _MOST_PARTS
     )
+    sharing = Sharing(stacked, max(parts, 1))
     # Matrix units round the softmax's weights to float16, so the precision must allow that.
-    if target.half and parts <= 1 and (layout := _matrix_layout(target, primitive)):
-        yield _by_matrices(target, primitive, views, layout)
+    if target.half and (layout := _matrix_layout(target, primitive, stacked)):
+        yield from _by_matrices(target, primitive, sharing, layout)
     else:
-        yield from _staged(target, primitive, views, max(parts, 1))
+        yield from _staged(target, primitive, sharing)
+
+
+class _Tile(NamedTuple):
+    """What a workgroup takes at a time: queries, keys, and channels of keys and of values."""
+
+    queries: int
+    keys: int
+    depth: int
+    width: int
+
+
+def _rows(sharing: Sharing, tile: _Tile) -> int:
+    """The true rows of a tile, or 0 if the heads do not have as many each."""
+    return 0 if tile.queries % sharing.stacked else tile.queries // sharing.stacked
 
 
 class _Layout(NamedTuple):
@@ -82,7 +110,7 @@ class _Layout(NamedTuple):
         return shared + _SPARE_BYTES <= info.max_shared_bytes and threads <= info.max_threads
 
 
-def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
+def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layout | None:
     info, (m, n, k) = target.info, target.info.matrix_shape
     channels = [view.shape[-1] or 1 for view in (primitive.key, primitive.value)]
     if (
@@ -96,7 +124,7 @@ def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
     if info.kind == "cpu":  # It spends longer on compiling a large layout than that could save.
         return _Layout(2, 2, 2 * n, depth, width)
     # Two fragments of queries halve the reads of shared memory, if registers and rows abound.
-    rows = typical(primitive.x.shape[2])
+    rows = typical(primitive.x.shape[2]) * stacked
     fills = rows >= 8 * m and typical(math.prod(primitive.x.shape[:3])) >= 16 * m * target.cores
     masked = primitive.mask is not None
     sees_all = not masked and primitive.diagonal is None
@@ -107,8 +135,8 @@ def _matrix_layout(target: Target, primitive: Attention) -> _Layout | None:
 
 
 def _by_matrices(
-    target: Target, primitive: Attention, views: list[View], layout: _Layout
-) -> Dispatch:
+    target: Target, primitive: Attention, sharing: Sharing, layout: _Layout
+) -> Iterator[Dispatch]:
     info, block = target.info, layout.queries(target.info)
     kernel = Kernel(
         target,
@@ -117,23 +145,17 @@ def _by_matrices(
         M=info.matrix_shape[0],
         N=info.matrix_shape[1],
         MASKED=primitive.mask is not None,
+        SPLITS=sharing.parts > 1,
         SHARED_CHUNKS=layout.staged_chunks(info),
         **{name.upper(): value for name, value in layout._asdict().items()},
     )
 
-    def load(view: View, tile: tuple[int, int], *at: Operand) -> Lanes:
-        return kernel.read_words(view, _place(kernel, view, tile, *at)._replace(lanes=8), FLOAT16)
+    def read(view: View, place: Place) -> Lanes:
+        return kernel.read_words(view, place._replace(lanes=8), FLOAT16)
 
-    @kernel.hook
-    def store(head: Operand, row: Operand, channel: Operand, lanes: Lanes) -> None:
-        at = _place(kernel, views[3], (block, layout.width), head, row, channel)
-        kernel.write(views[3], at, lanes)
-
-    kernel.define("load_query", functools.partial(load, views[0], (block, layout.depth)))
-    kernel.define("load_key", functools.partial(load, views[1], (layout.keys, layout.depth)))
-    kernel.define("load_value", functools.partial(load, views[2], (layout.keys, layout.width)))
-    groups = _define_grid(kernel, primitive, block, layout.keys, layout.width)
-    return kernel.dispatch("attention float16", groups, "float16")
+    tile = _Tile(block, layout.keys, layout.depth, layout.width)
+    _define_loads(kernel, primitive, sharing, tile, read)
+    return _dispatches(kernel, primitive, sharing, tile, "float16")
 
 
 def _shared_bytes(across: int, rows_each: int) -> int:
@@ -143,10 +165,8 @@ def _shared_bytes(across: int, rows_each: int) -> int:
     return 16 * chunks + 20 * queries * (across + 1) + _SPARE_BYTES
 
 
-def _staged(
-    target: Target, primitive: Attention, views: list[View], parts: int
-) -> Iterator[Dispatch]:
-    query, key, value, output = views
+def _staged(target: Target, primitive: Attention, sharing: Sharing) -> Iterator[Dispatch]:
+    query, key = primitive.x, primitive.key
     layouts = (16, 4), (16, 2), (16, 1), (8, 1)
     fits = [layout for layout in layouts if _shared_bytes(*layout) <= target.info.max_shared_bytes]
     rows_per_core = typical(math.prod(query.shape[:3])) // target.cores
@@ -156,29 +176,58 @@ def _staged(
     ]
     across, each = (filling or fits[-2:])[0]
     block, span = _THREADS // across * each, 4 * across
-    is_long = typical(key.shape[-2]) > parts * _LONGEST_CHAIN
+    is_long = typical(key.shape[-2]) > sharing.parts * _LONGEST_CHAIN
     settings = {"ACROSS": across, "ROWS_EACH": each, "BLOCK_ROUNDS": _BLOCK_KEYS // span * is_long}
     kernel = Kernel(target, "attention", _THREADS, **settings)
-
-    def load(view: View, tile: tuple[int, int], *at: Operand) -> Lanes:
-        return kernel.read(view, _place(kernel, view, tile, *at))
-
     kernel.define("channel_count", lambda: kernel.size(query.shape[3] or 1))
-    kernel.define("load_query", functools.partial(load, query, (block, 32)))
-    kernel.define("load_key", functools.partial(load, key, (span, 32)))
-    kernel.define("load_value", functools.partial(load, value, (span, span)))
+    tile = _Tile(block, span, 32, span)
+    _define_loads(kernel, primitive, sharing, tile, kernel.read)
+    return _dispatches(kernel, primitive, sharing, tile, "float32")
 
-    share = round_up(ceil_divide(key.shape[-2], parts), span)
+
+def _define_loads(
+    kernel: Kernel,
+    primitive: Attention,
+    sharing: Sharing,
+    tile: _Tile,
+    read: Callable[[View, Place], Lanes],
+) -> None:
+    batch, heads = primitive.x.shape[:2]
+
+    @kernel.hook
+    def load_query(head: Operand, row: Operand, channel: Operand) -> Lanes:
+        at = *sharing.query(head, row), channel
+        return read(
+            primitive.x, _place(kernel, primitive.x, (_rows(sharing, tile), tile.depth), *at)
+        )
+
+    def load(view: View, width: int, head: Operand, *at: Operand) -> Lanes:
+        shape = batch, view.shape[1], heads // view.shape[1], *view.shape[2:]
+        view = view.restrided(shape, (*view.strides[:2], 0, *view.strides[2:]))
+        return read(view, _place(kernel, view, (tile.keys, width), head * sharing.stacked, *at))
+
+    kernel.define("load_key", functools.partial(load, primitive.key, tile.depth))
+    kernel.define("load_value", functools.partial(load, primitive.value, tile.width))
+
+
+def _dispatches(
+    kernel: Kernel, primitive: Attention, sharing: Sharing, tile: _Tile, arithmetic: str
+) -> Iterator[Dispatch]:
+    """Defines where the results go, and merges them if they come in parts."""
+    output, parts = primitive.output, sharing.parts
+    share = round_up(ceil_divide(primitive.key.shape[2], parts), tile.keys)
     means, totals = (
         View.temporary(FLOAT32, (parts, *output.shape[:3], n)) for n in (output.shape[3], 2)
     )
-    kernel.define("first_key", lambda group: group % kernel.size(parts) * kernel.size(share))
+    if parts > 1:
+        kernel.define("first_key", lambda group: group % kernel.size(parts) * kernel.size(share))
 
     @kernel.hook
     def store(
         head: Operand, row: Operand, channel: Operand, lanes: Lanes, first: Operand, total: Lanes
     ) -> None:
-        at = _place(kernel, output, (block, span), head, row, channel)
+        sizes = _rows(sharing, tile), tile.width
+        at = _place(kernel, output, sizes, *sharing.query(head, row), channel)
         if parts == 1:
             kernel.write(output, at, lanes)
             return
@@ -187,37 +236,43 @@ def _staged(
         once = kernel.all(at.valid, kernel.below(channel, 1))
         kernel.write(totals, Place([*where[:3], (0, 1)], 2, once), total)
 
-    yield kernel.dispatch(
-        "attention", _define_grid(kernel, primitive, block, span, span, parts, share)
-    )
+    name = "attention" + " float16" * (arithmetic == "float16")
+    yield kernel.dispatch(name, _define_grid(kernel, primitive, sharing, tile, share), arithmetic)
     if parts > 1:
-        yield merged(target, means, totals, output, primitive.softmax == "plain")
+        yield merged(kernel.target, means, totals, output, primitive.softmax == "plain")
 
 
 def merged(target: Target, means: View, totals: View, output: View, blind_is_nan: bool) -> Dispatch:
     """Averages the results for each part of the keys, by their weight in the whole softmax."""
-    shape = math.prod(output.shape[:3]), ceil_divide(output.shape[3], 4)
+    parts, across = int(means.shape[0]), _MERGED_FOURS
+    grid = math.prod(output.shape[:3]), ceil_divide(output.shape[3], 4 * across)
+    threads = across * min(parts, _MERGING_THREADS)
+    kernel = Kernel(target, "merge", threads, ACROSS=across, PARTS=parts)
+    kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
 
-    def compute(kernel: Kernel, item: Operand) -> None:
-        row, chunk = kernel.split(item, shape)
-        parts = [[(part, 1), (row, 3)] for part in range(means.shape[0])]
-        pairs = [kernel.read(totals, Place([*at, (0, 1)], 2)) for at in parts]
-        top = functools.reduce(functools.partial(kernel.op, "maximum"), [pair[0] for pair in pairs])
-        weights = [kernel.call("part_weight", *pair, top) for pair in pairs]
-        total, sums = sum(weights), [0] * 4
-        for at, weight in zip(parts, weights, strict=True):
-            lanes = kernel.read(means, Place([*at, (chunk * 4, 1)], 4))
-            sums = kernel.lanewise("multiply_add_float", [weight] * 4, lanes, sums)
-        divisor = kernel.select(
-            kernel.op("matches", total, 0), math.nan if blind_is_nan else 1.0, total
-        )
-        kernel.write(
-            output,
-            Place([(row, 3), (chunk * 4, 1)], 4),
-            [kernel.op("divide", x, divisor) for x in sums],
-        )
+    def place(group: Operand, thread: Operand) -> Place:
+        row, first = kernel.split(group, grid)
+        channel = (first * across + thread) * 4
+        return Place([(row, 3), (channel, 1)], 4, kernel.below(channel, output.shape[3]))
 
-    return each_item(target, "merge", math.prod(shape), compute)
+    @kernel.hook
+    def load_softmax(group: Operand, part: Operand) -> Lanes:
+        at = [(part, 1), (kernel.split(group, grid)[0], 3), (0, 1)]
+        return kernel.read(totals, Place(at, 2, kernel.below(part, parts)))
+
+    @kernel.hook
+    def load_mean(group: Operand, part: Operand, thread: Operand) -> Lanes:
+        at, lanes, valid = place(group, thread)
+        valid = kernel.all(valid, kernel.below(part, parts))
+        return kernel.read(means, Place([(part, 1), *at], lanes, valid))
+
+    @kernel.hook
+    def store(group: Operand, thread: Operand, sums: Lanes, total: Operand) -> None:
+        is_blind = kernel.op("matches", total, 0)
+        divisor = kernel.select(is_blind, math.nan if blind_is_nan else 1.0, total)
+        kernel.write(output, place(group, thread), [kernel.op("divide", x, divisor) for x in sums])
+
+    return kernel.dispatch("merge", math.prod(grid))
 
 
 def _place(
@@ -228,30 +283,22 @@ def _place(
 
 
 def _define_grid(
-    kernel: Kernel,
-    primitive: Attention,
-    block: int,
-    span: int,
-    width: int,
-    parts: int = 1,
-    share: Dim = 0,
+    kernel: Kernel, primitive: Attention, sharing: Sharing, tile: _Tile, share: Dim
 ) -> Dim:
-    """Gives each workgroup `block` queries, `width` outputs and one of the `parts` of the keys.
-
-    A part has `share` keys, and is taken `span` at a time. Returns the number of workgroups.
-    """
+    """Gives each workgroup a tile and a part of `share` keys. Returns the number of workgroups."""
     batch, heads, rows, channels = primitive.output.shape
-    keys = primitive.key.shape[2]
-    grid = batch * heads, ceil_divide(rows, block), ceil_divide(channels, width), parts
+    keys, (stacked, parts), (block, span, _, width) = primitive.key.shape[2], sharing, tile
+    blocks = ceil_divide(rows * stacked, block)
+    grid = batch * (heads // stacked), blocks, ceil_divide(channels, width), parts
     kernel.define("group_count", lambda: kernel.size(math.prod(grid)))
-    define_scores(kernel, primitive, block, span, parts)
+    define_scores(kernel, primitive, _rows(sharing, tile), span, sharing)
     diagonal, window = primitive.diagonal, primitive.window
 
     @kernel.hook
     def window_start(row: Operand) -> Operand:
         if not window:
             return 0
-        first = _first_seen(kernel, primitive, row)
+        first = _first_seen(kernel, primitive, row // stacked)
         return kernel.call("minimum_int", first, kernel.size(keys - 1)) // span * span
 
     @kernel.hook
@@ -263,7 +310,8 @@ def _define_grid(
         if parts > 1:
             seen = kernel.call("minimum_int", seen, (part + 1) * kernel.size(share))
         if diagonal is not None:
-            seen = kernel.call("minimum_int", seen, (row + 1) * block + kernel.size(diagonal))
+            end = ((row + 1) * block + (stacked - 1)) // stacked
+            seen = kernel.call("minimum_int", seen, end + kernel.size(diagonal))
         return [head, row * block, column * width, seen]
 
     return math.prod(grid)
@@ -275,12 +323,14 @@ def _first_seen(kernel: Kernel, primitive: Attention, row: Operand) -> Operand:
     return kernel.call("maximum_int", row + 1 + kernel.size(primitive.diagonal), window) - window
 
 
-def define_scores(kernel: Kernel, primitive: Attention, block: int, span: int, parts: int) -> None:
+def define_scores(
+    kernel: Kernel, primitive: Attention, block: int, span: int, sharing: Sharing
+) -> None:
     """The hooks that make weights of the products of `block` queries with `span` keys."""
     keys, diagonal, window = primitive.key.shape[2], primitive.diagonal, primitive.window
     kernel.define("hides_keys", lambda: primitive.hides_keys)
     kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
-    kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and parts == 1)
+    kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and sharing.parts == 1)
 
     def read(mask: View, head: Operand, row: Operand, key: Operand) -> Operand:
         # Where it repeats along the rows, one load then serves them all.
@@ -289,12 +339,13 @@ def define_scores(kernel: Kernel, primitive: Attention, block: int, span: int, p
 
     @kernel.hook
     def load_mask(head: Operand, row: Operand, key: Operand) -> Operand:
-        return 0 if primitive.mask is None else read(primitive.mask, head, row, key)
+        return 0 if primitive.mask is None else read(primitive.mask, *sharing.query(head, row), key)
 
     @kernel.hook
     def score(
         head: Operand, row: Operand, key: Operand, product: Operand, mask: Operand
     ) -> Operand:
+        head, row = sharing.query(head, row)
         value = kernel.call("multiply_float", product, primitive.scale or kernel.number(0.0))
         visible = kernel.below(key, keys, span)
         if primitive.keep is not None:

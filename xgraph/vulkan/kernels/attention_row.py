@@ -12,7 +12,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
-from xgraph.vulkan.kernels.attention import define_scores, merged
+from xgraph.vulkan.kernels.attention import Sharing, define_scores, merged
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import decode
@@ -65,7 +65,7 @@ def attention_row(target: Target, primitive: Attention) -> Iterator[Dispatch]:
     share = ceil_divide(keys, parts)
     settings = {"ACROSS": across, "FOURS": _CHUNK // size // 4, "KEYS_EACH": _KEYS_EACH}
     kernel = Kernel(target, "attention_row", threads, **settings)
-    define_scores(kernel, primitive, 1, span, parts)
+    define_scores(kernel, primitive, 1, span, Sharing(parts=parts))
     kernel.define("group_count", lambda: kernel.size(teams * parts))
     kernel.define("head_count", lambda: lanes)
 

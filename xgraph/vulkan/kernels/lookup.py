@@ -16,12 +16,15 @@ from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import KINDS
 
 
-def checked_index(kernel: Kernel, indices: View, place: Place, limit: Dim) -> Operand:
-    """The index, from 0 on. One that is out of range is noted, and counts as 0."""
+def checked_index(
+    kernel: Kernel, indices: View, place: Place, limit: Dim, notes: bool = True
+) -> Operand:
+    """The index, from 0 on. One out of range counts as 0, and with `notes` it fails the run."""
     index = kernel.read(indices, place)[0]
     position = kernel.call(f"wrapped_{KINDS[indices.dtype]}", index, kernel.size(limit))
     inside = kernel.below(position, limit)
-    kernel.write(STATUS, Place([(0, 1)], 1, kernel.call("fails", inside)), [1])
+    if notes:
+        kernel.write(STATUS, Place([(0, 1)], 1, kernel.call("fails", inside)), [1])
     return kernel.select(inside, position, 0)
 
 

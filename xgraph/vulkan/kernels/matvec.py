@@ -1,37 +1,40 @@
-"""Products of one row with 4-bit weights, together with what comes before and after them."""
+"""Products of a few rows with narrow weights, together with what comes before and after them."""
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
+from xgraph.compiler.guards import typical
 from xgraph.compiler.lower.primitives import Map, MatMul, Normalize, Primitive
-from xgraph.compiler.lower.view import View
+from xgraph.compiler.lower.view import View, at_least_rank
 from xgraph.ir.dims import Dim, ceil_divide
-from xgraph.ir.dtypes import FLOAT32, INT4
+from xgraph.ir.dtypes import FLOATS, INT4, UINT8, DType
 from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import evaluate
-from xgraph.vulkan.kernels.weights import Packing, scale_packing
+from xgraph.vulkan.kernels.lookup import checked_index
+from xgraph.vulkan.kernels.weights import Packing, scale_packing, weight_packing, zero_packing
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import decode
 
-#: The terms that share a scale of the row.
-BLOCK = 32
-#: Each thread holds its share of the row in registers.
-_MOST_TERMS = 1 << 15
+MOST_ROWS, MOST_TERMS = 8, 1 << 15
 _THREADS, _MOST_ACROSS = 512, 64
+#: The terms of its rows that a thread holds in registers while it prepares them.
+_MOST_HELD = 64
 
 
 class Columns(NamedTuple):
     """Some of a product's sums, with its bias added."""
 
     product: MatMul
-    #: How formulas name them. Its offsets count columns, which come in aligned fours.
+    #: How formulas name them. The rows' axes come first, and columns come in aligned fours.
     view: View
 
 
@@ -40,10 +43,11 @@ class Job(NamedTuple):
 
     columns: tuple[Columns, ...]
     maps: tuple[Map, ...]
+    row_axes: int
 
     @property
     def fours(self) -> int:
-        return int(self.columns[0].view.size) // 4
+        return int(math.prod(self.columns[0].view.shape[self.row_axes :])) // 4
 
     def reads(self) -> list[View]:
         sums = {columns.view.buffer for columns in self.columns}
@@ -53,34 +57,67 @@ class Job(NamedTuple):
         return views
 
 
-@attrs.define(eq=False)
-class MatVec(Primitive):
-    """Jobs whose products all read x [terms], after `norm` if there is one, rounded in blocks."""
+class Rows(NamedTuple):
+    """What products multiply: x [..., terms], after a norm and a rounding if it has those."""
 
     x: View
-    norm: Normalize | None
+    #: [..., 1], with as many rows as x: the expert of each.
+    picks: View | None = None
+    #: The terms that are rounded together, or 0.
+    block: int = 0
+    norm: Normalize | None = None
+
+    @property
+    def total(self) -> Dim:
+        return math.prod(self.x.shape[:-1])
+
+    @property
+    def share_weights(self) -> bool:
+        return self.picks is None or self.picks.without_repeats(len(self.picks.shape)).size == 1
+
+    @property
+    def wanted_together(self) -> int:
+        return min(typical(self.total), MOST_ROWS) if self.share_weights else 1
+
+    def most_together(self, info: DeviceInfo) -> int:
+        """How many a workgroup has room for."""
+        terms, threads = int(self.x.shape[-1]), Target(info).threads(_THREADS)
+        if not (self.block or self.norm):
+            return MOST_ROWS
+        # Each array that the shader does not use still has an element.
+        size = (terms + terms // self.block * 8 if self.block else 4 * terms) + 32
+        in_registers = max(_MOST_HELD // (8 * ceil_divide(terms, 8 * threads)), 1)
+        return min((info.max_shared_bytes - 16 * threads) // size, in_registers)
+
+    def reads(self) -> list[View]:
+        return list(filter(None, [self.x, self.picks, self.norm.weight if self.norm else None]))
+
+
+@attrs.define(eq=False)
+class MatVec(Primitive):
+    """Jobs whose products read the same rows, and whose weights are all stored alike."""
+
+    rows: Rows
     jobs: tuple[Job, ...]
 
     def reads(self) -> list[View]:
-        gains = [self.norm.weight] if self.norm and self.norm.weight else []
-        return [self.x, *gains, *(view for job in self.jobs for view in job.reads())]
+        return [*self.rows.reads(), *(view for job in self.jobs for view in job.reads())]
 
     def writes(self) -> list[View]:
         return [step.output for job in self.jobs for step in job.maps]
 
     @property
     def flops(self) -> Dim:
-        return 8 * self.x.size * sum(job.fours * len(job.columns) for job in self.jobs)
+        return 8 * self.rows.x.size * sum(job.fours * len(job.columns) for job in self.jobs)
 
 
-def has_room(info: DeviceInfo, terms: int) -> bool:
-    """Whether a row of this length fits in a workgroup."""
-    threads = Target(info).threads(_THREADS)
-    return terms <= _MOST_TERMS and terms // BLOCK * 40 + 16 * threads <= info.max_shared_bytes
+def span_of(weights: DType) -> int:
+    """The terms that a thread takes in one step. They must share their scale."""
+    return 32 if weights == INT4 else 16 // weights.itemsize
 
 
 def _first_groups(jobs: Sequence[Job], across: int) -> list[int]:
-    """The first workgroup of each job, and then the number of all."""
+    """The first group of columns of each job, and then the number of all."""
     counts = (ceil_divide(job.fours * len(job.columns), across) for job in jobs)
     return [0, *itertools.accumulate(counts)]
 
@@ -88,93 +125,156 @@ def _first_groups(jobs: Sequence[Job], across: int) -> list[int]:
 def matvec(
     target: Target, primitive: MatVec, pack: Callable[[Packing], View]
 ) -> Iterator[Dispatch]:
-    jobs, norm, blocks = primitive.jobs, primitive.norm, int(primitive.x.size) // BLOCK
-    # Every workgroup rounds the row, so a core takes two only if each thread has one word of it.
-    most_threads = target.threads(_THREADS)
-    widths = range(4, min(_MOST_ACROSS, most_threads) + 1, 4)
-    room = target.cores * (2 if 4 * blocks <= most_threads else 1)
-    across = next((n for n in widths if _first_groups(jobs, n)[-1] <= room), widths[-1])
-    down = ceil_divide(blocks, ceil_divide(blocks, most_threads // across))
-    firsts = _first_groups(jobs, across)
-    kernel = Kernel(
-        attrs.evolve(target, shares_shaders=False),
-        "matvec" + "_dot" * target.info.integer_dot,
-        across * down,
-        ACROSS=across,
-        BLOCKS=blocks,
-        NORMALIZES=norm is not None,
-    )
-    kernel.define("group_count", lambda: firsts[-1])
-    kernel.define("load_row", lambda term: kernel.read(primitive.x, Place([(term, 1)], 4)))
-    if norm:
-        kernel.define("epsilon", lambda: norm.eps)
-    if norm and (gains := norm.weight):
-        kernel.define("load_gains", lambda term: kernel.read(gains, Place([(term, 1)], 4)))
+    yield _Hooks(target, primitive, pack).dispatch()
 
-    def four_of(index: int, group: Operand, thread: Operand) -> Operand:
-        width = across // len(jobs[index].columns)
-        return (group - firsts[index]) * width + thread % width
 
-    def load(
-        tables: dict[MatMul, View], group: Operand, thread: Operand, row: Operand, valid: Operand
-    ) -> Lanes:
-        """The words of this thread's four columns, from whichever product those belong to."""
-        start: Operand = None
-        for index, job in enumerate(jobs):
-            # Spare threads repeat the last columns.
-            four = kernel.call("minimum_int", four_of(index, group, thread), job.fours - 1)
-            for half, (product, view) in enumerate(job.columns):
-                table = tables[product]
-                own = kernel.address(table, kernel.offset(view, [(four * 4, len(view.shape))]))
-                if start is None:
-                    start, stride = own, table.strides[0]
-                    continue
-                is_here = kernel.call("fails", kernel.below(group, firsts[index]))
-                if half:
-                    is_here = kernel.all(is_here, kernel.below(thread - across // 2, across // 2))
-                start = kernel.select(is_here, own, start)
-                stride = kernel.select(is_here, table.strides[0], stride)
-        size = table.dtype.itemsize
-        words = kernel.call(
-            f"load{4 * size}", kernel.call("advance", start, row * stride, size), valid
+class _Hooks:
+    """Those of matvec.glsl. A workgroup takes a group of columns for a team of rows."""
+
+    def __init__(self, target: Target, primitive: MatVec, pack: Callable[[Packing], View]) -> None:
+        self.rows, self.jobs, self.pack = rows, jobs, _ = primitive.rows, primitive.jobs, pack
+        self.products = [columns.product for job in jobs for columns in job.columns]
+        self.dtype, self.terms = self.products[0].weights.dtype, int(rows.x.shape[-1])
+        wanted, most_threads = rows.wanted_together, target.threads(_THREADS)
+        self.together = ceil_divide(wanted, ceil_divide(wanted, rows.most_together(target.info)))
+        self.teams = ceil_divide(rows.total, self.together)
+
+        # Every workgroup prepares its rows, so a core takes two only if that is little work.
+        room = target.cores * (2 if self.terms * self.together <= 8 * most_threads else 1)
+        room //= ceil_divide(wanted, self.together) if rows.share_weights else typical(self.teams)
+        widths = range(4, min(_MOST_ACROSS, most_threads // self.together) + 1, 4)
+        self.across = next((n for n in widths if _first_groups(jobs, n)[-1] <= room), widths[-1])
+        self.firsts = _first_groups(jobs, self.across)
+        spans = self.terms // span_of(self.dtype)
+        steps = ceil_divide(spans, most_threads // self.across)
+        self.kernel = Kernel(
+            attrs.evolve(target, shares_shaders=False),
+            "matvec" + "_dot" * target.info.integer_dot,
+            self.across * max(ceil_divide(spans, steps), self.together),
+            ACROSS=self.across,
+            ROWS=self.together,
+            TERMS=self.terms,
+            NORMALIZES=rows.norm is not None,
+            BLOCK=rows.block,
+            BITS=128 // span_of(self.dtype),
+            IS_UNSIGNED=self.dtype == UINT8,
         )
-        return [*words, 0, 0][:4]
 
-    products = [columns.product for job in jobs for columns in job.columns]
-    quants = {product: product.weight_quant for product in products if product.weight_quant}
-    weights = {p: pack(Packing(p.weights.transpose((1, 0)), 1, INT4)) for p in products}
-    scales = {product: pack(scale_packing(quant)) for product, quant in quants.items()}
-    span = (quants[products[0]].block or BLOCK) // BLOCK
-    kernel.define("load_weights", lambda *at: load(weights, *at))
-    kernel.define("decode_scales", lambda words: _decoded(kernel, scales[products[0]], words))
+    def dispatch(self) -> Dispatch:
+        kernel, norm, groups = self.kernel, self.rows.norm, self.firsts[-1] * self.teams
+        kernel.define("group_count", lambda: kernel.size(groups))
+        for hook in self.locate, self.load_row, self.finish:
+            kernel.hook(hook)
+        if norm:
+            kernel.define("epsilon", lambda: norm.eps)
+        if norm and (gains := norm.weight):
+            kernel.define("load_gains", lambda term: kernel.read(gains, Place([(term, 1)], 4)))
+        self._define_weights()
+        if self.products[0].weight_quant:
+            self._define_parameters()
+        arithmetic = "int8" if self.rows.block else "float32"
+        return kernel.dispatch(f"matvec {self.dtype}", groups, arithmetic)
 
-    @kernel.hook
-    def load_scales(group: Operand, thread: Operand, block: Operand, valid: Operand) -> Lanes:
-        return load(scales, group, thread, block // span, valid)
+    def locate(self, group: Operand) -> Lanes:
+        # The teams that read the same columns run side by side, and find them in the caches.
+        columns, team = self.kernel.split(group, (self.firsts[-1], self.teams))
+        row, expert = team * self.together, 0
+        if picks := self.rows.picks:
+            experts = self.products[0].weights.shape[0]
+            expert = checked_index(self.kernel, picks, Place([(row, len(picks.shape))]), experts)
+        return [columns, row, expert]
 
-    @kernel.hook
-    def finish(group: Operand, thread: Operand, *halves: Lanes) -> None:
-        for index, job in enumerate(jobs):
-            four = four_of(index, group, thread)
-            leads = kernel.below(thread, across // len(job.columns))
-            valid = kernel.all(leads, kernel.below(four, job.fours))
-            _finish(
-                kernel, job, Place([(four * 4, len(job.maps[0].output.shape))], 4, valid), halves
+    def load_row(self, row: Operand, term: Operand) -> Lanes:
+        kernel, x = self.kernel, self.rows.x
+        if self.rows.total % self.together:
+            row = kernel.call("minimum_int", row, kernel.size(self.rows.total - 1))
+        return kernel.read(x, Place([(row, len(x.shape) - 1), (term, 1)], 4))
+
+    def _define_weights(self) -> None:
+        kernel = self.kernel
+        tables = [self.pack(weight_packing(kernel.target, p).once()) for p in self.products]
+        load = functools.partial(self._load, tables)
+        if self.dtype not in FLOATS:
+            kernel.define("load_weights", load)
+            return
+        kernel.define("decode_halves", lambda words: decode(kernel, tables[0].dtype, words, 4))
+
+        @kernel.hook
+        def load_weights(tile: Lanes, thread: Operand, word: Operand, valid: Operand) -> Lanes:
+            return [x for i in range(2) for x in load(tile, thread, 2 * word + i, valid)[:2]]
+
+    def _define_parameters(self) -> None:
+        kernel, quant = self.kernel, self.products[0].weight_quant
+        spans = ((quant and quant.block) or self.terms) // span_of(self.dtype)
+
+        def define(name: str, packings: list[Packing]) -> DType:
+            tables = list(map(self.pack, packings))
+            kernel.define(
+                name,
+                lambda tile, at, span, valid: self._load(tables, tile, at, span // spans, valid),
             )
+            return tables[0].dtype
 
-    yield kernel.dispatch("matvec int4", firsts[-1], "int8")
+        scales = define("load_scales", list(map(scale_packing, self.products)))
+        kernel.define("decode_scales", lambda w: decode(kernel, scales, w[: scales.itemsize], 4))
+        zeros = list(map(zero_packing, self.products))
+        if packings := [packing for packing in zeros if isinstance(packing, Packing)]:
+            dtype = define("load_zeros", packings)
+            kernel.define("decode_zeros", lambda word: decode(kernel, dtype, [word], 4))
+        else:
+            kernel.define("decode_zeros", lambda word: zeros[:1] * 4)
+
+    def _four(self, index: int, group: Operand, thread: Operand) -> Operand:
+        width = self.across // len(self.jobs[index].columns)
+        return (group - self.firsts[index]) * width + thread % width
+
+    def _load(
+        self, tables: list[View], tile: Lanes, thread: Operand, row: Operand, valid: Operand
+    ) -> Lanes:
+        """The words of this thread's four columns, from the table of the product that has them."""
+        kernel, (group, _, expert), middle = self.kernel, tile, self.across // 2
+        start: Operand = None
+        remaining = (at_least_rank(table, 3) for table in tables)
+        for index, job in enumerate(self.jobs):
+            # Spare threads repeat the last columns.
+            four = kernel.call("minimum_int", self._four(index, group, thread), job.fours - 1)
+            for half, (_, view) in enumerate(job.columns):
+                table = next(remaining)
+                column = kernel.offset(view, _coordinates(job, 0, four))
+                own = kernel.address(table, expert * table.strides[0] + column)
+                if start is None:
+                    start, stride = own, table.strides[1]
+                    continue
+                is_here = kernel.call("fails", kernel.below(group, self.firsts[index]))
+                if half:
+                    is_here = kernel.all(is_here, kernel.below(thread - middle, middle))
+                start = kernel.select(is_here, own, start)
+                stride = kernel.select(is_here, table.strides[1], stride)
+        size = table.dtype.itemsize
+        address = kernel.call("advance", start, row * stride, size)
+        words = kernel.call(f"load{4 * size}", address, valid)
+        return [*(words if size > 1 else [words]), 0, 0, 0][:4]
+
+    def finish(self, group: Operand, thread: Operand, row: Operand, *halves: Lanes) -> None:
+        kernel = self.kernel
+        for index, job in enumerate(self.jobs):
+            four, known = self._four(index, group, thread), {}
+            valid = kernel.all(
+                kernel.below(thread, self.across // len(job.columns)),
+                kernel.below(four, job.fours),
+                kernel.below(row, self.rows.total, self.together),
+            )
+            place = Place(_coordinates(job, row, four), 4, valid)
+            for (product, view), sums in zip(job.columns, halves, strict=False):
+                if bias := product.bias:
+                    strides = (0,) * job.row_axes + view.strides[job.row_axes :]
+                    own = bias._replace(offset=bias.offset + view.offset)
+                    added = kernel.read(own.restrided(view.shape, strides), place)
+                    sums = kernel.lanewise("add_float", sums, added)
+                known[view] = sums
+            for step in job.maps:
+                kernel.write(step.output, place, evaluate(kernel, step.formula, place, known=known))
 
 
-def _decoded(kernel: Kernel, table: View, words: Lanes) -> Lanes:
-    return decode(kernel, table.dtype, words if table.dtype == FLOAT32 else words[:2], 4)
-
-
-def _finish(kernel: Kernel, job: Job, place: Place, halves: Sequence[Lanes]) -> None:
-    known = {}
-    for (product, view), sums in zip(job.columns, halves, strict=False):
-        if bias := product.bias:
-            own = View(bias.buffer, bias.dtype, bias.offset + view.offset, view.shape, view.strides)
-            sums = kernel.lanewise("add_float", sums, kernel.read(own, place))
-        known[view] = sums
-    for step in job.maps:
-        kernel.write(step.output, place, evaluate(kernel, step.formula, place, known=known))
+def _coordinates(job: Job, row: Operand, four: Operand) -> list[tuple[Operand, int]]:
+    return [(row, job.row_axes), (four * 4, len(job.maps[0].output.shape) - job.row_axes)]

@@ -11,11 +11,12 @@ import numpy as np
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
 from xgraph.ir.dims import Dim, ceil_divide
-from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT32, UINT8, Array
+from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, UINT8, Array
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.kernels.elementwise import evaluate
+from xgraph.vulkan.kernels.lookup import checked_index
 from xgraph.vulkan.kernels.pool import window_pixel
-from xgraph.vulkan.kernels.weights import Packing, scale_packing
+from xgraph.vulkan.kernels.weights import Packing, scale_packing, weight_packing, zero_packing
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import pack_fields
@@ -25,7 +26,7 @@ class Operands:
     """A is [batch, rows, terms] and B is [batch, terms, columns].
 
     A convolution's groups are the batch. With `merge_groups` they are columns instead, each of
-    which then has a part of A to itself.
+    which then has a part of A to itself. With experts, each of the batch picks its matrix of B.
     """
 
     def __init__(
@@ -43,26 +44,21 @@ class Operands:
         self.columns = self.output.shape[-1]
         self.a = self._first_operand()
 
-        weights = target.stored(product.weights)
-        rank, term_axes = len(weights.shape), 3 if self._conv else 1
-        columns_axis = rank - term_axes - 1
-        order = [*range(columns_axis), *range(columns_axis + 1, rank), columns_axis]
-        narrowed = target.half and weights.dtype in FLOATS
-        self.packing = Packing(
-            weights.transpose(order), term_axes, FLOAT16 if narrowed else weights.dtype
-        )
+        self.packing = weight_packing(target, product)
         self.terms, self._pack = self.packing.terms, pack
         #: The terms in one row of B.
         self.depth = 32 // self.packing.bits
 
         quant = product.weight_quant
-        self._block = min(quant.block, int(self.terms)) if quant and quant.block else 0
+        #: The terms that share a scale, unless that follows the sum.
+        self._block = 0
         self._scales: View | float | None = None
         self._zeros: View | float | None = None
         if quant is not None and self.terms:
-            if quant.block:
-                self._scales = pack(scale_packing(quant))
-                self._zeros = self._by_block(quant.stored_parameters[1])
+            if quant.block or product.picks:
+                self._block = min(quant.block or int(self.terms), int(self.terms))
+                self._scales, zeros = pack(scale_packing(product)), zero_packing(product)
+                self._zeros = zeros if isinstance(zeros, int) else pack(zeros)
             else:
                 self._scales, self._zeros = map(self._by_column, (quant.scale, quant.zero_point))
 
@@ -89,7 +85,7 @@ class Operands:
     def b_in_place(self) -> bool:
         """Whether B can be read where it lies. Constants are always packed."""
         view = self.packing.source
-        is_constant = self._once(self.packing).source.is_constant
+        is_constant = self.packing.once().source.is_constant
         return not view.size or (view.dtype in FLOATS and view.has_dense_rows and not is_constant)
 
     @functools.cached_property
@@ -106,27 +102,28 @@ class Operands:
         shape = self._groups, *view.shape[:-1], columns
         return view.restrided(shape, (columns * view.strides[-1], *view.strides))
 
-    @staticmethod
-    def _once(packing: Packing) -> Packing:
-        """Of a matrix that the batch repeats."""
-        source = packing.source
-        batch_axes = len(source.shape) - 1 - packing.term_axes
-        return packing._replace(source=source.without_repeats(batch_axes))
-
     def _packed(self, packing: Packing) -> View:
         batch = packing.source.shape[: -1 - packing.term_axes]
-        packed = self._pack(self._once(packing))
-        return packed.broadcast((*batch, *packed.shape[len(batch) :]))
+        packed = self._pack(packing.once())
+        return packed.broadcast((*batch, *packed.shape[-3 if packing.block else -2 :]))
 
     def _by_column(self, numbers: Array) -> View | float:
         if np.all(numbers == numbers.flat[0]):
             return numbers.flat[0].item()
         return self._arranged(View.constant(numbers).broadcast(self.product.output.shape))
 
-    def _by_block(self, numbers: Array) -> View | float:
-        if not numbers.ndim:
-            return int(numbers)
-        return self._pack(Packing(View.constant(numbers).transpose((1, 0)), 1, INT32))
+    def matrix(self, kernel: Kernel, batch: Operand, notes: bool = False) -> tuple[Operand, int]:
+        """The first coordinate of B. `notes` is as for `checked_index`."""
+        if (picks := self.product.picks) is None:
+            return batch, self.batch_axes
+        place = Place([(batch, len(picks.shape))])
+        return checked_index(kernel, picks, place, self.product.weights.shape[0], notes), 1
+
+    def _block_at(
+        self, kernel: Kernel, batch: Operand, block: Operand, column: Operand
+    ) -> list[tuple[Operand, int]]:
+        """The coordinates of a scale or a zero point."""
+        return [self.matrix(kernel, batch)] * bool(self.product.picks) + [(block, 1), (column, 1)]
 
     @property
     def is_plain(self) -> bool:
@@ -144,10 +141,12 @@ class Operands:
         is_half = isinstance(self._scales, View) and self._scales.dtype == FLOAT16
         return is_half and self.depth == 8 and self._block % 8 == 0 and self._zeros == 0
 
-    def scale_words(self, kernel: Kernel, k: Operand, column: Operand, valid: Operand) -> Lanes:
+    def scale_words(
+        self, kernel: Kernel, batch: Operand, k: Operand, column: Operand, valid: Operand
+    ) -> Lanes:
         """Of term k of four columns, if B has plain nibbles."""
         assert isinstance(self._scales, View)
-        place = Place([(k // self._block, 1), (column, 1)], 4, valid)
+        place = Place(self._block_at(kernel, batch, k // self._block, column), 4, valid)
         return kernel.read_words(self._scales, place, FLOAT16)
 
     @property
@@ -194,10 +193,16 @@ class Operands:
         return kernel.call("cast_float_int", zero)
 
     def b_place(
-        self, batch: Operand, row: Operand, column: Operand, lanes: int, valid: Operand
+        self,
+        kernel: Kernel,
+        batch: Operand,
+        row: Operand,
+        column: Operand,
+        lanes: int,
+        valid: Operand,
     ) -> Place:
-        term_axes = len(self.b.shape) - self.batch_axes - 1
-        return Place([(batch, self.batch_axes), (row, term_axes), (column, 1)], lanes, valid)
+        matrix = self.matrix(kernel, batch)
+        return Place([matrix, (row, len(self.b.shape) - matrix[1] - 1), (column, 1)], lanes, valid)
 
     def b_zeros(self, kernel: Kernel, batch: Operand, column: Operand, lanes: int) -> Lanes:
         inside = kernel.below(column, self.columns)
@@ -220,7 +225,7 @@ class Operands:
         valid: Operand,
     ) -> Lanes:
         """Term `row * depth + index` of some columns: centered integers, or floats."""
-        values = kernel.read(self.b, self.b_place(batch, row, column, lanes, valid))
+        values = kernel.read(self.b, self.b_place(kernel, batch, row, column, lanes, valid))
         if self.depth == 1:
             return values
         values = self.b_fields(kernel, values, index)
@@ -234,7 +239,7 @@ class Operands:
             )
         else:
             block = row // (self._block // self.depth)
-        at = Place([(block, 1), (column, 1)], lanes, valid)
+        at = Place(self._block_at(kernel, batch, block, column), lanes, valid)
         zeros, scales = (_lanes(kernel, table, at) for table in (self._zeros, self._scales))
         centered = [value - zero for value, zero in zip(values, zeros, strict=True)]
         return kernel.lanewise(
@@ -246,14 +251,15 @@ class Operands:
     ) -> Lanes:
         """For four columns, terms `4 * row` to `4 * row + 3` as a word of bytes."""
         if self.product.weights.dtype != INT4:
-            return kernel.read(self.b, self.b_place(batch, row, column, 4, valid))
-        words = kernel.read(self.b, self.b_place(batch, row // 2, column, 4, valid))
+            return kernel.read(self.b, self.b_place(kernel, batch, row, column, 4, valid))
+        words = kernel.read(self.b, self.b_place(kernel, batch, row // 2, column, 4, valid))
         terms = [self.b_fields(kernel, words, row % 2 * 4 + i) for i in range(4)]
         return [pack_fields(kernel, fields, 8)[0] for fields in zip(*terms, strict=True)]
 
     def finish(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> None:
         """Takes the sums through the scales, the bias and the epilogue, and stores them."""
         product, integer, lanes = self.product, self.integer, list(sums)
+        self.matrix(kernel, place.coordinates[0][0], notes=True)
 
         def by_column(view: View) -> Lanes:
             return kernel.read(self._arranged(view.broadcast(product.output.shape)), place)

@@ -53,9 +53,11 @@ def product(
     repaid = large and typical(operands.rows) >= _MANY_ROWS * (1 if operands.columns % 8 else 2)
     blocked = arithmetic == "float16" and target.info.packs_fragments and operands.depth == 1
     blocked &= repaid or not operands.b_in_place
+    rows_vary = isinstance(operands.rows, Symbolic)
+    # A few rows read half floats in the plain layout, and a second copy would double their memory.
+    blocked &= not (target.decodes and rows_vary and primitive.weights.dtype != FLOAT32)
     widens = arithmetic == "float16" and target.info.rounds_float16 and operands.has_plain_nibbles
     form = "blocked" if blocked else "int4" if widens else ""
-    rows_vary = isinstance(operands.rows, Symbolic)
     tile = tiling.choose(target.info, target.cores, arithmetic, form, *sizes, rows_vary)
     yield from _Tiled(target, operands, tile, large).dispatches()
 
@@ -218,26 +220,28 @@ class _Tiled:
             across = kernel.call("minimum_int", across, kernel.size(blocks.shape[-3] - 1))
         if operands.terms % self.tile.k:
             down = kernel.call("minimum_int", down, kernel.size(blocks.shape[-2] - 1))
-        at = [(batch, operands.batch_axes), (across, 1), (down, 1), (lane * 8, 1)]
+        at = [operands.matrix(kernel, batch), (across, 1), (down, 1), (lane * 8, 1)]
         return kernel.read_words(blocks, Place(at, 8), FLOAT16)
 
     def _has_b(self, k: Operand, column: Operand) -> Operand:
         has_step = self.kernel.below(k, self.steps, self.tile.k)
         return self.kernel.all(has_step, self._has_column(column))
 
-    def load_scales(self, k: Operand, column: Operand) -> Lanes:
-        return self.operands.scale_words(self.kernel, k, column, self._has_b(k, column))
+    def load_scales(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
+        return self.operands.scale_words(self.kernel, batch, k, column, self._has_b(k, column))
 
     def load_b(self, batch: Operand, k: Operand, column: Operand) -> Lanes:
         kernel, operands, lanes = self.kernel, self.operands, self.chunk
         valid = self._has_b(k, column)
         if self.tile.form == "int4":
-            return kernel.read(operands.b, operands.b_place(batch, k // 8, column, 4, valid))
+            return kernel.read(
+                operands.b, operands.b_place(kernel, batch, k // 8, column, 4, valid)
+            )
         if operands.integer:
             words = operands.b_bytes(kernel, batch, k, column, valid)
             return _signed(kernel, operands.product.weights, words)
         if operands.depth == 1:
-            place = operands.b_place(batch, k, column, lanes, valid)
+            place = operands.b_place(kernel, batch, k, column, lanes, valid)
             return kernel.read_words(operands.b, place, self.dtype)
         at = k // operands.depth, k % operands.depth
         return encode(

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from xgraph.compiler.guards import example
+from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dims import Dim, ceil_divide, round_up
-from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS, INT4, INT32, UINT8, DType
+from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS, INT4, INT8, INT32, UINT8, Array, DType
 from xgraph.ir.quant import Quant
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.elementwise import as_bits
@@ -31,15 +32,28 @@ class Packing(NamedTuple):
     term_axes: int
     dtype: DType
     block: tuple[int, ...] = ()
+    #: Whether narrow integers stay elements of their own, with one term in a row.
+    is_table: bool = False
 
     @property
     def bits(self) -> int:
         """The width of one term in a word."""
-        return 4 if self.dtype == INT4 else 32 if self.dtype in FLOATS else 8 * self.dtype.itemsize
+        return 32 if self._keeps_dtype else 4 if self.dtype == INT4 else 8 * self.dtype.itemsize
+
+    @property
+    def _keeps_dtype(self) -> bool:
+        return self.is_table or self.dtype in FLOATS
 
     @property
     def terms(self) -> Dim:
         return math.prod(self.source.shape[-1 - self.term_axes : -1])
+
+    def once(self) -> Packing:
+        """Of only the matrices that differ, so that every batch of them finds the same copy."""
+        batch_axes = len(self.source.shape) - 1 - self.term_axes
+        view = self.source.without_repeats(batch_axes)
+        first = next((i for i in range(batch_axes) if view.shape[i] != 1), batch_axes)
+        return self._replace(source=view.restrided(view.shape[first:], view.strides[first:]))
 
     def new_view(self, kind: Literal["constant", "temporary"]) -> View:
         *batch, columns = self.source.shape[: -1 - self.term_axes] + self.source.shape[-1:]
@@ -48,7 +62,7 @@ class Packing(NamedTuple):
             # Steps past the end of the sum read one more block, of zeros.
             counts = ceil_divide(columns, self.block[0]), ceil_divide(self.terms, self.block[1]) + 1
             shape = (*batch, *counts, math.prod(self.block))
-        dtype = self.dtype if self.dtype in FLOATS else INT32
+        dtype = self.dtype if self._keeps_dtype else INT32
         return View.dense(Buffer(kind, math.prod(shape) * dtype.itemsize), dtype, shape)
 
     def dispatch(self, target: Target, packed: View) -> Dispatch:
@@ -113,7 +127,38 @@ class Packing(NamedTuple):
         return each_crosswise(target, "pack", (math.prod(batch), rows, columns // 4), compute)
 
 
-def scale_packing(quant: Quant) -> Packing:
-    """The scales of weights in blocks, as [blocks, columns]. They are float16 if that is exact."""
+def weight_packing(target: Target, product: Product) -> Packing:
+    weights = target.stored(product.weights)
+    rank, term_axes = len(weights.shape), 3 if isinstance(product, Conv) else 1
+    columns_axis = rank - term_axes - 1
+    order = [*range(columns_axis), *range(columns_axis + 1, rank), columns_axis]
+    narrowed = target.half and weights.dtype in FLOATS
+    return Packing(weights.transpose(order), term_axes, FLOAT16 if narrowed else weights.dtype)
+
+
+def scale_packing(product: Product) -> Packing:
+    """The scales of a matrix product's weights. They are float16 if that is exact."""
+    quant = product.weight_quant
+    assert quant is not None
     dtype = FLOAT16 if quant.has_half_scales else FLOAT32
-    return Packing(View.constant(quant.stored_parameters[0]).transpose((1, 0)), 1, dtype)
+    return Packing(_by_block(product, quant, quant.stored_parameters[0]), 1, dtype)
+
+
+def zero_packing(product: Product) -> Packing | int:
+    """Likewise their zero points, as bytes, or else the one that all share."""
+    quant = product.weight_quant
+    assert quant is not None
+    if not (zeros := quant.stored_parameters[1]).ndim:
+        return int(zeros)
+    dtype = UINT8 if product.weights.dtype == UINT8 else INT8
+    return Packing(_by_block(product, quant, zeros), 1, dtype, is_table=True)
+
+
+def _by_block(product: Product, quant: Quant, numbers: Array) -> View:
+    """As [blocks, columns], after the experts if there are any. A whole row may be one block."""
+    view, experts = View.constant(numbers), product.weights.shape[:1] * bool(product.picks)
+    if quant.block:
+        return view.transpose((0, 2, 1) if experts else (1, 0))
+    if experts and quant.axis == 0:
+        view = view.restrided((*experts, 1, 1), (*view.strides, 0, 0))
+    return view.broadcast((*experts, 1, product.weights.shape[-2]))
