@@ -236,7 +236,12 @@ def test_one_query_attends_to_a_cache_of_any_length(
 
 @pytest.mark.parametrize(
     ("precision", "heads", "rows", "window", "masked"),
-    [("float16", 8, 3, None, False), ("float16", 6, 8, 700, True), ("float32", 6, 5, 700, True)],
+    [
+        ("float16", 8, 3, None, False),
+        ("float16", 8, 1, None, False),
+        ("float16", 6, 8, 700, True),
+        ("float32", 6, 5, 700, True),
+    ],
 )
 def test_a_few_queries_of_heads_that_share_a_long_cache(
     pretend, precision, heads, rows, window, masked
@@ -256,10 +261,11 @@ def test_a_few_queries_of_heads_that_share_a_long_cache(
     weights = np.exp(query @ keys.swapaxes(2, 3) / 4) * mask
     weights *= (behind >= 0) & (behind < (window or length))
     expected = weights @ values / weights.sum(3)[..., None]
-    value[:, :, -1] = np.inf  # Only the last query sees it.
     result = session(query, key, value, mask)
-    assert_close(result[:, :, :-1], expected[:, :, :-1], 1e-5 if precision == "float32" else 3e-3)
-    assert np.isposinf(result[:, :, -1][mask[:, :, -1, -1]]).all()
+    assert_close(result, expected, 1e-5 if precision == "float32" else 3e-3)
+    value[:, :, -1] = np.inf  # Only the last query may see it.
+    result[:, :, -1][mask[:, :, -1, -1]] = np.inf
+    np.testing.assert_array_equal(session(query, key, value, mask), result)
     inputs = {"q": query, "k": key, "v": value, "mask": mask}
     assert kernels(session, inputs)[-1].endswith("+ merge")
 

@@ -32,11 +32,10 @@ def compile_graph(
     info, half = pipelines.device.info, options.precision == "float16"
     constants = Constants(pipelines, weights)
     primitives = lower(graph, options.optimize, rounds_blocks=True)
+    target = Target(info, half, decodes=any(node.op is DONATED for node in graph.nodes))
     if options.optimize:
-        primitives = fuse_matvecs(forward_copies(primitives), info)
-    primitives, stand_ins = narrow_temporaries(primitives, half)
-    decodes = any(node.op is DONATED for node in graph.nodes)
-    target = Target(info, half, stand_ins, decodes=decodes)
+        primitives = fuse_matvecs(forward_copies(primitives), target)
+    primitives, target.stand_ins = narrow_temporaries(primitives, half)
     selected = select_dispatches(target, primitives, constants.packed)
     steps = list(zip(primitives, selected, strict=True))
     timings = {

@@ -21,7 +21,7 @@ from xgraph.vulkan.shaders.linker import Lanes, Operand
 _THREADS = 128
 #: Wider heads would spill the matrix form's registers.
 _MOST_MATRIX_CHANNELS = 128
-_FEWEST_KEYS, _MOST_PARTS = 256, 16
+_FEWEST_KEYS, _MOST_PARTS, _MOST_MATRIX_PARTS = 256, 16, 64
 #: Up to this many would leave most of a block empty, so heads are stacked.
 _FEW_QUERIES = 16
 #: Each addition rounds, so more keys than this are summed in blocks.
@@ -46,21 +46,32 @@ class Sharing(NamedTuple):
 
 
 def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
-    (batch, heads, rows, _), shared = primitive.x.shape, primitive.key.shape[1]
-    stacked = 1
-    if dims.is_static((heads, shared)) and shared == primitive.value.shape[1]:
-        stacked = int(heads // shared) if typical(rows) <= _FEW_QUERIES else 1
+    (batch, heads, rows, _), (_, shared, keys, _) = primitive.x.shape, primitive.key.shape
+    is_few = typical(rows) <= _FEW_QUERIES
+    stacks = is_few and dims.is_static((heads, shared)) and shared == primitive.value.shape[1]
+    stacked = int(heads // shared) if stacks else 1
+    layout = _matrix_layout(target, primitive, stacked)
+
+    def blocks(queries: int) -> int:
+        return typical(batch * (heads // stacked) * ceil_divide(rows * stacked, queries))
+
     # Few queries leave the device idle, unless workgroups share the keys out.
-    busy = typical(batch * heads // stacked * ceil_divide(rows * stacked, 8))
-    parts = min(
-        4 * target.cores // busy, typical(primitive.key.shape[2]) // _FEWEST_KEYS, _MOST_PARTS
-    )
-    sharing = Sharing(stacked, max(parts, 1))
-    # Matrix units round the softmax's weights to float16, so the precision must allow that.
-    if target.half and (layout := _matrix_layout(target, primitive, stacked)):
-        yield from _by_matrices(target, primitive, sharing, layout)
+    if layout and is_few:
+        filling = min(2 * target.cores // blocks(layout.queries(target.info)), _MOST_MATRIX_PARTS)
+        parts = filling if filling > 1 and keys > _FEWEST_KEYS else 1
     else:
-        yield from _staged(target, primitive, sharing)
+        parts = min(4 * target.cores // blocks(8), typical(keys) // _FEWEST_KEYS, _MOST_PARTS)
+    sharing = Sharing(stacked, max(parts, 1))
+    if layout:
+        return _by_matrices(target, primitive, sharing, layout)
+    return _staged(target, primitive, sharing)
+
+
+def splits_on_matrix_units(target: Target, primitive: Attention) -> bool:
+    """Whether a float16 cache is long enough for the matrix units to be faster with one query."""
+    is_half = target.stored(primitive.key).dtype == FLOAT16
+    suits = is_half and _matrix_layout(target, primitive, 1) is not None
+    return suits and primitive.key.shape[2] > _FEWEST_KEYS
 
 
 class _Tile(NamedTuple):
@@ -113,8 +124,10 @@ class _Layout(NamedTuple):
 def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layout | None:
     info, (m, n, k) = target.info, target.info.matrix_shape
     channels = [view.shape[-1] or 1 for view in (primitive.key, primitive.value)]
+    # Matrix units round the softmax's weights to float16, so the precision must allow that.
     if (
-        info.tier == "plain"
+        not target.half
+        or info.tier == "plain"
         or n != k
         or not dims.is_static(channels)
         or max(channels) > _MOST_MATRIX_CHANNELS

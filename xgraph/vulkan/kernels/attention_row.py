@@ -12,7 +12,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.vulkan.dispatch import Dispatch, Target, power_of_two
-from xgraph.vulkan.kernels.attention import Sharing, define_scores, merged
+from xgraph.vulkan.kernels.attention import Sharing, define_scores, merged, splits_on_matrix_units
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import decode
@@ -44,6 +44,7 @@ def takes_one_row(target: Target, primitive: Attention) -> bool:
         and key.shape[1] == value.shape[1]
         and key.dtype.itemsize == value.dtype.itemsize
         and _across(primitive, key.dtype.itemsize) <= _MOST_ACROSS
+        and not splits_on_matrix_units(target, primitive)
     )
 
 

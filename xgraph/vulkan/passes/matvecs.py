@@ -17,7 +17,7 @@ from xgraph.compiler.lower.view import Buffer, View, coalesce
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.vulkan.discovery import DeviceInfo
-from xgraph.vulkan.dispatch import PUSH_WORDS
+from xgraph.vulkan.dispatch import PUSH_WORDS, Target
 from xgraph.vulkan.kernels.matvec import MOST_ROWS, MOST_TERMS, Columns, Job, MatVec, Rows, span_of
 from xgraph.vulkan.kernels.weights import zero_packing
 from xgraph.vulkan.passes.flow import Flow
@@ -42,14 +42,16 @@ class _Source(NamedTuple):
     before: tuple[Primitive, ...] = ()
 
 
-def fuse_matvecs(steps: Sequence[Primitive], info: DeviceInfo) -> list[Primitive]:
+def fuse_matvecs(steps: Sequence[Primitive], target: Target) -> list[Primitive]:
     flow = Flow(steps)
     by_source: dict[_Source, list[MatMul]] = collections.defaultdict(list)
     for step in steps:
         if isinstance(step, MatMul) and _has_narrow_weights(step):
             rows = _rows_of(step)
-            if rows.total <= MOST_ROWS or (step.picks and step.output.shape[-2] == 1):
-                by_source[_source(flow, rows, step, info)].append(step)
+            if (step.picks and step.output.shape[-2] == 1) or rows.total <= _most_rows(
+                target, step
+            ):
+                by_source[_source(flow, rows, step, target.info)].append(step)
     for source, products in by_source.items():
         batch: list[_Found] = []
         for found in _jobs(flow, products, source):
@@ -76,6 +78,12 @@ def _has_narrow_weights(product: MatMul) -> bool:
         and columns % 4 == terms % _LEAST_BLOCK == 0 < terms <= MOST_TERMS
         and ((quant and quant.block) or 0) % span_of(weights.dtype) == 0
     )
+
+
+def _most_rows(target: Target, product: MatMul) -> int:
+    """Matrix units win sooner with half floats, if they may have those in a layout of their own."""
+    has_rival = target.half and target.info.packs_fragments and not target.decodes
+    return MOST_ROWS // 2 if has_rival and not product.weight_quant else MOST_ROWS
 
 
 def _rows_of(product: MatMul) -> Rows:
