@@ -1,5 +1,6 @@
 #include "executor.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -16,7 +17,8 @@ typedef struct Team {
   const Instance *instance;
   const Setup *setup;
   const Run *run;
-  atomic_bool index_out_of_range, stopped;
+  BadIndex bad_index;
+  atomic_bool stopped;
   // Tiles are numbered through the whole run, so that no counter is ever reset.
   _Alignas(128) _Atomic int64_t finished;
   struct {
@@ -102,8 +104,8 @@ static void compute(Worker *worker, const Task *task, int depth, Box box, char *
   const Instance *instance = team->instance;
   const Operand *operands = task_operands(task);
   Call call = {
-      team->setup->isa, task,   operands,        task_parameters(task),    {0}, box.y0, box.y1,
-      box.c0,           box.c1, worker->scratch, &team->index_out_of_range};
+      team->setup->isa, task,   operands,        task_parameters(task), {0}, box.y0, box.y1,
+      box.c0,           box.c1, worker->scratch, &team->bad_index};
   for (int64_t i = 0; i < task->operands; i++) {
     const Operand *operand = &operands[i];
     if (operand->storage == STORAGE_buffer)
@@ -243,18 +245,25 @@ static void run_schedule(void *context, int thread) {
   swap_float_mode(true, worker.callers_float_mode);
 }
 
+static const char *describe(const BadIndex *bad) {
+  static _Thread_local char message[96];
+  snprintf(message, sizeof message, "index %lld is out of range for an axis of size %lld",
+           (long long)bad->index, (long long)bad->limit);
+  return message;
+}
+
 static const char *run(Instance *instance, const Run *run) {
   REQUIRE(!run->on_device, "the CPU cannot read a device's memory");
   xg_number_run(instance);
   const Setup *setup = instance->state;
   Team team;
   team.instance = instance, team.setup = setup, team.run = run;
-  atomic_init(&team.index_out_of_range, false);
+  atomic_init(&team.bad_index.is_found, false);
   atomic_init(&team.stopped, false);
   atomic_init(&team.finished, 0);
   for (int thread = 0; thread < setup->threads; thread++) atomic_init(&team.shares[thread].next, 0);
   setup->threads > 1 ? xg_run_job(run_schedule, &team, setup->threads) : run_schedule(&team, 0);
-  return team.stopped ? XG_STOPPED : team.index_out_of_range ? XG_OUT_OF_RANGE : NULL;
+  return team.stopped ? XG_STOPPED : team.bad_index.is_found ? describe(&team.bad_index) : NULL;
 }
 
 static const char *prepare(Instance *instance) {

@@ -7,6 +7,12 @@
 
 #include "records.h"
 
+// The first index that a run found to be out of range, and the size of its axis.
+typedef struct BadIndex {
+  atomic_bool is_found;
+  int64_t index, limit;
+} BadIndex;
+
 // One kernel call: rows [y0, y1) and channels [c0, c1) of one item.
 typedef struct Call {
   const struct Isa *isa;
@@ -17,7 +23,7 @@ typedef struct Call {
   char *data[MAX_OPERANDS];
   int64_t y0, y1, c0, c1;
   char *scratch;
-  atomic_bool *index_out_of_range;
+  BadIndex *bad_index;
 } Call;
 
 typedef void Kernel(const Call *);
@@ -90,6 +96,8 @@ typedef struct Tiles {
   uint32_t flip;
   // For a dot of blocks, which reads their layout there.
   const Gemm *gemm;
+  // Whether the input has a scale for each row, so that those of its blocks are all 1.
+  bool is_scaled_by_row;
   // For matrix registers. If `late_epilogue` is set, it takes the sums, and `epilogue` is unused.
   const Bands *bands;
   int pass_words;

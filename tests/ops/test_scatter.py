@@ -127,8 +127,13 @@ def test_an_index_out_of_range_is_an_error(device, count):
     rows, columns = (b.input(name, (count,), np.int64) for name in "ij")
     session = device(b.output("y", b.input("x", (3, 4)).at[rows, columns].set(1)).build())
     x, zeros = np.zeros((3, 4), "f"), np.zeros(count, np.int64)
-    for row, column in [(3, 0), (0, 4), (1, -5), (1 << 32, 0)]:
-        with pytest.raises(xg.Error, match="out of range"):
+    for row, column, named in [
+        (3, 0, "index 3 .* size 3"),
+        (0, 4, "index 4 .* size 4"),
+        (1, -5, "index -5 .* size 4"),
+        (1 << 32, 0, "index 4294967296 .* size 3"),
+    ]:
+        with pytest.raises(xg.Error, match="out of range" if device.kind == "vulkan" else named):
             session(np.append(zeros[1:], row), np.append(zeros[1:], column), x)
     assert session(zeros - 3, zeros + 3, x)[0].tolist() == [0, 0, 0, 1]
 

@@ -31,8 +31,6 @@ from xgraph.ops.shape import inverse
 if TYPE_CHECKING:
     from xgraph.value import Value
 
-OUT_OF_RANGE = "an index is out of range for the axis that it gathers from or scatters to"
-
 
 def _slice_rule(x: Node, *, start: Shape, size: Shape, step: Ints) -> Typed:
     if not len(start) == len(size) == len(step) == x.ndim or 0 in step:

@@ -6,6 +6,9 @@
 
 // The block that has code of its own. With 4-bit weights, its sums also fit in 16 bits.
 enum { USUAL_BLOCK = 32 };
+// Whether a tile's sums stay in registers beside a block's, for which a tall tile goes in halves.
+// Storing them after each block takes a third more time.
+enum { HOLDS_SUMS = VECTORS == 4 };
 
 #if defined(USE_AVX512) && !defined(__AVX512VNNI__)
 #define multiply_byte_pairs(a, b) (Shorts) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
@@ -20,18 +23,24 @@ INLINE Floats unpack(const int format, const char *octet, const int word, int v)
                   0x80808080 * DOT_SIGNED);
 }
 
+// The part of a tile that is computed at once: all its rows, and some vectors from `first` on.
+typedef struct Slice {
+  int format, rows, first, vectors;
+  bool usual, has_input_scales;
+} Slice;
+
 INLINE void multiply_octet(const char *octet, const char *input[], int64_t offset, Registers parts,
-                           const int format, const bool usual, const int rows) {
-  fetch_octet(octet, format, rows);
+                           const Slice s) {
+  fetch_octet(octet, s.format, s.rows);
   UNROLLED(word, 2) {
     Floats w[VECTORS];
-    if (rows > 2) OPAQUE(octet);
-    UNROLLED(v, VECTORS) w[v] = unpack(format, octet, word, v);
-    UNROLLED(i, rows) {
+    if (s.rows > 2) OPAQUE(octet);
+    UNROLLED(v, s.vectors) w[v] = unpack(s.format, octet, word, s.first + v);
+    UNROLLED(i, s.rows) {
       const Floats x = (Floats)splat_int(load_int(input[i] + offset + 4 * word));
-      UNROLLED(v, VECTORS) {
+      UNROLLED(v, s.vectors) {
 #ifdef multiply_byte_pairs
-        if (usual) {
+        if (s.usual) {
           parts[i][v] = in_register((Floats)((Shorts)parts[i][v] + multiply_byte_pairs(w[v], x)));
           continue;
         }
@@ -40,70 +49,85 @@ INLINE void multiply_octet(const char *octet, const char *input[], int64_t offse
       }
     }
   }
-  (void)usual;
 }
 
 // Leaves exact integer sums in `parts`, for weights less their offset.
 INLINE void multiply_block(const char *block, int64_t size, const char *input[], int64_t offset,
-                           Registers parts, const int format, const bool usual, const int rows) {
+                           Registers parts, const Slice s) {
 #define CORRECTION(i) splat_int(load_int(input[i] + offset + size + 4))
 #ifdef multiply_byte_pairs
-  const bool in_shorts = usual;
+  const bool in_shorts = s.usual;
 #else
   const bool in_shorts = false;
 #endif
-  const bool corrects = !in_shorts && !(DOT_SIGNED && format == FORMAT_int8);
-  EACH_REGISTER(rows, VECTORS) parts[i][v] = corrects ? (Floats)CORRECTION(i) : splat(0);
-  _Pragma("GCC unroll 4") for (int64_t term = 0; term < size; term += 8)
-      multiply_octet(block + term / 8 * PANEL * format_bits(format), input, offset + term, parts,
-                     format, usual, rows);
+  const bool corrects = !in_shorts && !(DOT_SIGNED && s.format == FORMAT_int8);
+  EACH_REGISTER(s.rows, s.vectors) parts[i][v] = corrects ? (Floats)CORRECTION(i) : splat(0);
+#define OCTET(term)                                                                                \
+  multiply_octet(block + (term) / 8 * PANEL * format_bits(s.format), input, offset + term, parts, s)
+  if (s.usual)
+    UNROLLED(octet, USUAL_BLOCK / 8) OCTET(8 * octet);
+  else
+    for (int64_t term = 0; term < size; term += 8) OCTET(term);
 #ifdef multiply_byte_pairs
   if (in_shorts)
-    EACH_REGISTER(rows, VECTORS)
+    EACH_REGISTER(s.rows, s.vectors)
       parts[i][v] =
           (Floats)(multiply_pairs((Shorts)parts[i][v], 1 + (Shorts){0}) + (Words)CORRECTION(i));
 #endif
 }
 
-INLINE void sum_blocks(Tiles *t, int64_t row, const int format, const bool usual, const int rows) {
+INLINE void sum_slice(Tiles *t, int64_t row, const Slice s) {
   const Gemm *gemm = t->gemm;
-  const int64_t size = usual ? USUAL_BLOCK : gemm->block;
+  const int64_t size = s.usual ? USUAL_BLOCK : gemm->block;
   const char *input[MAX_TILE_ROWS], *block = t->weights;
-  UNROLLED(i, rows) input[i] = t->input[row + i];
-  Floats *sums = start_sums(t, row, rows);
+  UNROLLED(i, s.rows) input[i] = t->input[row + i];
+  Floats held[MAX_TILE_ROWS * VECTORS], *out = (Floats *)t->out[row] + s.first;
+  Floats *sums = HOLDS_SUMS ? held : out;
+#define SUM(i, v) sums[i * VECTORS + v]
+  EACH_REGISTER(s.rows, s.vectors) SUM(i, v) = load(t->start + (s.first + v) * VECTOR_BYTES);
   for (int64_t offset = 0; offset < gemm->run_bytes;
        offset += size + BLOCK_TAIL, block += t->weight_stride) {
-    fetch_upcoming(t);
+    if (!s.first) fetch_upcoming(t);
     Registers parts;
-    multiply_block(block, size, input, offset, parts, format, usual, rows);
-    const char *tail = block + size / 8 * PANEL * format_bits(format);
-    fetch_tail(tail, rows);
-    OPAQUE(sums);
-    EACH_REGISTER(rows, VECTORS) parts[i][v] = to_floats((Ints)parts[i][v]);
+    multiply_block(block, size, input, offset, parts, s);
+    const char *tail = block + size / 8 * PANEL * format_bits(s.format);
+    fetch_tail(tail, s.rows);
+    if (!HOLDS_SUMS) OPAQUE(sums);
+    EACH_REGISTER(s.rows, s.vectors) parts[i][v] = to_floats((Ints)parts[i][v]);
     if (gemm->has_zeros)
-      UNROLLED(v, VECTORS) {
+      UNROLLED(v, s.vectors) {
         // In units of the offset, whose product with the input is known.
-        const Floats extra =
-            to_floats(load_zeros(gemm, format, tail, v)) * (1.0f / unsigned_offset(format)) - 1;
-        UNROLLED(i, rows) parts[i][v] = multiply_add(extra, to_floats(CORRECTION(i)), parts[i][v]);
+        const Floats zeros = to_floats(load_zeros(gemm, s.format, tail, s.first + v));
+        const Floats extra = zeros * (1.0f / unsigned_offset(s.format)) - 1;
+        UNROLLED(i, s.rows)
+          parts[i][v] = multiply_add(extra, to_floats(CORRECTION(i)), parts[i][v]);
       }
     Floats scales[VECTORS];
-    UNROLLED(v, VECTORS) scales[v] = load_scales(gemm, tail, v);
-    UNROLLED(i, rows) {
+    UNROLLED(v, s.vectors) scales[v] = load_scales(gemm, tail, s.first + v);
+    UNROLLED(i, s.rows) {
       const Floats scale = splat(load_float(input[i] + offset + size));
-      UNROLLED(v, VECTORS)
-        sums[i * VECTORS + v] = multiply_add(parts[i][v] * scales[v], scale, sums[i * VECTORS + v]);
+      UNROLLED(v, s.vectors)
+        SUM(i, v) = s.has_input_scales ? multiply_add(parts[i][v] * scales[v], scale, SUM(i, v))
+                                       : multiply_add(parts[i][v], scales[v], SUM(i, v));
     }
   }
+  EACH_REGISTER(s.rows, s.vectors) out[i * VECTORS + v] = SUM(i, v);
+}
+
+INLINE void sum_blocks(Tiles *t, int64_t row, Slice s) {
+  s.vectors = HOLDS_SUMS && s.rows > 3 ? VECTORS / 2 : VECTORS;
+  for (s.first = 0; s.first < VECTORS; s.first += s.vectors) sum_slice(t, row, s);
 }
 
 INLINE void run_blocks(Tiles *t, int64_t row, const int rows) {
   if (t->gemm->weight_format == FORMAT_int8)
-    sum_blocks(t, row, FORMAT_int8, false, rows);
-  else if (t->gemm->block == USUAL_BLOCK)
-    sum_blocks(t, row, FORMAT_int4, true, rows);
+    sum_blocks(t, row, (Slice){FORMAT_int8, rows, .has_input_scales = true});
+  else if (t->gemm->block != USUAL_BLOCK)
+    sum_blocks(t, row, (Slice){FORMAT_int4, rows, .has_input_scales = true});
+  else if (rows > 2 && t->is_scaled_by_row)
+    sum_blocks(t, row, (Slice){FORMAT_int4, rows, .usual = true});
   else
-    sum_blocks(t, row, FORMAT_int4, false, rows);
+    sum_blocks(t, row, (Slice){FORMAT_int4, rows, .usual = true, .has_input_scales = true});
 }
 
 EACH_HEIGHT(BLOCKS_FUNCTION, blocks, VECTORS)

@@ -182,6 +182,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                 .epilogue.size = 4,
                 .flip = (uint32_t)gemm->flip,
                 .gemm = gemm,
+                .is_scaled_by_row = call->data[ROW_PARAMETERS],
                 .bands = &chunk->bands}};
   Tiles *tiles = &panel.tiles;
   if (in_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;

@@ -9,6 +9,7 @@ INLINE int64_t read_index(const Call *call, int64_t limit, const char *position,
   if (wide) memcpy(&index, position, 8);
   if (__builtin_expect((uint64_t)index < (uint64_t)limit, true)) return index;
   if (index < 0 && index >= -limit) return index + limit;
-  *call->index_out_of_range = true;
+  BadIndex *bad = call->bad_index;
+  if (!atomic_exchange(&bad->is_found, true)) bad->index = index, bad->limit = limit;
   return 0;
 }

@@ -253,7 +253,7 @@ class Gather(Primitive):
     """output[i] is the element `indices[i] * stride` past x[i], of any dtype; all have one shape.
 
     Indices are int32 or int64, and negative ones count back from `limit`. One that is out of
-    range reads nothing, and the run raises `ops.indexing.OUT_OF_RANGE`.
+    range reads nothing, and the run raises an error.
     """
 
     x: View

@@ -18,7 +18,6 @@ from xgraph.compiler.lower.view import Buffer, Entries, View, dense_strides
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
-from xgraph.ops.indexing import OUT_OF_RANGE
 from xgraph.ops.matrix import causal_diagonal
 from xgraph.ops.resize import sample_point
 from xgraph.value import Value
@@ -84,7 +83,7 @@ def _varying(context: Context, node: Value) -> View:
 def _gather(context: Context, output: View, x: View, indices: View, axis: int, count: int) -> None:
     """`count` axes of the output, from `axis` on, stand for that axis of x."""
     if indices.size and not x.shape[axis]:
-        raise Error(OUT_OF_RANGE)
+        raise Error(f"axis {axis} is empty, so every index is out of range")
     base = x.restrided(output.shape, (*x.strides[:axis], *[0] * count, *x.strides[axis + 1 :]))
     chosen = indices.broadcast(output.shape)
     context.emit(primitives.Gather(output, base, chosen, x.strides[axis], x.shape[axis]))
