@@ -125,16 +125,18 @@ def test_tables_stay_narrow(device, form, length):
         assert max(data.nbytes for data in constants if data is not None) <= 2 * real.size
 
 
-def test_a_tied_table_is_int8_for_both_uses(device):
+def test_a_tied_table_is_int4_for_both_uses(device):
     b, table = xg.Builder(), np.random.default_rng(0).standard_normal((1100, 64), np.float32)
     rows = b.gather(table, b.input("ids", (2, "n"), np.int32))
     graph = b.output("rows", rows).output("logits", rows.fully_connected(table)).build()
     file = xg.quantize(graph, "int4").to_bytes()
-    assert len(file) < 1.25 * table.size
+    assert len(file) < 0.65 * table.size
     session, ids = device(xg.load(file)), np.array([[0, 1099, 65], [-1, 64, 63]], np.int32)
     got, logits = session(ids)
-    assert np.all(np.abs(got - table[ids]) <= np.abs(table[ids]).max(2, keepdims=True) / 253)
-    assert np.linalg.norm(logits - table[ids] @ table.T) < 0.02 * np.linalg.norm(logits)
+    rounded = np.asarray(session(np.arange(1100, dtype=np.int32).reshape(2, -1))[0]).reshape(-1, 64)
+    assert np.linalg.norm(rounded - table) < 0.1 * np.linalg.norm(table)
+    assert np.array_equal(got, rounded[ids])
+    assert np.linalg.norm(logits - got @ rounded.T) < 0.02 * np.linalg.norm(logits)
     with pytest.raises(xg.Error, match="out of range"):
         session(ids + 1)
 

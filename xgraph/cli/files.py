@@ -175,7 +175,7 @@ def quantize(
         for path in itertools.chain.from_iterable(map(_array_files, calibration))
         for sample in arrays.samples_in(graph, str(path))
     ]
-    quantized = quantization.quantize(graph, scheme, samples, exclude=exclude)
+    quantized = quantization.quantize(graph, scheme, samples or None, exclude=exclude)
     quantized.save(destination, format)
     errors = quantization.sensitivity(graph, scheme, samples, exclude=exclude) if report else None
     if as_json:

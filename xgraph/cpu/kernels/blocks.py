@@ -21,7 +21,7 @@ from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, Window, as_images, nbytes
 from xgraph.formats import storage
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dtypes import FLOAT32, INT4, UINT8, Array, DType
+from xgraph.ir.dtypes import FLOAT32, INT4, INT8, UINT8, Array, DType
 from xgraph.ir.packed_int4 import PackedInt4, to_pairs
 from xgraph.ir.quant import Quant
 from xgraph.parallel import run_jobs
@@ -136,7 +136,7 @@ def _pack(
     """`by_row` is for an input with a zero point in each row, which multiplies the sums."""
     *batch, outputs, _, _, depth = weights.fixed_shape
     grid = math.prod(batch), outputs, depth // block
-    terms, flip = _terms(weights)
+    terms, flip = _terms(weights), flipped_bits(weights)
     pieces = [terms.reshape(*grid, -1)]
     scales = sums = np.empty(0, FLOAT32)
     scale_format, has_zeros = FORMATS["none"], False
@@ -179,18 +179,29 @@ def _pack(
     )
 
 
-def _terms(weights: View) -> tuple[Array, int]:
-    """The weights as the units that panels interleave, and what makes their bytes unsigned."""
-    data, dtype = weights.buffer.data, weights.dtype
-    if isinstance(data, PackedInt4) and weights.is_dense and weights.size == data.size:
-        stored, flip = data.pairs, 0 if data.is_offset else 0x88
-    elif dtype == INT4:
-        stored, flip = to_pairs(weights.array()), 0x88
-    elif dtype in dtypes.FLOATS:
-        return weights.array().view(f"u{dtype.itemsize}"), 0
+def whole_pairs(weights: View) -> PackedInt4 | None:
+    """The packed array, if the view is all of one."""
+    data = weights.buffer.data
+    is_whole = isinstance(data, PackedInt4) and weights.is_dense and weights.size == data.size
+    return data if is_whole else None  # type: ignore[return-value]
+
+
+def flipped_bits(weights: View) -> int:
+    """What packing flips in each byte, to make the weights unsigned."""
+    if (packed := whole_pairs(weights)) is not None and packed.is_offset:
+        return 0
+    return {INT4: 0x88, INT8: 0x80}.get(weights.dtype, 0)
+
+
+def _terms(weights: View) -> Array:
+    """The weights as the units that panels interleave."""
+    if (packed := whole_pairs(weights)) is not None:
+        stored = packed.pairs
+    elif weights.dtype in dtypes.FLOATS:
+        return weights.array().view(f"u{weights.dtype.itemsize}")
     else:
-        stored, flip = weights.array(), 0 if dtype == UINT8 else 0x80
-    return np.ascontiguousarray(stored).view(np.uint32), flip
+        stored = to_pairs(weights.array()) if weights.dtype == INT4 else weights.array()
+    return np.ascontiguousarray(stored).view(np.uint32)
 
 
 def _by_block(numbers: Array, quant: Quant, grid: tuple[int, int, int], block: int) -> Array:

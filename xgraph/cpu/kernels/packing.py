@@ -107,13 +107,15 @@ def per_column(numbers: Array, columns: Dim, dtype: DType) -> View:
     return View.constant(np.ascontiguousarray(numbers, dtype))
 
 
+def combined(view: View, op: str, number: int) -> Formula:
+    """A binary op, for which 0 changes nothing, of each integer and the number."""
+    load, constant = Instruction("load", INT32, (), 0), Instruction("constant", INT32, (), number)
+    steps = load, constant, Instruction(op, INT32, (0, 1))
+    return Formula(steps, (view,)) if number else copy_of(view)
+
+
 def shifted(view: View, amount: int) -> Formula:
-    load, constant = Instruction("load", INT32, (), 0), Instruction("constant", INT32, (), amount)
-    return (
-        Formula((load, constant, Instruction("add", INT32, (0, 1))), (view,))
-        if amount
-        else copy_of(view)
-    )
+    return combined(view, "add", amount)
 
 
 def signed_offset(dtype: DType) -> int:

@@ -12,12 +12,12 @@ from xgraph import reference
 from xgraph.compiler.specialize import sizes_of
 from xgraph.errors import Error
 from xgraph.graph import Graph
-from xgraph.ir import dims
+from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import Quant
 from xgraph.runtime import feeds
 from xgraph.tools.display import tracked
-from xgraph.tools.inputs import all_sizes, starting_state
+from xgraph.tools.inputs import all_sizes, random_inputs, starting_state
 from xgraph.tools.probe import Probe
 from xgraph.tools.quantization.weights import SMALLEST_SCALE
 from xgraph.value import Value
@@ -33,6 +33,8 @@ _BINS = 1 << (32 - _SHIFT)
 _TRIALS = np.linspace(1, 0.3, 36)
 #: Of activations, held at once.
 _MOST_ELEMENTS = 1 << 27
+#: Many short texts, since a model's last layers may see only the last token of each.
+_RANDOM_TEXTS, _RANDOM_TOKENS = 16, 32
 
 
 class Statistics:
@@ -41,7 +43,7 @@ class Statistics:
     def __init__(self, by_channel: bool) -> None:
         self._by_channel = by_channel
         self._histogram = np.zeros(_BINS, np.int64)
-        self._lows = self._highs = self._sums = np.zeros(1)
+        self._lows = self._highs = self._sums = self._squares = np.zeros(1)
         self._rows = 0
 
     def add(self, array: Array) -> None:
@@ -55,6 +57,7 @@ class Statistics:
             raise Error("a value that must be quantized is NaN or infinite")
         self._histogram += np.bincount(numbers.view(np.uint32) >> _SHIFT, minlength=_BINS)
         self._sums = self._sums + rows.sum(0, np.float64)
+        self._squares = self._squares + np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
         self._rows += len(rows)
 
     @property
@@ -64,6 +67,10 @@ class Statistics:
     @property
     def channel_means(self) -> Array:
         return self._sums / max(self._rows, 1)
+
+    @property
+    def channel_mean_squares(self) -> Array:
+        return self._squares / max(self._rows, 1)
 
     def quant(self) -> Quant:
         """The int8 parameters with the least squared error, of rounding and clipping together."""
@@ -143,6 +150,35 @@ def _watching(graph: Graph, values: Collection[Value]) -> Iterator[_Watch]:
 
 def _arrays(graph: Graph, sample: Mapping[str, Any]) -> list[Any]:
     return list(map(feeds.converted, graph.inputs, feeds.by_name(graph.inputs, sample, "input")))
+
+
+def observe_random_tokens(
+    graph: Graph, values: Mapping[Value, bool], progress: bool
+) -> dict[Value, Statistics]:
+    """Which channels of a language model are large hardly depends on the text, so any will do.
+
+    It learns nothing of a graph that reads arrays of floats, or that refuses such inputs. A loop
+    might never end on them.
+    """
+    tokens = [port for port in graph.inputs if port.dtype in (dtypes.INT32, dtypes.INT64)]
+    if not (values and tokens) or graph.has_control:
+        return {}
+    # One text at a time, with nothing before it.
+    sizes = {dim: 0 for port in graph.inputs for dim in port.shape}
+    sizes |= {dim: 1 for port in graph.inputs for dim in port.shape[:1]}
+    sizes |= {dim: _RANDOM_TOKENS for port in tokens for dim in port.shape[-1:]}
+    named = {dim: size for dim, size in sizes.items() if isinstance(dim, str)}
+    others = [port for port in graph.inputs if port not in tokens]
+    if any(dims.evaluate(port.value.element_count, named) > 1 for port in others):
+        return {}
+    try:
+        texts = [random_inputs(graph, named, seed=seed) for seed in range(_RANDOM_TEXTS)]
+        for text in texts:
+            # Masks then hide nothing.
+            text |= {port.name: np.maximum(text[port.name], 1) for port in tokens}
+        return observe(graph, values, texts, progress)
+    except Error:
+        return {}
 
 
 def _parts(graph: Graph, watched: Iterable[Value], sample: Mapping[str, Any]) -> Samples:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from xgraph.compiler.lower.narrow_weights import StoredWeights, stored_weights
 from xgraph.compiler.rewrite.engine import replace_values, rewrite
 from xgraph.compiler.rewrite.fold import fold_node_but_weights
 from xgraph.compiler.rewrite.lineage import Lineage
@@ -15,15 +14,20 @@ from xgraph.errors import Error
 from xgraph.formats.text.labels import labels
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
-from xgraph.ir.array_pool import ArrayPool
-from xgraph.ir.dtypes import Array
 from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.indexing import TAKE
-from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
+from xgraph.ops.matrix import FULLY_CONNECTED
 from xgraph.ops.method import check_choice
 from xgraph.tools.display import tracked
 from xgraph.tools.quantization import static, weights
-from xgraph.tools.quantization.calibration import Samples, Statistics, checked, observe
+from xgraph.tools.quantization.calibration import (
+    Samples,
+    Statistics,
+    checked,
+    observe,
+    observe_random_tokens,
+)
+from xgraph.tools.quantization.four_bits import FourBits, picked_experts, plain_layers
 from xgraph.value import Value
 
 SCHEMES = ("int8", "dynamic-int8", "int4")
@@ -44,7 +48,8 @@ def quantize(
 
     "int8" rounds the weights and activations of convolutions and fully connected layers, and needs
     `calibration`: an iterable of input dicts. "dynamic-int8" and "int4" apply to fully connected
-    layers and need none. `exclude` names layers to leave as they are, as `sensitivity` does.
+    layers and need none, though "int4" learns from it which weights matter most. `exclude` names
+    layers to leave as they are, as `sensitivity` does.
     """
     quantizer = Quantizer(graph, scheme, exclude)
     return quantizer.apply(quantizer.layers, quantizer.calibrate(calibration, progress), progress)
@@ -77,6 +82,12 @@ class Quantizer:
         self.layers = {x: name for x, name in layers.items() if excluded.isdisjoint(aliases[x])}
 
     def calibrate(self, samples: Samples | None, progress: bool) -> dict[Value, Statistics]:
+        if self.scheme == "int4":
+            inputs = {layer.inputs[0]: True for layer in plain_layers(self.layers)}
+            if samples is None or not inputs:
+                return observe_random_tokens(self.graph, inputs, progress)
+            samples = checked(samples, "quantize: the calibration of 'int4'")
+            return observe(self.graph, inputs, samples, progress)
         if self.scheme != "int8" or not (products := _products(self.layers)):
             return {}
         watched = static.Layout(self.graph, products).to_observe()
@@ -95,58 +106,22 @@ class Quantizer:
         # Layers that share weights go on sharing them, and likewise their rounded input.
         rounded = functools.cache(lambda function, constant: function(constant.data))
         dynamic = functools.cache(Value.quantize_dynamic)
-        blocked = functools.cache(_in_blocks)
-        pool = ArrayPool()
-        tables = {id(pool.shared(n.inputs[0].data)): n.inputs[0] for n in layers if n.op is TAKE}  # type: ignore[arg-type]
+        four_bits = FourBits(self.graph, layers if self.scheme == "int4" else (), statistics)
         for node in tracked(self.graph.values, "Rounding weights", progress):
             operands = [converter.real[operand] for operand in node.inputs]
             if node not in layers or node in layout.layers:
                 converter.convert(node)
+            elif node.op is TAKE and four_bits.is_layer_weights(node.inputs[0]):
+                converter.replace(node, four_bits.matrix(node.inputs[0]).gather(operands[1]))
             elif node.op is TAKE:
                 table = rounded(weights.by_channel, node.inputs[0])
                 converter.replace(node, _rows_of(table, operands[1]))
             elif self.scheme == "int4":
-                x, given, *bias = operands
-                if picked := _experts(node):
-                    experts = rounded(
-                        _transposed_blocks if picked.is_transposed else weights.by_block,
-                        picked.constant,
-                    )
-                    chosen = experts.gather(_indices(given))
-                    stored = chosen.reshape(*given.dims[:-2], *chosen.dims[-2:])
-                    stored = stored.swapaxes(-1, -2) if node.op is MATMUL else stored
-                elif (tied := tables.get(id(pool.shared(node.inputs[1].data)))) is not None:  # type: ignore[arg-type]
-                    stored = rounded(weights.by_channel, tied)
-                else:
-                    stored = rounded(weights.by_block, node.inputs[1])
-                converter.replace(node, node.with_inputs(blocked(x), stored, *bias))
+                converter.replace(node, four_bits.layer(node, operands))
             else:
                 operands[:2] = dynamic(operands[0]), rounded(weights.by_channel, node.inputs[1])
                 converter.replace(node, node.with_inputs(*operands))
         return self._lineage.settled(replace_values(self.graph, converter.real))
-
-
-def _in_blocks(x: Value) -> Value:
-    """A row that does not divide into blocks stays in floats."""
-    return x.quantize_dynamic(block=weights.BLOCK) if x.dims[-1] % weights.BLOCK == 0 else x
-
-
-def _experts(node: Value) -> StoredWeights | None:
-    """The weights of a product that picks them at run time, if they are floats."""
-    found = stored_weights(node) if node.op in (FULLY_CONNECTED, MATMUL) else None
-    if found is None or found.indices is None or found.constant.quant:
-        return None
-    return found if _has_weights(found.constant, 1) else None
-
-
-def _indices(picked: Value) -> Value:
-    while picked.op is not TAKE:
-        picked = picked.inputs[0]
-    return picked.inputs[1]
-
-
-def _transposed_blocks(experts: Array) -> Value:
-    return weights.by_block(experts.swapaxes(1, 2))
 
 
 def _products(layers: Iterable[Value]) -> dict[Value, None]:
@@ -159,8 +134,8 @@ def _is_layer(node: Value, scheme: str) -> bool:
     if node.op is TAKE:
         table = node.inputs[0]
         return table.ndim == 2 and node.attrs["axis"] == 0 and _has_weights(table, _SMALLEST_TABLE)
-    if scheme == "int4" and _experts(node):
-        return True
+    if scheme == "int4" and (experts := picked_experts(node)):
+        return _has_weights(experts.constant, 1)
     convolves = scheme == "int8" and node.op in (CONV2D, CONV_TRANSPOSE2D)
     if not (node.op is FULLY_CONNECTED or convolves) or not _has_weights(node.inputs[1], 1):
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
@@ -28,30 +29,38 @@ def by_channel(weights: Array, least_scale: Array | float = 0) -> Value:
     return Value.new_constant(stored.reshape(weights.shape), Quant(scale, axis=0))
 
 
-def by_block(weights: Array) -> Value:
-    """int4 [..., out, in], with the scale that errs least for each block of a row."""
+def by_block(weights: Array, importance: ArrayLike = 1, factors: ArrayLike = 1) -> Value:
+    """`weights * factors` as int4 [..., out, in], with the scale that errs least for each block of
+    a row. `importance` is how much the square of an error counts in each column.
+    """
     *lead, inputs = weights.shape
     rows = weights.reshape(-1, inputs)
     step = dims.ceil_divide(_CHUNK, inputs)
-    chunks = (_round_rows(rows[first : first + step]) for first in range(0, len(rows), step))
+    counts = _as_blocks(np.broadcast_to(importance, (step, inputs)))
+    chunks = (
+        _round_rows(rows[first : first + step].astype(np.float32) * factors, counts)
+        for first in range(0, len(rows), step)
+    )
     pairs, scale = (np.concatenate(parts).reshape(*lead, -1) for parts in zip(*chunks, strict=True))
     quant = Quant.adopting(scale, np.array(0), None, BLOCK)
     return Value.new_constant(from_pairs(pairs, weights.shape), quant)
 
 
-def _round_rows(rows: Array) -> tuple[Array, Array]:
+def _as_blocks(rows: Array) -> Array:
+    """With a block in each column, NumPy's loops are long."""
+    padded = np.pad(rows.astype(np.float32, copy=False), ((0, 0), (0, -rows.shape[1] % BLOCK)))
+    return padded.reshape(-1, BLOCK).T.copy()
+
+
+def _round_rows(rows: Array, importance: Array) -> tuple[Array, Array]:
     """The numbers in pairs, and the scales as bfloat16, which makes 4.5 bits for each weight."""
     count, inputs = rows.shape
-    padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -inputs % BLOCK)))
-    # With a block in each column, NumPy's loops are long.
-    blocks = padded.reshape(-1, BLOCK).T.copy()
+    blocks = _as_blocks(rows)
+    importance = importance[:, : blocks.shape[1]]
     low, high = blocks.min(0), blocks.max(0)
     largest = np.where(high > -low, high, low)
     largest = np.where(abs(largest) < SMALLEST_SCALE, SMALLEST_SCALE, largest)
     units = blocks / largest
-    # Models suffer more from an error in a large weight than from the same in a small one.
-    importance = np.square(units)
-    importance += importance.mean(0)
     targets = importance * units
 
     def rounded(numbers: Array) -> Array:
@@ -60,7 +69,7 @@ def _round_rows(rows: Array) -> tuple[Array, Array]:
     def fitted(stored: Array) -> tuple[Array, Array]:
         """The scale that errs least for these numbers, and how much of the block it explains."""
         overlap = np.einsum("ij,ij->j", stored, targets)
-        scale = overlap / np.maximum(np.einsum("ij,ij,ij->j", stored, stored, importance), 1)
+        scale = overlap / np.maximum(np.einsum("ij,ij,ij->j", stored, stored, importance), 1e-9)
         return scale, scale * overlap
 
     scales, gains = np.stack([fitted(rounded(units * trial)) for trial in _TRIALS], 1)
