@@ -200,7 +200,8 @@ static const char *check_gemm_input(const Use *use, const Gemm *p, int size) {
 static const char *check_blocks(const Use *use, const Gemm *p, const Dot *dot, int64_t panels) {
   const Operand *weights = operand_at(use, WEIGHTS);
   const bool is_real = input_size(dot) == 4;
-  REQUIRE(p->tap_rows == 1 && p->tap_columns == 1 && p->groups == 1 &&
+  const double taps = (double)p->tap_rows * (double)p->tap_columns;
+  REQUIRE((taps == 1 || (is_real && p->words % 8 == 0)) && p->groups == 1 &&
               p->panel == dot->vectors * dot->lanes && is_panel(p->block, 8, MAX_BLOCK) &&
               p->run_bytes == 4 * p->words && xg_within(p->experts, LARGEST_COUNT) &&
               xg_is_count(p->weight_format, is_real ? FORMAT_float32 : FORMAT_int8) &&
@@ -213,7 +214,7 @@ static const char *check_blocks(const Use *use, const Gemm *p, const Dot *dot, i
                               format_bits(p->scale_format) + 8 * !!p->has_zeros;
   REQUIRE(
       (double)weights->rows == (double)panels * (double)matrices &&
-          (double)weights->width * (double)input_bytes == (double)p->run_bytes &&
+          (double)weights->width * (double)input_bytes == (double)p->run_bytes * taps &&
           holds(use, WEIGHTS, 1 | DENSE, weights->rows, weights->width, p->panel * column_bits / 8),
       EXTENTS);
   REQUIRE(is_vector(use, SCALE, OPTIONAL, matrices * use->task->channels) &&

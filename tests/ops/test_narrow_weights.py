@@ -125,6 +125,38 @@ def test_tables_stay_narrow(device, form, length):
         assert max(data.nbytes for data in constants if data is not None) <= 2 * real.size
 
 
+@pytest.mark.parametrize("form", ["float16", "int8", "uint8_zeros"])
+@pytest.mark.parametrize(
+    ("kernel", "image", "stride", "dilation"),
+    [((3, 3), (11, 12), 2, 1), ((1, 5), (1, 7), 1, 1), ((7, 6), (14, 13), 1, 2)],
+)
+def test_filters_of_any_size_stay_narrow(device, form, kernel, image, stride, dilation):
+    b, x = xg.Builder(), np.random.default_rng(1).standard_normal((2, *image, 48), np.float32)
+    filters, real = weights(b, form, (70, *kernel, 48))
+    options = {"stride": stride, "dilation": dilation, "padding": "same"}
+    session = device(b.output("y", b.input("x", x.shape).conv2d(filters, **options)).build())
+    b = xg.Builder()
+    plain = b.output("y", b.input("x", x.shape).conv2d(real.astype("f"), **options)).build()
+    assert_close(session(x), xg.Session(plain, device="reference")(x))
+    if device.kind == "cpu":
+        assert any(filters.dtype.name in step.kernel for step in session.plan({"x": x}).steps)
+
+
+@pytest.mark.parametrize("form", ["int8", "uint8_zeros", "int8_blocks", "int4", "int4_zeros"])
+def test_a_tied_table_is_gathered_from_its_panels(device, form):
+    b = xg.Builder()
+    table, real = weights(b, form, (300, 128))
+    rows = table.gather(b.input("ids", ("n",), np.int32))
+    graph = b.output("rows", rows).output("logits", rows.fully_connected(table)).build()
+    session, ids = device(xg.load(graph.to_bytes())), np.array([0, 299, 64, -2], np.int32)
+    got, logits = session(ids)
+    assert_close(got, real[ids])
+    assert_close(logits, real[ids] @ real.T)
+    if device.kind == "cpu":
+        held = [array.shape for array in session.backend._recent[0].constants]
+        assert not {(300, 128), (300, 64)} & set(held)
+
+
 def test_a_tied_table_is_int4_for_both_uses(device):
     b, table = xg.Builder(), np.random.default_rng(0).standard_normal((1100, 64), np.float32)
     rows = b.gather(table, b.input("ids", (2, "n"), np.int32))

@@ -31,13 +31,16 @@ def weights(builder, form, shape, seed=0):
     stored = random.integers(int(info.min), int(info.max) + 1, shape)
     zeros = random.integers(int(info.min), int(info.max) + 1, grid) * has_zeros
     scales = random.uniform(0.5, 1, grid) / int(info.max)
-    if sharing == "row" and len(shape) == 2:
+    if sharing == "row" and len(shape) == 4:
+        scales, zeros = (np.broadcast_to(a[:, :1, :1], grid) for a in (scales, zeros))
+    if sharing == "row" and len(shape) != 3:
         where = {"axis": 0}
     else:
         where, scales = {"block": block}, scales * random.choice([-1, 1, 1, 0], grid)
     narrow = {32: ml_dtypes.bfloat16, 64: np.float16}.get(block, np.float32)
     scales = scales.astype(narrow).astype(np.float32)
-    constant = builder.constant(stored.astype(dtype), quant=xg.Quant(scales, zeros, **where))
+    given = (a.reshape(len(a), -1)[:, 0] if "axis" in where else a for a in (scales, zeros))
+    constant = builder.constant(stored.astype(dtype), quant=xg.Quant(*given, **where))
     scales, zeros = (a.repeat(block, -1)[..., : shape[-1]] for a in (scales, zeros))
     return constant, (stored - zeros) * scales.astype(np.float64)
 

@@ -185,6 +185,37 @@ def test_int4_rounds_no_worse_than_scaling_by_the_largest_weight(inputs):
         assert np.linalg.norm(rounded[:, start : start + 32] - block) <= plain * 1.001
 
 
+@pytest.mark.parametrize("norm", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("reads_tokens", [False, True])
+def test_int4_takes_most_care_of_the_largest_channels(norm, reads_tokens):
+    b, table = xg.Builder(), normal(200, 64, seed=1)
+    gains = np.where(np.arange(64) % 32, 1, 10).astype(np.float32)
+    ids = np.random.default_rng(0).integers(0, 200, (3, 50))
+
+    def graph(x):
+        y = getattr(x, norm)(gains, gains / 8)
+        return b.output("y", y @ normal(64, 96) + y @ normal(64, 96, seed=2)).build()
+
+    def errors(graph, given, calibration):
+        return error_of(xg.quantize(graph, "int4", calibration), graph, given)
+
+    floats, given = graph(b.input("x", ("batch", "n", 64))), {"x": table[ids]}
+    blind = errors(floats, given, None)
+    if reads_tokens:
+        b = xg.Builder()
+        tokens = graph(b.gather(table, b.input("ids", ("batch", "n"), np.int64)))
+        assert errors(tokens, {"ids": ids}, None) < 0.7 * blind
+    else:
+        assert errors(floats, given, [{"x": table[None]}]) < 0.7 * blind
+
+
+def test_int4_does_without_random_tokens_that_the_graph_refuses():
+    b = xg.Builder()
+    rows = b.gather(normal(20, 64), b.input("ids", ("n",), np.int64))
+    graph = b.output("y", rows.reshape(5, -1, 64) @ normal(64, 64, seed=1)).build()
+    assert error_of(xg.quantize(graph, "int4"), graph, {"ids": np.arange(10)}) < SCHEMES["int4"]
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_embedding_tables_shrink(scheme):
     table = normal(2048, 64) * np.geomspace(0.01, 100, 2048, dtype=np.float32)[:, None]

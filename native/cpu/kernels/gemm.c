@@ -151,15 +151,17 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   // How many rows a window lacks depends on which thread ran the tile before.
   const bool slides = call->operands[OUT].storage == STORAGE_window;
   const int64_t rows = slides ? call->task->rows * call->task->width : chunk->count;
-  const Dot *expander = dot->expand && rows >= ROWS_WORTH_EXPANDING ? dot : NULL;
+  // The tiles of a dot of blocks read only one tap.
+  const int64_t taps = gemm->tap_rows * gemm->tap_columns;
+  const Dot *expander = dot->expand && (rows >= ROWS_WORTH_EXPANDING || taps > 1) ? dot : NULL;
   if (expander) dot = call->isa->dots[0];
   const bool in_blocks = dot->form == FORM_blocks;
   if (in_blocks) memset(start, 0, sizeof start);
   load_start(call, chunk->zero, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_stride = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
-  if (dot->bands && !chunk->gathered) total = gemm->words * gemm->tap_rows * gemm->tap_columns;
-  if (expander) weight_stride = 4 * gemm->panel, total = gemm->words;
+  if (dot->bands && !chunk->gathered) total = gemm->words * taps;
+  if (expander) weight_stride = 4 * gemm->panel, total = gemm->words * taps;
   const int64_t computed = in_blocks ? gemm->panel : (columns + LANES - 1) / LANES * LANES;
   const int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel : computed) / LANES;
   const int height = in_blocks ? dot->rows[vectors - 1] : tile_height(dot, vectors, total);

@@ -1,4 +1,4 @@
-"""Tasks for matrix products whose weights stay narrow; see native/cpu/kernels/block_tile.h."""
+"""Tasks for products whose weights stay narrow; see native/cpu/kernels/block_tile.h."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu import costs
 from xgraph.cpu.kernels.epilogue import Epilogue
-from xgraph.cpu.kernels.gemm import PIXELWISE
+from xgraph.cpu.kernels.gemm import merges_taps, read_input
+from xgraph.cpu.kernels.packing import Layout
 from xgraph.cpu.machine import Dot, block_size
 from xgraph.cpu.records import FORMATS, PLACES
 from xgraph.cpu.target import Target
@@ -36,9 +37,7 @@ def suits(target: Target, conv: Conv) -> bool:
         return conv.picks is not None or bool(conv.integer and conv.integer.block)
     return (
         weights.dtype != FLOAT32
-        and weights.shape[1:-1] == (1, 1)
-        and (conv.groups, conv.x.shape[:-1]) == (1, conv.output.shape[:-1])
-        and (*conv.stride, *conv.padding) == (1, 1, 0, 0)
+        and (conv.groups, len(weights.shape)) == (1, 4)
         and block_size(int(weights.shape[-1]), conv.weight_quant) > 0
         and (
             weights.dtype == INT4
@@ -74,15 +73,17 @@ def packed(target: Target, conv: Conv) -> tuple[int, int, Derived]:
 
 
 def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
-    dot, picks, depth = _dot(target, conv), conv.picks, conv.weights.shape[-1]
+    dot, picks, depth = _dot(target, conv), conv.picks, math.prod(conv.weights.fixed_shape[-3:])
     by_row = None if conv.integer is None else conv.integer.row_parameters
     panel, block, (*arrays, layout) = packed(target, conv)
     weights, scales, sums = (View.constant(array) if array.size else None for array in arrays)
     assert weights is not None
     start, bias = (None, conv.bias) if scales else (conv.bias, None)
     experts = math.prod(conv.weights.fixed_shape[:-4])
-    weight_bytes, run_bytes = nbytes(weights) // experts, conv.x.shape[-1] * conv.x.dtype.itemsize
-    operands = epilogue.output, conv.x, weights, start, epilogue.residual, scales, bias, sums
+    merged, weight_bytes = merges_taps(conv), nbytes(weights) // experts
+    x = read_input(target, conv, Layout(dot.dtype, panel, merged=merged))
+    run_bytes = conv.x.shape[-1] * conv.x.dtype.itemsize * (conv.weights.shape[-2] if merged else 1)
+    operands = epilogue.output, x.view, weights, start, epilogue.residual, scales, bias, sums
     multiplying = costs.BLOCKS_SLOWDOWN * conv.output.size * depth / dot.products_per_cycle
     reading = weight_bytes * (picks.size if picks else 1) / costs.BYTES_PER_CYCLE
     task = Task(
@@ -91,13 +92,10 @@ def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
         (*operands, picks, by_row),
         RECORDS["Gemm"](
             **epilogue.fields,
+            **x.fields,
             dot=dot.number,
             panel=panel,
             groups=1,
-            stride_y=1,
-            stride_x=1,
-            tap_rows=1,
-            tap_columns=1,
             words=run_bytes // 4,
             run_bytes=run_bytes,
             block=block,
@@ -108,14 +106,15 @@ def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
         ),
         multiplying + reading,
         panel,
-        Window(),
-        () if picks else PIXELWISE,
+        x.window,
+        () if picks else x.pixelwise,
         residual_position=PLACES["RESIDUAL"],
         has_panels=True,
         reuses_panels=True,
         weight_bytes=weight_bytes,
         arithmetic=dot.dtype,
         label=f"gemm_{dot.dtype}_{conv.weights.dtype}_{panel}",
+        source=x.source,
     )
     return [task]
 
@@ -134,8 +133,8 @@ def _pack(
     target: Target, weights: View, quant: Quant | None, panel: int, block: int, by_row: bool
 ) -> _Packed:
     """`by_row` is for an input with a zero point in each row, which multiplies the sums."""
-    *batch, outputs, _, _, depth = weights.fixed_shape
-    grid = math.prod(batch), outputs, depth // block
+    *batch, outputs, height, width, depth = weights.fixed_shape
+    grid = math.prod(batch), outputs, height * width * depth // block
     terms, flip = _terms(weights), flipped_bits(weights)
     pieces = [terms.reshape(*grid, -1)]
     scales = sums = np.empty(0, FLOAT32)

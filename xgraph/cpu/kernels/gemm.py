@@ -23,10 +23,10 @@ from xgraph.cpu.records import PLACES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, Window, nbytes, window_of
 from xgraph.ir import dims
-from xgraph.ir.dims import Shape
+from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
 
-PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL", "ROW_PARAMETERS"))
+_PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL", "ROW_PARAMETERS"))
 
 
 class _Packed(NamedTuple):
@@ -39,22 +39,23 @@ class _Packed(NamedTuple):
 
 class _Input(NamedTuple):
     view: View
-    stride: Shape
+    #: Those of the record that say where the taps are.
+    fields: dict[str, Dim]
     window: Window
     #: The task that fills a window, if the kernel cannot read the input where it is.
     source: Task | None
-    is_pointwise: bool
+    #: As in `Task`.
+    pixelwise: tuple[int, ...]
 
 
 def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Task]:
     if not conv.has_terms:
         conv = _as_product_of_zeros(conv)
     shape = conv.weights.shape
-    outputs, height, width, depth = shape[-4:]
-    merged = width > 1 and conv.dilation[1] == conv.groups == 1
+    outputs, depth, merged = shape[-4], shape[-1], merges_taps(conv)
     dot = _choose_dot(target, conv, merged)
     layout, weights, column_sums, packing_tasks = _pack(target, conv, dot, merged)
-    x = _input(target, conv, layout)
+    x = read_input(target, conv, layout)
     fields, vectors = _integer_terms(conv, dot, column_sums)
     size = x.view.dtype.itemsize
     columns = dims.product(conv.output.shape[:-1]) * weights.shape[-3] * layout.panel
@@ -69,23 +70,18 @@ def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Tas
         RECORDS["Gemm"](
             **epilogue.fields,
             **fields,
+            **x.fields,
             dot=dot.number,
             panel=layout.panel,
             groups=conv.groups,
             group_bytes=depth * size,
-            stride_y=x.stride[0],
-            stride_x=x.stride[1],
-            tap_rows=height,
-            tap_columns=1 if merged else width,
-            dilation_y=conv.dilation[0],
-            dilation_x=conv.dilation[1],
             words=layout.words(shape),
             run_bytes=layout.run(shape) * size,
         ),
         dims.larger(cycles, nbytes(weights) / costs.BYTES_PER_CYCLE),
         layout.panel if conv.groups == 1 else int(outputs) // conv.groups,
         x.window,
-        PIXELWISE if x.is_pointwise and len(shape) == 4 else (),
+        x.pixelwise,
         residual_position=PLACES["RESIDUAL"],
         has_panels=True,
         reuses_panels=True,
@@ -108,7 +104,11 @@ def _as_product_of_zeros(conv: CpuProduct) -> CpuProduct:
     return attrs.evolve(conv, x=x, weights=View.constant(zeros), weight_quant=quant, **plain)  # type: ignore[arg-type]
 
 
-def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
+def merges_taps(conv: Conv) -> bool:
+    return conv.weights.shape[-2] > 1 and conv.dilation[1] == conv.groups == 1
+
+
+def read_input(target: Target, conv: Conv, layout: Layout) -> _Input:
     x, stride, shape = conv.x, conv.stride, conv.weights.shape
     window = window_of(conv, shape[-3:-1])
     bottom = (conv.output.shape[-3] - 1) * window.stride + window.rows
@@ -130,7 +130,16 @@ def _input(target: Target, conv: Conv, layout: Layout) -> _Input:
             operands = View.temporary(BFLOAT16, x.shape), source.input
             source = source._replace(kernel="to_bfloat16", operands=operands, is_copy=False)
         x = source.output
-    return _Input(x, stride, window._replace(alignment=layout.alignment), source, pointwise)
+    fields = {
+        "stride_y": stride[0],
+        "stride_x": stride[1],
+        "tap_rows": shape[-3],
+        "tap_columns": 1 if layout.merged else shape[-2],
+        "dilation_y": conv.dilation[0],
+        "dilation_x": conv.dilation[1],
+    }
+    pixelwise = _PIXELWISE if pointwise and len(shape) == 4 else ()
+    return _Input(x, fields, window._replace(alignment=layout.alignment), source, pixelwise)
 
 
 def _integer_terms(

@@ -42,10 +42,10 @@ def with_algorithm(target: Target, conv: Conv) -> CpuProduct:
 def _fastest(target: Target, conv: Conv) -> Algorithm:
     if not conv.has_terms:
         return "gemm"
-    if blocks.suits(target, conv):
-        return "blocks"
     if winograd.suits(target, conv):
         return "winograd"
+    if blocks.suits(target, conv):
+        return "blocks"
     if depthwise.suits(conv):
         return "depthwise"
     return "inner_products" if inner_products.suits(conv) else "gemm"

@@ -72,7 +72,5 @@ def _gathers(target: Target, gather: Gather, product: CpuProduct) -> list[Primit
     return [
         Gather(starts, table, gather.indices.slice(-1, 0, 1), 1, gather.limit, nodes=nodes),
         Gather(words, rows, by_word, 1, limit, nodes=nodes),
-        Map(
-            gather.output, stored, nodes=nodes
-        ),
+        Map(gather.output, stored, nodes=nodes),
     ]
