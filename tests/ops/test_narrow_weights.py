@@ -153,8 +153,11 @@ def test_a_tied_table_is_gathered_from_its_panels(device, form):
     assert_close(got, real[ids])
     assert_close(logits, real[ids] @ real.T)
     if device.kind == "cpu":
-        held = [array.shape for array in session.backend._recent[0].constants]
-        assert not {(300, 128), (300, 64)} & set(held)
+        steps = session.plan({"ids": ids}).steps
+        # One finds where the rows start in the panels, and one reads them.
+        assert [(step.kernel, step.result) for step in steps[:2]] == [
+            ("gather", steps[0].result)
+        ] * 2
 
 
 def test_a_tied_table_is_int4_for_both_uses(device):

@@ -167,7 +167,7 @@ def observe_random_tokens(
     sizes = {dim: 0 for port in graph.inputs for dim in port.shape}
     sizes |= {dim: 1 for port in graph.inputs for dim in port.shape[:1]}
     sizes |= {dim: _RANDOM_TOKENS for port in tokens for dim in port.shape[-1:]}
-    named = {dim: size for dim, size in sizes.items() if isinstance(dim, str)}
+    named = {str(dim): size for dim, size in sizes.items() if isinstance(dim, str)}
     others = [port for port in graph.inputs if port not in tokens]
     if any(dims.evaluate(port.value.element_count, named) > 1 for port in others):
         return {}

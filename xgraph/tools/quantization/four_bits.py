@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -25,6 +25,7 @@ from xgraph.value import Value
 _LEAST_IMPORTANCE = 0.1
 #: A channel's weights grow by this power of its importance. More would coarsen their neighbours.
 _BOOST = 0.15
+_TRIAL_ROWS = 64
 
 
 def picked_experts(node: Value) -> StoredWeights | None:
@@ -46,7 +47,8 @@ class FourBits:
     ) -> None:
         self._statistics, self._pool = statistics, ArrayPool()
         self._rounded: dict[int, Value] = {}
-        self._experts, self._in_blocks = map(functools.cache, (_rounded_experts, _in_blocks))
+        self._experts = functools.cache(_rounded_experts)
+        self._in_blocks = functools.cache(_in_blocks)
         self._divided = functools.cache(self._divided_norm)
         #: What each matrix multiplies.
         self._inputs: defaultdict[int, dict[Value, None]] = defaultdict(dict)
@@ -55,14 +57,18 @@ class FourBits:
             self._inputs[self._key(node.inputs[1])][node.inputs[0]] = None
         tables = {self._key(node.inputs[0]) for node in layers if node.op is TAKE}
         unshared = {key for key, inputs in self._inputs.items() if len(inputs) == 1} - tables
-        readers = Counter(n.inputs[0] for n in plain if self._key(n.inputs[1]) in unshared)
-        uses = use_counts(graph)
+        readers = defaultdict(list)
+        for node in plain:
+            if self._key(node.inputs[1]) in unshared:
+                readers[node.inputs[0]].append(node.inputs[1])
         #: Large channels of a norm shrink at no cost, and their weights grow and so round finer.
-        self._boosts = {
-            x: self._importance([x]) ** _BOOST
-            for x, count in readers.items()
-            if count == uses[x] and _has_constant_gains(x)
-        }
+        self._boosts: dict[Value, Array] = {}
+        uses = use_counts(graph)
+        for x, matrices in readers.items():
+            if len(matrices) == uses[x] and _has_constant_gains(x):
+                importance = self._importance([x])
+                if _helps(boosts := importance**_BOOST, importance, matrices):
+                    self._boosts[x] = boosts
 
     def is_layer_weights(self, table: Value) -> bool:
         return self._key(table) in self._inputs
@@ -71,7 +77,7 @@ class FourBits:
         """Layers that share weights go on sharing them."""
         if (key := self._key(constant)) not in self._rounded:
             inputs = list(self._inputs[key])
-            boosts = self._boosts.get(inputs[0], np.float32(1))
+            boosts = self._boosts.get(inputs[0], np.ones(1, FLOAT32))
             importance = self._importance(inputs) / np.square(boosts)
             self._rounded[key] = weights.by_block(constant.data, importance, boosts)  # type: ignore[arg-type]
         return self._rounded[key]
@@ -105,6 +111,13 @@ class FourBits:
 def _has_constant_gains(x: Value) -> bool:
     affine = x.inputs[1:] if x.op in (LAYER_NORM, RMS_NORM) else ()
     return bool(affine) and all(part.data is not None and not part.quant for part in affine)
+
+
+def _helps(boosts: Array, importance: Array, matrices: Sequence[Value]) -> bool:
+    """It does not help weights that were trained or rounded to fit 4 bits as they are."""
+    rows = np.concatenate([np.asarray(m.data[:_TRIAL_ROWS], FLOAT32) for m in matrices])  # type: ignore[index]
+    boosted = weights.block_error(rows, importance / np.square(boosts), boosts)
+    return boosted < weights.block_error(rows, importance)
 
 
 def _rounded_experts(experts: Value, is_transposed: bool) -> Value:

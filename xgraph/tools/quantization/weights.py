@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
@@ -29,7 +28,7 @@ def by_channel(weights: Array, least_scale: Array | float = 0) -> Value:
     return Value.new_constant(stored.reshape(weights.shape), Quant(scale, axis=0))
 
 
-def by_block(weights: Array, importance: ArrayLike = 1, factors: ArrayLike = 1) -> Value:
+def by_block(weights: Array, importance: Array | float = 1, factors: Array | float = 1) -> Value:
     """`weights * factors` as int4 [..., out, in], with the scale that errs least for each block of
     a row. `importance` is how much the square of an error counts in each column.
     """
@@ -44,6 +43,14 @@ def by_block(weights: Array, importance: ArrayLike = 1, factors: ArrayLike = 1) 
     pairs, scale = (np.concatenate(parts).reshape(*lead, -1) for parts in zip(*chunks, strict=True))
     quant = Quant.adopting(scale, np.array(0), None, BLOCK)
     return Value.new_constant(from_pairs(pairs, weights.shape), quant)
+
+
+def block_error(rows: Array, importance: Array, factors: Array | float = 1) -> float:
+    """The sum of squares that `by_block` leaves, each times its column's importance."""
+    rounded = by_block(rows, importance, factors)
+    assert rounded.quant is not None
+    real = np.asarray(rounded.data).astype(np.float64) * rounded.quant.spread(rows.shape)[0]
+    return float((np.square(real - rows.astype(np.float64) * factors) * importance).sum())
 
 
 def _as_blocks(rows: Array) -> Array:
