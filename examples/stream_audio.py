@@ -29,11 +29,12 @@ def random_weights() -> dict[str, np.ndarray]:
 def normalize(b: xg.Builder, sound: xg.Value) -> xg.Value:
     """Divides each sample by the root mean square of the stream up to it."""
     energy, count = b.state("energy", ()), b.state("count", (), np.int64)
-    energies = energy + sound.square().cumsum()
-    counts = count + b.arange(1, sound.shape[0] + 1)
+    # These start before the chunk, so that they have a last element even if it is empty.
+    energies = energy[None].concatenate(sound.square()).cumsum()
+    counts = count + b.arange(sound.shape[0] + 1)
     b.update(energy, energies[-1])
     b.update(count, counts[-1])
-    return sound * (energies / counts.astype(np.float32) + 1e-6).rsqrt()
+    return sound * (energies[1:] / counts[1:].astype(np.float32) + 1e-6).rsqrt()
 
 
 def causal_convolution(b: xg.Builder, x: xg.Value, filters: np.ndarray, dilation: int) -> xg.Value:

@@ -118,7 +118,7 @@ def test_chunks_of_audio_give_the_offline_result(device, example):
 
     session = device(module.detector(w))
     state = session.new_state()
-    streamed = [session(chunk, state=state) for chunk in np.split(sound, [1, 2, 100, 101, 270])]
+    streamed = [session(chunk, state=state) for chunk in np.split(sound, [0, 1, 2, 2, 101, 270])]
     np.testing.assert_allclose(np.concatenate(streamed), offline, atol=1e-5)
 
 

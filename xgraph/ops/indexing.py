@@ -132,6 +132,9 @@ def _span(key: slice, size: Dim) -> tuple[Dim, Dim, int]:
         raise Error("a slice's step cannot be 0")
     if key.start is None and key.stop is None and abs(step) == 1:
         return 0 if step > 0 else size - 1, size, step
+    if isinstance(key.start, int) and -(1 << 31) < key.start < 0 and key.stop is None and step == 1:
+        count = dims.minimum(size, -key.start)
+        return size - count, count, 1
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def bound(given: Any, default: Dim) -> Dim:

@@ -84,12 +84,19 @@ def output_size(x: Node, kernel: Shape, stride: Ints, dilation: Ints, padding: S
     for axis, name in enumerate(("height", "width")):
         padded = x.dims[1 + axis] + padding[2 * axis] + padding[2 * axis + 1]
         reach = extent(kernel[axis], dilation[axis])
-        if dims.less(padded, reach):
+        if dims.less(padded, reach - stride[axis] * _is_extended_by_nothing(x)):
             raise Error(
                 f"the window's {name} {reach} exceeds the padded input's {padded}; add padding"
             )
         sizes.append((padded - reach) // stride[axis] + 1)
     return tuple(sizes)
+
+
+def _is_extended_by_nothing(x: Node) -> bool:
+    """Whether it is what a stream has kept, and an empty chunk. No window need fit in that."""
+    while x.op.name != "concatenate" and len(x.inputs) == 1:
+        x = x.inputs[0]
+    return x.op.name == "concatenate" and any(0 in part.dims for part in x.inputs)
 
 
 def taps(

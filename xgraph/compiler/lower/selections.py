@@ -12,7 +12,6 @@ from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.view import View
 from xgraph.errors import Error
 from xgraph.ops.detection import most_samples
-from xgraph.ops.indexing import OUT_OF_RANGE
 from xgraph.value import Value
 
 
@@ -49,7 +48,7 @@ def _non_max_suppression(context: Context, node: Value) -> View:
 def _roi_align(context: Context, node: Value) -> View:
     (x, images, rows, columns), output = map(context.rows, node.inputs), context.target(node)
     if images.size and not x.shape[0]:
-        raise Error(OUT_OF_RANGE)
+        raise Error("there are no images, so every index is out of range")
     most = tuple(most_samples(node.attrs["samples"], size) for size in x.shape[1:3])
     takes_max = node.attrs["mode"] == "max"
     context.emit(primitives.RoiAlign(output, x, images, rows, columns, most, takes_max))
