@@ -60,9 +60,7 @@ class Llama:
         for layer in layers:
             x += self.attend(b, self.norm(x, f"{layer}.input_layernorm"), layer, rotations)
             if layer == layers[-1]:
-                x = x[
-                    :, -1, None
-                ]  # The other tokens have left their keys and values, and are done.
+                x = x[:, -1, None]  # The other tokens have left their keys and values.
             y = self.norm(x, f"{layer}.post_attention_layernorm")
             gate, up = (self.linear(y, f"{layer}.mlp.{name}_proj") for name in ("gate", "up"))
             x += self.linear(gate.silu() * up, f"{layer}.mlp.down_proj")
