@@ -47,7 +47,7 @@ UNREAD = {
 OTHER_OPTIONS = (
     "ConcatEmbeddings LSHProjection SVDF RNN SequenceRNN BidirectionalSequenceRNN LSTM"
     " BidirectionalSequenceLSTM Call SkipGram EmbeddingLookupSparse SparseToDense FakeQuant"
-    " ReverseSequence If While Hashtable Random Bucketize ReduceWindow Cast"
+    " ReverseSequence Hashtable Random Bucketize ReduceWindow Cast"
 )
 
 

@@ -179,7 +179,13 @@ def exercise(data, devices=("cpu",)):
     shapes = [[2 if isinstance(dim, str) else dim for dim in port.shape] for port in graph.inputs]
     try:
         fixed = specialize(graph, sizes_of(graph, shapes))
-        if any(math.prod(dim or 1 for dim in v.shape) > MAX_ELEMENTS for v in fixed.values):
+        if any(
+            math.prod(dim or 1 for dim in v.dims if type(dim) is int) > MAX_ELEMENTS
+            for v in fixed.values
+        ):
+            return "loaded"
+        if fixed.has_control:  # Damage may have made a loop endless, or a found size huge.
+            xg.Session(graph, threads=1)
             return "loaded"
         arrays = [ramp(s, port.dtype.name) for s, port in zip(shapes, graph.inputs, strict=True)]
         for device in devices:

@@ -412,6 +412,13 @@ def move(m, name, *settings):
     return m.op(name, m.input(IMAGE), *settings)
 
 
+@case((1, 0, 2), (9, 0, -4))
+def update_slice(m, *start):
+    return m.op(
+        "DYNAMIC_UPDATE_SLICE", m.input((4, 3, 5)), m.input((2, 3, 2)), m.input(np.int32(start))
+    )
+
+
 @case("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
 def sequence_blocks(m, name):
     return m.op(name, m.input((4, 5, 3)), [2], [[1, 2]])

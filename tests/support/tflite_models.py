@@ -109,6 +109,17 @@ class Model:
         self.tensors, self.operators = [], []
         self.effect("CALL_ONCE", options="CallOnce", init_subgraph_index=len(self.others))
 
+    def subgraph(self, function, *like):
+        """The index of a new subgraph, which gives `function` of inputs that are like these."""
+        outer = self.tensors, self.operators
+        self.tensors, self.operators = [], []
+        inputs = [self.tensor(x.shape, x.dtype) for x in like]
+        ports = {"inputs": inputs, "outputs": function(*inputs)}
+        ports = {kind: [x.index for x in tensors] for kind, tensors in ports.items()}
+        self.others.append({"tensors": self.tensors, "operators": self.operators, **ports})
+        self.tensors, self.operators = outer
+        return len(self.others)
+
     def to_bytes(self, outputs):
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         main = {"tensors": self.tensors, "operators": self.operators}

@@ -201,8 +201,10 @@ class Node:
             shape, dtype = op.rule(*inputs, **attributes)
             if not inputs or shape is not inputs[0].dims:
                 check_limits(shape)
-            if quantized or op.quantized == "converts":
+            if (quantized and not op.is_opaque) or op.quantized == "converts":
                 dtype, quant = _result_quant(op, inputs, shape, dtype, quant)
+            elif quant is not None:
+                raise Error("its result cannot be quantized")
         except Error as error:
             raise op_error(op.name, error, inputs) from None
         frozen = MappingProxyType(attributes) if attributes else _NO_ATTRS

@@ -232,7 +232,7 @@ def test_endless_expansion_is_refused():
         load(model("(float[1] x) => (float y)", "y = local.F(x)", functions=recursive))
     loop = """s = SequenceConstruct(x)  y = SequenceLength(t)
         t = Loop <body = b (int64 i, bool c, h) => (bool c, g) { g = Identity(h) }> (, , s)"""
-    with pytest.raises(xg.Error, match="a sequence needs a fixed length"):
+    with pytest.raises(xg.Error, match="a sequence needs a fixed count"):
         load(model("(float[1] x) => (float y)", loop))
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +28,7 @@ class _Computed:
     index: int
 
 
-def elements_of(value: Value) -> list[Dim | Value] | None:
+def _elements_of(value: Value) -> list[Dim | Value] | None:
     """Each element of a few integers, as a size if sizes alone decide it, or else as a scalar."""
     if not is_small(value) or value.dtype not in dtypes.INTEGERS:
         return None
@@ -49,11 +51,31 @@ def elements_of(value: Value) -> list[Dim | Value] | None:
 
 
 def shape_in(value: Value, find: Callable[[Value], Dim]) -> Shape | None:
-    """`elements_of`, with each scalar made a size by `find`."""
-    elements = elements_of(value)
+    """`_elements_of`, with each scalar made a size by `find`."""
+    elements = _elements_of(value)
     if elements is None:
         return None
     return tuple(find(x) if isinstance(x, Value) else dims.as_dim(x) for x in elements)
+
+
+def computed_shape(x: Value, shape: Value, copies_zeros: bool = False) -> Shape | None:
+    """The sizes for a reshape of x, or None if sizes alone decide them.
+
+    The run resolves a -1 among those that it computes, and a 0 that stands for the size in x.
+    """
+    sizes: list[Any] = (shape.data is None and _elements_of(shape)) or []
+    if not any(isinstance(size, Value) for size in sizes):
+        return None
+    for axis, size in enumerate(sizes[: x.ndim] if copies_zeros else ()):
+        if isinstance(size, Value):
+            sizes[axis] = (size == 0).where(Value.lift(x.dims[axis]), size)
+        elif size == 0:
+            sizes[axis] = x.dims[axis]
+    if not any(isinstance(size, int) and size == -1 for size in sizes):
+        others = functools.reduce(operator.mul, (abs(Value.lift(size)) for size in sizes))
+        left = Value.lift(x.element_count) // others.maximum(1)
+        sizes = [(n == -1).where(left, n) if isinstance(n, Value) else n for n in sizes]
+    return dims.as_shape(sizes)
 
 
 def _partly(node: Value, operands: list[Array]) -> Array:

@@ -233,13 +233,17 @@ def _refusal(
     translator: Translator, inputs: Mapping[str, Operand | Failed], dynamic: list[str]
 ) -> UnsupportedModel:
     lines = ["cannot import this ONNX model:", *translator.refusals.lines()]
-    sources = set(in_order([], translator.needed))
-    structural = [name for name, x in inputs.items() if isinstance(x, Value) and x in sources]
-    if structural:
+
+    def inputs_behind(values: list[Value]) -> list[str]:
+        sources = set(in_order([], values))
+        return [name for name, x in inputs.items() if isinstance(x, Value) and x in sources]
+
+    if structural := inputs_behind(translator.needed):
         lines.append(
             f"What must be known depends on the inputs {', '.join(map(repr, structural))}."
         )
     error = UnsupportedModel("\n".join(lines))
-    error.structural_inputs, error.dynamic = frozenset(structural), tuple(dynamic)
+    error.structural_inputs = frozenset(structural or inputs_behind(translator.found))
+    error.dynamic = tuple(dynamic)
     error.suspects = frozenset(translator.refusals.kinds())
     return error

@@ -65,3 +65,10 @@ def _guess(annotation: str, dtype: np.dtype[Any], rank: int) -> Operand:
         return lift(np.ones(rank, np.int64))
     shape = tuple(dims.named(f"?{axis}") for axis in range(rank))
     return Value.new_input(shape, dtype, None, None)
+
+
+class Blocked(Exception):
+    """A node cannot be built, for a reason that is already recorded."""
+
+    def __init__(self, guesses: Sequence[Failed] | None = None) -> None:
+        self.guesses = guesses

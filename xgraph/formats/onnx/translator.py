@@ -19,7 +19,7 @@ from xgraph.formats.onnx.float64 import apply_in_float64, is_float64
 from xgraph.formats.onnx.node_lists import in_dependency_order, reaching_arithmetic, reads_of
 from xgraph.formats.onnx.operands import Alike, FixedSizes, NotConstant, Operand, lift
 from xgraph.formats.onnx.operators import EXPANDED
-from xgraph.formats.onnx.probing import MALFORMED, Failed, probe
+from xgraph.formats.onnx.probing import MALFORMED, Blocked, Failed, probe
 from xgraph.formats.onnx.standard import (
     Attributes,
     defaults_of,
@@ -32,7 +32,9 @@ from xgraph.formats.onnx.table import RULES, apply, takes_tensor
 from xgraph.formats.onnx.tensors import TensorReader
 from xgraph.formats.source_names import SourceNames
 from xgraph.ir.dtypes import FLOATS, DType
+from xgraph.ir.node import recording
 from xgraph.ir.origin import INHERITED, Origin, inheriting
+from xgraph.ops.control import SIZE
 from xgraph.ops.quantization import DEQUANTIZE
 from xgraph.value import Value
 
@@ -45,13 +47,6 @@ _NCHWC = (
     "ONNX Runtime saved it in the layout of one processor; save the model again with"
     " graph_optimization_level = ORT_ENABLE_EXTENDED"
 )
-
-
-class _Blocked(Exception):
-    """A node cannot be built, for a reason that is already recorded."""
-
-    def __init__(self, guesses: Sequence[Failed] | None = None) -> None:
-        self.guesses = guesses
 
 
 class _TooLarge(Exception):
@@ -88,6 +83,8 @@ class Translator:
         self.refusals = Refusals()
         #: Values that would have to be constants.
         self.needed: list[Value] = []
+        #: The sizes that a run would find. As constants they might let more operators in.
+        self.found: list[Value] = []
         #: The float dtypes of the constant scalars that operators read.
         self.scalar_dtypes: set[DType] = set()
         self.fixed_sizes: FixedSizes = {}
@@ -108,7 +105,10 @@ class Translator:
     def translate(self, graph: onnx.GraphProto, scope: Scope) -> list[Operand | Failed]:
         """The outputs of the main graph, whose inputs `scope` holds."""
         try:
-            return self._graph(graph, scope)
+            with recording() as made:
+                outputs = self._graph(graph, scope)
+            self.found = [node for node in made if isinstance(node, Value) and node.op is SIZE]
+            return outputs
         except _TooLarge as error:
             raise Error(str(error)) from None
 
@@ -143,7 +143,7 @@ class Translator:
             try:
                 with inheriting(self._origin_of(node, scope)):
                     results = self._node(node, scope)
-            except _Blocked as blocked:
+            except Blocked as blocked:
                 results = [*(blocked.guesses or ()), *results]
                 self._survey(node, scope)
             except (Error, *MALFORMED) as error:
@@ -247,7 +247,7 @@ class Translator:
                 return apply_in_float64(built, known, standalone(node, attributes), scope.opsets)
 
             if is_blocked and not any(a.HasField("g") for a in attributes.values()):
-                raise _Blocked(probe(rule, build, operands))
+                raise Blocked(probe(rule, build, operands))
             if (results := build(_unblocked(operands))) is not NotImplemented:
                 return results
         assert schema is not None
@@ -334,5 +334,5 @@ def _output_count(node: onnx.NodeProto) -> int:
 def _unblocked(operands: list[Operand | Failed]) -> list[Operand]:
     known = [operand for operand in operands if not isinstance(operand, Failed)]
     if len(known) < len(operands):
-        raise _Blocked
+        raise Blocked
     return known

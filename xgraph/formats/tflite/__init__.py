@@ -16,6 +16,7 @@ from xgraph.formats.foreign import Refusals, entry, require
 from xgraph.formats.ordering import dependency_order
 from xgraph.formats.storage import read_file, user_path
 from xgraph.formats.tflite import arithmetic, layers, mediapipe, recurrent, selection, shapes
+from xgraph.formats.tflite.control import control_rules
 from xgraph.formats.tflite.resources import EFFECTS, Resources
 from xgraph.formats.tflite.table import RULES
 from xgraph.formats.tflite.tensors import Tensors
@@ -25,6 +26,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 from xgraph.ir.origin import inheriting
 from xgraph.ops.method import DimLike
+from xgraph.value import Value
 
 __all__ = [
     "EFFECTS",
@@ -41,6 +43,9 @@ __all__ = [
 
 #: The operators that run other subgraphs. If one is refused, the error covers those too.
 _CALLERS = "CALL", "IF", "WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE"
+
+#: The body of a loop is translated more than once, so time doubles with each level.
+_MOST_NESTING = 8
 
 
 def load(
@@ -158,10 +163,11 @@ def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], sta
             place = f"{noun} {position}"
             with refusals.of(name, place), inheriting(tensors.origin(operator, name, place)):
                 if name in EFFECTS:
+                    require(len(calling) == 1, "variables in a branch or a loop are not supported")
                     EFFECTS[name](resources, tensors, operator)
                 else:
-                    require(name in RULES, "this operator is not supported")
-                    RULES[name].run(tensors, operator)
+                    require(name in rules, "this operator is not supported")
+                    rules[name].run(tensors, operator)
                 for index in operator.outputs:
                     tensors.name(index, operator.inputs)
 
@@ -171,6 +177,20 @@ def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], sta
         require(index and not subgraph.inputs, "an initializer is another subgraph, without inputs")
         run(subgraph, Tensors(data, model, subgraph, refusals, None), "initializer's operator")
 
+    def call(index: int, inputs: Sequence[Value]) -> list[Value]:
+        subgraph = entry(model.subgraphs, index, "subgraph")
+        require(index not in calling and len(calling) < _MOST_NESTING, "subgraphs nest too deeply")
+        require(len(inputs) == len(subgraph.inputs), f"subgraph {index} takes other inputs")
+        own = Tensors(data, model, subgraph, refusals, None)
+        own.known.update(zip(subgraph.inputs, inputs, strict=True))
+        calling.append(index)
+        try:
+            run(subgraph, own, f"subgraph {index}'s operator")
+        finally:
+            calling.pop()
+        return [own[output] for output in subgraph.outputs]
+
+    calling, rules = [0], RULES | control_rules(call)
     resources = Resources(variables, _operators(model, main), initialize)
     run(main, tensors, "operator")
     if not refusals:
@@ -180,7 +200,7 @@ def _graph(data: memoryview, model: fb.Table, input_shapes: Sequence[Shape], sta
     for name, index in zip(outputs, main.outputs, strict=True):
         with refusals.of("output", repr(name)):
             tensors.port_dtype(index)
-    if any(name in _CALLERS and name not in RULES for name, _ in _operators(model, main)):
+    if any(name in _CALLERS and name not in rules for name, _ in _operators(model, main)):
         for index, subgraph in enumerate(model.subgraphs[1:], 1):
             run(
                 subgraph,

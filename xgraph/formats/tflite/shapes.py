@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from xgraph.builder import Builder
+from xgraph.compiler.rewrite.computed_sizes import computed_shape
 from xgraph.compiler.rewrite.sizes import from_sizes
 from xgraph.formats import slices
 from xgraph.formats.composites import (
@@ -19,7 +20,9 @@ from xgraph.formats.tflite.table import RULES, Call, Rule, rule
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array
+from xgraph.ops.control import computed_range
 from xgraph.ops.method import axis_of, check_rank
+from xgraph.ops.shape import inverse
 from xgraph.value import Value
 
 _MAX_FLOAT_RANGE = 1 << 26
@@ -47,7 +50,7 @@ RULES |= {
 def _reshape(c: Call) -> Value:
     x, shape = c.stored(0), c.options.new_shape
     if c.has(1) and c[1].ndim == 1:
-        shape = c.sizes(1)
+        shape = computed_shape(x, c[1]) or c.sizes(1)
     elif shape == (0,):  # Old converters write a scalar's shape so.
         shape = ()
     if 0 in shape and 0 in x.dims and shape.count(-1) == 1:
@@ -87,9 +90,8 @@ def _split_sizes(c: Call) -> list[Value]:
 
 
 def _pairs(c: Call, position: int, count: int) -> Array:
-    pairs = c.array(position)
-    require(pairs.shape == (count, 2), f"input {position} must hold {count} pairs")
-    return pairs
+    require(c[position].dims == (count, 2), f"input {position} must hold {count} pairs")
+    return np.array(c.sizes(position), object).reshape(count, 2)
 
 
 @rule("PAD")
@@ -106,7 +108,7 @@ def _mirror_pad(c: Call) -> Value:
 
 @rule("SLICE")
 def _slice(c: Call) -> Value:
-    x, starts, sizes = c[0], c.sizes(1), c.sizes(2)
+    x, starts, sizes = c[0], c.sizes(1), c.offsets(2)
     require(len(starts) == len(sizes) == x.ndim, "each axis needs a start and a size")
     return x.slice(starts, list(map(_slice_size, x.dims, starts, sizes)))
 
@@ -119,10 +121,26 @@ def _slice_size(whole: Dim, start: Dim, size: Dim) -> Dim:
     return dims.maximum(size, 0) if rest == size + 1 else slices.from_end(size, rest + 1)
 
 
+@rule("DYNAMIC_UPDATE_SLICE")
+def _update_slice(c: Call) -> Value:
+    """A start is moved so that the update fits."""
+    x, update, starts = c[0], c[1], c[2].astype(dtypes.INT64)
+    require(starts.dims == (x.ndim,) == (update.ndim,), "each axis needs a start")
+    axes = [axis for axis in range(x.ndim) if update.dims[axis] != x.dims[axis]]
+    indices = [
+        starts[axis].maximum(0).minimum(x.dims[axis] - update.dims[axis])
+        + positions(update.dims[axis], len(axes) - 1 - i)
+        for i, axis in enumerate(axes)
+    ]
+    order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
+    updated = x.transpose(order).at[tuple(indices)].set(update.transpose(order))
+    return updated.transpose(inverse(tuple(order)))
+
+
 @rule("STRIDED_SLICE", "StridedSlice")
 def _strided_slice(c: Call) -> Value:
     """Bit i of each mask says how to read entry i of the starts, ends and steps."""
-    x, options, columns = c[0], c.options, (c.sizes(1), c.sizes(2), c.ints(3))
+    x, options, columns = c[0], c.options, (c.offsets(1), c.offsets(2), c.ints(3))
     require(len(set(map(len, columns))) == 1, "there must be as many starts as ends and steps")
     entries = range(len(columns[0]))
     spread = [i for i in entries if options.ellipsis_mask >> i & 1]
@@ -193,6 +211,8 @@ def _one_hot(c: Call) -> Value:
 
 @rule("RANGE")
 def _range(c: Call) -> Value:
+    if any(x.owner is not None for x in c.operands()):
+        return computed_range(*(c[i].reshape(()) for i in range(3)))
     if c.dtype in dtypes.INTEGERS:
         start, end = (entry(c.sizes(i), 0, "bound") for i in (0, 1))
         return Builder().arange(start, end, c.number(2))

@@ -6,18 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from xgraph.compiler.rewrite.sizes import sizes_in
+from xgraph.compiler.rewrite.computed_sizes import shape_in
 from xgraph.errors import Error
 from xgraph.formats import flatbuffer as fb
 from xgraph.formats.foreign import entry, finished, relabelled, require
 from xgraph.formats.narrow_floats import as_stored, widened
 from xgraph.formats.tflite.tensors import Tensors
 from xgraph.ir import dims, dtypes
-from xgraph.ir.dims import Shape
-from xgraph.ir.dtypes import Array
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import integer
+from xgraph.ops.control import found_count, found_offset
 from xgraph.value import Value
 
 ACTIVATIONS = {
@@ -68,19 +67,20 @@ class Call:
         """The result's parameters, for an op on `x`."""
         return self.tensors.quant(self.outputs[0]) if x.quant else None
 
-    def array(self, position: int) -> Array:
-        """An input that holds sizes, which may be dynamic dimensions."""
-        value = self[position]
-        sizes = sizes_in(value) if value.dtype in dtypes.INTEGERS else None
-        if sizes is None:
-            raise Error(f"input {position} must be a few integers that only shapes decide")
+    def sizes(self, position: int, find: Callable[[Value], Dim] = found_count) -> Shape:
+        """`find` makes a size of each element that only a run computes."""
+        if (sizes := shape_in(self[position], find)) is None:
+            raise Error(f"input {position} must be a few integers")
         return sizes
 
-    def sizes(self, position: int) -> Shape:
-        return dims.as_shape(self.array(position).flat)
+    def offsets(self, position: int) -> Shape:
+        """Sizes that may be negative."""
+        return self.sizes(position, found_offset)
 
     def ints(self, position: int) -> Ints:
-        return tuple(integer(size, f"input {position}") for size in self.sizes(position))
+        sizes = self.sizes(position)
+        require(dims.is_static(sizes), f"input {position} must be known before the model runs")
+        return tuple(map(int, sizes))
 
     def number(self, position: int) -> int:
         numbers = self.ints(position)

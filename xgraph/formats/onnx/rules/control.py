@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 
 from xgraph import control_flow
@@ -12,6 +11,7 @@ from xgraph.compiler.rewrite.sizes import sizes_in
 from xgraph.control_flow import Step
 from xgraph.errors import Error
 from xgraph.formats.onnx.operands import Body, NotConstant, Operand, constant, plain, shape
+from xgraph.formats.onnx.probing import Blocked
 from xgraph.formats.onnx.rules.shape import split_sizes
 from xgraph.formats.onnx.rules.squeeze import unsqueezed_branch
 from xgraph.formats.onnx.table import rule
@@ -61,11 +61,6 @@ def loop(
 ) -> tuple[Operand, ...]:
     sizes = None if count is None else sizes_in(count)
     limit = count if sizes is None else dims.maximum(sizes.item(), 0)
-    if not all(isinstance(x, Value) for x in carried):
-        if isinstance(limit, Value):
-            raise NotConstant(limit, "the count of a loop that carries a sequence")
-        steps = None if limit is None else check_iterations(limit)
-        return _unrolled(steps, condition, carried, body, outputs)
 
     def step(number: Value, values: list[Value]) -> Step:
         # While the body runs, the condition holds.
@@ -73,21 +68,29 @@ def loop(
         repeats = None if condition is None else going
         return Step(results[: len(values)], results[len(values) :], repeats)
 
-    last, stacks = control_flow.loop(
-        step, list(map(plain, carried)), count=limit, enters=condition, shapes_may_differ=True
-    )
+    try:
+        if any(isinstance(x, list) for x in carried):
+            raise Error("a loop that carries a sequence needs a fixed count of steps")
+        last, stacks = control_flow.loop(
+            step, list(map(plain, carried)), count=limit, enters=condition, shapes_may_differ=True
+        )
+    except (Error, Blocked) as error:
+        # A body may need the step's number as a constant, as for a position in a sequence.
+        with contextlib.suppress(Error):
+            if isinstance(limit, int) and limit <= MAX_ITERATIONS:
+                return _unrolled(limit, condition, carried, body, outputs)
+        raise error from None
     return *last, *stacks
 
 
 def _unrolled(
-    count: int | None, condition: Operand, carried: Sequence[Operand], body: Body, outputs: int
+    count: int, condition: Operand, carried: Sequence[Operand], body: Body, outputs: int
 ) -> tuple[Operand, ...]:
     going: Operand = Value.lift(True) if condition is None else condition
     steps = []
-    for step in itertools.count() if count is None else range(count):
+    for step in range(count):
         if condition is not None and not constant(going).item():
             break
-        check_iterations(step + 1)
         going, *results = body([Value.lift(step), going, *carried])
         carried = tuple(results[: len(carried)])
         steps.append(results[len(carried) :])

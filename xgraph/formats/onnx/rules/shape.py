@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import operator
-from typing import Any
 
 import numpy as np
 
 from xgraph.compiler.rewrite import size_arithmetic as arithmetic
-from xgraph.compiler.rewrite.computed_sizes import elements_of
+from xgraph.compiler.rewrite.computed_sizes import computed_shape
 from xgraph.compiler.rewrite.sizes import from_sizes, numbers_in
 from xgraph.errors import Error
 from xgraph.formats.binding import Labelled
@@ -25,7 +22,7 @@ from xgraph.ir.dim_arrays import array_evaluator
 from xgraph.ir.dims import Dim, Real, Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Floats, Ints
-from xgraph.ops.control import computed_range, found_size
+from xgraph.ops.control import computed_range
 from xgraph.ops.method import axis_of, check_choice, check_rank
 from xgraph.value import Value
 
@@ -102,9 +99,8 @@ def size_of(x: Labelled) -> Value:
 @rule("Reshape")
 def reshape(x: Labelled, shape: Operand, *, allowzero: bool = False) -> Value:
     """Even when computed, 0 stands for the input's size on that axis, and -1 for what is left."""
-    elements = elements_of(shape) if isinstance(shape, Value) and shape.data is None else None
-    if elements and any(isinstance(element, Value) for element in elements):
-        return x.reshape(_computed_shape(x, elements, allowzero))
+    if isinstance(shape, Value) and (found := computed_shape(x, shape, copies_zeros=not allowzero)):
+        return x.reshape(found)
     sizes = list(given := operands.shape(shape))
     for axis, size in enumerate(() if allowzero else given):
         if size == 0:
@@ -116,20 +112,6 @@ def reshape(x: Labelled, shape: Operand, *, allowzero: bool = False) -> Value:
             others = dims.maximum(dims.product(sizes[:axis] + sizes[axis + 1 :]), 1)
             sizes[axis] += (x.element_count // others + 1) * arithmetic.equal(size, -1)
     return x.reshape(sizes)
-
-
-def _computed_shape(x: Value, elements: list[Any], allowzero: bool) -> list[Dim]:
-    """The run resolves any 0 and -1 among the elements that it computes."""
-    for axis, size in enumerate(() if allowzero else elements[: x.ndim]):
-        if isinstance(size, Value):
-            elements[axis] = (size == 0).where(Value.lift(x.dims[axis]), size)
-        elif size == 0:
-            elements[axis] = x.dims[axis]
-    if not any(isinstance(size, int) and size == -1 for size in elements):
-        others = functools.reduce(operator.mul, (abs(Value.lift(size)) for size in elements))
-        left = Value.lift(x.element_count) // others.maximum(1)
-        elements = [(n == -1).where(left, n) if isinstance(n, Value) else n for n in elements]
-    return [found_size(size) if isinstance(size, Value) else size for size in elements]
 
 
 def _is_unrelated(size: Dim, x: Value) -> bool:
