@@ -113,6 +113,12 @@ def test_unique(device, axis):
         assert_same(results_of(session, [x]), np.unique(x, True, True, True, axis))
 
 
+def test_unique_rows_of_dynamic_length():
+    x = np.random.default_rng(0).integers(0, 2, (40, 5))
+    session = session_of(xg.Session, lambda x: [x.unique(0)], (("n", "m"), x.dtype))
+    assert_same([session(x)], [np.unique(x, axis=0)])
+
+
 @pytest.mark.parametrize(
     ("message", "mistake"),
     [

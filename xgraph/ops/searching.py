@@ -56,6 +56,10 @@ def unravel(places: Value, shape: Shape) -> tuple[Value, ...]:
     return places, *coordinates[::-1]
 
 
+#: Enough to halve any slice of dynamic size that is under 2^32 elements.
+_MOST_ROUNDS = 32
+
+
 class Unique(NamedTuple):
     values: Value
     #: Where each of the values first occurs.
@@ -80,14 +84,12 @@ def _runs(rows: Value) -> tuple[Value, Value, Value]:
 def _one_key_each(slices: Value) -> Value:
     """[1, n] numbers that compare as the columns of [length, n] do, first element first."""
     length, count = slices.dims
-    if not isinstance(length, int):
-        raise Error("with an axis, the other axes must have fixed sizes")
-    if length == 0:
-        return slices.lift(0).broadcast_to((1, count))
-    while slices.dims[0] != 1:
+    slices = slices.pad(((0, dims.maximum(1 - length, 0)), (0, 0)))
+    # Each round joins pairs of rows. The last ones may find only one row left.
+    for _ in range(max(length - 1, 0).bit_length() if isinstance(length, int) else _MOST_ROUNDS):
         ranks = _runs(slices)[2].pad(((0, slices.dims[0] % 2), (0, 0)))
         slices = ranks[::2] * count + ranks[1::2]
-    return slices
+    return slices.reshape(1, count)
 
 
 class SearchingOps:

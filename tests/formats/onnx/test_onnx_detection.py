@@ -18,7 +18,7 @@ def test_non_max_suppression(device, centered):
     proto = model(
         "(float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float iou, float[1] least)"
         " => (int64 y)",
-        f"y = NonMaxSuppression <center_point_box = {centered:d}> (boxes, scores, most, iou, least)",
+        f"y = NonMaxSuppression <center_point_box={centered:d}> (boxes, scores, most, iou, least)",
     )
     settings = [(70, 1 << 62, 0.25, -1), (90, 5, 0, 0.5), (80, 9, 0.5, 99), (70, 0, 1, 0)]
     runs = [

@@ -28,7 +28,7 @@ _THREADS = 128
 
 def scatter(target: Target, primitive: Scatter) -> Iterator[Dispatch]:
     count, unsorted = primitive.count, functools.partial(_unsorted_key, primitive)
-    keys = yield from sort_keys(target, unsorted, 1, count, longest_run=_BATCH)
+    keys = yield from sort_keys(target, unsorted, (1, count), longest_run=_BATCH)
     for own, start, size in in_batches(target, count, _BATCH):
         yield _apply_batch(own, primitive, keys, start, size)
 

@@ -6,12 +6,13 @@ A sort works on int64 *keys* that hold a position in their low word, so no two i
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Generator, Iterator
 
 from xgraph.compiler.lower.primitives import Nonzero, Sort
 from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
-from xgraph.ir.dims import Dim
+from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import INT32, INT64
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.items import each_item
@@ -22,19 +23,21 @@ from xgraph.vulkan.shaders.words import KINDS
 
 #: A pass of the sort merges this many runs.
 WAYS = 8
+#: More than any row has.
+_ALL = 1 << 31
 
 #: Gives the key at a position among all the rows, if that is valid.
 Keys = Callable[[Kernel, Operand, Operand], Operand]
 
 
 def sort_keys(
-    target: Target, keys: Keys, rows: Dim, length: Dim, longest_run: int = 1 << 31
+    target: Target, keys: Keys, shape: Shape, wanted: int = _ALL, longest_run: int = _ALL
 ) -> Generator[Dispatch, None, Keys]:
-    """Sorts each row, or each run in it of a power of `WAYS` keys."""
+    """Sorts the first `wanted` keys, a power of two, of each row or each run of `longest_run`."""
     run = 1
-    while run < longest_run and length > run:
-        merged = View.temporary(INT64, (rows, length))
-        yield _merge_runs(target, keys, run, merged)
+    while run < longest_run and shape[1] > run:
+        merged = View.temporary(INT64, shape)
+        yield _merge_runs(target, keys, run, wanted, merged)
         keys, run = functools.partial(_stored_key, merged), run * WAYS
     return keys
 
@@ -43,28 +46,31 @@ def _stored_key(keys: View, kernel: Kernel, position: Operand, valid: Operand) -
     return kernel.read(keys, Place([(position, 2)], 1, valid))[0]
 
 
-def _merge_runs(target: Target, keys: Keys, run: int, merged: View) -> Dispatch:
+def _merge_runs(target: Target, keys: Keys, run: int, wanted: int, merged: View) -> Dispatch:
     """A key's new position is the count of smaller ones, found by bisecting each sorted run."""
-    length = merged.shape[1]
+    (rows, length), depth = merged.shape, min(run, wanted)
+    shape = rows, length if depth == run else dims.ceil_divide(length, run) * depth
 
     def compute(kernel: Kernel, item: Operand) -> None:
-        column = kernel.split(item, merged.shape)[1]
-        within = column % (run * WAYS) if run * WAYS < 1 << 31 else column
-        own, first, left = keys(kernel, item, True), item - within, column - within
-        position = first
-        for start in range(0, min(run * WAYS, 1 << 31), run):
+        row, column = kernel.split(item, shape)
+        column = column if depth == run else column // depth * run + column % depth
+        left = column - column % (run * WAYS) if run * WAYS < _ALL else 0
+        origin, exists = row * kernel.size(length), depth == run or kernel.below(column, length)
+        own, rank = keys(kernel, origin + column, exists), 0
+        for start in range(0, min(run * WAYS, _ALL), run):
             if dims.never_negative(start - length):
                 break
             smaller = 0
-            for step in (run >> shift for shift in range(run.bit_length())):
-                probe = smaller + (start + step - 1)
-                valid = kernel.all(kernel.below(smaller, run), kernel.below(left + probe, length))
-                is_less = kernel.call("less_long", keys(kernel, first + probe, valid), own)
+            for step in (depth >> shift for shift in range(depth.bit_length())):
+                probe = left + (smaller + (start + step - 1))
+                valid = kernel.all(kernel.below(smaller, depth), kernel.below(probe, length))
+                is_less = kernel.call("less_long", keys(kernel, origin + probe, valid), own)
                 smaller = smaller + kernel.select(valid, is_less, 0) * step
-            position = position + smaller
-        kernel.write(merged, Place([(position, 2)]), [own])
+            rank = rank + smaller
+        stays = kernel.all(exists, wanted == _ALL or kernel.below(rank, wanted))
+        kernel.write(merged, Place([(origin + left + rank, 2)], 1, stays), [own])
 
-    return each_item(target, "sort", merged.size, compute)
+    return each_item(target, "sort", math.prod(shape), compute)
 
 
 def sort(target: Target, primitive: Sort) -> Iterator[Dispatch]:
@@ -78,7 +84,10 @@ def sort(target: Target, primitive: Sort) -> Iterator[Dispatch]:
             return -1 - kernel.call(f"ranked_{KINDS[x.dtype]}", element, 1, column)
         return kernel.call(f"ranked_{KINDS[x.dtype]}", element, 1, -1 - column)
 
-    keys = yield from sort_keys(target, unsorted, x.shape[0], x.shape[1])
+    wanted = _ALL if output.shape == x.shape else 1
+    while wanted < _ALL and output.shape[1] > wanted:
+        wanted = min(wanted * WAYS, _ALL)
+    keys = yield from sort_keys(target, unsorted, x.shape, wanted)
 
     def compute(kernel: Kernel, item: Operand) -> None:
         row, column = kernel.split(item, output.shape)
