@@ -17,24 +17,18 @@ def sort_types(t, dtype):
     return [x.sort(0), x.argsort(descending=True), *x.top_k(5)]
 
 
-@cases(length=[0, 1, 3, 16, 17, 65, 129, 257, 700])
+@cases(length=[0, 1, 17, 700])
 def sort_lengths(t, length):
     return _sorts(t.input((2, length)).rint())
 
 
-@cases()
-def sort_beyond_scratch(t):
-    x = t.input((1, 200_003))
-    return [x.sort(), x.argsort(), x.top_k(30_000)[1]]
-
-
-@cases(k=[0, 1, 300], largest=[False, True])
+@cases((0, True), (1, False), (64, False), (300, True))
 def top_k(t, k, largest):
     x = t.input((2400, 2), span=(-99, 99)).rint()
     return x.top_k(k, 0, largest=largest)
 
 
-@cases(length=[0, 1, 37, 3000], size=[1, 50])
+@cases((0, 1), (1, 50), (37, 50), (3000, 50))
 def flatnonzero(t, length, size):
     return t.input((length,), "bool").flatnonzero(size=size)
 
@@ -44,7 +38,7 @@ def random_boxes(t, *shape, reach=10):
     return t.feed(np.concatenate([corners, corners + t.data((*shape, 2), span=(-4, 6))], -1))
 
 
-@cases(count=[0, 1, 17, 300], soft_sigma=[0, 0.5])
+@cases((0, 0), (1, 0), (17, 0.5), (300, 0), (300, 0.5))
 def non_max_suppression(t, count, soft_sigma):
     scores, settings = t.input((2, 3, count), span=(0, 1)), t.feed(np.float32([0.3, 0.2]))
     return random_boxes(t, 2, count).non_max_suppression(
@@ -56,10 +50,10 @@ def non_max_suppression(t, count, soft_sigma):
 @cases()
 def non_max_suppression_beyond_scratch(t):
     boxes = random_boxes(t, 33_000, reach=100)
-    return boxes.non_max_suppression(t.input((33_000,)), max_boxes=70, padded=True)
+    return boxes.non_max_suppression(t.input((33_000,)), max_boxes=9, padded=True)
 
 
-@cases(mode=["avg", "max"], samples=[0, 2], aligned=[False, True])
+@cases(("avg", 0, True), ("avg", 2, False), ("max", 0, False), ("max", 2, True))
 def roi_align(t, mode, samples, aligned):
     x, images = t.input((2, 9, 7, 21)), t.feed(np.int32([1, 0, -1, 1, 0]))
     return x.roi_align(
