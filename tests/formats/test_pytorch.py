@@ -257,6 +257,13 @@ def test_compiling_with_dynamic_sizes_numbers_and_mutation(sessions):
     assert module.calls == 3
 
 
+@torch.no_grad()
+def test_the_fast_path_of_an_encoder_layer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    check(compiled(layer)(x, None, padding), layer(x, None, padding))
+
+
 def test_only_asking_for_a_gradient_fails():
     def forward(m, x):
         with torch.no_grad():
