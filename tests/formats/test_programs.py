@@ -170,6 +170,20 @@ def test_a_data_file_must_hold_the_tensor_that_is_expected(tmp_path):
         xg.load(tmp_path / "model.pte")
 
 
+def test_cond(device):
+    p = Program()
+    x, chosen, result = p.input((3,)), p.input((1,), "bool"), p.tensor((3,))
+    for name, predicate, destination in ("exp", chosen, 4), ("neg", p.argument(False), 6):
+        jump = {"cond_value_index": predicate, "destination_instruction": destination}
+        p.instructions.append({"instr_args": ("JumpFalseCall", jump)})
+        move = {"move_from": p.call(name, x, shape=(3,)), "move_to": result}
+        p.instructions.append({"instr_args": ("MoveCall", move)})
+    session = device(xg.load(p.to_bytes([p.call("abs", result, shape=(3,))])))
+    given = np.float32([1, -2, 0])
+    np.testing.assert_allclose(session(given, np.array([True])), np.exp(given), 1e-5)
+    np.testing.assert_array_equal(session(given, np.array([False])), [1, 2, 0])
+
+
 def test_one_error_lists_everything_unsupported():
     p = Program()
     x, *steps = p.input((2, 3)), *(p.tensor((2, 3)) for _ in range(4))
@@ -187,7 +201,7 @@ def test_one_error_lists_everything_unsupported():
         "  CoreMLBackend (instruction 1): only the XNNPACK and Vulkan delegates are supported",
         "  aten.i0e.default (call 0): this operator is not supported",
         "  aten.add.out (instruction 3): sparse tensors are not supported",
-        "  JumpFalseCall (instruction 4): control flow is not supported",
+        "  JumpFalseCall (instruction 4): jumps other than those of torch.cond are not supported",
     ]
 
 

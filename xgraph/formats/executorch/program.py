@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 
+from xgraph import control_flow
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import aten
@@ -31,7 +32,9 @@ from xgraph.value import Value
 
 #: An input's position and one of its axes.
 _Axis = tuple[int, int]
-_MAX_DYNAMIC_AXES = 64
+#: Instructions, each with its position in the method.
+_Code = list[tuple[int, fb.Member]]
+_MAX_DYNAMIC_AXES, _MAX_NESTING = 64, 32
 
 
 def _memory_order(tensor: fb.Table) -> Ints:
@@ -129,7 +132,7 @@ class _Method(Frame):
         self.buffers[address] = tensor
         self.memory[address] = self.variables.declare(address, name, initial)
 
-    @cached_property
+    @functools.cached_property
     def _overwritten(self) -> set[Ints]:
         """The addresses that operators write in place."""
         calls = (call for kind, call in self._instructions() if kind == "KernelCall")
@@ -173,11 +176,7 @@ class _Method(Frame):
                     shape = [self.sizes.get((position, i), n) for i, n in enumerate(tensor.sizes)]
                     dtype = dtype_named(tensor.scalar_type)
                     self.write(index, builder.input(f"input{position}", shape, dtype))
-        for position, instruction in enumerate(self._instructions()):
-            name, step = self._step(instruction)
-            place = f"instruction {position}"
-            with self.refusals.of(name, place), inheriting(Origin("", place, str(name))):
-                step()
+        self._run(list(enumerate(self._instructions())), depth=0)
         for position, index in enumerate(self.plan.outputs):
             with self.refusals.of("output", f"output {position}"):
                 dtype_named(self.tensor(index).scalar_type)
@@ -186,6 +185,59 @@ class _Method(Frame):
         for address, tensor in self.buffers.items():
             self.variables.update(address, self.memory[address].reshape(_stored_shape(tensor)))
         return builder.build()
+
+    def _run(self, code: _Code, depth: int) -> None:
+        """`depth` counts the branches that the code is inside."""
+        rest = iter(range(len(code)))
+        for offset in rest:
+            position, instruction = code[offset]
+            name, step = self._step(instruction)
+            place = f"instruction {position}"
+            with self.refusals.of(name, place), inheriting(Origin("", place, str(name))):
+                require(
+                    not (depth and aten.is_in_place(str(name))), "a branch cannot write in place"
+                )
+                if instruction.kind != "JumpFalseCall":
+                    step()
+                    continue
+                branches = self._branches(code, offset)
+                for _ in range(sum(map(len, branches)) + 1):
+                    next(rest)
+                self._cond(instruction.value.cond_value_index, branches, depth + 1)
+
+    def _branches(self, code: _Code, offset: int) -> tuple[_Code, _Code]:
+        """`torch.cond` is a jump past one branch, which ends by jumping past the other."""
+        start, refusal = code[0][0], "jumps other than those of torch.cond are not supported"
+        middle = code[offset][1].value.destination_instruction - start
+        require(offset + 1 < middle <= len(code), refusal)
+        kind, jump = code[middle - 1][1]
+        require(kind == "JumpFalseCall" and self.read(jump.cond_value_index) is False, refusal)
+        end = jump.destination_instruction - start
+        require(middle <= end <= len(code), refusal)
+        return code[offset + 1 : middle - 1], code[middle:end]
+
+    def _cond(self, predicate: int, branches: tuple[_Code, _Code], depth: int) -> None:
+        """Each branch ends by moving its results into the same values."""
+        require(depth <= _MAX_NESTING, f"branches may be nested {_MAX_NESTING} deep at most")
+        moved_to = [{c.move_to for _, (kind, c) in code if kind == "MoveCall"} for code in branches]
+        targets = sorted(moved_to[0] & moved_to[1])
+
+        def results_of(code: _Code) -> list[Value]:
+            known, memory = dict(self.known), dict(self.memory)
+            self.spend(len(known) // 64 + len(code))
+            try:
+                self._run(code, depth)
+                return list(map(self.read_tensor, targets))
+            finally:
+                self.known = known
+                self.memory = {address: self.memory[address] for address in self.buffers} | memory
+
+        truth = self.read(predicate)
+        require(isinstance(truth, Value | int | dims.Symbolic), "the predicate must be a bool")
+        first, second = (functools.partial(results_of, code) for code in branches)
+        results = control_flow.cond(Value.lift(truth).all(), first, second, shapes_may_differ=True)
+        for target, result in zip(targets, results, strict=True):
+            self.write(target, result)
 
     def _step(self, instruction: fb.Member) -> tuple[object, Callable[[], None]]:
         """An instruction's name, and what carries it out."""
@@ -198,7 +250,7 @@ class _Method(Frame):
             return delegate.id, lambda: self._delegate(delegate, call.args)
         if kind == "MoveCall":
             return kind, lambda: self.write(call.move_to, self.read(call.move_from))
-        return kind, lambda: require(kind == "FreeCall", "control flow is not supported")
+        return kind, lambda: require(kind == "FreeCall", "this kind of instruction is unknown")
 
     def _kernel(self, name: str, args: Ints) -> None:
         """Arguments end with any `out` parameters, and then the result, which repeats them."""
