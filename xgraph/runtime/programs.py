@@ -218,7 +218,8 @@ class ProgramBackend(Backend):
             return programs.cover(ranges, self._build)
         if programs.programs:
             return False
-        programs.add(self._build(programs.graph, programs.graph, Guards({})))
+        guards = Guards({})
+        programs.add(self._build(programs.graph, programs.guarded(guards), guards))
         return True
 
     def _block_program(self, call: int, sizes: Sequence[int]) -> _native.Program:

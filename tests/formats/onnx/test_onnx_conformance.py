@@ -41,7 +41,7 @@ def test_each_standard_operator_that_is_listed_has_a_passing_case():
     elsewhere |= {
         name for name in listed if name.startswith(("Random", "Bernoulli", "Multinomial"))
     }
-    assert listed - elsewhere - covered == set()
+    assert listed - elsewhere - covered == {"MaxRoiPool"}  # The standard has no case for it.
 
 
 RESHAPE = model("(float[6] x, int64[2] shape) => (float y)", "y = Reshape(x, shape)")
@@ -59,7 +59,7 @@ def test_an_input_that_decides_a_shape_may_change_between_runs():
     [
         ([normal(6)], "takes 2 inputs"),
         ({"x": normal(6), "size": np.array([2, 3])}, "takes the inputs"),
-        ([normal(6), np.array([2.0, 3.0])], "must be an array of int64"),
+        ([normal(6), np.array([2.0, 3.0])], "must be int64"),
         ([normal(6), np.array([4, 2])], "6 elements cannot take"),
     ],
 )
@@ -75,4 +75,4 @@ def test_the_rest_of_the_interface():
     assert backend.supports_device("CPU")
     assert not backend.supports_device("CUDA")
     assert backend.is_compatible(RESHAPE)
-    assert not backend.is_compatible(model("(float[2, 2] x) => (float y)", "y = Det(x)"))
+    assert not backend.is_compatible(model("(float[2] x) => (float y)", "y = local.Custom(x)"))

@@ -45,5 +45,6 @@ def test_a_vocoder_keeps_its_residuals_with_its_convolutions(device, channels):
     )
     runs = [[normal(n, channels, t), normal(n, channels, 1)] for n, t in ((1, 300), (2, 1))]
     check(network, *runs[: 1 if device.sampled else None], device=device, tolerance=1e-4)
-    readers = {node.op.name: node.inputs[0].op.name for node in reversed(load(network).nodes)}
+    nodes = [node for node in reversed(load(network).nodes) if node.inputs]
+    readers = {node.op.name: node.inputs[0].op.name for node in nodes}
     assert [readers[name] for name in ("prelu", "add", "tanh")] == ["conv2d"] * 3
