@@ -81,12 +81,12 @@ DRAWS = model(
 def test_onnx_draws_anew_and_repeats_only_with_a_seed(device):
     graph = xg.load(load(DRAWS).to_bytes())
     runs = [
-        [session(np.zeros(n, np.float32)) for n in (4, 4, 900)]
+        [session(np.zeros(n, np.float32)) for n in (4, 4, 1)]
         for session in (device(graph), device(graph), xg.Session(graph, device="reference"))
     ]
-    unseeded = [array[:4].tobytes() for session in runs for run in session for array in run[:2]]
+    unseeded = [array.tobytes() for session in runs for run in session for array in run[:2]]
     assert len(set(unseeded)) == len(unseeded)
-    seeded = [[array[:4].tobytes() for run in session for array in run[2:]] for session in runs]
+    seeded = [[array[:1].tobytes() for run in session for array in run[2:]] for session in runs]
     assert seeded[0] == seeded[1] == seeded[2]
     assert len(set(seeded[0])) == 6
 

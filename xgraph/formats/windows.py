@@ -74,14 +74,14 @@ def convolve(
 def convolve_transposed(
     x: Value, filter: Value, bias: Value | None, axes: list[Axis], extra: list[Dim], groups: int
 ) -> Value:
-    def convolution(image: Value, weights: Value) -> Value:
+    def convolution(image: Value, weights: Value, bias: Any) -> Value:
         more: Any = [0, *extra][-2:]
         return image.conv_transpose2d(
             weights, bias, output_padding=more, groups=groups, **keywords(axes[-2:])
         )
 
     if len(axes) <= 2:
-        return on_image(lambda image: convolution(image, as_image(filter)), x)
+        return on_image(lambda image: convolution(image, as_image(filter), bias), x)
     # Along the first axis it is a convolution, by the flipped filter, of x with zeros between.
     depth = axes[0]
     gaps = [(0, (depth.stride - 1) * (i == 2)) for i in range(x.ndim + 1)]
@@ -90,7 +90,8 @@ def convolve_transposed(
     after = depth.reach - depth.stride - depth.after + extra[0]
     padded = pad_or_crop(spread, [(before, after) if i == 1 else (0, 0) for i in range(x.ndim)])
     flipped = as_image(filter.flip(2))
-    return convolve_planes(convolution, padded, flipped, groups, 1, depth.dilation).moveaxis(-1, 1)
+    volume = convolve_planes(convolution, padded, flipped, bias, groups, 1, depth.dilation)
+    return volume.moveaxis(-1, 1)
 
 
 def pool(function: Callable[..., Value], x: Value, axes: list[Axis], **options: bool) -> Value:

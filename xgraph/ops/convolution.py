@@ -10,7 +10,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
-from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.dtypes import FLOAT32, Array, DType
 from xgraph.ir.node import Ints, Node, Op, Typed
 from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.ops import window
@@ -148,18 +148,19 @@ def _three(setting: Any, what: str) -> tuple[Any, ...]:
 
 
 def convolve_planes(
-    convolution: Callable[[Value, Value], Value],
+    convolution: Callable[[Value, Value, Operand | None], Value],
     x: Value,
     filter: Value,
+    bias: Operand | None,
     groups: int,
     stride: int = 1,
     dilation: int = 1,
 ) -> Value:
-    """Makes a 3-D `convolution(images, filter)` of a 2-D one, with no padding along the depth.
+    """Makes a 3-D `convolution(images, filter, bias)` of a 2-D one, with the depth not padded.
 
     Each plane of the result comes from one image, whose channels are all the planes that it reads.
     """
-    (batch, depth, *plane, channels), (_, taps, _, _, each) = x.dims, filter.dims
+    (batch, depth, _, _, channels), (_, taps, _, _, each) = x.dims, filter.dims
     taps, reach = integer(taps, "the filter's depth"), window.extent(taps, dilation)
     if not 0 < taps <= _MOST_PLANES:
         raise Error(f"the filter's depth must be from 1 to {_MOST_PLANES}, not {taps}")
@@ -167,17 +168,22 @@ def convolve_planes(
     count = (depth - reach) // stride + 1
     if dims.less(depth, reach):
         raise Error(f"the window's depth {reach} exceeds the padded input's {depth}; add padding")
-    grouped = x.reshape(batch, depth, *plane, groups, each)
-    first, *others = (slice_axis(grouped, 1, tap * dilation, count, stride) for tap in range(taps))
-    images = first.concatenate(*others, axis=5) if others else first
+    planes = [
+        slice_axis(x, 1, tap * dilation, count, stride).fuse_dims(0, 2) for tap in range(taps)
+    ]
+    if each == 1 < groups and x.dtype == FLOAT32 and not filter.quant:
+        # Depthwise kernels are far faster than those for a few channels in each group.
+        terms = [convolution(p, filter[:, i], None if i else bias) for i, p in enumerate(planes)]
+        return sum(terms[1:], terms[0]).split_dim(0, (batch, count))
+    first, *others = (images.reshape(*images.dims[:3], groups, each) for images in planes)
+    images = (first.concatenate(*others, axis=4) if others else first).fuse_dims(3, 2)
     if filter.data is None or (filter.quant and filter.quant.block):
         flat = filter.dequantize() if filter.quant and not filter.quant.per_tensor else filter
         flat = flat.moveaxis(1, 3).fuse_dims(3, 2)
     else:
         moved = np.moveaxis(filter.data, 1, 3)
         flat = x.new_constant(moved.reshape(*moved.shape[:3], taps * int(each)), filter.quant)
-    result = convolution(images.reshape(batch * count, *plane, channels * taps), flat)
-    return result.reshape(batch, count, *result.dims[1:])
+    return convolution(images, flat, bias).split_dim(0, (batch, count))
 
 
 class ConvolutionOps:
@@ -303,10 +309,10 @@ class ConvolutionOps:
         padded = x.pad(((0, 0), ends, (0, 0), (0, 0), (0, 0))) if any(ends) else x
         settings: dict[str, Any] = {"stride": strides[1:], "dilation": dilations[1:]}
 
-        def convolution(images: Value, flat: Value) -> Value:
+        def convolution(images: Value, flat: Value, bias: Operand | None) -> Value:
             return images.conv2d(flat, bias, padding=across, groups=groups, quant=quant, **settings)
 
-        return convolve_planes(convolution, padded, weights, groups, step, spacing)
+        return convolve_planes(convolution, padded, weights, bias, groups, step, spacing)
 
     @method
     def conv_transpose2d(

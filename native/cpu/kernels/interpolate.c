@@ -1,7 +1,7 @@
 // Weighted sums of neighbouring rows or columns, with any count of taps.
 #include "kernels.h"
 
-enum { STARTS = 2, TAP_WEIGHTS, SUMS = 4 };
+enum { STARTS = 2, TAP_WEIGHTS, SUMS = 4, READ_AHEAD = 1024 };
 
 // The taps of one result, along an axis of `length` elements that lie `stride` apart.
 typedef struct Taps {
@@ -23,6 +23,8 @@ INLINE void sum_taps(char *out, int64_t out_step, const char *input, int64_t ste
     const float weight = load_float(taps.weights + 4 * tap);
     if (weight == 0) continue;
     const char *from = input + most(least(taps.first + tap, taps.length - 1), 0) * taps.stride;
+    // The processor does not follow this many rows by itself.
+    if (step == size * LANES) __builtin_prefetch(from + READ_AHEAD);
     UNROLLED(i, count) {
       const Floats x = size == 4 ? load_up_to(from + i * step, lanes)
                                  : to_floats(load_bytes(from + i * step, least(lanes, LANES)));
@@ -30,6 +32,23 @@ INLINE void sum_taps(char *out, int64_t out_step, const char *input, int64_t ste
     }
   }
   UNROLLED(i, count) store_up_to(out + i * out_step, sums[i], lanes);
+}
+
+// The same for pixels of up to four floats, which a whole vector is slow to load. No tap may be
+// near an end, as each reads four.
+INLINE void sum_narrow_taps(char *out, int64_t out_step, const char *input, int64_t step, Taps taps,
+                            int count, int64_t channels) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four sums[SUMS] = {{0}}, x;
+  input += taps.first * taps.stride;
+  for (int64_t tap = 0; tap < taps.count; tap++, input += taps.stride) {
+    if (!(load_int(taps.weights + 4 * tap) & INT32_MAX)) continue;
+    const float weight = load_float(taps.weights + 4 * tap);
+    UNROLLED(i, count) memcpy(&x, input + i * step, sizeof x), sums[i] += x * weight;
+  }
+  UNROLLED(c, 4)
+    UNROLLED(i, count)
+      if (c < channels) memcpy(out + i * out_step + 4 * c, &(float){sums[i][c]}, 4);
 }
 
 INLINE void between_rows(const Call *call, int size) {
@@ -57,8 +76,13 @@ INLINE void between_columns(const Call *call, int64_t y, int rows, int size) {
   const int64_t width = call->task->width, channels = call->task->channels;
   const char *input = at(call, INPUT, y, 0, 0);
   char *out = at(call, OUT, y, 0, 0);
+  const bool is_narrow = size == 4 && channels <= 4 && image->pixel >= 4;
   for (int64_t x = 0; x < width; x++, out += result.pixel) {
     const Taps taps = taps_of(call, x, image->width, image->pixel);
+    if (is_narrow && taps.first >= 0 && taps.first + taps.count + 3 <= taps.length) {
+      sum_narrow_taps(out, result.row, input, image->row, taps, rows, channels);
+      continue;
+    }
     int64_t c = 0;
     for (; c + LANES <= channels; c += LANES)
       sum_taps(out + 4 * c, result.row, input + size * c, image->row, taps, rows, LANES, size);

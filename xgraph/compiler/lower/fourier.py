@@ -54,7 +54,7 @@ def _rfft(node: Value, uses: Uses) -> Value:
 
 
 def _radices(length: int) -> Ints | None:
-    """At least two factors of about one size, the largest first; None if there are no such."""
+    """At least two factors of about one size; None if there are no such."""
     primes = []
     for prime in range(2, _PRIME_RADIX):
         while length % prime == 0:
@@ -68,7 +68,9 @@ def _radices(length: int) -> Ints | None:
             radices[radices.index(min(radices))] *= prime
         if max(radices) <= max(_RADIX, primes[-1]):
             break
-    return tuple(sorted(radices, reverse=True))
+    # The last radix is the width of the stage before it.
+    *others, largest = sorted(radices)
+    return *others[::-1], largest
 
 
 def _roots(rows: int, columns: int, length: int) -> Array:
@@ -95,10 +97,10 @@ def _times(z: Value, real: Value, imaginary: Value) -> Value:
     return (x * real - y * imaginary).concatenate(x * imaginary + y * real, axis=-2)
 
 
-def _transform(z: Value, radices: Ints, first_bins: int) -> Value:
+def _scrambled(z: Value, radices: Ints, first_bins: int) -> Value:
     """Transforms z [rows, parts, n], keeping only `first_bins` results of the first stage.
 
-    The result is [rows, n / radices[0], first_bins, 2], where [:, i, j] is bin i * radices[0] + j.
+    The result is [rows, first_bins, *radices[1:], 2]. Those are a bin's digits, the lowest first.
     """
     rows, bins = z.dims[0], (first_bins, *radices[1:])
     for stage, (radix, kept) in enumerate(zip(radices, bins, strict=True)):
@@ -111,18 +113,19 @@ def _transform(z: Value, radices: Ints, first_bins: int) -> Value:
         z = (matrix @ z.reshape(count, parts * radix, rest)).reshape(count, kept, 2, rest)
         z = _times(z, _constant(twiddles.real), _constant(twiddles.imag))
         z = z.reshape(count * kept, 2, rest)
-    digits = z.reshape(rows, *bins, 2).transpose(0, *range(len(bins), 0, -1), len(bins) + 1)
-    return digits.reshape(rows, math.prod(radices[1:]), first_bins, 2)
+    return z.reshape(rows, *bins, 2)
 
 
 def _of_real(x: Value, radices: Ints) -> Value:
     """Half of the first stage's results mirror the others, and so does all that follows them."""
     (rows, length), radix = x.dims, radices[0]
-    known = _transform(x[:, None], radices, radix // 2 + 1)
-    needed = length // 2 // radix + 1
-    mirrored = known[:, ::-1, (radix - 1) // 2 : 0 : -1][:, :needed] * CONJUGATE
-    whole = known[:, :needed].concatenate(mirrored, axis=2)
-    return whole.reshape(rows, needed * radix, 2)[:, : length // 2 + 1]
+    known = _scrambled(x[:, None], radices, radix // 2 + 1).reshape(rows, -1)
+    bins = np.arange(math.prod(radices) // 2 + 1)
+    is_mirrored = bins % radix > radix // 2
+    digits = np.unravel_index(np.where(is_mirrored, length - bins, bins), radices, order="F")
+    places = 2 * np.ravel_multi_index(digits, radices)[:, None] + np.arange(2)
+    signs = _constant(np.where(is_mirrored[:, None], CONJUGATE, 1).ravel())
+    return known.take(Value.new_constant(places.ravel().astype(np.int32)), 1) * signs
 
 
 def _padded_length(least: Dim) -> int:
@@ -141,7 +144,8 @@ def _by_convolution(x: Value) -> Value:
     assert radices
 
     def spectrum_of(z: Value) -> Value:
-        return _transform(z, radices, radices[0]).reshape(z.dims[0], size, 2).swapaxes(1, 2)
+        digits = _scrambled(z, radices, radices[0])
+        return digits.transpose(0, *range(digits.ndim - 1, 0, -1)).reshape(z.dims[0], 2, size)
 
     # The places after the bins stand for negative differences.
     if isinstance(length, int):

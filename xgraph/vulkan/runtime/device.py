@@ -83,6 +83,8 @@ class Workspace:
     def __init__(self, device: Device) -> None:
         info = device.info
         self._handle = _vulkan.workspace(device.handle, info.max_groups, info.max_buffer_bytes)
+        #: It counts the runs of all these programs, for random numbers.
+        self._host = _native.Workspace()
 
     def load(
         self, code: bytes, constants: Sequence[Any], dtypes: tuple[DType, ...]
@@ -90,7 +92,7 @@ class Workspace:
         """Each constant has an `address` and a `size`."""
         regions = tuple((constant.address, constant.size) for constant in constants)
         executor, needed = _vulkan.executor(self._handle), (self._handle, constants)
-        return _native.Program(code, regions, dtypes, _native.Workspace(), executor, needed)
+        return _native.Program(code, regions, dtypes, self._host, executor, needed)
 
     def reserve(self) -> None:
         _vulkan.reserve(self._handle)
