@@ -91,6 +91,15 @@ def test_onnx_draws_anew_and_repeats_only_with_a_seed(device):
     assert len(set(seeded[0])) == 6
 
 
+def test_each_step_of_a_loop_draws_anew(device):
+    body = "b (int64 i, bool k) => (bool k, float r, float s) { r = RandomNormal<shape = [2]>()"
+    body += "  s = RandomNormal<shape = [2], seed = 3.0>() }"
+    session = device(
+        load(model("(int64 n) => (float y, float z)", f'y, z = Loop<body = {body}>(n, "")'))
+    )
+    assert len(np.unique([session(np.array(3)) for _ in range(2)])) == 24
+
+
 def test_threads_share_out_one_sequence():
     graph, x = load(DRAWS), np.zeros(3000, np.float32)
     shared, alone = xg.Session(graph), xg.Session(graph)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import check, model, normal
+from onnx_models import check, load, model, normal
 
 import xgraph as xg
 
@@ -119,6 +119,15 @@ def test_onnx_resize_crops_a_region_that_is_an_input(device):
     proto = model(signature, body + "(x, roi, , sizes)", sizes=[1, 2, 5, 4])
     roi = np.float32([0, 0, 0.2, -0.1, 1, 1, 0.7, 0.9])
     check(proto, [normal(1, 2, 9, 11), roi], device=device)
+
+
+@pytest.mark.parametrize("settings", ['mode = "nearest"', 'mode = "cubic", antialias = 1'])
+def test_onnx_resize_by_scales_that_a_run_gives(settings):
+    body = f"scales = Concat<axis = 0>(ones, s)  y = Resize<{settings}>(x, , scales)"
+    proto = model("(float[1, 2, h, w] x, float[2] s) => (float y)", body, ones=[1.0, 1.0])
+    assert load(proto).outputs[0].shape[:2] == (1, 2)
+    scales = np.float32([[0.6, 1.7], [0.3, 2]])
+    check(proto, *([normal(1, 2, 10, 8), s] for s in scales), device=xg.Session)
 
 
 @pytest.mark.parametrize("groups", [1, 2, 4])

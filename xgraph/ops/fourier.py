@@ -93,6 +93,14 @@ def two_sided(half: Value, length: Dim) -> Value:
     return half.concatenate(_mirrored(half, -2, length) * CONJUGATE, axis=-2)
 
 
+def with_real_ends(half: Value, length: Dim) -> Value:
+    """The bins that are their own mirror images have no imaginary part."""
+    doubled = half.new_range(0, half.dims[-2], 2)[:, None]
+    is_kept = ((doubled != 0) & (doubled != length)) | np.array([True, False])
+    # Kernels are slow on rows of two.
+    return is_kept.flatten().where(half.fuse_dims(half.ndim - 2, 2), 0).reshape(half.dims)
+
+
 def _hartley(half: Value, length: Dim) -> Value:
     """Real less imaginary parts of the whole spectrum, from its first half."""
     real, imaginary = half[..., 0], half[..., 1]
@@ -120,10 +128,7 @@ class FourierOps:
         dtype = common_dtype(FLOATS, x)
         length = 2 * (x.dims[-2] - 1) if n is None else dims.as_dim(n)
         _check_positive(length, "the transform's length")
-        half = fitted(x.widened(), -2, length // 2 + 1)
-        # The bins that are their own mirror images have no imaginary part.
-        bins = x.new_range(0, half.dims[-2], 2)[:, None]
-        half = (((bins == 0) | (bins == length)) & np.array([False, True])).where(0, half)
+        half = with_real_ends(fitted(x.widened(), -2, length // 2 + 1), length)
         # Hartley's transform is its own inverse, but for the scale.
         return (_hartley(_hartley(half, length).rfft(), length) / length).astype(dtype)
 

@@ -18,7 +18,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, Array
 from xgraph.ir.node import MAX_RANK, Ints
-from xgraph.ops.fourier import CONJUGATE, RFFT, fitted
+from xgraph.ops.fourier import CONJUGATE, RFFT, fitted, with_real_ends
 from xgraph.value import Value
 
 #: Real signals up to this length are fastest as one product, and primes up to the second.
@@ -163,7 +163,7 @@ def _by_convolution(x: Value) -> Value:
     product = _times(spectrum_of(fitted(x[:, None] * chirp, -1, size)), real, imaginary)
     # Swapping the parts before and after a transform inverts it.
     sums = spectrum_of(product.flip(1)).flip(1).slice((0, 0, 0), (x.dims[0], 2, bins))
-    return _times(sums, *chirp.slice((0, 0), (2, bins))).swapaxes(1, 2)
+    return with_real_ends(_times(sums, *chirp.slice((0, 0), (2, bins))).swapaxes(1, 2), length)
 
 
 def _chirp(index: Value, length: Dim) -> Value:

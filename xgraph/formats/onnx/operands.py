@@ -26,7 +26,7 @@ from xgraph.value import Value
 Operand: TypeAlias = Value | list[Value] | Array | Float64 | None
 #: Sizes that may be negative.
 Offsets: TypeAlias = Shape
-#: Floats that may be computed from sizes.
+#: Floats that are not negative, and may be computed from sizes or found by a run.
 Numbers: TypeAlias = tuple[Number, ...]
 #: The sizes that operators leave no choice for, by the name of the dimension. Rules add to it.
 FixedSizes: TypeAlias = dict[str, int]
@@ -121,7 +121,16 @@ def shape(operand: Any, find: Callable[[Value], Dim] = found_count) -> Shape:
 
 def numbers(operand: Any) -> Numbers:
     computed = numbers_in(operand) if isinstance(operand, Value) else None
-    return _floats(operand) if computed is None else tuple(computed.flat)
+    if computed is not None:
+        return tuple(computed.flat)
+    try:
+        return _floats(operand)
+    except NotConstant:
+        # A run finds only whole sizes. Two of them hold any float32 from 2^-16 up exactly.
+        value, unit = plain(operand).astype(dtypes.FLOAT32), 2.0**39
+        parts = value.floor(), (value - value.floor()) * unit
+        wholes, fractions = (shape(part.astype(dtypes.INT64)) for part in parts)
+        return tuple(w + f / unit for w, f in zip(wholes, fractions, strict=True))
 
 
 def _single(convert: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], Any]:

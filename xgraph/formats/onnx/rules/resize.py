@@ -128,7 +128,7 @@ def _resize(x: Value, axes: list[_Axis], method: _Method) -> Value:
     return on_image(lambda image: image.resize_nearest(**options), x)
 
 
-def _floats(operand: Operand) -> Value:
+def _region(operand: Operand) -> Value:
     """A region may be a float64 constant."""
     is_value = isinstance(operand, Value)
     return plain(operand) if is_value else Value.lift(constant(operand).astype(FLOAT32))
@@ -171,7 +171,7 @@ def resize(
     else:
         changed = [_scaled(*two) for two in zip(sources, scales, strict=True)]
     crops = coordinate_transformation_mode == "tf_crop_and_resize" and roi_or_scales is not None
-    if crops and (roi := _floats(roi_or_scales)).element_count:
+    if crops and (roi := _region(roi_or_scales)).element_count:
         regions = zip(changed, *roi.reshape(2, len(chosen)), strict=True)
         changed = [
             axis if _is_whole(start, end) else axis._replace(region=(start, end))
