@@ -130,6 +130,14 @@ def test_onnx_resize_by_scales_that_a_run_gives(settings):
     check(proto, *([normal(1, 2, 10, 8), s] for s in scales), device=xg.Session)
 
 
+def test_onnx_dynamically_quantized_convolution_of_a_volume():
+    body = "q, s, z = DynamicQuantizeLinear(x)  i = ConvInteger(q, w, z)  f = Cast<to = 1>(i)"
+    body += "  m = Mul(s, unit)  y = Mul(f, m)"
+    filter = np.arange(48, dtype=np.uint8).reshape(3, 2, 2, 2, 2)
+    proto = model("(float[1, 2, 4, 4, 4] x) => (float y)", body, unit=0.1, w=filter)
+    check(proto, [normal(1, 2, 4, 4, 4)], device=xg.Session)
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_conv3d_as_pytorch_does(groups):
     torch = pytest.importorskip("torch")

@@ -320,5 +320,9 @@ def dynamic_quantize_conv(
     single = all(v is None or v.dims in ((), (1,)) for v in (scale, zero_point))
     weights = _real(filter, scale, zero_point) if single else _centered(filter, zero_point, 0)
     axes = conv_axes(x, filter, **window)
-    y = convolve(x, weights, None, axes, group, lambda image: image.quantize_dynamic(4))
+    if len(axes) > 2:  # `conv3d` takes no dynamically quantized input.
+        stored, unit, zero = dynamic_quantize(x)
+        y = convolve(_centered(plain(stored), zero, 1) * unit, weights, None, axes, group)
+    else:
+        y = convolve(x, weights, None, axes, group, lambda image: image.quantize_dynamic(4))
     return y if single else y * scale
