@@ -107,7 +107,8 @@ class Graph:
             raise Error(f"no input has the dynamic dimension {min(unknown)!r}")
         _check_states(graph)
         check_count(len(graph.values), "values")
-        graph = attrs.evolve(graph, named=checked(names(graph.values), graph.ports))
+        if named := checked(names(graph.values), graph.ports):
+            graph = attrs.evolve(graph, named=named)
         return _with_checked_control(graph) if graph.has_control else graph
 
     @classmethod
@@ -370,11 +371,10 @@ def in_order(
     stack = outputs[::-1]
     while stack:
         value = stack[-1]
-        depth = len(stack)
-        for operand in reversed(needs(value)):
+        for operand in needs(value)[::-1]:
             if operand not in done:
                 stack.append(operand)
-        if len(stack) == depth:
+        if stack[-1] is value:
             done[stack.pop()] = None
     return tuple(done)
 

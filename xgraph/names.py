@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 
 import attrs
@@ -107,7 +108,7 @@ def on_operand(name: Name) -> Name:
 
 
 def tagged(values: Iterable[Value], owner: object) -> Iterator[tuple[Name, Tag]]:
-    for value in values:
+    for value in filter(operator.attrgetter("tags"), values):
         for tag in value.tags:
             scope = tag.scopes.get(owner, "") if tag.scopes else ""
             yield Name(joined(scope, tag.text), value, tag.view, tag.is_replaceable), tag

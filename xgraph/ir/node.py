@@ -210,7 +210,11 @@ class Node:
         frozen = MappingProxyType(attributes) if attributes else _NO_ATTRS
         if owner is None and op.is_opaque:
             owner = ANY_BUILDER
-        node = cls(op, inputs, frozen, shape, dtype, quant, None, owner, current(owner))
+        node: Any = _Draft()
+        node.op, node.inputs, node.attrs = op, inputs, frozen
+        node.dims, node.dtype, node.quant = shape, dtype, quant
+        node.data, node.owner, node.origin = None, owner, current(owner)
+        node.tags, node.__class__ = (), cls
         for made in tuple(_recordings.values()) if _recordings else ():
             made.add(node)
         return node
@@ -242,6 +246,13 @@ class Node:
             return self.apply(self.op, *inputs, quant=self.quant, **{**self.attrs, **changes})
         finally:
             INHERITED.reset(token)
+
+
+class _Draft(Node):
+    """A node that can still be written to. Filling in a frozen one takes several times as long."""
+
+    __slots__ = ()
+    __init__, __setattr__, __delattr__ = object.__init__, object.__setattr__, object.__delattr__  # type: ignore[assignment]
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def current(owner: object) -> Origin:
     if (origin := INHERITED.get()) is not None:
         return origin
     frame = sys._getframe(2)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and (caller := frame.f_back):
+    while _PACKAGE in frame.f_code.co_filename and (caller := frame.f_back):
         frame = caller
     scope = SCOPES.get().get(owner, "")
     return tuple.__new__(Origin, (scope, "", "", frame.f_code, frame.f_lasti))

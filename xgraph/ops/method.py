@@ -155,8 +155,8 @@ def common_dtype(allowed: frozenset[DType], first: Node, *others: Node) -> DType
     """The real dtype that the operands must share."""
     dtype = first.real_dtype
     for other in others:
-        if other.real_dtype != dtype:
-            raise Error(f"dtypes {dtype} and {other.real_dtype} differ; cast one with astype()")
+        if (own := other.real_dtype) is not dtype and own != dtype:
+            raise Error(f"dtypes {dtype} and {own} differ; cast one with astype()")
     if dtype not in allowed:
         names = ", ".join(sorted(map(str, allowed)))
         raise Error(f"this op takes {names}, not {dtype}; cast with astype()")

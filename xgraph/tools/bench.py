@@ -65,7 +65,7 @@ def bench(
                 f" not a {type(subject).__name__}"
             )
     sizes = dict(sizes or {})
-    if not any(map(callable, subjects.values())):
+    if not any(callable(x) and not isinstance(x, Graph) for x in subjects.values()):
         sizes, parameters = sizes | parameters, {}
     options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold), strict=True))
     # A parameter that is a tuple is one value, such as a shape.
