@@ -9,7 +9,8 @@ from xgraph.formats import aten
 
 def run(name, arrays, *settings):
     def call(*values):
-        return aten.call(aten.rules_for(name), [*values, *settings], np.dtype(np.float32))[0]
+        (rule,) = aten.rules_for(name)
+        return rule.call([*values, *settings], {}, lambda _, argument: argument)
 
     return evaluate(xg.Session, call, *arrays)
 
