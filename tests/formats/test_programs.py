@@ -120,6 +120,7 @@ def test_data_files(tmp_path):
 
     (tmp_path / "c.ptd").rename(tmp_path / "model.ptd")
     assert xg.load(path) == chosen
+    np.testing.assert_array_equal(xg.Session(chosen.replace({"gain": 5.0}))(X), (X + X[1]) * 5)
 
 
 def test_a_payload_cannot_be_repeated_without_end():

@@ -95,6 +95,15 @@ def test_a_text_golden_may_be_edited_and_a_damaged_one_is_named(project):
     assert not project.run(source)
 
 
+def test_only_a_golden_that_could_hold_names_must_have_them(project):
+    named = "xgraph_golden(graph(1).replace({'x': lambda x: x.copy().named('a')}), format='text')"
+    project.run(named.replace(".named('a')", ""), "--xgraph-update")
+    assert "no name -> name('a', x)" in project.run(named)
+    path = project.goldens / "test_net.xgt"
+    path.write_text(path.read_text().replace("xgraph 2", "xgraph 1").removesuffix("end\n"))
+    assert not project.run(named)
+
+
 def test_other_bytes_for_the_same_graph_fail(project):
     project.run("xgraph_golden(graph(1))", "--xgraph-update")
     xg.load(project.goldens / "test_net.xg").save(project.goldens / "test_net.xg", "text")

@@ -252,7 +252,7 @@ class _Draft(Node):
     """A node that can still be written to. Filling in a frozen one takes several times as long."""
 
     __slots__ = ()
-    __init__, __setattr__, __delattr__ = object.__init__, object.__setattr__, object.__delattr__  # type: ignore[assignment]
+    __init__, __setattr__, __delattr__ = object.__init__, object.__setattr__, object.__delattr__
 
 
 @contextlib.contextmanager
