@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import math
 import mmap
 import os
 import weakref
@@ -15,7 +16,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from xgraph.errors import Error
-from xgraph.ir.dtypes import Array
+from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.packed_int4 import held_bytes
 from xgraph.parallel import run_jobs
 
@@ -187,6 +188,22 @@ def _temporary_memory(size: int) -> memoryview:
         mapping.madvise(mmap.MADV_HUGEPAGE)
     _mappings[id(mapping)] = mapping
     return memoryview(mapping)
+
+
+def untouched_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Only the pages that are written to become resident, so spare capacity costs nothing.
+
+    NumPy's would be huge pages, or come from the heap.
+    """
+    if (size := math.prod(shape) * dtype.itemsize) < _SMALL_ARRAY:
+        return np.zeros(shape, dtype)
+    try:
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(f"there is no room for {size:,} bytes") from None
+    with contextlib.suppress(OSError):  # The kernel has no huge pages.
+        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(mapping, dtype).reshape(shape)
 
 
 def _aligned_memory(size: int) -> memoryview:

@@ -13,6 +13,7 @@ import numpy as np
 
 from xgraph.compiler.guards import example
 from xgraph.errors import Error
+from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
@@ -201,7 +202,7 @@ class Backend(abc.ABC):
 
     def resized(self, resizes: Sequence[Resize]) -> Sequence[Data]:
         """A new buffer on the device for each."""
-        results = [np.zeros(shape, data.dtype) for data, _, shape in resizes]
+        results = [storage.untouched_zeros(shape, data.dtype) for data, _, shape in resizes]
         for result, (data, used, _) in zip(results, resizes, strict=True):
             corner(result, used)[...] = corner(data, used)
         return results
