@@ -171,7 +171,9 @@ def main() -> None:
     graph = Llama.load(folder, cache).graph(arguments.temperature)
     if not arguments.float32:
         graph = xg.quantize(graph, "int4")
-    chat(xg.Session(graph, device=arguments.device), folder, arguments.limit)
+    # The program for one token is compiled now, so that a reply does not pause after its first.
+    session = xg.Session(graph, device=arguments.device, sizes={"n": 1})
+    chat(session, folder, arguments.limit)
 
 
 if __name__ == "__main__":

@@ -178,6 +178,14 @@ def test_a_compilation_does_not_hold_up_sizes_that_are_ready(native_device, monk
         other.result()
 
 
+def test_the_last_row_is_one_row_in_a_program():
+    b = xg.Builder()
+    graph = b.output("y", b.input("x", ("n", 8))[-1:].exp()).build()
+    with (guards := Guards({"n": 5})).deciding():
+        assert guard(graph, guards).outputs[0].value.dims == (1, 8)
+    assert xg.Session(graph)(np.ones((0, 8), np.float32)).shape == (0, 8)
+
+
 def test_threads_share_programs_at_different_sizes(native_device):
     session = native_device(encoder())
     inputs = [sentences(1 + n % 3, n) for n in range(8, 32)]

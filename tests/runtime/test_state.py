@@ -1,9 +1,11 @@
 """Values that last between runs, against NumPy doing the same by hand."""
 
 import copy
+import mmap
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +81,25 @@ def test_decoding_inside_given_ranges_compiles_nothing(native_device, monkeypatc
     assert_follows(session, state, chunks, tokens(30))
     monkeypatch.setattr(programs.ProgramBackend, "_build", lambda *_: pytest.fail("it compiled"))
     assert_follows(session, state, chunks, *map(tokens, [1] * 40))
+
+
+def test_a_cache_of_no_or_one_token_needs_no_program_of_its_own(native_device):
+    session, _, _ = started(native_device, 1, 1, 1, 1)
+    assert len(session.backend.programs) == 1
+
+
+def test_spare_capacity_is_not_resident():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    b = xg.Builder()
+    x, past = b.input("x", (32, "n", 256)), b.state("past", (32, "length", 256))
+    session = xg.Session(b.update(past, past.concatenate(x, axis=1)).output("y", x[0, 0]).build())
+    chunk = np.ones((32, 1024, 256), np.float32)
+    session(chunk, state=session.new_state())
+    before, state = resident(), session.new_state()
+    session(chunk, state=state)
+    assert resident() - before < 1.3 * chunk.nbytes
 
 
 def test_updates_read_the_old_values(device):

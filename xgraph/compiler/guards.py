@@ -71,7 +71,8 @@ class Guards:
     def typical(self, dim: Symbolic) -> int:
         for name in sorted(dims.names_in(dim)):
             middle = _middle(self.sizes[name])
-            self._require(dims.named(name) - middle // 2)
+            if middle > _CLASS_GROWTH:
+                self._require(dims.named(name) - middle // 2)
             self._require(middle * _CLASS_GROWTH // 2 - 1 - dims.named(name))
         try:
             return max(self._typical(dim), 1)
@@ -103,7 +104,7 @@ def example(number: Any) -> Any:
 
 def typical(dim: Dim) -> int:
     """A size for a cost model. It is the same for every run whose sizes are in the same classes
-    (2 to 7, 8 to 31, 32 to 127 and so on), and guards keep the program to those.
+    (up to 7, 8 to 31, 32 to 127 and so on), and guards keep the program to those.
     """
     return _current().typical(dim) if isinstance(dim, Symbolic) else dim
 

@@ -66,7 +66,8 @@ def guard(
 ) -> Graph:
     """The graph for all the sizes that pass the same checks as those that `guards` follow.
 
-    In it no dynamic size is 0, no named one is 1, and sizes that must be equal have one form.
+    In it no dynamic axis is empty, none whose size is a name has one element, and sizes that must
+    be equal have one form.
     With `keeps_empty`, sizes may be 0 and 1 too, which only copies allow.
     """
     later_keys = LaterKeys()
@@ -75,9 +76,11 @@ def guard(
         later_keys.trace(origins)
         return graph
     kept: dict[str, Dim] = {}
+    # The length of a state that is only appended to is just an offset, and may be 0 or 1.
+    lengths = {dim for value in graph.values for dim in value.dims}
     for name in guards.sizes:
         size = dims.named(name)
-        kept[name] = size if keeps_empty or size > 1 else int(size)
+        kept[name] = size if keeps_empty or size not in lengths or size > 1 else int(size)
     checked: dict[Shape, Shape] = {}
 
     def settled(value: Value) -> Value:
@@ -101,7 +104,7 @@ def guard(
 
 
 def _checked(shape: Shape) -> Shape:
-    shape = tuple(dim if dim > 0 else int(dim) for dim in shape)
+    shape = tuple(dim if dim > 0 and not dims.is_below(dim, 2) else int(dim) for dim in shape)
     check_limits(shape)
     if dims.product(dim for dim in shape if dim != 0) > MAX_ELEMENTS:
         check_limits(tuple(map(example, shape)))

@@ -17,7 +17,7 @@ from xgraph import _native
 from xgraph.compiler.lower.narrow_weights import keep_weights_narrow
 from xgraph.compiler.lower.widen import widen
 from xgraph.compiler.rewrite.fold import fold
-from xgraph.compiler.rewrite.share import share_constants
+from xgraph.compiler.rewrite.share import share_constants, share_nodes
 from xgraph.compiler.specialize import SizeError, sizes_of, specialize
 from xgraph.errors import Error
 from xgraph.formats.storage import user_path
@@ -91,6 +91,8 @@ class Session(_native.Caller):
             if graph.states:
                 graph, self._layout = _lay_out_state(self, graph, origins)
                 ranges = ranges and self._layout.with_capacities(ranges)
+            if optimize and device != "reference":
+                graph = share_nodes(graph, origins)
             self.backend.open(graph, origins)
             if ranges or not graph.dynamic_dims:
                 self.backend.compile_ahead(ranges or {})

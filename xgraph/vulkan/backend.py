@@ -11,7 +11,6 @@ import attrs
 import numpy as np
 
 from xgraph import _native, _vulkan
-from xgraph.compiler.rewrite.share import share_nodes
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
@@ -115,7 +114,6 @@ class VulkanBackend(ProgramBackend):
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
         half, optimize = self._options.precision == "float16", self._options.optimize
         target = attrs.astuple(self.device.info), _vulkan.RECORDS, half, optimize
-        graph = share_nodes(graph, origins) if optimize else graph
         self._open(graph, origins, target, self._options.threads or os.cpu_count() or 1)
         if self._cache:
             self._weights.keep(("the driver's pipelines",), [self.pipelines.cache])

@@ -38,11 +38,13 @@ def reduce_tasks(target: Target, reduce: Reduce) -> list[Task]:
     kind, center = str(reduce.kind), None
     if isinstance(reduce, SumOfTerms):
         kind, center = reduce.native_kind, reduce.center
-    splits = reduce.kind in ("sum", "max", "min") and not dims.is_below(
-        x.size, costs.FEWEST_SHARED_TERMS
-    )
-    most_parts = length // costs.FEWEST_TERMS_PER_THREAD
-    if not (splits and outer == 1 < parts <= most_parts and inner < costs.FEWEST_SHARED_COLUMNS):
+    if not (
+        reduce.kind in ("sum", "max", "min")
+        and outer == 1 < parts
+        and x.size >= costs.FEWEST_SHARED_TERMS
+        and inner < costs.FEWEST_SHARED_COLUMNS
+        and parts <= length // costs.FEWEST_TERMS_PER_THREAD
+    ):
         return [_reduce_task(target, kind, [output, x, center], divisor=reduce.divisor)]
     partial, (size, extra) = View.temporary(output.dtype, (1, parts, inner)), divmod(length, parts)
     pieces = x.restrided((parts, size + extra, inner), (size * x.strides[1], *x.strides[1:]))
