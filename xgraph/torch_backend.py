@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._export.utils import _special_op_to_preserve_cia
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from xgraph.errors import Error
@@ -49,10 +50,13 @@ def backend(
         module.graph.erase_node(node)
     module.recompile()
 
-    compiler = aot_autograd(
-        fw_compiler=lambda functional, _: _Runner(functional, options or {}),
-        decompositions=decompositions(),
-    )
+    def runner(functional: torch.fx.GraphModule, _examples: Any) -> Callable[..., Any]:
+        results = functional.graph.output_node().args[0]
+        if all(result is None for result in results):  # A graph needs an output.
+            return make_boxed_func(lambda *_inputs: results)
+        return _Runner(functional, options or {})
+
+    compiler = aot_autograd(fw_compiler=runner, decompositions=decompositions())
     whole = dict.fromkeys(FUSED, _special_op_to_preserve_cia)
     with torch.no_grad(), _override_composite_implicit_decomp(whole):
         forward = compiler(module, example_inputs)

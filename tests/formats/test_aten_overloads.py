@@ -29,7 +29,18 @@ REFUSED = {
     "addmm.dtype",
 }
 #: Their arguments must agree in too many ways to be drawn, so other tests have calls of them.
-NOT_DRAWN = ("native_group_norm", "convolution", "sym_size", "as_strided", "upsample", "_upsample")
+NOT_DRAWN = (
+    "native_group_norm",
+    "convolution",
+    "sym_size",
+    "as_strided",
+    "upsample",
+    "_upsample",
+    "_grouped_mm",
+    "_embedding_bag",
+)
+#: Their other results serve gradients, and are refused.
+FIRST_RESULT_ONLY = ("adaptive_max_pool",)
 #: Their results are whatever the memory held.
 UNDEFINED = ("empty",)
 
@@ -113,6 +124,7 @@ def calls(name):
         except (RuntimeError, IndexError, ValueError, TypeError):
             continue
         results = results if isinstance(results, tuple | list) else [results]
+        results = results[:1] if operator.startswith(FIRST_RESULT_ONLY) else results
         if results:
             yield tuple(map(stored, given.values())), list(map(stored, results))
             if (found := found + 1) == DRAWS:

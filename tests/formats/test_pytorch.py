@@ -93,7 +93,9 @@ def test_an_export_keeps_fused_forms_and_dynamic_sizes():
 
 def test_operators_that_pytorch_spells_out():
     def forward(_, x, picks):
-        filled = x.clone()
+        filled, ends = x.clone(), torch.tensor([2, 2, 8], dtype=torch.int32)
+        rows = (x.flatten()[:8] > 0.5).bfloat16().expand(3, 8, 8).triu()
+        starts = torch.tensor([0, 2, 2])
         filled[x > 0.5] = 2.0
         filled[:, 1] += 1
         filled[0].diagonal(1, 1, 2).fill_(3)
@@ -110,8 +112,12 @@ def test_operators_that_pytorch_spells_out():
             x.mT.contiguous().mT.as_strided((3, 2), (5, 1), 1),
             torch.einsum("abcd,abed->ace", x, x).std(-1),
             x.half().float(),
+            torch._grouped_mm(rows[0], rows.cumsum(0).mT, ends).float(),
             x[:, 1:, ::2].unfold(-1, 3, 2).diagonal(0, 1, 2),
-            F.embedding_bag(picks.abs(), x[0, 0], torch.tensor([0, 2, 2]), mode="max"),
+            [
+                F.embedding_bag(picks.abs(), x[0, 0], starts, mode=mode, padding_idx=0)
+                for mode in ("sum", "mean", "max")
+            ],
         )
 
     inputs = torch.rand(2, 3, 6, 5), torch.tensor([1, 0, -1])
@@ -262,6 +268,10 @@ def test_the_fast_path_of_an_encoder_layer():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
     check(compiled(layer)(x, None, padding), layer(x, None, padding))
+
+
+def test_a_function_without_results():
+    assert compiled(lambda x: (x + 1, None)[1])(torch.ones(1)) is None
 
 
 def test_only_asking_for_a_gradient_fails():

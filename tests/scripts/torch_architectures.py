@@ -85,6 +85,7 @@ TRANSFORMERS = {
     "falcon": ("text", _TEXT),
     "llama": ("text", _DECODER),
     "mistral": ("text", {**_DECODER, "sliding_window": 8}),
+    "mixtral": ("text", _DECODER),
     "qwen3": ("text", _DECODER),
     "gemma2": ("text", _DECODER),
     "phi3": ("text", _DECODER),

@@ -12,7 +12,8 @@ from xgraph.formats.foreign import require
 from xgraph.formats.narrow_floats import widened
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.dtypes import DType
+from xgraph.ir.dtypes import INT64, DType
+from xgraph.ops.method import check_rank
 from xgraph.value import Value
 
 
@@ -38,6 +39,17 @@ def _addmm(bias: Value, x: Value, y: Weights, beta: float, alpha: float) -> Valu
 @rule("addbmm")
 def _addbmm(bias: Value, x: Value, y: Value, beta: float, alpha: float) -> Value:
     return _addmm(bias, x.swapaxes(0, 1).fuse_dims(1, 2), y.fuse_dims(0, 2), beta, alpha)
+
+
+@rule("_grouped_mm", "transformers.grouped_mm_fallback")
+def _grouped_mm(
+    x: Value, weights: Weights, ends: Value, _bias: None = None, _dtype: Unused = None
+) -> Value:
+    """A mixture of experts: the rows up to each end are multiplied by one of the matrices."""
+    check_rank(x, 2, "the input")
+    check_rank(weights, 3, "the weights")
+    expert = (composites.positions(x.dims[0], 1) >= ends[:-1].astype(INT64)).sum(-1)
+    return (x.expand_dims(1) @ weights.take(expert, 0)).squeeze(1)
 
 
 @rule("_cdist_forward")

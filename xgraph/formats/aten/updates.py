@@ -126,6 +126,15 @@ def _scatter(
     return result / counts if x.dtype in dtypes.FLOATS else result // counts
 
 
+@rule("histc")
+def _histogram(x: Value, bins: int, low: float, high: float) -> Value:
+    require(low < high and bins > 0, "the bins need a range that is not empty")
+    numbers = x.flatten().astype(dtypes.FLOAT32)
+    chosen = ((numbers - low) * bins / (high - low)).astype(dtypes.INT64).minimum(bins - 1)
+    places = ((numbers >= low) & (numbers <= high)).where(chosen, bins)
+    return Value.lift(0).broadcast_to((bins + 1,)).at[places].add(1)[:bins]
+
+
 @rule("scatter_add")
 def _scatter_add(x: Declared, axis: int, indices: Value, source: Value) -> Value:
     return _scatter(x, axis, indices, source, "add")
