@@ -64,10 +64,14 @@ def backend(
         return forward
 
     def without_gradients(*inputs: Any) -> list[Any]:
+        sources = [x for x in inputs if getattr(x, "requires_grad", False)]
+        versions = [(x, x._version) for x in sources if not x.is_leaf]
         with torch.no_grad():
             outputs = list(forward(*inputs))
-        sources = [x for x in inputs if getattr(x, "requires_grad", False)]
         with torch.enable_grad():
+            # An input that was written in place is a result too, and its history lacks that step.
+            for x in (x for x, version in versions if x._version != version):
+                x.mul_(_NoGradient.apply([x.new_ones(())], *sources))
             for position in differentiable:
                 outputs[position] = _NoGradient.apply([outputs[position]], *sources)
         torch.set_grad_enabled(grad_mode)

@@ -130,7 +130,7 @@ def test_sizes_that_the_export_ruled_out_are_errors():
     session = xg.Session(loaded(module, torch.ones(6), torch.ones(4), dynamic=sizes))
     check(session(torch.ones(5), torch.ones(8)), torch.full((8,), 6.0))
     for lengths in (4, 4), (5, 3), (5, 10):
-        with pytest.raises(xg.Error):
+        with pytest.raises(xg.Error, match="the export needs"):
             session(*map(torch.ones, lengths))
 
 
@@ -287,3 +287,7 @@ def test_only_asking_for_a_gradient_fails():
     assert not fixed.requires_grad
     with pytest.raises(xg.Error, match="computes no gradients"):
         y.sum().backward()
+    hidden = module.layer(x)
+    compiled(lambda x: x.relu_().sum())(hidden)
+    with pytest.raises(xg.Error, match="computes no gradients"):
+        hidden.sum().backward()
