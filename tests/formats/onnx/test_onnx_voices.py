@@ -48,3 +48,123 @@ def test_a_vocoder_keeps_its_residuals_with_its_convolutions(device, channels):
     nodes = [node for node in reversed(load(network).nodes) if node.inputs]
     readers = {node.op.name: node.inputs[0].op.name for node in nodes}
     assert [readers[name] for name in ("prelu", "add", "tanh")] == ["conv2d"] * 3
+
+
+def test_a_voice_finds_its_length_from_its_durations(device):
+    """As in Piper: a flow changes the elements inside a mask, and frames repeat each phoneme."""
+    network = model(
+        "(int64[1, phonemes] ids, float[2] scales) => (float y)",
+        """
+        rows = Gather(table, ids)
+        text = Transpose <perm = [0, 2, 1]> (rows)
+        logs = Conv <pads = [1, 1]> (text, predictor)
+        inside = Less(logs, half)
+        found = NonZero(inside)
+        places = Transpose(found)
+        picked = GatherND(logs, places)
+        bent = Softplus(picked)
+        found_again = NonZero(inside)
+        places_again = Transpose(found_again)
+        flowed = ScatterND(logs, places_again, bent)
+        noise_scale, pace = Split <num_outputs = 2> (scales)
+        lengths = Mul(flowed, pace)
+        durations = Ceil(lengths)
+        total = ReduceSum <keepdims = 0> (durations)
+        count = Cast <to = 7> (total)
+        frames = Range(zero, count, one)
+        times = Cast <to = 1> (frames)
+        ends = CumSum(durations, last)
+        starts = Sub(ends, durations)
+        end = Transpose <perm = [0, 2, 1]> (ends)
+        start = Transpose <perm = [0, 2, 1]> (starts)
+        before = Less(times, end)
+        after = GreaterOrEqual(times, start)
+        during = And(before, after)
+        path = Cast <to = 1> (during)
+        means = MatMul(text, path)
+        noise = RandomNormalLike(means)
+        scaled = Mul(noise, noise_scale)
+        latent = Add(means, scaled)
+        y = ConvTranspose <strides = [4], pads = [2, 2]> (latent, vocoder)
+        """,
+        table=normal(20, 8),
+        predictor=weights(1, 8, 3),
+        half=0.5,
+        zero=0,
+        one=1,
+        last=-1,
+        vocoder=weights(8, 1, 8),
+    )
+    runs = [
+        [np.arange(count)[None] * 7 % 20, np.float32([0, pace])]
+        for count, pace in ((9, 3), (9, 7), (1, 1), (17, 2))
+    ]
+    check(network, *runs[: 2 if device.sampled else None], device=device)
+
+
+def test_a_voice_filters_a_harmonic_source(device):
+    """As in Kokoro: an LSTM gives the pitch, whose sine is taken apart into frames and rejoined."""
+    network = model(
+        "(float[frames, 1, 6] x) => (float y)",
+        """
+        states = LSTM <direction = "bidirectional", hidden_size = 4> (x, w, r)
+        rows = Reshape(states, flat)
+        pitch = MatMul(rows, to_pitch)
+        steps = Transpose <perm = [0, 2, 1]> (pitch)
+        phases = CumSum(steps, last)
+        phase = Resize <mode = "linear"> (phases, , longer)
+        sine = Sin(phase)
+        padded = Pad <mode = "reflect"> (sine, pads)
+        source = Transpose <perm = [0, 2, 1]> (padded)
+        spectra = STFT(source, hop, window, size)
+        bins = Reshape(spectra, pairs)
+        channels = Transpose <perm = [0, 2, 1]> (bins)
+        y = ConvTranspose <strides = [5]> (channels, inverse)
+        """,
+        w=weights(2, 16, 6),
+        r=weights(2, 16, 4),
+        flat=[1, -1, 8],
+        to_pitch=normal(8, 1) * 8,
+        last=-1,
+        longer=[1.0, 1.0, 30.0],
+        pads=[0, 0, 10, 0, 0, 10],
+        hop=5,
+        window=np.hanning(21)[:-1].astype(np.float32),
+        size=20,
+        pairs=[1, -1, 22],
+        inverse=weights(22, 1, 20),
+    )
+    runs = [[normal(frames, 1, 6)] for frames in (5, 1, 12)]
+    check(network, *runs[: 1 if device.sampled else None], device=device, tolerance=1e-4)
+
+
+def test_a_speech_detector_has_a_branch_for_each_rate(device):
+    """As in Silero, where each branch fits only chunks of its own length."""
+
+    def branch(name, stride):
+        return f"""{name} () => (float {name}_state) {{
+            {name}_spectra = Conv <strides = [{stride}]> (signal, {name})
+            {name}_flat = Flatten({name}_spectra)
+            {name}_sum = Gemm({name}_flat, cell, state)
+            {name}_state = Tanh({name}_sum)
+        }}"""
+
+    network = model(
+        "(float[n, samples] chunk, float[n, 5] state, int64 rate) => (float y, float next)",
+        f"""
+        signal = Unsqueeze(chunk, channel)
+        is_wide = Equal(rate, high)
+        next = If <then_branch = {branch("wide", 8)}, else_branch = {branch("narrow", 4)}> (is_wide)
+        y = ReduceMean(next, channel)
+        """,
+        channel=[1],
+        high=16000,
+        wide=weights(4, 1, 16),
+        narrow=weights(4, 1, 8),
+        cell=weights(12, 5),
+    )
+    runs = [
+        [normal(n, rate // 500), normal(n, 5), np.array(rate)]
+        for n, rate in ((1, 16000), (1, 8000), (3, 16000))
+    ]
+    check(network, *runs[: 2 if device.sampled else None], device=device)
