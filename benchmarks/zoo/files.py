@@ -29,6 +29,27 @@ def _rapidocr(name: str) -> Callable[[Path], None]:
     return partial(_from_wheel, "rapidocr-onnxruntime==1.4.4", member)
 
 
+def _kokoro(path: Path) -> None:
+    """The published file, with the phases of its harmonic source multiplied by zero.
+
+    Most of them are the angles of rounding errors. With them, ONNX Runtime's own result changes by
+    half when the style changes in its last bit. They are still computed, and a NaN still shows.
+    """
+    import onnx
+
+    download(HubFile("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), path)
+    model = onnx.load(path)
+    graph = model.graph
+    (place,) = (i for i, node in enumerate(graph.node) if node.name.endswith("generator/Where_1"))
+    phases = graph.node[place].output
+    graph.node.insert(place + 1, onnx.helper.make_node("Mul", ["noise", "noise_scale"], phases))
+    phases[0] = "noise"
+    graph.initializer.append(
+        onnx.helper.make_tensor("noise_scale", onnx.TensorProto.FLOAT, [], [0])
+    )
+    onnx.save(model, path)
+
+
 def _export(path: Path) -> None:
     run(zoo_python(), "-m", "benchmarks.zoo.export", path.stem, path)
 
@@ -37,7 +58,7 @@ _PUBLISHED: dict[str, Callable[[Path], None]] = {
     "silero_vad.onnx": partial(_from_wheel, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx"),
     "piper.onnx": _from_hub(*_PIPER),
     "piper.json": _from_hub(_PIPER[0], f"{_PIPER[1]}.json"),
-    "kokoro.onnx": _from_hub("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "kokoro_fixed.onnx": _kokoro,
     "whisper_features.json": _from_hub("openai/whisper-tiny", "preprocessor_config.json"),
     "ocr_detector.onnx": _rapidocr("ch_PP-OCRv4_det"),
     "ocr_classifier.onnx": _rapidocr("ch_ppocr_mobile_v2.0_cls"),

@@ -26,13 +26,17 @@ class Entry:
     client: Client = one_by_one
     tolerance: float = Workload.tolerance
 
+    @property
+    def name(self) -> str:
+        return self.file.removesuffix(".onnx").removesuffix("_fixed")
+
     def stream(self, seed: int, shapes: int | None, rounds: int) -> Stream:
         """One request of each shape to open with, and then another of each for every round."""
         random, chosen = np.random.default_rng(seed), self.shapes[:shapes]
         first, rest = ([self.request(random, s) for s in chosen * n] for n in (1, rounds))
         path = zoo_file(self.file)
         return Stream(
-            path.stem, path, (self.client, first), self.client, rest, None, self.tolerance
+            self.name, path, (self.client, first), self.client, rest, None, self.tolerance
         )
 
 
@@ -102,11 +106,11 @@ def _pairs(random: Random, shape: tuple[int, int]) -> Arrays:
 _PHOTOGRAPHS = (1, 256, 320), (1, 384, 640), (1, 640, 480), (1, 640, 640)
 
 ZOO = {
-    entry.file.removesuffix(".onnx"): entry
+    entry.name: entry
     for entry in (
         Entry("silero_vad.onnx", _clips, ((1, 8000), (1, 16_000), (4, 16_000)), listening),
         Entry("piper.onnx", _phonemes, speech.SENTENCES),
-        Entry("kokoro.onnx", _kokoro, (4, 12, 30)),
+        Entry("kokoro_fixed.onnx", _kokoro, (4, 12, 30)),
         Entry("whisper", _features, speech.SENTENCES, transcribing),
         Entry("yolo11n.onnx", _images("images"), _PHOTOGRAPHS, detecting),
         Entry("yolo26n.onnx", _images("images"), _PHOTOGRAPHS, detecting),
