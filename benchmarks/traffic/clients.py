@@ -38,9 +38,19 @@ class Answer(NamedTuple):
         return cls(seconds, output.shape, output.reshape(-1)[::step].copy())
 
 
-def worst_error(actual: Sequence[Answer], expected: Sequence[Answer]) -> float:
+# Takes the actual excerpt and the expected one.
+Metric = Callable[[np.ndarray, np.ndarray], float]
+
+
+def excerpt_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return relative_error([actual], [expected])
+
+
+def worst_error(
+    actual: Sequence[Answer], expected: Sequence[Answer], metric: Metric = excerpt_error
+) -> float:
     errors = [
-        relative_error([a.excerpt], [e.excerpt]) if a.shape == e.shape else np.inf
+        metric(a.excerpt, e.excerpt) if a.shape == e.shape else np.inf
         for a, e in zip(actual, expected, strict=True)
     ]
     return float(np.max(errors))  # Unlike Python's max, this keeps a NaN.

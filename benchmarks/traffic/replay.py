@@ -14,7 +14,7 @@ from benchmarks.engines import Engine, OnnxRuntime, Settings
 from benchmarks.measure import Comparison, Measurement, Workload, turns
 from benchmarks.remote import RemoteWorker
 from benchmarks.traffic import clients
-from benchmarks.traffic.clients import Answer, Client
+from benchmarks.traffic.clients import Answer, Client, Metric, excerpt_error
 
 UNTIMED_CALLS = 3
 
@@ -30,6 +30,7 @@ class Stream:
     # The float32 file, if `path` is quantized.
     quantized_from: Path | None = None
     float_tolerance: float = Workload.tolerance
+    metric: Metric = excerpt_error
 
     @cached_property
     def expected(self) -> list[Answer]:
@@ -75,5 +76,6 @@ def replay(stream: Stream, columns: Columns, threads: int, rounds: int) -> Compa
     for name, result in results.items():
         if not result.failure:
             result.seconds = [answer.seconds for answer in answers[name]]
-            result.note_error(clients.worst_error(answers[name], stream.expected), stream.tolerance)
+            error = clients.worst_error(answers[name], stream.expected, stream.metric)
+            result.note_error(error, stream.tolerance)
     return Comparison(stream.name, threads, results)

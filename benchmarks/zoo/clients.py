@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.catalog import Arrays
 from benchmarks.engines import Engine
-from benchmarks.traffic.clients import Answer
+from benchmarks.traffic.clients import Answer, excerpt_error
 
 # Start of transcript, English, transcribe, no timestamps.
 _WHISPER_PROMPT = 50258, 50259, 50359, 50363
@@ -67,10 +67,18 @@ def detecting(model: Engine, requests: Sequence[Arrays]) -> list[Answer]:
 
 
 def _detections(outputs: Sequence[np.ndarray]) -> np.ndarray:
-    """A row for each box, in an order that rounding of nearly equal scores does not change.
+    """A row for each box: its corners, its score and its class."""
+    return np.column_stack([x.reshape(-1, x.shape[-1]) if x.ndim > 1 else x for x in outputs])
 
-    Each column is scaled to a mean square of 1, so that scores count as much as coordinates.
+
+def detection_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Scores are compared in order, and each box with the nearest of the other's.
+
+    Rounding may swap two boxes whose scores nearly tie, or keep the other one as the last.
     """
-    rows = np.column_stack([x.reshape(-1, x.shape[-1]) if x.ndim > 1 else x for x in outputs])
-    rows = rows[np.argsort(rows @ np.sqrt(np.arange(2, 2 + rows.shape[1])))]
-    return rows / np.sqrt(np.mean(rows**2, axis=0))
+    ours, theirs = actual.reshape(-1, 6), expected.reshape(-1, 6)
+    scores = theirs[:, 4]
+    certain = theirs[scores > scores.min() * (1 + 1e-3)]
+    nearest = ours[np.linalg.norm(certain[:, None] - ours, axis=-1).argmin(1)]
+    pairs = (ours[:, 4], scores), *zip(nearest.T, certain.T, strict=True)
+    return float(np.max([excerpt_error(*pair) for pair in pairs]))

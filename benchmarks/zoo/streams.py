@@ -8,10 +8,10 @@ import numpy as np
 
 from benchmarks.catalog import Arrays, Tokens
 from benchmarks.measure import Workload
-from benchmarks.traffic.clients import Client, one_by_one
+from benchmarks.traffic.clients import Client, Metric, excerpt_error, one_by_one
 from benchmarks.traffic.replay import Stream
 from benchmarks.zoo import speech
-from benchmarks.zoo.clients import detecting, listening, transcribing
+from benchmarks.zoo.clients import detecting, detection_error, listening, transcribing
 from benchmarks.zoo.files import zoo_file
 
 Random = np.random.Generator
@@ -25,6 +25,7 @@ class Entry:
     shapes: Sequence[Any]
     client: Client = one_by_one
     tolerance: float = Workload.tolerance
+    metric: Metric = excerpt_error
 
     @property
     def name(self) -> str:
@@ -36,7 +37,14 @@ class Entry:
         first, rest = ([self.request(random, s) for s in chosen * n] for n in (1, rounds))
         path = zoo_file(self.file)
         return Stream(
-            self.name, path, (self.client, first), self.client, rest, None, self.tolerance
+            self.name,
+            path,
+            (self.client, first),
+            self.client,
+            rest,
+            None,
+            self.tolerance,
+            self.metric,
         )
 
 
@@ -103,18 +111,23 @@ def _pairs(random: Random, shape: tuple[int, int]) -> Arrays:
     return arrays
 
 
-_PHOTOGRAPHS = (1, 256, 320), (1, 384, 640), (1, 640, 480), (1, 640, 640)
+def _detector(file: str, input_name: str) -> Entry:
+    shapes = (1, 256, 320), (1, 384, 640), (1, 640, 480), (1, 640, 640)
+    return Entry(file, _images(input_name), shapes, detecting, metric=detection_error)
+
 
 ZOO = {
     entry.name: entry
     for entry in (
         Entry("silero_vad.onnx", _clips, ((1, 8000), (1, 16_000), (4, 16_000)), listening),
         Entry("piper.onnx", _phonemes, speech.SENTENCES),
-        Entry("kokoro_fixed.onnx", _kokoro, (4, 12, 30)),
+        # It takes the sine of angles in the thousands. ONNX Runtime's own results differ by 1%
+        # between its levels of optimization.
+        Entry("kokoro_fixed.onnx", _kokoro, (4, 12, 30), tolerance=0.05),
         Entry("whisper", _features, speech.SENTENCES, transcribing),
-        Entry("yolo11n.onnx", _images("images"), _PHOTOGRAPHS, detecting),
-        Entry("yolo26n.onnx", _images("images"), _PHOTOGRAPHS, detecting),
-        Entry("ssdlite.onnx", _images("image"), _PHOTOGRAPHS, detecting),
+        _detector("yolo11n.onnx", "images"),
+        _detector("yolo26n.onnx", "images"),
+        _detector("ssdlite.onnx", "image"),
         Entry("ocr_detector.onnx", _page, ((1, 160, 320), (1, 640, 480), (1, 736, 960))),
         Entry("ocr_classifier.onnx", _images("x"), ((1, 48, 192), (3, 48, 192), (6, 48, 192))),
         Entry("ocr_recognizer.onnx", _images("x"), ((1, 48, 320), (2, 48, 731), (6, 48, 410))),
