@@ -68,6 +68,11 @@ def check(proto, *runs, device=None, tolerance=1e-5):
     return Counter(node.op.name for node in graph.nodes)
 
 
+def check_some(proto, runs, device, sampled=1, **options):
+    """`check`, with only the first `sampled` runs on a device that is slow to compile."""
+    check(proto, *runs[: sampled if device.sampled else None], device=device, **options)
+
+
 @functools.cache
 def node_cases():
     """The standard's own test cases. Some draw from NumPy's global generator as they are made."""

@@ -1,7 +1,7 @@
 """Small detectors with their post-processing, in the forms that their exporters write."""
 
 import numpy as np
-from onnx_models import check, model, normal, weights
+from onnx_models import check_some, model, normal, weights
 
 CLASSES = 3
 HEAD = """
@@ -34,7 +34,7 @@ def check_detector(device, outputs, post_processing, **constants):
     )
     # The faint image has no boxes at all.
     images = normal(1, 3, 24, 32), normal(1, 3, 24, 32) / 100, normal(1, 3, 9, 13)
-    check(network, *[[image] for image in images[: 2 if device.sampled else None]], device=device)
+    check_some(network, [[image] for image in images], device, sampled=2)
 
 
 def test_suppression_fills_a_table_of_fixed_size(device):

@@ -1,11 +1,7 @@
 """Small models that read sequences of any length, in the forms that their exporters write."""
 
 import numpy as np
-from onnx_models import check, model, normal, weights
-
-
-def check_each(network, runs, device):
-    check(network, *runs[: 2 if device.sampled else None], device=device)
+from onnx_models import check_some, model, normal, weights
 
 
 def attention(name, keys, values):
@@ -19,14 +15,14 @@ def attention(name, keys, values):
 
 def test_a_merged_decoder_projects_the_audio_only_on_its_first_step(device):
     """As in Whisper from Optimum, whose later steps return an empty array for the audio's keys."""
-    first = f"""first () => (float first_y, float first_keys, float first_heard) {{
+    first = f"""first () => (float[] first_y, float[] first_keys, float[] first_heard) {{
         first_keys = MatMul(x, to_keys)
         first_heard = MatMul(audio, to_keys)
         {attention("first_own", "first_keys", "first_keys")}
         {attention("first_cross", "first_heard", "first_heard")}
         first_y = Add(first_own, first_cross)
     }}"""
-    later = f"""later () => (float later_y, float later_keys, float later_heard) {{
+    later = f"""later () => (float[] later_y, float[] later_keys, float[] later_heard) {{
         new = MatMul(x, to_keys)
         later_keys = Concat <axis = 1> (past, new)
         later_heard = Identity(nothing)
@@ -48,7 +44,7 @@ def test_a_merged_decoder_projects_the_audio_only_on_its_first_step(device):
     audio, empty = normal(1, 12, 8), normal(1, 0, 8)
     runs = [[np.array([[1, 2, 3]]), audio, empty, empty, np.array([False])]]
     runs += [[np.array([[n]]), audio, normal(1, n, 8), -audio, np.array([True])] for n in (3, 4)]
-    check_each(network, runs, device)
+    check_some(network, runs, device, sampled=2)
 
 
 def test_a_tagger_reads_sentences_in_both_directions(device):
@@ -76,7 +72,7 @@ def test_a_tagger_reads_sentences_in_both_directions(device):
         tags=normal(10, 3),
     )
     runs = [[np.arange(n * t).reshape(n, t) % 10] for n, t in ((2, 7), (3, 19), (1, 1))]
-    check_each(network, runs, device)
+    check_some(network, runs, device)
 
 
 def test_a_text_recognizer_reads_a_line_of_any_width(device):
@@ -99,7 +95,7 @@ def test_a_text_recognizer_reads_a_line_of_any_width(device):
         row=[2],
         alphabet=normal(8, 11),
     )
-    check_each(network, [[normal(n, 3, 8, w)] for n, w in ((2, 21), (3, 30), (1, 2))], device)
+    check_some(network, [[normal(n, 3, 8, w)] for n, w in ((2, 21), (3, 30), (1, 2))], device)
 
 
 def test_a_vision_transformer_resizes_its_positions_to_the_image(device):
@@ -124,7 +120,7 @@ def test_a_vision_transformer_resizes_its_positions_to_the_image(device):
         gamma=normal(8),
     )
     shapes = (2, 3, 12, 28), (3, 3, 21, 16), (1, 3, 4, 4)
-    check_each(network, [[normal(*shape)] for shape in shapes], device)
+    check_some(network, [[normal(*shape)] for shape in shapes], device)
 
 
 def test_a_reranker_from_the_optimizer_ignores_its_padding(device):
@@ -153,4 +149,4 @@ def test_a_reranker_from_the_optimizer_ignores_its_padding(device):
         [np.arange(n * t).reshape(n, t) % 10, np.tri(n, t, t // 2, np.int64)]
         for n, t in ((2, 7), (3, 12), (1, 1))
     ]
-    check_each(network, runs, device)
+    check_some(network, runs, device)

@@ -202,3 +202,12 @@ def test_a_size_that_would_be_squeezed_is_taken_not_to_be_one(name, device):
     assert session(normal(2, 3)).shape == (2, 3)
     with pytest.raises(xg.Error, match=r"'n' = 1.*would squeeze its axis"):
         session(normal(1, 3))
+
+
+def test_a_size_is_taken_to_be_one_if_the_model_needs_it_squeezed(device):
+    body = SQUEEZES["in a branch"] + "  z = Transpose <perm = [1, 0]> (y)"
+    proto = model("(float[n, 2, 3] x) => (float z)", body, zero=[0], one=[1])
+    check(proto, [normal(1, 2, 3)], device=device)
+    for count in 0, 2:
+        with pytest.raises(xg.Error, match=f"'n' = {count}"):
+            device(load(proto))(normal(count, 2, 3))

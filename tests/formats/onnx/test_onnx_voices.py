@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_models import check, load, model, normal, weights
+from onnx_models import check_some, load, model, normal, weights
 
 
 @pytest.mark.parametrize("channels", [4, 32])
@@ -44,10 +44,10 @@ def test_a_vocoder_keeps_its_residuals_with_its_convolutions(device, channels):
         two=2.0,
     )
     runs = [[normal(n, channels, t), normal(n, channels, 1)] for n, t in ((1, 300), (2, 1))]
-    check(network, *runs[: 1 if device.sampled else None], device=device, tolerance=1e-4)
-    nodes = [node for node in reversed(load(network).nodes) if node.inputs]
-    readers = {node.op.name: node.inputs[0].op.name for node in nodes}
-    assert [readers[name] for name in ("prelu", "add", "tanh")] == ["conv2d"] * 3
+    # Only the CPU treats the two widths differently.
+    check_some(network, runs, device, sampled=int(channels > 4), tolerance=1e-4)
+    first = {node.op.name: node for node in reversed(load(network).nodes)}
+    assert [first[op].inputs[0].op.name for op in ("prelu", "add", "tanh")] == ["conv2d"] * 3
 
 
 def test_a_voice_finds_its_length_from_its_durations(device):
@@ -99,7 +99,7 @@ def test_a_voice_finds_its_length_from_its_durations(device):
         [np.arange(count)[None] * 7 % 20, np.float32([0, pace])]
         for count, pace in ((9, 3), (9, 7), (1, 1), (17, 2))
     ]
-    check(network, *runs[: 2 if device.sampled else None], device=device)
+    check_some(network, runs, device, sampled=2)
 
 
 def test_a_voice_filters_a_harmonic_source(device):
@@ -135,7 +135,34 @@ def test_a_voice_filters_a_harmonic_source(device):
         inverse=weights(22, 1, 20),
     )
     runs = [[normal(frames, 1, 6)] for frames in (5, 1, 12)]
-    check(network, *runs[: 1 if device.sampled else None], device=device, tolerance=1e-4)
+    check_some(network, runs, device, tolerance=1e-4)
+
+
+def test_the_phase_of_an_exact_zero_is_that_of_pytorch(device):
+    network = model(
+        "(float[1, samples] x) => (float y)",
+        """
+        spectra = STFT(x, size, , size)
+        real = Gather <axis = 3> (spectra, zero)
+        imaginary = Gather <axis = 3> (spectra, one)
+        slope = Div(imaginary, real)
+        angle = Atan(slope)
+        up = Add(angle, pi)
+        down = Sub(angle, pi)
+        is_above = Greater(imaginary, nought)
+        is_left = Less(real, nought)
+        turned = Where(is_above, up, down)
+        y = Where(is_left, turned, angle)
+        """,
+        size=4,
+        zero=0,
+        one=1,
+        nought=0.0,
+        pi=np.pi,
+    )
+    frames = np.float32([[-1, -1, -1, -1], [0, 0, 0, 0], [1, 2, 4, 3], [-3, 1, 2, -5]])
+    phases = device(load(network))(frames.reshape(1, -1))
+    np.testing.assert_allclose(phases[0], np.angle(np.fft.rfft(frames) + 0j), atol=1e-4)
 
 
 def test_a_speech_detector_has_a_branch_for_each_rate(device):
@@ -167,4 +194,4 @@ def test_a_speech_detector_has_a_branch_for_each_rate(device):
         [normal(n, rate // 500), normal(n, 5), np.array(rate)]
         for n, rate in ((1, 16000), (1, 8000), (3, 16000))
     ]
-    check(network, *runs[: 2 if device.sampled else None], device=device)
+    check_some(network, runs, device, sampled=2)

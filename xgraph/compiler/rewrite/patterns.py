@@ -20,6 +20,7 @@ from xgraph.compiler.rewrite.match import (
     is_plain,
     with_scalar,
 )
+from xgraph.compiler.rewrite.signals import phase
 from xgraph.graph import Graph
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import DType
@@ -161,6 +162,7 @@ _MATCHERS: dict[Op, tuple[Rule, ...]] = {
     SUBTRACT: (_softmax,),
     MULTIPLY: (_norm, activation, _affine),
     DIVIDE: (_norm, activation, _softmax),
+    OPS["where"]: (phase,),
     MATMUL: (attention,),
     ATTENTION: (grouped_heads,),
 }

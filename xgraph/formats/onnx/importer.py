@@ -17,6 +17,7 @@ from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
 from xgraph.formats.empty_extremes import allow_empty_extremes
+from xgraph.formats.onnx.branch_inputs import untie_branch_inputs
 from xgraph.formats.onnx.operands import Operand, labelled, lift
 from xgraph.formats.onnx.probing import Failed
 from xgraph.formats.onnx.tensors import TensorReader, graph_dtype, stored_dtype
@@ -72,6 +73,7 @@ def read(
 ) -> Graph:
     """The graph of a serialized model. Its constants are views of `data`, which must not change."""
     model = parse_model(data)
+    untie_branch_inputs(model.graph, required_inputs(model.graph), sizes or {})
     _redeclare(model.graph, shapes or {})
     return convert(model, TensorReader(data, path), {}, sizes or {})
 
@@ -114,6 +116,9 @@ def convert(
         # depend on that. Such a graph raises an error when it runs on an empty x.
         return _translate(model, tensors, fixed, sizes, nonempty=True)
     except UnsupportedModel as error:
+        # What follows a squeeze may need the lower rank, as Silero's LSTM does.
+        with contextlib.suppress(UnsupportedModel):
+            return _translate(model, tensors, fixed, sizes, nonempty=True, squeezes=True)
         trial = {**sizes, **dict.fromkeys(error.dynamic, _TRIAL_SIZE)}
         if error.suspects - _suspects(model, tensors, fixed, trial):
             hint = (
@@ -142,8 +147,9 @@ def _translate(
     fixed: Mapping[str, Array],
     sizes: Mapping[str, int],
     nonempty: bool,
+    squeezes: bool = False,
 ) -> Graph:
-    builder, translator = Builder(), Translator(model, tensors, nonempty)
+    builder, translator = Builder(), Translator(model, tensors, nonempty, squeezes)
     names: dict[str, Operand | Failed] = {name: lift(array) for name, array in fixed.items()}
     taken = {dim.dim_param for x in model.graph.input for dim in x.type.tensor_type.shape.dim}
     dynamic: set[str] = set()

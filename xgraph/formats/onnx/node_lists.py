@@ -23,13 +23,15 @@ _NARROW_TYPES = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 
 def reads_of(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and the outer values that its subgraphs use."""
-    names = list(node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in reads_of(inner)]
-        names += [name for name in (*used, *(x.name for x in graph.output)) if name not in own]
-    return names
+    graphs = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    return [*node.input, *(name for graph in graphs for name in outer_reads(graph))]
+
+
+def outer_reads(graph: onnx.GraphProto) -> list[str]:
+    own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+    own.update(name for node in graph.node for name in node.output)
+    used = [name for node in graph.node for name in reads_of(node)]
+    return [name for name in (*used, *(x.name for x in graph.output)) if name not in own]
 
 
 def in_dependency_order(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:

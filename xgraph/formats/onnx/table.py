@@ -9,6 +9,7 @@ is refused, unless it has its default. These keywords are special:
     outputs   how many outputs the node has
     rounds    whether a cast to a narrow float is to round; see `node_lists.reaching_arithmetic`
     nonempty  whether dynamic axes are taken to have at least one element; see `importer.convert`
+    squeezes  whether a dynamic size that may be squeezed is taken to be 1; see the same
     fixed     where to record that a named dimension can have only one size
     alike     which of the node's inputs and outputs the model declares with one shape
 

@@ -79,7 +79,9 @@ def _name_of(node: onnx.NodeProto) -> str:
 class Translator:
     """Goes on past a node that it cannot build, so that one error can list them all."""
 
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, nonempty: bool) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, tensors: TensorReader, nonempty: bool, squeezes: bool
+    ) -> None:
         self.refusals = Refusals()
         #: Values that would have to be constants.
         self.needed: list[Value] = []
@@ -99,7 +101,7 @@ class Translator:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._settled: set[Value] = set()
         self._numbers: Known = {}
-        self._nonempty = nonempty
+        self._assumptions = {"nonempty": nonempty, "squeezes": squeezes}
         self._budget = MAX_UNROLLED
 
     def translate(self, graph: onnx.GraphProto, scope: Scope) -> list[Operand | Failed]:
@@ -236,7 +238,7 @@ class Translator:
             keywords.setdefault("opset", schema.since_version if schema else opset)
             keywords["outputs"] = _output_count(node)
             keywords["rounds"] = not any(name in scope.computed_with for name in node.output)
-            keywords["nonempty"] = self._nonempty
+            keywords |= self._assumptions
             keywords["fixed"] = {} if is_blocked else self.fixed_sizes
             keywords["alike"] = self._alike(node) if "alike" in rule.parameters else None
 

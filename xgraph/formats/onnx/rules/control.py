@@ -13,7 +13,7 @@ from xgraph.errors import Error
 from xgraph.formats.onnx.operands import Body, NotConstant, Operand, constant, plain, shape
 from xgraph.formats.onnx.probing import Blocked
 from xgraph.formats.onnx.rules.shape import split_sizes
-from xgraph.formats.onnx.rules.squeeze import unsqueezed_branch
+from xgraph.formats.onnx.rules.squeeze import squeezing_branch
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dims
 from xgraph.ir.node import Ints
@@ -36,12 +36,14 @@ def _stacked(steps: Sequence[Operand], axis: int = 0) -> Value:
 
 
 @rule("If")
-def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> tuple[Operand, ...]:
+def branch(
+    condition: Value, *, then_branch: Body, else_branch: Body, squeezes: bool
+) -> tuple[Operand, ...]:
     with contextlib.suppress(NotConstant):
         condition = Value.lift(constant(condition))
     if condition.data is not None:
         return tuple((then_branch if condition.data.item() else else_branch)([]))
-    if (whole := unsqueezed_branch(condition, then_branch, else_branch)) is not None:
+    if (whole := squeezing_branch(condition, then_branch, else_branch, squeezes)) is not None:
         return (whole,)
     branches = (functools.partial(_tensors, body, []) for body in (then_branch, else_branch))
     return tuple(control_flow.cond(condition, *branches, shapes_may_differ=True))

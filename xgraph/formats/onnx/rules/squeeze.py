@@ -35,8 +35,13 @@ def squeeze(x: Labelled, axes: Ints | None = None) -> Value:
     return _unless_one(x.reshape([size for size in x.dims if size != 1]), dynamic)
 
 
-def unsqueezed_branch(condition: Value, then_branch: Body, else_branch: Body) -> Value | None:
-    """The result, if this is the `If` that PyTorch writes to squeeze an axis only if it is 1."""
+def squeezing_branch(
+    condition: Value, then_branch: Body, else_branch: Body, squeezes: bool
+) -> Value | None:
+    """The result, if this is the `If` that PyTorch writes to squeeze an axis only if it is 1.
+
+    With `squeezes` the size is taken to be 1, and the squeeze itself fails any other run.
+    """
     truths = sizes_in(condition)
     if truths is None or truths.size != 1 or isinstance(truth := truths.item(), int):
         return None
@@ -44,5 +49,5 @@ def unsqueezed_branch(condition: Value, then_branch: Body, else_branch: Body) ->
         return None
     match then_branch([]), else_branch([]):
         case [Value() as squeezed], [Value() as whole] if squeezed.ndim < whole.ndim:
-            return _unless_one(whole, [truth])
+            return squeezed if squeezes else _unless_one(whole, [truth])
     return None
