@@ -13,6 +13,7 @@ from benchmarks.traffic.replay import Stream
 from benchmarks.zoo import speech
 from benchmarks.zoo.clients import detecting, detection_error, listening, transcribing
 from benchmarks.zoo.files import zoo_file
+from benchmarks.zoo.images import page, patchwork
 
 Random = np.random.Generator
 
@@ -77,23 +78,8 @@ def _features(random: Random, sentence: str) -> Arrays:
     return {"input_features": speech.whisper_features(sentence, _pace(random))}
 
 
-def _images(name: str) -> Callable[[Random, tuple[int, int, int]], Arrays]:
-    return lambda random, shape: {name: random.random((shape[0], 3, *shape[1:]), np.float32)}
-
-
-def _page(random: Random, shape: tuple[int, int, int]) -> Arrays:
-    """Lines of text, since in noise the detector finds only zeros to compare."""
-    from PIL import Image, ImageDraw
-
-    _, height, width = shape
-    page = Image.new("RGB", (width, height), "white")
-    text = "\n".join(
-        " ".join(map(str, random.integers(10**6, size=8))) for _ in range(height // 40)
-    )
-    ImageDraw.Draw(page).text((8, 8), text, "black", spacing=16, font_size=20)
-    return {
-        "x": np.ascontiguousarray(np.asarray(page, np.float32).transpose(2, 0, 1)[None]) / 127.5 - 1
-    }
+def _images(name: str, draw: Callable[..., np.ndarray] = patchwork) -> Callable[..., Arrays]:
+    return lambda random, shape: {name: draw(random, shape)}
 
 
 def _words(random: Random, shape: tuple[int, int]) -> Arrays:
@@ -128,7 +114,9 @@ ZOO = {
         _detector("yolo11n.onnx", "images"),
         _detector("yolo26n.onnx", "images"),
         _detector("ssdlite.onnx", "image"),
-        Entry("ocr_detector.onnx", _page, ((1, 160, 320), (1, 640, 480), (1, 736, 960))),
+        Entry(
+            "ocr_detector.onnx", _images("x", page), ((1, 160, 320), (1, 640, 480), (1, 736, 960))
+        ),
         Entry("ocr_classifier.onnx", _images("x"), ((1, 48, 192), (3, 48, 192), (6, 48, 192))),
         Entry("ocr_recognizer.onnx", _images("x"), ((1, 48, 320), (2, 48, 731), (6, 48, 410))),
         Entry("tagger.onnx", _words, ((1, 9), (1, 40), (4, 25), (16, 33))),
