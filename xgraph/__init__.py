@@ -10,32 +10,54 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from xgraph import forking  # noqa: F401  # Importing it registers its hooks.
 from xgraph.builder import Builder
 from xgraph.errors import Error
-from xgraph.graph import Graph
+from xgraph.graph import Graph, Port, StatePort, Tensor
+from xgraph.ir.dynamic_size import DynamicSize
 from xgraph.ir.quant import Quant
 from xgraph.value import Value
 
 if TYPE_CHECKING:
     from xgraph import vulkan
     from xgraph.formats import load
+    from xgraph.numpy_api.tracing import trace
     from xgraph.runtime.session import Session
     from xgraph.runtime.state import State
     from xgraph.tools.bench import bench
-    from xgraph.tools.compare import compare
+    from xgraph.tools.compare import Comparison, Finding, compare
     from xgraph.tools.difference import diff
+    from xgraph.tools.difference.report import Diff, Difference
     from xgraph.tools.inputs import random_inputs
+    from xgraph.tools.profile import Plan, PlanStep, Profile, TimedStep
     from xgraph.tools.quantization import quantize, sensitivity
-    from xgraph.tools.results import Results
+    from xgraph.tools.quantization.report import Sensitivity
+    from xgraph.tools.result import Result
+    from xgraph.tools.results import Change, Changes, Results
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Builder",
+    "Change",
+    "Changes",
+    "Comparison",
+    "Diff",
+    "Difference",
+    "DynamicSize",
     "Error",
+    "Finding",
     "Graph",
+    "Plan",
+    "PlanStep",
+    "Port",
+    "Profile",
     "Quant",
+    "Result",
     "Results",
+    "Sensitivity",
     "Session",
     "State",
+    "StatePort",
+    "Tensor",
+    "TimedStep",
     "Value",
     "bench",
     "compare",
@@ -44,14 +66,27 @@ __all__ = [
     "quantize",
     "random_inputs",
     "sensitivity",
+    "trace",
     "vulkan",
 ]
 
 #: Names whose modules load on first use.
 _LAZY = {
+    "Change": "tools.results",
+    "Changes": "tools.results",
+    "Comparison": "tools.compare",
+    "Diff": "tools.difference.report",
+    "Difference": "tools.difference.report",
+    "Finding": "tools.compare",
+    "Plan": "tools.profile",
+    "PlanStep": "tools.profile",
+    "Profile": "tools.profile",
+    "Result": "tools.result",
     "Results": "tools.results",
+    "Sensitivity": "tools.quantization.report",
     "Session": "runtime.session",
     "State": "runtime.state",
+    "TimedStep": "tools.profile",
     "bench": "tools.bench",
     "compare": "tools.compare",
     "diff": "tools.difference",
@@ -59,6 +94,7 @@ _LAZY = {
     "quantize": "tools.quantization",
     "random_inputs": "tools.inputs",
     "sensitivity": "tools.quantization",
+    "trace": "numpy_api.tracing",
 }
 
 if not TYPE_CHECKING:

@@ -20,7 +20,9 @@ from xgraph.ir.origin import SCOPES, joined, scope_of
 from xgraph.ir.quant import Quant
 from xgraph.names import collected
 from xgraph.ops import Ops
+from xgraph.ops.arrangement import diagonals
 from xgraph.ops.control import computed_range, whole_number
+from xgraph.ops.einsum import einsum
 from xgraph.ops.method import DimLike, Operand, integer
 from xgraph.ops.random import ENTROPY, seed_of_run
 from xgraph.trees import ControlFlow
@@ -161,6 +163,43 @@ class Builder(Ops, ControlFlow):
             dims.maximum(end - first if step > 0 else first - end, 0), abs(step)
         )
         return Value.new_range(first, count, int(step))
+
+    def full(
+        self,
+        shape: DimLike | Sequence[DimLike],
+        fill_value: Operand,
+        dtype: npt.DTypeLike | None = None,
+    ) -> Value:
+        """One number in every place. The shape may be dynamic, and the result takes no memory."""
+        kind = None if dtype is None else dtypes.as_dtype(dtype)
+        fill = Value.lift(fill_value, kind)
+        return (fill if kind is None else fill.astype(kind)).broadcast_to(dims.as_shape(shape))
+
+    def zeros(self, shape: DimLike | Sequence[DimLike], dtype: npt.DTypeLike = np.float32) -> Value:
+        return self.full(shape, 0, dtype)
+
+    def ones(self, shape: DimLike | Sequence[DimLike], dtype: npt.DTypeLike = np.float32) -> Value:
+        return self.full(shape, 1, dtype)
+
+    def eye(
+        self,
+        rows: DimLike,
+        columns: DimLike | None = None,
+        k: int = 0,
+        dtype: npt.DTypeLike = np.float32,
+    ) -> Value:
+        """A matrix with ones on diagonal k, and zeros elsewhere."""
+        shape = dims.as_shape((rows, rows if columns is None else columns))
+        return (diagonals(Value.lift(0), *shape) == k).astype(dtype)
+
+    def einsum(self, equation: str, *operands: Operand) -> Value:
+        """As NumPy's. It becomes matrix products, in an order that keeps their results small."""
+        try:
+            if not isinstance(equation, str) or not operands:
+                raise Error("give the equation, and then the operands")
+            return einsum(equation, Value.lift_together(*operands))
+        except Error as error:
+            raise op_error("einsum", error, operands) from None
 
     def fresh_seed(self, sequence: int | None = None) -> Value:
         """A seed for `random_uniform` or `random_normal` that is new on each run.

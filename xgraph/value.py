@@ -26,6 +26,30 @@ from xgraph.ops.scatter import At
 _snapshots = ArrayPool()
 
 
+#: The ufunc behind each operator of an array, and the method of a value on its right.
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
+    np.bitwise_xor: "__rxor__",
+    np.left_shift: "__rlshift__",
+    np.right_shift: "__rrshift__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+}
+
+
 def _operator(name: str) -> Callable[[Value, Operand], Value]:
     function: Callable[[Value, Operand], Value] = getattr(Ops, name)
     return function
@@ -74,7 +98,6 @@ class Value(Node, Ops):
     """A tensor in a graph that is being built or has been built."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # Makes `array + value` call our reflected operator.
     __hash__ = object.__hash__
 
     if TYPE_CHECKING:
@@ -181,10 +204,34 @@ class Value(Node, Ops):
     def __bool__(self) -> NoReturn:
         raise Error("a value has no truth until the graph runs; use where() to choose")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise Error("a value has no contents until the graph runs; use xgraph's ops, not NumPy's")
+    def __len__(self) -> int:
+        if not self.dims or not isinstance(self.dims[0], int):
+            raise Error(
+                f"len() needs a fixed first size, which {self.signature} lacks; use shape[0]"
+            )
+        return self.dims[0]
 
-    __array_function__ = __array__
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        from xgraph.numpy_api.ufuncs import apply_ufunc
+
+        reflected = _REFLECTED.get(ufunc) if method == "__call__" else None
+        if reflected and isinstance(inputs[0], np.ndarray | np.generic) and not options:
+            # NumPy sends `array + value` here, and an operator never promotes.
+            return getattr(self, reflected)(inputs[0])
+        return apply_ufunc(ufunc, method, *inputs, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from xgraph.numpy_api.functions import apply_function
+
+        return apply_function(function, args, kwargs)
+
+    if not TYPE_CHECKING:  # Or checkers would take a value for an array.
+
+        def __array__(self, *args, **kwargs):
+            raise Error(
+                "a value has no contents until the graph runs, so it cannot become a plain array;"
+                " join values with np.stack, or run the graph in a Session"
+            )
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         return NotImplemented if other is None else self.equal(other)

@@ -80,7 +80,6 @@ MISTAKES = [
     (lambda v: v.x.pad(1, "edge"), f"pad({X})", "mode='edge'"),
     (lambda v: v.x[:, -7], f"index({X})", "index -7 is out of range for axis 1"),
     (lambda v: v.i.astype("u1") < v.b.input("y", "n").shape[0], "less(uint8[3])", "astype()"),
-    (lambda v: np.sum(v.x), "a value has no contents", "xgraph's ops"),
     (lambda v: v.x.sum(4), f"sum({X})", "out of range for rank 4"),
     (lambda v: v.x[2], f"index({X})", "out of range for axis 0 of size 2"),
     (lambda v: v.x.take([9], 1), f"take({X})", "out of range"),
@@ -103,7 +102,7 @@ MISTAKES = [
     (lambda v: v.b.build(), "a graph needs an output", "output(name, value)"),
     (lambda v: v.b.output("y", v.x.reshape("m", -1)).build(), "no input has", "'m'"),
     (lambda v: bool(v.x > 0), "a value has no truth", "where()"),
-    (lambda v: np.asarray(v.x), "a value has no contents", "xgraph's ops"),
+    (lambda v: np.asarray(v.x), "a value has no contents", "np.stack"),
     (lambda v: xg.Quant(0), "Quant", "positive"),
     (lambda v: xg.Quant([1, 2]), "Quant", "axis= or block="),
     (lambda v: xg.Quant(1, 0.5), "Quant", "integers"),
@@ -209,6 +208,9 @@ assert_type(x.conv2d(w, stride=2, padding="same").relu().mean(axis=(1, 2)).softm
 assert_type(b.add(x, 1) + 2 * x @ x.T[..., 0] > b.tanh(w), xg.Value)
 assert_type(b.concatenate([x, x], 1).reshape(x.shape[0], -1).split(2, 1), list[xg.Value])
 assert_type(b.output("y", x).build(), xg.Graph)
+assert_type(x.sum(1).mean().softmax().argmax().log1p(), xg.Value)
+assert_type(np.ones(3, np.float32) * x, xg.Value)
+assert_type(xg.Session(b.build()).profile({}), xg.Profile)
 x.conv2d(w, strides=2)  # type: ignore[call-arg]
 x.conv2d(w, padding=1.5)  # type: ignore[arg-type]
 b.add(x)  # type: ignore[call-arg]

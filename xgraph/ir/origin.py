@@ -9,7 +9,10 @@ from contextvars import ContextVar
 from types import CodeType
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+import numpy as np
+
+#: NumPy's operators pass calls on to a traced array.
+_LIBRARIES = tuple(os.path.dirname(x) + os.sep for x in (os.path.dirname(__file__), np.__file__))
 
 
 class Origin(NamedTuple):
@@ -62,7 +65,7 @@ def current(owner: object) -> Origin:
     if (origin := INHERITED.get()) is not None:
         return origin
     frame = sys._getframe(2)
-    while _PACKAGE in frame.f_code.co_filename and (caller := frame.f_back):
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back):
         frame = caller
     scope = SCOPES.get().get(owner, "")
     return tuple.__new__(Origin, (scope, "", "", frame.f_code, frame.f_lasti))

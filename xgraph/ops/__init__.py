@@ -1,5 +1,6 @@
 """Every op, as a method of both `Builder` and `Value`."""
 
+from xgraph.ops.arrangement import ArrangementOps
 from xgraph.ops.control import ControlOps
 from xgraph.ops.convolution import ConvolutionOps
 from xgraph.ops.detection import DetectionOps
@@ -16,9 +17,12 @@ from xgraph.ops.resize import ResizeOps
 from xgraph.ops.searching import SearchingOps
 from xgraph.ops.shape import ShapeOps
 from xgraph.ops.sorting import SortingOps
+from xgraph.ops.statistics import StatisticsOps
+from xgraph.ops.transcendental import TranscendentalOps
 
 
 class Ops(
+    ArrangementOps,
     ControlOps,
     ConvolutionOps,
     DetectionOps,
@@ -34,6 +38,8 @@ class Ops(
     ResizeOps,
     SearchingOps,
     ShapeOps,
+    StatisticsOps,
+    TranscendentalOps,
     SortingOps,
 ):
     __slots__ = ()

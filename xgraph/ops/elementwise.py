@@ -13,7 +13,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import ANY, BOOL, FLOATS, INTEGERS, NUMBERS, Array, DType
 from xgraph.ir.node import Node, Op, Quantized, Typed
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import Operand, P, common_dtype, method
+from xgraph.ops.method import Operand, P, common_dtype, method, partial_method
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -56,7 +56,7 @@ class _Family(Generic[P]):
             return _broadcast(x, y), dtype if result is None else result
 
         op = Op(name, unary_rule if self is unary else binary_rule, reference, elementwise=True)
-        return method.partial(self.call, op, name, doc)
+        return partial_method(self.call, op, name, doc)
 
 
 @_Family
@@ -168,7 +168,7 @@ class ElementwiseOps:
     erf = unary("erf", _erf, FLOATS, "The error function.")
     floor = unary("floor", np.floor, FLOATS, "Rounds down.")
     ceil = unary("ceil", np.ceil, FLOATS, "Rounds up.")
-    rint = round = unary("rint", np.rint, FLOATS, "Rounds to the nearest integer, ties to even.")
+    rint = unary("rint", np.rint, FLOATS, "Rounds to the nearest integer, ties to even.")
     sigmoid = unary("sigmoid", _sigmoid, FLOATS, "1 / (1 + exp(-x)).")
     silu = unary("silu", lambda x: x * _sigmoid(x), FLOATS, "x * sigmoid(x).")
     softplus = unary("softplus", lambda x: np.logaddexp(x, 0), FLOATS, "log(1 + exp(x)).")

@@ -12,20 +12,21 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import DType
-from xgraph.ir.node import Ints, Node, Op, op_error
+from xgraph.ir.node import Ints, Node, op_error
 
 if TYPE_CHECKING:
     import numpy.typing as npt
 
     from xgraph.value import Value
 
-Operand: TypeAlias = "Value | npt.ArrayLike | dims.Symbolic"
+Operand: TypeAlias = "Value | npt.ArrayLike | dims.Symbolic | Sequence[Operand]"
 Axes: TypeAlias = int | Sequence[int] | None
 DimLike: TypeAlias = Dim | str
 Pair: TypeAlias = int | Sequence[int]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class method(Generic[P, R]):
@@ -47,15 +48,6 @@ class method(Generic[P, R]):
         self.function = named
         self.__doc__ = function.__doc__
 
-    @staticmethod
-    def partial(
-        function: Callable[Concatenate[Op, Value, P], R], op: Op, name: str, doc: str
-    ) -> method[P, R]:
-        """The method that is `function` with its op filled in."""
-        applied: Any = functools.partial(function, op)
-        applied.__name__, applied.__doc__ = name, doc
-        return method(applied)
-
     @overload
     def __get__(self, instance: Value, owner: type) -> Callable[P, R]: ...
     @overload
@@ -67,6 +59,15 @@ class method(Generic[P, R]):
             return MethodType(self.function, instance)
         bound: Callable[..., R] = instance._bind(self.function)
         return bound
+
+
+def partial_method(
+    function: Callable[Concatenate[T, Value, P], R], first: T, name: str, doc: str
+) -> method[P, R]:
+    """The method that is `function` with its first argument filled in."""
+    applied: Any = functools.partial(function, first)
+    applied.__name__, applied.__doc__ = name, doc
+    return method(applied)
 
 
 def integer(number: Any, what: str) -> int:

@@ -18,6 +18,7 @@ from xgraph.ops.method import (
     common_dtype,
     integer,
     method,
+    partial_method,
     real,
 )
 
@@ -96,15 +97,15 @@ def _norm(
 class NormalizationOps:
     __slots__ = ()
 
-    softmax = method.partial(_softmax, SOFTMAX, "softmax", "exp(x) / sum(exp(x)) along an axis.")
-    log_softmax = method.partial(_softmax, LOG_SOFTMAX, "log_softmax", "The logarithm of softmax.")
-    layer_norm = method.partial(
+    softmax = partial_method(_softmax, SOFTMAX, "softmax", "exp(x) / sum(exp(x)) along an axis.")
+    log_softmax = partial_method(_softmax, LOG_SOFTMAX, "log_softmax", "The logarithm of softmax.")
+    layer_norm = partial_method(
         _norm,
         LAYER_NORM,
         "layer_norm",
         "(x - mean) / sqrt(variance + eps) * weight + bias, from `axis` on.",
     )
-    rms_norm = method.partial(
+    rms_norm = partial_method(
         _norm, RMS_NORM, "rms_norm", "x / sqrt(mean(x * x) + eps) * weight + bias, from `axis` on."
     )
 

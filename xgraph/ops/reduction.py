@@ -12,7 +12,15 @@ from xgraph.ir import dtypes
 from xgraph.ir.dtypes import FLOATS, NUMBERS, Array, DType
 from xgraph.ir.node import Ints, Node, Op, Quantized, Typed
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import Axes, axes_of, axis_of, check_axis, common_dtype, method
+from xgraph.ops.method import (
+    Axes,
+    axes_of,
+    axis_of,
+    check_axis,
+    common_dtype,
+    method,
+    partial_method,
+)
 
 if TYPE_CHECKING:
     from xgraph.value import Value
@@ -97,21 +105,21 @@ def _position(op: Op, x: Value, axis: int | None = None, *, keepdims: bool = Fal
 class ReductionOps:
     __slots__ = ()
 
-    sum = method.partial(_total, SUM, "sum", "The sum over axes; int64 for bools and bytes.")
-    prod = method.partial(_total, PROD, "prod", "The product over axes; int64 for bools and bytes.")
-    mean = method.partial(_reduce, MEAN, "mean", "The mean over axes.")
-    max = method.partial(_reduce, MAX, "max", "The maximum over axes, or NaN if there is one.")
-    min = method.partial(_reduce, MIN, "min", "The minimum over axes, or NaN if there is one.")
-    sum_squared = method.partial(
+    sum = partial_method(_total, SUM, "sum", "The sum over axes; int64 for bools and bytes.")
+    prod = partial_method(_total, PROD, "prod", "The product over axes; int64 for bools and bytes.")
+    mean = partial_method(_reduce, MEAN, "mean", "The mean over axes.")
+    max = partial_method(_reduce, MAX, "max", "The maximum over axes, or NaN if there is one.")
+    min = partial_method(_reduce, MIN, "min", "The minimum over axes, or NaN if there is one.")
+    sum_squared = partial_method(
         _reduce_squares, SUM, "sum_squared", "The sum of squares over axes."
     )
-    mean_squared = method.partial(
+    mean_squared = partial_method(
         _reduce_squares, MEAN, "mean_squared", "The mean square over axes."
     )
-    argmax = method.partial(
+    argmax = partial_method(
         _position, ARGMAX, "argmax", "The int64 index of the first maximum or NaN."
     )
-    argmin = method.partial(
+    argmin = partial_method(
         _position, ARGMIN, "argmin", "The int64 index of the first minimum or NaN."
     )
 

@@ -7,17 +7,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from xgraph.formats import transcendental
 from xgraph.formats.aten.table import Declared, Unused, Values, rule, scalar_as_vector
 from xgraph.formats.binding import Labelled
 from xgraph.formats.composites import quotient
 from xgraph.formats.foreign import relabelled, require
-from xgraph.ir import dims, dtypes
+from xgraph.ir import dtypes
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import Ints
 from xgraph.ir.quant import Quant
-from xgraph.ops.method import axes_of, check_choice
+from xgraph.ops import transcendental
+from xgraph.ops.method import check_choice
 from xgraph.value import Value
 
 
@@ -204,10 +204,7 @@ def _whole_variance(x: Value, unbiased: bool) -> Value:
 @scalar_as_vector
 def _variance(x: Value, axes: Ints | None, correction: float | None, keepdims: bool) -> Value:
     """One overload has the bool `unbiased` in place of the correction, and means the same."""
-    reduced = axes_of(axes or None, x.ndim)
-    count = typed(dims.product(x.dims[axis] for axis in reduced), x.dtype)
-    squares = (x - x.mean(reduced, keepdims=True)).sum_squared(reduced, keepdims=keepdims)
-    return squares / (count - (1.0 if correction is None else float(correction))).maximum(0)
+    return x.var(axes or None, ddof=1 if correction is None else correction, keepdims=keepdims)
 
 
 def _transcendental(name: str, function: Callable[[Value], Value]) -> None:
@@ -216,28 +213,24 @@ def _transcendental(name: str, function: Callable[[Value], Value]) -> None:
         return function(x.astype(dtype))
 
 
-for _function in transcendental.FUNCTIONS:
+for _function in (
+    *transcendental.FUNCTIONS,
+    transcendental.log2,
+    transcendental.log10,
+    transcendental.exp2,
+):
     _transcendental(_function.__name__, _function)
-_transcendental("log2", lambda x: x.log() / math.log(2))
-_transcendental("log10", lambda x: x.log() / math.log(10))
-_transcendental("exp2", lambda x: 2.0**x)
 _transcendental("erfc", lambda x: 1 - x.erf())
 
 
 @rule("round")
 def _round_to(x: Value, decimals: int) -> Value:
-    require(x.dtype in dtypes.FLOATS and abs(decimals) < 39, "only floats round, to 38 decimals")
-    factor = 10.0 ** abs(decimals)
-    return (x * factor).rint() / factor if decimals >= 0 else (x / factor).rint() * factor
+    return x.round(decimals)
 
 
 @rule("hypot")
 def _hypot(x: Value, y: Value, *, dtype: DType) -> Value:
-    """Scaling by the longer side keeps the squares finite."""
-    x, y = abs(x.astype(dtype)), abs(y.astype(dtype))
-    longer = x.maximum(y)
-    length = (longer == 0).where(0, longer * ((x.minimum(y) / longer).square() + 1).sqrt())
-    return (x.isinf() | y.isinf()).where(math.inf, length)
+    return x.astype(dtype).hypot(y.astype(dtype))
 
 
 @rule("signbit")

@@ -32,7 +32,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import MAX_RANK, Ints
-from xgraph.ops.control import found_size
+from xgraph.ops.arrangement import repeated_positions
 from xgraph.ops.method import axes_of, axis_of
 from xgraph.ops.shape import inverse
 from xgraph.value import Value
@@ -125,11 +125,7 @@ def _repeat(x: Labelled, counts: Shape) -> Value:
 
 @rule("repeat_interleave")
 def _repeated_positions(counts: Value, total: Dim | None) -> Value:
-    """Each position, as often as its count says."""
-    ends = counts.astype(dtypes.INT64).cumsum()
-    total = found_size(counts.sum()) if total is None else total
-    steps = Value.lift(0).broadcast_to((total + 1,)).at[ends].add(1)
-    return steps.slice([0], [total]).cumsum()
+    return repeated_positions(counts, total)
 
 
 @rule("flip")

@@ -10,7 +10,6 @@ import numpy as np
 
 from xgraph.compiler.rewrite.fold import scalar
 from xgraph.compiler.rewrite.sizes import numbers_in
-from xgraph.formats import transcendental
 from xgraph.formats.composites import quotient
 from xgraph.formats.onnx.float64 import FLOAT64, Float64, is_float64
 from xgraph.formats.onnx.operands import Operand, constant, labelled, lift, plain
@@ -18,6 +17,7 @@ from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
 from xgraph.ir import dtypes
 from xgraph.ir.dtypes import FLOATS, DType
+from xgraph.ops import transcendental
 from xgraph.value import Value
 
 _UNARY = {

@@ -137,9 +137,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: in
 
 @rule("Trilu", "com.microsoft.Trilu")
 def trilu(x: Value, k: Value | None = None, *, upper: bool = True) -> Value:
-    offset = positions(x.dims[-1]) - positions(x.dims[-2], 1)
-    diagonal = 0 if k is None else k.reshape(())
-    return (offset >= diagonal if upper else offset <= diagonal).where(x, 0)
+    return (x.triu if upper else x.tril)(0 if k is None else k.reshape(()))
 
 
 @rule("ReverseSequence")

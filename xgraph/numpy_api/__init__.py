@@ -1,0 +1,1 @@
+"""Lets NumPy's own functions record nodes, and traces functions that are written with them."""

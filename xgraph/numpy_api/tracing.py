@@ -1,0 +1,172 @@
+"""`trace`: the graph of a function that is written with NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from xgraph.builder import Builder
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dtypes
+from xgraph.numpy_api.functions import apply_function
+from xgraph.numpy_api.promotion import as_value
+from xgraph.numpy_api.ufuncs import apply_ufunc, unsupported
+from xgraph.value import Value
+
+#: NumPy gives these as views of their first argument, always or where strides allow.
+_VIEWS = """
+    atleast_1d atleast_2d broadcast_arrays broadcast_to diag diagonal expand_dims flip fliplr flipud
+    moveaxis ravel reshape sliding_window_view split squeeze swapaxes transpose
+"""
+#: The methods of an array that do what the function does.
+_METHODS = """
+    all any argmax argmin argsort astype clip copy cumsum diagonal dot max mean min nonzero prod
+    ravel repeat round squeeze std sum swapaxes take trace var
+"""
+_COMBINES = {"add": "add", "multiply": "multiply", "maximum": "max", "minimum": "min"}
+
+
+def trace(function: Callable[..., Any], /, **inputs: Any) -> Graph:
+    """The graph of `function(**inputs)`. Each input is an example array, or a shape of floats.
+
+    A shape may have names, and a pair such as `(("n", 3), np.int64)` gives it a dtype. A dict of
+    results names the outputs.
+    """
+    builder = Builder()
+    traced = {name: Traced(builder.input(name, *_form(name, x))) for name, x in inputs.items()}
+    results = _unwrapped(function(**traced))
+    if isinstance(results, tuple | list):
+        names = getattr(results, "_fields", None) or (f"output{i}" for i in range(len(results)))
+        results = dict(zip(names, results, strict=True))
+    for name, result in (results if isinstance(results, dict) else {"output": results}).items():
+        if result is None:
+            raise Error("trace: the function must return its results")
+        builder.output(name, as_value(result))
+    return builder.build()
+
+
+def _form(name: str, given: Any) -> tuple[Any, Any]:
+    if isinstance(given, tuple | list):
+        has_dtype = len(given) == 2 and isinstance(given[0], tuple | list)
+        return (given[0], given[1]) if has_dtype else (given, np.float32)
+    array = (
+        dtypes.from_python(given) if type(given) in dtypes.PYTHON_TYPES else dtypes.as_array(given)
+    )
+    if array.dtype not in dtypes.CANONICAL:
+        raise Error(f"trace: input {name!r} cannot be {array.dtype}; convert it with astype()")
+    return array.shape, array.dtype
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    each = functools.partial(_mapped, function)
+    if isinstance(tree, dict):
+        return {key: each(item) for key, item in tree.items()}
+    if isinstance(tree, tuple | list):
+        return getattr(tree, "_make", type(tree))(map(each, tree))
+    if isinstance(tree, slice):
+        return slice(each(tree.start), each(tree.stop), each(tree.step))
+    return function(tree)
+
+
+_unwrapped = functools.partial(_mapped, lambda x: x.value if isinstance(x, Traced) else x)
+
+
+def _wrapped(tree: Any, base: Traced | None = None) -> Any:
+    return _mapped(lambda x: Traced(x, base) if isinstance(x, Value) else x, tree)
+
+
+class Traced(np.lib.mixins.NDArrayOperatorsMixin):
+    """Stands for an array in a traced function. Unlike a value, it promotes and can be written."""
+
+    def __init__(self, value: Value, base: Traced | None = None, key: Any = None) -> None:
+        """A slice has a `key` into its base. Any other view holds only until its base changes."""
+        self._value, self._base, self._key = value, base, key
+        self._seen = None if base is None else base.value
+
+    @property
+    def value(self) -> Value:
+        if self._base is not None and (latest := self._base.value) is not self._seen:
+            if self._key is None:
+                raise Error("an array was written after a view of it was made; copy() the view")
+            self._value, self._seen = latest[self._key], latest
+        return self._value
+
+    def _write(self, value: Value) -> None:
+        if self._base is None:
+            self._value = value
+        elif self._key is None:
+            raise Error("only a slice can write through to its array; copy() this view first")
+        else:
+            self._base[self._key] = value
+
+    def __getitem__(self, key: Any) -> Traced:
+        keys = _unwrapped(key if isinstance(key, tuple) else (key,))
+        part = self.value[keys]
+        is_basic = all(
+            isinstance(k, int | str | slice | np.integer | None) or k is ... for k in keys
+        )
+        return Traced(part, self, keys) if is_basic and part.ndim else Traced(part)
+
+    def __setitem__(self, key: Any, given: Any) -> None:
+        old, key = self.value, _unwrapped(key)
+        new = as_value(_unwrapped(given)).astype(old.dtype)
+        is_mask = isinstance(key, Value) and key.dtype == bool and key.ndim == old.ndim
+        self._write(key.where(new, old) if is_mask and not new.ndim else old.at[key].set(new))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "at" and isinstance(target := inputs[0], Traced):
+            if ufunc.__name__ not in _COMBINES:
+                raise unsupported(f"np.{ufunc.__name__}.at")
+            old, key, updates = _unwrapped(inputs)
+            combine = getattr(old.at[key], _COMBINES[ufunc.__name__])
+            return target._write(combine(as_value(updates, old.dtype)))
+        (out, *_) = options.get("out", [None])
+        if not isinstance(out, Traced):
+            return _wrapped(apply_ufunc(ufunc, method, *_unwrapped(inputs), **_unwrapped(options)))
+        del options["out"]
+        result = apply_ufunc(ufunc, method, *_unwrapped(inputs), **_unwrapped(options))
+        if not out.ndim:  # In NumPy it would be a scalar, which += does not change.
+            return Traced(result)
+        if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+            raise Error(f"np.{ufunc.__name__} cannot write {result.dtype} into {out.dtype}")
+        out._write(result.astype(out.dtype).broadcast_to(out.value.dims))
+        return out
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = apply_function(function, _unwrapped(args), _unwrapped(kwargs))
+        is_view = function.__name__ in _VIEWS.split() and args and isinstance(args[0], Traced)
+        return _wrapped(result, args[0] if is_view else None)
+
+    def __getattr__(self, name: str) -> Any:
+        """The methods of an array, and then those of a value, such as `softmax`."""
+        if name.startswith("_") or name in ("sort", "at"):
+            raise AttributeError(f"a traced array has no {name!r}")
+        if name in _METHODS.split():
+            return functools.partial(getattr(np, name), self)
+        if not callable(found := getattr(self.value, name)):
+            return _wrapped(found, self)
+        base = self if name in _VIEWS.split() else None
+        return lambda *args, **kwargs: _wrapped(
+            found(*_unwrapped(args), **_unwrapped(kwargs)), base
+        )
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<traced {self.value.signature}>"
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Error(
+            "a traced array has no contents until the graph runs, so it cannot steer Python's if,"
+            " become a number or go into a plain array; use np.where, np.stack or np.zeros_like"
+        )
+
+    __array__ = __bool__ = __float__ = __int__ = _refuse
