@@ -6,13 +6,13 @@ from pathlib import Path
 import xgraph
 
 LAYERS = """
-    _native _vulkan errors forking parallel ir ops value names graph builder reference compiler
-    formats runtime shadergen cpu vulkan runtime.reference_backend runtime.session onnx
-    torch_backend tools pytest_plugin cli __main__ __init__
+    _native _vulkan errors forking parallel ir ops value names graph control_flow builder reference
+    numpy_api compiler formats runtime shadergen cpu vulkan runtime.reference_backend runtime.session
+    onnx torch_backend tools pytest_plugin cli __main__ __init__
 """.split()  # noqa: SIM905
 
 #: Their methods load formats and tools on first use.
-FACADES = {"graph.py", "runtime/session.py"}
+FACADES = {"value.py", "graph.py", "runtime/session.py"}
 
 
 def _layer(parts):

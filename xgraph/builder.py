@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from xgraph.control_flow.trees import ControlFlow
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, StatePort, check_update
 from xgraph.ir import dims, dtypes
@@ -25,7 +26,6 @@ from xgraph.ops.control import computed_range, whole_number
 from xgraph.ops.einsum import einsum
 from xgraph.ops.method import DimLike, Operand, integer
 from xgraph.ops.random import ENTROPY, seed_of_run
-from xgraph.trees import ControlFlow
 from xgraph.value import Value
 
 if TYPE_CHECKING:

@@ -109,7 +109,10 @@ class Graph:
         check_count(len(graph.values), "values")
         if named := checked(names(graph.values), graph.ports):
             graph = attrs.evolve(graph, named=named)
-        return _with_checked_control(graph) if graph.has_control else graph
+        if graph.has_control:
+            _check_control(graph)
+            graph = graph._with_numbered_sizes()
+        return graph
 
     @classmethod
     def unchecked(
@@ -287,6 +290,19 @@ class Graph:
 
         return replace(self, changes)
 
+    def _with_numbered_sizes(self) -> Graph:
+        """Found sizes are numbered in order, whatever they were called while it was built."""
+        from xgraph.compiler.specialize import specialize
+
+        unused = (f"found{n}" for n in itertools.count() if f"found{n}" not in self.dynamic_dims)
+        names = dict(zip(self.found_sizes, unused, strict=False))
+        if all(old == new for old, new in names.items()):
+            return self
+        names |= {name: name for name in self.dynamic_dims}
+        graph = specialize(self, {old: dims.named(new) for old, new in names.items()})
+        dims.forget()
+        return graph
+
     def specialize(self, sizes: Mapping[str, int] | None = None, /, **named: int) -> Graph:
         """The graph with these dynamic dimensions fixed, as in `graph.specialize(batch=1)`."""
         from xgraph.compiler.specialize import specialize
@@ -453,10 +469,7 @@ def _unknown_sizes(graph: Graph) -> set[str]:
     return dims.names_in(*used) - {*graph.dynamic_dims}
 
 
-def _with_checked_control(graph: Graph) -> Graph:
-    """Its found sizes are numbered in order, whatever they were called while it was built."""
-    from xgraph.compiler.specialize import specialize
-
+def _check_control(graph: Graph) -> None:
     free = control.free_parameters(graph.values, graph.found_sizes)
     if any(free[result] for result in graph.results):
         raise Error("an output uses a value from inside a loop's body; return it from the body")
@@ -467,13 +480,6 @@ def _with_checked_control(graph: Graph) -> Graph:
         raise Error("only `result` can read a cond or a loop")
     if clash := graph.found_sizes.keys() & {*graph.dynamic_dims}:
         raise Error(f"an input has the size {min(clash)!r}, which a node finds too")
-    free_names = (f"found{n}" for n in itertools.count() if f"found{n}" not in graph.dynamic_dims)
-    names = dict(zip(graph.found_sizes, free_names, strict=False))
-    if any(old != new for old, new in names.items()):
-        names |= {name: name for name in graph.dynamic_dims}
-        graph = specialize(graph, {old: dims.named(new) for old, new in names.items()})
-        dims.forget()
-    return graph
 
 
 def _read_as_tensors(graph: Graph) -> list[Value]:

@@ -15,10 +15,10 @@ import numpy as np
 import xgraph
 from xgraph import _native
 from xgraph.formats import arrays, storage
-from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.checksum import digest
 from xgraph.graph import Graph
 from xgraph.ir import dim_text, dims
+from xgraph.ir.attributes import exact_key, settings
 from xgraph.ir.dtypes import UINT8, Array
 from xgraph.ir.packed_int4 import PackedInt4
 from xgraph.ir.quant import DYNAMIC, Quant

@@ -19,7 +19,7 @@ from xgraph.ir.node import Ints, op_error
 from xgraph.names import by_value
 from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS, check_range
 from xgraph.ops.scatter import SCATTER
-from xgraph.reference_control import Interpreter
+from xgraph.reference.control import Interpreter
 from xgraph.value import Value
 
 

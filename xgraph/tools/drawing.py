@@ -5,10 +5,10 @@ from __future__ import annotations
 import shutil
 import subprocess
 
-from xgraph.formats.attributes import settings
 from xgraph.formats.text.labels import Label, labels
 from xgraph.formats.text.writer import setting_text
 from xgraph.graph import Graph
+from xgraph.ir.attributes import settings
 from xgraph.tools.display import printable
 from xgraph.value import Value
 

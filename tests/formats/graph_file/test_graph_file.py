@@ -259,7 +259,7 @@ def test_a_later_version_is_refused():
     ("source", "cause"),
     [
         (b"", "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "git-lfs"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("xgraph 1\n".encode("utf-16"), "UTF-8"),
         (b"\0" * 100, "no format"),
         ("missing.xg", "cannot read 'missing.xg'"),

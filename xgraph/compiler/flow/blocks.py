@@ -11,9 +11,9 @@ from xgraph.compiler.flow.schedule import names_of
 from xgraph.compiler.flow.statements import Call, Slot
 from xgraph.compiler.specialize import SizeError, specialize
 from xgraph.errors import Error
-from xgraph.formats.attributes import exact_key, settings
 from xgraph.graph import Graph, Port, in_order
 from xgraph.ir import dims
+from xgraph.ir.attributes import exact_key, settings
 from xgraph.ir.in_place import DONATED
 from xgraph.ir.node import ANY_BUILDER, INPUT, resized
 from xgraph.ops.control import MOST_FOUND_SIZES

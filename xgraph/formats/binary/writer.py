@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from xgraph.formats import arrays, flatbuffer
-from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.binary import container
 from xgraph.formats.binary.collector import collector_paused
 from xgraph.graph import Graph
 from xgraph.ir import dim_text, dtypes
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
+from xgraph.ir.attributes import exact_key, settings
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC, Quant

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from xgraph.compiler.rewrite.engine import use_counts
-from xgraph.formats.attributes import settings
 from xgraph.formats.text.literals import array_text, number_text
 from xgraph.graph import Graph
 from xgraph.ir import dim_text
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
+from xgraph.ir.attributes import settings
 from xgraph.ir.dtypes import Array
 from xgraph.ir.node import Node
 from xgraph.ir.quant import DYNAMIC, Quant

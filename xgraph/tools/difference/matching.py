@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from xgraph.formats import arrays
-from xgraph.formats.attributes import exact_key, settings
 from xgraph.graph import Graph, Port
+from xgraph.ir.attributes import exact_key, settings
 from xgraph.value import Value
 
 Pair = tuple[Value, Value]

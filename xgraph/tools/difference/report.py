@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xgraph.formats import Source, load
-from xgraph.formats.attributes import exact_key, settings
 from xgraph.formats.text.labels import Label, in_full, labels
 from xgraph.formats.text.literals import number_text
 from xgraph.formats.text.writer import (
@@ -21,6 +20,7 @@ from xgraph.formats.text.writer import (
     type_text,
 )
 from xgraph.graph import Graph, NamedValue, Port
+from xgraph.ir.attributes import exact_key, settings
 from xgraph.ir.bits import bits
 from xgraph.ir.dtypes import Array
 from xgraph.ir.quant import DYNAMIC

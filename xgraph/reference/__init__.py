@@ -16,7 +16,7 @@ from xgraph.ops.bias import accumulator_bias, oversized_bias, with_room_for_bias
 from xgraph.ops.matrix import sums_integers
 from xgraph.ops.quantization import Contents, quantize_array, real_values, saturate, stored
 from xgraph.ops.random import RUN_COUNT
-from xgraph.reference_control import Interpreter
+from xgraph.reference.control import Interpreter
 from xgraph.value import Value
 
 
