@@ -141,7 +141,7 @@ def build(name):
 def error_of(name, route):
     module, draw = build(name)
     for parameter in module.eval().parameters():
-        if parameter.ndim == 1:  # Scales of 0 would hide whole branches.
+        if parameter.ndim == 1 or not parameter.any():  # Zeros would hide whole branches.
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     inputs = draw(2, 12)
     if route == "compile":
