@@ -21,6 +21,7 @@ from xgraph.value import Value
 
 if TYPE_CHECKING:
     from xgraph import _native
+    from xgraph.compiler.choices import Choice, Forced
     from xgraph.compiler.lower.primitives import Primitive
 
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
@@ -78,6 +79,7 @@ class Step(NamedTuple):
     arithmetic: str = "float32"
     #: The scopes of its nodes, each with an estimate of its share of the work.
     scopes: Mapping[str, float] = {}
+    choices: tuple[Choice, ...] = ()
 
     @classmethod
     def of(cls, kernel: str, primitives: Sequence[Primitive], arithmetic: str = "float32") -> Step:
@@ -174,6 +176,8 @@ class Backend(abc.ABC):
     programs: tuple[_native.Program, ...] = ()
     #: `diagnosis.node_error` for the user's graph.
     node_error: Callable[..., Error]
+    #: What replaces the choices of its cost models.
+    forced: Sequence[Forced] = ()
     #: If it multiplies by weights in blocks; see `compiler.lower.narrow_weights.BlockSize`.
     block_size: Callable[..., int] | None = None
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from xgraph import _native
+from xgraph.compiler.choices import Chooser, check_followed
 from xgraph.compiler.guards import Guards
 from xgraph.compiler.specialize import SizeError, specialize
 from xgraph.errors import Error
@@ -133,6 +134,7 @@ class ProgramBackend(Backend):
             return
         from xgraph.runtime.cache import Cache
 
+        target += tuple((entry.key, entry.name) for entry in self.forced)
         self._cache = Cache(self._options.cache, graph, target, threads, self._restore)
         self._weights = Weights(constants, self._cache.recall)
         for programs, stored in zip(self._sets, self._cache.programs, strict=False):
@@ -163,15 +165,14 @@ class ProgramBackend(Backend):
             self._save()
 
     def describe(self, sizes: Mapping[str, int]) -> list[Step]:
-        return self._described(self._set(0), sizes, dict(self._origins))
+        return self._described(self._set(0), sizes)
 
     def describe_call(self, call: int, sizes: Sequence[int]) -> list[Step]:
         """The steps of the block that the flow calls at this position of its code."""
         assert self.flow
         block = self.flow.calls[call][1]
-        origins = {x: self._origins[y] for x, y in block.origins.items() if y in self._origins}
         named = dict(zip(block.sizes.values(), sizes, strict=True))
-        return self._described(ProgramSet(block.graph, block.keeps_empty), named, origins)
+        return self._described(ProgramSet(block.graph, block.keeps_empty), named)
 
     def bind(self, program: _native.Program, sizes: tuple[int, ...], data: Any) -> _native.Bound:
         return self.own(program.bind(sizes, data))
@@ -236,16 +237,22 @@ class ProgramBackend(Backend):
     def _rewritten_error(self, node: Value | None, *details: Any) -> Error:
         return self.node_error(None if node is None else self._origins.get(node), *details)
 
-    def _described(
-        self, programs: ProgramSet, sizes: Mapping[str, int], origins: dict[Value, Value]
-    ) -> list[Step]:
+    def _origins_of(self, graph: Graph) -> dict[Value, Value]:
+        """For the whole graph or a block, in a new dict."""
+        for _, block in self.flow.calls.values() if self.flow else ():
+            if block.graph is graph:
+                return {x: self._origins[y] for x, y in block.origins.items() if y in self._origins}
+        return dict(self._origins)
+
+    def _described(self, programs: ProgramSet, sizes: Mapping[str, int]) -> list[Step]:
         """Programs keep nothing that only tools need, so this compiles again."""
-        guards = Guards(sizes)
+        guards, origins = Guards(sizes), self._origins_of(programs.graph)
+        chooser = Chooser(self.forced, origins)
         with self._lock:
             graph = programs.guarded(guards, origins)
-            with guards.deciding():
+            with guards.deciding(), chooser.choosing():
                 steps = self._compiled(programs.graph, graph, guards).describe()
-        return [step.in_terms_of(origins) for step in steps]
+        return chooser.attached([step.in_terms_of(origins) for step in steps])
 
     def _compiled(self, graph: Graph, guarded: Graph, guards: Guards) -> Compiled:
         from xgraph.compiler.program import Signature
@@ -256,8 +263,15 @@ class ProgramBackend(Backend):
         return self._compile(guarded, Signature.of(graph, guarded, guards))
 
     def _build(self, graph: Graph, guarded: Graph, guards: Guards) -> Loaded:
-        with guards.deciding():
+        with guards.deciding(), contextlib.ExitStack() as stack:
+            if self.forced:
+                # Guarding again finds which of the user's nodes each one stands for.
+                programs = next(x for x in self._sets if x.graph is graph)
+                guarded = programs.guarded(guards, origins := self._origins_of(graph))
+                stack.enter_context((chooser := Chooser(self.forced, origins)).choosing())
             code, constants, _ = self._compiled(graph, guarded, guards)
+        if self.forced and not self.flow:  # Another block may offer what this one lacks.
+            check_followed(self.forced, chooser.choices)
         return self._loaded(graph, code, constants)
 
     def _loaded(self, graph: Graph, code: bytes, constants: Sequence[Any]) -> Loaded:

@@ -14,6 +14,7 @@ import attrs
 import numpy as np
 
 from xgraph import _native
+from xgraph.compiler.choices import check_followed, parse_forced
 from xgraph.compiler.lower.narrow_weights import keep_weights_narrow
 from xgraph.compiler.lower.widen import widen
 from xgraph.compiler.rewrite.fold import fold
@@ -53,7 +54,8 @@ class Session(_native.Caller):
     operands, where the device is faster that way. `cache` is a file for compiled state, which
     makes later sessions start sooner. `isa` caps the CPU's instruction set, as XGRAPH_ISA does.
     Without `optimize`, nothing is folded or fused. `sizes` gives a (least, greatest) pair for
-    dynamic dimensions, and compiles for all of those at once. Threads may share a session.
+    dynamic dimensions, and compiles for all of those at once. `force` names a step's algorithm or
+    tile, from the `alternatives` in its plan. Threads may share a session.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Session(_native.Caller):
         isa: str | None = None,
         optimize: bool = True,
         sizes: Mapping[str, int | tuple[int, int]] | None = None,
+        force: Mapping[str, str | int] | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise Error(f"a Session takes a Graph, from build() or load(), not {graph!r:.60}")
@@ -79,6 +82,10 @@ class Session(_native.Caller):
         ranges = None if sizes is None else _ranges(graph, sizes)
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
+        if force is not None:
+            self.backend.forced, self._settings["force"] = parse_forced(graph, force), dict(force)
+            if device == "reference":
+                check_followed(self.backend.forced, ())
         origins = {value: value for value in graph.values}
         self.backend.node_error = functools.partial(_node_error, graph)
         graph = attrs.evolve(graph, named=())  # Tools find the names through the origins.

@@ -46,6 +46,8 @@ class PlanStep:
     result: str
     flops: int
     bytes: int
+    #: What `Session(force=...)` takes for it, by key. The first of each is in use.
+    alternatives: dict[str, tuple[str, ...]] = attrs.field(hash=False)
 
     def cells(self) -> dict[str, str]:
         lines = [os.path.basename(line) for line in self.lines]
@@ -100,6 +102,7 @@ class TimedStep(Timing):
     lines: tuple[str, ...]
     scopes: dict[str, float] = attrs.field(hash=False)
     result: str
+    alternatives: dict[str, tuple[str, ...]] = attrs.field(hash=False)
 
 
 class ScopeTimes(dict[str, float]):
@@ -219,5 +222,6 @@ def _plan(session: Session, executable: Executable) -> Plan:
         given = tuple(dict.fromkeys(label.name for label in ids if label.name))
         lines = tuple(dict.fromkeys(label.place for label in ids if label.place))
         about = ids, given, lines, dict(step.scopes), result
-        described.append(PlanStep(step.kernel, *about, step.flops, step.bytes))
+        offers = {f"{x.kind}@{names[x.nodes[0]]}": x.names for x in step.choices if x.names[1:]}
+        described.append(PlanStep(step.kernel, *about, step.flops, step.bytes, offers))
     return Plan(session.backend.description, tuple(described), executable.arena_size)

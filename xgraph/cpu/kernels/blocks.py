@@ -31,14 +31,25 @@ from xgraph.runtime.weights import Derived
 _BYTES_WORTH_A_THREAD = 256 << 10
 
 
-def suits(target: Target, conv: Conv) -> bool:
+def is_required(conv: Conv) -> bool:
+    """Whether no other kernel can compute it."""
+    return conv.picks is not None or bool(conv.integer and conv.integer.block)
+
+
+def takes(conv: Conv) -> bool:
     weights = conv.weights
-    if conv.picks is not None or conv.integer is not None:
-        return conv.picks is not None or bool(conv.integer and conv.integer.block)
     return (
-        weights.dtype != FLOAT32
+        conv.integer is None
+        and weights.dtype != FLOAT32
         and (conv.groups, len(weights.shape)) == (1, 4)
         and block_size(int(weights.shape[-1]), conv.weight_quant) > 0
+    )
+
+
+def suits(target: Target, conv: Conv) -> bool:
+    weights = conv.weights
+    return is_required(conv) or (
+        takes(conv)
         and (
             weights.dtype == INT4
             or not (target.bfloat16 or weights.size < costs.FEWEST_NARROW_WEIGHTS)

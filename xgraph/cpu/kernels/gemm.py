@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 
 from xgraph import _native
+from xgraph.compiler.choices import choose
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
@@ -177,10 +178,19 @@ def _choose_dot(target: Target, conv: CpuProduct, merged: bool) -> Dot:
     return target.isa.dot(dtype, *forms, signed=conv.x.dtype != UINT8)
 
 
+def _choose_panel(conv: Conv, dot: Dot, columns: Dim) -> int:
+    def widths() -> list[int]:
+        most = dims.ceil_divide(columns, dot.lanes) if isinstance(columns, int) else dot.vectors
+        return [n * dot.lanes for n in range(min(most, dot.vectors), 0, -1) if dot.form == "plain"]
+
+    usual = packing.panel_width(dot, columns)
+    return choose("tile", conv.nodes, usual, widths, lambda panel: f"{dot.rows}x{panel}")
+
+
 def _pack(target: Target, conv: Conv, dot: Dot, merged: bool) -> _Packed:
     weights, quant = conv.weights, conv.weight_quant
     columns, batch = weights.shape[-4] // conv.groups, conv.output.shape[: len(weights.shape) - 4]
-    layout = Layout(dot.dtype, packing.panel_width(dot, columns), conv.groups, merged, dot.form)
+    layout = Layout(dot.dtype, _choose_panel(conv, dot, columns), conv.groups, merged, dot.form)
     in_place = (
         dot.dtype == "float32"
         and not weights.is_constant

@@ -25,17 +25,27 @@ _POINTS = 36
 _TILE_END = 16
 
 
-def suits(target: Target, conv: Conv) -> bool:
-    """A size that may change plays no part, so that weights are packed once for every size."""
-    outputs, height, width, depth = conv.weights.shape[-4:]
+def takes(target: Target, conv: Conv) -> bool:
+    return _has_shape(conv) and bool(_gains(target, conv))
+
+
+def _has_shape(conv: Conv) -> bool:
     return (
         conv.weights.is_constant
-        and (height, width, *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
+        and (*conv.weights.shape[-3:-1], *conv.stride, *conv.dilation) == (3, 3, 1, 1, 1, 1)
+        and conv.integer is None
+    )
+
+
+def suits(target: Target, conv: Conv) -> bool:
+    """A size that may change plays no part, so that weights are packed once for every size."""
+    outputs, _, _, depth = conv.weights.shape[-4:]
+    return (
+        _has_shape(conv)
         and min(outputs // conv.groups, depth) >= costs.FEWEST_WINOGRAD_CHANNELS
         and not (
             target.one_shape and math.prod(conv.output.shape[1:3]) < costs.FEWEST_WINOGRAD_PIXELS
         )
-        and conv.integer is None
         and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
         and bool(_gains(target, conv))
     )

@@ -6,6 +6,7 @@ import math
 
 import attrs
 
+from xgraph.compiler.choices import choose
 from xgraph.compiler.lower.formula import copy_of
 from xgraph.compiler.lower.primitives import Conv, Map, MatMul, Primitive
 from xgraph.compiler.lower.view import View
@@ -32,7 +33,8 @@ def choose_algorithms(target: Target, primitives: list[Primitive]) -> list[Primi
 
 
 def with_algorithm(target: Target, conv: Conv) -> CpuProduct:
-    algorithm = _fastest(target, conv)
+    fastest = _fastest(target, conv)
+    algorithm = choose("algorithm", conv.nodes, fastest, lambda: _possible(target, conv))
     rounds = algorithm == "gemm" and _rounds_to_bfloat16(target, conv)
     arithmetic = "int8" if conv.integer else "bfloat16" if rounds else "float32"
     fields = {field.name: getattr(conv, field.name) for field in attrs.fields(Conv)}
@@ -49,6 +51,19 @@ def _fastest(target: Target, conv: Conv) -> Algorithm:
     if depthwise.suits(conv):
         return "depthwise"
     return "inner_products" if inner_products.suits(conv) else "gemm"
+
+
+def _possible(target: Target, conv: Conv) -> list[Algorithm]:
+    if not conv.has_terms or blocks.is_required(conv):
+        return []
+    takes: dict[Algorithm, bool] = {
+        "gemm": True,
+        "winograd": winograd.takes(target, conv),
+        "blocks": blocks.takes(conv),
+        "depthwise": depthwise.suits(conv),
+        "inner_products": inner_products.suits(conv),
+    }
+    return [algorithm for algorithm, is_possible in takes.items() if is_possible]
 
 
 def _rounds_to_bfloat16(target: Target, conv: Conv) -> bool:

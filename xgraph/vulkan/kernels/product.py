@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from xgraph.compiler.choices import choose
 from xgraph.compiler.guards import example, typical
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
@@ -36,10 +38,15 @@ def product(
     groups = primitive.groups if isinstance(primitive, Conv) else 1
     narrow = groups > 1 and typical(primitive.output.shape[-1]) < _FEW_COLUMNS * groups
     operands = Operands(target, primitive, pack, merge_groups=narrow)
-    if narrow and (dispatch := sliding(target, operands)):
-        yield dispatch
+    slides = sliding(target, operands) if narrow else None
+    possible = ["sliding"] if slides else ["gemm"] if operands.terms and not narrow else []
+    possible.append("direct")
+    usual = "direct" if not narrow and typical(operands.rows) <= _FEW_ROWS else possible[0]
+    algorithm = choose("algorithm", primitive.nodes, usual, lambda: possible)
+    if slides and algorithm == "sliding":
+        yield slides
         return
-    if narrow or typical(operands.rows) <= _FEW_ROWS or not operands.terms:
+    if algorithm == "direct":
         yield from fold(target, direct(operands))
         return
     sizes = [*map(typical, (operands.batch, operands.rows, operands.columns, operands.terms))]
@@ -58,8 +65,21 @@ def product(
     blocked &= not (target.decodes and rows_vary and primitive.weights.dtype != FLOAT32)
     widens = arithmetic == "float16" and target.info.rounds_float16 and operands.has_plain_nibbles
     form = "blocked" if blocked else "int4" if widens else ""
-    tile = tiling.choose(target.info, target.cores, arithmetic, form, *sizes, rows_vary)
+    tile = _choose_tile(primitive, target.info, target.cores, arithmetic, form, *sizes, rows_vary)
     yield from _Tiled(target, operands, tile, large).dispatches()
+
+
+def _choose_tile(primitive: Product, *problem: Any) -> tiling.Tiling:
+    """`problem` is what `tiling.ranked` takes."""
+
+    def every() -> list[tiling.Tiling]:
+        return tiling.ranked(*problem, every=True)  # type: ignore[misc]
+
+    def splits() -> list[tiling.Tiling]:
+        return [other for other in every() if other.name == tile.name]
+
+    tile = choose("tile", primitive.nodes, tiling.choose(*problem), every, lambda x: x.name)
+    return choose("splits", primitive.nodes, tile, splits, lambda x: str(x.splits))
 
 
 class _Tiled:

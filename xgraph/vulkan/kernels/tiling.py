@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xgraph.ir.dims import ceil_divide
 from xgraph.vulkan.discovery import DeviceInfo
@@ -24,6 +24,10 @@ class Tiling(NamedTuple):
     #: How matrix units get B: "blocked" or "int4", or else as floats through shared memory.
     form: str = ""
     splits: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}/{self.worker_m}x{self.worker_n}"
 
     @property
     def blocked(self) -> bool:
@@ -158,19 +162,25 @@ _REGISTERS_PER_CORE = 1 << 16
 
 
 @functools.cache
-def tiles(info: DeviceInfo, arithmetic: str, form: str) -> list[Tiling]:
-    """Those that suit the device."""
+def tiles(info: DeviceInfo, arithmetic: str, form: str, every: bool = False) -> list[Tiling]:
+    """Those that suit the device, or `every` one that it can run."""
     shapes = _TUNED[form or arithmetic][1]
     shared_out = (Tiling(arithmetic, *shape, form).within_registers(info) for shape in shapes)
     listed = [tile for tile in dict.fromkeys(shared_out) if tile]
     worker = info.matrix_shape[:2] if arithmetic == "float16" else (2, 4)
     smallest = Tiling(arithmetic, 32, 32, 16, *worker, 1, form)
     # A software device spends longer on compiling a large tile than it could save.
-    return [tile for tile in listed if info.kind != "cpu" and tile.fits(info)] or [smallest]
+    fitting = [tile for tile in listed if (every or info.kind != "cpu") and tile.fits(info)]
+    return [*fitting, smallest] if every else fitting or [smallest]
 
 
 @functools.lru_cache(1024)
-def choose(
+def choose(*problem: Any) -> Tiling:
+    """By a model and not by trial, so that every run adds in the same order."""
+    return ranked(*problem)[0]
+
+
+def ranked(
     info: DeviceInfo,
     cores: int,
     arithmetic: str,
@@ -180,8 +190,9 @@ def choose(
     columns: int,
     terms: int,
     rows_vary: bool,
-) -> Tiling:
-    """By a model and not by trial, so that every run adds in the same order."""
+    every: bool = False,
+) -> list[Tiling]:
+    """Each of the `tiles` with each number of parts, from the fastest by the model."""
     costs = _TUNED[form or arithmetic][0]
     steps = ceil_divide(terms, 4) if arithmetic == "int8" else terms
 
@@ -205,10 +216,10 @@ def choose(
         fewest = max(fewest, steps // max(rows * columns // (rows + columns), _ACCURATE_SHARE))
     candidates = (
         tile._replace(splits=max(splits, fewest))
-        for tile in tiles(info, arithmetic, form)
+        for tile in tiles(info, arithmetic, form, every)
         for splits in _SPLITS
         if splits == 1 or (splits - 1) * tile.k < steps >= splits * _SHORTEST_SHARE
     )
     # A dynamic size is from half to twice its typical value. Each counts by its relative time.
     samples = (ceil_divide(rows, 2), rows, 2 * rows - 1) if rows_vary else (rows,)
-    return min(candidates, key=lambda tile: math.prod(microseconds(tile, n) for n in samples))
+    return sorted(candidates, key=lambda tile: math.prod(microseconds(tile, n) for n in samples))
