@@ -317,14 +317,14 @@ class Graph:
 
         `format` is as for `to_bytes`. By default the suffix picks it, as .xgt picks the text form.
         """
-        from xgraph.formats import encode, format_of, storage
+        from xgraph.formats import format_of, save, storage
 
         file = storage.user_path(path)
-        storage.write_file(file, encode(self, format or format_of(file) or "xgraph"))
+        save(self, file, format or format_of(file) or "xgraph")
 
     def to_bytes(self, format: str = "xgraph") -> bytes:
         """The graph as a file's contents, in one of these formats: "xgraph", "text", "dot",
-        "executorch-xnnpack", "executorch-vulkan" or "torch-jit-xnnpack".
+        "onnx", "executorch-xnnpack", "executorch-vulkan" or "torch-jit-xnnpack".
         """
         from xgraph.formats import encode
 

@@ -189,7 +189,7 @@ def test_devices():
         ("bench mlp.xg --threads 1,0", 2, "--threads"),
         ("bench mlp.xg --baseline mlp.xg", 1, "JSON"),
         ("convert mlp.xg mlp.bin", 2, "--format"),
-        ("convert mlp.xg mlp.onnx", 1, "does not write .onnx"),
+        ("convert mlp.xg mlp.tflite", 1, "does not write .tflite"),
         ("diff mlp.xg absent.xg", 2, "No such file"),
         ("quantize mlp.xg q.xg", 2, "--calibration"),
         ("quantize two.xg q.xg --scheme int4", 1, "fully connected"),

@@ -42,6 +42,7 @@ WRITERS = {
     "xgraph": ("formats.binary.writer", "chunks"),
     "text": ("formats.text", "chunks"),
     "dot": ("formats", "_write_dot"),
+    "onnx": ("formats.onnx.export", "to_bytes"),
     "executorch-xnnpack": ("formats.executorch", "write_xnnpack"),
     "executorch-vulkan": ("formats.executorch", "write_vulkan"),
     "torch-jit-xnnpack": ("formats.torch_jit", "write"),
@@ -140,6 +141,13 @@ def encode(graph: Graph, format: str) -> storage.Chunks:
     module, function = WRITERS[format]
     written = getattr(importlib.import_module(f"xgraph.{module}"), function)(graph)
     return [written] if isinstance(written, bytes) else written
+
+
+def save(graph: Graph, path: Path, format: str) -> None:
+    if format == "onnx":  # Its weights may need a file of their own.
+        importlib.import_module("xgraph.formats.onnx.export").save(graph, path)
+    else:
+        storage.write_file(path, encode(graph, format))
 
 
 def _write_dot(graph: Graph) -> bytes:

@@ -222,8 +222,8 @@ def test_a_graph_passes_through_a_pipe(tmp_path):
 def test_a_save_that_cannot_start_says_why(path):
     with pytest.raises(xg.Error, match="No such file or directory"):
         specimen("add").save(path.parent / "missing" / "net.xg")
-    with pytest.raises(xg.Error, match="unknown format 'onnx'"):
-        specimen("add").save(path, "onnx")
+    with pytest.raises(xg.Error, match="unknown format 'tflite'"):
+        specimen("add").save(path, "tflite")
     assert xg.load(path) == scaling(2)
 
 
@@ -238,7 +238,7 @@ def test_the_suffix_picks_the_format(tmp_path, name, format):
     assert (tmp_path / name).read_text() == scaling(2).to_text()
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "m.tflite", "m.PTE", "m.pt", "m.safetensors"])
+@pytest.mark.parametrize("name", ["m.tflite", "m.PTE", "m.pt", "m.safetensors"])
 def test_the_suffix_of_a_format_that_is_not_written_is_refused(tmp_path, name):
     with pytest.raises(xg.Error, match=f"does not write {name[1:]} files"):
         scaling(2).save(tmp_path / name)
