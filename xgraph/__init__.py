@@ -17,6 +17,7 @@ from xgraph.value import Value
 
 if TYPE_CHECKING:
     from xgraph import vulkan
+    from xgraph.custom.op import CustomOp, custom_op
     from xgraph.formats import load
     from xgraph.numpy_api.tracing import trace
     from xgraph.runtime.session import Session
@@ -39,6 +40,7 @@ __all__ = [
     "Change",
     "Changes",
     "Comparison",
+    "CustomOp",
     "Diff",
     "Difference",
     "DynamicSize",
@@ -61,6 +63,7 @@ __all__ = [
     "Value",
     "bench",
     "compare",
+    "custom_op",
     "diff",
     "load",
     "quantize",
@@ -75,6 +78,7 @@ _LAZY = {
     "Change": "tools.results",
     "Changes": "tools.results",
     "Comparison": "tools.compare",
+    "CustomOp": "custom.op",
     "Diff": "tools.difference.report",
     "Difference": "tools.difference.report",
     "Finding": "tools.compare",
@@ -89,6 +93,7 @@ _LAZY = {
     "TimedStep": "tools.profile",
     "bench": "tools.bench",
     "compare": "tools.compare",
+    "custom_op": "custom.op",
     "diff": "tools.difference",
     "load": "formats",
     "quantize": "tools.quantization",

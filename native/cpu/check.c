@@ -119,7 +119,7 @@ const char *xg_check_links(const Instance *instance, const Stage *stage, int64_t
         offset + (int64_t)sizeof(Task) + task->operands * (int64_t)sizeof(Operand);
     REQUIRE(xg_within(task->parameter_bytes, end - parameters + 1), "a task is cut short");
     if (!depth) *used = parameters + task->parameter_bytes;
-    REQUIRE(xg_within(task->kernel, KERNEL_COUNT), "a kernel is unknown");
+    REQUIRE(xg_within(task->kernel, KERNEL_custom + 1), "a kernel is unknown");
     REQUIRE(has_sane_extents(task) && (!task->window_rows || task->operands > 1),
             "a task's extents are out of range");
     PROPAGATE(check_storages(task, reader));
@@ -241,7 +241,8 @@ const char *xg_check_tiled(const Instance *instance, const Stage *stage, const I
       REQUIRE(task_operands(task)->storage == STORAGE_window, "a part of a stage is empty");
       break;
     }
-    PROPAGATE(xg_check_parameters(&use));
+    PROPAGATE(task->kernel == KERNEL_custom ? xg_check_custom(instance->program, task, &use.written)
+                                            : xg_check_parameters(&use));
     for (int64_t position = 0; position < task->operands; position++)
       PROPAGATE(check_operand(instance, stage, &use, position));
     if (task->kernel == KERNEL_resample) PROPAGATE(check_resample_tables(instance, stage, task));

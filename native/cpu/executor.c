@@ -18,6 +18,7 @@ typedef struct Team {
   const Setup *setup;
   const Run *run;
   BadIndex bad_index;
+  Failure failure;
   atomic_bool stopped;
   // Tiles are numbered through the whole run, so that no counter is ever reset.
   _Alignas(128) _Atomic int64_t finished;
@@ -123,7 +124,10 @@ static void compute(Worker *worker, const Task *task, int depth, Box box, char *
     }
     rest /= size;
   }
-  call.isa->set->kernels[task->kernel](&call);
+  if (task->kernel == KERNEL_custom)
+    xg_call_custom(instance->program, &call, &team->failure);
+  else
+    call.isa->set->kernels[task->kernel](&call);
   if (!task->sibling) return;
   task = (const Task *)(worker->code + task->sibling);
   compute(worker, task, depth, (Box){box.item, box.y0, box.y1, 0, task->channels}, NULL);
@@ -259,11 +263,14 @@ static const char *run(Instance *instance, const Run *run) {
   Team team;
   team.instance = instance, team.setup = setup, team.run = run;
   atomic_init(&team.bad_index.is_found, false);
+  atomic_init(&team.failure.status, 0);
   atomic_init(&team.stopped, false);
   atomic_init(&team.finished, 0);
   for (int thread = 0; thread < setup->threads; thread++) atomic_init(&team.shares[thread].next, 0);
   setup->threads > 1 ? xg_run_job(run_schedule, &team, setup->threads) : run_schedule(&team, 0);
-  return team.stopped ? XG_STOPPED : team.bad_index.is_found ? describe(&team.bad_index) : NULL;
+  if (team.stopped) return XG_STOPPED;
+  if (team.failure.status) return xg_describe_failure(team.failure.name, team.failure.status);
+  return team.bad_index.is_found ? describe(&team.bad_index) : NULL;
 }
 
 static const char *prepare(Instance *instance) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../runtime/program.h"
+#include "custom.h"
 #include "isa.h"
 
 extern const Device xg_cpu;

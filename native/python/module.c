@@ -73,7 +73,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       add_type(module, &bound_spec, &bound_type) || add_type(module, &caller_spec, &caller_type) ||
       PyModule_AddStringConstant(module, "RECORDS",
                                  PROGRAM_RECORDS(RECORD_LINE) RECORDS(RECORD_LINE)
-                                     FLOW_RECORDS(RECORD_LINE)) ||
+                                     FLOW_RECORDS(RECORD_LINE) CUSTOM_RECORDS(RECORD_LINE)) ||
       ADD_WORDS(COMMANDS) || ADD_WORDS(OPERATORS) || ADD_WORDS(ENTRY_TYPES) ||
       ADD_WORDS(STORAGES) || ADD_NUMBER(PROGRAM_MAGIC) || watch_main_thread() ||
       ADD_WORDS(SPACES) || ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) ||
@@ -83,6 +83,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       ADD_NUMBER(MAX_OPERANDS) || ADD_WORDS(PLACES) || ADD_NUMBER(MAX_THREADS) ||
       ADD_NUMBER(GATHERED_BYTES) || ADD_NUMBER(ATTENTION_ROWS) || ADD_NUMBER(MAX_DEPTHWISE_TAPS) ||
       ADD_WORDS(FORMATS) || ADD_NUMBER(BLOCK_TAIL) || ADD_NUMBER(MAX_BLOCK) ||
+      ADD_NUMBER(KERNEL_custom) || ADD_NUMBER(FUNCTION_SIZE) ||
       PyModule_AddStringConstant(module, "STRIP_SHAPES", STRIP_SHAPES(SHAPE_WORD)))
     Py_CLEAR(module);
   return module;

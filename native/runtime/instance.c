@@ -1,4 +1,5 @@
 // Fills a program in for the sizes of a run.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,6 +7,12 @@
 
 const char XG_OTHER_SIZES[] = "the program is for other sizes",
            XG_STOPPED[] = "the run was stopped";
+
+const char *xg_describe_failure(const char *name, int32_t status) {
+  static _Thread_local char message[128];
+  snprintf(message, sizeof message, "the kernel of %.64s failed with status %d", name, (int)status);
+  return message;
+}
 
 Instance *xg_new_instance(const Program *program) {
   const Header *header = program->header;

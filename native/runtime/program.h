@@ -82,6 +82,8 @@ typedef struct Device {
 // Results that callers tell apart by their address.
 extern const char XG_OTHER_SIZES[], XG_STOPPED[];
 #define XG_OUT_OF_RANGE "an index is out of range for the axis that it gathers from or scatters to"
+// For a custom op's kernel. The text lasts until this thread's next such call.
+const char *xg_describe_failure(const char *name, int32_t status);
 // How often a long run asks whether it should stop.
 #define XG_POLL_SECONDS 0.05
 

@@ -11,7 +11,8 @@ static const char *check_arguments(const Program *program, const Dispatch *dispa
   int64_t words = 0;
   for (int64_t i = 0; i < dispatch->arguments; i++) {
     const int64_t argument = xv_arguments(dispatch)[i], is_pointer = dispatch->pointers >> i & 1;
-    const bool is_status = is_pointer && argument == STATUS_BUFFER && contents->checks_indices;
+    const bool is_status =
+        is_pointer && argument < 0 && STATUS_BUFFER - argument < contents->status_words;
     REQUIRE(is_status || xg_within(argument, is_pointer ? program->header->buffers : numbers),
             "an argument names nothing");
     words += 1 + is_pointer;
@@ -22,10 +23,13 @@ static const char *check_arguments(const Program *program, const Dispatch *dispa
 const char *xv_check_code(const Program *program) {
   const Header *header = program->header;
   const Contents *contents = (const Contents *)program->code;
-  const char *end = program->code + header->fixed_code;
   const int64_t numbers = (header->code - header->fixed_code) / 8;
   REQUIRE(header->fixed_code % 8 == 0 && header->fixed_code >= (int64_t)sizeof *contents,
           "its code is cut short");
+  REQUIRE(xg_within(contents->status_words, MAX_STATUS_WORDS + 1) &&
+              (contents->status_words - 1) * NAME_BYTES < header->fixed_code,
+          "its status words are wrong");
+  const char *end = xv_names(program);
   REQUIRE(contents->transfer == NO_CONSTANT ||
               is_constant(program, contents->transfer, PIPELINE_SIZE),
           "its transfer names no pipeline");

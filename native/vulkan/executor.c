@@ -1,6 +1,7 @@
 #include "executor.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "workspace.h"
 
@@ -9,8 +10,8 @@ enum { TIMED_DISPATCHES = 2048 };
 // As slow as any bus.
 static const double TRANSFER_BYTES_PER_SECOND = 2e9;
 
-// An instance's state. The ports and the staging area have one layout: the status word, the tables,
-// the inputs that are host arrays, and then such outputs.
+// An instance's state. The ports and the staging area have one layout: the status words, the
+// tables, the inputs that are host arrays, and then such outputs.
 typedef struct {
   int64_t tables, inputs_end, end;
   // For each port.
@@ -52,7 +53,7 @@ static void lay_out(const Instance *instance, const Run *run, int64_t sizes[AREA
   }
   sizes[ARENA] = instance->registers[program->header->arena];
   sizes[PORTS] = layout->end > layout->tables ? layout->end : 0;
-  sizes[STAGING] = ((const Contents *)program->code)->checks_indices ? layout->end : sizes[PORTS];
+  sizes[STAGING] = ((const Contents *)program->code)->status_words ? layout->end : sizes[PORTS];
 }
 
 static const char *prepare(Instance *instance) {
@@ -108,7 +109,7 @@ static const char *stage(Job *job) {
     layout->addresses[i] = is_host(job->run, i) ? (char *)own : job->run->ports[i];
     *key++ = (intptr_t)layout->addresses[i];
   }
-  if (job->contents->checks_indices) *(int32_t *)job->staged = 0;
+  if (job->contents->status_words) memset(job->staged, 0, 4 * (size_t)job->contents->status_words);
   if (!sizes[PORTS]) return NULL;
   xv_copy_bytes(job->staged + layout->tables, instance->tables.data,
                 instance->registers[header->table_bytes]);
@@ -121,7 +122,11 @@ static const char *stage(Job *job) {
 
 static const char *collect(const Job *job) {
   const Program *program = job->instance->program;
-  REQUIRE(!job->contents->checks_indices || !*(int32_t *)job->staged, XG_OUT_OF_RANGE);
+  const int32_t *statuses = (const int32_t *)job->staged;
+  for (int64_t i = 1; i < job->contents->status_words; i++)
+    REQUIRE(!statuses[i],
+            xg_describe_failure(xv_names(program) + (i - 1) * NAME_BYTES, statuses[i]));
+  REQUIRE(!job->contents->status_words || !statuses[0], XG_OUT_OF_RANGE);
   for (int64_t i = program->header->inputs; job->staged && i < program->port_count; i++)
     if (is_host(job->run, i))
       xv_copy_bytes(job->run->ports[i], job->staged + job->layout->offsets[i],
@@ -153,7 +158,7 @@ static void record_transfer(const Job *job, int from, int to, int64_t start, int
 }
 
 static char *address_of(const Job *job, int64_t number) {
-  if (number == STATUS_BUFFER) return job->areas[STAGING];
+  if (number <= STATUS_BUFFER) return job->areas[STAGING] + 4 * (STATUS_BUFFER - number);
   char *tables = (char *)((uintptr_t)job->areas[PORTS] + (uintptr_t)job->layout->tables);
   return xg_address(job->instance, &job->instance->program->buffers[number], job->layout->addresses,
                     job->areas[ARENA], tables);

@@ -19,3 +19,9 @@ static inline const Dispatch *xv_first_dispatch(const Contents *contents) {
 static inline const Dispatch *xv_next_dispatch(const Dispatch *dispatch) {
   return (const Dispatch *)(xv_arguments(dispatch) + dispatch->arguments);
 }
+
+// Those of the custom ops that have status words.
+static inline const char *xv_names(const Program *program) {
+  const int64_t words = ((const Contents *)program->code)->status_words;
+  return program->code + program->header->fixed_code - (words ? words - 1 : 0) * NAME_BYTES;
+}

@@ -11,8 +11,11 @@ enum {
   // The size of a constant whose address is that of a pipeline, or of a texture.
   PIPELINE_SIZE = -1,
   TEXTURE_SIZE = -2,
-  // In place of a buffer: the word that a shader sets when an index is out of range.
+  // In place of a buffer: the word that a shader sets when an index is out of range. The numbers
+  // below it stand for the next words, in each of which a custom op reports its failure.
   STATUS_BUFFER = -1,
+  MAX_STATUS_WORDS = 64,
+  NAME_BYTES = 64,
   // In place of a constant.
   NO_CONSTANT = -1,
   // Buffers start and end on multiples of this, so an aligned vector never straddles their end.
@@ -23,7 +26,8 @@ enum {
 };
 
 // `transfer` is the constant that holds the pipeline which copies to and from host memory.
-#define CONTENTS_FIELDS(I, F) I(dispatches) I(transfer) I(checks_indices)
+// For each of the `status_words` but the first, the fixed code ends with the name of an op.
+#define CONTENTS_FIELDS(I, F) I(dispatches) I(transfer) I(status_words)
 
 // `pipeline` and `texture` are constants. `groups` and `nanoseconds`, which is a cautious estimate,
 // are numbers. With `barrier` it waits for all before it. Its time counts toward step `step`.

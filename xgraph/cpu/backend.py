@@ -9,6 +9,7 @@ import numpy as np
 
 from xgraph import _native
 from xgraph.cpu import machine
+from xgraph.custom.op import CustomOp, ops_for
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.runtime.backend import Compiled, Data, Options, Roofline
@@ -44,9 +45,11 @@ class CpuBackend(ProgramBackend):
         threads = min(options.threads or machine.default_threads(), _native.MAX_THREADS)
         narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dtypes
         self._settings = machine.Settings(chosen, threads, narrow, options.optimize)
+        self._custom_ops: tuple[CustomOp, ...] = ()
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
+        self._custom_ops = ops_for("cpu", graph.nodes)
         self._settings = self._settings._replace(
             one_shape=not (graph.dynamic_dims or graph.found_sizes)
         )
@@ -56,12 +59,15 @@ class CpuBackend(ProgramBackend):
         # Importing the compiler takes longer than finding a program in a cache.
         from xgraph.cpu.compiler import compile_graph
 
-        return compile_graph(graph, signature, self._settings, self._weights, self._workspace)
+        return compile_graph(
+            graph, signature, self._settings, self._weights, self._workspace, self._custom_ops
+        )
 
     def _load(
         self, code: bytes, constants: Sequence[Any], dtypes: tuple[DType, ...]
     ) -> _native.Program:
-        return _native.Program(code, tuple(constants), dtypes, self._workspace)
+        functions = [(op.cpu, _native.FUNCTION_SIZE) for op in self._custom_ops if op.cpu]
+        return _native.Program(code, (*constants, *functions), dtypes, self._workspace)
 
     def _export(self, constant: Any) -> Array:
         return constant

@@ -21,6 +21,7 @@ from xgraph.cpu.passes.terms import absorb_terms
 from xgraph.cpu.passes.tied_tables import gather_from_panels
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
+from xgraph.custom.op import CustomOp
 from xgraph.graph import Graph
 from xgraph.runtime.backend import Compiled, Step
 from xgraph.runtime.weights import Weights
@@ -32,11 +33,14 @@ def compile_graph(
     settings: Settings,
     weights: Weights,
     workspace: _native.Workspace,
+    custom_ops: tuple[CustomOp, ...] = (),
 ) -> Compiled:
-    target = Target(*settings, weights, workspace)
+    target = Target(*settings, weights, workspace, custom_ops)
     primitives = _primitive_passes(target, lower(graph, target.optimize, block_size))
     stages = _task_passes(target, select_tasks(target, primitives))
-    return Compiled(*encode(target, stages, signature), lambda: list(map(_describe, stages)))
+    return Compiled(
+        *encode(target, stages, signature, custom_ops), lambda: list(map(_describe, stages))
+    )
 
 
 def _primitive_passes(target: Target, primitives: list[Primitive]) -> list[Primitive]:

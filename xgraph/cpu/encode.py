@@ -39,9 +39,13 @@ class _Stage:
     turns: int = 0
 
 
-def encode(target: Target, stages: Sequence[Task], signature: Signature) -> tuple[bytes, list[Any]]:
-    """The program, and its constants."""
-    return _Encoder(stages, signature).finish(target)
+def encode(
+    target: Target, stages: Sequence[Task], signature: Signature, functions: Sequence[object] = ()
+) -> tuple[bytes, list[Any]]:
+    """The program, and its constants. It must be loaded with the functions' addresses after those,
+    which keeps addresses out of cache files.
+    """
+    return _Encoder(stages, signature).finish(target, functions)
 
 
 class _Encoder:
@@ -122,7 +126,7 @@ class _Encoder:
             *(*byte_strides[-4::-1], *_NO_ITEMS)[: _native.ITEM_RANK],
         )
 
-    def finish(self, target: Target) -> tuple[bytes, list[Any]]:
+    def finish(self, target: Target, functions: Sequence[object]) -> tuple[bytes, list[Any]]:
         header = _TARGET(
             isa=target.isa.number,
             threads=target.threads,
@@ -145,7 +149,9 @@ class _Encoder:
             place = {"first_turn": stage.first_turn, "turns": stage.turns}
             fixed.append(_STAGE(task=link, slots=len(sizes), **place).data)
         fixed.append(struct.pack(f"{len(self._schedule)}q", *self._schedule))
-        return self._writer.finish(b"".join(fixed), Code.join(pieces)), self._writer.constants
+        constants = self._writer.constants.copy()
+        self._writer.constants += functions
+        return self._writer.finish(b"".join(fixed), Code.join(pieces)), constants
 
 
 def _window(view: View) -> _Fields:

@@ -3,7 +3,7 @@
 from xgraph import _native
 from xgraph.compiler.records import numbered
 
-KERNELS = numbered(_native.KERNELS)
+KERNELS = numbered(_native.KERNELS) | {"custom": _native.KERNEL_custom}
 STORAGES = numbered(_native.STORAGES)
 ACTIVATIONS = numbered(_native.ACTIVATIONS)
 REDUCTIONS = numbered(_native.REDUCTIONS)

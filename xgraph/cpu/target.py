@@ -6,6 +6,7 @@ import attrs
 
 from xgraph import _native
 from xgraph.cpu.machine import Isa
+from xgraph.custom.op import CustomOp
 from xgraph.runtime.weights import Weights
 
 
@@ -22,3 +23,5 @@ class Target:
     one_shape: bool
     weights: Weights
     workspace: _native.Workspace
+    #: Their functions are the last constants of every program.
+    custom_ops: tuple[CustomOp, ...] = ()

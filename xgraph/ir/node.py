@@ -40,6 +40,8 @@ Typed: TypeAlias = tuple[Shape, DType]
 Quantized: TypeAlias = Literal["real", "keeps", "moves", "stores", "sums", "converts"]
 
 OPS: dict[str, Op] = {}
+#: It starts the name of each op that a user defines, and of no other.
+CUSTOM_PREFIX = "custom_"
 #: The owner of an opaque node that depends on no input. It goes with any builder.
 ANY_BUILDER = object()
 #: Each gets every node that is made; see `recording`.
@@ -225,6 +227,9 @@ class Node:
     ) -> Self:
         """`apply` for what a file holds: checks the name, operand count and attribute kinds."""
         op = OPS.get(name)
+        if op is None and name.startswith(CUSTOM_PREFIX):
+            own = f"{name.removeprefix(CUSTOM_PREFIX)!r:.60}"
+            raise Error(f"the custom op {own} is not registered; define it with xg.custom_op")
         if op is None:
             raise Error(f"unknown op {name!r:.60}")
         if not op.arity[0] <= len(inputs) <= op.arity[1]:

@@ -14,6 +14,7 @@ import numpy as np
 
 import xgraph
 from xgraph import _native
+from xgraph.custom.op import CustomOp, definition
 from xgraph.formats import arrays, storage
 from xgraph.formats.checksum import digest
 from xgraph.graph import Graph
@@ -25,9 +26,10 @@ from xgraph.ir.quant import DYNAMIC, Quant
 from xgraph.parallel import run_jobs
 from xgraph.runtime.cache_file import CacheFile
 from xgraph.runtime.weights import Derived, Key
+from xgraph.value import Value
 
 #: The packages whose code decides what a graph compiles to.
-_COMPILER = "cpu", "vulkan", "compiler", "ops", "ir"
+_COMPILER = "cpu", "vulkan", "compiler", "custom", "ops", "ir"
 _TRAILER = struct.Struct("<Q16s")
 #: A mapped constant of this many bytes leaves the resident size once it is hashed.
 _WORTH_RELEASING = 1 << 20
@@ -147,13 +149,25 @@ def _spelled(item: Any) -> bytes:
 def _structure_chunks(graph: Graph) -> Iterator[bytes]:
     """Everything in the graph but its ports' names and its constants' data."""
     positions = {value: position for position, value in enumerate(graph.values)}
+    custom_ops: dict[CustomOp, int] = {}
     for value in graph.values:
         operands = [positions[operand] for operand in value.inputs]
         attributes = [_exact(kind, setting) for _, kind, setting in settings(value)]
         shape = _exact("Shape", value.dims)
         yield repr((value.op.name, operands, attributes, value.dtype.type, shape)).encode()
         yield _spelled(value.quant)
+        if custom := definition(value.op):
+            yield b"%d" % custom_ops.setdefault(custom, len(custom_ops))
+            yield from _custom_chunks(custom, value)
     yield repr([positions[port.value] for port in graph.outputs]).encode()
+
+
+def _custom_chunks(custom: CustomOp, node: Value) -> Iterator[bytes]:
+    """What programs hold of a custom op. They hold nothing of its C function."""
+    outputs, items, integers, _, flops = custom.launch(node.inputs, node.attrs)
+    sizes = (items, flops, *integers), *(shape for shape, _ in outputs)
+    yield repr([[_exact("Shape", x) for x in sizes], [x.name for _, x in outputs]]).encode()
+    yield digest([custom.vulkan.spirv if custom.vulkan else b""])
 
 
 def _exact(kind: str, setting: Any) -> object:

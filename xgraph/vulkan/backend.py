@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from xgraph import _native, _vulkan
+from xgraph.custom.op import ops_for
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
@@ -112,6 +113,7 @@ class VulkanBackend(ProgramBackend):
         self.pipelines = Pipelines(self.device, DriverCache(self.device) if options.cache else None)
 
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
+        ops_for("vulkan", graph.nodes)
         half, optimize = self._options.precision == "float16", self._options.optimize
         target = attrs.astuple(self.device.info), _vulkan.RECORDS, half, optimize
         self._open(graph, origins, target, self._options.threads or os.cpu_count() or 1)

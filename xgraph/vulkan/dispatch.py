@@ -13,7 +13,7 @@ from xgraph.ir.dtypes import INT32
 from xgraph.vulkan.discovery import DeviceInfo
 
 PUSH_WORDS = _vulkan.PUSH_WORDS
-#: One int32 in host memory, which a kernel sets when an index is out of range.
+#: One int32 in host memory, which a kernel sets when an index is out of range, or to fail.
 STATUS = View.temporary(INT32, (1,))
 
 
@@ -35,6 +35,8 @@ class Dispatch:
     writes: set[Buffer]
     #: [workgroups, 2]: the greatest and least float that each wrote to a watched buffer.
     extremes: View | None = None
+    #: The custom op that it computes, which has a `STATUS` of its own.
+    reporter: str = ""
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -10,6 +10,7 @@ from xgraph import _vulkan
 from xgraph.compiler.lower.view import Buffer
 from xgraph.compiler.program import ProgramWriter, Signature
 from xgraph.compiler.records import parse_records, words
+from xgraph.errors import Error
 from xgraph.ir.dims import Dim
 from xgraph.vulkan.dispatch import STATUS, Dispatch, Shader
 
@@ -38,7 +39,10 @@ def encode(
         _vulkan.BUFFER_ALIGNMENT,
         lambda buffer: (constant := constant_of(buffer), constant.size),
     )
-    buffers = writer.numbers | {STATUS.buffer: _vulkan.STATUS_BUFFER}
+    reporters = list(dict.fromkeys(["", *(d.reporter for level in levels for d in level)]))
+    if len(reporters) > _vulkan.MAX_STATUS_WORDS:
+        raise Error(f"Vulkan: a graph may use {_vulkan.MAX_STATUS_WORDS - 1} different custom ops")
+    buffers = dict(writer.numbers)
     numbers: dict[Dim, int] = {}
 
     def number(value: Dim) -> int:
@@ -50,7 +54,7 @@ def encode(
     contents = _RECORDS["Contents"](
         dispatches=sum(map(len, levels)),
         transfer=constant(transfer and constant_of(transfer)),
-        checks_indices=any(STATUS.buffer in level for level in used),
+        status_words=len(reporters) * any(STATUS.buffer in level for level in used),
     )
     pieces = [contents.data]
     for level in levels:
@@ -66,6 +70,8 @@ def encode(
                 arguments=len(arguments),
                 pointers=sum(isinstance(x, Buffer) << i for i, x in enumerate(arguments)),
             )
+            buffers[STATUS.buffer] = _vulkan.STATUS_BUFFER - reporters.index(dispatch.reporter)
             fields = [buffers[x] if isinstance(x, Buffer) else number(x) for x in arguments]
             pieces += [record.data, struct.pack(f"{len(fields)}q", *fields)]
+    pieces += [name.encode().ljust(_vulkan.NAME_BYTES, b"\0") for name in reporters[1:]]
     return writer.finish(b"".join(pieces), words(list(numbers))), writer.constants

@@ -27,6 +27,8 @@ class Context:
         self.block_readers: dict[Value, list[Value]] = {}
         #: For those of them that multiply integers, the output of `QuantizeBlocks`.
         self.quantized_blocks: dict[Value, View] = {}
+        #: By call and position, the outputs of custom ops that no node has taken yet.
+        self.spare_outputs: dict[tuple[object, int], View] = {}
         #: The nodes being lowered.
         self.nodes: tuple[Value, ...] = ()
         #: Whether the back end implements `RoundBlocks`.

@@ -6,6 +6,7 @@ import math
 
 from xgraph.compiler.lower import fuse
 from xgraph.compiler.lower.context import Context
+from xgraph.compiler.lower.custom import lower_custom
 from xgraph.compiler.lower.formula import FormulaWriter
 from xgraph.compiler.lower.fourier import expand_transforms
 from xgraph.compiler.lower.narrow_weights import BlockSize
@@ -14,6 +15,7 @@ from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.products import lower_product, start_epilogue
 from xgraph.compiler.lower.rules import RULES
 from xgraph.compiler.lower.view import Buffer, View
+from xgraph.custom.op import definition
 from xgraph.graph import Graph
 from xgraph.ops.quantization import dynamic_block
 
@@ -48,7 +50,12 @@ def lower(
         group = groups.get(node)
         if group is None:
             context.nodes = (node,)
-            view = RULES[node.op.name](context, node)
+            custom = definition(node.op)
+            view = (
+                lower_custom(context, node, custom)
+                if custom
+                else RULES[node.op.name](context, node)
+            )
             views[node] = context.densified(view) if node in saved else view
         elif not group.nodes or node is group.nodes[0]:
             views[node] = context.target(node)

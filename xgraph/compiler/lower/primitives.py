@@ -14,6 +14,7 @@ import attrs
 
 from xgraph.compiler.lower.formula import Formula
 from xgraph.compiler.lower.view import View
+from xgraph.custom.op import CustomOp, Launch
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
@@ -300,6 +301,26 @@ class RoiAlign(Primitive):
     #: The limits of a bin's counts, down and across.
     most_samples: Shape
     takes_max: bool
+
+
+@attrs.define(eq=False)
+class Custom(Primitive):
+    """A user's kernel. Its views, of any dtype, are dense, start their buffers and may be empty."""
+
+    other_outputs: tuple[View, ...]
+    inputs: tuple[View, ...]
+    op: CustomOp
+    launch: Launch
+
+    def reads(self) -> list[View]:
+        return list(self.inputs)
+
+    def writes(self) -> list[View]:
+        return [self.output, *self.other_outputs]
+
+    @property
+    def flops(self) -> Dim:
+        return self.launch.flops
 
 
 class IndexedAxis(NamedTuple):

@@ -19,6 +19,7 @@ from xgraph.cpu.kernels import (
     winograd,
 )
 from xgraph.cpu.kernels.attention import attention_tasks
+from xgraph.cpu.kernels.custom import custom_tasks
 from xgraph.cpu.kernels.elementwise import rotation_task
 from xgraph.cpu.kernels.epilogue import split_epilogue
 from xgraph.cpu.kernels.pool import pool_task
@@ -76,6 +77,7 @@ _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     primitives.Nonzero: selections.nonzero_tasks,
     primitives.Suppress: selections.suppress_tasks,
     primitives.RoiAlign: selections.roi_align_tasks,
+    primitives.Custom: custom_tasks,
     primitives.Gather: rowwise.gather_tasks,
     primitives.Scatter: scatter_tasks,
     primitives.Interpolate: rowwise.interpolate_tasks,

@@ -15,6 +15,7 @@ from xgraph.vulkan.dispatch import Dispatch, Shader, Target
 from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.attention_row import attention_row, takes_one_row
 from xgraph.vulkan.kernels.boxes import roi_align, suppress
+from xgraph.vulkan.kernels.custom import custom
 from xgraph.vulkan.kernels.elementwise import elementwise
 from xgraph.vulkan.kernels.interpolate import interpolate
 from xgraph.vulkan.kernels.lookup import gather, resample
@@ -40,6 +41,7 @@ _KERNELS: dict[type[Primitive], Callable[[Target, Any], Iterator[Dispatch]]] = {
     primitives.Nonzero: nonzero,
     primitives.Suppress: suppress,
     primitives.RoiAlign: roi_align,
+    primitives.Custom: custom,
     primitives.Gather: gather,
     primitives.Scatter: scatter,
     primitives.Interpolate: interpolate,

@@ -84,7 +84,7 @@ class Kernel(Linker):
 
     def size(self, value: Dim) -> Operand:
         """A count, a stride or an offset."""
-        _check_size(value)
+        check_size(value)
         return self._number(value)
 
     def number(self, value: float) -> Operand:
@@ -169,7 +169,7 @@ class Kernel(Linker):
         return total
 
     def address(self, view: View, offset: Operand, writes: bool = False) -> Operand:
-        _check_size(view.buffer.size // view.dtype.itemsize)
+        check_size(view.buffer.size // view.dtype.itemsize)
         return self.call("advance", self.pointer(view.buffer, writes), offset, view.dtype.itemsize)
 
     def read(self, view: View, place: Place, shift: Operand = 0, fill: Operand = 0) -> Lanes:
@@ -259,7 +259,7 @@ class OutOfWords(Exception):
     """Pushed sizes left no room for a pointer."""
 
 
-def _check_size(elements: Dim) -> None:
+def check_size(elements: Dim) -> None:
     if elements > _MAX_ELEMENTS or not (
         dims.never_negative(elements) or elements >= -_MAX_ELEMENTS
     ):

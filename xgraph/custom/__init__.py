@@ -1,0 +1,1 @@
+"""Ops that users define, with kernels of their own."""
