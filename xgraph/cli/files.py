@@ -148,7 +148,7 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
     "--calibration",
     multiple=True,
     type=FILE,
-    help="Sample inputs, which int8 needs: an .npy or .npz file, or a folder of them.",
+    help="Samples, which int8 needs and int4 can use: an .npy or .npz file, or a folder of them.",
 )
 @click.option("--exclude", multiple=True, metavar="LAYER", help="A layer to leave as it is.")
 @click.option("--report", is_flag=True, help="Show which layers cost the most accuracy.")
