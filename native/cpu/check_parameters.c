@@ -272,9 +272,12 @@ static const char *check_gemm(Use *use) {
 
 static const char *check_inner_products(Use *use) {
   const Task *task = use->task;
-  const int64_t depth = operand_at(use, WEIGHTS)->channels;
+  const Operand *weights = operand_at(use, WEIGHTS);
+  const bool by_pixels = weights->width > 1;
+  const int64_t depth = by_pixels ? weights->width : weights->channels;
   REQUIRE(holds(use, INPUT, FLOATS | BY_ROWS, task->rows, 1, depth) &&
-              holds(use, WEIGHTS, FLOATS, task->channels, 1, depth),
+              (by_pixels ? holds(use, WEIGHTS, FLOATS, 1, depth, task->channels)
+                         : holds(use, WEIGHTS, FLOATS, task->channels, 1, depth)),
           EXTENTS);
   return check_epilogue(use, BY_TILES, task->rows, task->width, BIAS);
 }

@@ -51,7 +51,7 @@ MOST_PAIRED_HALVES = 3
 FEWEST_PADDED_TERMS = 64
 #: With more rows, or shorter sums, packing a matrix is faster than taking inner products with it.
 MOST_INNER_PRODUCT_ROWS = 3
-FEWEST_INNER_PRODUCT_TERMS = 16
+FEWEST_INNER_PRODUCT_TERMS = 4
 
 # Depthwise convolution.
 

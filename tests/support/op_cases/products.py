@@ -86,6 +86,13 @@ def matmul_of_vectors(t, dtype):
     return [t.input(shape, dtype) @ t.input(37, dtype) for shape in [37, (5, 37), (2, 5, 37)]]
 
 
+@cases((37, 5), (4100, 70), (9, 1100), (130, 40))
+def matrix_and_vector_that_change(t, rows, columns):
+    x, batch = t.input((rows, columns)), t.input((2, rows, 19))
+    row, column = t.input(rows), t.input(columns)
+    return [x.T @ row + column, (x @ column).relu(), row @ batch, t.input((3, rows)) @ x]
+
+
 SAME = {"padding": "same"}
 WINDOWS = [
     (1, {}),

@@ -118,8 +118,19 @@ def _merge_transposes(node: Value, uses: Uses) -> Value | None:
 def _matmul_by_constant(node: Value, uses: Uses) -> Value | None:
     x, y = node.inputs
     if y.data is None or y.ndim != 2:
-        return None
+        return _column_first(node)
     return x.fully_connected(transposed_constant(y, (1, 0)), quant=node.quant)
+
+
+def _column_first(node: Value) -> Value | None:
+    """x.T @ column as column.T @ x, which reads x where it lies."""
+    x, y = node.inputs
+    if x.op is not TRANSPOSE or y.dims[-1] != 1 or x.attrs["axes"][-2] != x.ndim - 1:
+        return None
+    if x.quant or y.quant:
+        return None
+    rows = transposed(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return (reshaped(y, (*y.dims[:-2], 1, y.dims[-2])) @ rows).reshape(node.dims)
 
 
 def _absorb_padding(node: Value, uses: Uses) -> Value | None:

@@ -16,9 +16,10 @@ from xgraph.cpu.task import Task, Window
 def _is_plain(product: Conv | MatMul) -> bool:
     weights = product.weights
     changes = not weights.is_constant and product.integer is None and product.bias is None
-    return (
-        changes and weights.has_dense_rows and weights.shape[-1] >= costs.FEWEST_INNER_PRODUCT_TERMS
+    is_dense = (
+        weights.has_dense_rows or weights.strides[-2 if isinstance(product, MatMul) else -4] == 1
     )
+    return changes and is_dense and weights.shape[-1] >= costs.FEWEST_INNER_PRODUCT_TERMS
 
 
 def vector_first(product: MatMul) -> MatMul:
@@ -29,7 +30,8 @@ def vector_first(product: MatMul) -> MatMul:
         return view.transpose([*range(rank - 2), rank - 1, rank - 2])
 
     output = flipped(product.output)
-    if output.shape[-2] != 1 or not output.has_dense_rows or not _is_plain(product):
+    is_column = output.shape[-2] == 1 and output.has_dense_rows and product.weights.has_dense_rows
+    if not is_column or not _is_plain(product):
         return product
     epilogue = product.epilogue.with_views(flipped)
     return attrs.evolve(
@@ -47,6 +49,9 @@ def suits(conv: Conv) -> bool:
 def inner_products_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     shape, strides = conv.weights.shape, conv.weights.strides
     rows = conv.weights.restrided((*shape[:-2], shape[-1]), (*strides[:-2], strides[-1]))
+    if not rows.has_dense_rows:
+        rank = len(rows.shape)
+        rows = rows.transpose([*range(rank - 3), rank - 2, rank - 1, rank - 3])
     task = Task(
         "inner_products",
         conv.output.shape,
