@@ -41,6 +41,8 @@ BLOCKS_SLOWDOWN = 1.2
 FEWEST_NARROW_WEIGHTS = 1 << 14
 #: With fewer rows than this, packing weights that change on every run does not pay.
 ROWS_WORTH_PACKING = 16
+#: Matrices with fewer rows are multiplied together, so that they share each pass over the weights.
+FEWEST_ROWS_ALONE = 24
 #: With fewer bytes in a row, moving sums out of the matrix registers costs more than they save.
 FEWEST_MATRIX_BYTES = {"float32": 0, "bfloat16": 16, "int8": 128}
 #: With fewer words in a sum, adding up the pairs costs more than they save.

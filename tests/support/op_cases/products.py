@@ -38,6 +38,12 @@ def fully_connected_without_bias(t, shape, scheme):
     return t.dense(t.activations(shape, scheme), 17, scheme, bias=False)
 
 
+@cases(batch=[3, 40])
+def fully_connected_with_time_first(t, batch):
+    steps = t.input((batch, 7, 33)).swapaxes(0, 1)
+    return t.dense(steps, 70) + t.input((7, 1, 70))
+
+
 @cases(axes=[2, 3])
 def dynamic_quantization_of_several_rows(t, axes):
     return t.dense(t.activations((3, 5, 33), "dyn_w8", axes), 17, "dyn_w8")
@@ -247,6 +253,12 @@ def large_conv_transpose2d(t, scheme):
 )
 def conv1d(t, options, scheme):
     return t.layer("conv1d", t.activations((2, 41, 10), scheme), (12, 3, 10), scheme, **options)
+
+
+@cases(options=[{"stride": 2, "padding": (2, 0)}, {"dilation": 3, "groups": 2}], scheme=MAIN)
+def wide_conv1d(t, options, scheme):
+    x = t.activations((2, 41, 33 * options.get("groups", 1)), scheme)
+    return t.layer("conv1d", x, (12, 3, 33), scheme, **options)
 
 
 @cases(multiplier=[1, 2, 32], scheme=MAIN)

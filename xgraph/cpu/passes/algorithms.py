@@ -7,6 +7,7 @@ import math
 import attrs
 
 from xgraph.compiler.choices import choose
+from xgraph.compiler.guards import rounded
 from xgraph.compiler.lower.formula import copy_of
 from xgraph.compiler.lower.primitives import Conv, Map, MatMul, Primitive
 from xgraph.compiler.lower.view import View
@@ -16,6 +17,7 @@ from xgraph.cpu.kernels.packing import split
 from xgraph.cpu.primitives import Algorithm, CpuProduct
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import as_rows
+from xgraph.ir.dtypes import FLOAT32
 
 
 def choose_algorithms(target: Target, primitives: list[Primitive]) -> list[Primitive]:
@@ -76,22 +78,29 @@ def _rounds_to_bfloat16(target: Target, conv: Conv) -> bool:
 
 
 def as_conv(product: MatMul) -> Conv:
-    """A matrix product, as a 1x1 convolution of an image that is one pixel wide."""
+    """A matrix product, as a 1x1 convolution of an image that is one pixel wide.
+
+    Short matrices that share their weights are the rows of one image instead.
+    """
     weights = product.weights.without_repeats(len(product.weights.shape) - 2)
     integer = product.integer
     batch = weights.shape[:-2] if any(weights.strides[:-2]) else ()
     shape = *batch, weights.shape[-2], 1, 1, weights.shape[-1]
     strides = *weights.strides[: len(batch)], weights.strides[-2], 0, 0, weights.strides[-1]
+    is_plain = weights.is_constant and weights.dtype == FLOAT32 and not (batch or product.picks)
+    is_stack = is_plain and len(product.output.shape) > 2
+    is_short = is_stack and rounded(product.output.shape[-2]) < costs.FEWEST_ROWS_ALONE
+    as_image = (lambda view: view) if is_short else as_rows
     if integer is not None and integer.row_parameters is not None:
         integer = attrs.evolve(integer, row_parameters=as_rows(integer.row_parameters))
     return Conv(
-        as_rows(product.output),
-        as_rows(product.x),
+        as_image(product.output),
+        as_image(product.x),
         weights.restrided(shape, strides),
         product.weight_quant,
         product.bias,
         integer,
-        product.epilogue.with_views(as_rows),
+        product.epilogue.with_views(as_image),
         stride=(1, 1),
         dilation=(1, 1),
         padding=(0, 0),
