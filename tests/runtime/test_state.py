@@ -185,6 +185,30 @@ def test_a_run_that_raises_leaves_the_state_as_it_was(device):
     assert (state["seen"].tolist(), state["count"]) == ([6, 5], 2)
 
 
+def test_steps_that_repeat_check_what_may_differ(native_device):
+    b = xg.Builder()
+    x, total, seen = (
+        b.input("x", ("batch",)),
+        b.state("total", ("batch",)),
+        b.state("seen", ("past",)),
+    )
+    b.update(total, total + x).update(seen, joined := b.concatenate([seen, x]))
+    session = native_device(b.output("y", total + joined.sum()).build())
+    first, second, wide = (session.new_state() for _ in range(3))
+    session(np.ones(3, np.float32), state=wide)
+    for step in range(80):
+        for state, unit in (first, 1), (second, 2):
+            y = session(np.full(2, unit, np.float32), state=state)
+            assert y.tolist() == [unit * (3 * step + 2)] * 2
+    with pytest.raises(xg.Error, match="the state has 3"):
+        session(np.ones(2, np.float32), state=wide)
+    first.truncate(past=4)
+    assert session(np.ones(2, np.float32), state=first.copy()).tolist() == [86, 86]
+    session.close()
+    with pytest.raises(xg.Error, match="closed"):
+        session(np.ones(2, np.float32), state=second)
+
+
 def test_run_and_bind_take_a_state(device):
     session, state, chunks = started(device, 3)
     x, y = tokens(1), tokens(1)

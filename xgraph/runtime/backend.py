@@ -144,6 +144,12 @@ class Executable(abc.ABC):
         It gets None for each open output, and returns those as new arrays.
         """
 
+    def resized(
+        self, sizes: Mapping[str, int], inputs: Sequence[Data], outputs: Sequence[Data]
+    ) -> Callable[[], Any] | None:
+        """`bind` for other sizes and the same ports, or None if that needs another executable."""
+        return None
+
     def rehearse(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:  # noqa: B027
         """Learns which `steps` these inputs take, if that depends on their contents."""
 

@@ -54,6 +54,16 @@ class ProgramExecutable(Executable):
     def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], Any]:
         return self._bound(inputs, outputs)
 
+    def resized(
+        self, sizes: Mapping[str, int], inputs: Sequence[Data], outputs: Sequence[Data]
+    ) -> Callable[[], Any] | None:
+        try:
+            if self.program in self.backend.programs:
+                return self.program.bind(tuple(sizes.values()), (*inputs, *outputs))
+        except (Error, ValueError):  # A guard fails, or a port has another shape by now.
+            pass
+        return None
+
     def rehearse(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
         if self.backend.flow:
             self._rehearsal = Rehearsal(self._bound(inputs, outputs))

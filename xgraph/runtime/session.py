@@ -184,6 +184,8 @@ class Session(_native.Caller):
     def close(self) -> None:
         """Releases memory and the device now, without waiting for the garbage collector."""
         self.backend.close()
+        if self._layout:
+            self._layout.forget()
         self._offer(())
 
     def __enter__(self) -> Self:
@@ -203,7 +205,11 @@ class Session(_native.Caller):
         """The base class passes on to this every call that it cannot run by itself."""
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
-        outputs = self._run(self._converted(arrays), None, state)
+        inputs, outputs = self._converted(arrays), None
+        if self._layout:
+            explain = functools.partial(_explain_run, self.graph, inputs, state)
+            outputs = self._layout.run_again(state, inputs, explain)
+        outputs = outputs or self._run(inputs, None, state)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(self, inputs: list[Data], bound: list[Data] | None, state: Any) -> list[Data]:

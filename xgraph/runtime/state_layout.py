@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,14 @@ class Turn(NamedTuple):
     sizes_after: dict[str, int]
 
 
+class _LastRun(NamedTuple):
+    executable: Executable
+    input_shapes: list[Ints]
+    #: As in its turn, and what it added to each of the state's sizes.
+    sizes: dict[str, int]
+    growth: dict[str, int]
+
+
 class StateLayout:
     def __init__(self, graph: Graph, storages: Sequence[Storage], backend: Backend) -> None:
         self.graph, self.storages, self.backend = graph, storages, backend
@@ -79,6 +87,14 @@ class StateLayout:
                 if old != new or dims.name_of(old) in self._own:
                     self._changes.setdefault((old, new), state.name)
         self._named = dims.names_in(*(dim for state in graph.states for dim in state.value.dims))
+        self._last: _LastRun | None = None
+        #: Whether runs on inputs of one shape all add the same, and only where there is capacity.
+        self._is_steady = not graph.has_control and all(
+            self._own.isdisjoint(dims.names_in(new - old)) for old, new in self._changes
+        )
+        self._is_steady &= all(
+            graph.states[i].update.dims == graph.states[i].value.dims for i in self._swapped
+        )
         self._order = [*graph.dynamic_dims, *self._capacities.values()]
 
     def shapes(self, sizes: Mapping[str, int]) -> list[Ints]:
@@ -138,14 +154,64 @@ class StateLayout:
     ) -> list[Array] | None:
         """Returns the graph's own open outputs."""
         buffers, written = self.ports(turn, executable)
-        state._is_spoiled, targets = self._overwrites, turn.resident.targets
+        state._is_spoiled = self._overwrites
         made = executable.run(ins + buffers, outs + written)
         updates = self._open_updates(turn, made) if made and self._open else {}
+        self._finish(state, turn.resident, turn.sizes_after, updates)
+        if self._is_steady:
+            growth = {name: size - turn.sizes[name] for name, size in turn.sizes_after.items()}
+            self._last = _LastRun(executable, [data.shape for data in ins], turn.sizes, growth)
+        return made
+
+    def run_again(
+        self, state: object, inputs: list[Data], explain: Callable[[Error], None]
+    ) -> list[Data] | None:
+        """The outputs, if this run is like the last, as each step of a stream is. It skips what
+        that one has checked. Otherwise it does nothing, and returns None.
+        """
+        last = self._last
+        shapes = [data.shape for data in inputs]
+        if not last or last.input_shapes != shapes or not isinstance(state, State):
+            return None
+        with state._held():
+            resident, before = state._resident, state._sizes
+            if resident is None or resident.layout is not self or state._pending:
+                return None
+            sizes, buffers, targets = last.sizes | before, resident.buffers, resident.targets
+            after = {name: size + last.growth[name] for name, size in before.items()}
+            for name, capacity in resident.capacities.items():
+                if capacity <= max(before[name], after[name] - 1):
+                    return None
+                sizes[self._capacities[name]] = capacity
+            if any(sizes[name] != last.sizes[name] for name in before.keys() - self._own) or any(
+                targets[i] is buffers[i] for i in self._swapped
+            ):
+                return None
+            pairs = zip(last.executable.output_shapes, self.graph.outputs, strict=False)
+            outputs = [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]  # type: ignore[arg-type]
+            call = last.executable.resized(sizes, inputs + buffers, outputs + targets)
+            if call is None:
+                return None
+            state._is_spoiled = self._overwrites
+            try:
+                call()
+            except Error as error:
+                explain(error)
+                raise
+            self._finish(state, resident, after, {})
+        return outputs
+
+    def forget(self) -> None:
+        self._last = None
+
+    def _finish(
+        self, state: State, resident: Resident, sizes: dict[str, int], pending: dict[str, Array]
+    ) -> None:
+        buffers, targets = resident.buffers, resident.targets
         state._is_spoiled = True  # Ctrl-C may come at any line.
         for i in self._swapped:
             buffers[i], targets[i] = targets[i], buffers[i]
-        state._pending, state._sizes, state._is_spoiled = updates, turn.sizes_after, False
-        return made
+        state._pending, state._sizes, state._is_spoiled = pending, sizes, False
 
     def _open_updates(self, turn: Turn, made: list[Array]) -> dict[str, Array]:
         """Takes them off the end of `made`, and notes their sizes in the turn."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -42,11 +42,16 @@ class _Executable(ProgramExecutable):
     backend: VulkanBackend
 
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Array] | None:
-        # A decoding step has many states, so they take the shortest way.
-        ports = [data.port if type(data) is StateBuffer else data for data in (*inputs, *outputs)]
+        ports = _with_addresses(inputs, outputs)
         if Tensor in map(type, ports):
             return open_outputs(self.bind(inputs, outputs)())
         return open_outputs(self.program.bind(self.sizes, tuple(ports))())
+
+    def resized(
+        self, sizes: Mapping[str, int], inputs: Sequence[Data], outputs: Sequence[Data]
+    ) -> Callable[[], Any] | None:
+        """A tensor is no port, so the program refuses it."""
+        return super().resized(sizes, _with_addresses(inputs, outputs), ())
 
     def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], Any]:
         ports, calls = list(map(self._port, (*inputs, *outputs))), []
@@ -91,6 +96,11 @@ class _Executable(ProgramExecutable):
         tensor = Tensor(self.backend.device, data.shape, data.dtype, "buffer")
         tensor.write(data)
         return tensor
+
+
+def _with_addresses(inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Any]:
+    """A decoding step has many states, so they take the shortest way."""
+    return [data.port if type(data) is StateBuffer else data for data in (*inputs, *outputs)]
 
 
 def _call_each(calls: Sequence[_native.Bound]) -> Any:
