@@ -230,10 +230,6 @@ def test_endless_expansion_is_refused():
     recursive = '<domain: "local", opset_import: ["local": 1]> F (a) => (b) { b = local.F(a) }'
     with pytest.raises(xg.Error, match="nest more than"):
         load(model("(float[1] x) => (float y)", "y = local.F(x)", functions=recursive))
-    loop = """s = SequenceConstruct(x)  y = SequenceLength(t)
-        t = Loop <body = b (int64 i, bool c, h) => (bool c, g) { g = Identity(h) }> (, , s)"""
-    with pytest.raises(xg.Error, match="a sequence needs a fixed count"):
-        load(model("(float[1] x) => (float y)", loop))
 
 
 def test_a_constant_that_keeps_doubling_is_not_computed():

@@ -64,7 +64,7 @@ def test_the_body_of_a_loop_that_is_not_reached():
     [
         ("y = local.Custom(x)", False),
         ("y = Transpose <perm = [0, 1, 2]> (x)", False),
-        ("s = SplitToSequence(x)  y = SequenceAt(s, zero)", True),
+        ("n = Shape(x)  axes = Sign(n)  y = Unsqueeze(x, axes)", True),
     ],
 )
 def test_sizes_are_suggested_only_if_they_help(body, is_hinted):

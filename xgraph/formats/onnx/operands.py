@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import UnionType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ from xgraph.compiler.rewrite.sizes import numbers_in, sizes_in
 from xgraph.errors import Error
 from xgraph.formats.foreign import relabelled
 from xgraph.formats.onnx.float64 import UNSUPPORTED, Float64, is_float64
+from xgraph.formats.onnx.packed import Packed
 from xgraph.formats.onnx.tensors import graph_dtype
 from xgraph.graph import in_order
 from xgraph.ir import dims, dtypes
@@ -23,7 +25,9 @@ from xgraph.ops.control import found_count, found_offset
 from xgraph.value import Value
 
 #: A value, a sequence of them, a tensor of a dtype that graphs lack, or None if left out.
-Operand: TypeAlias = Value | list[Value] | Array | Float64 | None
+Operand: TypeAlias = Value | list[Value] | Packed | Array | Float64 | None
+#: A sequence. It is a list if import knows its length.
+Items: TypeAlias = list[Value] | Packed
 #: Sizes that may be negative.
 Offsets: TypeAlias = Shape
 #: Floats that are not negative, and may be computed from sizes or found by a run.
@@ -53,6 +57,8 @@ def labelled(operand: Any) -> Value:
         raise Error(UNSUPPORTED)
     if isinstance(operand, np.ndarray):
         graph_dtype(operand.dtype)
+    if isinstance(operand, list | Packed):
+        raise Error("expected a tensor, not a sequence")
     if not isinstance(operand, Value):
         raise Error(f"expected a tensor, not a {type(operand).__name__}")
     return operand
@@ -142,7 +148,7 @@ def _single(convert: Callable[[Any], tuple[Any, ...]]) -> Callable[[Any], Any]:
     return single
 
 
-def _instance(kind: type, what: str) -> Callable[[Any], Any]:
+def _instance(kind: type | UnionType, what: str) -> Callable[[Any], Any]:
     def check(operand: Any) -> Any:
         if not isinstance(operand, kind):
             raise Error(f"expected {what}")
@@ -160,7 +166,7 @@ CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "Operand": lambda operand: operand,
     "FixedSizes": _instance(dict, "sizes"),
     "Alike": _instance(set, "positions"),
-    "list[Value]": _instance(list, "a sequence"),
+    "Items": _instance(list | Packed, "a sequence"),
     "Body": _instance(Callable, "a graph"),  # type: ignore[arg-type]
     "Array": constant,
     "Shape": shape,

@@ -25,6 +25,7 @@ from xgraph.formats.onnx.rules import (  # noqa: F401
     rotary,
     sampling,
     selection,
+    sequences,
     shape,
     signal,
     squeeze,
