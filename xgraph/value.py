@@ -12,7 +12,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.array_pool import ArrayPool
 from xgraph.ir.dims import Dim, Symbolic
 from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.dynamic_size import UnknownSize, UserDim
+from xgraph.ir.dynamic_size import SizeCondition, UnknownSize, UserDim
 from xgraph.ir.naming import Tag, checked_name
 from xgraph.ir.node import MAX_ELEMENTS, Node, check_limits, op_error
 from xgraph.ir.origin import SCOPES
@@ -125,6 +125,8 @@ class Value(Node, Ops):
             if quant is not None:
                 raise Error("this is already a value; call quantize() on it")
             return operand
+        if isinstance(operand, SizeCondition):
+            return cls.lift(operand.truth).astype(dtype or dtypes.BOOL)
         if isinstance(operand, str | Symbolic):
             if dtype is not None and dtype.itemsize == 1:
                 raise Error(f"{operand!r} may not fit {dtype}; widen the operand with astype()")

@@ -130,3 +130,16 @@ def test_what_holds_for_every_size_is_decided():
     n = x.shape[0]
     assert x.shape == ("n", 3) == (n, 3) and x.size == 3 * n and isinstance(n, str)
     assert n != -1 and n != 0.5 and n + 1 != n and n + 1 and n >= 0 and n + 1 > n and n % 2 < 2
+
+
+def test_a_comparison_of_sizes_is_an_operand():
+    def comparisons(n, m):
+        orderings = [(n < k, n <= k, n > k, n >= k, n == k, n != k) for k in (m, 2, 1.5)]
+        combined = (n > 1) & (m > 1), (n > 1) | (m == 0), (n >= 0) & (m < 2), np.int64(2) < n
+        return [*combined, *(x for six in orderings for x in six)]
+
+    b = xg.Builder()
+    picked = [b.where(x, 1, 0) for x in comparisons(*b.input("x", ("n", "m")).shape)]
+    session = xg.Session(b.output("y", b.stack(picked)).build())
+    for shape in np.ndindex(4, 4):
+        assert session(np.zeros(shape, np.float32)).tolist() == comparisons(*shape)

@@ -377,3 +377,23 @@ def test_every_field_of_a_flow_is_checked():
         else:  # Nothing reads this field.
             np.testing.assert_array_equal(program.bind((1,), (xs, None))()[0], expected)
     assert refused > len(backend.flow.code) // 16
+
+
+def test_a_loop_appends_until_its_value_is_long_enough(device):
+    b = xg.Builder()
+    numbers = b.while_loop(
+        lambda c: (c.shape[0] < 6) & (c.sum() < 100),
+        lambda c: c.concatenate(c[-2:].sum(keepdims=True)),
+        b.input("x", ("n",), np.int64),
+    )
+    session = device(b.output("y", numbers).build())
+    assert session([1, 1]).tolist() == [1, 1, 2, 3, 5, 8]
+    assert session([30, 30]).tolist() == [30, 30, 60]
+
+
+def test_a_branch_on_whether_a_mask_picks_anything(device):
+    b = xg.Builder()
+    x = b.input("x", ("n",))
+    picked = x[x > 0]
+    session = device(b.output("y", b.cond(picked.size == 0, lambda: -1, picked.min)).build())
+    assert [session(x).item() for x in ([3, -2, 2], [-4, -5])] == [2, -1]

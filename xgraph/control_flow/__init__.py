@@ -201,11 +201,12 @@ def _check_alike(
     if len(olds) != len(news):
         raise Error(message.format(f"{len(olds)} values", len(news)))
     for old, new in zip(olds, news, strict=True):
+        sizes = zip(old.dims, new.dims, strict=False)
         if (old.real_dtype, old.ndim) != (new.real_dtype, new.ndim) or (
-            not shapes_may_differ and any(map(dims.differ, old.dims, new.dims))
+            not shapes_may_differ and any(dims.is_static((a, b)) and a != b for a, b in sizes)
         ):
             text = message.format(old.signature, new.signature)
-            raise Error(f"{text}; they need one dtype and shape")
+            raise Error(f"{text}; they need one dtype and shape, but for dynamic sizes")
 
 
 def _changed_axes(old: Value, new: Value) -> list[int]:
