@@ -10,6 +10,7 @@ import numpy as np
 
 import xgraph as xg
 from benchmarks import peer_files
+from benchmarks.catalog import Arrays
 from benchmarks.engines import Engine, LiteRt, Ncnn, NumPy, OnnxRuntime, OpenVino, XGraph
 from benchmarks.measure import Workload, channels_first
 from benchmarks.peer_files import Node
@@ -22,10 +23,12 @@ class Case:
     name: str
     inputs: Sequence[np.ndarray]
     build: Callable[..., Any]  # From xgraph's input values to its result.
-    onnx: Node | Sequence[Node] | None = None
     tflite: Node | Sequence[Node] | None = None
     ncnn: Node | None = None
     numpy: Callable[..., np.ndarray] | None = None
+    # True exports the graph. Where the export takes more operators than a model would, this is
+    # the model's nodes, or False if ONNX has none for the op.
+    onnx: bool | Node | Sequence[Node] = True
     # Whether the arrays are channels-last images. The ONNX and ncnn nodes are channels-first.
     images: bool = False
     tolerance: float = Workload.tolerance
@@ -34,9 +37,7 @@ class Case:
     def workload(self, folder: Path) -> Workload:
         """Writes the files to `folder`, over those of the previous case."""
         inputs = {f"x{index}": array for index, array in enumerate(self.inputs)}
-        builder = xg.Builder()
-        values = [builder.input(name, array.shape, array.dtype) for name, array in inputs.items()]
-        graph = builder.output("y", self.build(*values)).build()
+        graph = _graph(inputs, self.build)
         if (expected := self.expected) is None:
             expected = xg.Session(graph, device="reference")(*self.inputs)
 
@@ -46,10 +47,7 @@ class Case:
         graph.save(paths[XGraph])
         able: list[type[Engine]] = [XGraph]
         if self.onnx:
-            arrange = channels_first if self.images else np.asarray
-            arranged = {name: arrange(array) for name, array in inputs.items()}
-            model = peer_files.onnx_bytes(_nodes(self.onnx), arranged, arrange(expected))
-            paths[OnnxRuntime].write_bytes(model)
+            paths[OnnxRuntime].write_bytes(self._onnx_bytes(inputs, expected))
             able += [OnnxRuntime, OpenVino]
         if self.ncnn:
             peer_files.write_ncnn(self.ncnn, len(inputs), paths[Ncnn])
@@ -63,6 +61,23 @@ class Case:
             able.append(NumPy)
         files = {engine: paths[engine] for engine in able}
         return Workload(self.name, files, [inputs], [expected], self.tolerance, self.images)
+
+    def _onnx_bytes(self, inputs: Arrays, expected: np.ndarray) -> bytes:
+        arrange = channels_first if self.images else np.asarray
+        arranged = {name: arrange(array) for name, array in inputs.items()}
+        if not isinstance(self.onnx, bool):
+            return peer_files.onnx_bytes(_nodes(self.onnx), arranged, arrange(expected))
+
+        def on_planes(*planes: xg.Value) -> xg.Value:
+            return self.build(*(x.moveaxis(1, -1) for x in planes)).moveaxis(-1, 1)
+
+        return _graph(arranged, on_planes if self.images else self.build).to_bytes("onnx")
+
+
+def _graph(inputs: Arrays, build: Callable[..., Any]) -> xg.Graph:
+    builder = xg.Builder()
+    values = [builder.input(name, array.shape, array.dtype) for name, array in inputs.items()]
+    return builder.output("y", build(*values)).build()
 
 
 def _nodes(nodes: Node | Sequence[Node]) -> Sequence[Node]:
@@ -86,7 +101,6 @@ def fully_connected(rows: int, channels: int, outputs: int) -> Case:
         "fully_connected",
         [normal(1, rows, channels)],
         lambda x: x.fully_connected(weights, bias),
-        [Node("MatMul", 0, weights.T), Node("Add", -1, bias)],
         Node("FULLY_CONNECTED:FullyConnected", 0, weights, bias, keepNumDims=True),
         # A constant, transposed right operand, and a constant bias along the columns.
         Node(f"Gemm 3=1 5=1 6=1 8={outputs} 9={channels} 10=4", weights, bias[None]),

@@ -33,7 +33,6 @@ def float_cases() -> Iterator[Case]:
         f"{_SIZE}^3, two inputs",
         [normal(1, _SIZE, _SIZE), normal(1, _SIZE, _SIZE)],
         xg.Value.matmul,
-        Node("MatMul", 0, 1),
         Node("BATCH_MATMUL:BatchMatMul", 0, 1),
         Node("Gemm"),
     )
@@ -66,7 +65,7 @@ def int4_case(rows: int, *, int8_activations: bool) -> Case:
     # The error is against the product with unrounded activations.
     exact = x @ (weights.astype(np.float32) * scales.repeat(block, axis=1)).T
     name = f"{rows}x{size}x{size}, {'int8' if int8_activations else 'float32'} activations"
-    case = Case(name, [x], build, onnx, expected=exact)
+    case = Case(name, [x], build, onnx=onnx, expected=exact)
     if not int8_activations:
         return case
     # LiteRT always rounds the activations.

@@ -37,7 +37,7 @@ _TIME_IMPORT = (
 
 def call(arguments: argparse.Namespace, folder: Path) -> list[Comparison]:
     inputs = [normal(4), normal(4)]
-    case = Case("add", inputs, xg.Value.add, Node("Add", 0, 1), Node("ADD:Add", 0, 1))
+    case = Case("add", inputs, xg.Value.add, Node("ADD:Add", 0, 1))
     workload = case.workload(folder)
     with closing(Bench(arguments.engines, arguments.rounds, _TURN_SECONDS)) as bench:
         rows = [

@@ -12,8 +12,6 @@ import numpy as np
 from benchmarks.catalog import Arrays
 
 _ONNX_OPSET = 23
-# ONNX Runtime lacks later versions of these.
-_ONNX_LAST_OPSETS = {"RoiAlign": 21}
 _ONNX_IR_VERSION = 11
 _TFLITE_FIRST_VERSIONS = {"BROADCAST_TO": 2}
 
@@ -60,8 +58,7 @@ def onnx_bytes(nodes: Sequence[Node], inputs: Arrays, output: np.ndarray) -> byt
         written.append(helper.make_node(node.kind, operands, results, **node.attributes))
     ports = [port(name, array) for name, array in inputs.items()]
     graph = helper.make_graph(written, "graph", ports, [port(values[-1], output)], constants)
-    opset = min(_ONNX_LAST_OPSETS.get(node.kind, _ONNX_OPSET) for node in nodes)
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", _ONNX_OPSET)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=_ONNX_IR_VERSION)
     return model.SerializeToString()
 

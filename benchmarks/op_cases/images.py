@@ -56,14 +56,12 @@ def _convolution(
         tflite = Node(kind, 0, filter.swapaxes(0, 3), bias, depthMultiplier=1, **options)
     layer = "Convolution" if groups == 1 else f"ConvolutionDepthWise 7={groups}"
     parameters = f"0={outputs} 1={kernel} 2={dilation} 3={stride} 4={pad} 5=1 6={filter.size}"
-    window = {"strides": [stride] * 2, "dilations": [dilation] * 2, "pads": [pad] * 4}
     return _image_case(
         name,
         [x],
         lambda x: x.conv2d(
             filter, bias, stride=stride, padding=pad, dilation=dilation, groups=groups
         ),
-        Node("Conv", 0, channels_first(filter), bias, group=groups, **window),
         tflite,
         Node(f"{layer} {parameters}", channels_first(filter), bias),
     )
@@ -79,7 +77,6 @@ def _other_convolutions(x: np.ndarray) -> Iterator[Case]:
         "conv_transpose2d",
         [x],
         methodcaller("conv_transpose2d", filter, bias, stride=2),
-        Node("ConvTranspose", 0, filter.transpose(3, 0, 1, 2), bias, strides=[2, 2]),
         Node("TRANSPOSE_CONV:TransposeConv", shape, filter, 0, bias, **options),
         Node(
             f"Deconvolution 0={outputs} 1=3 3=2 5=1 6={filter.size}", channels_first(filter), bias
@@ -90,22 +87,20 @@ def _other_convolutions(x: np.ndarray) -> Iterator[Case]:
         "conv1d",
         [x.reshape(1, -1, channels)],
         methodcaller("conv1d", taps, bias),
-        Node("Conv", 0, channels_first(taps), bias),
         ncnn=Node(f"Convolution1D 0={outputs} 1=5 5=1 6={taps.size}", channels_first(taps), bias),
     )
 
 
 def _pools(x: np.ndarray) -> Iterator[Case]:
     options = {"padding": _VALID, "strideW": 2, "strideH": 2, "filterWidth": 3, "filterHeight": 3}
-    for name, onnx, tflite, ncnn in (
-        ("max_pool2d", "MaxPool", "MAX_POOL_2D", 0),
-        ("avg_pool2d", "AveragePool", "AVERAGE_POOL_2D", 1),
+    for name, tflite, ncnn in (
+        ("max_pool2d", "MAX_POOL_2D", 0),
+        ("avg_pool2d", "AVERAGE_POOL_2D", 1),
     ):
         yield _image_case(
             name,
             [x],
             methodcaller(name, 3, stride=2),
-            Node(onnx, 0, kernel_shape=[3, 3], strides=[2, 2]),
             Node(f"{tflite}:Pool2D", 0, **options),
             Node(f"Pooling 0={ncnn} 1=3 2=2 5=1"),
         )
@@ -113,31 +108,33 @@ def _pools(x: np.ndarray) -> Iterator[Case]:
         "global_avg_pool2d",
         [x],
         methodcaller("global_avg_pool2d", keepdims=True),
-        Node("GlobalAveragePool", 0),
         Node("MEAN:Reducer", 0, np.int32([1, 2]), keepDims=True),
         Node("Pooling 0=1 4=1"),
     )
-    yield Case("argmax_pool2d, unpool2d", [x], lambda x: xg.Value.unpool2d(*x.argmax_pool2d(2), 2))
+    yield Case(
+        "argmax_pool2d, unpool2d",
+        [x],
+        lambda x: xg.Value.unpool2d(*x.argmax_pool2d(2), 2),
+        onnx=False,
+    )
     channels = 3 * x.shape[-1]
     weight, bias = normal(channels), normal(channels)
     yield _image_case(
         "group_norm",
         [normal(*x.shape[:3], channels)],
         methodcaller("group_norm", 3, weight, bias),
-        Node("GroupNormalization", 0, weight, bias, num_groups=3),
         ncnn=Node(f"GroupNorm 0=3 1={channels} 2=0.00001", weight, bias),
+        onnx=Node("GroupNormalization", 0, weight, bias, num_groups=3),
     )
 
 
 def _resamplings(x: np.ndarray) -> Iterator[Case]:
-    _, height, width, channels = x.shape
+    _, height, width, _ = x.shape
     size = 2 * height, 2 * width
-    operands = 0, None, None, np.int64([1, channels, *size])
     yield _image_case(
         "resize_bilinear",
         [x],
         methodcaller("resize_bilinear", size),
-        Node("Resize", *operands, mode="linear"),
         Node("RESIZE_BILINEAR:ResizeBilinear", 0, np.int32(size), halfPixelCenters=True),
         Node("Interp 0=2 1=2.0 2=2.0"),
     )
@@ -145,9 +142,6 @@ def _resamplings(x: np.ndarray) -> Iterator[Case]:
         "resize_nearest",
         [x],
         methodcaller("resize_nearest", size),
-        Node(
-            "Resize", *operands, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-        ),
         Node("RESIZE_NEAREST_NEIGHBOR:ResizeNearestNeighbor", 0, np.int32(size)),
         Node("Interp 0=1 1=2.0 2=2.0"),
     )
@@ -159,7 +153,6 @@ def _rearrangements(x: np.ndarray) -> Iterator[Case]:
         "concat",
         [x, normal(1, height, width, channels + 2)],
         lambda x, y: x.concat(y, axis=3),
-        Node("Concat", 0, 1, axis=1),
         Node("CONCATENATION:Concatenation", 0, 1, axis=3),
         Node("Concat 0=0"),
     )
@@ -168,7 +161,6 @@ def _rearrangements(x: np.ndarray) -> Iterator[Case]:
         "pad",
         [x],
         methodcaller("pad", widths),
-        Node("Pad", 0, np.int64([0, 0, 1, 1] * 2)),
         Node("PAD", 0, np.int32(widths)),
         Node("Padding 0=1 1=1 2=1 3=1"),
     )
@@ -176,15 +168,15 @@ def _rearrangements(x: np.ndarray) -> Iterator[Case]:
         "depth_to_space",
         [normal(1, height, width, 4 * channels)],
         methodcaller("depth_to_space", 2),
-        Node("DepthToSpace", 0, blocksize=2),
         Node("DEPTH_TO_SPACE:DepthToSpace", 0, blockSize=2),
         Node("PixelShuffle 0=2 1=1"),
+        onnx=Node("DepthToSpace", 0, blocksize=2),
     )
     yield _image_case(
         "space_to_depth",
         [normal(1, 2 * height, 2 * width, channels)],
         methodcaller("space_to_depth", 2),
-        Node("SpaceToDepth", 0, blocksize=2),
         Node("SPACE_TO_DEPTH:SpaceToDepth", 0, blockSize=2),
         Node("Reorg 0=2 1=1"),
+        onnx=Node("SpaceToDepth", 0, blocksize=2),
     )

@@ -21,13 +21,14 @@ def _top_k(k: int, x: np.ndarray) -> np.ndarray:
 def cases(length: int, scores: int, k: int) -> Iterator[Case]:
     x = normal(length)
     for name, rows in ("sort", x), ("sort of short rows", x.reshape(-1, 20)):
-        in_order = Node("TopK", 0, np.int64(rows.shape[-1:]), largest=0)
-        yield Case(name, [rows], xg.Value.sort, in_order, numpy=np.sort)
+        yield Case(name, [rows], xg.Value.sort, numpy=np.sort)
     distinct = np.argsort(x).astype(np.float32)
     yield Case("argsort", [distinct], xg.Value.argsort, numpy=np.argsort)
     best = Node("TopK", 0, np.int64([k]))
-    yield Case("top_k", [normal(scores)], lambda x: x.top_k(k)[0], best, numpy=partial(_top_k, k))
-    yield Case("flatnonzero", [x > 0], xg.Value.flatnonzero, numpy=np.flatnonzero)
+    yield Case(
+        "top_k", [normal(scores)], lambda x: x.top_k(k)[0], numpy=partial(_top_k, k), onnx=best
+    )
+    yield Case("flatnonzero", [x > 0], xg.Value.flatnonzero, numpy=np.flatnonzero, onnx=False)
 
     corners = normal(1, scores, 2) * 10
     boxes = np.concatenate([corners, corners + abs(normal(1, scores, 2)) * 10 + 1], -1)
@@ -35,13 +36,12 @@ def cases(length: int, scores: int, k: int) -> Iterator[Case]:
         "non_max_suppression",
         [boxes, normal(1, 1, scores)],
         lambda boxes, scores: boxes.non_max_suppression(scores, score_threshold=1, max_boxes=k),
-        Node("NonMaxSuppression", 0, 1, np.int64([k]), np.float32([0.5]), np.float32([1])),
+        onnx=Node("NonMaxSuppression", 0, 1, np.int64([k]), np.float32([0.5]), np.float32([1])),
     )
-    regions, images = boxes[0, :k] + 25, np.zeros(k, np.int64)
+    regions = boxes[0, :k] + 25
     yield Case(
         "roi_align",
         [normal(1, 50, 50, 67)],
         lambda x: x.roi_align(regions, 7, samples=2),
-        Node("RoiAlign", 0, regions, images, output_height=7, output_width=7, sampling_ratio=2),
         images=True,
     )

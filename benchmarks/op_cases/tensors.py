@@ -11,17 +11,18 @@ from benchmarks.case import Case, fully_connected, integers, normal
 from benchmarks.peer_files import Node
 
 SIZES = {"small": (13, 37), "large": (509, 771)}  # Rows and channels.
+_TFLITE_INT64 = 4
 
-# By the name of xgraph's method: ONNX's op, TFLite's op, and the operation of ncnn's Reduction.
+# By the name of xgraph's method: TFLite's op, and the operation of ncnn's Reduction.
 _REDUCTIONS = {
-    "sum": ("ReduceSum", "SUM", 0),
-    "mean": ("ReduceMean", "MEAN", 3),
-    "max": ("ReduceMax", "REDUCE_MAX", 4),
-    "min": ("ReduceMin", "REDUCE_MIN", 5),
-    "prod": ("ReduceProd", "REDUCE_PROD", 6),
-    "sum_squared": ("ReduceSumSquare", None, 2),
-    "any": ("ReduceMax", "REDUCE_ANY", None),
-    "all": ("ReduceMin", "REDUCE_ALL", None),
+    "sum": ("SUM", 0),
+    "mean": ("MEAN", 3),
+    "max": ("REDUCE_MAX", 4),
+    "min": ("REDUCE_MIN", 5),
+    "prod": ("REDUCE_PROD", 6),
+    "sum_squared": (None, 2),
+    "any": ("REDUCE_ANY", None),
+    "all": ("REDUCE_ALL", None),
 }
 
 
@@ -34,12 +35,11 @@ def cases(rows: int, channels: int) -> Iterator[Case]:
 
 
 def _reduction(name: str, x: np.ndarray, axis: int) -> Case:
-    onnx, tflite, ncnn = _REDUCTIONS[name]
+    tflite, ncnn = _REDUCTIONS[name]
     return Case(
         f"{name} axis={axis}",
         [x],
         methodcaller(name, axis),
-        Node(onnx, 0, np.int64([axis]), keepdims=0),
         Node(f"{tflite}:Reducer", 0, np.int32([axis])) if tflite else None,
         # ncnn's axes do not count the batch.
         None if ncnn is None else Node(f"Reduction 0={ncnn} 1=0 -23303=1,{axis - 1} 5=1"),
@@ -52,21 +52,19 @@ def _reductions(x: np.ndarray) -> Iterator[Case]:
     for name in ("sum", "max"):
         yield _reduction(name, x, 1)
     yield _reduction("prod", 1 + x / 100, 2)
-    yield _reduction("any", x > 3, 2)
-    yield _reduction("all", x < 3, 2)
-    for name, onnx, tflite in (("argmax", "ArgMax", "ARG_MAX"), ("argmin", "ArgMin", "ARG_MIN")):
+    for name, mask, onnx in ("any", x > 3, "ReduceMax"), ("all", x < 3, "ReduceMin"):
+        yield replace(_reduction(name, mask, 2), onnx=Node(onnx, 0, np.int64([2]), keepdims=0))
+    for name, tflite in ("argmax", "ARG_MAX:ArgMax"), ("argmin", "ARG_MIN:ArgMin"):
         yield Case(
             name,
             [x],
             methodcaller(name, 2),
-            Node(onnx, 0, axis=2, keepdims=0),
-            Node(f"{tflite}:{onnx}", 0, np.int32([2]), outputType=4),  # TFLite's int64.
+            Node(tflite, 0, np.int32([2]), outputType=_TFLITE_INT64),
         )
     yield Case(
         "cumsum",
         [x],
         methodcaller("cumsum", 2),
-        Node("CumSum", 0, np.int32(2)),
         Node("CUMSUM:Cumsum", 0, np.int32(2)),
         Node("CumulativeSum 0=1"),
     )
@@ -79,25 +77,20 @@ def _normalizations(x: np.ndarray) -> Iterator[Case]:
         "softmax",
         [x],
         xg.Value.softmax,
-        Node("Softmax", 0),
         Node("SOFTMAX:Softmax", 0, beta=1.0),
         Node("Softmax 0=1 1=1"),
     )
-    yield Case(
-        "log_softmax", [x], xg.Value.log_softmax, Node("LogSoftmax", 0), Node("LOG_SOFTMAX", 0)
-    )
+    yield Case("log_softmax", [x], xg.Value.log_softmax, Node("LOG_SOFTMAX", 0))
     yield Case(
         "layer_norm",
         [x],
         methodcaller("layer_norm", weight, bias),
-        Node("LayerNormalization", 0, weight, bias),
         ncnn=Node(f"LayerNorm 0={channels} 1=0.00001", weight, bias),
     )
     yield Case(
         "rms_norm",
         [x],
         methodcaller("rms_norm", weight),
-        Node("RMSNormalization", 0, weight),
         ncnn=Node(f"RMSNorm 0={channels} 1=0.00001", weight),
     )
 
@@ -110,7 +103,6 @@ def _products(x: np.ndarray) -> Iterator[Case]:
         "matmul",
         [normal(1, 3, rows // 2, channels // 3), normal(1, 3, channels // 3, rows)],
         xg.Value.matmul,
-        Node("MatMul", 0, 1),
         Node("BATCH_MATMUL:BatchMatMul", 0, 1),
         Node("MatMul"),
     )
@@ -120,7 +112,6 @@ def _products(x: np.ndarray) -> Iterator[Case]:
         "attention",
         [query, key, value],
         xg.Value.attention,
-        Node("Attention", 0, 1, 2),
         [
             Node("MUL:Mul", 0, np.float32(depth**-0.5)),
             Node("BATCH_MATMUL:BatchMatMul", -1, 1, adjY=True),
@@ -133,7 +124,6 @@ def _products(x: np.ndarray) -> Iterator[Case]:
         "attention causal",
         [query, key, value],
         lambda *operands: xg.Value.attention(*operands, causal=True),
-        Node("Attention", 0, 1, 2, is_causal=1),
     )
     angles = normal(1, rows, depth)
     cosines, sines = np.cos(angles), np.sin(angles)
@@ -142,7 +132,7 @@ def _products(x: np.ndarray) -> Iterator[Case]:
         "rope",
         [normal(1, rows, heads * 2 * depth)],
         lambda x: x.split_dim(2, (heads, 2 * depth)).rope(table).fuse_dims(2, 2),
-        Node("RotaryEmbedding", 0, cosines, sines, num_heads=heads),
+        onnx=Node("RotaryEmbedding", 0, cosines, sines, num_heads=heads),
     )
 
 
@@ -152,7 +142,6 @@ def _movements(x: np.ndarray) -> Iterator[Case]:
         "transpose",
         [x],
         methodcaller("transpose", 0, 2, 1),
-        Node("Transpose", 0, perm=[0, 2, 1]),
         Node("TRANSPOSE", 0, np.int32([0, 2, 1])),
         Node("Permute 0=1"),
     )
@@ -160,49 +149,34 @@ def _movements(x: np.ndarray) -> Iterator[Case]:
         "reshape",
         [x],
         methodcaller("reshape", 1, channels, rows),
-        Node("Reshape", 0, np.int64([1, channels, rows])),
         Node("RESHAPE", 0, np.int32([1, channels, rows])),
     )
     yield Case(
         "slice",
         [x],
         lambda x: x[:, 1:, 3:],
-        Node("Slice", 0, np.int64([0, 1, 3]), np.int64(x.shape)),
         Node("SLICE", 0, np.int32([0, 1, 3]), np.int32([1, rows - 1, channels - 3])),
         Node(f"Crop 0=3 1=1 3={channels - 3} 4={rows - 1}"),
     )
-    yield Case(
-        "flip",
-        [x],
-        methodcaller("flip", 2),
-        Node("Slice", 0, *np.int64([[-1], [-channels - 1], [2], [-1]])),
-        Node("REVERSE_V2", 0, np.int32([2])),
-    )
+    yield Case("flip", [x], methodcaller("flip", 2), Node("REVERSE_V2", 0, np.int32([2])))
     yield Case(
         "tile",
         [x],
         methodcaller("tile", (1, 1, 2)),
-        Node("Tile", 0, np.int64([1, 1, 2])),
         Node("TILE", 0, np.int32([1, 1, 2])),
         Node("Tile 0=1 1=2"),
+        onnx=Node("Tile", 0, np.int64([1, 1, 2])),
     )
     yield Case(
         "broadcast_to",
         [x[:, :1]],
         methodcaller("broadcast_to", x.shape),
-        Node("Expand", 0, np.int64(x.shape)),
         Node("BROADCAST_TO", 0, np.int32(x.shape)),
     )
     yield Case(
         "gather",
         [x, integers(rows, rows)],
         lambda x, indices: x.gather(indices, axis=1),
-        Node("Gather", 0, 1, axis=1),
         Node("GATHER:Gather", 0, 1, axis=1),
     )
-    yield Case(
-        "take_along_axis",
-        [x, integers(channels, *x.shape)],
-        xg.Value.take_along_axis,
-        Node("GatherElements", 0, 1, axis=2),
-    )
+    yield Case("take_along_axis", [x, integers(channels, *x.shape)], xg.Value.take_along_axis)
