@@ -37,7 +37,7 @@ TYPES = {
     "u8": dtypes.UINT8,
     "bool": dtypes.BOOL,
 }
-EXPORTS = ["executorch-xnnpack", "executorch-vulkan", "torch-jit-xnnpack"]
+EXPORTS = ["onnx", "executorch-xnnpack", "executorch-vulkan", "torch-jit-xnnpack"]
 QUANT = xg.Quant(0.05)
 SHAPE = (1, 4, 4, 2)
 
@@ -213,7 +213,7 @@ Every method is built from these ops, which are what files hold and reports name
 types of data that the op takes there: floats (`f32`, `f16`, `bf16`), quantized int8 and uint8
 (`qi8`, `qu8`), plain integers and `bool`. All devices run the same set.
 
-The last three columns are the formats that `graph.to_bytes` exports. Each cell was found with one
+The last four columns are the formats that `graph.to_bytes` exports. Each cell was found with one
 typical use of the op, so an export may still refuse other attributes or shapes."""
 
 IMPORTS = """\

@@ -39,12 +39,11 @@ def _suppression(node: Value) -> Value:
     return padded.at[rows * count + turns].max(kept[:, 2].astype(INT32)).reshape(node.dims)
 
 
-def _roi_align(node: Value) -> Value:
+def roi_align(node: Value) -> Value:
+    """For a fixed count of samples."""
     x, images, rows, columns = node.inputs
     samples, (_, height, width, _) = node.attrs["samples"], node.dims
     images = images.astype(INT64) % x.dims[0]
-    if not samples:
-        return _pool_samples(node, images)
 
     def ends(bins: Value) -> tuple[Value, Value]:
         step = bins[:, 0, 1]
@@ -72,10 +71,11 @@ def _taps(bins: Value, size: Dim) -> tuple[Value, Value, Value]:
     return pixels, near.concatenate(far, axis=-1), is_taken.concatenate(is_taken, axis=-1)
 
 
-def _pool_samples(node: Value, images: Value) -> Value:
+def _pool_samples(node: Value) -> Value:
     """Where a bin's size decides its count of samples, RoiAlign might round to another count."""
-    x, _, rows, columns = node.inputs
-    _, height, width, _ = x.dims
+    x, images, rows, columns = node.inputs
+    batch, height, width, _ = x.dims
+    images = images.astype(INT64) % batch
     ys, y_weights, y_taken = (part[:, :, None, :, None] for part in _taps(rows, height))
     xs, x_weights, x_taken = (part[:, None, :, None, :] for part in _taps(columns, width))
     places = (images.expand_dims((1, 2, 3, 4)) * height + ys) * width + xs
@@ -88,5 +88,5 @@ def _pool_samples(node: Value, images: Value) -> Value:
 
 RULES: dict[str, Callable[[Value], Value]] = {
     "non_max_suppression": _suppression,
-    "roi_align": _roi_align,
+    "roi_align": _pool_samples,
 }

@@ -23,7 +23,6 @@ _OPERATORS = {
     "add": "Add",
     "subtract": "Sub",
     "multiply": "Mul",
-    "divide": "Div",
     "maximum": "Max",
     "minimum": "Min",
     "less_equal": "LessOrEqual",
@@ -55,6 +54,11 @@ def _clamp(node: Value) -> Value:
     if (low, high) == (0, math.inf):
         return call("Relu", x)
     return call("Clip", x, np.array(low, FLOAT32), np.array(high, FLOAT32))
+
+
+def _divide(node: Value) -> Value:
+    x, y = node.inputs
+    return call("Reciprocal", y) if not x.dims and number(x) == 1 else _direct("Div", node)
 
 
 def _not_equal(x: Value, y: Value) -> Value:
@@ -172,7 +176,7 @@ def _count_leading_zeros(x: Value) -> Value:
 
 _FORMULAS: dict[str, Callable[..., Value]] = {
     "square": lambda x: x * x,
-    "rsqrt": lambda x: call("Reciprocal", x.sqrt()),
+    "rsqrt": lambda x: 1 / x.sqrt(),
     "cbrt": lambda x: abs(x) ** (1 / 3) * x.sign(),
     "silu": lambda x: x * x.sigmoid(),
     "approx_gelu": lambda x: call("Gelu", x, approximate="tanh"),
@@ -196,6 +200,7 @@ RULES: dict[str, Callable[[Value], Value]] = {
     },
     "cast": _convert,
     "clamp": _clamp,
+    "divide": _divide,
     "prelu": _prelu,
     "scaled_elu": _elu,
     "fmod": _fmod,

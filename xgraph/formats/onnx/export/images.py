@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xgraph.formats.foreign import TO_NCHW, TO_NHWC
-from xgraph.formats.onnx.export.calls import call, folded, table, vector
+from xgraph.formats.onnx.export.calls import call, cast, folded, table, vector
 from xgraph.formats.onnx.export.products import real_bias
 from xgraph.formats.onnx.export.quantization import real
 from xgraph.formats.onnx.export.widening import stored_like
 from xgraph.ir import dims
-from xgraph.ir.dims import Shape
+from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT64
 from xgraph.ops.bias import with_room_for_bias
 from xgraph.ops.resize import reads_same_pixels, sample_point
 from xgraph.value import Value
 
 _NO_PADDING = (0, 0, 0, 0)
+#: The functions of sizes, on values.
+_IN_FLOAT32: dict[str, Callable[..., Value]] = {
+    "min": lambda *pair: Value.minimum(*Value.lift_together(*pair)),
+    "max": lambda *pair: Value.maximum(*Value.lift_together(*pair)),
+    "floor": lambda x: cast(x.floor(), INT64),
+    "float": lambda x: x.astype(FLOAT32),
+    "float32": lambda x: x,
+    "fadd": operator.add,
+    "fmul": operator.mul,
+    "fdiv": operator.truediv,
+}
 
 
 def on_planes(node: Value, name: str, *operands: Any, **attributes: Any) -> Value:
@@ -134,17 +146,28 @@ def _resize_by_tables(node: Value) -> Value:
     method = [node.attrs[key] for key in ("mode", "coordinates", "arithmetic")]
     x = real(node.inputs[0]) if node.real_dtype in FLOATS else node.inputs[0]
     for axis, scale in enumerate(node.attrs["scale"], 1):
-        count = node.dims[axis]
-        index, share = sample_point(x.dims[axis], count, scale, *method)
-        first = table(index, count, INT64)
+        first, weight = _sample_points(x.dims[axis], node.dims[axis], scale, *method)
         near = x.gather(first, axis)
         if method[0] == "bilinear":
-            weight = table(share, count, FLOAT32)
             far = x.gather(first + (weight > 0).astype(INT64), axis)
             weight = weight.expand_dims(range(1, 4 - axis))
             near = (weight == 0).where(near, near * (1 - weight) + far * weight)
         x = near
     return stored_like(node, x)
+
+
+def _sample_points(
+    source: Dim, target: Dim, scale: float, mode: str, coordinates: str, arithmetic: str
+) -> tuple[Value, Value]:
+    """`sample_point` for each result. It takes float64 only where that may decide a pixel."""
+    method = scale, mode, coordinates, arithmetic
+    if dims.is_static((source, target)) or (arithmetic == "float64" and mode != "bilinear"):
+        index, weight = sample_point(source, target, *method)
+        return table(index, target, INT64), table(weight, target, FLOAT32)
+    sizes = {"source": Value.lift(source), "target": Value.lift(target)}
+    value_of = dims.evaluator(sizes | {"": Value.new_range(0, target, 1)}, _IN_FLOAT32)
+    first, share = map(value_of, sample_point(dims.named("source"), dims.named("target"), *method))
+    return first, Value.lift(share)
 
 
 def _interpolate(node: Value) -> Value:

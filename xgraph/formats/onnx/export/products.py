@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
+from xgraph.formats.foreign import permuted
 from xgraph.formats.onnx.export.calls import call, call_for, cast, folded
 from xgraph.formats.onnx.export.quantization import dynamic_parts, real
 from xgraph.formats.onnx.export.widening import stored_like
@@ -107,7 +109,7 @@ def _in_blocks(node: Value, x: Value, weights: Value) -> Value | None:
 
 
 def _with_dynamic_scales(node: Value, x: Value, weights: Value) -> Value | None:
-    """MatMulInteger takes one zero point for its input, so each row's is taken off afterwards."""
+    """MatMulInteger takes one zero point for its input, so several are taken off afterwards."""
     quant, data = weights.quant, weights.data
     if (
         x.quant is not DYNAMIC
@@ -119,6 +121,12 @@ def _with_dynamic_scales(node: Value, x: Value, weights: Value) -> Value | None:
     assert quant is not None
     if quant.zero_point.any():
         return None
+    if all(size == 1 for size in x.dims[: -x.attrs["axes"]]):
+        quantize = functools.partial(call, "DynamicQuantizeLinear", real(x.inputs[0]), results=3)
+        scale, zero_point = quantize(index=1, dims=()), quantize(index=2, dims=(), dtype=UINT8)
+        operands = quantize(dtype=UINT8), data.T, zero_point
+        total = call("MatMulInteger", *operands, dims=node.dims, dtype=INT32)
+        return total.astype(FLOAT32) * (scale * quant.scale)
     steps, scale, zero_point = dynamic_parts(x)
     stored = cast(steps, UINT8)
     total = call("MatMulInteger", stored, data.T, dims=node.dims, dtype=INT32)
@@ -127,21 +135,30 @@ def _with_dynamic_scales(node: Value, x: Value, weights: Value) -> Value | None:
 
 
 def _matmul(node: Value) -> Value:
-    if 0 in node.inputs[0].dims:
+    x, weights = node.inputs[0], folded(node.inputs[1])
+    if weights.quant and weights.data is not None and weights.ndim == 2:
+        # Before a MatMul of such weights, ONNX Runtime would round a float input to 8 bits.
+        return x.fully_connected(permuted(weights, (1, 0)), quant=node.quant)
+    if 0 in x.dims:
         return stored_like(node, Value.lift(0.0).broadcast_to(node.dims))
     return stored_like(node, call("MatMul", *map(real, node.inputs), dims=node.dims))
 
 
 def _attention(node: Value) -> Value:
-    query, key, value, *masks = node.inputs
-    scale, causal, softmax, window = map(node.attrs.get, ("scale", "causal", "softmax", "window"))
-    queries, keys = query.dims[2], key.dims[2]
-    if keys == 0:
-        return node.operand(0).broadcast_to(node.dims)
-    diagonal = causal_diagonal(str(causal), queries, keys)
-    if not masks and not window and not diagonal and node.attrs["scale"] > 0 and query.dims[3]:
-        return call_for(node, "Attention", query, key, value, scale=scale, is_causal=diagonal == 0)
+    (query, key, _, *masks), scale = node.inputs, node.attrs["scale"]
+    diagonal = causal_diagonal(node.attrs["causal"], query.dims[2], key.dims[2])
+    # ONNX Runtime's Attention takes no empty operand, which a dynamic one may be.
+    may_be_empty = 0 in key.dims or not dims.is_static(query.dims + key.dims)
+    if masks or diagonal or node.attrs["window"] or not scale > 0 or may_be_empty:
+        return attention_in_steps(node)
+    return call_for(node, "Attention", *node.inputs, scale=scale, is_causal=diagonal == 0)
 
+
+def attention_in_steps(node: Value) -> Value:
+    query, key, value, *masks = node.inputs
+    softmax, window = node.attrs["softmax"], node.attrs["window"]
+    queries, keys = query.dims[2], key.dims[2]
+    diagonal = causal_diagonal(node.attrs["causal"], queries, keys)
     if key.dims[1] != query.dims[1]:
         key, value = (for_each_head(x, query.dims[1]) for x in (key, value))
     scores = query @ key.swapaxes(2, 3) * node.attrs["scale"]
@@ -158,7 +175,7 @@ def _attention(node: Value) -> Value:
     weights = scores.softmax()
     if softmax == "nan_to_zero":
         weights = weights.isnan().where(0, weights)
-    elif softmax != "plain":
+    elif softmax == "safe" or (softmax == "hiding" and (masks or diagonal or window)):
         weights = (scores == -math.inf).where(0, weights)
     return weights @ value
 

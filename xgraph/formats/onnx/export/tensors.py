@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from xgraph.compiler.rewrite.fold import moves_elements
 from xgraph.formats.onnx.export.calls import call, call_for, folded, vector, with_found_size
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
@@ -29,6 +30,12 @@ def _reshape(node: Value) -> Value:
         # A zero copies the operand's size, so the shape can be a constant.
         return call_for(node, "Reshape", x, vector(n if isinstance(n, int) else 0 for n in sizes))
     return call_for(node, "Reshape", x, vector(sizes), allowzero=1)
+
+
+def _transpose(node: Value) -> Value:
+    if not moves_elements(node):
+        return node.inputs[0].reshape(node.dims)
+    return call_for(node, "Transpose", *node.inputs, perm=node.attrs["axes"])
 
 
 def _slice(node: Value) -> Value:
@@ -146,7 +153,8 @@ def _flatnonzero(node: Value) -> Value:
 def _rfft(node: Value) -> Value:
     x = node.inputs[0]
     rows, length = dims.product(x.dims[:-1]), x.dims[-1]
-    spectrum = call("DFT", x.reshape(rows, length, 1), dims=(rows, *node.dims[-2:]), onesided=1)
+    operands = x.reshape(rows, length, 1), None, np.array(1, INT64)
+    spectrum = call("DFT", *operands, dims=(rows, *node.dims[-2:]), onesided=1)
     return spectrum.reshape(node.dims)
 
 
@@ -174,7 +182,7 @@ RULES: dict[str, Callable[[Value], Value]] = {
     **{op: functools.partial(_with_attributes, name) for op, name in _SAME_ATTRIBUTES.items()},
     **dict.fromkeys(("sum", "prod", "mean", "max", "min"), _reduce),
     "reshape": _reshape,
-    "transpose": lambda node: call_for(node, "Transpose", *node.inputs, perm=node.attrs["axes"]),
+    "transpose": _transpose,
     "broadcast_to": lambda node: call_for(node, "Expand", *node.inputs, vector(node.dims)),
     "slice": _slice,
     "pad": _pad,

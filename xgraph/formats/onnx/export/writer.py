@@ -29,8 +29,8 @@ from xgraph.ops import control
 from xgraph.ops.control import COND, CONTROL_OPS, LOOP, RESULT, SIZE
 from xgraph.value import Value
 
-#: The first with int4 and blocks. A model asks for a later one only if an operator needs it.
-_OPSET = 21
+#: A model asks for a later opset only if it needs one, since more runtimes take this.
+_OPSET, _OPSET_OF_BLOCKS = 20, 21
 _LATER_OPSETS = {"Attention": 23, "RMSNormalization": 23}
 _WRITTEN_OPS = CONTROL_OPS | {OPERATOR, SIZES, TABLE}
 
@@ -73,7 +73,7 @@ class Writer:
         }
         self._reserved = {*self._names.values(), *self._weight_names.values()}
         self.model = self._model()
-        self._check(source)
+        self._check()
 
     def _model(self) -> onnx.ModelProto:
         graph = self._graph
@@ -95,7 +95,7 @@ class Writer:
             producer_version=xgraph.__version__,
         )
 
-    def _check(self, source: Graph) -> None:
+    def _check(self) -> None:
         refusals, known = Refusals(), labels(self._graph) if self._refused else {}
         for value, cause in self._refused.items():
             place = f"{in_full(known.get(value, value.op.name))} {value.signature}"
@@ -126,7 +126,8 @@ class Writer:
         **attributes: Any,
     ) -> str:
         domain, _, kind = operator.rpartition(".")
-        self._opsets[domain] = max(self._opsets.get(domain, 1), _LATER_OPSETS.get(operator, 1))
+        opset = _OPSET_OF_BLOCKS if "block_size" in attributes else _LATER_OPSETS.get(operator, 1)
+        self._opsets[domain] = 1 if domain else max(self._opsets[""], opset)
         stem = joined(self._origin.scope, self._origin.node or kind)
         outputs = [self._fresh(stem) for _ in range(results)]
         name = outputs[0]
@@ -145,6 +146,8 @@ class Writer:
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
             self._initializers.append(onnx.TensorProto(name=name, data_type=kind, dims=array.shape))
             self.arrays.append(array)
+            if array.dtype == INT4:
+                self._opsets[""] = max(self._opsets[""], _OPSET_OF_BLOCKS)
         return self._constants[key]
 
     def _tensor(self, value: Value) -> str:
@@ -183,13 +186,7 @@ class Writer:
         if value in self._spelled:
             return self._tensor(self._spelled[value])
         if value.op is OPERATOR:
-            inputs = list(map(self._tensor, value.inputs))
-            for place in attrs["gaps"]:
-                inputs.insert(place, "")
-            while inputs and not inputs[-1]:
-                inputs.pop()
-            wanted = self._names.get(value, "")
-            return self._node(attrs["name"], *inputs, wanted=wanted, **attrs["attributes"])
+            return self._operator(value)
         if value.op is SIZES:
             first, *others = map(self._sizes(self._known).write, attrs["items"])
             return self._node("Concat", first, *others, axis=0) if others else first
@@ -206,6 +203,21 @@ class Writer:
         (self._if if value.op is COND else self._loop)(value)
         self._results[value] = list(self._nodes[-1].output)
         return ""
+
+    def _operator(self, value: Value) -> str:
+        name, attributes = value.attrs["name"], dict(value.attrs["attributes"])
+        index, wanted = attributes.pop("index", 0), self._names.get(value, "")
+        inputs = list(map(self._tensor, value.inputs))
+        for place in value.attrs["gaps"]:
+            inputs.insert(place, "")
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        # Equal calls share a node, but for random numbers and for a result that needs its name.
+        key = name, *inputs, repr(attributes)
+        if wanted or not inputs or (key, index) not in self._known:
+            self._node(name, *inputs, index=index, wanted=wanted, **attributes)
+            self._known.update(((key, i), x) for i, x in enumerate(self._nodes[-1].output))
+        return self._known[key, index]
 
     def _sizes(self, known: ChainMap[Any, str]) -> SizeWriter:
         return SizeWriter(self._node, self._constant, self._input_size, known)
