@@ -23,7 +23,7 @@ from xgraph.value import Value
 
 _NO_PADDING = (0, 0, 0, 0)
 #: The functions of sizes, on values.
-_IN_FLOAT32: dict[str, Callable[..., Value]] = {
+_IN_FLOAT32: dict[str, Any] = {
     "min": lambda *pair: Value.minimum(*Value.lift_together(*pair)),
     "max": lambda *pair: Value.maximum(*Value.lift_together(*pair)),
     "floor": lambda x: cast(x.floor(), INT64),
