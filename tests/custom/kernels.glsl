@@ -10,6 +10,9 @@ $if KERNEL == "kept":
   layout(push_constant) uniform Arguments {
     Floats x; Ints keep; Floats sums; Ints counts; Ints status; int items; int columns;
   };
+$elif KERNEL == "texels":
+  layout(binding = 0, ${FORMAT}) uniform readonly ${PREFIX}image3D x;
+  layout(push_constant) uniform Arguments { Floats y; Ints status; int items; };
 $else:
   layout(push_constant) uniform Arguments {
     Floats x; Floats y; Ints status; int items; int shift; float scale;
@@ -27,6 +30,10 @@ void main() {
     sums.at[item] = 0, counts.at[item] = 0;
     for (int i = 0; i < columns; i++)
       if (keep.at[i] != 0) sums.at[item] += x.at[item * columns + i], counts.at[item]++;
+  $elif KERNEL == "texels":
+    ivec3 size = imageSize(x);
+    ivec3 at = ivec3(item % size.x, item / size.x % size.y, item / size.x / size.y);
+    y.at[item] = dot(vec4(imageLoad(x, at)), vec4(1));
   $elif KERNEL == "negate":
     y.at[item] = -x.at[item];
   $else:

@@ -168,6 +168,21 @@ def test_a_dispatch_may_have_several_rows(define, target):
     np.testing.assert_array_equal(xg.Session(graph, device=target)(x := numbers(999)), x / 2 - 3)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_shader_may_read_a_texture(dtype, tmp_path):
+    Device("vulkan", "vulkan").require()
+    rules = {"shape": lambda x: (x.shape[:-1], np.float32), "reference": lambda x: x.sum(-1) * 1.0}
+    op = xg.custom_op("texels", **rules, dtypes=dtype, vulkan=spirv(f"texels_{dtype}"))
+    graph = graph_of(lambda x: op(x) * op(x + x), (2, "height", 5, 3), dtypes=[dtype])
+    for _ in "compiled", "from the cache":
+        with xg.Session(graph, device="vulkan", cache=tmp_path / "cache") as session:
+            for x in numbers(2, 4, 5, 3), numbers(2, 0, 5, 3), numbers(2, 7, 5, 3):
+                np.testing.assert_array_equal(session(x.astype(dtype)), 2 * x.sum(-1) ** 2)
+    other = xg.custom_op("other", **rules, dtypes=np.uint8, vulkan=spirv(f"texels_{dtype}"))
+    with pytest.raises(xg.Error, match=f"image holds {dtype}, not uint8"):
+        other(np.zeros((1, 1, 4), np.uint8))
+
+
 def test_a_failure_names_its_op_and_does_not_last(define, target):
     first, second = define("first", "negate"), define("second")
     graph = graph_of(lambda x: second(first(x, scale=0, shift=0), scale=1, shift=0), ("n",))
@@ -310,7 +325,7 @@ def test_bad_definitions_are_refused(define, message):
 
 
 def test_bad_shaders_and_taken_names_are_refused(define):
-    for name, message in ("binding", "a binding"), ("one_row", "rows"), ("double", "Float64"):
+    for name, message in ("binding", "binding 0"), ("one_row", "rows"), ("double", "Float64"):
         with pytest.raises(xg.Error, match=message):
             define(vulkan=spirv(name))
     for length in range(4, len(spirv("affine"))):

@@ -92,7 +92,10 @@ class CustomOp:
         if any(type(x) is int and abs(x) >> 63 for x in (*items, *flops, *integers)):
             raise Error("an integer does not fit 64 bits")
         if self.vulkan:
-            kinds = ["address"] * (len(operands) + len(outputs) + 1) + ["int"] * (1 + len(integers))
+            if (image := self.vulkan.image_dtype) not in (None, operands[0].dtype.name):
+                raise Error(f"the shader's image holds {image}, not {operands[0].dtype}")
+            buffers = len(operands) - bool(image) + len(outputs)
+            kinds = ["address"] * (buffers + 1) + ["int"] * (1 + len(integers))
             self.vulkan.check_pushed(kinds + ["float"] * len(floats))
         return Launch(outputs, dims.product(items), integers, floats, dims.product(flops))
 

@@ -12,11 +12,14 @@ from xgraph.errors import Error
 
 _MAGIC, _NEWEST_VERSION, _HEADER_WORDS = 0x07230203, 0x00010500, 5
 # Opcodes.
-_ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY, _INT, _FLOAT = 15, 16, 17, 21, 22
+_ENTRY_POINT, _EXECUTION_MODE, _CAPABILITY, _INT, _FLOAT, _IMAGE = 15, 16, 17, 21, 22, 25
 _STRUCT, _POINTER, _FUNCTION_END, _VARIABLE, _DECORATE, _MEMBER_DECORATE = 30, 32, 56, 59, 71, 72
 # Their operands.
 _COMPUTE, _LOCAL_SIZE, _PUSH_CONSTANT, _PHYSICAL_STORAGE = 5, 17, 9, 5349
-_BUILT_IN, _BINDING, _OFFSET, _NUM_WORKGROUPS = 11, 33, 35, 24
+_BUILT_IN, _BINDING, _DESCRIPTOR_SET, _OFFSET, _NUM_WORKGROUPS = 11, 33, 34, 35, 24
+_3D, _STORAGE_IMAGE = 2, 2
+#: The dtypes of the formats rgba32f, rgba32i, rgba8i and rgba8ui.
+_IMAGE_DTYPES = {1: "float32", 21: "int32", 23: "int8", 32: "uint8"}
 _MAIN = int.from_bytes(b"main", "little")
 _FLOAT16 = 9
 #: The capabilities that no device is opened with.
@@ -34,6 +37,8 @@ class UserShader(NamedTuple):
     #: The kind and the offset of each push constant.
     pushed: tuple[tuple[str, int], ...]
     uses_float16: bool
+    #: The name of its dtype, if the shader takes the first operand as a texture.
+    image_dtype: str | None
 
     def check_pushed(self, kinds: Sequence[str]) -> None:
         sizes = [PUSH_SIZES[kind] for kind in kinds]
@@ -41,8 +46,8 @@ class UserShader(NamedTuple):
             declared = ", ".join(kind for kind, _ in self.pushed)
             raise Error(
                 f"the shader's push constants are ({declared}), but must be these {sum(sizes)}"
-                f" bytes, without gaps: ({', '.join(kinds)}). They are an address for each operand,"
-                " each output and the status, then the count of items, the integers and the floats"
+                f" bytes, without gaps: ({', '.join(kinds)}). They are an address for each buffer:"
+                " operands, outputs and the status; then the count of items, integers and floats"
             )
 
 
@@ -64,15 +69,14 @@ def _read(spirv: bytes) -> UserShader:
     capabilities = {x[0] for x in found[_CAPABILITY]}
     for capability in capabilities & _DISABLED.keys():
         raise Error(f"the shader needs {_DISABLED[capability]}, which xgraph does not enable")
-    decorations = {x[1:3] for x in found[_DECORATE]}
-    if any(decoration[0] == _BINDING for decoration in decorations):
-        raise Error("the shader has a binding, but tensors come as addresses in push constants")
-    if (_BUILT_IN, _NUM_WORKGROUPS) not in decorations:
+    if (_BUILT_IN, _NUM_WORKGROUPS) not in {x[1:3] for x in found[_DECORATE]}:
         raise Error(
             "a large dispatch has several rows of workgroups, so the shader must number them as"
             " gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x"
         )
-    return UserShader(spirv, math.prod(sizes[0]), _pushed(found), _FLOAT16 in capabilities)
+    return UserShader(
+        spirv, math.prod(sizes[0]), _pushed(found), _FLOAT16 in capabilities, _image_dtype(found)
+    )
 
 
 def _instructions(spirv: bytes) -> dict[int, list[tuple[int, ...]]]:
@@ -90,6 +94,21 @@ def _instructions(spirv: bytes) -> dict[int, list[tuple[int, ...]]]:
     if (start, opcode) != (len(words), _FUNCTION_END):
         raise ValueError
     return found
+
+
+def _image_dtype(found: dict[int, list[tuple[int, ...]]]) -> str | None:
+    places = [x for x in found[_DECORATE] if x[1] in (_BINDING, _DESCRIPTOR_SET)]
+    if not places:
+        return None
+    images = {x[0]: x[7] for x in found[_IMAGE] if (x[2], x[6]) == (_3D, _STORAGE_IMAGE)}
+    pointers = {x[0]: images.get(x[2], 0) for x in found[_POINTER]}
+    formats = [pointers[x[0]] for x in found[_VARIABLE] if x[1] in {place[0] for place in places}]
+    if len(formats) != 1 or formats[0] not in _IMAGE_DTYPES or any(x[2] for x in places):
+        raise Error(
+            "the only binding that a shader may have is an image3D at binding 0, of the format"
+            " rgba32f, rgba32i, rgba8i or rgba8ui; buffers come as addresses in push constants"
+        )
+    return _IMAGE_DTYPES[formats[0]]
 
 
 def _pushed(found: dict[int, list[tuple[int, ...]]]) -> tuple[tuple[str, int], ...]:

@@ -24,6 +24,7 @@ from xgraph.vulkan.passes.matvecs import fuse_matvecs
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
 from xgraph.vulkan.passes.select import select_dispatches
 from xgraph.vulkan.runtime.pipelines import Pipelines
+from xgraph.vulkan.texture import Texture
 
 
 def compile_graph(
@@ -48,8 +49,12 @@ def compile_graph(
         constants.upload(buffer for dispatch in timings for buffer in dispatch.buffers)
     constants.pack()
 
+    images = {dispatch.image for dispatch in timings}
+    textures = {x: Texture(pipelines.device, x.shape, x.dtype) for x in images if x}
+    places: dict[Any, Any] = {**constants.places, **textures}
+
     def constant_of(item: Buffer | Shader) -> Any:
-        return constants.places[item] if isinstance(item, Buffer) else pipelines[item]
+        return places[item] if isinstance(item, Buffer) else pipelines[item]
 
     code, used = encode(signature, sort_into_levels(timings), timings, constant_of, transfer)
     return Compiled(code, used, lambda: [_describe(*step) for step in steps])

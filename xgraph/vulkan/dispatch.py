@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import attrs
 
 from xgraph import _vulkan
 from xgraph.compiler.lower.view import Buffer, View
-from xgraph.ir.dims import Dim
-from xgraph.ir.dtypes import INT32
+from xgraph.ir.dims import Dim, ceil_divide
+from xgraph.ir.dtypes import INT32, DType
+from xgraph.ir.node import Ints
 from xgraph.vulkan.discovery import DeviceInfo
 
 PUSH_WORDS = _vulkan.PUSH_WORDS
@@ -20,6 +22,25 @@ STATUS = View.temporary(INT32, (1,))
 class Shader(NamedTuple):
     spirv: bytes
     whole_subgroups: bool
+
+
+@attrs.define(eq=False, kw_only=True)
+class Image(Buffer):
+    """A texture. A shader finds the one that it reads or writes at binding 0."""
+
+    #: The other axes, height, width and channels.
+    shape: Ints
+    dtype: DType
+
+    @classmethod
+    def of(cls, shape: Ints, dtype: DType) -> Image:
+        *outer, height, width, channels = (1, 1, 1, *shape)
+        return cls("constant", 0, shape=(math.prod(outer), height, width, channels), dtype=dtype)
+
+    @property
+    def grid(self) -> Ints:
+        """Its shape in texels."""
+        return *self.shape[:3], ceil_divide(self.shape[3], 4)
 
 
 @attrs.frozen(eq=False)
@@ -37,6 +58,10 @@ class Dispatch:
     extremes: View | None = None
     #: The custom op that it computes, which has a `STATUS` of its own.
     reporter: str = ""
+
+    @property
+    def image(self) -> Image | None:
+        return next((x for x in self.reads | self.writes if isinstance(x, Image)), None)
 
     @property
     def buffers(self) -> list[Buffer]:

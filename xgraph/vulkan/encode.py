@@ -29,7 +29,6 @@ def encode(
     timings: Mapping[Dispatch, Timing],
     constant_of: Callable[[Buffer | Shader], Any],
     transfer: Shader | None = None,
-    texture: Any = None,
 ) -> tuple[bytes, list[Any]]:
     """The program and its constants. Without a `transfer`, all its ports must be on the device."""
     used = [[buffer for dispatch in level for buffer in dispatch.buffers] for level in levels]
@@ -62,7 +61,7 @@ def encode(
             arguments = dispatch.arguments
             record = _RECORDS["Dispatch"](
                 pipeline=constant(constant_of(dispatch.shader)),
-                texture=constant(texture),
+                texture=constant(dispatch.image and constant_of(dispatch.image)),
                 groups=number(dispatch.groups),
                 nanoseconds=number(timings[dispatch].nanoseconds),
                 barrier=dispatch is level[0],

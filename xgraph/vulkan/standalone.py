@@ -15,7 +15,7 @@ from xgraph.vulkan import costs
 from xgraph.vulkan.dispatch import Dispatch, Shader, Target
 from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.elementwise import copy
-from xgraph.vulkan.runtime.device import Memory, Resident, Workspace
+from xgraph.vulkan.runtime.device import Memory, Workspace
 from xgraph.vulkan.runtime.pipelines import Pipelines
 
 #: A program needs an output.
@@ -25,8 +25,7 @@ _SIGNATURE = Signature([], [(UINT8, (0,))])
 def standalone(
     pipelines: Pipelines,
     dispatches: Sequence[Dispatch],
-    places: Mapping[Buffer, Resident],
-    texture: Any = None,
+    places: Mapping[Buffer, Any],
 ) -> _native.Bound:
     """A call that runs the dispatches together. Their buffers are constants, at these places."""
     device = pipelines.device
@@ -36,7 +35,7 @@ def standalone(
     def constant_of(item: Buffer | Shader) -> Any:
         return places[item] if isinstance(item, Buffer) else pipelines[item]
 
-    code, constants = encode(_SIGNATURE, [dispatches], timings, constant_of, texture=texture)
+    code, constants = encode(_SIGNATURE, [dispatches], timings, constant_of)
     return Workspace(device).load(code, constants, _SIGNATURE.dtypes).bind((), (0,))
 
 

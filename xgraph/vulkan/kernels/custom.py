@@ -10,7 +10,8 @@ from xgraph.compiler.lower.primitives import Custom
 from xgraph.custom.spirv import PUSH_SIZES
 from xgraph.errors import Error
 from xgraph.ir import dims
-from xgraph.vulkan.dispatch import PUSH_WORDS, STATUS, Dispatch, Shader, Target
+from xgraph.vulkan.dispatch import PUSH_WORDS, STATUS, Dispatch, Image, Shader, Target
+from xgraph.vulkan.kernels.texture import conversion
 from xgraph.vulkan.shaders.kernel import check_size
 
 
@@ -34,6 +35,12 @@ def custom(target: Target, primitive: Custom) -> Iterator[Dispatch]:
     if any(number < -(1 << 31) or number >= 1 << 31 for number in launch.integers):
         raise Error(f"{name}: an integer does not fit a shader's 32 bits")
     reads, writes = ([x.buffer for x in views] for views in (primitive.reads(), primitive.writes()))
+    addressed = [*reads, *writes]
+    if shader.image_dtype:
+        # A texture's extent is fixed, so each of its shapes has a program.
+        image = Image.of(primitive.inputs[0].fixed_shape, primitive.inputs[0].dtype)
+        yield conversion(info, "to", image, addressed.pop(0))
+        reads[0] = image
     with np.errstate(over="ignore"):
         floats = np.array(launch.floats, np.float32).view(np.int32).tolist()
     yield Dispatch(
@@ -41,7 +48,7 @@ def custom(target: Target, primitive: Custom) -> Iterator[Dispatch]:
         "float32",
         Shader(shader.spirv, whole_subgroups=False),
         dims.ceil_divide(launch.items, shader.threads),
-        [*reads, *writes, STATUS.buffer, launch.items, *launch.integers, *floats],
+        [*addressed, STATUS.buffer, launch.items, *launch.integers, *floats],
         set(reads),
         set(writes),
         reporter=name,

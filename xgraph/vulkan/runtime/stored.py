@@ -11,11 +11,14 @@ from xgraph.vulkan.dispatch import Shader
 from xgraph.vulkan.runtime.device import Resident
 from xgraph.vulkan.runtime.pipeline_cache import DriverCache
 from xgraph.vulkan.runtime.pipelines import Pipeline, Pipelines
+from xgraph.vulkan.texture import Texture
 
-_RESIDENT, _PIPELINE, _DRIVER_DATA = UINT8, INT32, INT8
+_RESIDENT, _PIPELINE, _DRIVER_DATA, _TEXTURE = UINT8, INT32, INT8, INT64
 
 
-def export(constant: Resident | Pipeline | DriverCache) -> Array:
+def export(constant: Resident | Pipeline | DriverCache | Texture) -> Array:
+    if isinstance(constant, Texture):  # Each run fills it anew.
+        return np.array([*constant.image.shape, *constant.image.dtype.name.encode()], _TEXTURE)
     if isinstance(constant, Pipeline):
         spirv, whole_subgroups = constant.shader
         return np.append(np.frombuffer(spirv, _PIPELINE), np.int32(whole_subgroups))
@@ -36,6 +39,9 @@ def restore(pipelines: Pipelines, arrays: list[Array]) -> list[Any]:
     device, restored = pipelines.device, dict[int, Any]()
     for i, array in of_kind(_DRIVER_DATA).items():
         restored[i] = pipelines.cache = DriverCache(device, array.tobytes())
+    for i, array in of_kind(_TEXTURE).items():
+        numbers = array.tolist()
+        restored[i] = Texture(device, tuple(numbers[:4]), np.dtype(bytes(numbers[4:]).decode()))
     shaders = {i: Shader(a[:-1].tobytes(), bool(a[-1])) for i, a in of_kind(_PIPELINE).items()}
     residents = of_kind(_RESIDENT)
     with pipelines.compiling(shaders.values()):
