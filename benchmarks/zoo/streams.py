@@ -106,7 +106,8 @@ ZOO = {
     entry.name: entry
     for entry in (
         Entry("silero_vad.onnx", _clips, ((1, 8000), (1, 16_000), (4, 16_000)), listening),
-        Entry("piper.onnx", _phonemes, speech.SENTENCES),
+        # Rounding alone moves either engine's waveform by several parts in 100,000.
+        Entry("piper.onnx", _phonemes, speech.SENTENCES, tolerance=1e-3),
         # It takes the sine of angles in the thousands. ONNX Runtime's own results differ by 1%
         # between its levels of optimization.
         Entry("kokoro_fixed.onnx", _kokoro, (4, 12, 30), tolerance=0.05),
