@@ -26,12 +26,15 @@ if TYPE_CHECKING:
     from xgraph.tools.compare import Comparison, Finding, compare
     from xgraph.tools.difference import diff
     from xgraph.tools.difference.report import Diff, Difference
+    from xgraph.tools.gate import Change, Changes
     from xgraph.tools.inputs import random_inputs
     from xgraph.tools.profile import Plan, PlanStep, Profile, TimedStep
     from xgraph.tools.quantization import quantize, sensitivity
     from xgraph.tools.quantization.report import Sensitivity
+    from xgraph.tools.ratios import Ratio
     from xgraph.tools.result import Result
-    from xgraph.tools.results import Change, Changes, Results
+    from xgraph.tools.results import Results
+    from xgraph.tools.sweeps import random_sizes
 
 __version__ = "0.1.0"
 
@@ -52,6 +55,7 @@ __all__ = [
     "Port",
     "Profile",
     "Quant",
+    "Ratio",
     "Result",
     "Results",
     "Sensitivity",
@@ -68,6 +72,7 @@ __all__ = [
     "load",
     "quantize",
     "random_inputs",
+    "random_sizes",
     "sensitivity",
     "trace",
     "vulkan",
@@ -75,8 +80,8 @@ __all__ = [
 
 #: Names whose modules load on first use.
 _LAZY = {
-    "Change": "tools.results",
-    "Changes": "tools.results",
+    "Change": "tools.gate",
+    "Changes": "tools.gate",
     "Comparison": "tools.compare",
     "CustomOp": "custom.op",
     "Diff": "tools.difference.report",
@@ -85,6 +90,7 @@ _LAZY = {
     "Plan": "tools.profile",
     "PlanStep": "tools.profile",
     "Profile": "tools.profile",
+    "Ratio": "tools.ratios",
     "Result": "tools.result",
     "Results": "tools.results",
     "Sensitivity": "tools.quantization.report",
@@ -98,6 +104,7 @@ _LAZY = {
     "load": "formats",
     "quantize": "tools.quantization",
     "random_inputs": "tools.inputs",
+    "random_sizes": "tools.sweeps",
     "sensitivity": "tools.quantization",
     "trace": "numpy_api.tracing",
 }

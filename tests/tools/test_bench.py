@@ -10,8 +10,8 @@ from small_models import dense, graph_of, normal
 import xgraph as xg
 from xgraph.runtime.backend import Roofline, Step
 from xgraph.tools import display
-from xgraph.tools.bench import sample
 from xgraph.tools.roofline import timing
+from xgraph.tools.sampling import sample
 
 QUICK = {"seconds": 0.002}
 
@@ -37,6 +37,38 @@ def test_sweeps_every_combination(sweep):
     assert [(r.settings["n"], r.settings["batch"]) for r in sweep] == wanted
     assert [r.flops for r in sweep] == [2 * batch * n * n for n, batch in wanted]
     assert len(str(sweep).splitlines()) == 1 + len(wanted)
+
+
+def test_random_sizes_are_drawn_together_and_repeat():
+    def drawn(seed):
+        sizes = {"batch": xg.random_sizes(1, 255, 8, seed=seed)}
+        results = xg.bench(dense, n=xg.random_sizes(20, 40, 8), sizes=sizes, **QUICK)
+        assert all(r.flops == 2 * r.settings["batch"] * r.settings["n"] ** 2 for r in results)
+        return [(r.settings["n"], r.settings["batch"]) for r in results]
+
+    pairs = drawn(0)
+    assert pairs == drawn(0) != drawn(1) and all(20 <= n <= 40 for n, _ in pairs)
+    assert sorted(batch.bit_length() for _, batch in pairs) == list(range(1, 9))
+    for bad in (0, 5), (5, 4), (1, 5, 0), (1, 2.5):
+        with pytest.raises(xg.Error, match="random_sizes"):
+            xg.random_sizes(*bad)
+
+
+def test_optimize_is_swept():
+    graph = graph_of(lambda x: x.exp().tanh())
+    fused, apart = xg.bench(graph, optimize=[True, False], **QUICK)
+    assert apart.settings["optimize"] is False and apart.bytes > fused.bytes
+
+
+def test_all_sweeps_each_algorithm_with_its_own_tiles():
+    graph = graph_of(lambda x: x.conv2d(normal(128, 3, 3, 16)), (1, 18, 18, 16))
+    results = xg.bench(graph, force={"tile": "all", "algorithm": "all"}, **QUICK)
+    steps = xg.Session(graph, force={"algorithm": "gemm"}).plan(xg.random_inputs(graph)).steps
+    tiles = steps[-1].alternatives["tile@conv2d:4"]
+    assert [r.settings for r in results] == [
+        {"algorithm": "winograd"},
+        *({"algorithm": "gemm", "tile": tile} for tile in tiles),
+    ]
 
 
 def test_threads_are_swept_on_the_cpu_alone():
@@ -88,6 +120,8 @@ def test_takes_files_by_name_and_given_inputs(tmp_path):
         ({"batch": -1}, "negative"),
         ({"batch": 2, "inputs": {"x": normal(3, 64)}}, "inputs fix every size"),
         ({"seconds": 0}, "seconds must be positive"),
+        ({"force": {"tile": ["1x1"]}}, "no step offers tile"),
+        ({"force": {"splits": "all"}}, "no step offers splits"),
         ({"device": "gpu"}, "device=gpu"),
     ],
 )
@@ -195,12 +229,16 @@ def test_plots_show_the_results(sweep, tmp_path):
     axes = sweep.plot(tmp_path / "sweep.png").axes[0]
     assert [text.get_text() for text in axes.get_legend().get_texts()] == ["batch=1", "batch=4"]
     assert axes.lines[1].get_xydata().tolist() == [[r.settings["n"], r.gflops] for r in sweep[1::2]]
+    case = sweep[1]
+    bar = [[16, case.flops / time / 1e9] for time in (case.high_seconds, case.low_seconds)]
+    assert axes.collections[2].get_segments()[0].tolist() == bar
+    assert axes.get_legend().get_window_extent().x0 > axes.get_window_extent().x1
     measured, roof = sweep.plot_roofline(tmp_path / "roof.svg").axes[0].lines[:2]
     shares = [r.roofline_share for r in sweep[::2]]
     assert measured.get_ydata() / roof.get_ydata() == pytest.approx(shares)
     assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
     assert "<svg" in (tmp_path / "roof.svg").read_text()
-    for bad in {"x": "m"}, {"y": "speed"}, {"path": tmp_path / "plot.doc"}:
+    for bad in {"x": "m"}, {"y": "speed"}, {"y": "ratio"}, {"path": tmp_path / "plot.doc"}:
         with pytest.raises(xg.Error):
             sweep.plot(**bad)
 

@@ -81,7 +81,20 @@ def test_bench_sweeps_saves_and_checks_a_baseline():
         for result in saved["results"]:
             result.update(dict.fromkeys(["seconds", "low_seconds", "high_seconds"], seconds))
         Path("a.json").write_text(json.dumps(saved))
-        assert len(json_of(f"{line} --baseline a.json", status)["results"]) == 4
+        printed = json_of(f"{line} --baseline a.json", status)
+        assert (len(printed["results"]), printed["passed"]) == (4, not status)
+        assert {x["verdict"] for x in printed["changes"]} == {"slower" if status else "faster"}
+    Path("b.json").write_text(json.dumps(saved | {"results": saved["results"][1:]}))
+    assert "missing" in xgraph("bench b.json --baseline a.json", 1).stdout
+    assert "The gate passes" in xgraph("bench b.json --baseline a.json --allow missing").stdout
+
+
+def test_bench_draws_sizes_and_gives_ratios():
+    line = "bench mlp.xg --dim batch=5..50 --draws 1 --optimize on,off --versus optimize"
+    line += " --force algorithm=gemm --against onnxruntime --threads 1 --seconds 0.002 --plot a.svg"
+    fused, apart = json_of(line)["results"]
+    assert 5 <= fused["settings"]["batch"] == apart["settings"]["batch"] <= 50
+    assert [x["baseline"] for x in apart["ratios"]] == ["optimize=True", "onnxruntime"]
 
 
 def test_bench_saves_a_file_name_that_is_not_utf8():
@@ -187,6 +200,10 @@ def test_devices():
         ("run mlp.xg --dim batch=x", 2, "integer"),
         ("run mlp.xg --device tpu", 1, "tpu"),
         ("bench mlp.xg --threads 1,0", 2, "--threads"),
+        ("bench mlp.xg --dim batch=9..2", 1, "low <= high"),
+        ("bench mlp.xg --draws 3", 2, "range of sizes"),
+        ("bench mlp.xg --force gemm", 2, "tile=all"),
+        ("bench a.json b.json", 2, "--baseline OLD.json"),
         ("bench mlp.xg --baseline mlp.xg", 1, "JSON"),
         ("convert mlp.xg mlp.bin", 2, "--format"),
         ("convert mlp.xg mlp.tflite", 1, "does not write .tflite"),

@@ -50,6 +50,11 @@ def _listed(kind: Any) -> Callable[..., list[Any] | None]:
     return convert
 
 
+def list_option(flag: str, kind: Any, text: str) -> Callable[[Command], Command]:
+    metavar = flag[2:].upper() + ",..."
+    return click.option(flag, help=text, metavar=metavar, multiple=True, callback=_listed(kind))
+
+
 def session_options(sweep: bool = False) -> Callable[[Command], Command]:
     """Those that are not given are None. In a sweep, the others are lists."""
     declared = [
@@ -61,9 +66,8 @@ def session_options(sweep: bool = False) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         for flag, kind, text in reversed(declared):
-            how: Any = {"multiple": True, "callback": _listed(kind)} if sweep else {"type": kind}
-            metavar = flag[2:].upper() + ",..." * sweep
-            command = click.option(flag, help=text, metavar=metavar, **how)(command)
+            single = click.option(flag, help=text, metavar=flag[2:].upper(), type=kind)
+            command = (list_option(flag, kind, text) if sweep else single)(command)
         return command
 
     return decorate
@@ -74,6 +78,8 @@ def chosen(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def sizes_option(text: str, sweep: bool = False) -> Callable[[Command], Command]:
+    """In a sweep, each is a list, or a slice for LOW..HIGH."""
+
     def sizes(context: click.Context, option: click.Parameter, given: Any) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for setting in given:
@@ -81,7 +87,10 @@ def sizes_option(text: str, sweep: bool = False) -> Callable[[Command], Command]
             if not name or name in result:
                 raise click.BadParameter(f"give each one once, as in batch=8, not {setting!r}")
             size = click.IntRange(0)
-            if sweep:
+            if sweep and ".." in numbers:
+                ends = (size.convert(end, option, context) for end in numbers.split("..", 1))
+                result[name] = slice(*ends)
+            elif sweep:
                 result[name] = _listed(size)(context, option, [numbers])
             else:
                 result[name] = size.convert(numbers, option, context)

@@ -10,6 +10,7 @@ import click
 import numpy as np
 
 from xgraph.cli import arrays
+from xgraph.cli.benchmarking import bench
 from xgraph.cli.options import (
     FILE,
     Destination,
@@ -25,10 +26,8 @@ from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.runtime.session import Session
 from xgraph.tools import display
-from xgraph.tools.bench import bench as bench_graphs
 from xgraph.tools.compare import compare as compare_nodes
 from xgraph.tools.inputs import starting_state
-from xgraph.tools.results import Results
 from xgraph.tools.saving import to_json
 
 _VALUES_SHOWN = 5
@@ -85,52 +84,6 @@ def _summary(array: Array) -> list[str]:
     first = " ".join(format(number, style) for number in numbers[:_VALUES_SHOWN])
     more = " ..." * (numbers.size > _VALUES_SHOWN)
     return [f"{array.dtype}{list(array.shape)}", *figures, first + more]
-
-
-@click.command()
-@click.argument("models", nargs=-1, required=True, type=FILE)
-@input_options(sweep=True)
-@session_options(sweep=True)
-@click.option("--cold", is_flag=True, help="Empty the caches before each run.")
-@click.option("--seconds", default=0.5, show_default=True, help="How long to time each case.")
-@click.option(
-    "--save",
-    type=Destination(".json", ".csv"),
-    multiple=True,
-    help="Save the results, as .json or .csv.",
-)
-@click.option("--plot", type=FILE, help="Draw the sweep, as .png, .svg or .pdf.")
-@click.option("--roofline", type=FILE, help="Draw the roofline.")
-@click.option("--baseline", type=FILE, help="Saved results; exit with 1 if a case is now slower.")
-@click.option("--tolerance", default=0.05, show_default=True, help="The least change that counts.")
-@json_option
-def bench(
-    models: list[Path],
-    sources: list[str],
-    save: list[Path],
-    plot: Path | None,
-    roofline: Path | None,
-    baseline: Path | None,
-    tolerance: float,
-    as_json: bool,
-    **options: Any,
-) -> None:
-    """Time graphs. Every combination of the settings given as lists runs."""
-    earlier = None if baseline is None else Results.load(baseline)
-    inputs = arrays.read_inputs(load(models[0]), sources) if sources else None
-    subjects = {str(path): path for path in models} if len(models) > 1 else models[0]
-    results = bench_graphs(subjects, inputs, **chosen(options))
-    click.echo(results.to_json().rstrip() if as_json else results)
-    for path in save:
-        results.save(path)
-    if plot is not None:
-        results.plot(plot)
-    if roofline is not None:
-        results.plot_roofline(roofline)
-    if earlier is not None:
-        changes = results.compare(earlier, tolerance=tolerance)
-        click.echo(f"\n{changes}", err=as_json)
-        click.get_current_context().exit(1 if changes.slower else 0)
 
 
 @click.command()

@@ -19,6 +19,7 @@ _ISAS_BY_ARCHITECTURE = {
     "x86_64": ("generic", "avx2", "avx512", "amx"),
     "aarch64": ("generic", "neon"),
 }
+_MODEL_NUMBERS = "cpu family", "model", "CPU implementer", "CPU part"
 
 
 class Dot(NamedTuple):
@@ -108,6 +109,14 @@ def choose_isa(cap: str | None = None) -> Isa:
             f"not {cap!r:.40}"
         )
     return isas().get(cap) or isas()[available_isas()[-1]]
+
+
+def processor_name() -> str:
+    """With its maker's numbers for the model, as a virtual machine may give a vague name."""
+    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    numbers = [f"{key} {facts[key]}" for key in _MODEL_NUMBERS if key in facts]
+    return ", ".join([facts.get("model name", os.uname().machine), *numbers])
 
 
 def default_threads() -> int:

@@ -2,48 +2,49 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import math
 import os
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import attrs
-import numpy as np
-
+from xgraph.compiler.choices import KINDS, parse_forced
 from xgraph.errors import Error
 from xgraph.formats import load
 from xgraph.graph import Graph
 from xgraph.runtime.session import Session
+from xgraph.tools import peers, sweeps
 from xgraph.tools.display import tracked
 from xgraph.tools.inputs import all_sizes, random_inputs, starting_state
-from xgraph.tools.result import DEFAULTS, Result, Setting, describe
+from xgraph.tools.measuring import Case, Running, measure
+from xgraph.tools.peers import Rival
+from xgraph.tools.result import DEFAULTS, Result, describe
 from xgraph.tools.results import Results
-from xgraph.tools.roofline import timing
+from xgraph.tools.sampling import timed
 from xgraph.tools.saving import PathLike
+from xgraph.tools.sweeps import Point, RandomSizes
 
 Item = TypeVar("Item")
 Swept: TypeAlias = Item | Sequence[Item]
 Subject: TypeAlias = Graph | PathLike | Callable[..., Graph]
 
 _SUBJECTS: Any = Graph, str, bytes, os.PathLike, Callable
-_SAMPLES, _FEWEST_SAMPLES = 40, 5
-#: The parts of a case's time that go to warming up, and to timing whole calls.
-_WARM_UP, _CALLS = 0.15, 0.15
 
 
 def bench(
     graph: Subject | Mapping[str, Subject],
     inputs: Mapping[str, Any] | None = None,
     *,
-    sizes: Mapping[str, Swept[int]] | None = None,
+    sizes: Mapping[str, Swept[int] | RandomSizes] | None = None,
     device: Swept[str] = "cpu",
     threads: Swept[int | None] = None,
     isa: Swept[str | None] = None,
     precision: Swept[str] = "float32",
     cold: Swept[bool] = False,
+    optimize: Swept[bool] = True,
+    force: Mapping[str, Swept[str | int]] | None = None,
+    versus: Swept[str] = (),
+    against: Swept[Rival] | Mapping[str, Rival] = (),
     seconds: float = 0.5,
     progress: bool = True,
     **parameters: Any,
@@ -52,8 +53,11 @@ def bench(
 
     `graph` may be a path, a function that builds a graph from `parameters`, or a dict of several
     by name. Without a function, `parameters` are more `sizes`: those of the dynamic dimensions
-    of random inputs, and of the state that each run starts from. `cold`
-    empties the caches before each run.
+    of random inputs, and of the state that each run starts from. `cold` empties the caches before
+    each run. `force` is as for `Session`, and "all" sweeps every alternative.
+
+    Cases that differ only in the setting `versus` are timed in turns, and get a ratio to the first.
+    `against` adds a ratio to "onnxruntime", "openvino" or a callable that takes the inputs.
     """
     if not 0 < seconds < math.inf:
         raise Error(f"bench: seconds must be positive and finite, not {seconds}")
@@ -64,73 +68,123 @@ def bench(
                 "bench takes a Graph, a path, a function that builds a graph, or a dict of those,"
                 f" not a {type(subject).__name__}"
             )
-    sizes = dict(sizes or {})
+    if not isinstance(force, Mapping | None):
+        raise Error(f"bench: force must be a dict such as {{'tile': 'all'}}, not {force!r:.60}")
+    sizes, rivals = dict(sizes or {}), peers.by_name(against)
     if not any(callable(x) and not isinstance(x, Graph) for x in subjects.values()):
         sizes, parameters = sizes | parameters, {}
-    options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold), strict=True))
-    # A parameter that is a tuple is one value, such as a shape.
-    builds = list(itertools.product(subjects, _combinations(parameters, list | range)))
-    shapes = list(_combinations(sizes))
-    setups = list({str(o): o for o in map(_applicable, _combinations(options))}.values())
-    named = [key for key, usual in DEFAULTS.items() if any(s[key] != usual for s in setups)]
-    cases = [(build, shape, setup) for build in builds for shape in shapes for setup in setups]
-    if not cases:
+    options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold, optimize), strict=True))
+    points = sweeps.points(subjects, parameters, sizes, options, force or {})
+    if not points:
         raise Error("bench: a sweep over an empty list has nothing to time")
+    compared = list(map(str, versus if isinstance(versus, list | tuple) else [versus]))
+    _check_compared(points, compared)
+    if rivals and any(point.setup["cold"] for point in points):
+        raise Error("bench: against= times warm calls, so it cannot be used with cold")
 
-    results, built = [], None
-    for build, shape, setup in tracked(cases, "Timing", progress, thread=False):
-        name, arguments = build
-        labels = {**({"graph": name} if name else {}), **arguments}
-        try:
-            if build is not built:
-                built, (current, read_seconds) = build, _graph_of(subjects[name], arguments)
-            if inputs is not None and (fixed := shape.keys() - current.state_dims):
-                raise Error(f"the inputs fix every size, so {min(fixed)!r} cannot be set too")
-            for dim, size in all_sizes(current, shape).items():
-                if inputs is None or dim in current.state_dims:
-                    labels[f"sizes.{dim}" if dim in labels or dim in DEFAULTS else dim] = size
-            labels |= {key: setup[key] for key in named}
-            arrays = random_inputs(current, shape) if inputs is None else inputs
-            results.append(
-                _measure(current, arrays, shape, setup, seconds, _plain(labels), read_seconds)
-            )
-        except Error as error:
-            where = f" of {describe(_plain(labels))}" * bool(labels)
-            raise Error(f"bench{where}: {error}") from None
+    sweep, results = _Sweep(subjects, inputs, points, rivals, seconds), list[Result]()
+    for alike in tracked(sweeps.grouped(points, compared), "Timing", progress, thread=False):
+        sweep.keep_graphs_of(alike)
+        expanded = [each for point in alike for each in sweep.expanded(point)]
+        for group in sweeps.grouped(expanded, compared):
+            results += sweep.measured(group)
     return Results(results)
 
 
-def _combinations(
-    choices: Mapping[str, Any], swept: Any = list | tuple | range
-) -> Iterator[dict[str, Any]]:
-    """An array with one axis is swept too. One with more is a single value, such as weights."""
-    axes = [
-        choice if isinstance(choice, swept) or getattr(choice, "ndim", 0) == 1 else [choice]
-        for choice in choices.values()
-    ]
-    for chosen in itertools.product(*axes):
-        items = (item.item() if isinstance(item, np.generic) else item for item in chosen)
-        yield dict(zip(choices, items, strict=True))
+def _check_compared(points: Sequence[Point], compared: Sequence[str]) -> None:
+    settings = [point.identity() for point in points]
+    swept = dict.fromkeys(key for each in settings for key, _ in each - settings[0])
+    swept |= dict.fromkeys(key for key, name in points[0].force.items() if name == "all")
+    for name in compared:
+        if name not in swept:
+            known = ", ".join(sorted(swept)) or "none"
+            raise Error(f"bench: versus takes a setting that is swept ({known}), not {name!r:.60}")
 
 
-def _applicable(setup: dict[str, Any]) -> dict[str, Any]:
-    """Other devices have no threads or instruction sets to sweep."""
-    return setup if setup["device"] == "cpu" else setup | {"threads": None, "isa": None}
+class _Sweep:
+    """Makes a case of each point, and builds each graph only when its turn comes."""
+
+    def __init__(
+        self,
+        subjects: Mapping[str, Subject],
+        inputs: Mapping[str, Any] | None,
+        points: Sequence[Point],
+        rivals: Mapping[str, Rival],
+        seconds: float,
+    ) -> None:
+        self._subjects, self._inputs, self._rivals = subjects, inputs, rivals
+        self._seconds = seconds
+        self._shown = [
+            k for k, usual in DEFAULTS.items() if any(p.setup[k] != usual for p in points)
+        ]
+        self._graphs: dict[Hashable, tuple[Graph, float]] = {}
+
+    def keep_graphs_of(self, points: Sequence[Point]) -> None:
+        wanted = set(map(_build_key, points))
+        self._graphs = {key: built for key, built in self._graphs.items() if key in wanted}
+
+    def expanded(self, point: Point) -> list[Point]:
+        """With each alternative in place of "all". An algorithm decides which tiles there are."""
+        if "all" not in point.force.values():
+            return [point]
+        case = self._case(point)
+        with _about(case.settings):
+            entries = [x for x in parse_forced(case.graph, point.force) if x.name == "all"]
+            entry = min(entries, key=lambda x: KINDS.index(x.kind))
+            known = {key: name for key, name in point.force.items() if name != "all"}
+            with case._replace(force=known).session() as session:
+                state = starting_state(case.graph, case.sizes)
+                steps = session.prepare(case.inputs, state=state)[0].steps()
+            names = entry.offered(choice for step in steps for choice in step.choices)
+            # Beside another choice, such as an algorithm that has no tiles, this one is dropped.
+            if not names and len(point.force) == 1:
+                raise Error(f"force: no step offers {entry.key}; see the plan")
+        forces = [{**point.force, entry.key: name} for name in names]
+        without = {key: name for key, name in point.force.items() if key != entry.key}
+        return [x for f in forces or [without] for x in self.expanded(point._replace(force=f))]
+
+    def measured(self, points: Sequence[Point]) -> list[Result]:
+        group = []
+        with contextlib.ExitStack() as stack:
+            for case in map(self._case, points):
+                with _about(case.settings):
+                    if self._rivals and case.graph.states:
+                        raise Error("against= cannot pass state on; use graph.without_state()")
+                    group.append(running := Running(case))
+                stack.callback(running.close)
+            with _about(group[0].case.settings):
+                return measure(group, self._rivals, self._seconds)
+
+    def _case(self, point: Point) -> Case:
+        labels = {**({"graph": point.name} if point.name else {}), **point.arguments}
+        with _about(labels):
+            if (key := _build_key(point)) not in self._graphs:
+                self._graphs[key] = _graph_of(self._subjects[point.name], point.arguments)
+            (graph, read_seconds), inputs = self._graphs[key], self._inputs
+            if inputs is not None and (fixed := point.sizes.keys() - graph.state_dims):
+                raise Error(f"the inputs fix every size, so {min(fixed)!r} cannot be set too")
+            for dim, size in all_sizes(graph, point.sizes).items():
+                if inputs is None or dim in graph.state_dims:
+                    labels[f"sizes.{dim}" if dim in labels or dim in DEFAULTS else dim] = size
+            labels |= {key: point.setup[key] for key in self._shown}
+            labels |= {f"force.{k}" if k in labels else k: x for k, x in point.force.items()}
+            arrays = random_inputs(graph, point.sizes) if inputs is None else inputs
+        settings = sweeps.plain(labels)
+        return Case(graph, arrays, point.sizes, point.setup, point.force, settings, read_seconds)
 
 
-def _plain(labels: Mapping[str, Any]) -> dict[str, Setting]:
-    """Settings as JSON holds them, and as they read in any process."""
+@contextlib.contextmanager
+def _about(labels: Mapping[str, Any]) -> Iterator[None]:
+    """Says which case an error belongs to."""
+    try:
+        yield
+    except Error as error:
+        where = f" of {describe(sweeps.plain(labels))}" * bool(labels)
+        raise Error(f"bench{where}: {error}") from error.__cause__
 
-    def plain(value: Any) -> Setting:
-        if value is None or isinstance(value, int | str):
-            return value
-        if isinstance(value, float) and math.isfinite(value):
-            return value
-        if isinstance(value, np.ndarray):
-            return f"{value.dtype}{list(value.shape)}"
-        return str(getattr(value, "__name__", value))
 
-    return {str(key): plain(value) for key, value in labels.items()}
+def _build_key(point: Point) -> Hashable:
+    return point._replace(sizes={}, setup={}, force={}).identity()
 
 
 def _graph_of(subject: Subject, arguments: Mapping[str, Any]) -> tuple[Graph, float]:
@@ -138,81 +192,8 @@ def _graph_of(subject: Subject, arguments: Mapping[str, Any]) -> tuple[Graph, fl
     if isinstance(subject, Graph):
         return subject, 0.0
     if not callable(subject):
-        return _timed(lambda: load(subject))
+        return timed(lambda: load(subject))
     graph = subject(**arguments)
     if not isinstance(graph, Graph):
         raise Error(f"the function must return a Graph, not {type(graph).__name__}; call build()")
     return graph, 0.0
-
-
-def _timed(action: Callable[[], Item]) -> tuple[Item, float]:
-    start = time.perf_counter()
-    return action(), time.perf_counter() - start
-
-
-def _measure(
-    graph: Graph,
-    inputs: Mapping[str, Any],
-    sizes: Mapping[str, int],
-    setup: Mapping[str, Any],
-    seconds: float,
-    settings: dict[str, Setting],
-    read_seconds: float,
-) -> Result:
-    options = dict(setup)
-    cold = bool(options.pop("cold"))
-    session, open_seconds = _timed(lambda: Session(graph, **options))
-    with session:
-        state = starting_state(graph, sizes)
-        start = {} if state is None else state.sizes
-        first_run = _timed(lambda: session.run(inputs, state=state))[1]
-        executable, arrays, outputs = session.prepare(inputs, state=starting_state(graph, sizes))
-
-        def plain_calls(count: int) -> None:
-            for _ in range(count):
-                session(*arrays)
-
-        def calls(count: int) -> float:
-            if state is None:
-                return _timed(lambda: plain_calls(count))[1]
-            seconds = 0.0
-            for _ in range(count):
-                state.truncate({name: min(start[name], state.sizes[name]) for name in start})
-                seconds += _timed(lambda: session(*arrays[: len(graph.inputs)], state=state))[1]
-            return seconds
-
-        def runs(count: int, cold: bool = cold) -> float:
-            return executable.time(arrays, outputs, count, cold)
-
-        samples = sample(runs, seconds * (1 - _CALLS))
-        # In turns, so that both meet the same noise.
-        overheads = sample(lambda n: calls(n) - runs(n, False), seconds * _CALLS)
-        low, median, high = statistics.quantiles(samples, method="inclusive")
-        measured = timing(median, executable.steps(), session.backend.roofline(), cold)
-        return Result(
-            **attrs.asdict(measured),
-            settings=settings,
-            device=session.backend.description,
-            low_seconds=low,
-            high_seconds=high,
-            samples=len(samples),
-            load_seconds=read_seconds + open_seconds,
-            first_run_seconds=first_run,
-            transfer_seconds=max(statistics.median(overheads), 0.0),
-            arena_size=executable.arena_size,
-        )
-
-
-def sample(seconds_for: Callable[[int], float], budget: float) -> list[float]:
-    """Seconds per run, of batches that fill the budget. `seconds_for` times a number of runs."""
-    start, count = time.perf_counter(), 1
-    while True:
-        # By the wall clock, which also counts what `seconds_for` leaves out.
-        if _timed(lambda: seconds_for(count))[1] < budget / _SAMPLES / 2:  # noqa: B023
-            count *= 2
-        elif time.perf_counter() - start >= budget * _WARM_UP:
-            break
-    samples: list[float] = []
-    while len(samples) < _FEWEST_SAMPLES or time.perf_counter() - start < budget:
-        samples.append(seconds_for(count) / count)
-    return samples

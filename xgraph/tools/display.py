@@ -30,6 +30,10 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     )
 
 
+def listed(texts: Sequence[str], most: int, separator: str = " ") -> str:
+    return separator.join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
+
+
 def figure(number: float) -> str:
     """Three significant digits or more, without an exponent where that stays short."""
     if not 1e-3 <= abs(number) < 1e7:

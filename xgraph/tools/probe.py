@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xgraph.graph import Graph, Port
+from xgraph.ir import dtypes
 from xgraph.ir.dtypes import Array
 from xgraph.runtime.session import Session
 from xgraph.tools.inputs import starting_state
@@ -27,6 +28,16 @@ class Probe(Session):
     def read(self, inputs: Mapping[str, Any]) -> dict[Value, Array]:
         results = self.run(inputs, state=starting_state(self.graph))
         return dict(zip(self._watched, results.values(), strict=True))
+
+
+def output_error(value: Value, actual: Array, expected: Array) -> float:
+    """For floats, the relative error by norm; for the rest, the part of them that is wrong."""
+    if actual.shape != expected.shape:
+        return math.inf
+    if value.dtype in dtypes.FLOATS:
+        return relative_error(actual, expected)
+    wrong = abs(actual.astype(np.int64) - expected) > 1 if value.quant else actual != expected
+    return float(np.count_nonzero(wrong) / max(actual.size, 1))
 
 
 def relative_error(actual: Array, expected: Array) -> float:

@@ -16,7 +16,7 @@ from xgraph.errors import Error
 from xgraph.formats.text.labels import labels
 from xgraph.formats.text.writer import shape_text
 from xgraph.ops.method import integer
-from xgraph.runtime.backend import Executable
+from xgraph.runtime.backend import Step
 from xgraph.tools import display
 from xgraph.tools.roofline import RATE_HEADER, Timing, timing
 from xgraph.tools.saving import PathLike, save_text, to_json
@@ -51,14 +51,12 @@ class PlanStep:
 
     def cells(self) -> dict[str, str]:
         lines = [os.path.basename(line) for line in self.lines]
-        nodes = _listed(self.nodes, _NODES_SHOWN)
-        names = _listed(self.names or [f"{scope}/" for scope in self.scopes if scope], _NAMES_SHOWN)
-        cells = self.result, self.kernel, nodes, names, _listed(lines, _NAMES_SHOWN)
+        nodes = display.listed(self.nodes, _NODES_SHOWN)
+        names = display.listed(
+            self.names or [f"{scope}/" for scope in self.scopes if scope], _NAMES_SHOWN
+        )
+        cells = self.result, self.kernel, nodes, names, display.listed(lines, _NAMES_SHOWN)
         return dict(zip(_STEP_HEADER + _OPTIONAL_HEADER, cells, strict=True))
-
-
-def _listed(texts: Sequence[str], most: int) -> str:
-    return " ".join(texts[:most]) + f" and {len(texts) - most} more" * (len(texts) > most)
 
 
 @attrs.frozen(repr=False)
@@ -182,7 +180,8 @@ class Profile:
 
 
 def plan(session: Session, inputs: Mapping[str, Any], state: State | None) -> Plan:
-    return _plan(session, session.prepare(inputs, state=state)[0])
+    executable = session.prepare(inputs, state=state)[0]
+    return plan_of(session, executable.steps(), executable.arena_size)
 
 
 def profile(session: Session, inputs: Mapping[str, Any], state: State | None) -> Profile:
@@ -193,7 +192,8 @@ def profile(session: Session, inputs: Mapping[str, Any], state: State | None) ->
     while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):
         runs.append(executable.time_steps(arrays, outputs))
     medians = np.median(runs, axis=0).tolist()
-    described, steps = _plan(session, executable), executable.steps()
+    steps = executable.steps()
+    described = plan_of(session, steps, executable.arena_size)
     roofline = session.backend.roofline()
     timed = tuple(
         TimedStep(
@@ -204,8 +204,7 @@ def profile(session: Session, inputs: Mapping[str, Any], state: State | None) ->
     return Profile(described, timed, timing(sum(medians), steps, roofline))
 
 
-def _plan(session: Session, executable: Executable) -> Plan:
-    steps = executable.steps()
+def plan_of(session: Session, steps: Sequence[Step], arena_size: int) -> Plan:
     names = labels(session.graph)
     position = {value: index for index, value in enumerate(names)}
     survivors = [list(step.nodes) for step in steps]
@@ -224,4 +223,4 @@ def _plan(session: Session, executable: Executable) -> Plan:
         about = ids, given, lines, dict(step.scopes), result
         offers = {f"{x.kind}@{names[x.nodes[0]]}": x.names for x in step.choices if x.names[1:]}
         described.append(PlanStep(step.kernel, *about, step.flops, step.bytes, offers))
-    return Plan(session.backend.description, tuple(described), executable.arena_size)
+    return Plan(session.backend.description, tuple(described), arena_size)

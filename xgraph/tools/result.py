@@ -9,12 +9,20 @@ from typing import Any, TypeAlias
 import attrs
 
 from xgraph.tools import display
+from xgraph.tools.ratios import Ratio, StepChange
 from xgraph.tools.roofline import Timing
 
 Setting: TypeAlias = str | int | float | None
 
 #: The options that `bench` sweeps. They are among a run's settings only if it changes them.
-DEFAULTS = {"device": "cpu", "threads": None, "isa": None, "precision": "float32", "cold": False}
+DEFAULTS = {
+    "device": "cpu",
+    "threads": None,
+    "isa": None,
+    "precision": "float32",
+    "cold": False,
+    "optimize": True,
+}
 
 
 def describe(settings: Mapping[str, Setting]) -> str:
@@ -39,6 +47,14 @@ class Result(Timing):
     #: What a call from Python adds to `seconds`: checks, new outputs, copies to and from a GPU.
     transfer_seconds: float
     arena_size: int
+    #: The processor or the GPU, xgraph's version, the graph's digest and the shapes of its inputs.
+    #: They are empty if a saved run lacks them.
+    hardware: str = ""
+    version: str = ""
+    digest: str = ""
+    shapes: str = ""
+    #: To the first case of its `versus`, and then to each of `against`.
+    ratios: tuple[Ratio, ...] = ()
 
     @property
     def spread(self) -> float:
@@ -46,15 +62,33 @@ class Result(Timing):
         return self._per_second(self.high_seconds - self.low_seconds) / 2
 
     def record(self) -> dict[str, object]:
-        return super().record() | {"spread": self.spread}
+        ratios = [ratio.record() for ratio in self.ratios]
+        return super().record() | {"spread": self.spread, "ratios": ratios}
 
 
 def from_record(record: Mapping[str, Any]) -> Result:
-    fields = {name: record[name] for name in attrs.fields_dict(Result)}
-    settings, device = dict(fields.pop("settings")), str(fields.pop("device"))
-    if not all(isinstance(value, Setting) for value in settings.values()):
+    fields = _fields(Result, record)
+    fields["settings"] = dict(fields["settings"])
+    if not all(isinstance(value, Setting) for value in fields["settings"].values()):
         raise ValueError("a setting is neither a number nor text")
-    for name, number in fields.items():
-        if not (isinstance(number, int | float) and math.isfinite(number) and number >= 0):
-            raise ValueError(f"{name} is {number!r:.40}")
-    return Result(settings=settings, device=device, **fields)
+    fields["ratios"] = tuple(map(_ratio, fields.get("ratios", ())))
+    return Result(**fields)
+
+
+def _ratio(record: Mapping[str, Any]) -> Ratio:
+    fields = _fields(Ratio, record)
+    fields["steps"] = tuple(StepChange(**_fields(StepChange, step)) for step in record["steps"])
+    return Ratio(**fields)
+
+
+def _fields(kind: Any, record: Mapping[str, Any]) -> dict[str, Any]:
+    """A class's fields, whose numbers and texts are checked. One with a default may be absent."""
+    fields = {}
+    for field in attrs.fields(kind):
+        if field.name in record or field.default is attrs.NOTHING:
+            value = fields[field.name] = record[field.name]
+            is_number = isinstance(value, int | float) and math.isfinite(value) and value >= 0
+            checks = {"int": is_number, "float": is_number, "str": isinstance(value, str)}
+            if not checks.get(field.type, True):
+                raise ValueError(f"{field.name} is {value!r:.40}")
+    return fields

@@ -5,16 +5,16 @@ from __future__ import annotations
 import csv
 import io
 import json
-from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import attrs
 
 from xgraph.errors import Error
 from xgraph.formats.storage import read_file
 from xgraph.tools import display
-from xgraph.tools.result import DEFAULTS, Result, Setting, describe, from_record
+from xgraph.tools.gate import Changes, changes
+from xgraph.tools.ratios import RATIO_HEADER, Ratio
+from xgraph.tools.result import Result, describe, from_record
 from xgraph.tools.roofline import RATE_HEADER
 from xgraph.tools.saving import PathLike, save_text, to_json
 
@@ -49,19 +49,26 @@ class Results(tuple[Result, ...]):
         """Writes CSV if the name ends in .csv, and otherwise JSON."""
         save_text(path, self.to_csv() if Path(path).suffix.lower() == ".csv" else self.to_json())
 
+    @property
+    def ratios(self) -> list[Ratio]:
+        """Those of every case, from `versus=` and `against=`."""
+        return [ratio for result in self for ratio in result.ratios]
+
+    def record(self) -> dict[str, object]:
+        return {"format": _FORMAT, "results": [result.record() for result in self]}
+
     def to_json(self) -> str:
-        return to_json({"format": _FORMAT, "results": [result.record() for result in self]})
+        return to_json(self.record())
 
     def to_csv(self) -> str:
-        text, keys = io.StringIO(), self._setting_names()
-        writer = csv.writer(text)
-        for index, result in enumerate(self):
-            record = result.record()
-            del record["settings"]
-            if not index:
-                settings = [f"settings.{key}" if key in record else key for key in keys]
-                writer.writerow(map(_csv_cell, [*settings, *record]))
-            writer.writerow(map(_csv_cell, [*map(result.settings.get, keys), *record.values()]))
+        text, keys, records = io.StringIO(), self._setting_names(), list(map(_flat, self))
+        figures = list(dict.fromkeys(name for record in records for name in record))
+        header = [*(f"settings.{key}" if key in figures else key for key in keys), *figures]
+        rows: list[Sequence[object]] = [
+            [*map(result.settings.get, keys), *map(record.get, figures)]
+            for result, record in zip(self, records, strict=True)
+        ]
+        csv.writer(text).writerows(map(_csv_cell, row) for row in [header, *rows] if rows)
         return text.getvalue()
 
     def plot(
@@ -69,7 +76,8 @@ class Results(tuple[Result, ...]):
     ) -> Figure:
         """Draws the figure `y` against the setting `x`, by default that with the most values.
 
-        Each combination of the other settings gets a line. Without `path`, pyplot can show it.
+        Each combination of the other settings gets a line, with its quartiles or, if `y` is
+        "ratio", its intervals. Without `path`, pyplot can show it.
         """
         from xgraph.tools import plots
 
@@ -81,20 +89,20 @@ class Results(tuple[Result, ...]):
 
         return plots.roofline(self, path)
 
-    def compare(self, baseline: Results | PathLike, *, tolerance: float = 0.05) -> Changes:
+    def compare(
+        self,
+        baseline: Results | PathLike,
+        *,
+        tolerance: float = 0.05,
+        allow: str | Collection[str] = (),
+    ) -> Changes:
         """Each case beside the one with the same settings in an earlier run.
 
         A change counts if the medians differ by more than `tolerance`, and the interquartile
-        ranges do not overlap.
+        ranges do not overlap. `allow` lets another "device" or "graph", or a "missing" case, pass.
         """
-        if not tolerance >= 0:
-            raise Error(f"the tolerance must not be negative, but is {tolerance}")
         saved = baseline if isinstance(baseline, Results) else Results.load(baseline)
-        old, new = _by_case(saved), _by_case(self)
-        if old.keys().isdisjoint(new):
-            theirs = describe(saved[0].settings) or "none" if saved else "nothing"
-            raise Error(f"the baseline has no case with these settings; its first has {theirs}")
-        return Changes(_change(old.get(key), new.get(key), tolerance) for key in new | old)
+        return changes(saved, self, tolerance, [allow] if isinstance(allow, str) else allow)
 
     def __repr__(self) -> str:
         keys = [key for key in self._setting_names() if key != "device"]
@@ -110,67 +118,26 @@ class Results(tuple[Result, ...]):
             for r in self
         ]
         header = ["device", ">median", ">spread", *RATE_HEADER, ">load", ">first run", ">transfers"]
-        return display.table([*keys, *header], rows)
+        return "\n\n".join([display.table([*keys, *header], rows), *self._ratio_tables()])
 
-
-@attrs.frozen
-class Change:
-    settings: dict[str, Setting]
-    #: "faster", "slower", "same", "new" or "missing".
-    verdict: str
-    #: The medians in seconds, and the later over the earlier.
-    before: float | None
-    after: float | None
-    ratio: float | None
-
-
-class Changes(tuple[Change, ...]):
-    """What `Results.compare` returns."""
-
-    __slots__ = ()
-
-    @property
-    def slower(self) -> list[Change]:
-        return [change for change in self if change.verdict == "slower"]
-
-    def __repr__(self) -> str:
-        rows = [
-            [
-                describe(change.settings),
-                *("" if s is None else display.duration(s) for s in (change.before, change.after)),
-                "" if change.ratio is None else f"{change.ratio - 1:+.1%}",
-                change.verdict,
-            ]
-            for change in self
+    def _ratio_tables(self) -> list[str]:
+        """The ratios, and then the steps behind each that is a change."""
+        pairs = [(describe(r.settings) or "xgraph", ratio) for r in self for ratio in r.ratios]
+        rows = [[case, *ratio.cells()] for case, ratio in pairs]
+        return [display.table(("case", *RATIO_HEADER), rows)] * bool(rows) + [
+            f"Why {case} is {x.verdict} than {display.printable(x.baseline)}:\n{x.explanation()}"
+            for case, x in pairs
+            if x.steps and x.verdict != "same"
         ]
-        return display.table(("case", ">before", ">after", ">change", "verdict"), rows)
 
 
-def _by_case(results: Results) -> dict[object, Result]:
-    """Cases whose settings read alike, such as two arrays of one shape, go by their order."""
-    cases: dict[object, Result] = {}
-    seen: Counter[object] = Counter()
-    for result in results:
-        settings = frozenset(result.settings.items() - DEFAULTS.items())
-        seen[settings] += 1
-        cases[settings, seen[settings]] = result
-    return cases
-
-
-def _change(old: Result | None, new: Result | None, tolerance: float) -> Change:
-    if new is None:
-        assert old is not None
-        return Change(old.settings, "missing", old.seconds, None, None)
-    if old is None:
-        return Change(new.settings, "new", None, new.seconds, None)
-
-    def exceeds(slow: Result, fast: Result) -> bool:
-        apart = slow.low_seconds > fast.high_seconds
-        return apart and slow.seconds > fast.seconds * (1 + tolerance)
-
-    verdict = "slower" if exceeds(new, old) else "faster" if exceeds(old, new) else "same"
-    ratio = new.seconds / old.seconds if old.seconds else None
-    return Change(new.settings, verdict, old.seconds, new.seconds, ratio)
+def _flat(result: Result) -> dict[str, object]:
+    """Its figures, with three for each ratio."""
+    record = {k: v for k, v in result.record().items() if k not in ("settings", "ratios")}
+    for ratio in result.ratios:
+        for name in "ratio", "low", "high":
+            record[f"{name} to {ratio.baseline}"] = getattr(ratio, name)
+    return record
 
 
 def _csv_cell(value: object) -> object:
