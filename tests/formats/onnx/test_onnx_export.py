@@ -101,6 +101,18 @@ def test_dynamic_resizing_picks_the_same_pixels():
     check(built(function, (1, "h", "w", 2), ("rows", "columns")), *runs)
 
 
+def test_integer_division_survives_the_runtimes_optimizer():
+    def function(b, x):
+        whole = x.astype(np.int64)
+        return np.roll(x, 1, 0), b.fmod(np.int64(1), whole), 1 // whole
+
+    x = np.float32([1, 2, -3, 5])
+    results = onnxruntime.InferenceSession(built(function, ("n",)).to_bytes("onnx")).run(
+        None, {"x0": x}
+    )
+    np.testing.assert_array_equal(results, [np.roll(x, 1), np.fmod(1, x), 1 // x])
+
+
 def test_branches_loops_and_found_sizes():
     matrix = weights(3, 3)
 

@@ -94,11 +94,16 @@ def _divisor(y: Value) -> Value:
     return choose((y == 0) | (y == -1), 1, y)
 
 
+def _quotient(node: Value, x: Value, y: Value) -> Value:
+    """Of integers, truncated. ONNX Runtime would turn `1 / y * z` into `z / y`."""
+    return -call_for(node, "Div", -x, y) if number(x) == 1 else call_for(node, "Div", x, y)
+
+
 def _fmod(node: Value) -> Value:
     x, y = node.inputs
     if node.dtype == FLOAT32:
         return _direct("Mod", node, fmod=1)
-    return x - call_for(node, "Div", x, _divisor(y)) * _divisor(y)
+    return x - _quotient(node, x, _divisor(y)) * _divisor(y)
 
 
 def _has_other_sign(rest: Value, y: Value) -> Value:
@@ -119,7 +124,7 @@ def _floor_divide(node: Value) -> Value:
         rest = x.fmod(y)
         quotient = ((x - rest) / y).rint() - _has_other_sign(rest, y).astype(FLOAT32)
         return choose(y == 0, x / y, quotient)
-    quotient = call_for(node, "Div", x, divisor := _divisor(y))
+    quotient = _quotient(node, x, divisor := _divisor(y))
     quotient -= _has_other_sign(x - quotient * divisor, y).astype(node.dtype)
     return choose((y == 0) | (y == -1), x * y, quotient)
 

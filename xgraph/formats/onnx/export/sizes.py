@@ -56,6 +56,8 @@ class SizeWriter:
             case "floordiv":
                 if not factor.is_never_negative:
                     first = node("Sub", first, node("Mod", first, *others))
+                elif factor.args[0] == 1:  # See `elementwise._quotient`.
+                    return node("Neg", node("Div", self.write(-1), *others))
                 return node("Div", first, *others)
             case "broadcast":
                 for other in others:

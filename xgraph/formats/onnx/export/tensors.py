@@ -122,7 +122,7 @@ def _reduce(node: Value) -> Value:
         return x
     if 0 in x.dims:
         return node.operand({"Sum": 0, "Prod": 1, "Mean": np.nan}[name]).broadcast_to(node.dims)
-    if name == "Mean" and x.ndim == 4 and axes == (2, 3):
+    if name == "Mean" and x.ndim == 4 and axes == (2, 3) and isinstance(x.dims[1], int):
         return call("GlobalAveragePool", x, dims=(*x.dims[:2], 1, 1)).reshape(node.dims)
     if name == "Sum" and x.op.name == "square" and x.dtype == FLOAT32 and not x.inputs[0].quant:
         x, name = x.inputs[0], "SumSquare"
