@@ -15,7 +15,7 @@ from xgraph.control_flow.trees import ControlFlow
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, StatePort, check_update
 from xgraph.ir import dims, dtypes
-from xgraph.ir.naming import checked_name, options, unused
+from xgraph.ir.naming import checked_name, on_discard, options, unused
 from xgraph.ir.node import ANY_BUILDER, op_error
 from xgraph.ir.origin import SCOPES, joined, scope_of
 from xgraph.ir.quant import Quant
@@ -74,7 +74,11 @@ class Builder(Ops, ControlFlow):
     def claim(self, name: str, holder: object) -> str:
         """A called graph's name in the open scope, with a number if another holder has it."""
         texts = options(self.scoped(name))
-        return next(text for text in texts if self._claims.setdefault(text, holder) is holder)
+        text = next(text for text in texts if self._claims.get(text, holder) is holder)
+        if text not in self._claims:
+            self._claims[text] = holder
+            on_discard(lambda: self._claims.pop(text))
+        return text
 
     def unused_size(self, name: str) -> dims.Symbolic:
         """A dynamic size that no input or state has yet: `name`, with a number if need be."""

@@ -13,7 +13,7 @@ from xgraph.ir.array_pool import ArrayPool
 from xgraph.ir.dims import Dim, Symbolic
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import SizeCondition, UnknownSize, UserDim
-from xgraph.ir.naming import Tag, checked_name
+from xgraph.ir.naming import Tag, checked_name, on_discard
 from xgraph.ir.node import MAX_ELEMENTS, Node, check_limits, op_error
 from xgraph.ir.origin import SCOPES
 from xgraph.ir.quant import Quant
@@ -167,8 +167,14 @@ class Value(Node, Ops):
 
     def named(self, name: str) -> Value:
         """Gives this value a name in the graphs that are built from now on, and returns it."""
-        self.tag(Tag(checked_name(name), scopes=SCOPES.get()))
+        self.draft_tag(Tag(checked_name(name), scopes=SCOPES.get()))
         return self
+
+    def draft_tag(self, tag: Tag) -> None:
+        """`tag`, unless the code that gives it is recorded again."""
+        earlier = self.tags
+        on_discard(lambda: object.__setattr__(self, "tags", earlier))
+        self.tag(tag)
 
     def widened(self) -> Value:
         """Quantized numbers and narrow floats as float32, in which composite ops compute."""

@@ -58,6 +58,24 @@ def test_a_name_belongs_to_one_value_and_to_graphs_built_later():
             hidden.named(name)
 
 
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_loops_functions_give_each_name_once(grows):
+    b = xg.Builder()
+    total = b.output("y", b.input("x", ("n",)).abs().named("sizes").sum()).build()
+
+    def keep_going(carry):
+        return (total(carry) < b.constant(np.float32(9)).named("limit")).named("goes_on")
+
+    def body(carry):
+        return (np.concatenate([carry, carry]) if grows else carry * 2).named("next")
+
+    b = xg.Builder()
+    graph = b.output("y", b.while_loop(keep_going, body, b.input("x", ("n",))).sum()).build()
+    assert graph.names == ("x", "y", "goes_on", "limit", "next", "sizes")
+    assert xg.Session(graph)(np.ones(1, np.float32)) == 16
+    assert xg.Session(graph.replace({"limit": np.float32(20)}))(np.ones(1, np.float32)) == 32
+
+
 def test_a_scope_is_its_builders_alone():
     with xg.Builder().scope("other"):
         assert _network()[0].to_text() == pickle.loads(pickle.dumps(_network()[0])).to_text()

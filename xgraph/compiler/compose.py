@@ -67,7 +67,7 @@ def _copy_names(
     for name in graph.named:
         if name.value in made and name.text not in ports:
             text = builder.claim(name.text, this_call if name.value.data is None else graph)
-            made[name.value].tag(Tag(text, name.resized(size_of).view, name.is_replaceable))
+            made[name.value].draft_tag(Tag(text, name.resized(size_of).view, name.is_replaceable))
 
 
 def _bound(port: Value, value: Value, sizes: dict[str, Dim]) -> Value:

@@ -9,6 +9,7 @@ from xgraph.errors import Error
 from xgraph.graph import in_order
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.naming import draft
 from xgraph.ir.node import INPUT, Node, recording
 from xgraph.ops.control import COND, LOOP, PARAMETER, RESULT, found_size, needs
 from xgraph.ops.method import Operand
@@ -85,16 +86,17 @@ def loop(
     # The body is recorded again until no more of the carried sizes turn out to change.
     axes: list[tuple[int, int]] = []
     while True:
-        with recording() as inner:
+        with draft() as discard, recording() as inner:
             number = _parameter(zero, ())
             parameters = _parameters(initial, axes)
             seen = [_stored_like(x, model) for x, model in zip(parameters, initial, strict=False)]
             step = body(number, seen)
-        _check_alike(seen, step.updates, shapes_may_differ, _CARRIED)
-        pairs = enumerate(zip(seen, step.updates, strict=True))
-        changed = {(i, axis) for i, (old, new) in pairs for axis in _changed_axes(old, new)}
-        if changed <= {*axes}:
-            break
+            _check_alike(seen, step.updates, shapes_may_differ, _CARRIED)
+            pairs = enumerate(zip(seen, step.updates, strict=True))
+            changed = {(i, axis) for i, (old, new) in pairs for axis in _changed_axes(old, new)}
+            if changed <= {*axes}:
+                break
+            discard()
         axes = sorted({*axes, *changed})
 
     repeats = _unless_true(step.repeats)

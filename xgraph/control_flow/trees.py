@@ -9,6 +9,7 @@ from xgraph import control_flow
 from xgraph.control_flow import Step
 from xgraph.errors import Error
 from xgraph.ir import dims
+from xgraph.ir.naming import draft
 from xgraph.ops.method import DimLike, Operand
 from xgraph.value import Value
 
@@ -49,7 +50,10 @@ class ControlFlow:
             updates = _updates("while_loop", carry, body(carry))
             return Step(updates, repeats=goes_on(updates))
 
-        return _rebuilt(initial, iter(control_flow.loop(step, first, enters=goes_on(first))[0]))
+        with draft() as discard:
+            enters = goes_on(first)
+            discard()  # The test after each step gets the names.
+        return _rebuilt(initial, iter(control_flow.loop(step, first, enters=enters)[0]))
 
     def scan(
         self,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
 from xgraph.errors import Error
@@ -11,6 +13,8 @@ from xgraph.ir.dims import Shape
 
 #: Steps that rearrange a value: "transpose" with its axes, or "reshape" with its shape.
 View: TypeAlias = tuple[tuple[str, Shape], ...]
+#: For each name that was given in an open draft, what takes it back.
+_retractions: ContextVar[list[Callable[[], object]] | None] = ContextVar("names", default=None)
 
 
 class Tag(NamedTuple):
@@ -36,3 +40,25 @@ def options(name: str) -> itertools.chain[str]:
 
 def unused(name: str, taken: Container[str]) -> str:
     return next(option for option in options(name) if option not in taken)
+
+
+@contextlib.contextmanager
+def draft() -> Iterator[Callable[[], None]]:
+    """Gives a function that takes back the block's names, so that its code can run again."""
+    outer = _retractions.get()
+    retractions = [] if outer is None else outer
+    first, token = len(retractions), _retractions.set(retractions)
+
+    def discard() -> None:
+        while len(retractions) > first:
+            retractions.pop()()
+
+    try:
+        yield discard
+    finally:
+        _retractions.reset(token)
+
+
+def on_discard(retract: Callable[[], object]) -> None:
+    if (retractions := _retractions.get()) is not None:
+        retractions.append(retract)
