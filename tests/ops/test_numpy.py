@@ -84,7 +84,9 @@ def test_function(line, kind):
         return leaves(eval(line.strip(), {"np": np, **arrays}))
 
     if kind == "traced":
-        graph = xg.trace(function, **ARRAYS)
+        graph = xg.trace(
+            function, **{n: (SHAPES.get(n, a.shape), a.dtype) for n, a in ARRAYS.items()}
+        )
     else:
         b, shapes = xg.Builder(), SHAPES if kind == "dynamic" else {}
         values = {n: b.input(n, shapes.get(n, a.shape), a.dtype) for n, a in ARRAYS.items()}
@@ -143,6 +145,52 @@ def test_a_traced_function_may_write_to_arrays():
     assert_same(list(results.values()), list(expected.values()))
 
 
+def _aliases(x):
+    y = x * 1
+    row = y[x[:, 0].argmax()]
+    row += 1
+    same = y.astype(np.float32, copy=False)
+    same *= 2
+    y[1].sort()
+    y[2, 1:].fill(7)
+    np.fill_diagonal(y, -1)
+    return y, row
+
+
+def _size_as_number(x):
+    n = x.shape[0]
+    total = x.sum(0)
+    total /= n
+    part = x[: np.int64(2) * n // 3]
+    return (
+        (total, x / (n - 1), n * x, x.sum() / x.size, part, np.where(n > 2, x, 0)),
+        (x / np.sqrt(n), x * n**-0.5, 1 / n + x, n / 2 * x, 0.5 * n - x, np.arange(4) * n),
+    )
+
+
+@pytest.mark.parametrize("function", [_aliases, _size_as_number])
+def test_a_traced_function_means_what_it_does_in_numpy(function):
+    session = xg.Session(xg.trace(lambda x: leaves(function(x)), x=("n", 4)))
+    assert_same(session(ARRAYS["x"]), function(ARRAYS["x"]))
+
+
+@pytest.mark.parametrize("use", [np.arange, np.zeros, np.eye, range, float])
+def test_a_size_that_cannot_be_a_number_says_so(use):
+    with pytest.raises(xg.Error, match="like=x"):
+        xg.trace(lambda x: use(x.shape[0]), x=("n",))
+
+
+def test_a_traced_function_may_call_a_graph():
+    inner = xg.trace(lambda x: (x.sum(1), x > 0), x=("rows", 4))
+
+    def outer(x):
+        sums, positive = inner(x * 2)
+        return sums[:, None] * positive
+
+    x = ARRAYS["x"]
+    assert_same(xg.Session(xg.trace(outer, x=("n", 4)))(x), 2 * x.sum(1)[:, None] * (x > 0))
+
+
 def _stale(x):
     flat = x.reshape(-1)
     x += 1
@@ -164,6 +212,7 @@ def _into_array(x):
         (lambda x: np.sum(x, where=True), "np.sum .* 'where'"),
         (lambda x: x if x.sum() > 0 else -x, "np.where"),
         (np.asarray, "no contents"),
+        (lambda x: np.einsum("ii->i", np.outer(x, x)).fill(0), "only a slice"),
         (_stale, "written after a view"),
         (_into_array, "np.zeros_like"),
         (lambda x: None, "must return"),

@@ -15,10 +15,12 @@ from xgraph.ir.dims import Dim
 from xgraph.ir.naming import Tag
 from xgraph.ir.node import resized
 from xgraph.ir.origin import inheriting
+from xgraph.numpy_api.tracing import accepts_traced
 from xgraph.ops.control import SIZE, found_size, size_name
 from xgraph.value import Value
 
 
+@accepts_traced
 def call(graph: Graph, operands: Sequence[Any]) -> list[Value]:
     """The graph's outputs, computed from these operands in their builder."""
     if len(operands) != len(graph.inputs):

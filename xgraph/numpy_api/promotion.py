@@ -9,6 +9,7 @@ import numpy as np
 from xgraph.ir import dtypes
 from xgraph.ir.dims import Symbolic
 from xgraph.ir.dtypes import DType
+from xgraph.ir.dynamic_size import SizeCondition
 from xgraph.value import Value
 
 _NEAREST = {"f": dtypes.FLOAT32, "i": dtypes.INT64, "u": dtypes.INT64}
@@ -34,7 +35,7 @@ def as_value(operand: Any, dtype: Any = None, exact: bool = True) -> Any:
     if isinstance(operand, list | tuple) and _holds_value(operand):
         first, *rest = promoted(*operand)
         operand = first.stack(*rest)
-    if isinstance(operand, str | Symbolic):
+    if isinstance(operand, str | Symbolic | SizeCondition):
         operand = Value.lift(operand)
     if isinstance(operand, Value):
         return operand.dequantize().astype(held(dtype or operand.real_dtype))

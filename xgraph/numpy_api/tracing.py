@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.graph import Graph
-from xgraph.ir import dtypes
+from xgraph.ir import dims, dtypes
+from xgraph.ir.dynamic_size import UnknownSize
 from xgraph.numpy_api.functions import apply_function
 from xgraph.numpy_api.promotion import as_value
 from xgraph.numpy_api.ufuncs import apply_ufunc, unsupported
@@ -19,15 +22,30 @@ from xgraph.value import Value
 
 #: NumPy gives these as views of their first argument, always or where strides allow.
 _VIEWS = """
-    atleast_1d atleast_2d broadcast_arrays broadcast_to diag diagonal expand_dims flip fliplr flipud
-    moveaxis ravel reshape sliding_window_view split squeeze swapaxes transpose
+    array_split atleast_1d atleast_2d broadcast_arrays broadcast_to diag diagonal expand_dims flip
+    fliplr flipud hsplit moveaxis ravel reshape rot90 sliding_window_view split squeeze swapaxes
+    transpose vsplit
 """
 #: The methods of an array that do what the function does.
 _METHODS = """
-    all any argmax argmin argsort astype clip copy cumsum diagonal dot max mean min nonzero prod
-    ravel repeat round squeeze std sum swapaxes take trace var
+    all any argmax argmin argpartition argsort astype clip copy cumprod cumsum diagonal dot max mean
+    min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """
 _COMBINES = {"add": "add", "multiply": "multiply", "maximum": "max", "minimum": "min"}
+#: The ufuncs that give a size from sizes.
+_SIZE_OPERATORS = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.floor_divide: operator.floordiv,
+    np.remainder: operator.mod,
+}
+_NO_NUMBER = (
+    "a dynamic size has no number until the graph runs; give like=x to np.arange, np.zeros and"
+    " their kin, use np.sqrt for math.sqrt, or give the input a fixed size"
+)
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def trace(function: Callable[..., Any], /, **inputs: Any) -> Graph:
@@ -38,7 +56,13 @@ def trace(function: Callable[..., Any], /, **inputs: Any) -> Graph:
     """
     builder = Builder()
     traced = {name: Traced(builder.input(name, *_form(name, x))) for name, x in inputs.items()}
-    results = _unwrapped(function(**traced))
+    try:
+        results = _unwrapped(function(**traced))
+    except TypeError as error:
+        # np.arange and np.zeros take a size for text, without asking it.
+        if str(error).startswith(("arange() not supported", "'str' object cannot be interpreted")):
+            raise Error(_NO_NUMBER) from error
+        raise
     if isinstance(results, tuple | list):
         names = getattr(results, "_fields", None) or (f"output{i}" for i in range(len(results)))
         results = dict(zip(names, results, strict=True))
@@ -76,7 +100,79 @@ _unwrapped = functools.partial(_mapped, lambda x: x.value if isinstance(x, Trace
 
 
 def _wrapped(tree: Any, base: Traced | None = None) -> Any:
-    return _mapped(lambda x: Traced(x, base) if isinstance(x, Value) else x, tree)
+    def wrap(x: Any) -> Any:
+        if isinstance(x, UnknownSize):
+            return TracedSize.of(x.size)
+        return Traced(x, base) if isinstance(x, Value) else x
+
+    return _mapped(wrap, tree)
+
+
+def accepts_traced(function: F) -> F:
+    """Lets a function of values take traced arrays, for which it then gives traced arrays."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        traced: list[bool] = []
+        _mapped(lambda x: traced.append(isinstance(x, Traced)), args)
+        result = function(*_unwrapped(args), **kwargs)
+        return _wrapped(result) if any(traced) else result
+
+    return cast(F, call)
+
+
+def _viewed(function: Any, args: Sequence[Any]) -> Any:
+    """The argument of which NumPy's result would be a view."""
+    if function is np.einsum and len(args) == 2:
+        given, arrow, kept = args[0].partition("->")
+        is_summed = set(given) - set(kept) - {" "} if arrow else len(set(given)) < len(given)
+        return None if is_summed else args[1]
+    return args[0] if args and function.__name__ in _VIEWS.split() else None
+
+
+def _is_basic(key: Any) -> bool:
+    """A computed integer would be a scalar in NumPy, and so gives a view too."""
+    if isinstance(key, Value):
+        return not key.ndim and key.dtype != bool
+    return isinstance(key, int | str | slice | np.integer | None) or key is ...
+
+
+def _by_ufunc(ufunc: np.ufunc, name: str) -> tuple[Any, Any]:
+    """An operator and its reflection, which give a traced number where they cannot give a size."""
+
+    def method(name: str, order: int) -> Any:
+        def apply(self: TracedSize, other: Any) -> Any:
+            if ufunc in _SIZE_OPERATORS and isinstance(other, Integral | str):
+                return getattr(UnknownSize, name)(self, other)
+            return ufunc(*(self, other)[::order])
+
+        return apply
+
+    return method(f"__{name}__", 1), method(f"__r{name}__", -1)
+
+
+class TracedSize(UnknownSize):
+    """A traced array's dynamic size. It also works as a number, as in `1 / n` and `np.sqrt(n)`."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:  # type: ignore[override]
+        if any(isinstance(x, Traced) for x in (*inputs, *options.get("out", ()))):
+            return NotImplemented
+        is_whole = all(isinstance(x, Integral | str) for x in inputs)
+        if is_whole and ufunc in _SIZE_OPERATORS and method == "__call__":
+            return _SIZE_OPERATORS[ufunc](*(x if isinstance(x, str) else int(x) for x in inputs))
+        return _wrapped(apply_ufunc(ufunc, method, *inputs, **options))
+
+    def __index__(self) -> NoReturn:
+        raise Error(_NO_NUMBER)
+
+    __int__ = __float__ = __index__
+    __add__, __radd__ = _by_ufunc(np.add, "add")
+    __sub__, __rsub__ = _by_ufunc(np.subtract, "sub")
+    __mul__, __rmul__ = _by_ufunc(np.multiply, "mul")
+    __floordiv__, __rfloordiv__ = _by_ufunc(np.floor_divide, "floordiv")
+    __mod__, __rmod__ = _by_ufunc(np.remainder, "mod")
+    __truediv__, __rtruediv__ = _by_ufunc(np.divide, "truediv")
+    __pow__, __rpow__ = _by_ufunc(np.power, "pow")
 
 
 class Traced(np.lib.mixins.NDArrayOperatorsMixin):
@@ -106,10 +202,7 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Traced:
         keys = _unwrapped(key if isinstance(key, tuple) else (key,))
         part = self.value[keys]
-        is_basic = all(
-            isinstance(k, int | str | slice | np.integer | None) or k is ... for k in keys
-        )
-        return Traced(part, self, keys) if is_basic and part.ndim else Traced(part)
+        return Traced(part, self, keys) if all(map(_is_basic, keys)) and part.ndim else Traced(part)
 
     def __setitem__(self, key: Any, given: Any) -> None:
         old, key = self.value, _unwrapped(key)
@@ -137,13 +230,29 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.fill_diagonal:
+            return self._fill_diagonal(*args[1:], **kwargs)
         result = apply_function(function, _unwrapped(args), _unwrapped(kwargs))
-        is_view = function.__name__ in _VIEWS.split() and args and isinstance(args[0], Traced)
-        return _wrapped(result, args[0] if is_view else None)
+        if function is np.astype and not kwargs.get("copy", True) and result is args[0].value:
+            return args[0]
+        base = _viewed(function, args)
+        return _wrapped(result, base if isinstance(base, Traced) else None)
+
+    def _fill_diagonal(self, val: Any) -> None:
+        if self.ndim != 2:
+            raise Error(f"np.fill_diagonal takes a matrix, not {self.value.signature}")
+        places = Value.new_range(0, dims.minimum(*self.value.dims), 1)
+        self[places, places] = val
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self._write(_unwrapped(np.sort(cast(Any, self), *args, **kwargs)))
 
     def __getattr__(self, name: str) -> Any:
         """The methods of an array, and then those of a value, such as `softmax`."""
-        if name.startswith("_") or name in ("sort", "at"):
+        if name.startswith("_") or name == "at":
             raise AttributeError(f"a traced array has no {name!r}")
         if name in _METHODS.split():
             return functools.partial(getattr(np, name), self)
