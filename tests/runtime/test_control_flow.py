@@ -397,3 +397,11 @@ def test_a_branch_on_whether_a_mask_picks_anything(device):
     picked = x[x > 0]
     session = device(b.output("y", b.cond(picked.size == 0, lambda: -1, picked.min)).build())
     assert [session(x).item() for x in ([3, -2, 2], [-4, -5])] == [2, -1]
+
+
+def test_a_negative_size_names_its_node(device):
+    b = xg.Builder()
+    x = b.input("x", ("n",), np.int64)
+    session = device(b.output("y", b.arange(x.sum().as_size())).build())
+    with pytest.raises(xg.Error, match=r"node size:\d+.* is -3, .*test_control_flow\.py"):
+        session([1, -4])

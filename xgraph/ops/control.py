@@ -177,7 +177,7 @@ def free_parameters(values: Iterable[N], found: Mapping[str, N]) -> dict[N, froz
 
 def check_found(size: int) -> int:
     if not 0 <= size <= MAX_ELEMENTS:
-        raise Error(f"a size that was computed during the run is {size}, outside 0 to 2^40")
+        raise Error(f"a size that was computed during the run is {size}, out of range 0 to 2^40")
     return size
 
 

@@ -81,9 +81,9 @@ class _Source:
 def explain_run(
     graph: Graph, error: BaseException, read_sources: Callable[[], Sequence[Any]]
 ) -> None:
-    """If a device found an index out of range, finds it again in NumPy, and raises at its node.
+    """If a device found an index or a size out of range, finds it again in NumPy, and raises at its node.
 
-    Devices check indices in kernels that many nodes share, so they cannot tell.
+    Devices check these in kernels that many nodes share, so they cannot tell.
     """
     if not isinstance(error, Error) or "out of range" not in str(error):
         return

@@ -90,7 +90,7 @@ def test_a_split_by_ones_gives_parts_of_a_fixed_size():
 )
 def test_a_run_checks_positions_and_sizes(step, end, position):
     session = xg.Session(load(looping(step, end, inputs=", int64 p")))
-    with pytest.raises(xg.Error, match=r"out of range|outside 0"):
+    with pytest.raises(xg.Error, match=r"\(\w*Sequence\w*\): .* out of range"):
         session(np.linspace(-1, 1, 30, dtype=np.float32).reshape(5, 3, 2), position)
 
 
