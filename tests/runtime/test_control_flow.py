@@ -405,3 +405,14 @@ def test_a_negative_size_names_its_node(device):
     session = device(b.output("y", b.arange(x.sum().as_size())).build())
     with pytest.raises(xg.Error, match=r"node size:\d+.* is -3, .*test_control_flow\.py"):
         session([1, -4])
+
+
+def test_a_carried_value_may_start_empty():
+    def powers(b, limit):
+        def step(c):
+            return c.concatenate(c.sum(keepdims=True) + 1)
+
+        return b.while_loop(lambda c: c.sum() < limit, step, np.zeros(0, np.float32))
+
+    session = xg.Session(built(powers, limit=()))
+    assert [session(limit).tolist() for limit in (0.0, 5.0)] == [[], [1, 2, 4]]

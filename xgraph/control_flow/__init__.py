@@ -205,10 +205,15 @@ def _check_alike(
     for old, new in zip(olds, news, strict=True):
         sizes = zip(old.dims, new.dims, strict=False)
         if (old.real_dtype, old.ndim) != (new.real_dtype, new.ndim) or (
-            not shapes_may_differ and any(dims.is_static((a, b)) and a != b for a, b in sizes)
+            not shapes_may_differ and any(_is_mismatch(a, b) for a, b in sizes)
         ):
             text = message.format(old.signature, new.signature)
-            raise Error(f"{text}; they need one dtype and shape, but for dynamic sizes")
+            raise Error(f"{text}; they need one dtype and shape, unless a size is dynamic or 0")
+
+
+def _is_mismatch(a: Dim, b: Dim) -> bool:
+    """Two fixed sizes that differ are a mistake, unless one is that of an empty start."""
+    return isinstance(a, int) and isinstance(b, int) and a != b and 0 not in (a, b)
 
 
 def _changed_axes(old: Value, new: Value) -> list[int]:

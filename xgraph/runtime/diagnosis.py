@@ -81,7 +81,7 @@ class _Source:
 def explain_run(
     graph: Graph, error: BaseException, read_sources: Callable[[], Sequence[Any]]
 ) -> None:
-    """If a device found an index or a size out of range, finds it again in NumPy, and raises at its node.
+    """Finds an index or a size that was out of range again in NumPy, and raises at its node.
 
     Devices check these in kernels that many nodes share, so they cannot tell.
     """
