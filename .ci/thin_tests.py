@@ -1,13 +1,26 @@
 """A pytest plugin for slow builds: `-p thin_tests --one-in 10` runs a tenth of the tests."""
 
-import zlib
+import os
+
+import pytest
+
+# These builds are seldom run in full, so a new sample would blame a commit for an old fault.
+os.environ.setdefault("XGRAPH_TEST_SEED", "0")
 
 
 def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help="run about 1 test in N")
 
 
+def family(test):
+    """Each file gives at least one test, and so does each family of the op table."""
+    file, _, name = test.partition("::")
+    return name.split("-")[0] if name.startswith("test_op[") else file
+
+
+@pytest.hookimpl(trylast=True)  # After -k has chosen.
 def pytest_collection_modifyitems(config, items):
-    # A stride would fall in step with the parameters, and meet one device or dtype only.
-    period = config.getoption("one_in")
-    items[:] = [item for item in items if zlib.crc32(item.name.encode()) % period == 0]
+    from sampling import sample  # It reads the seed.
+
+    chosen = set(sample([item.nodeid for item in items], config.getoption("one_in"), family))
+    items[:] = [item for item in items if item.nodeid in chosen]

@@ -2,9 +2,14 @@
 
 import numpy as np
 import pytest
+import sampling
 from devices import DEVICES, NATIVE
 
 from xgraph.cpu.machine import available_isas
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.line(f"Samples were drawn with XGRAPH_TEST_SEED={sampling.SEED}")
 
 
 @pytest.fixture(scope="session", autouse=True)

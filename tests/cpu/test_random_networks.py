@@ -5,10 +5,10 @@ XGRAPH_FULL_TESTS=1 runs thousands of them.
 """
 
 import math
-import os
 
 import numpy as np
 import pytest
+import sampling
 from devices import CPUS, REFERENCE
 from fuzz import l2_cache_of
 from guard_pages import run_guarded
@@ -17,7 +17,7 @@ from sketch import int4
 
 import xgraph as xg
 
-SEEDS = 5000 if os.environ.get("XGRAPH_FULL_TESTS") == "1" else 300
+SEEDS = 5000 if sampling.FULL else 300
 CHANNELS = 1, 2, 3, 6, 8, 15, 16, 17, 24, 31, 32, 33, 40, 48, 64, 65, 80, 96, 130, 144, 288, 520
 WIDTHS = 1, 2, 3, 5, 7, 8, 13, 14, 16, 17, 28, 33, 49, 56, 100, 256, 257
 KERNELS = (1, 1), (1, 1), (3, 3), (3, 3), (1, 3), (2, 2), (5, 5), (7, 1), (3, 5), (7, 7), (9, 3)

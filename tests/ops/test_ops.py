@@ -1,9 +1,7 @@
 """Every op case, on every device, against the reference. Select with `-k "avx2 and conv2d"`."""
 
 import functools
-import itertools
 import re
-import zlib
 
 import pytest
 from devices import NATIVE
@@ -21,22 +19,19 @@ def prepared(name):
     return graph, arrays, expect(graph, arrays)
 
 
-def _sample():
-    """Each float32 elementwise op, and a few cases of every family but the tails."""
-    names = {name for name in CASES if re.fullmatch(r"(un|bin)ary_edges-\w+-float32", name)}
-    for family, members in itertools.groupby(CASES, lambda name: name.split("-")[0]):
-        if not family.endswith("tails"):
-            shuffled = sorted(members, key=lambda name: zlib.crc32(name.encode()))
-            names.update(shuffled[::25])
-    return names
+def _family(name):
+    """A case of tails has 65 shapes to compile, so they all count as one family."""
+    family = name.split("-")[0]
+    return "tails" if family.endswith("tails") else family
 
 
-SAMPLE = _sample()
+EDGES = {name for name in CASES if re.fullmatch(r"(un|bin)ary_edges-\w+-float32", name)}
+SHARES = {device: EDGES.union(device.share(CASES, _family)) for device in NATIVE}
 
 
 @pytest.mark.parametrize(
     ("name", "native_device"),
-    [(name, d) for name in CASES for d in NATIVE if name in SAMPLE or not d.sampled],
+    [(name, d) for name in CASES for d in NATIVE if name in SHARES[d]],
     indirect=["native_device"],
     ids=str,
 )

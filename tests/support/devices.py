@@ -6,6 +6,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import sampling
 
 import xgraph as xg
 from xgraph.cpu import available_isas
@@ -30,7 +31,16 @@ class Device(NamedTuple):
     @property
     def sampled(self):
         """Software Vulkan compiles for each shape, so long lists are cut short unless asked for."""
-        return self.kind == "vulkan" and os.environ.get("XGRAPH_FULL_TESTS") != "1"
+        return self.kind == "vulkan" and not sampling.FULL
+
+    def share(self, names, family=lambda name: None):
+        """The cases of a long list that this device runs at this commit."""
+        if self.sampled:
+            return sampling.sample(names, 25, family)
+        # The generic build shares its source with the others, and few processors use it.
+        if self.name == "generic" and len(CPUS) > 1 and not sampling.FULL:
+            return sampling.sample(names, 5, family)
+        return list(names)
 
     def missing(self):
         """Why this device cannot be used, if it cannot."""

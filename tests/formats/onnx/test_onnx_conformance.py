@@ -20,8 +20,8 @@ def test_no_listed_case_is_lost():
 def test_every_accepted_case_passes(device, monkeypatch):
     if device.kind == "cpu":
         monkeypatch.setenv("XGRAPH_ISA", device.name)
-    failures = []
-    for case in accepted_cases():
+    failures, cases = [], {case.name: case for case in accepted_cases()}
+    for case in map(cases.get, device.share(cases)):
         try:
             run_case(case, device.kind)
         except (AssertionError, xg.Error) as error:
