@@ -1,11 +1,14 @@
 """A pytest plugin for slow builds: `-p thin_tests --one-in 10` runs a tenth of the tests."""
 
 import os
+import re
 
 import pytest
 
 # These builds are seldom run in full, so a new sample would blame a commit for an old fault.
 os.environ.setdefault("XGRAPH_TEST_SEED", "0")
+#: The data decide what these kernels read and write, and they have few cases, so all of them run.
+KEPT = re.compile(r"test_op\[(sort|top_k|flatnonzero|non_max_suppression|roi_align)")
 
 
 def pytest_addoption(parser):
@@ -23,4 +26,4 @@ def pytest_collection_modifyitems(config, items):
     from sampling import sample  # It reads the seed.
 
     chosen = set(sample([item.nodeid for item in items], config.getoption("one_in"), family))
-    items[:] = [item for item in items if item.nodeid in chosen]
+    items[:] = [item for item in items if item.nodeid in chosen or KEPT.match(item.name)]

@@ -1,11 +1,20 @@
 """Fixtures that every test file may use."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 import sampling
 from devices import DEVICES, NATIVE
 
 from xgraph.cpu.machine import available_isas
+
+
+def pytest_configure():
+    # Parallel workers and subprocesses inherit these. Idle threads would spin on the others' cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -18,6 +27,12 @@ def private_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A job started in the background ignores Ctrl-C, which some tests send."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=DEVICES, ids=str)

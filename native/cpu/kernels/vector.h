@@ -29,8 +29,8 @@
 #define FUSES false
 #endif
 
-#ifdef XG_SANITIZED
-// With a check on every access, unrolled loops and expanded templates take minutes to compile.
+#ifdef XG_COMPACT
+// Unrolled loops and expanded templates take most of the compiler's time, minutes with sanitizers.
 #define INLINE static inline __attribute__((unused))
 #define UNROLL
 #else
