@@ -1,6 +1,7 @@
 """Writing and reading ExecuTorch's XNNPACK and Vulkan payloads."""
 
 import functools
+import re
 import struct
 
 import numpy as np
@@ -196,11 +197,11 @@ def test_refusals_name_every_node(format):
     )
     with pytest.raises(xg.Error) as caught:
         graph.to_bytes(format)
-    assert str(caught.value).splitlines() == [
+    assert re.sub(r"\(test_payloads.py:\d+\)", "(here)", str(caught.value)).splitlines() == [
         f"{format} cannot express this graph:",
-        f"  cumsum (cumsum:{first} float32[2, 3], cumsum:{second} float32[2, 3]):"
+        f"  cumsum (cumsum:{first} (here) float32[2, 3], cumsum:{second} (here) float32[2, 3]):"
         " the format has no such op",
-        f"  erf (erf:{erf} float32[2, 3]): the format has no such op",
+        f"  erf (erf:{erf} (here) float32[2, 3]): the format has no such op",
     ]
 
 

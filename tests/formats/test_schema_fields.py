@@ -28,7 +28,6 @@ UNREAD = {
         "describes the program": "requires_grad container_meta_type",
         "is about placement or memory": "compile_specs value_index",
         "is read with the rest of its table": "memory_id memory_offset_low memory_offset_high",
-        "belongs to something that is refused": "cond_value_index destination_instruction",
     },
     "executorch_data": {},
     "executorch_xnnpack": {
