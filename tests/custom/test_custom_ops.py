@@ -151,6 +151,12 @@ def test_kernels_run_in_loops_and_branches_and_on_found_sizes(define, target):
     np.testing.assert_array_equal(session(np.float32([-1, 30])), [123])
 
 
+def test_a_traced_function_may_call_an_op(define):
+    op = define()
+    graph = xg.trace(lambda x: op(x / 2, scale=4, shift=1) * (x > 0), x=("n",))
+    np.testing.assert_array_equal(xg.Session(graph)(np.float32([1, -1, 2])), [3, 0, 5])
+
+
 def test_the_pool_shares_out_the_items(library):
     op = xg.custom_op(
         "thread_ids",

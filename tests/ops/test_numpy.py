@@ -60,7 +60,26 @@ EXPRESSIONS = """
     np.arange(0.5, 3, like=x), np.add.reduce(x), np.maximum.reduce(x, 1), np.add.accumulate(x)
     np.subtract.outer(v, x), np.exp(i), np.multiply(x, m), np.add(m, m), np.add(i, 1, dtype=float)
     np.matmul(i, k), np.vecdot(x, v), np.maximum(np.linspace(0, 1, 4), x), np.floor(i), len(v) * v
-    np.size(v) * v
+    np.size(v) * v, np.tri(x.shape[0], 3, -1, like=x), np.allclose(x, x), np.sinc(x), np.sinc(i)
+    np.cumprod(x, 0), np.cumprod(i, 1), np.cumprod(v), np.multiply.accumulate(x, 1)
+    np.maximum.accumulate(x), np.minimum.accumulate(np.log(t), 2), np.maximum.accumulate(m)
+    np.quantile(x, [0, 0.3, 1], 0), np.percentile(i, 95), np.percentile(t, [[5]], 1, keepdims=True)
+    np.median(np.log(x), 1), np.partition(x, 0, 0)[0], np.argpartition(x, 3)[:, 3], np.argwhere(m)
+    np.searchsorted(np.sort(k), i), np.searchsorted(np.sort(np.log(v)), np.log(x), "right")
+    np.digitize(x, [-1, 0, 1]), np.digitize(i, [5, 2, 0], True), np.isin(i, k), np.isin(m, [True])
+    np.isin(k, i, invert=True), np.interp(x, [-1, 0, 1], v[:3]), np.interp(i, [0, 3], [1, 2], 7, 8)
+    np.histogram(x), np.histogram(i, [0, 2, 3]), np.histogram(x, 4, (-1, 1), weights=x)
+    np.unravel_index(np.argmax(t), t.shape), np.unravel_index(k, (2, 2)), np.polyval([1, 2, 3], x)
+    np.nansum(np.log(x), 0), np.nanprod(np.log(x)), np.nanmean(np.log(x), 1), np.nanmax(i)
+    np.nanvar(np.log(x), 1, ddof=1), np.nanstd(np.log(x)), np.nanmin(np.log(x), 1, keepdims=True)
+    np.cov(x), np.cov(x, rowvar=False, ddof=0), np.cov(v), np.corrcoef(v, k), np.corrcoef(x.T)
+    np.gradient(x), np.gradient(i, 0.5, axis=0), np.gradient(t, 2, 3, axis=(2, 0))
+    np.trapezoid(x), np.trapezoid(i, dx=0.5, axis=0), np.trapezoid(x, v), np.trapezoid(x, i, axis=0)
+    np.cross(y, v[:3]), np.linalg.cross(y.T, y.T[::-1], axis=0), np.rot90(x)
+    np.array_split(x, 3), np.array_split(v, [1]), np.hsplit(x, 2), np.vsplit(y, [1])
+    np.dstack([v, k]), np.append(x, 1), np.append(x, i, 1), np.dstack([x, i])
+    np.rot90(t, -1, (2, 0)), np.diff(x, prepend=0), np.diff(i, 2, 0, append=x)
+    np.sum(x, 0, where=m), np.prod(i, where=m), np.mean(x, 1, where=m), np.mean(i, where=k > 0)
 """.strip().splitlines()
 
 
@@ -154,7 +173,7 @@ def _aliases(x):
     y[1].sort()
     y[2, 1:].fill(7)
     np.fill_diagonal(y, -1)
-    return y, row
+    return y, row, np.divide(1, x, out=np.zeros_like(x), where=x > 0)
 
 
 def _size_as_number(x):
@@ -208,8 +227,8 @@ def _into_array(x):
     [
         (np.linalg.svd, "no np.linalg.svd"),
         (np.spacing, "no np.spacing"),
-        (np.multiply.accumulate, "no np.multiply.accumulate"),
-        (lambda x: np.sum(x, where=True), "np.sum .* 'where'"),
+        (np.subtract.accumulate, "no np.subtract.accumulate"),
+        (lambda x: np.sum(x, initial=1), "np.sum .* 'initial'"),
         (lambda x: x if x.sum() > 0 else -x, "np.where"),
         (np.asarray, "no contents"),
         (lambda x: np.einsum("ii->i", np.outer(x, x)).fill(0), "only a slice"),

@@ -19,6 +19,7 @@ from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Dim, Shape
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import CUSTOM_PREFIX, INPUT, OPS, Node, Op, Typed, check_limits, op_error
+from xgraph.numpy_api.tracing import accepts_traced
 from xgraph.ops.method import Operand, integer, real
 from xgraph.value import Value
 
@@ -60,6 +61,7 @@ class CustomOp:
     def __repr__(self) -> str:
         return f"<custom op {self.name}>"
 
+    @accepts_traced
     def __call__(self, *operands: Operand, **attributes: Any) -> Any:
         """A value, or a tuple of them if the shape rule gives a list."""
         try:

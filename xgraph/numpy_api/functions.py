@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import string
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,10 +17,10 @@ from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
 from xgraph.ir.node import op_error
 from xgraph.numpy_api.promotion import as_value, floats, held, promoted
-from xgraph.numpy_api.ufuncs import unsupported
+from xgraph.numpy_api.ufuncs import running, unsupported
 from xgraph.ops.control import computed_range
 from xgraph.ops.einsum import einsum, exact_matmul
-from xgraph.ops.method import axes_of, axis_of, slice_axis
+from xgraph.ops.method import axis_of, integer, slice_axis
 from xgraph.value import Value
 
 Function = Callable[..., Any]
@@ -48,7 +49,7 @@ def apply_function(function: Function, args: Sequence[Any], kwargs: dict[str, An
         raise op_error(name, error, args) from None
 
 
-def _implements(*functions: Function) -> Callable[[Function], Function]:
+def implements(*functions: Function) -> Callable[[Function], Function]:
     def register(implementation: Function) -> Function:
         FUNCTIONS.update(dict.fromkeys(functions, implementation))
         return implementation
@@ -62,9 +63,24 @@ def _as_method(name: str, convert: Function = as_value) -> Function:
     return functools.wraps(method)(lambda x, *args, **kwargs: method(convert(x), *args, **kwargs))
 
 
+def mean_where(kept: Value, x: Value, axis: Any, keepdims: bool, ddof: float = 0) -> Value:
+    count = floats(kept.sum(axis, keepdims=keepdims)) - ddof
+    return (count > 0).where(kept.where(x, 0).sum(axis, keepdims=keepdims) / count, np.nan)
+
+
 def _reduction(name: str, convert: Function = as_value) -> Function:
-    def reduce(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-        result = getattr(convert(a, dtype), name)(axis, keepdims=keepdims)
+    def reduce(
+        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True
+    ) -> Value:
+        x = convert(a, dtype)
+        if where is True:
+            result = getattr(x, name)(axis, keepdims=keepdims)
+        elif name == "mean":
+            kept = as_value(where, bool).broadcast_to(x.dims)
+            result = mean_where(kept, x.widened(), axis, keepdims).astype(x.dtype)
+        else:
+            terms = as_value(where, bool).where(x, x.operand(int(name == "prod")))
+            result = getattr(terms, name)(axis, keepdims=keepdims)
         return result.astype(held(dtype or result.dtype))
 
     return reduce
@@ -132,6 +148,9 @@ FUNCTIONS |= {
     np.var: _spread("var"),
     np.std: _spread("std"),
     np.cumsum: lambda a, axis=None, dtype=None: as_value(_summable(a, dtype).cumsum(axis), dtype),
+    np.cumprod: lambda a, axis=None, dtype=None: as_value(
+        running(np.multiply, _summable(a, dtype), axis), dtype
+    ),
     np.ptp: lambda a, axis=None, *, keepdims=False: (
         np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
     ),
@@ -164,7 +183,13 @@ FUNCTIONS |= {
     np.vstack: _joining(0, _at_least(2)),
     np.hstack: _joining(1, _at_least(1)),
     np.column_stack: _joining(1, lambda x: x if x.ndim > 1 else x.reshape(-1, 1)),
+    np.dstack: _joining(2, lambda x: x if x.ndim > 2 else _at_least(2)(x)[..., None]),
+    np.append: lambda arr, values, axis=None: FUNCTIONS[np.concatenate]([arr, values], axis),
     np.split: lambda ary, indices_or_sections, axis=0: ary.split(indices_or_sections, axis),
+    np.hsplit: lambda ary, indices_or_sections: ary.split(
+        indices_or_sections, min(ary.ndim - 1, 1)
+    ),
+    np.vsplit: lambda ary, indices_or_sections: ary.split(indices_or_sections),
     np.pad: lambda array, pad_width, mode="constant", *, constant_values=0: as_value(array).pad(
         pad_width, constant_values, mode=mode
     ),
@@ -172,6 +197,7 @@ FUNCTIONS |= {
     np.inner: lambda a, b: _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0),
     np.einsum: lambda subscripts, *operands, optimize=True: einsum(subscripts, promoted(*operands)),
     np.trace: lambda a, offset=0, axis1=0, axis2=1: np.sum(a.diagonal(offset, axis1, axis2), -1),
+    np.allclose: lambda a, b, rtol=1e-5, atol=1e-8: _isclose(a, b, rtol, atol).all(),
     np.zeros_like: _filled(0),
     np.empty_like: _filled(0),
     np.ones_like: _filled(1),
@@ -179,17 +205,20 @@ FUNCTIONS |= {
     np.empty: lambda shape, dtype=float: _b.zeros(shape, held(dtype)),
     np.ones: lambda shape, dtype=float: _b.ones(shape, held(dtype)),
     np.full: lambda shape, fill_value, dtype=None: as_value(fill_value, dtype).broadcast_to(shape),
+    np.tri: lambda N, M=None, k=0, dtype=float: _b.ones(
+        (N, N if M is None else M), held(dtype)
+    ).tril(k),
     np.eye: lambda N, M=None, k=0, dtype=float: _b.eye(N, M, k, held(dtype)),
 }
 
 
-@_implements(np.full_like)
+@implements(np.full_like)
 def _full_like(a: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Value:
     fill = as_value(fill_value).astype(held(dtype or a.real_dtype))
     return fill.broadcast_to(a.dims if shape is None else shape)
 
 
-@_implements(np.arange)
+@implements(np.arange)
 def _arange(*bounds: Any, dtype: Any = None) -> Value:
     start, stop, step = (*(0, *bounds)[len(bounds) > 1 :], 1)[:3]
     if all(isinstance(x, int | str) for x in (start, stop, step)):
@@ -197,13 +226,13 @@ def _arange(*bounds: Any, dtype: Any = None) -> Value:
     return as_value(computed_range(*promoted(start, stop, step)), dtype)
 
 
-@_implements(np.where)
+@implements(np.where)
 def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
     chosen = as_value(condition, bool)
     return chosen.nonzero() if x is None and y is None else chosen.where(*promoted(x, y))
 
 
-@_implements(np.select)
+@implements(np.select)
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Value:
     result, *choices = promoted(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
@@ -211,7 +240,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
     return result
 
 
-@_implements(np.clip)
+@implements(np.clip)
 def _clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Value:
@@ -222,7 +251,7 @@ def _clip(
     )
 
 
-@_implements(np.nan_to_num)
+@implements(np.nan_to_num)
 def _nan_to_num(x: Value, *, nan: float = 0, posinf: Any = None, neginf: Any = None) -> Value:
     if x.dtype not in dtypes.FLOATS:
         return x
@@ -231,13 +260,13 @@ def _nan_to_num(x: Value, *, nan: float = 0, posinf: Any = None, neginf: Any = N
     return x.isnan().where(nan, x.isinf().where((x > 0).where(*map(x.operand, ends)), x))
 
 
-@_implements(np.isclose)
+@implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Value:
     x, y = map(floats, promoted(a, b))
     return ((abs(x - y) <= atol + rtol * abs(y)) & ~y.isinf()) | (x == y)
 
 
-@_implements(np.moveaxis)
+@implements(np.moveaxis)
 def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
     sources, places = ([axis_of(i, a.ndim) for i in np.ravel(x)] for x in (source, destination))
     order = [axis for axis in range(a.ndim) if axis not in sources]
@@ -246,22 +275,58 @@ def _moveaxis(a: Value, source: Any, destination: Any) -> Value:
     return a.transpose(order)
 
 
-@_implements(np.broadcast_arrays)
+@implements(np.broadcast_arrays)
 def _broadcast_arrays(*args: Any) -> tuple[Value, ...]:
     shape = dims.broadcast_shapes(*(x.dims for x in map(as_value, args)))
     return tuple(as_value(x).broadcast_to(shape) for x in args)
 
 
-@_implements(np.meshgrid)
+@implements(np.meshgrid)
 def _meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Value, ...]:
     grids = (as_value(x).reshape(-1, *[1] * (len(xi) - 1 - i)) for i, x in enumerate(xi))
     is_swapped = indexing == "xy" and len(xi) > 1
     return tuple(x.swapaxes(0, 1) if is_swapped else x for x in _broadcast_arrays(*grids))
 
 
-@_implements(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Value:
+@implements(np.array_split)
+def _array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
+    count = indices_or_sections
+    if np.ndim(count) or integer(count, "sections") < 1:
+        return ary.split(count, axis)
+    size = ary.dims[axis_of(axis, ary.ndim)]
+    cuts = [size // count * i + dims.minimum(size % count, i) for i in range(count + 1)]
+    return [slice_axis(ary, axis, first, end - first) for first, end in itertools.pairwise(cuts)]
+
+
+@implements(np.rot90)
+def _rot90(m: Value, k: int = 1, axes: Sequence[int] = (0, 1)) -> Value:
+    for _ in range(k % 4):
+        m = m.flip(axes[1]).swapaxes(*axes)
+    return m
+
+
+@implements(np.sinc)
+def _sinc(x: Value) -> Value:
+    angle = floats(x) * np.pi
+    return (angle == 0).where(1, angle.sin() / angle)
+
+
+@implements(np.cross, np.linalg.cross)
+def _cross(a: Any, b: Any, *, axis: int = -1) -> Value:
+    x, y = (vectors.moveaxis(axis, -1) for vectors in promoted(a, b))
+    if (x.dims[-1], y.dims[-1]) != (3, 3):
+        raise Error("the vectors must have 3 elements")
+    pairs = (1, 2), (2, 0), (0, 1)
+    return _b.stack([x[..., i] * y[..., j] - x[..., j] * y[..., i] for i, j in pairs], axis)
+
+
+@implements(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Value:
     x = as_value(a)
+    if n:
+        edge = [1 if i == axis_of(axis, x.ndim) else size for i, size in enumerate(x.dims)]
+        parts = promoted(*(part for part in (prepend, x, append) if part is not None))
+        x = _b.concatenate([part if part.ndim else part.broadcast_to(edge) for part in parts], axis)
     front = (slice(None),) * axis_of(axis, x.ndim)
     for _ in range(n):
         later, earlier = x[*front, 1:], x[*front, :-1]
@@ -269,7 +334,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1) -> Value:
     return x
 
 
-@_implements(np.diag)
+@implements(np.diag)
 def _diag(v: Value, k: int = 0) -> Value:
     if v.ndim != 1:
         return v.diagonal(k)
@@ -277,7 +342,7 @@ def _diag(v: Value, k: int = 0) -> Value:
     return _b.eye(padded.dims[0], k=k, dtype=bool).where(padded, v.operand(0))
 
 
-@_implements(np.dot)
+@implements(np.dot)
 def _dot(a: Any, b: Any) -> Value:
     x, y = promoted(a, b)
     if not x.ndim or not y.ndim:
@@ -285,7 +350,7 @@ def _dot(a: Any, b: Any) -> Value:
     return exact_matmul(x, y) if y.ndim <= 2 else _tensordot(x, y, (-1, -2))
 
 
-@_implements(np.tensordot)
+@implements(np.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     x, y = promoted(a, b)
     first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(np.ravel, axes)
@@ -296,7 +361,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
     return einsum(f"{''.join(left)},{''.join(right)}->{kept}", [x, y])
 
 
-@_implements(np.average)
+@implements(np.average)
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Value:
     if weights is None:
         return floats(a).mean(axis, keepdims=keepdims)
@@ -308,20 +373,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     )
 
 
-@_implements(np.median)
-def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
-    x = floats(a)
-    axes = axes_of(axis, x.ndim)
-    rows = _moveaxis(x, axes, range(-len(axes), 0)).fuse_dims(-len(axes), len(axes)).sort()
-    count = rows.dims[-1]
-    low, high, last = (
-        slice_axis(rows, -1, i, 1) for i in ((count - 1) // 2, count // 2, count - 1)
-    )
-    middle = last.isnan().where(last, low / 2 + high / 2).squeeze(-1)
-    return middle.expand_dims(axes) if keepdims else middle
-
-
-@_implements(np.unique)
+@implements(np.unique)
 def _unique(
     ar: Value,
     return_index: bool = False,
@@ -334,7 +386,7 @@ def _unique(
     return results if len(results) > 1 else results[0]
 
 
-@_implements(np.bincount)
+@implements(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Value:
     labels = as_value(x, np.int64)
     # A negative label makes the size negative, which is an error.
@@ -344,7 +396,7 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Value:
     return _b.zeros(size, terms.dtype).at[labels].add(terms)
 
 
-@_implements(np.convolve)
+@implements(np.convolve)
 def _convolve(a: Any, v: Any, mode: str = "full") -> Value:
     x, taps = promoted(a, v)
     x, taps = (taps, x) if dims.less(x.element_count, taps.element_count) else (x, taps)
@@ -356,7 +408,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Value:
     return signal.conv1d(floats(taps).flip().reshape(1, -1, 1)).flatten().astype(x.dtype)
 
 
-@_implements(np.lib.stride_tricks.sliding_window_view)
+@implements(np.lib.stride_tricks.sliding_window_view)
 def _sliding_window_view(x: Value, window_shape: Any, axis: Any = None) -> Value:
     axes = [axis_of(i, x.ndim) for i in (range(x.ndim) if axis is None else np.ravel(axis))]
     for along, size in zip(axes, dims.as_shape(window_shape), strict=True):

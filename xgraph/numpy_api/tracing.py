@@ -221,7 +221,10 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
         if not isinstance(out, Traced):
             return _wrapped(apply_ufunc(ufunc, method, *_unwrapped(inputs), **_unwrapped(options)))
         del options["out"]
+        chosen = options.pop("where", True) if method == "__call__" else True
         result = apply_ufunc(ufunc, method, *_unwrapped(inputs), **_unwrapped(options))
+        if chosen is not True:
+            result = apply_function(np.where, (_unwrapped(chosen), result, out.value), {})
         if not out.ndim:  # In NumPy it would be a scalar, which += does not change.
             return Traced(result)
         if not np.can_cast(result.dtype, out.dtype, "same_kind"):
