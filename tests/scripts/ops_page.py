@@ -25,6 +25,7 @@ from xgraph.ops.scatter import At
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 
+LISTED = sorted(name for name, op in OPS.items() if op not in CONTROL_OPS)
 TYPES = {
     "f32": dtypes.FLOAT32,
     "f16": dtypes.FLOAT16,
@@ -142,11 +143,7 @@ def table(header, rows):
 def core_table():
     attempts = [lambda graph: lower(widen(graph))]
     attempts += [functools.partial(xg.Graph.to_bytes, format=format) for format in EXPORTS]
-    rows = [
-        [f"`{name}`", *(types_where(a, name) for a in attempts)]
-        for name in sorted(OPS)
-        if OPS[name] not in CONTROL_OPS
-    ]
+    rows = [[f"`{name}`", *(types_where(a, name) for a in attempts)] for name in LISTED]
     assert all(row[1] for row in rows), [f"add {row[0]} to USES" for row in rows if not row[1]]
     return table(["Op", "CPU, Vulkan, reference, `.xg`", *(f"`{f}`" for f in EXPORTS)], rows)
 

@@ -2,7 +2,6 @@ import ops_page
 import pytest
 
 import xgraph as xg
-from xgraph.ir.node import OPS
 
 
 def test_the_page_is_current():
@@ -12,7 +11,7 @@ def test_the_page_is_current():
 
 @pytest.mark.parametrize("kind", ops_page.TYPES)
 def test_what_the_page_lists_runs(kind):
-    graph = ops_page.graph_with(sorted(OPS), kind)
+    graph = ops_page.graph_with(ops_page.LISTED, kind)
     outputs = xg.Session(xg.load(graph.to_bytes())).run(xg.random_inputs(graph))
     assert [(a.shape, a.dtype) for a in outputs.values()] == [
         (port.shape, port.dtype) for port in graph.outputs
