@@ -1,4 +1,4 @@
-add_library(xgraph_cpu STATIC check.c check_formula.c check_parameters.c
+add_library(xgraph_cpu STATIC check.c check_formula.c check_parameters.c check_products.c
   custom.c executor.c isa.c tiling.c)
 target_link_libraries(xgraph_cpu PUBLIC xgraph_runtime)
 

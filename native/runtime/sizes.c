@@ -1,4 +1,4 @@
-// Arithmetic on sizes. It mirrors xgraph/ir/dims.py.
+// Arithmetic on sizes. It mirrors xgraph/ir/dims/.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>

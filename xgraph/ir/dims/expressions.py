@@ -1,8 +1,4 @@
-"""Dimensions: integers, names, and arithmetic over them.
-
-Sizes form a graph of shared subexpressions. Each is made once, so `==` is identity, and says that
-two sizes are always equal. A `Symbolic` that is not `== 1` may still be 1 in some run.
-"""
+"""Size expressions, and arithmetic that keeps them in normal form."""
 
 from __future__ import annotations
 
@@ -14,7 +10,7 @@ import operator
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextvars import ContextVar
 from numbers import Integral
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -26,7 +22,6 @@ from xgraph.forking import released_in_child
 _MAX_TERMS, _MAX_DEGREE = 256, 16
 #: Other texts name a longer factor by its digest.
 _LONGEST_TEXT = 200
-_LARGEST = 1 << 127
 
 _caches: list[Any] = []
 _found_numbers = itertools.count()
@@ -70,10 +65,10 @@ class Expression:
         return not _decide_less(self, other)
 
     def __truediv__(self, other: Number) -> Any:
-        return _real("fdiv", self, other)
+        return real_factor("fdiv", self, other)
 
     def __rtruediv__(self, other: Number) -> Any:
-        return _real("fdiv", other, self)
+        return real_factor("fdiv", other, self)
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -103,10 +98,10 @@ class Real(Factor):
     __slots__ = ()
 
     def __add__(self, other: Number) -> Any:
-        return _real("fadd", self, other)
+        return real_factor("fadd", self, other)
 
     def __mul__(self, other: Number) -> Any:
-        return _real("fmul", self, other)
+        return real_factor("fmul", self, other)
 
     def __neg__(self) -> Any:
         return self * -1.0
@@ -132,12 +127,16 @@ class Symbolic(Expression):
     def __add__(self, other: Any) -> Any:
         if isinstance(other, _WHOLE):
             return _add(self, as_dim(other))
-        return _real("fadd", self, other) if isinstance(other, _FRACTIONAL) else NotImplemented
+        return (
+            real_factor("fadd", self, other) if isinstance(other, _FRACTIONAL) else NotImplemented
+        )
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, _WHOLE):
             return _multiply(self, as_dim(other))
-        return _real("fmul", self, other) if isinstance(other, _FRACTIONAL) else NotImplemented
+        return (
+            real_factor("fmul", self, other) if isinstance(other, _FRACTIONAL) else NotImplemented
+        )
 
     def __neg__(self) -> Dim:
         return _multiply(self, -1)
@@ -191,7 +190,7 @@ def named(name: str) -> Symbolic:
     """The dynamic dimension called `name`. Any text is a name; it is never parsed."""
     if not name:
         raise Error("a dynamic dimension needs a name, such as 'batch'")
-    return _whole("name", name)
+    return whole_factor("name", name)
 
 
 def found(source: Callable[[Symbolic], Any]) -> Symbolic:
@@ -283,7 +282,7 @@ def round_up(a: Dim, multiple: Dim) -> Any:
 
 def common_divisor(*dims: Dim) -> int:
     """The greatest integer that is certain to divide them all."""
-    return math.gcd(*(weight for dim in dims for weight in _terms(dim).values()))
+    return math.gcd(*(weight for dim in dims for weight in terms_of(dim).values()))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -291,7 +290,7 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return min(a, b)
     if never_negative(b - a):
         return a
-    return b if never_negative(a - b) else _whole("min", *sorted((a, b), key=text_of))
+    return b if never_negative(a - b) else whole_factor("min", *sorted((a, b), key=text_of))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -299,7 +298,7 @@ def maximum(a: Dim, b: Dim) -> Dim:
         return max(a, b)
     if never_negative(a - b):
         return a
-    return b if never_negative(b - a) else _whole("max", *sorted((a, b), key=text_of))
+    return b if never_negative(b - a) else whole_factor("max", *sorted((a, b), key=text_of))
 
 
 def is_positive(dim: Dim) -> Dim:
@@ -312,12 +311,12 @@ def larger(a: Number, b: Number) -> Dim:
     a, b = floor(a), floor(b)
     if not isinstance(difference := a - b, Symbolic):
         return a if difference > 0 else b
-    return _whole("max", *sorted((a, b), key=text_of))
+    return whole_factor("max", *sorted((a, b), key=text_of))
 
 
 def floor(x: Number) -> Dim:
     if isinstance(x, Real):
-        return x.args[0] if x.function == "float" else _whole("floor", x)
+        return x.args[0] if x.function == "float" else whole_factor("floor", x)
     if isinstance(x, float) and not abs(x) < 1 << 63:
         raise Error(f"a size cannot be {x}")
     return math.floor(x) if isinstance(x, float) else as_dim(x)
@@ -328,12 +327,12 @@ def ceil(x: Number) -> Dim:
 
 
 def sqrt(x: Number) -> float | Real:
-    return _real("sqrt", x)
+    return real_factor("sqrt", x)
 
 
 def float32(x: Number) -> float | Real:
     """Rounds to float32. After each float64 operation, that gives float32's own result."""
-    return x if isinstance(x, Real) and x.function == "float32" else _real("float32", x)
+    return x if isinstance(x, Real) and x.function == "float32" else real_factor("float32", x)
 
 
 def never_negative(dim: Dim) -> bool:
@@ -344,102 +343,6 @@ def never_negative(dim: Dim) -> bool:
 def is_below(dim: Dim, limit: int) -> bool:
     """Whether that holds for every size. Unlike `<`, it never adds a guard."""
     return never_negative(limit - 1 - dim)
-
-
-def less(a: Dim, b: Dim) -> bool:
-    """For rules: true only if that is certain. Other cases are checked once sizes are known."""
-    difference = a - b
-    if not isinstance(difference, Symbolic):
-        return difference < 0
-    decider = DECIDER.get()
-    return decider.is_negative(difference) if decider else never_negative(-difference - 1)
-
-
-def differ(a: Dim, b: Dim) -> bool:
-    """For rules, as `less` is."""
-    if a == b or not isinstance(a - b, Symbolic):
-        return a != b
-    decider = DECIDER.get()
-    return decider is not None and not decider.are_equal(a, b)
-
-
-def stretches_to(dim: Dim, full: Dim) -> bool:
-    """For rules: false only if it is certain that `dim` is neither `full` nor 1."""
-    return dim == 1 or not differ(dim, full) or not differ(dim, 1)
-
-
-def broadcast(*dims: Dim) -> Dim:
-    """The size that NumPy's broadcasting gives these sizes."""
-    fixed = {dim for dim in dims if isinstance(dim, int) and dim != 1}
-    if min(fixed, default=0) < 0:
-        raise Error(f"an input is too small, and leaves a size of {min(fixed)}")
-    if len(fixed) > 1:
-        raise Error(f"sizes {' and '.join(map(str, sorted(fixed)))} do not broadcast")
-    if DECIDER.get():
-        return functools.reduce(_decide_broadcast, dims)
-    if fixed:
-        return fixed.pop()
-    options: set[Dim] = set()
-    for dim in dims:
-        factor = only_factor(dim)
-        options.update(factor.args if factor and factor.function == "broadcast" else [dim])
-    options -= {1} | {dim for dim in options if _is_capped_form(dim, options)}
-    if len(options) < 2:
-        return options.pop() if options else 1
-    return _whole("broadcast", *sorted(options, key=text_of))
-
-
-def not_one(dim: Dim) -> Dim:
-    """The size itself. It is an error in the runs where that is 1."""
-    if isinstance(dim, Symbolic) and not DECIDER.get():
-        return _whole("not_one", dim)
-    if dim == 1 or not differ(dim, 1):
-        raise Error(
-            "a size is 1, so the model would squeeze its axis away, but it was imported to keep"
-            " that axis; fix the size at import, with xgraph.onnx.load(path, sizes=...)"
-        )
-    return dim
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(broadcast(*dims) for dims in zip(*padded, strict=True))
-
-
-def evaluator(
-    sizes: Mapping[str, Any],
-    functions: Mapping[str, Callable[..., Any]] | None = None,
-    known: Mapping[Expression, Any] | None = None,
-) -> Callable[[Any], Any]:
-    """A function that gives a number's value with these sizes for the names, which may be dynamic
-    themselves. It computes each subexpression once. `functions` stand in for `FUNCTIONS`, and
-    `known` for whole subexpressions.
-    """
-    values: dict[Expression, Any] = dict(known or {})
-    apply = functions or FUNCTIONS
-
-    def value_of(number: Any) -> Any:
-        if not isinstance(number, Expression):
-            return number
-        for part in () if number in values else in_order([number], values):
-            if isinstance(part, Factor):
-                named = part.function == "name"
-                args = map(value_of, part.args)
-                values[part] = sizes[part.args[0]] if named else apply[part.function](*args)
-            elif isinstance(part, Symbolic):
-                terms = part.terms.items()
-                total = sum(math.prod(map(values.__getitem__, t), start=w) for t, w in terms)
-                if isinstance(total, int) and abs(total) > _LARGEST:
-                    raise Error("a size overflows 64 bits")
-                values[part] = total
-        return values[number]
-
-    return value_of
-
-
-def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
-    return evaluator(sizes)(dim)
 
 
 def text_of(number: Number | Factor) -> str:
@@ -501,21 +404,21 @@ def _factor(kind: type[Factor], function: str, *args: Any) -> Any:
 
 
 @_remembered
-def _whole(function: str, *args: Any) -> Any:
+def whole_factor(function: str, *args: Any) -> Any:
     return _from_terms([((_factor(Factor, function, *args),), 1)])
 
 
 @_remembered
-def _real(function: str, *args: Any) -> Any:
-    reals = [x if isinstance(x, Real) else _as_real(x) for x in args]
+def real_factor(function: str, *args: Any) -> Any:
+    reals = [x if isinstance(x, Real) else as_real(x) for x in args]
     if Real not in map(type, reals):
-        return _ON_FLOATS[function](*reals)
+        return ON_FLOATS[function](*reals)
     if function != "fadd" and reals[1:] == [1.0]:
         return reals[0]
     return _factor(Real, function, *reals)
 
 
-def _as_real(number: Any) -> float | Real:
+def as_real(number: Any) -> float | Real:
     return _factor(Real, "float", number) if isinstance(number, Symbolic) else float(number)
 
 
@@ -526,23 +429,12 @@ def _rounded_to_float32(x: float) -> float:
         return math.copysign(math.inf, x)
 
 
-_ON_FLOATS: dict[str, Callable[..., float]] = {
+ON_FLOATS: dict[str, Callable[..., float]] = {
     "fadd": operator.add,
     "fmul": operator.mul,
     "fdiv": lambda a, b: a / b if b else a * math.copysign(math.inf, b),
     "sqrt": lambda x: math.sqrt(x) if x >= 0 else math.nan,
     "float32": _rounded_to_float32,
-}
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "floordiv": floor_divide,
-    "min": minimum,
-    "max": maximum,
-    "broadcast": broadcast,
-    "not_one": not_one,
-    "group": lambda dim: _grouped(dim),
-    "floor": floor,
-    "float": _as_real,
-    **{name: functools.partial(_real, name) for name in _ON_FLOATS},
 }
 
 
@@ -557,17 +449,7 @@ def _decide_less(a: Any, b: Any) -> bool:
     raise Error(f"{a!r} and {b!r} have no size to compare until the graph runs")
 
 
-def _decide_broadcast(a: Dim, b: Dim) -> Dim:
-    if a == 1 or b == 1:
-        return b if a == 1 else a
-    if not differ(a, b):
-        return b if isinstance(b, int) else a
-    if differ(a, 1) and differ(b, 1):
-        raise Error(f"sizes {a} and {b} do not broadcast")
-    return a if differ(a, 1) else b
-
-
-def _terms(dim: Dim) -> _Terms:
+def terms_of(dim: Dim) -> _Terms:
     return dim.terms if isinstance(dim, Symbolic) else {(): int(dim)}
 
 
@@ -585,30 +467,30 @@ def _from_terms(items: Iterable[tuple[tuple[Factor, ...], int]]) -> Dim:
     return _unique(dim)
 
 
-def _grouped(dim: Dim) -> Dim:
-    return dim if not isinstance(dim, Symbolic) or only_factor(dim) else _whole("group", dim)
+def grouped(dim: Dim) -> Dim:
+    return dim if not isinstance(dim, Symbolic) or only_factor(dim) else whole_factor("group", dim)
 
 
 @_remembered
 def _add(a: Symbolic, b: Dim) -> Dim:
-    total = _from_terms([*a.terms.items(), *_terms(b).items()])
-    return _grouped(total) if len(_terms(total)) > _MAX_TERMS else total
+    total = _from_terms([*a.terms.items(), *terms_of(b).items()])
+    return grouped(total) if len(terms_of(total)) > _MAX_TERMS else total
 
 
 @_remembered
 def _multiply(a: Dim, b: Dim) -> Dim:
-    degree = max(map(len, _terms(a))) + max(map(len, _terms(b)))
-    if len(_terms(a)) * len(_terms(b)) > _MAX_TERMS or degree > _MAX_DEGREE:
-        a, b = _grouped(a), _grouped(b)
+    degree = max(map(len, terms_of(a))) + max(map(len, terms_of(b)))
+    if len(terms_of(a)) * len(terms_of(b)) > _MAX_TERMS or degree > _MAX_DEGREE:
+        a, b = grouped(a), grouped(b)
     return _from_terms(
         (tuple(sorted(left + right, key=text_of)), v * w)
-        for left, v in _terms(a).items()
-        for right, w in _terms(b).items()
+        for left, v in terms_of(a).items()
+        for right, w in terms_of(b).items()
     )
 
 
 def only_factor(dim: Dim) -> Factor | None:
-    match list(_terms(dim).items()):
+    match list(terms_of(dim).items()):
         case [((factor,), 1)]:
             return factor
     return None
@@ -636,29 +518,14 @@ def _never_negative(dim: Dim, effort: int) -> bool:
     return False
 
 
-def _is_capped_form(dim: Dim, others: set[Dim]) -> bool:
-    """Whether `dim` is min(n, limit) for an n in `others`, as in `table[:n]`: n prevails."""
-    factor = only_factor(dim)
-    if not factor or factor.function != "min":
-        # So does n in min(m + n, limit) - min(m, limit), as in `table[m : m + n]`.
-        match sorted(_terms(dim).items(), key=lambda term: term[1]):
-            case [((start,), -1), ((end,), 1)] if start.function == end.function == "min":
-                (limit, first), (same, last) = start.args, end.args
-                return type(limit) is int and limit == same and last - first in others
-        return False
-    return any(
-        a in others and isinstance(b, int) and b > 0 for a, b in (factor.args, factor.args[::-1])
-    )
-
-
 @_remembered
 def _divide(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Symbolic):
         quotient = exact_quotient(a, b)
-        return _whole("floordiv", a, b) if quotient is None else quotient
+        return whole_factor("floordiv", a, b) if quotient is None else quotient
     if b < 0:
         return floor_divide(-a, -b)
-    whole = _from_terms((factors, weight // b) for factors, weight in _terms(a).items())
+    whole = _from_terms((factors, weight // b) for factors, weight in terms_of(a).items())
     rest = a - whole * b
     if isinstance(rest, int):
         return whole
@@ -668,7 +535,7 @@ def _divide(a: Dim, b: Dim) -> Dim:
     if inner and inner.function == "floordiv" and isinstance(inner.args[1], int):
         x, m = inner.args
         return whole + floor_divide(x + offset * m, m * b)
-    return whole + _whole("floordiv", rest, b)
+    return whole + whole_factor("floordiv", rest, b)
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
@@ -681,8 +548,8 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
 @_remembered
 def _long_division(a: Dim, b: Dim) -> Dim | None:
     def leading(dim: Dim) -> tuple[list[Factor], int]:
-        factors = min(_terms(dim), key=lambda term: (-len(term), list(map(text_of, term))))
-        return list(factors), _terms(dim)[factors]
+        factors = min(terms_of(dim), key=lambda term: (-len(term), list(map(text_of, term))))
+        return list(factors), terms_of(dim)[factors]
 
     (divisors, divisor), quotient = leading(b), as_dim(0)
     for _ in range(_MAX_TERMS):
@@ -701,4 +568,4 @@ def _long_division(a: Dim, b: Dim) -> Dim | None:
 
 
 #: The position in a table whose entries are an expression. No dimension can have its name.
-INDEX: Symbolic = _whole("name", "")
+INDEX: Symbolic = whole_factor("name", "")
