@@ -42,6 +42,8 @@ _RATES = "gflops", "gbps", "roofline_share"
 _MARKERS = "os^Dv"
 #: In inches: a figure without a legend, and what a legend's row and its characters add.
 _WIDTH, _HEIGHT, _ROW, _CHARACTER = 6.4, 4.4, 0.2, 0.075
+#: What fits along the horizontal axis, and the narrowest label that is wrapped and not slanted.
+_AXIS_CHARACTERS, _FEWEST_WRAPPED = 60, 15
 
 
 class _Mark(NamedTuple):
@@ -62,7 +64,7 @@ def sweep(results: Sequence[Result], path: PathLike | None, x: str | None, y: st
         for case in cases:
             for suffix, figures in _figures(case, y).items():
                 line = lines.setdefault(f"{label} {suffix}".strip(), [])
-                line.append(_Mark(case.settings.get(x, case.device), *figures))
+                line.append(_Mark(case.settings.get(x) if x else case.device, *figures))
     numeric = all(type(result.settings.get(x)) in (int, float) for result in results)
     with _canvas(path) as (figure, axes):
         handles = (_curves if numeric else _categories)(axes, list(lines.values()))
@@ -118,9 +120,11 @@ def _categories(axes: Axes, lines: Sequence[Sequence[_Mark]]) -> list[Line2D]:
         shift = 0.5 * ((index + 0.5) / len(lines) - 0.5)
         placed = [mark._replace(x=names.index(str(mark.x)) + shift) for mark in marks]
         handles.append(_draw(axes, index, placed, ""))
-    crowded = len(names) * max(map(len, names)) > 55
+    room = _AXIS_CHARACTERS // len(names)
+    crowded = max(map(len, names)) > room < _FEWEST_WRAPPED
+    ticks = [printable(x) if crowded else textwrap.fill(printable(x), max(room, 1)) for x in names]
     slant: Any = {"rotation": 35, "horizontalalignment": "right"} if crowded else {}
-    axes.set_xticks(range(len(names)), list(map(printable, names)), **slant)
+    axes.set_xticks(range(len(names)), ticks, **slant)
     axes.set_xlim(-0.5, len(names) - 0.5)
     return handles
 
