@@ -8,10 +8,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from xgraph.errors import Error
-from xgraph.graph import Graph
 from xgraph.value import Value
 
 if TYPE_CHECKING:
@@ -45,24 +44,6 @@ class Forced(NamedTuple):
 
     def offered(self, choices: Iterable[Choice]) -> list[str]:
         return list(dict.fromkeys(x for c in choices if self.concerns(c) for x in c.names))
-
-
-def parse_forced(graph: Graph, force: Any) -> list[Forced]:
-    """Reads keys such as "tile" and "tile@conv2d:12". Those that name a node come first."""
-    from xgraph.formats.text.labels import labels
-
-    if not isinstance(force, Mapping):
-        raise Error(f"force must be a dict such as {{'algorithm': 'gemm'}}, not {force!r:.60}")
-    nodes = {text: x for x, label in labels(graph).items() for text in (*label.names, label)}
-    forced = []
-    for key, name in force.items():
-        kind, at, node = str(key).partition("@")
-        if kind not in KINDS:
-            raise Error(f"force: a key starts with one of {', '.join(KINDS)}, unlike {key!r:.60}")
-        if at and node not in nodes:
-            raise Error(f"force: the graph has no node {node!r:.60}; a plan lists the keys")
-        forced.append(Forced(key, str(name), kind, nodes[node] if at else None))
-    return sorted(forced, key=lambda entry: entry.node is None)
 
 
 def check_followed(forced: Iterable[Forced], choices: Sequence[Choice]) -> None:

@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from xgraph import _native
-from xgraph.compiler.choices import check_followed, parse_forced
+from xgraph.compiler.choices import check_followed
 from xgraph.compiler.lower.narrow_weights import keep_weights_narrow
 from xgraph.compiler.lower.widen import widen
 from xgraph.compiler.rewrite.fold import fold
@@ -83,6 +83,8 @@ class Session(_native.Caller):
         self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
         if force is not None:
+            from xgraph.runtime.forcing import parse_forced
+
             self.backend.forced, self._settings["force"] = parse_forced(graph, force), dict(force)
             if device == "reference":
                 check_followed(self.backend.forced, ())

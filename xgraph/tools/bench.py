@@ -8,10 +8,11 @@ import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from xgraph.compiler.choices import KINDS, parse_forced
+from xgraph.compiler.choices import KINDS
 from xgraph.errors import Error
 from xgraph.formats import load
 from xgraph.graph import Graph
+from xgraph.runtime.forcing import parse_forced
 from xgraph.runtime.session import Session
 from xgraph.tools import peers, sweeps
 from xgraph.tools.display import tracked
