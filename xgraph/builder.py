@@ -13,7 +13,8 @@ import numpy as np
 
 from xgraph.control_flow.trees import ControlFlow
 from xgraph.errors import Error
-from xgraph.graph import Graph, Port, StatePort, check_update
+from xgraph.graph import Graph, Port, StatePort
+from xgraph.graph_checks import check_update
 from xgraph.ir import dims, dtypes
 from xgraph.ir.naming import checked_name, on_discard, options, unused
 from xgraph.ir.node import ANY_BUILDER, op_error

@@ -12,12 +12,13 @@ from typing import Any
 import attrs
 import numpy as np
 
+from xgraph import graph_checks
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.dynamic_size import DynamicSize, UserDim
 from xgraph.ir.node import CONSTANT, INPUT, check_count
-from xgraph.ir.quant import DYNAMIC, Quant
+from xgraph.ir.quant import Quant
 from xgraph.names import Name, checked, unknown_name
 from xgraph.ops import control
 from xgraph.ops.method import Operand, integer
@@ -98,19 +99,19 @@ class Graph:
         ins, outs = (
             tuple(sorted(ports, key=lambda p: p.external_id)) for ports in (inputs, outputs)
         )
-        _check_ports(ins, outs)
+        graph_checks.check_ports(ins, outs)
         graph = cls.unchecked(ins, outs, tuple(states))
-        if unknown := _unknown_sizes(graph):
+        if unknown := graph_checks.unknown_sizes(graph):
             graph = cls.unchecked(ins, outs, graph.states, found)
-            unknown = _unknown_sizes(graph) - graph.found_sizes.keys()
+            unknown = graph_checks.unknown_sizes(graph) - graph.found_sizes.keys()
         if unknown:
             raise Error(f"no input has the dynamic dimension {min(unknown)!r}")
-        _check_states(graph)
+        graph_checks.check_states(graph)
         check_count(len(graph.values), "values")
         if named := checked(names(graph.values), graph.ports):
             graph = attrs.evolve(graph, named=named)
         if graph.has_control:
-            _check_control(graph)
+            graph_checks.check_control(graph)
             graph = graph._with_numbered_sizes()
         return graph
 
@@ -406,82 +407,7 @@ def missing_values(
     return in_order([], missing(wanted), lambda value: missing(needs(value)))
 
 
-def _check_ports(inputs: tuple[Port, ...], outputs: tuple[Port, ...]) -> None:
-    if not outputs:
-        raise Error("a graph needs an output; mark one with output(name, value)")
-    for kind, keys in (
-        ("input name", [port.name for port in inputs]),
-        ("output name", [port.name for port in outputs]),
-        ("external id", [port.external_id for port in inputs + outputs]),
-    ):
-        seen: set[object] = set()
-        for key in keys:
-            if key in seen:
-                raise Error(f"{kind} {key!r} is used twice")
-            seen.add(key)
-    if len({port.value for port in inputs if port.value.op is INPUT}) != len(inputs):
-        raise Error("each input must be a value of its own that no op computes")
-    for port in outputs:
-        if port.quant is DYNAMIC or port.dtype.name == "int4":
-            raise Error(
-                f"output {port.name!r} cannot be int4 or quantize_dynamic(); dequantize() it"
-            )
-
-
 def _names(values: list[Value]) -> tuple[str, ...]:
     return tuple(
         {str(dim): 0 for value in values for dim in value.dims if not isinstance(dim, int)}
     )
-
-
-def _check_states(graph: Graph) -> None:
-    taken = {port.name for port in graph.inputs}
-    for state in graph.states:
-        try:
-            if state.name in taken:
-                raise Error("the name is taken; choose another")
-            taken.add(state.name)
-            check_update(state.value, state.update, graph.state_dims)
-        except Error as error:
-            raise Error(f"state {state.name!r}: {error}") from None
-
-
-def check_update(state: Value, update: Value, changing: Container[str]) -> None:
-    """Only the sizes that are `changing` may differ."""
-    pairs = zip(state.dims, update.dims, strict=False)
-    if (state.ndim, state.dtype, state.quant) != (update.ndim, update.dtype, update.quant) or any(
-        dims.name_of(old) not in changing and dims.differ(old, new) for old, new in pairs
-    ):
-        raise Error(
-            f"{update.signature} cannot update {state.signature}; only a named size that no input"
-            " has may change"
-        )
-
-
-def _unknown_sizes(graph: Graph) -> set[str]:
-    """The names that nodes use and no input has."""
-    used: set[Any] = set()
-    for value in graph.values[len(graph.sources) :]:
-        if value.op is INPUT:
-            raise Error("an output depends on an input of another builder")
-        if value.attrs:
-            used.update(dim for item in value.attrs.values() if type(item) is tuple for dim in item)
-    return dims.names_in(*used) - {*graph.dynamic_dims}
-
-
-def _check_control(graph: Graph) -> None:
-    free = control.free_parameters(graph.values, graph.found_sizes)
-    if any(free[result] for result in graph.results):
-        raise Error("an output uses a value from inside a loop's body; return it from the body")
-    bound = [x for v in graph.values if v.op is control.LOOP for x in control.loop_of(v).parameters]
-    if len(bound) != len(set(bound)):
-        raise Error("a parameter belongs to two loops")
-    if any(x.op in (control.COND, control.LOOP) for x in _read_as_tensors(graph)):
-        raise Error("only `result` can read a cond or a loop")
-    if clash := graph.found_sizes.keys() & {*graph.dynamic_dims}:
-        raise Error(f"an input has the size {min(clash)!r}, which a node finds too")
-
-
-def _read_as_tensors(graph: Graph) -> list[Value]:
-    readers = (value for value in graph.values if value.op is not control.RESULT)
-    return graph.results + [operand for value in readers for operand in value.inputs]
