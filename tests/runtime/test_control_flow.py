@@ -1,5 +1,6 @@
 """Branches, loops and sizes found at run time, on every device, against plain Python."""
 
+import re
 import signal
 import threading
 import weakref
@@ -416,3 +417,75 @@ def test_a_carried_value_may_start_empty():
 
     session = xg.Session(built(powers, limit=()))
     assert [session(limit).tolist() for limit in (0.0, 5.0)] == [[], [1, 2, 4]]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [[[1, 2], [1, 0]], [[1, 2], [0, 0]]],
+        [[[1, 2], [1, 0]], [[2, 2], [0, 0]]],  # (2, 1) and (1, 2) are equally large.
+        [[[0, 2], [0, 0]], [[1, 2], [0, 0]]],
+    ],
+)
+def test_rows_of_different_shapes_are_an_error(device, x):
+    def function(b, x):
+        return b.scan(lambda c, v: (c, v[v[:, 0] > 0][:, v[0] > 1]), None, x)[1]
+
+    graph = xg.load(built(function, x=("n", 2, 2)).to_bytes())
+    with pytest.raises(xg.Error, match=r"one shape in all steps, .* from [02] to 1"):
+        device(graph)(np.float32(x))
+
+
+def test_scan_names_lengths_that_differ(device):
+    def function(b, x, y):
+        return b.scan(lambda c, v: (c, v[0] + v[1]), None, (x, y))[1]
+
+    with pytest.raises(xg.Error, match="length 2, but takes 3 steps"):
+        device(built(function, x=("n",), y=("m",)))(normal(3), normal(2))
+
+
+def test_an_error_shows_shapes_and_no_found_names(native_device):
+    session = native_device(built(lambda b, x: x[x > 0] + x[x > 1], x=("n",)))
+    with pytest.raises(xg.Error, match=r"node add:\d+: add\(float32\[3\], float32\[2\]\)"):
+        session(np.float32([1, 2, 3]))
+
+
+def test_each_branch_keeps_its_own_quantization(device):
+    def function(b, x):
+        fine, coarse = (x.quantize(xg.Quant(scale), np.int8) for scale in (1 / 64, 1))
+        return b.cond(x.max() < 2, lambda: fine, lambda: coarse)
+
+    session = device(built(function, x=(2,)))
+    for x in [0.25, 1.5], [3, 100]:
+        assert session(np.float32(x)).tolist() == x
+
+
+@pytest.mark.parametrize("length", [1, "n"])
+def test_a_quantized_carry_stays_quantized(device, length):
+    def function(b, first, x):
+        initial = first.quantize(xg.Quant(1), np.int8)
+        return b.scan(lambda c, v: (c.dequantize() + v, None), initial, x)[0]
+
+    session = device(built(function, first=(3,), x=(length, 3)))
+    assert session(np.zeros(3, np.float32), np.float32([[0.3, 0.6, 300]])).tolist() == [0, 1, 127]
+
+
+def test_sizes_covers_each_use_of_a_shared_block(monkeypatch):
+    def sums(b, i, j):
+        return b.cond(i > 0, lambda: b.arange(i).sum(), lambda: b.arange(j).sum())
+
+    graph = built(sums, i=INTEGER, j=INTEGER)
+    session = xg.Session(graph, sizes={"found0": (900, 999), "found1": (0, 3)})
+    monkeypatch.setattr(type(session.backend), "_compile", None)
+    assert session(950, 0) == sum(range(950)) and session(0, 3) == 3
+
+
+def test_a_loop_that_starts_from_its_own_parameter_is_refused():
+    def function(b, i):
+        return b.while_loop(lambda c: c[0] < 9, lambda c: (c[0] + c[1], c[1]), (i, i))
+
+    text = built(function, i=INTEGER).to_text()
+    before, _, after = text.rpartition("parameter(i,")
+    first = re.search(r"(\w+): int64 = parameter", text)[1]
+    with pytest.raises(xg.Error, match="its own parameters"):
+        xg.load(f"{before}parameter({first},{after}".encode())

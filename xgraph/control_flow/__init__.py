@@ -13,6 +13,7 @@ from xgraph.ir.naming import draft
 from xgraph.ir.node import INPUT, Node, recording
 from xgraph.ops.control import COND, LOOP, PARAMETER, RESULT, found_size, needs
 from xgraph.ops.method import Operand
+from xgraph.ops.size_checks import LENGTH_CHECK, ROW_CHECK, checked_size
 from xgraph.value import Value
 
 #: The rows that a stack of unknown height starts with.
@@ -55,7 +56,7 @@ def cond(
         return []
     operands = [*firsts, *seconds]
     node = Value.apply(COND, chosen, *operands, *_outer(operands, inner), results=len(firsts))
-    return _results(node, models, axes)
+    return _results(node, [a if _is_stored_alike(a, b) else _real(a) for a, b in pairs], axes)
 
 
 def loop(
@@ -74,7 +75,9 @@ def loop(
     if enters is None and isinstance(count, int) and count == 1:
         step = body(zero, list(initial))
         _check_alike(initial, step.updates, shapes_may_differ, _CARRIED)
-        return list(step.updates), [row.expand_dims(0) for row in step.rows]
+        pairs = zip(step.updates, initial, strict=True)
+        last = [x if _is_stored_alike(x, old) else _stored_like(_real(x), old) for x, old in pairs]
+        return last, [row.expand_dims(0) for row in step.rows]
     limit = None if count is None else Value.lift(count).reshape(()).astype(dtypes.INT64)
 
     def within_limit(steps: Value, wanted: Value | None) -> Value:
@@ -92,8 +95,8 @@ def loop(
             seen = [_stored_like(x, model) for x, model in zip(parameters, initial, strict=False)]
             step = body(number, seen)
             _check_alike(seen, step.updates, shapes_may_differ, _CARRIED)
-            pairs = enumerate(zip(seen, step.updates, strict=True))
-            changed = {(i, axis) for i, (old, new) in pairs for axis in _changed_axes(old, new)}
+            changes = enumerate(map(_changed_axes, seen, step.updates))
+            changed = {(i, axis) for i, own in changes for axis in own}
             if changed <= {*axes}:
                 break
             discard()
@@ -138,8 +141,7 @@ def scan(
     height = xs[0].dims[0] if count is None else count
     if any(dims.differ(x.dims[0], height) for x in xs):
         raise Error(f"scan takes {height} steps, but has lengths {[x.dims[0] for x in xs]}")
-    # The reshape checks dynamic lengths in each run.
-    xs = [x.reshape(height, *x.dims[1:]) for x in xs]
+    xs = [checked_size(x, 0, height, LENGTH_CHECK) for x in xs]
 
     def row(x: Value, number: Value) -> Value:
         if height == 0:
@@ -171,15 +173,20 @@ def _stack(row: Value, number: Value, height: Dim | None, inner: Container[Node]
     axes = [(0, axis) for axis, changes in enumerate([True, *unknown]) if changes]
     parameters = _parameters([zero.broadcast_to((0, *shape))], axes)
     old, capacity = parameters[0], parameters[0].dims[0]
-    # Each reshape also checks that the rows keep their size.
+
+    def checked(buffer: Value) -> Value:
+        for axis, size in enumerate(row.dims, 1):
+            buffer = checked_size(buffer, axis, size, ROW_CHECK)
+        return buffer
+
     added = [(0, capacity + _FIRST_ROWS), *[(0, 0)] * row.ndim]
     (room,) = cond(
         number < parameters[1],
         lambda: [old],
-        lambda: [old.reshape(capacity, *row.dims).pad(added)],
+        lambda: [checked(old).pad(added)],
         shapes_may_differ=True,
     )
-    new = room.reshape(room.dims[0], *row.dims).at[number].set(row)
+    new = checked(room).at[number].set(row)
     return _Stack(parameters, [new, *_sizes([new], axes)], axes)
 
 
@@ -259,6 +266,10 @@ def _results(
 def _real(x: Value) -> Value:
     """Quantized numbers cross a branch or a step as floats, which hold them exactly."""
     return x.dequantize() if x.quant else x
+
+
+def _is_stored_alike(a: Value, b: Value) -> bool:
+    return (a.dtype, a.quant) == (b.dtype, b.quant)
 
 
 def _stored_like(x: Value, model: Value) -> Value:

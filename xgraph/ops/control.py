@@ -170,7 +170,10 @@ def free_parameters(values: Iterable[N], found: Mapping[str, N]) -> dict[N, froz
     for value in values:
         inherited = frozenset().union(*(free[x] for x in needs(value, found)))
         if value.op is LOOP:
-            inherited -= {*loop_of(value).parameters}
+            own = {*loop_of(value).parameters}
+            if any(own & free[x] for x in eager_needs(value, found)):
+                raise Error("a loop needs one of its own parameters before its first step")
+            inherited -= own
         free[value] = inherited | {value} if value.op is PARAMETER else inherited
     return free
 

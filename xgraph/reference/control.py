@@ -27,6 +27,7 @@ from xgraph.ops.control import (
     varying,
 )
 from xgraph.ops.quantization import Contents
+from xgraph.ops.size_checks import explained
 from xgraph.value import Value
 
 Trace: TypeAlias = Iterator[tuple[Value, Contents]]
@@ -96,7 +97,10 @@ class Interpreter:
                 raise Error(f"a branch or a loop gave shape {actual} for {value.signature}")
         else:
             inputs = [self._known[operand][0] for operand in value.inputs]
-            fixed = value.with_inputs(*inputs, **resized(value.attrs, size_of))
+            try:
+                fixed = value.with_inputs(*inputs, **resized(value.attrs, size_of))
+            except Error as error:
+                raise explained(value, error, size_of) from None
             self._known[value] = fixed, self._evaluate(fixed, operands)
 
     def _cond(self, cond: Value) -> Trace:

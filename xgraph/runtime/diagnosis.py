@@ -19,6 +19,7 @@ from xgraph.ir.node import Ints, op_error
 from xgraph.names import by_value
 from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS, check_range
 from xgraph.ops.scatter import SCATTER
+from xgraph.ops.size_checks import explained
 from xgraph.reference.control import Interpreter
 from xgraph.value import Value
 
@@ -29,9 +30,12 @@ def node_error(
     """`cause`, said of this node. `context` is a phrase such as " with 'n' = 3"."""
     if node is None:
         return Error(f"a node{context}: {cause}")
+    free = {name: dims.named(name) for name in (*graph.dynamic_dims, *graph.found_sizes)}
+    size_of = dims.evaluator({**free, **sizes})
+    cause = explained(node, cause, size_of)
     label, text = labels(graph)[node], str(cause)
     if node.origin.operator and isinstance(cause, OpError):
-        text = _Source(graph, node, sizes).said(cause.cause)
+        text = _Source(graph, node, size_of).said(cause.cause)
     place = f"; the node was made at {printable(label.place)}" * bool(label.place)
     return Error(f"node {label.brief}{context}: {text}{place}")
 
@@ -39,10 +43,8 @@ def node_error(
 class _Source:
     """The imported node that a node is a part of."""
 
-    def __init__(self, graph: Graph, node: Value, sizes: Mapping[str, int]) -> None:
-        self._node, self._names = node, by_value(graph.named)
-        free = {name: dims.named(name) for name in (*graph.dynamic_dims, *graph.found_sizes)}
-        self._size_of = dims.evaluator({**free, **sizes})
+    def __init__(self, graph: Graph, node: Value, size_of: Callable[[dims.Dim], dims.Dim]) -> None:
+        self._node, self._names, self._size_of = node, by_value(graph.named), size_of
 
         def is_part(value: Value) -> bool:
             return value.origin == node.origin

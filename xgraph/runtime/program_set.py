@@ -72,6 +72,8 @@ class ProgramSet:
         from xgraph.runtime.ranges import Samples
 
         samples, added = Samples(ranges), False
+        for loaded in self._ahead:
+            samples.drop(loaded.program.accepts(samples.points))
         for loaded in self._recent:
             if samples.drop(loaded.program.accepts(samples.points)):
                 self._ahead.append(loaded)

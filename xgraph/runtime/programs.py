@@ -164,13 +164,16 @@ class ProgramBackend(Backend):
         added = self._cover(
             whole, {x: y for x, y in ranges.items() if x not in whole.graph.found_sizes}
         )
-        renamed = {n: block.sizes for n, block in self.flow.calls.values()} if self.flow else {}
-        for number, names in renamed.items():
+        # Calls that share a block's programs may each give it other ranges.
+        wanted = dict.fromkeys(
+            (number, tuple((new, ranges[old]) for old, new in block.sizes.items()))
+            for number, block in (self.flow.calls.values() if self.flow else ())
+            if block.sizes.keys() <= ranges.keys()
+        )
+        for number, own in wanted:
             # A branch need not accept any of the sizes.
             with contextlib.suppress(NoSizes):
-                if names.keys() <= ranges.keys():
-                    own = {new: ranges[old] for old, new in names.items()}
-                    added |= self._cover(self._set(1 + number), own)
+                added |= self._cover(self._set(1 + number), dict(own))
         if added:
             self._save()
 
@@ -242,7 +245,7 @@ class ProgramBackend(Backend):
             with np.errstate(all="ignore"):
                 return self._program(self._set(1 + number), named)[0]
         except SizeError:
-            raise block.size_error(sizes, self._rewritten_error) from None
+            raise block.size_error(sizes, self._set(0).graph, self._rewritten_error) from None
 
     def _rewritten_error(self, node: Value | None, *details: Any) -> Error:
         return self.node_error(None if node is None else self._origins.get(node), *details)

@@ -9,7 +9,6 @@ import attrs
 
 from xgraph.compiler.flow.schedule import names_of
 from xgraph.compiler.flow.statements import Call, Slot
-from xgraph.compiler.specialize import SizeError, specialize
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, in_order
 from xgraph.ir import dims
@@ -50,17 +49,25 @@ class Block(NamedTuple):
         nodes = tuple((identity(x), x.dims, x.dtype, x.quant) for x in positions)
         return nodes, tuple(map(positions.get, self.graph.results)), tuple(self.sizes.values())
 
-    def size_error(self, sizes: Sequence[int], node_error: Callable[..., Error]) -> Error:
+    def size_error(
+        self, sizes: Sequence[int], whole: Graph, node_error: Callable[..., Error]
+    ) -> Error:
         """Why it does not take these sizes. `node_error` takes a node of the whole graph."""
-        shown = ", ".join(
-            f"{name!r} = {size}" for name, size in zip(self.sizes, sizes, strict=True)
-        )
-        try:
-            specialize(self.graph, dict(zip(self.sizes.values(), sizes, strict=True)))
-        except SizeError as error:
-            named = dict(zip(self.sizes, sizes, strict=True))
-            return node_error(self.origins.get(error.node), f" with {shown}", error.cause, named)
-        return Error(f"the graph does not take {shown}")
+        named = dict(zip(self.sizes, sizes, strict=True))
+        size_of = dims.evaluator(named)
+        for node in self.origins.values():
+            try:
+                if node.data is None:
+                    operands = (
+                        attrs.evolve(x, dims=tuple(map(size_of, x.dims))) for x in node.inputs
+                    )
+                    node.with_inputs(*operands, **resized(node.attrs, size_of))
+            except Error as error:
+                # Users have no names for found sizes, and the error shows the operands' shapes.
+                used = names_of([node, *node.inputs], [node])
+                shown = ", ".join(f"{x!r} = {named[x]}" for x in whole.dynamic_dims if x in used)
+                return node_error(node, shown and f" with {shown}", error, named)
+        return Error(f"the graph does not take the sizes {list(sizes)} that the run has found")
 
 
 def overwritten_inputs(call: Call) -> dict[int, Value]:
