@@ -190,3 +190,11 @@ def test_a_cut_through_dynamic_image_sizes_names_them():
     assert head.inputs[0].shape == (1, 2, "half_2", "half_3")
     for x in normal(1, 2, 11, 16), normal(1, 2, 20, 9):
         _assert_close([xg.Session(head)(_contents(proto, "half", x))], oracle(proto, x))
+
+
+def test_the_modules_that_pytorch_lists_are_scopes():
+    source = model("(float[2, 3] x) => (float y)", "a = Exp(x)\nb = Sin(a)\ny = Tanh(b)")
+    lists = "['', 'blocks', 'blocks.0', 'exp']", "['', 'sin']", "no list"
+    for node, paths in zip(source.graph.node, lists, strict=True):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=paths)
+    assert [node.origin.scope for node in load(source).nodes] == ["blocks/0", "", ""]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import ChainMap
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
@@ -70,6 +71,13 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _module_of(node: onnx.NodeProto) -> str:
+    """PyTorch's exporter lists the paths of the modules around a node, and then the node."""
+    lists = (x.value for x in node.metadata_props if x.key == "pkg.torch.onnx.name_scopes")
+    paths: list[str] = re.findall(r"'([^']*)'", str(next(lists, "")))
+    return paths[-2].replace(".", "/") if len(paths) > 1 else ""
 
 
 def _name_of(node: onnx.NodeProto) -> str:
@@ -169,7 +177,8 @@ class Translator:
     def _origin_of(self, node: onnx.NodeProto, scope: Scope) -> Origin:
         """A node without a name goes by its first output, or by the node whose body it is in."""
         outer = INHERITED.get() if scope.depth and not node.name else None
-        return outer or Origin("", node.name or next(iter(node.output), ""), _name_of(node))
+        name = node.name or next(iter(node.output), "")
+        return outer or Origin("" if "/" in name else _module_of(node), name, _name_of(node))
 
     def _survey(self, node: onnx.NodeProto, scope: Scope) -> None:
         """Records what is unsupported in the subgraphs of a node that could not be built."""
