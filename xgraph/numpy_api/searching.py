@@ -18,6 +18,8 @@ from xgraph.value import Value
 _b = Builder()
 #: A quantile's place between two elements is counted in this many parts, which float32 holds.
 _PARTS = 1 << 24
+#: Comparing with each of this many entries fuses into one pass, which beats a search's gathers.
+_SHORT_TABLE = 32
 
 FUNCTIONS |= {
     # A sorted array is partitioned at every place.
@@ -55,19 +57,23 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, keepdims: bool = False) -> Va
 
 
 @implements(np.searchsorted)
-def _searchsorted(a: Any, v: Any, side: str = "left") -> Value:
+def searchsorted(a: Any, v: Any, side: str = "left") -> Value:
     check_choice(side, ("left", "right"), "side")
     table, keys = promoted(a, v)
     check_rank(table, 1, "the sorted array")
     (count,) = table.dims
-    before = table.pad([(1, 0)])
-    place = _b.zeros(keys.dims, np.int64)
+
+    def is_passed(entry: Value) -> Value:
+        return _precedes(entry, keys) if side == "left" else ~_precedes(keys, entry)
+
+    place = _b.zeros(keys.dims, np.int32)
+    if isinstance(count, int) and count <= _SHORT_TABLE:
+        return sum((is_passed(entry).astype(np.int32) for entry in table), place).astype(np.int64)
+    place, before = place.astype(np.int64), table.pad([(1, 0)])
     # A binary search, which finds the bits of each place from the highest down.
     for bit in reversed(range((count if isinstance(count, int) else MAX_ELEMENTS).bit_length())):
         further = (place + (1 << bit)).minimum(count)
-        passed = before.take(further)
-        goes_on = _precedes(passed, keys) if side == "left" else ~_precedes(keys, passed)
-        place = goes_on.where(further, place)
+        place = is_passed(before.take(further)).where(further, place)
     return place
 
 
@@ -80,7 +86,7 @@ def _precedes(x: Value, y: Value) -> Value:
 def _digitize(x: Any, bins: Any, right: bool = False) -> Value:
     edges = as_value(bins)
     falls = edges[0] > edges[-1]
-    place = _searchsorted(falls.where(edges.flip(), edges), x, "left" if right else "right")
+    place = searchsorted(falls.where(edges.flip(), edges), x, "left" if right else "right")
     return falls.where(edges.dims[0] - place, place)
 
 
@@ -88,7 +94,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Value:
 def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Value:
     x, members = promoted(element, test_elements)
     table = members.flatten().sort()
-    place = _searchsorted(table, x)
+    place = searchsorted(table, x)
     found = (place < table.dims[0]) & (table.pad([(0, 1)]).take(place) == x)
     return ~found if invert else found
 
@@ -97,7 +103,7 @@ def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Value:
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Value:
     at, knots = as_value(x, float), as_value(xp, float)
     heights = as_value(fp, float).reshape(knots.dims)
-    following = _searchsorted(knots, at, "right")
+    following = searchsorted(knots, at, "right")
     i, j = (following - 1).maximum(0), following.minimum(knots.dims[0] - 1)
     slope = (heights[j] - heights[i]) / (knots[j] - knots[i])
     inside = (at == knots[i]).where(heights[i], heights[i] + slope * (at - knots[i]))
@@ -127,7 +133,7 @@ def _histogram(
     x, limits = promoted(x, edges)
     count = edges.dims[0] - 1
     # The first and the last of these places are for what lies outside.
-    places = (x == limits[-1]).where(count, _searchsorted(limits, x, "right"))
+    places = (x == limits[-1]).where(count, searchsorted(limits, x, "right"))
     terms = Value.lift(1) if weights is None else as_value(weights).flatten()
     return _b.zeros(count + 2, terms.dtype).at[places].add(terms)[1:-1], edges
 
