@@ -39,8 +39,8 @@ NOT_DRAWN = (
     "_grouped_mm",
     "_embedding_bag",
 )
-#: Their other results serve gradients, and are refused.
-FIRST_RESULT_ONLY = ("adaptive_max_pool",)
+#: Their other results serve gradients and are refused, or choose freely among equal elements.
+FIRST_RESULT_ONLY = ("adaptive_max_pool", "kthvalue")
 #: Their results are whatever the memory held.
 UNDEFINED = ("empty",)
 
@@ -61,7 +61,10 @@ def overloads():
 def draw(rng, argument, dtype, operator):
     kind, name = str(argument.type), argument.name
     if kind.startswith("Optional"):
-        if name in ("layout", "device", "pin_memory", "memory_format") or rng.random() < 0.4:
+        if (
+            name in ("layout", "device", "pin_memory", "memory_format", "sorter")
+            or rng.random() < 0.4
+        ):
             return None
         kind = kind[len("Optional[") : -1]
     if name == "dropout_p":
@@ -80,6 +83,7 @@ def draw(rng, argument, dtype, operator):
         array = np.reshape(rng.choices(numbers, k=int(np.prod(shape))), shape)
         tensor = torch.from_numpy(array.astype(np.int8 if dtype == "uint8" else np.float32))
         tensor = tensor.to(getattr(torch, dtype))
+        tensor = tensor.sort()[0] if name == "sorted_sequence" else tensor
         return [tensor] * rng.choice([1, 2]) if kind.startswith("List") else tensor
     if kind == "List[int]":
         numbers = [-1, 0, 1, 2] if name.startswith("dim") else [-1, 0, 1, 1, 1, 2, 2, 3, 3]

@@ -64,6 +64,20 @@ def check(actual, expected):
         torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=1e-4, atol=1e-5)
 
 
+def test_order_statistics_and_running_extremes():
+    def forward(_, x):
+        plain = x[2:]
+        ranks = x.median(), plain.median(), x.median(1), x.median(0, True), plain.kthvalue(2)
+        found = torch.searchsorted(plain[:, 0].sort()[0], plain, right=True, out_int32=True)
+        return ranks, x.round().cummax(1), x.cummin(-2), found
+
+    x = torch.randn(6, 6)
+    x[1, 2] = x[1, 4] = torch.nan
+    results = xg.Session(loaded(Lambda(forward), x, dynamic=({0: Dim.AUTO},)))(x)
+    for ours, theirs in zip(results, tree_leaves(forward(None, x)), strict=True):
+        np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
+
+
 def test_an_export_keeps_fused_forms_and_dynamic_sizes():
     def forward(m, image):
         tokens = m.norm(m.stem(image).flatten(2).mT)

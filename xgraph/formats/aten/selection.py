@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from xgraph.formats.aten.table import Unused, rule, scalar_as_vector
 from xgraph.ir.dims import Dim
-from xgraph.ir.dtypes import INT64
+from xgraph.ir.dtypes import INT64, DType
+from xgraph.numpy_api.searching import searchsorted
+from xgraph.numpy_api.ufuncs import running
 from xgraph.ops.detection import suppress
-from xgraph.ops.method import check_rank
+from xgraph.ops.method import check_rank, slice_axis
 from xgraph.value import Value
 
 
@@ -28,6 +32,65 @@ def _sort(x: Value, axis: int = -1, descending: bool = False) -> tuple[Value, Va
 @rule("sort")
 def _sort_stably(x: Value, _stable: Unused, axis: int, descending: bool) -> tuple[Value, Value]:
     return _sort(x, axis, descending)
+
+
+@rule("kthvalue")
+@scalar_as_vector
+def _kth_value(x: Value, k: Dim, axis: int = -1, keepdims: bool = False) -> tuple[Value, Value]:
+    return _picked(x, slice_axis(x.argsort(axis), axis, k - 1, 1), axis, keepdims)
+
+
+@rule("median")
+def _median_of_all(x: Value) -> Value:
+    return _median(x.flatten(), 0)[0]
+
+
+@rule("median")
+@scalar_as_vector
+def _median(x: Value, axis: int, keepdims: bool = False) -> tuple[Value, Value]:
+    """The lower of the two in the middle, or the first NaN."""
+    middle = slice_axis(x.argsort(axis), axis, (x.dims[axis] - 1) // 2, 1)
+    has_nan = (x != x).any(axis, keepdims=True)
+    return _picked(x, has_nan.where(x.argmax(axis, keepdims=True), middle), axis, keepdims)
+
+
+def _picked(x: Value, places: Value, axis: int, keepdims: bool) -> tuple[Value, Value]:
+    values = x.take_along_axis(places, axis)
+    return (values, places) if keepdims else (values.squeeze(axis), places.squeeze(axis))
+
+
+def _running_extreme(ufunc: np.ufunc, x: Value, axis: int) -> tuple[Value, Value]:
+    """With the last place so far that holds it."""
+    extremes = running(ufunc, x, axis)
+    places = Value.new_range(0, x.dims[axis], 1).reshape(-1, *[1] * (~axis % x.ndim))
+    return extremes, running(np.maximum, ((x == extremes) | (x != x)).where(places, 0), axis)
+
+
+@rule("cummax")
+@scalar_as_vector
+def _running_maximum(x: Value, axis: int) -> tuple[Value, Value]:
+    return _running_extreme(np.maximum, x, axis)
+
+
+@rule("cummin")
+@scalar_as_vector
+def _running_minimum(x: Value, axis: int) -> tuple[Value, Value]:
+    return _running_extreme(np.minimum, x, axis)
+
+
+@rule("searchsorted")
+def _searchsorted(
+    table: Value,
+    keys: Value | float,
+    _narrow: Unused = None,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Value | None = None,
+    *,
+    dtype: DType,
+) -> Value:
+    ordered = table if sorter is None else table.take_along_axis(sorter)
+    return searchsorted(ordered, keys, side or ("right" if right else "left")).astype(dtype)
 
 
 @rule("nonzero")
