@@ -7,9 +7,17 @@ from devices import NATIVE, REFERENCE
 from random_graphs import generate
 
 
+def trials(count, on_vulkan):
+    return [
+        (seed, device)
+        for device in NATIVE
+        for seed in (range(on_vulkan) if device.sampled else device.share(range(count)))
+    ]
+
+
 @pytest.mark.parametrize(
     ("seed", "native_device"),
-    [(seed, device) for device in NATIVE for seed in range(14 if device.sampled else 210)],
+    trials(210, on_vulkan=14),
     indirect=["native_device"],
     ids=str,
 )
@@ -20,7 +28,7 @@ def test_random_graph(native_device, seed):
 
 @pytest.mark.parametrize(
     ("seed", "native_device"),
-    [(seed, device) for device in NATIVE for seed in range(11 if device.sampled else 110)],
+    trials(110, on_vulkan=11),
     indirect=["native_device"],
     ids=str,
 )

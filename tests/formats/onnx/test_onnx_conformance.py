@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from devices import CPUS, DEVICES
 from onnx_conformance import PASSING, accepted_cases, run_case
 from onnx_models import model, normal
 
@@ -17,6 +18,10 @@ def test_no_listed_case_is_lost():
     assert set(PASSING.read_text().split()) - accepted == set()
 
 
+# These cases are too small to tell one instruction set's kernels from another's.
+@pytest.mark.parametrize(
+    "device", [d for d in DEVICES if d not in CPUS[:-1]], indirect=True, ids=str
+)
 def test_every_accepted_case_passes(device, monkeypatch):
     if device.kind == "cpu":
         monkeypatch.setenv("XGRAPH_ISA", device.name)
