@@ -262,3 +262,14 @@ def test_the_builder_makes_filled_values():
     eye = np.eye(3, k=-1)
     expected = np.zeros((3, 2)), np.ones(3, np.int32), np.full(2, 3), eye, eye @ eye.T
     assert_same(xg.Session(b.build())(np.ones(3, np.float32)), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int8, np.uint8])
+def test_widened_integers_compare_with_constants(dtype, device):
+    def function(x):
+        wide = x.astype(np.int64)
+        tests = np.less, np.less_equal, np.equal
+        return [wide, *(test(*pair) for test in tests for pair in ((wide, 2), (2, wide)))]
+
+    x = np.array([np.iinfo(dtype).min, 0, 2, 3, np.iinfo(dtype).max], dtype)
+    assert_same(device(xg.trace(function, x=x))(x), function(x))

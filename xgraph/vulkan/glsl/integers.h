@@ -58,7 +58,8 @@ NUMBER_OPS(float, float)
 INTEGER_OPS(int, int, uint, 32)
 INTEGER_OPS(long, int64_t, uint64_t, 64)
 
-int64_t cast_int_long(Int x) { return int64_t(x); }
+// Mesa 22 gets `2 < int64_t(x)` wrong, so the halves are joined by hand.
+int64_t cast_int_long(Int x) { return int64_t(x >> 31) << 32 | int64_t(uint(x)); }
 float exact_sum(Int x, Int y) { return float(int64_t(x) + y); }
 int cast_long_int(Long x) { return int(x); }
 
