@@ -14,7 +14,7 @@ import numpy as np
 from xgraph.control_flow.trees import ControlFlow
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, StatePort
-from xgraph.graph_checks import check_update
+from xgraph.graph_checks import check_size_order, check_update
 from xgraph.ir import dims, dtypes
 from xgraph.ir.naming import checked_name, on_discard, options, unused
 from xgraph.ir.node import ANY_BUILDER, op_error
@@ -237,6 +237,7 @@ class Builder(Ops, ControlFlow):
             StatePort(name, value, value if update is None else update)
             for value, (name, update) in self._states.items()
         ]
+        check_size_order(self._found)
         return Graph.of(
             inputs, outputs, states, self._found, functools.partial(collected, owner=self._token)
         )

@@ -73,6 +73,25 @@ def unknown_sizes(graph: Graph) -> set[str]:
     return dims.names_in(*used) - {*graph.dynamic_dims}
 
 
+def check_size_order(sizes: list[Value]) -> None:
+    """For the `size` nodes of a file, in its order. Their names could otherwise form a cycle."""
+    later: dict[str, Value] = {}
+    for size in sizes:
+        if later.setdefault(name := control.size_name(size), size) is not size:
+            raise Error(f"two nodes find the size {name!r:.60}")
+    seen: set[Value] = set()
+    for size in sizes:
+        stack = [size]
+        while stack:
+            if (value := stack.pop()) not in seen:
+                seen.add(value)
+                stack += value.inputs
+                if early := control.sizes_used(value, later):
+                    name = control.size_name(early[0])
+                    raise Error(f"the size {name!r:.60} is used before it is found")
+        del later[control.size_name(size)]
+
+
 def check_control(graph: Graph) -> None:
     free = control.free_parameters(graph.values, graph.found_sizes)
     if any(free[result] for result in graph.results):

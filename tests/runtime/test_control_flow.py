@@ -489,3 +489,23 @@ def test_a_loop_that_starts_from_its_own_parameter_is_refused():
     first = re.search(r"(\w+): int64 = parameter", text)[1]
     with pytest.raises(xg.Error, match="its own parameters"):
         xg.load(f"{before}parameter({first},{after}".encode())
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("s: int64 = size(i, name=[k])\nt: int64 = size(i, name=[k])", "two nodes find the size"),
+        ("s: int64 = size(total, name=[k])", "'k' is used before it is found"),
+    ],
+)
+def test_a_text_with_inconsistent_sizes_is_refused(lines, message):
+    text = f"""xgraph 2
+i: int64 = input('i', id=0)
+r: int64[k] = arange(span=[0, k, 1])
+total: int64 = sum(r, axes=[0], keepdims=False)
+{lines}
+output('y', total, id=1)
+end
+"""
+    with pytest.raises(xg.Error, match=message):
+        xg.load(text.encode())

@@ -10,12 +10,12 @@ import attrs
 from xgraph.compiler.flow.schedule import names_of
 from xgraph.compiler.flow.statements import Call, Slot
 from xgraph.errors import Error
-from xgraph.graph import Graph, Port, in_order
+from xgraph.graph import Graph, Port, missing_values
 from xgraph.ir import dims
 from xgraph.ir.attributes import exact_key, settings
 from xgraph.ir.in_place import DONATED
 from xgraph.ir.node import ANY_BUILDER, INPUT, resized
-from xgraph.ops.control import MOST_FOUND_SIZES
+from xgraph.ops.control import CONTROL_OPS, MOST_FOUND_SIZES
 from xgraph.ops.indexing import ARANGE
 from xgraph.ops.scatter import SCATTER
 from xgraph.ops.shape import CONCATENATE, RESHAPE
@@ -89,9 +89,10 @@ def make_block(
     outputs: Sequence[Value],
     overwritten: Mapping[int, Value],
 ) -> Block:
-    values = in_order(inputs, list(outputs))
-    nodes = values[len(inputs) :]
-    used = names_of(values, nodes)
+    nodes = missing_values(outputs, {*inputs}, lambda value: value.inputs)
+    # Such a block would be a flow that calls itself.
+    assert not any(node.op in CONTROL_OPS for node in nodes)
+    used = names_of([*inputs, *nodes], nodes)
     found = sorted(used & whole.found_sizes.keys(), key=lambda name: (len(name), name))
     sizes = {name: name for name in whole.dynamic_dims if name in used}
     sizes |= zip(found, whole.found_sizes, strict=False)
