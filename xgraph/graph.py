@@ -324,8 +324,8 @@ class Graph:
         save(self, file, format or format_of(file) or "xgraph")
 
     def to_bytes(self, format: str = "xgraph") -> bytes:
-        """The graph as a file's contents, in one of these formats: "xgraph", "text", "dot",
-        "onnx", "executorch-xnnpack", "executorch-vulkan" or "torch-jit-xnnpack".
+        """The graph as a file's contents, in one of these formats: "xgraph", "text", "digest",
+        "dot", "onnx", "executorch-xnnpack", "executorch-vulkan" or "torch-jit-xnnpack".
         """
         from xgraph.formats import encode
 

@@ -8,9 +8,7 @@ import pytest
 from small_models import dense, graph_of, normal
 
 import xgraph as xg
-from xgraph.runtime.backend import Roofline, Step
 from xgraph.tools import display
-from xgraph.tools.roofline import timing
 from xgraph.tools.sampling import sample
 
 QUICK = {"seconds": 0.002}
@@ -143,18 +141,6 @@ def test_sampling_warms_up_and_fills_its_budget(run_seconds, monkeypatch):
     samples = sample(seconds_for, 1.0)
     assert 5 <= len(samples) < 100 and samples == pytest.approx([run_seconds] * len(samples))
     assert 1 <= now[0] <= max(1.1, 8 * run_seconds)
-
-
-def test_each_step_meets_its_own_limit():
-    roofline = Roofline({"float32": 100, "int8": 400}, ((10, 50), (1000, 5)))
-    steps = [
-        Step("a", (), None, 800, 10, "int8"),
-        Step("b", (), None, 100, 20),
-        Step("c", (), None, 0, 5000),
-    ]
-    assert timing(2012, steps, roofline).roofline_share == pytest.approx((2 + 4 + 1000) / 2012)
-    assert [timing(1, [step], roofline).bound for step in steps] == ["compute", "memory", "memory"]
-    assert timing(1, steps[:1], roofline, cold=True).memory_seconds == 2
 
 
 def test_json_reads_back(sweep, tmp_path):

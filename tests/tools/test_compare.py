@@ -82,3 +82,14 @@ def test_names_where_numbers_turn_non_finite(function, x, node):
 
 def test_a_graph_without_nodes():
     assert xg.compare(graph_of(lambda x: x)).outputs == {"y": 0}
+
+
+@pytest.mark.parametrize(
+    "join", [lambda mask, y: mask.maximum(-9) + y - y, lambda mask, y: (mask + y).softmax()]
+)
+def test_leads_with_the_node_that_spoils_the_outputs(join):
+    graph = graph_of(lambda x: join(x.log(), (x * 100).exp()), (3,))
+    found = xg.compare(graph, {"x": np.float32([0, 0.1, 2])})
+    assert found.first.node.startswith("exp") and found.first.spoils_outputs
+    assert found.findings[-1].node == "log:3" and not found.findings[-1].spoils_outputs
+    assert np.isnan(found.outputs["y"]) and "0.0e+00" not in str(found)

@@ -37,7 +37,7 @@ class Project:
         sys.modules.pop(self.file.stem, None)
         options = ["-p", "xgraph.pytest_plugin", "--import-mode=importlib", "--capture=no"]
         status = pytest.main([str(self.file), f"--rootdir={self.file.parent}", *options, *flags])
-        printed = self.capsys.readouterr().out
+        printed = self.printed = self.capsys.readouterr().out
         return printed if status else None
 
     def files(self):
@@ -119,3 +119,39 @@ def test_net(xgraph_golden, label):
     assert not project.run(source, "--xgraph-update")
     assert len({name.lower() for name in project.files()}) == 6 * 4 * 2
     assert not project.run(source)
+
+
+def test_a_digest_golden_is_small_and_sees_one_bit(project):
+    source = """w = np.ones((256, 256), np.float32); w.view(np.int32)[3, 4] += {}
+    b = xg.Builder(); b.output("y", b.input("x", (1, 256)).fully_connected(w))
+    xgraph_golden(b.build(), format="digest")"""
+    assert not project.run(source.format(0), "--xgraph-update")
+    assert (project.goldens / "test_net.xgd").stat().st_size < 400
+    assert not project.run(source.format(0))
+    assert "constant float32[256, 256]: sha256" in project.run(source.format(1))
+
+
+def test_mistakes_are_not_recorded(project):
+    assert "did you mean 'format'" in project.run("xgraph_golden(graph(1), fromat='text')")
+    source = "xgraph_golden(graph(np.nan), ones(0){})"
+    assert "'y': 2 of 2 are NaN" in project.run(source.format(""), "--xgraph-update")
+    assert "test_net.outputs.xg" not in project.files()
+    assert not project.run(source.format(", allow_nan=True"), "--xgraph-update")
+    assert not project.run(source.format("")) and "tests little" in project.printed
+
+
+def test_the_summary_tells_what_changed_and_what_is_unused(project):
+    project.run("xgraph_golden(graph(1)); xgraph_golden(graph(2), name='b')", "--xgraph-update")
+    assert project.printed.count("created ") == 2 and "unused " not in project.printed
+    project.run("xgraph_golden(graph(3))", "--xgraph-update")
+    assert "updated " in project.printed and "1.0 -> 3.0" in project.printed
+    assert f"unused {project.goldens}/test_net+b.xg" in project.printed
+    for arguments in ["pytest.skip()"], ["xgraph_golden(graph(3))", "-k", "net"]:
+        assert not project.run(*arguments) and "unused " not in project.printed
+
+
+def test_a_plan_catches_a_lost_fusion(project):
+    source = "xgraph_golden.plan(graph(1), 'avx2', optimize={})"
+    assert not project.run(source.format(True), "--xgraph-update")
+    assert project.files() == ["test_net.avx2.plan"] and not project.run(source.format(True))
+    assert "the plan had" in project.run(source.format(False))

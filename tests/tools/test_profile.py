@@ -39,7 +39,7 @@ def test_without_optimization_each_node_is_a_step():
 def test_table_json_and_trace_agree(tmp_path):
     timed = xg.Session(cnn()).profile(samples(cnn())[0])
     assert timed.total.seconds == pytest.approx(sum(step.seconds for step in timed.steps))
-    assert len(str(timed).splitlines()) == len(timed.steps) + 3
+    assert len(str(timed).splitlines()) == len(timed.steps) + 5 and "measured GB/s" in str(timed)
     slowest = max(range(len(timed.steps)), key=lambda index: timed.steps[index].seconds)
     assert timed.table(top=1).splitlines()[1].split()[0] == str(slowest)
 

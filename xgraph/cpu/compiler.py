@@ -19,6 +19,7 @@ from xgraph.cpu.passes.siblings import join_copies, join_siblings
 from xgraph.cpu.passes.straighten import straighten
 from xgraph.cpu.passes.terms import absorb_terms
 from xgraph.cpu.passes.tied_tables import gather_from_panels
+from xgraph.cpu.steps import describe
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task
 from xgraph.custom.op import CustomOp
@@ -36,11 +37,19 @@ def compile_graph(
     custom_ops: tuple[CustomOp, ...] = (),
 ) -> Compiled:
     target = Target(*settings, weights, workspace, custom_ops)
-    primitives = _primitive_passes(target, lower(graph, target.optimize, block_size))
-    stages = _task_passes(target, select_tasks(target, primitives))
+    stages = _stages(graph, target)
     return Compiled(
-        *encode(target, stages, signature, custom_ops), lambda: list(map(_describe, stages))
+        *encode(target, stages, signature, custom_ops), lambda: list(map(describe, stages))
     )
+
+
+def plan_graph(graph: Graph, target: Target) -> list[Step]:
+    return list(map(describe, _stages(graph, target)))
+
+
+def _stages(graph: Graph, target: Target) -> list[Task]:
+    primitives = _primitive_passes(target, lower(graph, target.optimize, block_size))
+    return _task_passes(target, select_tasks(target, primitives))
 
 
 def _primitive_passes(target: Target, primitives: list[Primitive]) -> list[Primitive]:
@@ -57,15 +66,8 @@ def _task_passes(target: Target, tasks: list[Task]) -> list[Task]:
     """Each task in these lists is a stage, together with its sources and siblings."""
     if not target.optimize:
         return straighten(tasks)
-    tasks = join_chains(tasks, target.threads)
+    tasks = join_chains(tasks, target.threads, target.l2_size)
     tasks = straighten(tasks)
     tasks = join_siblings(tasks)
     tasks = join_copies(tasks)
     return overwrite_residuals(tasks)
-
-
-def _describe(stage: Task) -> Step:
-    chain = stage.chain()[::-1]
-    name = " > ".join(task.label or task.kernel for task in chain)
-    primitives = [p for task in (*chain, *stage.siblings) for p in task.primitives]
-    return Step.of(name, primitives, max(chain, key=lambda task: task.cycles).arithmetic)

@@ -12,7 +12,6 @@ from xgraph.compiler.lower.view import Buffer, View, memory_of
 from xgraph.compiler.program import ProgramWriter, Signature
 from xgraph.compiler.records import RECORDS, Code
 from xgraph.cpu import costs
-from xgraph.cpu.machine import l2_size
 from xgraph.cpu.records import KERNELS, STORAGES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, Window
@@ -132,7 +131,7 @@ class _Encoder:
             threads=target.threads,
             stages=len(self._stages),
             schedule=len(self._schedule),
-            l2_size=l2_size(),
+            l2_size=target.l2_size,
             **costs.TILING,
         )
         fixed = [header.data]

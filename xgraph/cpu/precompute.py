@@ -15,6 +15,8 @@ from xgraph.ir.dtypes import Array
 
 def precompute(target: Target, arrays: list[Array], tasks_for: Callable[..., list[Task]]) -> None:
     """Fills the arrays. `tasks_for` gets a view of each, and its tasks read only constants."""
+    if target.workspace is None:
+        return
     views = [
         View.dense(Buffer("output", array.nbytes, index), array.dtype, array.shape)
         for index, array in enumerate(arrays)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import attrs
 
 from xgraph import _native
+from xgraph.cpu import machine
 from xgraph.cpu.machine import Isa
 from xgraph.custom.op import CustomOp
 from xgraph.runtime.weights import Weights
@@ -22,6 +23,8 @@ class Target:
     #: Whether the graph's shapes are fixed, so that they may decide how weights are packed.
     one_shape: bool
     weights: Weights
-    workspace: _native.Workspace
+    #: None for a target that is only planned for, whose kernels this machine may lack.
+    workspace: _native.Workspace | None
     #: Their functions are the last constants of every program.
     custom_ops: tuple[CustomOp, ...] = ()
+    l2_size: int = attrs.Factory(machine.l2_size)

@@ -9,8 +9,9 @@ import os
 import re
 import struct
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeAlias
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from xgraph.errors import Error
 from xgraph.formats import storage
@@ -20,9 +21,12 @@ if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
+    from xgraph.formats.text.digests import Digests
     from xgraph.graph import Graph
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+_SOURCES = str, os.PathLike, bytes, bytearray, memoryview
+_Read = TypeVar("_Read")
 
 #: The module that reads each file identifier, which is in bytes 4 to 7.
 _READERS = {
@@ -41,6 +45,7 @@ _MODEL_READERS = {
 WRITERS = {
     "xgraph": ("formats.binary.writer", "chunks"),
     "text": ("formats.text", "chunks"),
+    "digest": ("formats.text", "digest_chunks"),
     "dot": ("formats", "_write_dot"),
     "onnx": ("formats.onnx.export", "to_bytes"),
     "executorch-xnnpack": ("formats.executorch", "write_xnnpack"),
@@ -53,6 +58,7 @@ SUFFIXES = {
     ".xg": "xgraph",
     ".xgt": "text",
     ".txt": "text",
+    ".xgd": "digest",
     ".dot": "dot",
     ".gv": "dot",
     ".onnx": "onnx",
@@ -88,14 +94,31 @@ def load(source: Source | IO[bytes] | ModelProto | ExportedProgram) -> Graph:
         # Whoever has such a model has imported its library.
         if isinstance(source, getattr(sys.modules.get(library), kind, ())):
             return importlib.import_module(f"xgraph.{reader}").read_model(source)
+    return _opened(source, _read)
+
+
+def load_outline(source: Any) -> tuple[Graph, Digests]:
+    """As `load`, but it also takes a text that has only digests of its large arrays.
+
+    Placeholders stand for those, so the graph is fit only to be compared.
+    """
+    from xgraph.formats.text.reader import read_outline
+
+    def read(data: memoryview, path: Path | None) -> tuple[Graph, Digests]:
+        return read_outline(data, path) if _TEXT_START.match(data) else (_read(data, path), {})
+
+    return _opened(source, read) if isinstance(source, _SOURCES) else (load(source), {})
+
+
+def _opened(source: Any, read: Callable[[memoryview, Path | None], _Read]) -> _Read:
     if isinstance(source, str) and re.search("[\r\n]", source):
         source = source.encode(errors="surrogatepass")
     if not isinstance(source, str | os.PathLike):
-        return _read(*_contents(source))
+        return read(*_contents(source))
     path = storage.user_path(source)
     data = storage.read_file(path)
     try:
-        return _read(data, path)
+        return read(data, path)
     except Error as error:
         if type(error) is not Error:  # Callers may tell these apart.
             raise

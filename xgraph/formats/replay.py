@@ -52,6 +52,10 @@ def apply(
     """An op's result, which must be of the type that the file states."""
     quant = None if stated is None or stated.quant is DYNAMIC else stated.quant
     value = Value.apply_untrusted(op, operands, upgraded_attributes(op, attributes), quant)
+    return checked(op, value, stated)
+
+
+def checked(op: str, value: Value, stated: TensorType | None) -> Value:
     if stated is not None and (
         value.dtype != stated.dtype
         or (value.quant is None) != (stated.quant is None)

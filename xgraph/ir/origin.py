@@ -22,7 +22,8 @@ class Origin(NamedTuple):
     node: str = ""
     operator: str = ""
     #: The user's instruction, which files leave out. Finding its line would slow building down.
-    code: CodeType | None = None
+    #: For a node of the text form, these are the file's name and the line.
+    code: CodeType | str | None = None
     offset: int = 0
 
     @property
@@ -30,6 +31,8 @@ class Origin(NamedTuple):
         """The user's file and line, as in "/home/me/model.py:12"."""
         if self.code is None:
             return ""
+        if isinstance(self.code, str):
+            return f"{self.code}:{self.offset}"
         line = next(line for _, end, line in self.code.co_lines() if self.offset < end)
         return f"{self.code.co_filename}:{line}"
 

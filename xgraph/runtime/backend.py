@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import abc
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-import attrs
 import numpy as np
 
-from xgraph.compiler.guards import example
 from xgraph.errors import Error
 from xgraph.formats import storage
 from xgraph.graph import Graph
@@ -22,7 +19,6 @@ from xgraph.value import Value
 if TYPE_CHECKING:
     from xgraph import _native
     from xgraph.compiler.choices import Choice, Forced
-    from xgraph.compiler.lower.primitives import Primitive
 
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
 #: The least and the greatest of each dynamic size.
@@ -65,6 +61,15 @@ class Options(NamedTuple):
     optimize: bool
 
 
+class Touch(NamedTuple):
+    """Bytes of one buffer that a step reads or writes, each counted once."""
+
+    #: Tells apart the constants, inputs and outputs. It is None for intermediate values.
+    buffer: Hashable
+    bytes: int
+    is_constant: bool = False
+
+
 class Step(NamedTuple):
     """One entry of a plan, for people to read."""
 
@@ -72,44 +77,24 @@ class Step(NamedTuple):
     nodes: tuple[Value, ...]
     #: The last of them, with the run's sizes.
     result: Value | None
+    #: By the plain algorithm.
     flops: int
-    #: What it must read and write at the least.
+    #: What it must read and write at the least, as that is stored.
     bytes: int
-    #: The dtype that it multiplies in, which sets its peak rate.
-    arithmetic: str = "float32"
+    #: The arithmetic that it really does, by the dtype whose peak rate bounds it.
+    operations: Mapping[str, int] = {}
+    #: Any other of its bytes may be repeats, as a gather's rows may.
+    touches: tuple[Touch, ...] = ()
     #: The scopes of its nodes, each with an estimate of its share of the work.
     scopes: Mapping[str, float] = {}
     choices: tuple[Choice, ...] = ()
-
-    @classmethod
-    def of(cls, kernel: str, primitives: Sequence[Primitive], arithmetic: str = "float32") -> Step:
-        """The step that runs these primitives, and keeps what passes between them to itself."""
-        written = {view.buffer for p in primitives[:-1] for view in p.writes()}
-        views = [view for p in primitives for view in p.reads() if view.buffer not in written]
-        views += primitives[-1].writes() if primitives else []
-        traffic = sum(
-            min(example(v.size) * v.dtype.itemsize, example(v.buffer.size)) for v in views
-        )
-        nodes = tuple(dict.fromkeys(node for p in primitives for node in p.nodes))
-        result = (
-            attrs.evolve(nodes[-1], dims=tuple(map(example, nodes[-1].dims))) if nodes else None
-        )
-        flops = sum(example(p.flops) for p in primitives)
-        return cls(kernel, nodes, result, flops, traffic, arithmetic, _scopes(primitives))
+    #: The times that a loop ran it. `flops` and `bytes` count them all, and nothing else does.
+    repeats: int = 1
+    #: Equal for the steps that are repeated together.
+    block: int = 0
 
     def in_terms_of(self, origins: Mapping[Value, Value]) -> Step:
         return self._replace(nodes=tuple(origins[node] for node in self.nodes if node in origins))
-
-
-def _scopes(primitives: Sequence[Primitive]) -> dict[str, float]:
-    """By arithmetic. That of a product with an epilogue is all the product's."""
-    work: dict[str, float] = defaultdict(float)
-    for primitive in primitives:
-        nodes = [node for node in primitive.nodes if node.op.is_product] or primitive.nodes
-        for node in nodes:
-            work[node.origin.full_scope] += max(example(primitive.flops), 1) / len(nodes)
-    total = sum(work.values())
-    return {scope: amount / total for scope, amount in work.items()}
 
 
 class Compiled(NamedTuple):
@@ -123,10 +108,27 @@ class Compiled(NamedTuple):
 class Roofline(NamedTuple):
     """Measured limits of a device, as a session uses it."""
 
-    #: Per second, for each kind of `Step.arithmetic`.
+    #: Per second, for each dtype of `Step.operations`.
     flops: dict[str, float]
-    #: (largest working set in bytes, bytes per second), from the smallest set to the largest.
+    #: (working set in bytes, bytes per second), from the smallest set to the largest.
     bandwidths: tuple[tuple[float, float], ...]
+
+    @classmethod
+    def of(cls, flops: dict[str, float], rates: Mapping[int, float]) -> Roofline:
+        """No set is slower than a larger one, except by a call's overhead or by noise."""
+        best = np.maximum.accumulate([*rates.values()][::-1])[::-1].tolist()
+        return cls(flops, tuple(zip(rates, best, strict=True)))
+
+    def bandwidth(self, working_set: float) -> float:
+        """A cache may end anywhere between two measured sets, so each rate holds up to the next."""
+        sizes, rates = zip(*self.bandwidths, strict=True)
+        return float(np.interp(working_set, [*sizes[1:], 2 * sizes[-1]], rates))
+
+
+def working_sets(smallest: int, largest: int) -> list[int]:
+    """The sizes at which to measure bandwidth: two for each doubling."""
+    doublings = range(max((largest // smallest).bit_length() - 1, 0))
+    return [size << n for n in doublings for size in (smallest, smallest * 3 // 2)] + [largest]
 
 
 class Executable(abc.ABC):

@@ -80,7 +80,7 @@ class Session(_native.Caller):
         cache_path = user_path(cache).absolute() if cache else None
         options = Options(_thread_count(threads), precision, cache_path, optimize)
         ranges = None if sizes is None else _ranges(graph, sizes)
-        self.graph, self.device, self.backend = graph, device, _open(device, options, isa)
+        self.graph, self.device, self.backend = graph, device, self._open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
         if force is not None:
             from xgraph.runtime.forcing import parse_forced
@@ -202,6 +202,9 @@ class Session(_native.Caller):
 
     def __repr__(self) -> str:
         return f"<Session on {self.backend.description}: {self.graph!r}>"
+
+    def _open(self, device: str, options: Options, isa: str | None) -> Backend:
+        return _backend(device, options, isa)
 
     def _call(self, *arrays: Any, state: State | None = None, **named: Any) -> Any:
         """The base class passes on to this every call that it cannot run by itself."""
@@ -345,7 +348,7 @@ def _thread_count(threads: Any) -> int | None:
     raise Error(f"threads must be a positive integer or None, not {threads!r:.40}")
 
 
-def _open(device: str, options: Options, isa: str | None) -> Backend:
+def _backend(device: str, options: Options, isa: str | None) -> Backend:
     # Back ends load on demand, which keeps `import xgraph` quick.
     if device == "cpu":
         from xgraph.cpu.backend import CpuBackend

@@ -1,4 +1,4 @@
-"""`compare`: finds the first node at which a device departs from the reference."""
+"""`compare`: finds the node at which a run goes wrong."""
 
 from __future__ import annotations
 
@@ -25,13 +25,15 @@ from xgraph.runtime.state import State
 from xgraph.tools import display
 from xgraph.tools.inputs import random_inputs, starting_state
 from xgraph.tools.probe import Probe, relative_error
+from xgraph.tools.spoilers import non_finite_count, spoilers
 from xgraph.tools.straight_run import straight_run
 from xgraph.value import Value
 
 #: By the narrowest float that takes part.
-_TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
+TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 #: Rounding to 8 bits turns the last bit of a float into a whole step, and later nodes spread it.
 _QUANTIZED_DRIFT = 5e-2
+_NON_FINITE = "turns non-finite"
 
 
 @attrs.frozen
@@ -42,13 +44,16 @@ class Finding:
     kind: str
     error: float
     tolerance: float
+    #: Whether its NaNs or infinities are a cause of those in the outputs.
+    spoils_outputs: bool = False
 
     def __str__(self) -> str:
         return in_full(self.node, f" {self.kind}{self._reason()}")
 
     def _reason(self) -> str:
-        if self.kind == "turns non-finite":
-            return ", as it does in the reference"
+        if self.kind == _NON_FINITE:
+            effect = "and that spoils" if self.spoils_outputs else "but that does not spoil"
+            return f", as it does in the reference, {effect} the outputs"
         if self.error == math.inf:
             return ": its NaNs or infinities are not the reference's"
         return f": error {self.error:.1e} is above {self.tolerance:g}"
@@ -59,12 +64,14 @@ class Comparison:
     """What `compare` found. Like a `diff`, it is falsy if that is nothing."""
 
     device: str
-    #: In the order of the graph.
+    #: What explains the outputs comes first. Otherwise they are in the order of the graph.
     findings: tuple[Finding, ...]
     #: Each node's own error, given the operands that the device computed.
     errors: dict[str, float]
-    #: Each output's error when the graph runs whole.
+    #: Each output's error when the graph runs whole. It is NaN or infinite if the output has NaNs.
     outputs: dict[str, float]
+    #: For each output that has NaNs or infinities: how many, and its count of elements.
+    non_finite: dict[str, tuple[int, int]] = attrs.Factory(dict)
 
     @property
     def first(self) -> Finding | None:
@@ -83,8 +90,9 @@ class Comparison:
     def __repr__(self) -> str:
         verdict = str(self.first or f"all {len(self.errors)} nodes agree with the reference")
         more = f" (and {len(self.findings) - 1} more)" * (len(self.findings) > 1)
-        rows = [(name, f"{error:.1e}") for name, error in self.outputs.items()]
-        outputs = display.table(("output", ">error"), rows)
+        notes = {x: "{} of {} are not finite".format(*n) for x, n in self.non_finite.items()}
+        rows = [(name, f"{error:.1e}", notes.get(name, "")) for name, error in self.outputs.items()]
+        outputs = display.table(("output", ">error", ""), rows)
         return f"{display.printable(self.device)}: {verdict}{more}\n{outputs}"
 
 
@@ -125,13 +133,25 @@ def compare(
         check = _Check(fixed, arrays, names, tolerance, options)
     errors, findings = check.each_node()
     expected = reference.run(fixed, arrays)
-    outputs = {
-        port.name: _error(port.value, result, wanted)
-        for port, result, wanted in zip(fixed.outputs, results, expected, strict=True)
-    }
-    if not findings and max(outputs.values()) > check.drift:
-        findings = check.when_fused()
-    return Comparison(device, tuple(findings), errors, outputs)
+    outputs, non_finite, departs = {}, {}, False
+    for port, result, wanted in zip(fixed.outputs, results, expected, strict=True):
+        error = _error(port.value, result, wanted)
+        outputs[port.name], departs = (
+            _shown(error, port.value, result),
+            departs or error > check.drift,
+        )
+        if count := non_finite_count(port.value, result):
+            non_finite[port.name] = count, result.size
+    if departs and all(finding.kind == _NON_FINITE for finding in findings):
+        findings += check.when_fused()
+
+    def rank(finding: Finding) -> int:
+        if finding.kind == _NON_FINITE:
+            return 1 if finding.spoils_outputs else 3
+        return 0 if departs else 2
+
+    findings.sort(key=lambda finding: (rank(finding), not finding.spoils_outputs))
+    return Comparison(device, tuple(findings), errors, outputs, non_finite)
 
 
 class _Check:
@@ -155,20 +175,28 @@ class _Check:
 
     def each_node(self) -> tuple[dict[str, float], list[Finding]]:
         """The reference gets the device's operands, so no node is blamed for an earlier one."""
-        errors, findings, contents = {}, [], self.unfused
+        errors, findings, contents = {}, {}, self.unfused
         for value, name in self.names.items():
             operands, error = [contents[operand] for operand in value.inputs], 0.0
             if value not in contents:
                 contents[value] = reference.evaluate(value, operands)
             elif value.inputs or value.owner is None:
                 expected = np.asarray(reference.evaluate(value, operands))
-                error = errors[name] = _error(value, contents[value], expected)
+                error = _error(value, contents[value], expected)
+                errors[name] = _shown(error, value, contents[value])
             limit = self._tolerance(value, *value.inputs) if value.dtype in dtypes.FLOATS else 0
             if error > limit:
-                findings.append(Finding(name, "departs", error, limit))
+                findings[value] = Finding(name, "departs", error, limit)
             elif self._turns_non_finite(value):
-                findings.append(Finding(name, "turns non-finite", error, limit))
-        return errors, findings
+                shown = _shown(error, value, contents[value])
+                findings[value] = Finding(name, _NON_FINITE, shown, limit)
+        suspects = [
+            x
+            for x, found in findings.items()
+            if found.kind == _NON_FINITE or found.error == math.inf
+        ]
+        causes = spoilers(self.graph, contents, suspects)
+        return errors, [attrs.evolve(x, spoils_outputs=v in causes) for v, x in findings.items()]
 
     def when_fused(self) -> list[Finding]:
         """Reading a value keeps it from being fused, so this cuts the graph short instead."""
@@ -195,7 +223,7 @@ class _Check:
         if self.tolerance is not None:
             return self.tolerance
         kinds = {self.options.get("precision", "float32"), *(x.dtype.name for x in values)}
-        return max(_TOLERANCES.get(kind, 0) for kind in kinds)
+        return max(TOLERANCES.get(kind, 0) for kind in kinds)
 
     def _turns_non_finite(self, value: Value) -> bool:
         """Masks hold infinities on purpose, so those of inputs and constants do not count."""
@@ -206,11 +234,26 @@ class _Check:
         sources = [x.inputs[0] if x.quant is DYNAMIC else x for x in value.inputs]
         if has(np.isnan, value):
             return not has(np.isnan, *sources)
-        return bool(sources) and has(np.isinf, value) and not has(np.isinf, *sources)
+        if not sources or not has(np.isinf, value):
+            return False
+        if not value.op.elementwise:
+            return not has(np.isinf, *sources)
+        # It may overflow beside a mask's infinities.
+        made = np.isinf(self.unfused[value])
+        for source in sources:
+            made = made & np.isfinite(self.unfused[source])
+        return bool(made.any())
 
 
 def _can_be_output(value: Value) -> bool:
     return value.quant is not DYNAMIC and value.dtype != dtypes.INT4
+
+
+def _shown(error: float, value: Value, actual: Array) -> float:
+    """NaNs agree with the reference's, and so do infinities, but that is no small error."""
+    count = non_finite_count(value, actual)
+    is_spoiled = count and (count == actual.size or np.isnan(actual).any())
+    return math.nan if is_spoiled and error < math.inf else error
 
 
 def _error(value: Value, actual: Array, expected: Array) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,12 +11,9 @@ from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dtypes import Array
-from xgraph.ops.elementwise import CAST
-from xgraph.ops.indexing import TAKE, TAKE_ALONG_AXIS
 from xgraph.ops.method import integer
-from xgraph.ops.scatter import SCATTER
 from xgraph.runtime.state import State
-from xgraph.value import Value
+from xgraph.tools.index_spans import index_spans
 
 
 def random_inputs(
@@ -25,21 +22,21 @@ def random_inputs(
     """An array for each input. Dynamic dimensions have the given `sizes`, or else 1.
 
     Floats are standard normal, 8-bit integers span their range, indices span what they index,
-    and other integers are 0 or 1.
+    even through arithmetic, and other integers are 0 or 1.
     """
     if not isinstance(graph, Graph):
         raise Error(f"random_inputs takes a Graph, not {type(graph).__name__}; see load()")
     size_of = dims.evaluator(chosen := all_sizes(graph, sizes or {}))
     if not graph.has_control:  # A branch need not take the sizes.
         specialize(graph, chosen)
-    limits, generator = _index_limits(graph, size_of), np.random.default_rng(seed)
+    spans, generator = index_spans(graph, size_of), np.random.default_rng(seed)
     arrays = {}
     for port in graph.inputs:
         shape = tuple(map(size_of, port.value.dims))
         if port.dtype in dtypes.FLOATS:
             array: Array = generator.standard_normal(shape, np.float32)
-        elif port.value in limits:
-            array = generator.integers(0, max(limits[port.value], 1), shape)
+        elif port.value in spans:
+            array = generator.integers(*spans[port.value], shape, endpoint=True)
         elif port.dtype in (dtypes.INT8, dtypes.UINT8):
             array = generator.integers(0, 256, shape, np.uint8)
         else:
@@ -63,20 +60,3 @@ def starting_state(graph: Graph, sizes: Mapping[str, int] | None = None) -> Stat
     """Zeros with those of the sizes that only states have; None for a graph without state."""
     own = {name: size for name, size in (sizes or {}).items() if name in graph.state_dims}
     return State.new(graph, own) if graph.states else None
-
-
-def _index_limits(graph: Graph, size_of: Callable[[dims.Dim], int]) -> dict[Value, int]:
-    """For each value that is used as an index, the length of the shortest axis that it indexes."""
-    limits: dict[Value, int] = {}
-    for node in reversed(graph.nodes):
-        bounded = []
-        if node.op in (TAKE, TAKE_ALONG_AXIS) and not graph.is_open(node.inputs[0]):
-            bounded.append((node.inputs[1], size_of(node.inputs[0].dims[node.attrs["axis"]])))
-        if node.op is SCATTER and not graph.is_open(node):
-            sizes = (size_of(node.dims[axis]) for axis in node.attrs["axes"])
-            bounded += zip(node.inputs[2:], sizes, strict=True)
-        if node in limits and (node.op is CAST or node.op.only_moves_data):
-            bounded.append((node.inputs[0], limits[node]))
-        for value, limit in bounded:
-            limits[value] = min(limit, limits.get(value, limit))
-    return limits

@@ -16,9 +16,9 @@ from xgraph.errors import Error
 from xgraph.formats.text.labels import labels
 from xgraph.formats.text.writer import shape_text
 from xgraph.ops.method import integer
-from xgraph.runtime.backend import Step
+from xgraph.runtime.backend import Roofline, Step
 from xgraph.tools import display
-from xgraph.tools.roofline import RATE_HEADER, Timing, timing
+from xgraph.tools.roofline import RATE_HEADER, Timing, limits_text, step_timings, timing
 from xgraph.tools.saving import PathLike, save_text, to_json
 
 if TYPE_CHECKING:
@@ -123,6 +123,7 @@ class Profile:
     plan: Plan
     steps: tuple[TimedStep, ...]
     total: Timing
+    limits: Roofline
 
     def table(self, top: int | None = None) -> str:
         """Every step in order, or the `top` slowest."""
@@ -140,7 +141,7 @@ class Profile:
             (">step", ">time", ">share", *RATE_HEADER, *header),
             [*rows, ("all", *cells(self.total), *[""] * len(header))],
         )
-        return f"{body}\n{self.plan.summary()}"
+        return f"{body}\n{limits_text(self.limits)}\n{self.plan.summary()}"
 
     def by_scope(self, depth: int | None = None) -> ScopeTimes:
         """The seconds in each scope, the longest first. They add up to the total.
@@ -159,7 +160,9 @@ class Profile:
     def to_json(self) -> str:
         steps = [step.record() for step in self.steps]
         plan = {"device": self.plan.device, "arena_size": self.plan.arena_size}
-        return to_json(plan | {"total": self.total.record(), "steps": steps})
+        return to_json(
+            plan | {"limits": self.limits._asdict(), "total": self.total.record(), "steps": steps}
+        )
 
     def save_trace(self, path: PathLike) -> None:
         """Writes the steps end to end in the Trace Event format, which Perfetto opens."""
@@ -196,12 +199,12 @@ def profile(session: Session, inputs: Mapping[str, Any], state: State | None) ->
     described = plan_of(session, steps, executable.arena_size)
     roofline = session.backend.roofline()
     timed = tuple(
-        TimedStep(
-            **attrs.asdict(timing(seconds, [step], roofline)) | attrs.asdict(shown, recurse=False)
+        TimedStep(**attrs.asdict(measured) | attrs.asdict(shown, recurse=False))
+        for measured, shown in zip(
+            step_timings(medians, steps, roofline), described.steps, strict=True
         )
-        for seconds, step, shown in zip(medians, steps, described.steps, strict=True)
     )
-    return Profile(described, timed, timing(sum(medians), steps, roofline))
+    return Profile(described, timed, timing(sum(medians), steps, roofline), roofline)
 
 
 def plan_of(session: Session, steps: Sequence[Step], arena_size: int) -> Plan:

@@ -21,7 +21,7 @@ class TimedPlan(NamedTuple):
 def step_changes(case: TimedPlan, baseline: TimedPlan) -> list[StepChange]:
     """Steps that share a node, on either side, are compared as one. The largest change is first."""
     ours, theirs = labels(case.graph), labels(baseline.graph)
-    pairs = Matching(baseline.graph, case.graph).forward
+    pairs = Matching(baseline.graph, case.graph, {}).forward
     twins: dict[str, Hashable] = {theirs[old]: (0, ours[new]) for old, new in pairs.items()}
     leaders: dict[Hashable, Hashable] = {}
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.primitives import Primitive
-from xgraph.compiler.lower.view import Buffer
+from xgraph.compiler.lower.view import Buffer, View
 from xgraph.compiler.program import Signature
 from xgraph.graph import Graph
 from xgraph.ir.in_place import DONATED
@@ -15,30 +16,26 @@ from xgraph.runtime.backend import Compiled, Options, Step
 from xgraph.runtime.weights import Weights
 from xgraph.vulkan import costs
 from xgraph.vulkan.constants import Constants
+from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import Dispatch, Shader, Target
 from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.transfer import transfer_shader
+from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.passes.copies import forward_copies
 from xgraph.vulkan.passes.levels import sort_into_levels
 from xgraph.vulkan.passes.matvecs import fuse_matvecs
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
 from xgraph.vulkan.passes.select import select_dispatches
 from xgraph.vulkan.runtime.pipelines import Pipelines
+from xgraph.vulkan.steps import describe
 from xgraph.vulkan.texture import Texture
 
 
 def compile_graph(
     graph: Graph, signature: Signature, options: Options, weights: Weights, pipelines: Pipelines
 ) -> Compiled:
-    info, half = pipelines.device.info, options.precision == "float16"
-    constants = Constants(pipelines, weights)
-    primitives = lower(graph, options.optimize, rounds_blocks=True)
-    target = Target(info, half, decodes=any(node.op is DONATED for node in graph.nodes))
-    if options.optimize:
-        primitives = fuse_matvecs(forward_copies(primitives), target)
-    primitives, target.stand_ins = narrow_temporaries(primitives, half)
-    selected = select_dispatches(target, primitives, constants.packed)
-    steps = list(zip(primitives, selected, strict=True))
+    info, constants = pipelines.device.info, Constants(pipelines, weights)
+    target, steps = _select(graph, options, info, constants.packed)
     timings = {
         dispatch: Timing(step, costs.nanoseconds(info, dispatch, primitive))
         for step, (primitive, dispatches) in enumerate(steps)
@@ -57,9 +54,27 @@ def compile_graph(
         return places[item] if isinstance(item, Buffer) else pipelines[item]
 
     code, used = encode(signature, sort_into_levels(timings), timings, constant_of, transfer)
-    return Compiled(code, used, lambda: [_describe(*step) for step in steps])
+    return Compiled(code, used, lambda: [describe(target, *step) for step in steps])
 
 
-def _describe(primitive: Primitive, dispatches: Sequence[Dispatch]) -> Step:
-    arithmetic = next((d.arithmetic for d in dispatches if d.arithmetic != "float32"), "float32")
-    return Step.of(" + ".join(d.name for d in dispatches), [primitive], arithmetic)
+def plan_graph(graph: Graph, options: Options, info: DeviceInfo) -> list[Step]:
+    """For a device that need not be there."""
+    target, steps = _select(graph, options, info, functools.cache(_unfilled))
+    return [describe(target, *step) for step in steps]
+
+
+def _unfilled(packing: Packing) -> View:
+    return packing.new_view("constant")
+
+
+def _select(
+    graph: Graph, options: Options, info: DeviceInfo, pack: Callable[[Packing], View]
+) -> tuple[Target, list[tuple[Primitive, list[Dispatch]]]]:
+    half = options.precision == "float16"
+    primitives = lower(graph, options.optimize, rounds_blocks=True)
+    target = Target(info, half, decodes=any(node.op is DONATED for node in graph.nodes))
+    if options.optimize:
+        primitives = fuse_matvecs(forward_copies(primitives), target)
+    primitives, target.stand_ins = narrow_temporaries(primitives, half)
+    selected = select_dispatches(target, primitives, pack)
+    return target, list(zip(primitives, selected, strict=True))

@@ -50,7 +50,7 @@ def reduce_tasks(target: Target, reduce: Reduce) -> list[Task]:
     pieces = x.restrided((parts, size + extra, inner), (size * x.strides[1], *x.strides[1:]))
     first = [partial.transpose((1, 0, 2)), pieces, center and center.broadcast((parts, 1, inner))]
     return [
-        _reduce_task(target, kind, first, overlap=extra),
+        _reduce_task(target, kind, first, overlap=extra)._replace(primitives=(reduce,)),
         _reduce_task(target, reduce.kind, [output, partial, None], divisor=reduce.divisor),
     ]
 

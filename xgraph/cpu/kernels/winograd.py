@@ -21,6 +21,8 @@ from xgraph.ir.dtypes import FLOAT32, Array
 
 _INPUT, _PRODUCT = RECORDS["WinogradInput"], RECORDS["Winograd"]
 _POINTS = 36
+#: A tile's 16 pixels take this many products each, where the plain algorithm takes 9.
+SHARE_OF_PRODUCTS = _POINTS / 16 / 9
 #: Room after a tile's points for its flag. It also keeps tiles from sharing sets of the cache.
 _TILE_END = 16
 
@@ -65,6 +67,12 @@ def _gains(target: Target, conv: Conv) -> list[View]:
 
 def _transforms_ahead(filters: int) -> bool:
     return 4 * _POINTS * filters <= costs.MOST_TRANSFORMED_BYTES
+
+
+def packed_width(conv: Conv) -> float:
+    """The bytes that the kernel reads for each weight."""
+    outputs, *_, depth = conv.weights.fixed_shape
+    return 4 * _POINTS / 9 if _transforms_ahead(outputs * depth) else 4
 
 
 def _bfloat16_is_faster(target: Target, filters: int) -> bool:

@@ -9,13 +9,12 @@ from xgraph import _native
 from xgraph.compiler.guards import rounded
 from xgraph.compiler.lower.view import Buffer
 from xgraph.cpu import costs
-from xgraph.cpu.machine import l2_size
 from xgraph.cpu.task import Task, linked, nbytes
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 
 
-def join_chains(tasks: list[Task], threads: int) -> list[Task]:
+def join_chains(tasks: list[Task], threads: int, l2_size: int) -> list[Task]:
     """The last task of each chain, in an order that can run."""
     uses = Counter(view.buffer for task in tasks for view in task.stored_views())
     # A stage keeps the position of its last task.
@@ -28,7 +27,7 @@ def join_chains(tasks: list[Task], threads: int) -> list[Task]:
         chain = task.chain()
         read = chain[-1].input.buffer if chain[-1].window else None
         if read in writers and uses[read] == 2:
-            joined = _joined(stages[writers[read]], chain, threads)
+            joined = _joined(stages[writers[read]], chain, threads, l2_size)
             if joined:
                 task = joined
                 del stages[writers[read]]
@@ -38,9 +37,11 @@ def join_chains(tasks: list[Task], threads: int) -> list[Task]:
     return list(stages.values())
 
 
-def _joined(producer: Task, readers: list[Task], threads: int) -> Task | None:
+def _joined(producer: Task, readers: list[Task], threads: int, l2_size: int) -> Task | None:
     producers = producer.chain()
-    if len(readers) + len(producers) > _native.MAX_CHAIN or not _pays(producers, readers, threads):
+    if len(readers) + len(producers) > _native.MAX_CHAIN or not _pays(
+        producers, readers, threads, l2_size
+    ):
         return None
     *later, head = readers
     pair = _lined_up(producer, head, alone=not later)
@@ -55,10 +56,10 @@ def _joined(producer: Task, readers: list[Task], threads: int) -> Task | None:
     return linked([*later, head, producer])
 
 
-def _pays(producers: list[Task], readers: list[Task], threads: int) -> bool:
+def _pays(producers: list[Task], readers: list[Task], threads: int, l2_size: int) -> bool:
     """A chain runs band by band, and reads all its weights again for each band."""
     weights = [task.weight_bytes for task in producers + readers if task.weight_bytes]
-    room = l2_size() // costs.CHAIN_PARTS_OF_L2
+    room = l2_size // costs.CHAIN_PARTS_OF_L2
     if all(task.window and task.window.channelwise for task in readers):
         return sum(task.reuses_panels for task in producers) <= 1 or sum(weights) < room
     written, large = producers[0].output, max(threads, 2) * room

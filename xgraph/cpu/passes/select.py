@@ -52,7 +52,7 @@ def _product_tasks(target: Target, product: CpuProduct) -> list[Task]:
     rest = table_or_map_task(target, Map(product.output, epilogue.rest))
     if task.can_fill_window:
         return [*before, rest._replace(source=task, primitives=())]
-    return [*before, task, rest]
+    return [*before, task._replace(primitives=(product,)), rest]
 
 
 _ALGORITHMS: dict[Algorithm, Callable[..., list[Task]]] = {

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import base64
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from xgraph.ir.dtypes import Array, DType
 #: Larger arrays are written in base64 or, in the brief form, as a digest.
 MAX_LISTED = 32
 FLOAT64: DType = np.dtype(np.float64)
+
+#: Whether a hash stands for a large array, or else a function that gives what does.
+Brief: TypeAlias = bool | Callable[[Array], object]
 
 _SPECIAL = {"inf": math.inf, "nan": math.nan}
 
@@ -46,11 +50,13 @@ def number_text(number: Any) -> str:
     return repr(short if number.dtype.type(short) == number else float(number))
 
 
-def array_text(array: Array, brief: bool) -> str:
+def array_text(array: Array, brief: Brief) -> str:
     if array.size <= MAX_LISTED:
         with np.errstate(all="ignore"):
             numbers = ", ".join(map(number_text, array.flat))
         return f"[{numbers}]" if array.ndim else numbers
+    if callable(brief):
+        return str(brief(array))
     if brief:
         return f"sha256('{short_digest(array)}')"
     return f"base64('{base64.b64encode(b''.join(arrays.stored_chunks(array))).decode()}')"
@@ -96,7 +102,9 @@ def parse_array(tree: ast.expr, shape: tuple[int, ...], dtype: DType) -> Array:
             except (ValueError, Error) as error:
                 raise Misplaced(tree, f"bad base64 data: {error}") from None
         case ast.Call(ast.Name("sha256")):
-            raise Misplaced(tree, "the brief form cannot load: no earlier line has this digest")
+            raise Misplaced(
+                tree, "the brief form and the digest form cannot load: no earlier line has this"
+            )
     numbers = _elements(tree, shape, dtype)
     return np.array(numbers, dtype).reshape(shape)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import arrays, replay
 from xgraph.formats.replay import TensorType
+from xgraph.formats.text import builder_calls
+from xgraph.formats.text.digests import Digest, Digests
 from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_array, parse_number, short_digest
 from xgraph.formats.text.writer import END, HEADER
 from xgraph.graph import Graph
@@ -29,10 +33,23 @@ from xgraph.value import Value
 _ITEM_KINDS = {"Ints": "int", "Floats": "float", "Shape": "dim"}
 #: Version 1 has no last line to mark its end.
 _HEADERS = "xgraph 1", HEADER
+#: Placeholders for scales take memory, although the text is short.
+_MOST_SCALES = 1 << 28
+_ArrayParser: TypeAlias = Callable[[str, ast.expr, tuple[int, ...], DType], Array]
 
 
 def read(data: memoryview, path: Path | None = None) -> Graph:
-    parser, header, has_ended = _Parser(), "", False
+    return _read(data, _Parser(path, takes_digests=False))
+
+
+def read_outline(data: memoryview, path: Path | None) -> tuple[Graph, Digests]:
+    """The graph, with placeholders for the arrays of which the text has only a digest."""
+    parser = _Parser(path, takes_digests=True)
+    return _read(data, parser), parser.digests
+
+
+def _read(data: memoryview, parser: _Parser) -> Graph:
+    header, has_ended = "", False
     try:
         lines = re.split(r"\r\n|\r|\n", str(data, "utf-8-sig"))
     except UnicodeDecodeError as error:
@@ -54,7 +71,7 @@ def read(data: memoryview, path: Path | None = None) -> Graph:
                 has_ended = True
             else:
                 with np.errstate(all="ignore"):
-                    parser.line(code)
+                    parser.line(number, code)
         except (Error, SyntaxError) as error:
             column = len(line) - len(line.lstrip()) + _column(error, code)
             cause = error.msg if isinstance(error, SyntaxError) else error
@@ -72,14 +89,19 @@ def _column(error: Exception, code: str) -> int:
 
 
 class _Parser:
-    def __init__(self) -> None:
-        self.builder = Builder()
+    def __init__(self, path: Path | None, takes_digests: bool) -> None:
+        self.builder, self.takes_digests = Builder(), takes_digests
+        self.file, self.number = str(path or "<text>"), 0
+        self.digests: Digests = {}
+        #: Those of the value that is being read.
+        self.pending: dict[str, Digest] = {}
         self.variables: dict[str, Value] = {}
         #: The constants so far. They are hashed only once a line names one by its digest.
         self.unhashed: list[Array] = []
         self.hashed: dict[tuple[str, tuple[int, ...], DType], Array] = {}
 
-    def line(self, code: str) -> None:
+    def line(self, number: int, code: str) -> None:
+        self.number = number
         try:
             for statement in ast.parse(code).body:
                 self.statement(statement)
@@ -91,7 +113,7 @@ class _Parser:
     def statement(self, statement: ast.stmt) -> None:
         match statement:
             case ast.AnnAssign(ast.Name(name), annotation, ast.Call() | ast.BinOp() as tree):
-                self.variables[name] = self.node(tree, _type(annotation))
+                self.variables[name] = self.node(tree, _type(annotation, self.array))
             case ast.Assign([ast.Name(name)], ast.Call() | ast.BinOp() as tree):
                 self.variables[name] = self.node(tree, None)
             case ast.Expr(ast.Call(ast.Name("name"), [ast.Constant(str(name)), value]) as call):
@@ -112,8 +134,11 @@ class _Parser:
                 tree, fields = call, _keywords(origin, dict.fromkeys(Origin._fields[:3], "str"))
         if not isinstance(tree, ast.Call) or not all(type(x) is str for x in fields.values()):
             raise Misplaced(tree, "expected op(...), or op(...) @ origin(scope='name')")
-        with inheriting(Origin(**fields)):
-            return self.value(tree, stated)
+        with inheriting(Origin(**fields, code=self.file, offset=self.number)):
+            value = self.value(tree, stated)
+        self.digests |= {(value, part): digest for part, digest in self.pending.items()}
+        self.pending.clear()
+        return value
 
     def value(self, call: ast.Call, stated: TensorType | None) -> Value:
         try:
@@ -136,26 +161,54 @@ class _Parser:
                     return Value.new_constant(array, kind.fixed_quant())
                 case ast.Call(ast.Name("input" | "constant")), _:
                     raise Error("expected x: type = input('name') or x: type = constant(data)")
-                case ast.Call(ast.Name(op), operands), _:
-                    attributes = _keywords(call, OPS[op].attributes) if op in OPS else {}
-                    node = replay.apply(op, tuple(map(self.operand, operands)), attributes, stated)
-                    self.builder._found += [node] * (node.op is SIZE)
-                    return node
+                case ast.Call(ast.Name(op)), _:
+                    return self.apply(op, call, stated)
+                case ast.Call(ast.Attribute(ast.Name() as first, op), rest, keywords), _:
+                    plain = ast.Call(call.func, [first, *rest], keywords)
+                    return self.apply(op, plain, stated)
             raise Error("expected the name of an op")
         except Misplaced:
             raise
         except Error as error:
             raise Misplaced(call, str(error)) from None
 
+    def apply(self, op: str, call: ast.Call, stated: TensorType | None) -> Value:
+        """A core op, or else the builder's op of that name."""
+        if op not in OPS:
+            if op not in builder_calls.methods():
+                raise builder_calls.unknown_op(op)
+            return builder_calls.apply(op, call, self.operand, stated)
+        try:
+            attributes = _keywords(call, OPS[op].attributes)
+            node = replay.apply(op, tuple(map(self.operand, call.args)), attributes, stated)
+        except Error as core_error:
+            if op not in builder_calls.methods():
+                raise
+            try:
+                return builder_calls.apply(op, call, self.operand, stated)
+            except Error as error:
+                has_core_form = {x.arg for x in call.keywords} >= OPS[op].attributes.keys()
+                raise core_error if has_core_form else error from None
+        self.builder._found += [node] * (node.op is SIZE)
+        return node
+
     def constant(self, tree: ast.expr, shape: tuple[int, ...], dtype: DType) -> Array:
-        match tree:
-            case ast.Call(ast.Name("sha256"), [ast.Constant(str(digest))], []):
-                self.hashed |= {(short_digest(a), a.shape, a.dtype): a for a in self.unhashed}
-                self.unhashed.clear()
-                if (digest, shape, dtype) in self.hashed:
-                    return self.hashed[digest, shape, dtype]
+        if digest := Digest.parse(tree):
+            self.hashed |= {(short_digest(a), a.shape, a.dtype): a for a in self.unhashed}
+            self.unhashed.clear()
+            if (digest.sha256, shape, dtype) in self.hashed:
+                return self.hashed[digest.sha256, shape, dtype]
+            return self.array("data", tree, shape, dtype)
         self.unhashed.append(parse_array(tree, shape, dtype))
         return self.unhashed[-1]
+
+    def array(self, part: str, tree: ast.expr, shape: tuple[int, ...], dtype: DType) -> Array:
+        if not self.takes_digests or (digest := Digest.parse(tree)) is None:
+            return parse_array(tree, shape, dtype)
+        if part != "data" and math.prod(shape) > _MOST_SCALES:
+            raise Misplaced(tree, f"a digest may stand for at most {_MOST_SCALES:,} scales")
+        self.pending[part] = digest
+        return np.broadcast_to(np.array(part == "scale").astype(dtype), shape)
 
     def operand(self, tree: ast.expr) -> Value:
         if not isinstance(tree, ast.Name):
@@ -209,11 +262,11 @@ def _dim(tree: ast.expr) -> Dim:
         raise Misplaced(tree, str(error)) from None
 
 
-def _type(tree: ast.expr) -> TensorType:
+def _type(tree: ast.expr, array: _ArrayParser) -> TensorType:
     match tree:
         case ast.BinOp(ast.Name() | ast.Subscript() as plain, ast.MatMult(), quant):
-            stated = _type(plain)
-            return stated._replace(quant=_quant(quant, stated))
+            stated = _type(plain, array)
+            return stated._replace(quant=_quant(quant, stated, array))
         case ast.Name(name):
             sizes = []
         case ast.Subscript(ast.Name(name), index):
@@ -225,7 +278,7 @@ def _type(tree: ast.expr) -> TensorType:
     return TensorType.checked(dtypes.BY_NAME[name], tuple(map(_dim, sizes)))
 
 
-def _quant(tree: ast.expr, stated: TensorType) -> Quant:
+def _quant(tree: ast.expr, stated: TensorType, array: _ArrayParser) -> Quant:
     match tree:
         case ast.Name("dynamic"):
             return DYNAMIC
@@ -233,6 +286,6 @@ def _quant(tree: ast.expr, stated: TensorType) -> Quant:
             where = _keywords(tree, {"axis": "int", "block": "int"})
             axis, block = where.get("axis"), where.get("block")
             shape = arrays.fixed_shape(replay.scales_shape(stated.shape, axis, block))
-            zero_points = parse_array(rest[0], shape, dtypes.INT32) if rest else 0
-            return Quant(parse_array(scales, shape, dtypes.FLOAT32), zero_points, axis, block)
+            zero_points = array("zero point", rest[0], shape, dtypes.INT32) if rest else 0
+            return Quant(array("scale", scales, shape, dtypes.FLOAT32), zero_points, axis, block)
     raise Misplaced(tree, "expected quant(scale, zero_point) or dynamic")

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from xgraph.compiler.rewrite.engine import use_counts
-from xgraph.formats.text.literals import array_text, number_text
+from xgraph.formats.text.digests import Digest
+from xgraph.formats.text.literals import Brief, array_text, number_text
 from xgraph.graph import Graph
 from xgraph.ir import dim_text
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool
@@ -31,12 +32,16 @@ HEADER = "xgraph 2"
 END = "end"
 
 
-def to_text(graph: Graph, brief: bool = False) -> str:
+def to_text(graph: Graph, brief: Brief = False) -> str:
     return "".join(f"{line}\n" for line in _lines(graph, brief))
 
 
 def chunks(graph: Graph) -> Iterator[bytes]:
     return (f"{line}\n".encode() for line in _lines(graph, brief=False))
+
+
+def digest_chunks(graph: Graph) -> Iterator[bytes]:
+    return (f"{line}\n".encode() for line in _lines(graph, brief=Digest.of))
 
 
 def listed(graph: Graph) -> list[Value]:
@@ -60,7 +65,7 @@ def call_text(node: Value, names: Mapping[Value, str]) -> str:
     return f"{node.op.name}({', '.join(arguments)})"
 
 
-def type_text(node: Node, brief: bool = True) -> str:
+def type_text(node: Node, brief: Brief = True) -> str:
     return shape_text(node) + (f" @ {quant_text(node.quant, brief)}" if node.quant else "")
 
 
@@ -69,7 +74,7 @@ def shape_text(node: Node) -> str:
     return f"{node.dtype.name}[{sizes}]" if node.dims else node.dtype.name
 
 
-def quant_text(quant: Quant, brief: bool) -> str:
+def quant_text(quant: Quant, brief: Brief) -> str:
     if quant is DYNAMIC:
         return "dynamic"
     parts = [array_text(quant.scale, brief)]
@@ -116,7 +121,7 @@ def name_text(name: Name, variable: str) -> str:
     return f"name({name.text!r}, {variable}{view}{flag})"
 
 
-def _lines(graph: Graph, brief: bool) -> Iterator[str]:
+def _lines(graph: Graph, brief: Brief) -> Iterator[str]:
     declared = {
         port.value: (port.name, f"input({{!r}}, id={port.external_id})") for port in graph.inputs
     }

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from xgraph.formats import arrays
+from xgraph.formats.text.digests import Digests
+from xgraph.formats.text.literals import short_digest
 from xgraph.graph import Graph, Port
 from xgraph.ir.attributes import exact_key, settings
 from xgraph.value import Value
@@ -34,7 +35,7 @@ def match_ports(old: Iterable[Port], new: Iterable[Port]) -> dict[Port, Port]:
 class Matching:
     """Pairs inputs, states and computed nodes. Constants go with the nodes that use them."""
 
-    def __init__(self, old: Graph, new: Graph) -> None:
+    def __init__(self, old: Graph, new: Graph, digests: Digests) -> None:
         self.forward: dict[Value, Value] = {}
         self.backward: dict[Value, Value] = {}
         self.inputs = match_ports(old.inputs, new.inputs)
@@ -42,7 +43,7 @@ class Matching:
         self._old, self._new = old.nodes, new.nodes
         self._computed = set(self._old), set(self._new)
         #: Equal numbers mean the same op, attributes and constants.
-        self._labels = _labels(old, new)
+        self._labels = _labels(digests, old, new)
         named = {state.name: state for state in new.states}
         self.states = {state: named[state.name] for state in old.states if state.name in named}
         ends = [(a.value, b.value) for a, b in self.outputs.items()]
@@ -153,13 +154,14 @@ class Matching:
         return chain
 
 
-def _labels(*graphs: Graph) -> dict[Value, int]:
+def _labels(digests: Digests, *graphs: Graph) -> dict[Value, int]:
     numbers: dict[Hashable, int] = {}
     labels: dict[Value, int] = {}
     for value in (value for graph in graphs for value in graph.values):
         label: Hashable
         if value.data is not None:
-            label = value.dtype, value.dims, arrays.digest(value.data)
+            digest = digests.get((value, "data"))
+            label = value.dtype, value.dims, digest.sha256 if digest else short_digest(value.data)
         else:
             attributes = tuple(exact_key(kind, setting) for _, kind, setting in settings(value))
             constants = tuple(None if v.data is None else labels[v] for v in value.inputs)

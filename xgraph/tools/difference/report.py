@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xgraph.formats import Source, load
+from xgraph.formats import Source, load_outline
+from xgraph.formats.text.digests import Digest, Digests
 from xgraph.formats.text.labels import Label, in_full, labels
-from xgraph.formats.text.literals import number_text
+from xgraph.formats.text.literals import number_text, short_digest
 from xgraph.formats.text.writer import (
     call_text,
     name_text,
@@ -54,10 +55,12 @@ class Diff(tuple[Difference, ...]):
 
 
 def diff(a: Graph | Source, b: Graph | Source) -> Diff:
-    """What changed from `a` to `b`. Each is a graph, or something that `load` takes."""
-    old, new = (item if isinstance(item, Graph) else load(item) for item in (a, b))
+    """What changed from `a` to `b`. Each is a graph, a digest form, or what `load` takes."""
+    (old, before), (new, after) = (
+        (item, {}) if isinstance(item, Graph) else load_outline(item) for item in (a, b)
+    )
     with np.errstate(all="ignore"):
-        return Diff(_Report(old, new).differences())
+        return Diff(_Report(old, new, before | after).differences())
 
 
 def array_change(old: Array, new: Array) -> str | None:
@@ -79,10 +82,10 @@ def array_change(old: Array, new: Array) -> str | None:
 
 
 class _Report:
-    def __init__(self, old: Graph, new: Graph) -> None:
-        self.old, self.new = old, new
-        self.matching = Matching(old, new)
-        self.old_names, self.new_names = _names(old), _names(new)
+    def __init__(self, old: Graph, new: Graph, digests: Digests) -> None:
+        self.old, self.new, self.digests = old, new, digests
+        self.matching = Matching(old, new, digests)
+        self.old_names, self.new_names = _names(old, digests), _names(new, digests)
         self.old_given, self.new_given = by_value(old.named), by_value(new.named)
         self.compared: set[tuple[Value, Value]] = set()
 
@@ -102,7 +105,7 @@ class _Report:
         yield from self.ports("output", self.old.outputs, self.new.outputs, matching.outputs)
         yield from _unpaired("state", self.old.states, self.new.states, matching.states)
         for a, b in matching.states.items():
-            yield from _at(f"state {b.name!r}", _type_changes(a.value, b.value))
+            yield from _at(f"state {b.name!r}", self.type_changes(a.value, b.value))
             yield from _at(f"update of {b.name!r}", self.operand(a.update, b.update))
         yield from self.renamings()
 
@@ -130,7 +133,7 @@ class _Report:
             if a.external_id != b.external_id:
                 detail = f"external id {a.external_id} -> {b.external_id}"
                 yield Difference("external id", where, detail)
-            compare = _type_changes if role == "input" else self.operand
+            compare = self.type_changes if role == "input" else self.operand
             yield from _at(where, compare(a.value, b.value))
 
     def node(self, a: Value, b: Value) -> Iterator[_Change]:
@@ -144,7 +147,7 @@ class _Report:
                 change = f"{setting_text(kind, before)} -> {setting_text(kind, after)}"
                 yield "attribute", f"{name} {change}{result}"
         if not (_inherits_quant(a) and _inherits_quant(b)):
-            yield from _quant_changes(a, b)
+            yield from self.quant_changes(a, b)
         for position, (before, after) in enumerate(zip(a.inputs, b.inputs, strict=False)):
             for kind, detail in self.operand(before, after):
                 yield kind, f"operand {position}, {detail}"
@@ -159,7 +162,7 @@ class _Report:
             if (a, b) not in self.compared:
                 self.compared.add((a, b))
                 name = "".join(f"{x.text!r:.200}, " for x in self.new_given.get(b, ())[:1])
-                changes = [(kind, name + detail) for kind, detail in _constant_changes(a, b)]
+                changes = [(kind, name + detail) for kind, detail in self.constant_changes(a, b)]
                 if not changes and (a in forward or b in backward):
                     changes = [("operand", "constant has the same contents, but other users")]
                 forward[a], backward[b] = b, a
@@ -169,6 +172,56 @@ class _Report:
         explained = (a.data is None and a not in forward) or (b.data is None and b not in backward)
         if forward.get(a) is not b and not explained:
             yield "operand", f"source {self.old_names[a]} -> {self.new_names[b]}"
+
+    def type_changes(self, a: Value, b: Value) -> Iterator[_Change]:
+        if (a.dims, a.dtype) != (b.dims, b.dtype):
+            kind = "shape" if a.dtype == b.dtype else "dtype"
+            yield kind, f"{kind} {shape_text(a)} -> {shape_text(b)}"
+        yield from self.quant_changes(a, b)
+
+    def constant_changes(self, a: Value, b: Value) -> Iterator[_Change]:
+        for kind, detail in self.type_changes(a, b):
+            yield kind, f"constant's {detail}"
+        assert a.data is not None and b.data is not None
+        is_alike = (a.dims, a.dtype) == (b.dims, b.dtype)
+        if is_alike and (change := self.change("data", (a, a.data), (b, b.data))):
+            yield "constant", f"constant {shape_text(b)}: {change}"
+
+    def quant_changes(self, a: Value, b: Value) -> Iterator[_Change]:
+        old, new = a.quant, b.quant
+        if old == new and not any((x, "scale") in self.digests for x in (a, b)):
+            return
+        if (
+            old is None
+            or new is None
+            or DYNAMIC in (old, new)
+            or (old.axis, old.block, old.scale.shape) != (new.axis, new.block, new.scale.shape)
+        ):
+            yield "quantization", f"quantization {self.quant_text(a)} -> {self.quant_text(b)}"
+            return
+        for part, before, after in (
+            ("scale", old.scale, new.scale),
+            ("zero point", old.zero_point, new.zero_point),
+        ):
+            if change := self.change(part, (a, before), (b, after)):
+                yield "quantization", f"quantization {part}: {change}"
+
+    def quant_text(self, value: Value) -> str:
+        if value.quant is None:
+            return "none"
+        digest = self.digests.get((value, "scale"))
+        return quant_text(value.quant, (lambda _: digest) if digest else True)
+
+    def change(self, part: str, *sides: tuple[Value, Array]) -> str | None:
+        """Between two values' arrays, by their digests if that is all there is of either."""
+        known = [self.digests.get((value, part)) for value, _ in sides]
+        if not any(known):
+            return array_change(*(array for _, array in sides))
+        pairs = list(zip(known, (array for _, array in sides), strict=True))
+        if len({digest.sha256 if digest else short_digest(array) for digest, array in pairs}) == 1:
+            return None
+        before, after = (digest or Digest.of(array) for digest, array in pairs)
+        return before.change_to(after)
 
 
 def _unpaired(
@@ -197,9 +250,12 @@ def _at(where: str, changes: Iterator[_Change]) -> Iterator[Difference]:
     return (Difference(kind, where, detail) for kind, detail in changes)
 
 
-def _names(graph: Graph) -> dict[Value, str]:
+def _names(graph: Graph, digests: Digests) -> dict[Value, str]:
     names: dict[Value, str] = {**labels(graph)}
-    names.update({v: f"constant {type_text(v)}" for v in graph.values if v.data is not None})
+    for value in graph.values:
+        if value.data is not None:
+            text = shape_text if (value, "scale") in digests else type_text
+            names[value] = f"constant {text(value)}"
     names |= {state.value: f"state {state.name!r}" for state in graph.states}
     return names | {port.value: f"input {port.name!r}" for port in graph.inputs}
 
@@ -211,39 +267,3 @@ def _call(node: Value, names: dict[Value, str]) -> str:
 def _inherits_quant(node: Value) -> bool:
     first = next((operand.quant for operand in node.inputs if operand.quant), None)
     return node.op.quantized in ("keeps", "moves", "stores") and node.quant == first
-
-
-def _type_changes(a: Value, b: Value) -> Iterator[_Change]:
-    if (a.dims, a.dtype) != (b.dims, b.dtype):
-        kind = "shape" if a.dtype == b.dtype else "dtype"
-        yield kind, f"{kind} {shape_text(a)} -> {shape_text(b)}"
-    yield from _quant_changes(a, b)
-
-
-def _constant_changes(a: Value, b: Value) -> Iterator[_Change]:
-    for kind, detail in _type_changes(a, b):
-        yield kind, f"constant's {detail}"
-    assert a.data is not None and b.data is not None
-    if (a.dims, a.dtype) == (b.dims, b.dtype) and (change := array_change(a.data, b.data)):
-        yield "constant", f"constant {shape_text(b)}: {change}"
-
-
-def _quant_changes(a: Value, b: Value) -> Iterator[_Change]:
-    old, new = a.quant, b.quant
-    if old == new:
-        return
-    if (
-        old is None
-        or new is None
-        or DYNAMIC in (old, new)
-        or (old.axis, old.block, old.scale.shape) != (new.axis, new.block, new.scale.shape)
-    ):
-        before, after = (quant_text(q, brief=True) if q else "none" for q in (old, new))
-        yield "quantization", f"quantization {before} -> {after}"
-        return
-    for name, change in (
-        ("scale", array_change(old.scale, new.scale)),
-        ("zero point", array_change(old.zero_point, new.zero_point)),
-    ):
-        if change:
-            yield "quantization", f"quantization {name}: {change}"

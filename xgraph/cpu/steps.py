@@ -1,0 +1,35 @@
+"""Describes a stage as a step of a plan."""
+
+from __future__ import annotations
+
+from xgraph.compiler.lower.view import Buffer
+from xgraph.cpu.kernels import winograd
+from xgraph.cpu.primitives import CpuProduct
+from xgraph.cpu.task import Task
+from xgraph.ir import dtypes
+from xgraph.runtime.backend import Step
+from xgraph.runtime.work import Method, narrow_width, step_of
+
+
+def describe(stage: Task) -> Step:
+    chain = stage.chain()[::-1]
+    methods: list[Method] = []
+    widths: dict[Buffer, float] = {}
+    for task in *chain, *stage.siblings:
+        for primitive in task.primitives:
+            if not isinstance(primitive, CpuProduct):
+                methods.append(Method(primitive, share=task.kernel != "look_up"))
+                continue
+            share = winograd.SHARE_OF_PRODUCTS if primitive.algorithm == "winograd" else 1
+            methods.append(Method(primitive, primitive.arithmetic, share))
+            if primitive.weights.is_constant:
+                widths[primitive.weights.buffer] = _packed_width(primitive)
+    return step_of(" > ".join(task.label or task.kernel for task in chain), methods, widths)
+
+
+def _packed_width(product: CpuProduct) -> float:
+    if product.algorithm == "blocks":
+        return narrow_width(product)
+    if product.algorithm == "winograd":
+        return winograd.packed_width(product)
+    return dtypes.BY_NAME[product.arithmetic].itemsize

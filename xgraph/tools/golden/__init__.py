@@ -1,0 +1,1 @@
+"""Golden files: what the `xgraph_golden` fixture compares."""
