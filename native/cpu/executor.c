@@ -209,7 +209,10 @@ static int64_t run_stage(Worker *worker, const Stage *stage, int thread, int64_t
     return 1;
   }
   if (tiles == 1 || threads == 1) {
-    for (; done < tiles; done++) run_tile(worker, stage, task, done);
+    const Setup *setup = worker->team->setup;
+    const bool is_reversed = setup->is_reversed && stage == setup->alternating;
+    for (; done < tiles; done++)
+      run_tile(worker, stage, task, is_reversed ? tiles - 1 - done : done);
     return done;
   }
   for (int turn = 0; turn < threads; turn++) {
@@ -259,7 +262,8 @@ static const char *describe(const BadIndex *bad) {
 static const char *run(Instance *instance, const Run *run) {
   REQUIRE(!run->on_device, "the CPU cannot read a device's memory");
   xg_number_run(instance);
-  const Setup *setup = instance->state;
+  Setup *setup = instance->state;
+  setup->is_reversed = !setup->is_reversed;
   Team team;
   team.instance = instance, team.setup = setup, team.run = run;
   atomic_init(&team.bad_index.is_found, false);
@@ -285,11 +289,15 @@ static const char *prepare(Instance *instance) {
     cycles += (double)stage->turns * xg_stage_cycles(instance->code, stage);
   }
   Setup *setup = instance->state;
-  *setup =
-      (Setup){xg_isa(target->isa), cycles > target->cycles_worth_threads ? (int)target->threads : 1,
-              KERNEL_SCRATCH, cycles > target->cycles_per_tile / 64};
+  *setup = (Setup){xg_isa(target->isa),
+                   cycles > target->cycles_worth_threads ? (int)target->threads : 1,
+                   KERNEL_SCRATCH,
+                   cycles > target->cycles_per_tile / 64,
+                   xg_alternating_stage(instance->code),
+                   false};
   for (Stage *stage = stages; stage < end; stage++) {
-    const int64_t scratch = xg_tile_stage(instance->code, stage, setup->threads);
+    const int64_t scratch =
+        xg_tile_stage(instance->code, stage, setup->threads, stage == setup->alternating);
     REQUIRE(scratch > 0, "out of memory: a window, with its padding, is too large to hold");
     PROPAGATE(xg_check_tiled(instance, stage, setup->isa));
     if (scratch > setup->scratch_size) setup->scratch_size = scratch;

@@ -14,6 +14,9 @@ typedef struct Setup {
   int64_t scratch_size;
   // Whether a run is long enough to ask if it should stop.
   bool polls;
+  // Whether every other run takes the tiles of this stage in reverse, and whether the next does.
+  const Stage *alternating;
+  bool is_reversed;
 } Setup;
 
 static inline const Target *target_of(const char *code) { return (const Target *)code; }
@@ -35,4 +38,8 @@ static inline bool xg_is_empty(const Task *task) {
 // The estimate for a stage's tasks, on one core.
 double xg_stage_cycles(const char *code, const Stage *stage);
 // Sets the stage's tiles and windows. Returns the scratch that a thread needs, or -1 if too much.
-int64_t xg_tile_stage(char *code, Stage *stage, int threads);
+// An alternating stage has several tiles even for one thread.
+int64_t xg_tile_stage(char *code, Stage *stage, int threads, bool alternates);
+// The stage that has nearly all of the weights, if those are a little too large for L2, or NULL.
+// A run that starts where the last one ended finds part of them there, as a recurrent cell does.
+const Stage *xg_alternating_stage(const char *code);

@@ -189,7 +189,23 @@ static void limit_tiles(const Target *target, Stage *stage, const Task *last, do
   stage->row_parts = most(stage->row_parts, times(per_item, target->cycles_per_tile, last->rows));
 }
 
-int64_t xg_tile_stage(char *code, Stage *stage, int threads) {
+const Stage *xg_alternating_stage(const char *code) {
+  const Target *target = target_of(code);
+  const Stage *found = NULL;
+  double total = 0, largest = 0;
+  for (const Stage *stage = stages_of(code); stage < stages_of(code) + target->stages; stage++) {
+    const Task *task = (const Task *)(code + stage->task);
+    const double bytes = (double)task->weight_bytes;
+    total += bytes * (double)stage->turns;
+    if (bytes > largest && task->has_panels && task->channel_unit > 0 && !task->source &&
+        !task->sibling)
+      found = stage, largest = bytes;
+  }
+  const double cache = (double)target->l2_size;
+  return largest > total * 0.6 && total > cache * 0.6 && total < cache * 8 ? found : NULL;
+}
+
+int64_t xg_tile_stage(char *code, Stage *stage, int threads, bool alternates) {
   Chain chain = {target_of(code), {(Task *)(code + stage->task)}, 1, 1, 1};
   const Task *last = chain.tasks[0];
   for (const Task *task = last; task->source; task = chain.tasks[chain.length++]) {
@@ -209,6 +225,10 @@ int64_t xg_tile_stage(char *code, Stage *stage, int threads) {
     tile_siblings(code, stage, threads);
   else if (threads > 1 || chain.length > 1)
     tile_chain(&chain, stage, threads, cycles);
+  else if (alternates) {
+    const int64_t parts = times((double)last->weight_bytes, (double)chain.target->l2_size / 4, 32);
+    stage->channel_tile = round_up(divide_up(last->channels, parts), last->channel_unit);
+  }
   if (cycles > chain.target->cycles_per_tile) limit_tiles(chain.target, stage, last, cycles);
   stage->tiles = divide_up(stage->items, stage->item_tile) * stage->row_parts *
                  divide_up(last->channels, stage->channel_tile);
