@@ -36,7 +36,9 @@ static bool is_valid(const Program *program, const Command *at, int64_t position
   switch (at->kind) {
   case COMMAND_call:
     return xg_within(at->a, flow->blocks) && xg_within(at->b, flow->commands - position);
+  case COMMAND_count: return xg_within(at->a, flow->variables) && xg_within(at->b, flow->variables);
   case COMMAND_size:
+  case COMMAND_counter:
   case COMMAND_variable: return xg_within(at->a, flow->variables);
   case COMMAND_port: return xg_within(at->a, program->header->outputs);
   case COMMAND_share: return xg_within(at->a, flow->slots) && xg_within(at->b, flow->slots);
@@ -122,7 +124,8 @@ static const char *connect(const Instance *flow, const Run *run, const Command *
   Machine *machine = flow->state;
   const int64_t size = xg_port_size(block, port), a = argument->a;
   REQUIRE(size >= 0, "out of memory: a value is too large to hold");
-  REQUIRE((argument->kind == COMMAND_input) == (port < block->program->header->inputs), WRONG);
+  const bool is_input = argument->kind == COMMAND_input || argument->kind == COMMAND_counter;
+  REQUIRE(is_input == (port < block->program->header->inputs), WRONG);
   switch (argument->kind) {
   case COMMAND_new_slot:
     REQUIRE(!machine->slots.items[a].is_set, WRONG);
@@ -130,6 +133,7 @@ static const char *connect(const Instance *flow, const Run *run, const Command *
     // fall through
   case COMMAND_same_slot: REQUIRE(machine->slots.items[a].memory, WRONG); // fall through
   case COMMAND_input: *place = machine->slots.items[a]; break;
+  case COMMAND_counter:
   case COMMAND_variable:
     *place = (Slot){(char *)&machine->variables[a], sizeof(int64_t), .is_set = true};
     break;
@@ -217,6 +221,7 @@ static const char *interpret(const Instance *flow, const Run *run) {
       break;
     case COMMAND_share: xg_share_slot(&machine->slots, at->a, at->b); break;
     case COMMAND_drop: xg_empty_slot(&machine->slots, at->a); break;
+    case COMMAND_count: machine->variables[at->a]++, machine->variables[at->b]--; break;
     case COMMAND_jump: jumps = true; break;
     case COMMAND_jump_if: jumps = machine->variables[at->a]; break;
     case COMMAND_jump_unless: jumps = !machine->variables[at->a]; break;

@@ -17,15 +17,17 @@ FLOW_RECORDS(DECLARE_RECORD)
 // `call` runs block a. The b commands after it give the block's sizes, inputs and outputs:
 //   size         is variable a
 //   input        is slot a
+//   counter      is an input that comes from variable a
 //   new_slot     is an output, for which the empty slot a gets memory
 //   same_slot    is an output that is written over slot a
 //   variable     is an output that goes to variable a
 //   port         is an output that goes to the flow's own output number a
 // `share` makes slot a refer to the memory of slot b, and `drop` empties slot a.
+// `count` adds 1 to variable a, and takes 1 from variable b.
 // The jumps go to command b: always, if variable a is or is not 0, or if only slot a refers to
 // its memory.
 #define COMMANDS(X)                                                                            \
-  X(call) X(size) X(input) X(new_slot) X(same_slot) X(variable) X(port) X(share) X(drop) X(jump)   \
+  X(call) X(size) X(input) X(counter) X(new_slot) X(same_slot) X(variable) X(port) X(share) X(drop) X(count) X(jump)   \
   X(jump_if) X(jump_unless) X(jump_if_sole)
 #define COMMAND_ID(name) COMMAND_##name,
 enum { COMMANDS(COMMAND_ID) COMMAND_COUNT };

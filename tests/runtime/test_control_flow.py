@@ -80,6 +80,20 @@ def test_while_loop_with_a_branch_inside(device):
     assert [session(n) for n in (1, 2, 6, 27)] == [0, 1, 8, 111]
 
 
+def test_a_counter_with_a_limit_that_is_fixed_or_not(device):
+    def function(b, i, n):
+        def step(c):
+            return c[0] + 1, c[0], c[2] + c[0] * c[1]
+
+        fixed = b.while_loop(lambda c: c[0] < n, step, (i, -1, 0))
+        moving = b.while_loop(lambda c: c[0] < b.arange(n - c[0]).size, step, (i, -1, 0))
+        return *fixed, moving[0]
+
+    session = device(built(function, i=INTEGER, n=INTEGER))
+    assert list(session(2, 6)) == [6, 5, 36, 3]
+    assert list(session(7, 6)) == [7, -1, 0, 7]
+
+
 def test_carried_values_trade_places(device):
     def function(b, x, y, n):
         return b.while_loop(lambda c: c[2] > 0, lambda c: (c[1], c[0], c[2] - 1), (x, y, n))[:2]

@@ -138,8 +138,13 @@ class _Encoder:
                 self._share({target: source}, needed | {*inputs.values()})
                 self.own(target, value)
                 outputs.append(("same_slot", self._slot(target)))
-        block = make_block(self._graph, [*inputs], [x for x, _ in call.outputs], overwritten)
-        self._emit_call(block, [("input", self._slot(slot)) for slot in inputs.values()] + outputs)
+        counters = [("counter", self._variable(counter)) for counter in call.counters]
+        block = make_block(
+            self._graph, [*inputs, *call.counters], [x for x, _ in call.outputs], overwritten
+        )
+        self._emit_call(
+            block, [("input", self._slot(slot)) for slot in inputs.values()] + counters + outputs
+        )
         targets = {target for _, target in call.outputs}
         self._drop((slot for slot in inputs.values() if slot not in targets), needed)
 
@@ -179,6 +184,8 @@ class _Encoder:
                 written.update(statement.sources)
         start, used = len(self.code), _reads([repeat])
         self.scope(repeat.body, {slot for slot in needed | used if slot not in written})
+        if repeat.counter is not None:
+            self._emit("count", *map(self._variable, (repeat.counter, repeat.predicate)))
         self._emit("jump_if", self._variable(repeat.predicate), start)
         self._drop(sorted(used, key=self._slot), needed)
 

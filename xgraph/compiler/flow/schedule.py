@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -23,6 +23,7 @@ from xgraph.compiler.flow.statements import (
     Statement,
     Variable,
 )
+from xgraph.compiler.rewrite.fold import scalar
 from xgraph.graph import Graph, missing_values
 from xgraph.ir import dims
 from xgraph.ir.dtypes import INT64
@@ -80,6 +81,7 @@ class _Scheduler:
         #: What the second pass has yet to do. Recursion would be as deep as the graph.
         self.pending: list[Callable[[], object]] = []
         self._number = functools.cache(_number)
+        self._counters: set[Value] = set()
 
     def place(self, scope: _Scope, wanted: Sequence[Value]) -> None:
         levels: dict[Value, int] = {}
@@ -168,19 +170,27 @@ class _Scheduler:
     def _loop(self, scope: _Scope, node: Value) -> Callable[[int], Slot]:
         loop, start, end = control.loop_of(node), Share(), Share()
         repeats = self._number(node, loop.repeats)
-        entry, repeat = If(node), Repeat(repeats)
-        scope.statements.extend([start, entry])
         sizes = [x for value in loop.parameters for x in control.sizes_used(value, self._found)]
-        wanted = [*sizes, repeats, *loop.updates]
-        inside = missing_values(wanted, scope.homes, lambda x: control.needs(x, self._found))
+        ends = [*sizes, repeats, *loop.updates]
+        inside = missing_values(ends, scope.homes, lambda x: control.needs(x, self._found))
         varying = control.varying(loop, inside, self._found)
+        # What to set each variable to. Where the flow can count, each step saves two stages.
+        numbers, (counter, limit) = {repeats: repeats}, _counted(loop, varying)
+        if counter is not None:
+            self._counters.add(counter)
+            repeats = (limit - counter.inputs[0]).maximum(1)
+            numbers = {repeats: repeats, counter: counter.inputs[0].copy()}
+        wanted = [*sizes, *numbers.values(), *loop.updates]
+        entry, repeat = If(node), Repeat(repeats, counter)
+        scope.statements.extend([start, entry])
         prologue = scope.inner(entry.if_true)
         body = prologue.inner(repeat.body)
 
         @functools.cache
         def decide() -> None:
             self.deliver(scope, self._needs(node)[0], node)
-            self.deliver(body, repeats, repeats)
+            for variable, number in numbers.items():
+                self.deliver(body, number, variable)
 
         @functools.cache
         def carried(index: int) -> Slot:
@@ -229,9 +239,11 @@ class _Scheduler:
 
     def _include(self, block: _Block, value: Value) -> None:
         call, scope = block.call, block.scope
-        if value in call.nodes or value in call.inputs:
+        if value in call.nodes or value in call.inputs or any(value is x for x in call.counters):
             return
-        if scope.homes[value] is block or self._is_repeated(value):
+        if value in self._counters:
+            call.counters.append(value)
+        elif scope.homes[value] is block or self._is_repeated(value):
             call.nodes.add(value)
             self._find_sizes(scope, names_of([value], [value]))
             self.pending += [functools.partial(self._include, block, x) for x in value.inputs]
@@ -248,6 +260,18 @@ class _Scheduler:
             return True
         is_free = value.op in (ARANGE, BROADCAST, RESHAPE)
         return is_free and len(self._found_names(value)) <= MOST_FOUND_SIZES
+
+
+def _counted(loop: control.Loop[Value], varying: Container[Value]) -> tuple[Value | None, Value]:
+    """The parameter that goes up by 1 for as long as it is below a fixed value, and that value."""
+    if loop.repeats.op.name == "less":
+        after, limit = loop.repeats.inputs
+        is_fixed = limit.dtype == INT64 and limit not in varying
+        for parameter, update in zip(loop.parameters, loop.updates, strict=True):
+            is_stepped = update is after and after.op.name == "add" and after.inputs[0] is parameter
+            if is_fixed and is_stepped and not parameter.dims and scalar(after.inputs[1]) == 1:
+                return parameter, limit
+    return None, loop.repeats
 
 
 def _number(reader: Value, value: Value) -> Value:

@@ -25,7 +25,7 @@ class Output:
     position: int
 
 
-#: A size's name, or else the node that reads a predicate.
+#: A size's name, or else a node that stands for a predicate or a counter.
 Variable: TypeAlias = str | Value
 
 
@@ -34,6 +34,8 @@ class Call:
     """Runs a block: the nodes between these inputs and outputs."""
 
     inputs: dict[Value, Slot] = attrs.Factory(dict)
+    #: More inputs, each the counter of a `Repeat`.
+    counters: list[Value] = attrs.Factory(list)
     outputs: list[tuple[Value, Slot | Variable | Output]] = attrs.Factory(list)
     #: The nodes that the outputs need.
     nodes: set[Value] = attrs.Factory(set)
@@ -55,9 +57,13 @@ class If:
 
 @attrs.frozen(eq=False)
 class Repeat:
-    """Runs the body, and again while the predicate that it sets holds."""
+    """Runs the body, and again while the predicate is not 0.
+
+    The body sets that, unless there is a counter: then each step moves 1 from it to the counter.
+    """
 
     predicate: Variable
+    counter: Value | None
     body: list[Statement] = attrs.Factory(list)
 
 
