@@ -385,12 +385,14 @@ def in_order(
 ) -> tuple[Value, ...]:
     """A depth-first order, which does not depend on the order in which nodes were made."""
     done = dict.fromkeys(inputs)
-    stack = outputs[::-1]
+    stack, seen = outputs[::-1], set()
     while stack:
         value = stack[-1]
-        for operand in needs(value)[::-1]:
-            if operand not in done:
-                stack.append(operand)
+        if value not in seen:
+            seen.add(value)
+            for operand in needs(value)[::-1]:
+                if operand not in done:
+                    stack.append(operand)
         if stack[-1] is value:
             done[stack.pop()] = None
     return tuple(done)

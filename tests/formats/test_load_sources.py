@@ -1,5 +1,6 @@
 """`xg.load` of file objects and of ONNX's own class."""
 
+import gc
 import io
 
 import numpy as np
@@ -48,3 +49,18 @@ def test_an_open_file_finds_the_weights_beside_it(model, tmp_path):
         xg.load(file)
     with open(tmp_path / "m.onnx") as file, pytest.raises(xg.Error, match="binary mode"):
         xg.load(file)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_loading_leaves_the_cycle_collector_as_it_was(is_on):
+    b = xg.Builder()
+    data = b.output("y", b.input("x", (2,)).relu()).build().to_bytes("onnx")
+    (gc.enable if is_on else gc.disable)()
+    try:
+        xg.load(data)
+        assert gc.isenabled() == is_on
+        with pytest.raises(xg.Error):
+            xg.load(data[:20])
+        assert gc.isenabled() == is_on
+    finally:
+        gc.enable()

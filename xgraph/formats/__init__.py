@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from xgraph.errors import Error
 from xgraph.formats import storage
+from xgraph.formats.collector import collector_paused
 from xgraph.formats.unreadable import advice_for
 
 if TYPE_CHECKING:
@@ -177,6 +178,7 @@ def _write_dot(graph: Graph) -> bytes:
     return graph.to_dot().encode(errors="backslashreplace")
 
 
+@collector_paused()
 def _read(data: memoryview, path: Path | None) -> Graph:
     return importlib.import_module(f"xgraph.{_reader_of(data)}").read(data, path)
 

@@ -132,8 +132,16 @@ def size_name(size: Node) -> str:
 
 def sizes_used(node: Node, found: Mapping[str, N]) -> list[N]:
     """The `size` nodes that its attributes name. Those that `found` lacks were just made."""
-    spans = [item for item in node.attrs.values() if type(item) is tuple and node.op is not SIZE]
-    factors = dims.name_factors(*(dim for span in spans for dim in span))
+    dynamic = [
+        dim
+        for span in node.attrs.values()
+        if type(span) is tuple
+        for dim in span
+        if type(dim) is dims.Symbolic
+    ]
+    if not dynamic or node.op is SIZE:
+        return []
+    factors = dims.name_factors(*dynamic)
     sizes = (found.get(factor.args[0], factor.source) for factor in factors)
     known = [size for size in sizes if size is not None]
     return sorted(known, key=lambda size: (len(size_name(size)), size_name(size)))

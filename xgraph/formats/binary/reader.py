@@ -12,7 +12,7 @@ from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.formats import arrays, flatbuffer, replay
 from xgraph.formats.binary import container
-from xgraph.formats.binary.collector import collector_paused
+from xgraph.formats.collector import collector_paused
 from xgraph.formats.flatbuffer import Member, Table
 from xgraph.formats.replay import TensorType
 from xgraph.formats.storage import ALIGNMENT

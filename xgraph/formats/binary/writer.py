@@ -7,7 +7,7 @@ from typing import Any
 
 from xgraph.formats import arrays, flatbuffer
 from xgraph.formats.binary import container
-from xgraph.formats.binary.collector import collector_paused
+from xgraph.formats.collector import collector_paused
 from xgraph.graph import Graph
 from xgraph.ir import dim_text, dtypes
 from xgraph.ir.array_pool import SHARE_FROM_SIZE, ArrayPool

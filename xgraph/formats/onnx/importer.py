@@ -16,6 +16,7 @@ from xgraph.compiler.rewrite.caches import narrow_caches
 from xgraph.compiler.rewrite.simplify import simplify
 from xgraph.compiler.specialize import specialize
 from xgraph.errors import Error
+from xgraph.formats.collector import collector_paused
 from xgraph.formats.empty_extremes import allow_empty_extremes
 from xgraph.formats.onnx.branch_inputs import untie_branch_inputs
 from xgraph.formats.onnx.operands import Operand, labelled, lift
@@ -95,6 +96,7 @@ def _redeclare(graph: onnx.GraphProto, shapes: Shapes) -> None:
         inputs[name].type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, spelled))
 
 
+@collector_paused()
 def convert(
     model: onnx.ModelProto,
     tensors: TensorReader,

@@ -41,17 +41,23 @@ def schema_of(name: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
     return schema
 
 
-def defaults_of(
-    schema: onnx.defs.OpSchema, attributes: Attributes
-) -> dict[str, onnx.AttributeProto]:
+def defaults_of(schema: onnx.defs.OpSchema, attributes: Attributes) -> Attributes:
     """The operator's default attributes. Checks that it has those given."""
-    declared: dict[str, Any] = schema.attributes
+    types, defaults = _declared(schema)
     for name, attribute in attributes.items():
-        if name not in declared or int(declared[name].type) != attribute.type:
+        if types.get(name) != attribute.type:
             raise Error(
                 f"version {schema.since_version} has no attribute {name!r:.60} of this type"
             )
-    return {name: default for name, a in declared.items() if (default := a.default_value).type}
+    return defaults
+
+
+@functools.lru_cache(1024)
+def _declared(schema: Any) -> tuple[Mapping[str, int], Attributes]:
+    """The types of its attributes, and their defaults. The schema copies them for each reader."""
+    declared = schema.attributes.items()
+    defaults = {name: default for name, a in declared if (default := a.default_value).type}
+    return {name: int(a.type) for name, a in declared}, defaults
 
 
 def is_default(attribute: onnx.AttributeProto, default: onnx.AttributeProto | None) -> bool:
