@@ -93,3 +93,41 @@ def test_leads_with_the_node_that_spoils_the_outputs(join):
     assert found.first.node.startswith("exp") and found.first.spoils_outputs
     assert found.findings[-1].node == "log:3" and not found.findings[-1].spoils_outputs
     assert np.isnan(found.outputs["y"]) and "0.0e+00" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("step", "op"), [(lambda v: v * v + 2, "mul"), (lambda v: (v - 1).sqrt().square(), "sqrt")]
+)
+def test_finds_what_turns_non_finite_in_a_later_step_of_a_loop(step, op):
+    b = xg.Builder()
+    start = 0, b.input("x", (2,))
+    _, y = b.while_loop(lambda c: c[0] < 9, lambda c: (c[0] + 1, step(c[1])), start)
+    found = xg.compare(b.output("y", y).build(), {"x": np.float32([3.5, 4.5])})
+    assert found.first.node.startswith(op) and found.first.spoils_outputs
+
+
+def test_a_mask_in_a_loop_spoils_nothing():
+    b = xg.Builder()
+    start = 0, b.input("x", (2,))
+    _, y = b.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1].log().softmax()), start)
+    found = xg.compare(b.output("y", y).build(), {"x": np.float32([0, 1])})
+    assert found.first.node.startswith("log") and not found.first.spoils_outputs
+
+
+@pytest.mark.parametrize(("first", "spoils"), [(-1, True), (0, False)])
+def test_a_nan_spoils_an_argmax_but_a_mask_does_not(first, spoils):
+    graph = graph_of(lambda x: x.log().argmax(axis=-1) + 1, (3,))
+    found = xg.compare(graph, {"x": np.float32([first, 1, 2])})
+    assert (found.first.node, found.first.spoils_outputs) == ("log:3", spoils)
+
+
+def test_says_when_the_precision_cannot_hold_an_operand(miscompile):
+    def rounded(node, uses):
+        if node.op.name == "tanh":
+            return node.inputs[0].cast(np.float16).cast(np.float32).minimum(np.inf)
+
+    miscompile(rounded)
+    graph, inputs = graph_of(lambda x: (x * 1000).tanh(), (2,)), {"x": np.float32([0, -100])}
+    found = xg.compare(graph, inputs, precision="float16")
+    assert found.first.overflow == 1e5 and "reaches 1e+05, which overflows" in str(found)
+    assert xg.compare(graph, inputs).first.overflow is None

@@ -34,6 +34,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 4e-2}
 #: Rounding to 8 bits turns the last bit of a float into a whole step, and later nodes spread it.
 _QUANTIZED_DRIFT = 5e-2
 _NON_FINITE = "turns non-finite"
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
 @attrs.frozen
@@ -46,6 +47,8 @@ class Finding:
     tolerance: float
     #: Whether its NaNs or infinities are a cause of those in the outputs.
     spoils_outputs: bool = False
+    #: The largest operand, if precision="float16" cannot hold it.
+    overflow: float | None = None
 
     def __str__(self) -> str:
         return in_full(self.node, f" {self.kind}{self._reason()}")
@@ -54,6 +57,8 @@ class Finding:
         if self.kind == _NON_FINITE:
             effect = "and that spoils" if self.spoils_outputs else "but that does not spoil"
             return f", as it does in the reference, {effect} the outputs"
+        if self.overflow is not None:
+            return f": an operand reaches {self.overflow:.3g}, which overflows precision='float16'"
         if self.error == math.inf:
             return ": its NaNs or infinities are not the reference's"
         return f": error {self.error:.1e} is above {self.tolerance:g}"
@@ -144,6 +149,9 @@ def compare(
             non_finite[port.name] = count, result.size
     if departs and all(finding.kind == _NON_FINITE for finding in findings):
         findings += check.when_fused()
+    if not non_finite and all(port.value.dtype in dtypes.FLOATS for port in fixed.outputs):
+        # In a straight run, every node is an output.
+        findings = [attrs.evolve(x, spoils_outputs=False) for x in findings]
 
     def rank(finding: Finding) -> int:
         if finding.kind == _NON_FINITE:
@@ -186,7 +194,7 @@ class _Check:
                 errors[name] = _shown(error, value, contents[value])
             limit = self._tolerance(value, *value.inputs) if value.dtype in dtypes.FLOATS else 0
             if error > limit:
-                findings[value] = Finding(name, "departs", error, limit)
+                findings[value] = self._departure(value, "departs", error, limit)
             elif self._turns_non_finite(value):
                 shown = _shown(error, value, contents[value])
                 findings[value] = Finding(name, _NON_FINITE, shown, limit)
@@ -213,7 +221,16 @@ class _Check:
         if not nodes or error_after(nodes[-1]) <= self.drift:
             return []
         node = nodes[bisect.bisect(nodes, False, key=lambda x: error_after(x) > self.drift)]
-        return [Finding(self.names[node], "departs when fused", error_after(node), self.drift)]
+        return [self._departure(node, "departs when fused", error_after(node), self.drift)]
+
+    def _departure(self, node: Value, kind: str, error: float, limit: float) -> Finding:
+        finding = Finding(self.names[node], kind, error, limit)
+        if error < math.inf or self.options.get("precision") != "float16":
+            return finding
+        floats = (self.unfused[x] for x in node.inputs if x.dtype in dtypes.FLOATS)
+        sizes = (abs(np.asarray(x, np.float32)) for x in floats)
+        largest = max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0)
+        return attrs.evolve(finding, overflow=largest if largest > _FLOAT16_MAX else None)
 
     def _read(self, values: list[Value]) -> dict[Value, Array]:
         with Probe(self.graph, filter(_can_be_output, values), **self.options) as probe:

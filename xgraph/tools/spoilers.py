@@ -25,6 +25,11 @@ def non_finite_count(value: Value, contents: Any) -> int:
         return int(np.count_nonzero(~np.isfinite(contents)))
 
 
+def has_nan(value: Value, contents: Any) -> bool:
+    with np.errstate(invalid="ignore"):
+        return value.dtype in dtypes.FLOATS and bool(np.isnan(contents).any())
+
+
 def spoilers(
     graph: Graph, contents: Mapping[Value, Any], suspects: Collection[Value]
 ) -> set[Value]:
@@ -46,7 +51,7 @@ def spoilers(
 def _traced(graph: Graph, contents: Mapping[Value, Any]) -> set[Value]:
     """The values from which a path of non-finite ones leads to an output."""
     found: set[Value] = set()
-    stack = [port.value for port in graph.outputs]
+    stack = [*(port.value for port in graph.outputs), *_hidden_nans(graph, contents)]
     while stack:
         value = stack.pop()
         if value not in found and (
@@ -54,6 +59,17 @@ def _traced(graph: Graph, contents: Mapping[Value, Any]) -> set[Value]:
         ):
             found.add(value)
             stack += value.inputs
+    return found
+
+
+def _hidden_nans(graph: Graph, contents: Mapping[Value, Any]) -> list[Value]:
+    """The floats with NaNs that integer outputs, such as an argmax, are made from."""
+    integers = {port.value for port in graph.outputs if port.value.dtype.kind in "iu"}
+    found = []
+    for value in reversed(graph.values):
+        if value in integers:
+            integers.update(x for x in value.inputs if x.dtype.kind in "iu")
+            found += [x for x in value.inputs if has_nan(x, contents[x])]
     return found
 
 
