@@ -24,7 +24,7 @@ from xgraph.runtime.session import Session
 from xgraph.runtime.state import State
 from xgraph.tools import display
 from xgraph.tools.inputs import random_inputs, starting_state
-from xgraph.tools.probe import Probe, relative_error
+from xgraph.tools.probe import Probe, output_error
 from xgraph.tools.spoilers import non_finite_count, spoilers
 from xgraph.tools.straight_run import straight_run
 from xgraph.value import Value
@@ -140,7 +140,7 @@ def compare(
     expected = reference.run(fixed, arrays)
     outputs, non_finite, departs = {}, {}, False
     for port, result, wanted in zip(fixed.outputs, results, expected, strict=True):
-        error = _error(port.value, result, wanted)
+        error = output_error(port.value, result, wanted)
         outputs[port.name], departs = (
             _shown(error, port.value, result),
             departs or error > check.drift,
@@ -190,7 +190,7 @@ class _Check:
                 contents[value] = reference.evaluate(value, operands)
             elif value.inputs or value.owner is None:
                 expected = np.asarray(reference.evaluate(value, operands))
-                error = _error(value, contents[value], expected)
+                error = output_error(value, contents[value], expected)
                 errors[name] = _shown(error, value, contents[value])
             limit = self._tolerance(value, *value.inputs) if value.dtype in dtypes.FLOATS else 0
             if error > limit:
@@ -216,7 +216,9 @@ class _Check:
         def error_after(last: Value) -> float:
             live = [x for x in position if position[x] <= position[last] < last_use[x]]
             live += [x.inputs[0] for x in live if not _can_be_output(x)]
-            return max(_error(x, array, self.unfused[x]) for x, array in self._read(live).items())
+            return max(
+                output_error(x, array, self.unfused[x]) for x, array in self._read(live).items()
+            )
 
         if not nodes or error_after(nodes[-1]) <= self.drift:
             return []
@@ -271,13 +273,3 @@ def _shown(error: float, value: Value, actual: Array) -> float:
     count = non_finite_count(value, actual)
     is_spoiled = count and (count == actual.size or np.isnan(actual).any())
     return math.nan if is_spoiled and error < math.inf else error
-
-
-def _error(value: Value, actual: Array, expected: Array) -> float:
-    """For floats, the relative error by norm; for the rest, the part of them that is wrong."""
-    if actual.shape != expected.shape:
-        return math.inf
-    if value.dtype in dtypes.FLOATS:
-        return relative_error(actual, expected)
-    wrong = abs(actual.astype(np.int64) - expected) > 1 if value.quant else actual != expected
-    return float(np.count_nonzero(wrong) / max(actual.size, 1))

@@ -22,7 +22,7 @@ from xgraph.value import Value
 class StraightRun(NamedTuple):
     graph: Graph
     inputs: list[Array]
-    #: For each of its nodes and of the true inputs, the value of the first graph that it stands for.
+    #: For each of its nodes and true inputs, the value of the first graph that it stands for.
     origins: dict[Value, Value]
 
 
