@@ -8,7 +8,7 @@ import xgraph as xg
 from xgraph.cpu import machine
 from xgraph.tools.golden import targets
 from xgraph.tools.golden.outputs import Tolerance
-from xgraph.tools.golden.plans import plan_text
+from xgraph.tools.golden.plans import changes, plan_text
 
 
 @pytest.mark.parametrize("scheme", [None, "int8", "int4"])
@@ -86,3 +86,8 @@ def test_a_text_takes_the_builders_ops():
         by_hand("y = relu(x, axes=1)")
     with pytest.raises(xg.Error, match="<text>:5"):
         xg.Session(by_hand("y = reshape(x, shape=[8])"))(np.ones((3, 4), np.float32))
+
+
+def test_a_changed_step_is_not_matched_in_another_layer(tmp_path):
+    (path := tmp_path / "old.plan").write_text("relu\nrelu\nrelu\n")
+    assert list(changes(path, "relu\ntanh\nrelu\n"))[1:] == ["at step 1:", "-relu", "+tanh"]

@@ -110,4 +110,18 @@ def changes(path: Path, text: str) -> Iterator[str]:
     )
     if old != new:
         yield f"the plan had {len(old)} steps, and now has {len(new)}"
-        yield from list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]
+        # Layers repeat, so without this a changed step may be matched in another layer.
+        head = _common_length(old, new)
+        tail = _common_length(old[head:][::-1], new[head:][::-1])
+        old, new = old[head : len(old) - tail], new[head : len(new) - tail]
+        matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
+        for kind, old_start, old_end, start, end in matcher.get_opcodes():
+            if kind != "equal":
+                yield f"at step {head + start}:"
+                yield from (f"-{step}" for step in old[old_start:old_end])
+                yield from (f"+{step}" for step in new[start:end])
+
+
+def _common_length(old: list[str], new: list[str]) -> int:
+    pairs = enumerate(zip(old, new, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(old), len(new)))
