@@ -7,6 +7,7 @@ import pytest
 from small_models import dense, graph_of, normal
 
 import xgraph as xg
+from xgraph.cli import main
 
 RELEASED = Path(__file__).with_name("bench_0_1_0.json")
 
@@ -72,3 +73,20 @@ def test_results_that_version_0_1_0_saved_are_a_baseline(before):
     assert len(changes.slower) == 2 and failures(changes) == [[], []]
     assert "recorded neither" in str(changes)
     assert failures(run(dense(96), batch=[1, 8]).compare(saved)) == [["graph"], ["graph"]]
+
+
+@pytest.mark.parametrize(("seconds", "status", "kept"), [(2.0, 1, 1.0), (0.5, 0, 0.5)])
+def test_only_a_run_that_passes_replaces_its_baseline(before, tmp_path, seconds, status, kept):
+    times = dict.fromkeys(["low_seconds", "seconds", "high_seconds"], seconds)
+    xg.Results(attrs.evolve(r, **times) for r in before).save(new := tmp_path / "new.json")
+    before.save(old := tmp_path / "old.json")
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", str(new), "--baseline", str(old), "--save", str(old)])
+    assert ended.value.code == status and xg.Results.load(old)[0].seconds == kept
+
+
+def test_a_model_is_timed_beside_itself(tmp_path, capsys):
+    dense().save(path := str(tmp_path / "m.xg"))
+    with pytest.raises(SystemExit) as ended:
+        main(["bench", path, path, "--versus", "graph", "--seconds", "0.002"])
+    assert ended.value.code == 0 and "m.xg (2)" in capsys.readouterr().out

@@ -89,8 +89,11 @@ def bench(
     results = _results(models, **options)
     if not as_json:
         click.echo(results)
+    # A run that fails the gate must not become the baseline, or the next one would pass.
+    replacing = [x for x in save if baseline and x.exists() and x.samefile(baseline)]
     for path in save:
-        results.save(path)
+        if path not in replacing:
+            results.save(path)
     if plot is not None:
         results.plot(plot, y="ratio" if results.ratios else "gflops")
     if roofline is not None:
@@ -99,6 +102,10 @@ def bench(
     if earlier is not None:
         changes = results.compare(earlier, tolerance=tolerance, allow=allow or ())
         click.echo(f"\n{changes}", err=as_json)
+        if replacing and changes.passed:
+            results.save(replacing[0])
+        elif replacing:
+            click.echo("The baseline is kept as it was.", err=as_json)
     if as_json:
         click.echo(to_json(results.record() | (changes.record() if changes else {})), nl=False)
     click.get_current_context().exit(1 if changes and not changes.passed else 0)
@@ -124,5 +131,7 @@ def _results(
         return Results.load(models[0])
     sizes |= {name: random_sizes(x.start, x.stop, **drawing) for name, x in ranges.items()}
     inputs = arrays.read_inputs(load(models[0]), sources) if sources else None
-    subjects = {str(path): path for path in models} if len(models) > 1 else models[0]
+    # A model beside itself shows how much of a difference is noise.
+    names = (f"{x} ({i + 1})" if x in models[:i] else str(x) for i, x in enumerate(models))
+    subjects = dict(zip(names, models, strict=True)) if len(models) > 1 else models[0]
     return bench_graphs(subjects, inputs, sizes=sizes, **options)

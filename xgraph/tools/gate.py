@@ -136,7 +136,7 @@ def _mismatches(old: Result, new: Result) -> Iterator[Mismatch]:
     if differ(old.version, new.version):
         yield Mismatch("version", f"xgraph was {old.version}, and is {new.version}", False)
     if differ(old.shapes, new.shapes):
-        yield Mismatch("graph", f"the inputs were {old.shapes}, and are {new.shapes}", True)
+        yield Mismatch("graph", f"the input shapes were {old.shapes}, and are {new.shapes}", True)
     if not (old.digest and new.digest):
         yield Mismatch("version", "a run recorded neither its graph nor its processor", False)
     if old.digest and old.digest == new.digest:
