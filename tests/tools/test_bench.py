@@ -244,3 +244,14 @@ def test_random_indices_span_the_shortest_table():
     inputs = xg.random_inputs(b.output("y", rows).output("z", mask).build(), {"n": 4})
     assert (set(inputs["ids"].flat), set(inputs["mask"].flat)) == (set(range(7)), {0, 1})
     assert (inputs["ids"].dtype, inputs["ids"].shape) == (np.int32, (4, 50))
+
+
+def test_a_keyword_that_the_function_lacks_is_a_size():
+    results = xg.bench(dense, n=16, batch=[1, 4], **QUICK)
+    assert [r.settings for r in results] == [{"n": 16, "batch": 1}, {"n": 16, "batch": 4}]
+    with pytest.raises(xg.Error, match="missing 1 required positional argument: 'width'"):
+        xg.bench(lambda width: dense(width), widht=16, **QUICK)
+
+
+def test_a_time_that_rounds_up_takes_the_next_unit():
+    assert [display.duration(x) for x in (999.4e-6, 999.7e-6)] == ["999 us", "1.00 ms"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -53,7 +54,7 @@ def bench(
     """Times a graph for about `seconds`, in every combination of the settings given as lists.
 
     `graph` may be a path, a function that builds a graph from `parameters`, or a dict of several
-    by name. Without a function, `parameters` are more `sizes`: those of the dynamic dimensions
+    by name. Those that no function takes are more `sizes`: those of the dynamic dimensions
     of random inputs, and of the state that each run starts from. `cold` empties the caches before
     each run. `force` is as for `Session`, and "all" sweeps every alternative.
 
@@ -72,8 +73,9 @@ def bench(
     if not isinstance(force, Mapping | None):
         raise Error(f"bench: force must be a dict such as {{'tile': 'all'}}, not {force!r:.60}")
     sizes, rivals = dict(sizes or {}), peers.by_name(against)
-    if not any(callable(x) and not isinstance(x, Graph) for x in subjects.values()):
-        sizes, parameters = sizes | parameters, {}
+    for name in list(parameters):
+        if not any(_takes(subject, name) for subject in subjects.values()):
+            sizes[name] = parameters.pop(name)
     options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold, optimize), strict=True))
     points = sweeps.points(subjects, parameters, sizes, options, force or {})
     if not points:
@@ -90,6 +92,15 @@ def bench(
         for group in sweeps.grouped(expanded, compared):
             results += sweep.measured(group)
     return Results(results)
+
+
+def _takes(subject: Subject, keyword: str) -> bool:
+    if isinstance(subject, Graph) or not callable(subject):
+        return False
+    if hasattr(subject, "__wrapped__"):  # A decorator may take keywords of its own.
+        return True
+    parameters = inspect.signature(subject).parameters
+    return keyword in parameters or any(x.kind is x.VAR_KEYWORD for x in parameters.values())
 
 
 def _check_compared(points: Sequence[Point], compared: Sequence[str]) -> None:
@@ -194,7 +205,12 @@ def _graph_of(subject: Subject, arguments: Mapping[str, Any]) -> tuple[Graph, fl
         return subject, 0.0
     if not callable(subject):
         return timed(lambda: load(subject))
-    graph = subject(**arguments)
+    try:
+        graph = subject(**arguments)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # From inside the function.
+            raise
+        raise Error(f"the function cannot be called with these keywords: {error}") from None
     if not isinstance(graph, Graph):
         raise Error(f"the function must return a Graph, not {type(graph).__name__}; call build()")
     return graph, 0.0

@@ -42,8 +42,9 @@ def figure(number: float) -> str:
 
 
 def _in_units(number: float, step: int, units: Sequence[str]) -> str:
-    power = sum(number >= step**power for power in range(1, len(units)))
-    scaled = figure(number / step**power) if power else f"{number:.0f}"
+    # What would round up to a whole step, as 999.7 us does, takes the next unit.
+    power = sum(number >= (step - 0.5) * step ** (power - 1) for power in range(1, len(units)))
+    scaled = figure(max(number / step**power, 1)) if power else f"{number:.0f}"
     return f"{scaled} {units[power]}"
 
 
