@@ -264,14 +264,14 @@ class Graph:
 
     # Rewrites, formats and tools are built on graphs, so they load on first use.
 
-    def __call__(self, *values: Operand) -> Any:
+    def __call__(self, /, *values: Operand, **named: Operand) -> Any:
         """Records the graph's nodes in the builder of `values`, which stand for its inputs.
 
         Returns the output, or a tuple of them. The graph's states become states of that builder.
         """
         from xgraph.compiler.compose import call
 
-        outputs = call(self, values)
+        outputs = call(self, values, named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def extract(

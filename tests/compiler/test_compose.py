@@ -42,6 +42,15 @@ def test_a_call_on_like_inputs_gives_an_equal_graph():
     assert b.output("total", total).output("flat", flat).build() == _layer()
 
 
+def test_a_call_takes_inputs_by_name():
+    b = xg.Builder()
+    x, y = b.input("x", ("n", 4)), b.input("y", ("n", 3))
+    with pytest.raises(xg.Error, match=r"left to name are \['y'\], not \['x'\]"):
+        _layer()(x, x=y)
+    total, flat = _layer()(y=y, x=x)
+    assert b.output("total", total).output("flat", flat).build() == _layer()
+
+
 def test_sizes_that_a_call_cannot_compare_are_checked_on_each_run():
     b = xg.Builder()
     fixed = b.output("y", b.input("x", (2, 6)) + 1).build()

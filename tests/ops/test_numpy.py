@@ -193,7 +193,9 @@ def test_a_traced_function_means_what_it_does_in_numpy(function):
     assert_same(session(ARRAYS["x"]), function(ARRAYS["x"]))
 
 
-@pytest.mark.parametrize("use", [np.arange, np.zeros, np.eye, range, float])
+@pytest.mark.parametrize(
+    "use", [np.arange, np.zeros, np.eye, range, float, lambda n: np.prod((n, 3))]
+)
 def test_a_size_that_cannot_be_a_number_says_so(use):
     with pytest.raises(xg.Error, match="like=x"):
         xg.trace(lambda x: use(x.shape[0]), x=("n",))

@@ -21,10 +21,14 @@ from xgraph.value import Value
 
 
 @accepts_traced
-def call(graph: Graph, operands: Sequence[Any]) -> list[Value]:
+def call(graph: Graph, operands: Sequence[Any], named: dict[str, Any]) -> list[Value]:
     """The graph's outputs, computed from these operands in their builder."""
-    if len(operands) != len(graph.inputs):
-        names = [port.name for port in graph.inputs]
+    names = [port.name for port in graph.inputs]
+    if named:
+        if set(named) != set(rest := names[len(operands) :]):
+            raise Error(f"the inputs that are left to name are {rest}, not {list(named)}")
+        operands = [*operands, *(named[name] for name in rest)]
+    if len(operands) != len(names):
         raise Error(f"the graph takes {len(names)} inputs, {names}, not {len(operands)}")
     if operands and not any(isinstance(operand, Value) for operand in operands):
         raise Error("calling a graph records it on a builder's values; to run it, use a Session")

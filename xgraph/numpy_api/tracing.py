@@ -40,9 +40,11 @@ _SIZE_OPERATORS = {
     np.floor_divide: operator.floordiv,
     np.remainder: operator.mod,
 }
+#: NumPy's errors where it takes a dynamic size for text, without asking it.
+_SIZE_TAKEN_FOR_TEXT = "arange() not supported", "'str' object cannot be interpreted", "dtype('<U"
 _NO_NUMBER = (
     "a dynamic size has no number until the graph runs; give like=x to np.arange, np.zeros and"
-    " their kin, use np.sqrt for math.sqrt, or give the input a fixed size"
+    " their kin, use np.sqrt for math.sqrt and x.size for np.prod(x.shape), or fix the size"
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,8 +61,7 @@ def trace(function: Callable[..., Any], /, **inputs: Any) -> Graph:
     try:
         results = _unwrapped(function(**traced))
     except TypeError as error:
-        # np.arange and np.zeros take a size for text, without asking it.
-        if str(error).startswith(("arange() not supported", "'str' object cannot be interpreted")):
+        if any(sign in str(error) for sign in _SIZE_TAKEN_FOR_TEXT):
             raise Error(_NO_NUMBER) from error
         raise
     if isinstance(results, tuple | list):
@@ -246,6 +247,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
             raise Error(f"np.fill_diagonal takes a matrix, not {self.value.signature}")
         places = Value.new_range(0, dims.minimum(*self.value.dims), 1)
         self[places, places] = val
+
+    def flatten(self, *args: Any, **kwargs: Any) -> Any:
+        return self.ravel(*args, **kwargs).copy()
 
     def fill(self, value: Any) -> None:
         self[...] = value
