@@ -1,7 +1,6 @@
 """Large single ops on Vulkan, on device tensors, beside the device's measured limits."""
 
 import argparse
-import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -144,8 +143,7 @@ def main() -> None:
         ) as session:
             limits = session.backend.roofline()
             executable, *ports = session.prepare(inputs.tensors)
-            # An idle GPU slows its clock, so the first 50 ms do not count.
-            executable.time(*ports, math.ceil(0.05 / executable.time(*ports, 1, False)), False)
+            session.backend.wake()
             seconds = (
                 statistics.median(executable.time(*ports, _RUNS, False) for _ in range(5)) / _RUNS
             )

@@ -8,6 +8,8 @@ from devices import NATIVE
 from small_models import graph_of, normal
 
 import xgraph as xg
+from xgraph.vulkan.discovery import device_info
+from xgraph.vulkan.dispatch import Target
 
 
 def convolution(depth, outputs, size=5, groups=1):
@@ -77,7 +79,8 @@ def test_alternatives_on_the_cpu(each_isa, make, algorithms):
 def test_alternatives_on_vulkan(native_device):
     assert check_alternatives(layer(), 9, most=1, device="vulkan") == {"gemm", "direct"}
     depthwise = convolution(16, 16, size=64, groups=16)
-    assert check_alternatives(depthwise, 1, device="vulkan") == {"sliding", "direct"}
+    batch = -(-Target(device_info("vulkan")).cores // 4)  # Too few threads would not slide.
+    assert check_alternatives(depthwise, batch, device="vulkan") == {"sliding", "direct"}
 
 
 def two_layers(x):

@@ -6,7 +6,7 @@ import pytest
 from small_models import graph_of, normal
 
 import xgraph as xg
-from xgraph.runtime.backend import Roofline, Step, Touch
+from xgraph.runtime.backend import Backend, Roofline, Step, Touch
 from xgraph.tools.roofline import timing
 
 LIMITS = Roofline({"float32": 100, "int8": 400}, ((100, 50), (200, 50), (400, 5), (800, 5)))
@@ -56,3 +56,13 @@ def test_fast_algorithms_count_what_they_do():
     assert step.operations["float32"] * 4 == step.flops == 2 * 64 * filters.size
     (step,) = steps_of(graph_of(lambda x: x.attention(x, x, causal=True), (1, 1, 8, 16)))
     assert step.operations["float32"] == 4 * 16 * sum(range(1, 9))
+
+
+def test_a_device_is_woken_before_it_is_timed(monkeypatch):
+    graph, woken = graph_of(lambda x: x + 1, (4,)), []
+    monkeypatch.setattr(Backend, "wake", lambda backend: woken.append(backend))
+    session = xg.Session(graph)
+    session.profile(xg.random_inputs(graph))
+    assert woken == [session.backend]
+    xg.bench(graph, seconds=0.01)
+    assert len(woken) == 2

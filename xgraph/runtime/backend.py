@@ -222,6 +222,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def roofline(self) -> Roofline: ...
 
+    def wake(self) -> None:  # noqa: B027
+        """Brings a device that has been idle to its full speed, before it is timed."""
+
     @abc.abstractmethod
     def close(self) -> None:
         """Releases the device's resources now, those of every executable included."""

@@ -65,6 +65,7 @@ class Running:
         self._opening = load, timed(lambda: self.session.run(inputs, state=state))[1]
         prepared = self.session.prepare(inputs, state=starting_state(graph, sizes))
         self._executable, self.inputs, self._outputs = prepared
+        self.session.backend.wake()
 
     def close(self) -> None:
         self.session.close()
@@ -178,4 +179,5 @@ def _against(running: Running, rivals: Mapping[str, Rival], seconds: float) -> l
             stack.callback(peer.close)
             peer.check(expected)
         ours, *theirs = in_turns([_Calls(running), *peers], seconds, settles=True)
+    running.session.backend.wake()
     return [ratio_of(ours, trials, name) for name, trials in zip(rivals, theirs, strict=True)]

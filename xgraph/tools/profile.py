@@ -190,6 +190,7 @@ def plan(session: Session, inputs: Mapping[str, Any], state: State | None) -> Pl
 def profile(session: Session, inputs: Mapping[str, Any], state: State | None) -> Profile:
     executable, arrays, outputs = session.prepare(inputs, state=state)
     executable.run(arrays, outputs)
+    session.backend.wake()
     runs: list[Sequence[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < deadline):

@@ -162,6 +162,9 @@ class VulkanBackend(ProgramBackend):
     def roofline(self) -> Roofline:
         return roofline.measure(self.device)
 
+    def wake(self) -> None:
+        roofline.wake(self.device)
+
     def close(self) -> None:
         super().close()
         self.pipelines = Pipelines(self.device)

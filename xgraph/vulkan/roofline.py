@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xgraph import _native
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.runtime.backend import Roofline, working_sets
 from xgraph.vulkan.dispatch import Target
@@ -23,19 +22,21 @@ from xgraph.vulkan.standalone import scratch_view, standalone
 
 _CHAINS, _ROWS_READ, _SAMPLES = 8, 16, 3
 _SMALLEST_SET = 1 << 20
-#: An idle GPU slows its clock, so a measurement goes on until it has not improved for this long.
-_STEADY_SECONDS = 0.1
+_PEAK_SECONDS = 0.1
+#: An idle H200 runs at a sixth of its clock, and needs 0.35 s of full load to raise it.
+_WAKING_SECONDS = 0.8
 
 
 @functools.cache
 def measure(device: Device) -> Roofline:
     info, pipelines = device.info, Pipelines(device)
-    flops = dict.fromkeys(("float32", "float16", "int8"), _peak(device, pipelines, "float32"))
+    first = _peak(pipelines, "float32", _PEAK_SECONDS if info.kind == "cpu" else _WAKING_SECONDS)
+    flops = dict.fromkeys(("float32", "float16", "int8"), first)
     # A software device has no matrix units, and would compute the repeated product only once.
     if info.tier != "plain" and info.kind != "cpu":
-        flops["float16"] = _peak(device, pipelines, "float16")
+        flops["float16"] = _peak(pipelines, "float16", _PEAK_SECONDS)
     if info.integer_dot:
-        flops["int8"] = _peak(device, pipelines, "int8")
+        flops["int8"] = _peak(pipelines, "int8", _PEAK_SECONDS)
     largest = min(
         info.max_buffer_bytes, info.memory_bytes // 8, 1 << (25 if info.kind == "cpu" else 30)
     )
@@ -44,18 +45,16 @@ def measure(device: Device) -> Roofline:
     return Roofline.of(flops, {size: _bandwidth(pipelines, ends, size) for size in sizes})
 
 
-def _fastest(work: _native.Bound, repeats: int) -> float:
-    """The seconds that the call takes at best."""
-    best, improved = math.inf, time.perf_counter()
-    while time.perf_counter() - improved < _STEADY_SECONDS:
-        seconds = work.time(repeats)
-        if seconds < 0.98 * best:
-            improved = time.perf_counter()
-        best = min(best, seconds)
-    return best / repeats
+def wake(device: Device) -> None:
+    """Loads a GPU until it is back at the clock at which its limits were measured."""
+    if device.info.kind != "cpu":
+        enough = 0.95 * measure(device).flops["float32"]
+        _peak(Pipelines(device), "float32", _WAKING_SECONDS, enough)
 
 
-def _peak(device: Device, pipelines: Pipelines, arithmetic: str) -> float:
+def _peak(pipelines: Pipelines, arithmetic: str, seconds: float, enough: float = math.inf) -> float:
+    """The most operations a second that the device reaches within this time."""
+    device = pipelines.device
     info, target = device.info, Target(device.info)
     threads, groups = target.threads(256), 8 * target.cores
     rounds = 64 if info.kind == "cpu" else 8192
@@ -71,7 +70,11 @@ def _peak(device: Device, pipelines: Pipelines, arithmetic: str) -> float:
     products = 4.0 if arithmetic == "int8" else 1.0  # For each thread, in one step.
     if shape:
         products = math.prod(shape.values()) / info.subgroup_size
-    return 2 * products * _CHAINS * rounds * threads * groups / _fastest(work, 2)
+    operations = 2 * products * _CHAINS * rounds * threads * groups
+    best, deadline = 0.0, time.perf_counter() + seconds
+    while not best or (best < enough and time.perf_counter() < deadline):
+        best = max(best, 2 * operations / work.time(2))
+    return best
 
 
 def _bandwidth(pipelines: Pipelines, ends: Sequence[Resident], size: int) -> float:
