@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, Self, TypeAlias
@@ -227,11 +227,8 @@ class Node:
     ) -> Self:
         """`apply` for what a file holds: checks the name, operand count and attribute kinds."""
         op = OPS.get(name)
-        if op is None and name.startswith(CUSTOM_PREFIX):
-            own = f"{name.removeprefix(CUSTOM_PREFIX)!r:.60}"
-            raise Error(f"the custom op {own} is not registered; define it with xg.custom_op")
         if op is None:
-            raise Error(f"unknown op {name!r:.60}")
+            raise unknown_op(name)
         if not op.arity[0] <= len(inputs) <= op.arity[1]:
             raise Error(f"{name} cannot take {len(inputs)} operands")
         if attributes.keys() != op.attributes.keys():
@@ -348,3 +345,11 @@ def _result_quant(
     if not quant.per_tensor or first.dtype not in stored or dtype not in dtypes.FLOATS:
         raise Error("a quantized result is int8 or uint8 with one scale; dequantize() the operands")
     return first.dtype, quant.fitted(shape, first.dtype)
+
+
+def unknown_op(name: str, suggestions: Sequence[str] = ()) -> Error:
+    if name.startswith(CUSTOM_PREFIX):
+        own = f"{name.removeprefix(CUSTOM_PREFIX)!r:.60}"
+        return Error(f"the custom op {own} is not registered; define it with xg.custom_op")
+    hints = "".join(f"; did you mean {x!r}?" for x in suggestions)
+    return Error(f"unknown op {name!r:.60}{hints}")

@@ -13,7 +13,7 @@ from xgraph.errors import Error
 from xgraph.formats import replay
 from xgraph.formats.replay import TensorType
 from xgraph.formats.text.literals import FLOAT64, Misplaced, parse_number
-from xgraph.ir.node import OPS
+from xgraph.ir.node import OPS, unknown_op
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops import Ops
 from xgraph.ops.method import method
@@ -32,11 +32,10 @@ def methods() -> dict[str, Callable[..., Any]]:
     }
 
 
-def unknown_op(name: str) -> Error:
+def refusal(name: str) -> Error:
     if hasattr(Ops, name) and not name.startswith("_"):
         return Error(f"{name} is not an op that gives one value; see to_text() for its core ops")
-    close = difflib.get_close_matches(name[:60].lower(), {*OPS, *methods()}, 1)
-    return Error(f"unknown op {name!r:.60}" + "".join(f"; did you mean {x!r}?" for x in close))
+    return unknown_op(name, difflib.get_close_matches(name[:60].lower(), {*OPS, *methods()}, 1))
 
 
 def apply(

@@ -176,7 +176,7 @@ class _Parser:
         """A core op, or else the builder's op of that name."""
         if op not in OPS:
             if op not in builder_calls.methods():
-                raise builder_calls.unknown_op(op)
+                raise builder_calls.refusal(op)
             return builder_calls.apply(op, call, self.operand, stated)
         try:
             attributes = _keywords(call, OPS[op].attributes)
