@@ -35,8 +35,8 @@ def test_an_inverted_residual_is_one_stage_without_an_arena():
 @pytest.mark.parametrize("threads", [1, 2, 5, 16])
 @pytest.mark.parametrize("cache", [1 << 12, 1 << 17])
 def test_results_do_not_depend_on_the_bands(threads, cache):
-    session = xg.Session(_inverted_residual(), threads=threads)
     with l2_cache_of(cache), recorded_programs() as programs:
+        session = xg.Session(_inverted_residual(), threads=threads)
         for size in (1, 37, 29), (3, 9, 14), (1, 1, 200), (1, 200, 1):
             _assert_like_reference(session, _normal(*size, 24))
     assert {p.read(f) for p in programs for f in p.fields() if f.name == "l2_size"} == {cache}
