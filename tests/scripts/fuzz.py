@@ -5,7 +5,6 @@ python tests/scripts/fuzz.py --first 7 --count 1  one seed again
 """
 
 import argparse
-import contextlib
 import faulthandler
 import itertools
 import random
@@ -19,9 +18,9 @@ from promises import WHOLE_MODEL, departure, describe, expect, results_of
 from random_graphs import generate
 
 import xgraph as xg
-import xgraph.cpu.compiler  # Loaded now, so that l2_cache_of finds its modules.
 from xgraph import reference
 from xgraph.compiler.specialize import sizes_of, specialize
+from xgraph.cpu import machine
 from xgraph.graph import Graph, Port
 from xgraph.ir.quant import DYNAMIC
 
@@ -39,14 +38,9 @@ def options_for(seed, device):
     }
 
 
-@contextlib.contextmanager
 def l2_cache_of(size):
     """Plans as if for this cache: a tiny one makes small graphs take the paths of large ones."""
-    with contextlib.ExitStack() as patches:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("xgraph.cpu") and hasattr(module, "l2_size"):
-                patches.enter_context(mock.patch.object(module, "l2_size", lambda: size))
-        yield
+    return mock.patch.object(machine, "l2_size", lambda: size)
 
 
 def failure(device, options, graph, runs, refused=()):

@@ -6,6 +6,7 @@ from xgraph import _native
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.program import Signature
+from xgraph.cpu import machine
 from xgraph.cpu.encode import encode
 from xgraph.cpu.machine import Settings, block_size
 from xgraph.cpu.passes.algorithms import choose_algorithms
@@ -36,7 +37,7 @@ def compile_graph(
     workspace: _native.Workspace,
     custom_ops: tuple[CustomOp, ...] = (),
 ) -> Compiled:
-    target = Target(*settings, weights, workspace, custom_ops)
+    target = Target(*settings, weights, workspace, custom_ops, machine.l2_size())
     stages = _stages(graph, target)
     return Compiled(
         *encode(target, stages, signature, custom_ops), lambda: list(map(describe, stages))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import attrs
 
 from xgraph import _native
-from xgraph.cpu import machine
 from xgraph.cpu.machine import Isa
 from xgraph.custom.op import CustomOp
 from xgraph.runtime.weights import Weights
@@ -26,5 +25,5 @@ class Target:
     #: None for a target that is only planned for, whose kernels this machine may lack.
     workspace: _native.Workspace | None
     #: Their functions are the last constants of every program.
-    custom_ops: tuple[CustomOp, ...] = ()
-    l2_size: int = attrs.Factory(machine.l2_size)
+    custom_ops: tuple[CustomOp, ...]
+    l2_size: int
