@@ -204,6 +204,13 @@ class Backend(abc.ABC):
         """Room for one result of a run on these inputs."""
         return np.empty(shape, dtype)
 
+    def new_outputs(
+        self, graph: Graph, executable: Executable, inputs: Sequence[Data]
+    ) -> list[Any]:
+        """Room for each of the graph's outputs, or None for an open one."""
+        pairs, new = zip(executable.output_shapes, graph.outputs, strict=False), self.new_output
+        return [None if shape is None else new(shape, port.dtype, inputs) for shape, port in pairs]
+
     def as_output(self, array: Array, inputs: Sequence[Data]) -> Data:
         """An open output, moved to where `new_output` puts the others."""
         return array

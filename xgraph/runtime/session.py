@@ -179,7 +179,8 @@ class Session(_native.Caller):
             state = self.new_state() if state is None else copy.copy(state)
         with self._started(ins, state) as (executable, turn):
             more = self._layout.ports(turn, executable) if self._layout and turn else ([], [])
-            ports = ins + more[0], self._new_outputs(executable, ins) + more[1]
+            outs = self.backend.new_outputs(self.graph, executable, ins)
+            ports = ins + more[0], outs + more[1]
             executable.rehearse(*ports)
             return executable, *ports
 
@@ -221,7 +222,7 @@ class Session(_native.Caller):
         with self._started(inputs, state) as (executable, turn):
             if bound is not None:
                 feeds.check_shapes(self.graph.outputs, executable.output_shapes, bound)
-            outputs = bound or self._new_outputs(executable, inputs)
+            outputs = bound or self.backend.new_outputs(self.graph, executable, inputs)
             try:
                 if self._layout and turn:
                     made = self._layout.run(state, turn, executable, inputs, outputs)
@@ -247,11 +248,6 @@ class Session(_native.Caller):
         inputs = list(map(feeds.converted, ports, arrays))
         self._check_residence(inputs)
         return inputs
-
-    def _new_outputs(self, executable: Executable, inputs: list[Data]) -> list[Any]:
-        pairs = zip(executable.output_shapes, self.graph.outputs, strict=False)
-        new = self.backend.new_output
-        return [None if shape is None else new(shape, port.dtype, inputs) for shape, port in pairs]
 
     def _check_residence(self, tensors: list[Data]) -> None:
         if self.device in ("cpu", "reference") and any(

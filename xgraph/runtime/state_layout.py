@@ -180,15 +180,14 @@ class StateLayout:
             sizes, buffers, targets = last.sizes | before, resident.buffers, resident.targets
             after = {name: size + last.growth[name] for name, size in before.items()}
             for name, capacity in resident.capacities.items():
-                if capacity <= max(before[name], after[name] - 1):
+                if _must_grow(capacity, before[name], after[name]):
                     return None
                 sizes[self._capacities[name]] = capacity
             if any(sizes[name] != last.sizes[name] for name in before.keys() - self._own) or any(
                 targets[i] is buffers[i] for i in self._swapped
             ):
                 return None
-            pairs = zip(last.executable.output_shapes, self.graph.outputs, strict=False)
-            outputs = [self.backend.new_output(shape, port.dtype, inputs) for shape, port in pairs]  # type: ignore[arg-type]
+            outputs = self.backend.new_outputs(self.graph, last.executable, inputs)
             call = last.executable.resized(sizes, inputs + buffers, outputs + targets)
             if call is None:
                 return None
@@ -238,7 +237,7 @@ class StateLayout:
         is_here = old is not None and old.layout is self
         capacities = dict(old.capacities) if old and is_here else dict.fromkeys(self._capacities, 0)
         for name, capacity in capacities.items():
-            if capacity <= max(before[name], after[name] - 1):
+            if _must_grow(capacity, before[name], after[name]):
                 capacities[name] = max(2 * max(before[name], after[name]), _LEAST_CAPACITY)
         if old and is_here and not state._pending and capacities == old.capacities:
             return old
@@ -262,6 +261,10 @@ class StateLayout:
         resident = Resident(self, buffers, capacities)
         state._resident, state._pending, state._sizes = resident, {}, before
         return resident
+
+
+def _must_grow(capacity: int, before: int, after: int) -> bool:
+    return capacity <= max(before, after - 1)
 
 
 def _check_update(name: str, dim: dims.Dim, size: int, expected: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.primitives import Primitive
-from xgraph.compiler.lower.view import Buffer, View
+from xgraph.compiler.lower.view import View
 from xgraph.compiler.program import Signature
 from xgraph.graph import Graph
 from xgraph.ir.in_place import DONATED
@@ -17,7 +17,7 @@ from xgraph.runtime.weights import Weights
 from xgraph.vulkan import costs
 from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.discovery import DeviceInfo
-from xgraph.vulkan.dispatch import Dispatch, Shader, Target
+from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.transfer import transfer_shader
 from xgraph.vulkan.kernels.weights import Packing
@@ -50,10 +50,7 @@ def compile_graph(
     textures = {x: Texture(pipelines.device, x.shape, x.dtype) for x in images if x}
     places: dict[Any, Any] = {**constants.places, **textures}
 
-    def constant_of(item: Buffer | Shader) -> Any:
-        return places[item] if isinstance(item, Buffer) else pipelines[item]
-
-    code, used = encode(signature, sort_into_levels(timings), timings, constant_of, transfer)
+    code, used = encode(signature, sort_into_levels(timings), timings, places, pipelines, transfer)
     return Compiled(code, used, lambda: [describe(target, *step) for step in steps])
 
 

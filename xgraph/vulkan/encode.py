@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from xgraph import _vulkan
@@ -13,6 +13,7 @@ from xgraph.compiler.records import parse_records, words
 from xgraph.errors import Error
 from xgraph.ir.dims import Dim
 from xgraph.vulkan.dispatch import STATUS, Dispatch, Shader
+from xgraph.vulkan.runtime.pipelines import Pipelines
 
 _RECORDS = parse_records(_vulkan.RECORDS)
 
@@ -27,7 +28,8 @@ def encode(
     signature: Signature,
     levels: Sequence[Sequence[Dispatch]],
     timings: Mapping[Dispatch, Timing],
-    constant_of: Callable[[Buffer | Shader], Any],
+    places: Mapping[Buffer, Any],
+    pipelines: Pipelines,
     transfer: Shader | None = None,
 ) -> tuple[bytes, list[Any]]:
     """The program and its constants. Without a `transfer`, all its ports must be on the device."""
@@ -36,7 +38,7 @@ def encode(
         signature,
         [[buffer for buffer in level if buffer is not STATUS.buffer] for level in used],
         _vulkan.BUFFER_ALIGNMENT,
-        lambda buffer: (constant := constant_of(buffer), constant.size),
+        lambda buffer: (places[buffer], places[buffer].size),
     )
     reporters = list(dict.fromkeys(["", *(d.reporter for level in levels for d in level)]))
     if len(reporters) > _vulkan.MAX_STATUS_WORDS:
@@ -52,7 +54,7 @@ def encode(
 
     contents = _RECORDS["Contents"](
         dispatches=sum(map(len, levels)),
-        transfer=constant(transfer and constant_of(transfer)),
+        transfer=constant(transfer and pipelines[transfer]),
         status_words=len(reporters) * any(STATUS.buffer in level for level in used),
     )
     pieces = [contents.data]
@@ -60,8 +62,8 @@ def encode(
         for dispatch in level:
             arguments = dispatch.arguments
             record = _RECORDS["Dispatch"](
-                pipeline=constant(constant_of(dispatch.shader)),
-                texture=constant(dispatch.image and constant_of(dispatch.image)),
+                pipeline=constant(pipelines[dispatch.shader]),
+                texture=constant(dispatch.image and places[dispatch.image]),
                 groups=number(dispatch.groups),
                 nanoseconds=number(timings[dispatch].nanoseconds),
                 barrier=dispatch is level[0],

@@ -12,7 +12,7 @@ from xgraph.compiler.program import Signature
 from xgraph.ir.dtypes import INT32, UINT8, DType
 from xgraph.ir.node import Ints
 from xgraph.vulkan import costs
-from xgraph.vulkan.dispatch import Dispatch, Shader, Target
+from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.elementwise import copy
 from xgraph.vulkan.runtime.device import Memory, Workspace
@@ -32,10 +32,7 @@ def standalone(
     pipelines.compile(dispatch.shader for dispatch in dispatches)
     timings = {d: Timing(0, costs.nanoseconds(device.info, d)) for d in dispatches}
 
-    def constant_of(item: Buffer | Shader) -> Any:
-        return places[item] if isinstance(item, Buffer) else pipelines[item]
-
-    code, constants = encode(_SIGNATURE, [dispatches], timings, constant_of)
+    code, constants = encode(_SIGNATURE, [dispatches], timings, places, pipelines)
     return Workspace(device).load(code, constants, _SIGNATURE.dtypes).bind((), (0,))
 
 
