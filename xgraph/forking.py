@@ -12,7 +12,6 @@ import _imp
 # theirs must not hold up an import that ours waits for, nor be added by one.
 import concurrent.futures.thread  # noqa: F401
 import functools
-import os
 import sys
 import threading
 import time
@@ -20,6 +19,8 @@ import traceback
 import weakref
 from types import FrameType
 from typing import Any, TypeVar
+
+from xgraph import system
 
 Lock = TypeVar("Lock")
 
@@ -86,6 +87,6 @@ def _property_locks() -> list[Any]:
     ]
 
 
-os.register_at_fork(
+system.register_at_fork(
     before=_wait_for_imports, after_in_parent=_imp.release_lock, after_in_child=_release_locks
 )

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
+#include "../runtime/platform.h"
 #include "../runtime/threads.h"
 #include "check.h"
 
@@ -153,9 +153,10 @@ static void poll(Worker *worker) {
   if (xg_seconds() < worker->next_poll) return;
   const Run *run = worker->team->run;
   swap_float_mode(true, worker->callers_float_mode);
-  const pid_t process = getpid();
+  const int64_t process = xg_process_id();
   // If that call forks, the child lacks the threads that hold the other tiles.
-  if (run->should_stop(run->argument) || (worker->team->setup->threads > 1 && getpid() != process))
+  if (run->should_stop(run->argument) ||
+      (worker->team->setup->threads > 1 && xg_process_id() != process))
     worker->team->stopped = true;
   swap_float_mode(false, 0);
   worker->next_poll = xg_seconds() + XG_POLL_SECONDS;

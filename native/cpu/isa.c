@@ -1,8 +1,7 @@
 // Finds the instruction sets that the processor and the system support.
-#define _GNU_SOURCE
 #include "isa.h"
 
-#include <pthread.h>
+#include "../runtime/platform.h"
 
 #define DECLARE_DOTS(dtype, isa) extern const Dot xg_dot_##dtype##_##isa, xg_blocks_##dtype##_##isa;
 #define DECLARE(isa)                                                                               \
@@ -20,8 +19,6 @@ static Isa isas[ISA_COUNT] = {[ISA_generic] = PLAIN(generic)};
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 DECLARE(avx2)
 DECLARE(avx512)
@@ -30,39 +27,53 @@ extern const Dot xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_uint8_amx, 
 extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
     xg_dot_bfloat16_avx512bf16_pairs;
 
-#if defined(HAS_AVX512BF16) && defined(HAS_AMX)
-static bool has_amx(void) {
-#ifdef SYS_arch_prctl
-  enum { BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25, REQUEST = 0x1023, TILE_DATA = 18 };
+typedef struct {
   unsigned a, b, c, d;
-  // Linux saves the tile registers only for a process that asks.
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & BF16_TILE_INT8) == BF16_TILE_INT8 &&
-         syscall(SYS_arch_prctl, REQUEST, TILE_DATA) == 0;
-#else
-  return false;
-#endif
-}
-#endif
+} Leaf;
 
+static Leaf cpuid(unsigned number, unsigned part) {
+  Leaf leaf = {0};
+  __get_cpuid_count(number, part, &leaf.a, &leaf.b, &leaf.c, &leaf.d);
+  return leaf;
+}
+
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The groups of registers that the system saves when it switches threads.
+enum { YMM_STATE = 0x6, ZMM_STATE = 0xe0, TILE_STATE = 0x60000 };
+
+static bool saves(unsigned state) {
+  unsigned low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, state);
+}
+
+// `__builtin_cpu_supports` needs a library that Clang does not link on every system.
 static void detect(void) {
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  isas[ISA_avx2] = (Isa)PLAIN(avx2);
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
-      !__builtin_cpu_supports("avx512vl"))
+  const Leaf extended = cpuid(7, 0);
+  if (!has_all(cpuid(1, 0).c, bit_OSXSAVE | bit_FMA | bit_F16C) || !(extended.b & bit_AVX2) ||
+      !saves(YMM_STATE))
     return;
-  bool vnni = __builtin_cpu_supports("avx512vnni");
+  isas[ISA_avx2] = (Isa)PLAIN(avx2);
+  if (!has_all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
+      !saves(ZMM_STATE))
+    return;
+  bool vnni = extended.c & bit_AVX512VNNI;
   Isa isa = vnni ? (Isa)WITH_INT8(avx512, vnni, vnni) : (Isa)PLAIN(avx512);
   isa.dots[DOT_float32_pairs] = &xg_dot_float32_avx512_pairs;
   if (vnni) isa.dots[DOT_vnni_pairs] = &xg_dot_int8_vnni_pairs;
 #ifdef HAS_AVX512BF16
-  if (__builtin_cpu_supports("avx512bf16")) {
+  if (cpuid(7, 1).a & bit_AVX512BF16) {
     isa.dots[DOT_bfloat16] = &xg_dot_bfloat16_avx512bf16;
     isa.dots[DOT_bfloat16_pairs] = &xg_dot_bfloat16_avx512bf16_pairs;
   }
 #endif
   isas[ISA_avx512] = isa;
 #if defined(HAS_AVX512BF16) && defined(HAS_AMX)
-  if (!isa.dots[DOT_bfloat16] || !has_amx()) return;
+  enum { AMX_BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25 };
+  if (!isa.dots[DOT_bfloat16] || !has_all(extended.d, AMX_BF16_TILE_INT8) || !saves(TILE_STATE) ||
+      !xg_enable_tiles())
+    return;
   isa.dots[DOT_amx_int8] = &xg_dot_int8_amx;
   isa.dots[DOT_amx_uint8] = &xg_dot_uint8_amx;
   isa.dots[DOT_amx_bfloat16] = &xg_dot_bfloat16_amx;
@@ -71,18 +82,12 @@ static void detect(void) {
 }
 
 #elif defined(__aarch64__)
-#ifdef __linux__
-#include <sys/auxv.h>
-#endif
-
 DECLARE(neon)
 DECLARE_DOTS(int8, dotprod)
 
 static void detect(void) {
   Isa neon = PLAIN(neon);
-#ifdef __linux__
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) neon = (Isa)WITH_INT8(neon, dotprod, dotprod);
-#endif
+  if (xg_has_arm_feature(ARM_DOTPROD)) neon = (Isa)WITH_INT8(neon, dotprod, dotprod);
   isas[ISA_neon] = neon;
 }
 
@@ -91,7 +96,7 @@ static void detect(void) {}
 #endif
 
 const Isa *xg_isa(int64_t id) {
-  static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, detect);
+  static Once once = XG_ONCE;
+  xg_once(&once, detect);
   return id >= 0 && id < ISA_COUNT && isas[id].set ? &isas[id] : NULL;
 }

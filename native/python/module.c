@@ -4,6 +4,7 @@
 #include "binding.h"
 
 #include "../cpu/executor.h"
+#include "../runtime/platform.h"
 #include "../runtime/threads.h"
 
 #define NAME(name) #name,
@@ -50,8 +51,14 @@ static PyObject *peak_rate(PyObject *Py_UNUSED(module), PyObject *arguments) {
   return PyFloat_FromDouble(rate);
 }
 
-static PyMethodDef functions[] = {
-    {"isas", list_isas, METH_NOARGS, NULL}, {"peak_rate", peak_rate, METH_VARARGS, NULL}, {0}};
+static PyObject *processor_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+  return PyLong_FromLong(xg_processor_count());
+}
+
+static PyMethodDef functions[] = {{"isas", list_isas, METH_NOARGS, NULL},
+                                  {"peak_rate", peak_rate, METH_VARARGS, NULL},
+                                  {"processor_count", processor_count, METH_NOARGS, NULL},
+                                  {0}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "xgraph._native", .m_size = -1,
                                  .m_methods = functions};
 

@@ -1,11 +1,10 @@
 // Program, Workspace and Bound.
 #include "binding.h"
 
-#include <pthread.h>
 #include <structmember.h>
 
 #include "../cpu/executor.h"
-#include "../runtime/threads.h"
+#include "../runtime/platform.h"
 
 PyTypeObject *program_type, *workspace_type, *bound_type;
 
@@ -22,7 +21,7 @@ int watch_main_thread(void) {
   Py_XDECREF(ident);
   Py_XDECREF(thread);
   Py_XDECREF(threading);
-  pthread_atfork(NULL, NULL, become_main_thread);
+  xg_after_fork(become_main_thread);
   return PyErr_Occurred() ? -1 : 0;
 }
 

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "platform.h"
 #include "slots.h"
-#include "threads.h"
 #include "workspace.h"
 
 // How many of a block's programs an instance keeps at hand.

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "platform.h"
 #include "program.h"
 
 const char XG_OTHER_SIZES[] = "the program is for other sizes",
@@ -31,7 +32,7 @@ Instance *xg_new_instance(const Program *program) {
 void xg_free_instance(Instance *instance) {
   if (!instance) return;
   instance->program->device->forget(instance);
-  free(instance->tables.data);
+  xg_free_aligned(instance->tables.data);
   free(instance);
 }
 

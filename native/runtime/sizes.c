@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "platform.h"
 #include "program.h"
-#include "threads.h"
 
 static double real(int64_t bits) {
   double x;
@@ -58,8 +58,8 @@ const char *xg_fill_tables(Instance *instance) {
   Region *memory = &instance->tables;
   REQUIRE(xg_within(size, (int64_t)1 << 48), "out of memory: the tables are too large");
   if (size > memory->size || size < memory->size - WORTH_RETURNING) {
-    free(memory->data);
-    memory->data = aligned_alloc(ALIGNMENT, (size_t)(size / ALIGNMENT + 1) * ALIGNMENT);
+    xg_free_aligned(memory->data);
+    memory->data = xg_allocate_aligned(ALIGNMENT, (size_t)(size / ALIGNMENT + 1) * ALIGNMENT);
     memory->size = memory->data ? size : 0;
     REQUIRE(memory->data, "out of memory: the tables are too large");
   }

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "platform.h"
 #include "workspace.h"
 
 // Enough for any device's buffers.
@@ -26,8 +27,8 @@ static int64_t capacity_for(int64_t size) {
 static const char *allocate(Memory *memory, const Program *program) {
   if ((memory->release = program->device->release))
     return program->device->allocate(program, memory->capacity, &memory->data, &memory->handle);
-  memory->release = free;
-  memory->handle = memory->data = aligned_alloc(ALIGNMENT, (size_t)memory->capacity);
+  memory->release = xg_free_aligned;
+  memory->handle = memory->data = xg_allocate_aligned(ALIGNMENT, (size_t)memory->capacity);
   return memory->data ? NULL : "out of memory: a value is too large to hold";
 }
 

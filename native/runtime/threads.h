@@ -12,5 +12,3 @@ void xg_run_job(Job *job, void *context, int threads);
 
 // One turn of a busy wait. `turns` starts at 0.
 void xg_relax(unsigned *turns);
-
-double xg_seconds(void);

@@ -1,9 +1,9 @@
-#define _GNU_SOURCE
 #include "workspace.h"
 
 #include <stdint.h>
 #include <stdlib.h>
-#include <sys/mman.h>
+
+#include "platform.h"
 
 // AddressSanitizer does not know how much of a mapping a run may use, unless it is told.
 #ifdef __SANITIZE_ADDRESS__
@@ -18,7 +18,7 @@ enum { HUGE_PAGE = 2 << 20, RED_ZONE = 4096 };
 
 static void free_block(Block *block) {
   ASAN_UNPOISON_MEMORY_REGION(block->mapping, HUGE_PAGE);
-  munmap(block->mapping, block->size + HUGE_PAGE);
+  xg_unmap_pages(block->mapping, block->size + HUGE_PAGE);
   free(block);
 }
 
@@ -27,14 +27,11 @@ static Block *new_block(size_t size, bool wants_huge_pages) {
   size = (size + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE;
   Block *block = malloc(sizeof *block);
   if (!block) return NULL;
-  char *mapping =
-      mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return free(block), NULL;
+  char *mapping = xg_map_pages(size + HUGE_PAGE);
+  if (!mapping) return free(block), NULL;
   *block = (Block){NULL, mapping, mapping + -(uintptr_t)mapping % HUGE_PAGE, size, 0};
   ASAN_POISON_MEMORY_REGION(mapping, (size_t)(block->start - mapping));
-#ifdef MADV_HUGEPAGE
-  if (wants_huge_pages) madvise(block->start, size, MADV_HUGEPAGE);
-#endif
+  if (wants_huge_pages) xg_prefer_huge_pages(block->start, size);
   return block;
 }
 

@@ -8,7 +8,7 @@ add_library(xgraph_vulkan STATIC
   instance.c adapter.c device.c memory.c pipelines.c queue.c clock.c
   recorder.c workspace.c check.c executor.c ${CMAKE_CURRENT_BINARY_DIR}/vulkan_core.h)
 target_include_directories(xgraph_vulkan PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(xgraph_vulkan PRIVATE xgraph_runtime ${CMAKE_DL_LIBS})
+target_link_libraries(xgraph_vulkan PRIVATE xgraph_runtime)
 
 Python_add_library(_vulkan MODULE USE_SABI 3.11 WITH_SOABI binding.c)
 target_link_libraries(_vulkan PRIVATE xgraph_vulkan)

@@ -21,8 +21,6 @@ static void destroy_device(xv_device *device) {
     device->DestroyCommandPool(device->handle, device->pool, NULL);
     device->DestroyDevice(device->handle, NULL);
   }
-  pthread_mutex_destroy(&device->queue_lock);
-  pthread_mutex_destroy(&device->pool_lock);
   free(device);
 }
 
@@ -132,7 +130,6 @@ xv_device *xv_device_open(uint32_t index) {
   device->object.device = device;
   device->adapter = adapter;
   device->references = 1;
-  pthread_mutex_init(&device->queue_lock, NULL);
-  pthread_mutex_init(&device->pool_lock, NULL);
+  device->queue_lock = device->pool_lock = (Lock)XG_LOCK;
   return xv_finish(device, create_handle(device) && create_shared_state(device));
 }

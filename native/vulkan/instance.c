@@ -1,10 +1,7 @@
 // What the whole process shares: the loader, the instance, errors and forks.
-#define _DEFAULT_SOURCE
-#include <dlfcn.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "internal.h"
 
@@ -12,9 +9,9 @@ xv_instance xv_vulkan;
 
 static _Thread_local char error[2048];
 static _Thread_local bool invalid_usage;
-static pthread_mutex_t instance_lock = PTHREAD_MUTEX_INITIALIZER;
+static Lock instance_lock = XG_LOCK;
 // The process that first asked for Vulkan. A fork handler would miss a fork that has begun.
-static _Atomic pid_t owner;
+static _Atomic int64_t owner;
 
 const char *xv_error(void) { return error; }
 
@@ -44,22 +41,18 @@ bool xv_check(xv_device *device, VkResult result, const char *doing) {
   }
 }
 
-bool xv_forked(void) { return owner && owner != getpid(); }
+bool xv_forked(void) { return owner && owner != xg_process_id(); }
 
 bool xv_may_call_driver(void) {
   return !xv_forked() || xv_fail("drivers do not survive fork; start processes with 'spawn'");
 }
 
-#ifdef __GLIBC__
 static void leave_if_forked(int status, void *unused) {
   (void)unused;
-  if (xv_forked()) fflush(NULL), _exit(status);
+  if (xv_forked()) fflush(NULL), _Exit(status);
 }
 
-void xv_skip_driver_exit_in_forks(void) { on_exit(leave_if_forked, NULL); }
-#else
-void xv_skip_driver_exit_in_forks(void) {}
-#endif
+void xv_skip_driver_exit_in_forks(void) { xg_at_exit(leave_if_forked); }
 
 static VkBool32 note_invalid_usage(VkDebugUtilsMessageSeverityFlagBitsEXT severity,
                                    VkDebugUtilsMessageTypeFlagsEXT types,
@@ -70,18 +63,9 @@ static VkBool32 note_invalid_usage(VkDebugUtilsMessageSeverityFlagBitsEXT severi
   return VK_FALSE;
 }
 
-static PFN_vkGetInstanceProcAddr open_loader(void) {
-  static const char *const names[] = {"libvulkan.so.1", "libvulkan.1.dylib", "libvulkan.so"};
-  for (size_t i = 0; i < XV_COUNT(names); i++) {
-    void *library = dlopen(names[i], RTLD_NOW | RTLD_LOCAL);
-    if (library) return (PFN_vkGetInstanceProcAddr)dlsym(library, "vkGetInstanceProcAddr");
-  }
-  return NULL;
-}
-
 static bool create_instance(bool validate) {
-  PFN_vkGetInstanceProcAddr find = open_loader();
-  if (!find) return xv_fail("the loader (libvulkan.so.1) is not installed");
+  PFN_vkGetInstanceProcAddr find = (PFN_vkGetInstanceProcAddr)xg_open_vulkan();
+  if (!find) return xv_fail("the loader (" XG_VULKAN_LOADER ") is not installed");
   const char *layer = "VK_LAYER_KHRONOS_validation";
   const char *extensions[] = {VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME,
                               VK_EXT_DEBUG_UTILS_EXTENSION_NAME};
@@ -136,12 +120,12 @@ static bool find_adapters(void) {
 
 bool xv_list_devices(bool validate, xv_device_info infos[XV_MAX_DEVICES], uint32_t *count) {
   if (!xv_may_call_driver()) return false;
-  owner = getpid();
-  pthread_mutex_lock(&instance_lock);
+  owner = xg_process_id();
+  xg_lock(&instance_lock);
   bool listed = (xv_vulkan.handle || create_instance(validate)) &&
                 (xv_vulkan.adapter_count || find_adapters());
   *count = xv_vulkan.adapter_count;
   for (uint32_t i = 0; i < *count; i++) infos[i] = xv_vulkan.adapters[i].info;
-  pthread_mutex_unlock(&instance_lock);
+  xg_unlock(&instance_lock);
   return listed;
 }

@@ -1,10 +1,10 @@
 // What the runtime's own files share.
 #pragma once
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 
+#include "../runtime/platform.h"
 #include "records.h"
 #include "vulkan_core.h"
 #include "xv.h"
@@ -74,7 +74,7 @@ struct xv_device {
   const xv_adapter *adapter;
   VkDevice handle;
   XV_DEVICE_FUNCTIONS(XV_DECLARE)
-  pthread_mutex_t queue_lock, pool_lock;
+  Lock queue_lock, pool_lock;
   VkQueue queue;
   VkCommandPool pool;
   VkDescriptorSetLayout texture_layout;

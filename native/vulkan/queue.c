@@ -1,5 +1,4 @@
 // Submits command buffers, and waits for them.
-#include "../runtime/threads.h"
 #include "internal.h"
 
 // Waking from a wait costs tens of microseconds, so runs shorter than this are polled.
@@ -24,10 +23,10 @@ VkResult xv_submit(xv_device *device, const VkCommandBuffer *buffers, uint32_t c
   VkSubmitInfo submit = {.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                          .commandBufferCount = count,
                          .pCommandBuffers = buffers};
-  pthread_mutex_lock(&device->queue_lock);
+  xg_lock(&device->queue_lock);
   VkResult result = device->QueueSubmit(device->queue, 1, &submit, fence);
   device->submissions++;
-  pthread_mutex_unlock(&device->queue_lock);
+  xg_unlock(&device->queue_lock);
   return result;
 }
 
@@ -60,7 +59,7 @@ bool xv_run_once(xv_device *device, xv_body *body, const void *context) {
   VkFence fence;
   VkCommandBuffer commands = NULL;
   VkResult result = XV_CREATE(device, Fence, info, fence);
-  pthread_mutex_lock(&device->pool_lock);
+  xg_lock(&device->pool_lock);
   if (!result) result = xv_new_commands(device, device->pool, &commands);
   if (!result) result = xv_begin_commands(device, commands);
   if (!result) {
@@ -71,7 +70,7 @@ bool xv_run_once(xv_device *device, xv_body *body, const void *context) {
   if (!result) result = xv_submit(device, &commands, 1, fence);
   if (!result) result = xv_await(device, fence);
   device->FreeCommandBuffers(device->handle, device->pool, 1, &commands);
-  pthread_mutex_unlock(&device->pool_lock);
+  xg_unlock(&device->pool_lock);
   device->DestroyFence(device->handle, fence, NULL);
   return xv_check(device, result, "running");
 }

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "../runtime/threads.h"
-
 // Drivers reset a GPU that spends from 0.5 to 5 s on one submission.
 static const double SUBMISSION_SECONDS = 0.1;
 // A dispatch takes at least twice as long to run as to record, so chunks may grow that fast.

@@ -21,29 +21,29 @@ static void clear(xv_workspace *self) {
   for (int i = 0; i < AREAS; i++) free_area(self, &self->areas[i]);
 }
 
-static void destroy_workspace(void *object) {
-  xv_workspace *self = object;
-  clear(self);
-  pthread_mutex_destroy(&self->lock);
-}
+static void destroy_workspace(void *object) { clear(object); }
 
 xv_workspace *xv_workspace_create(xv_device *device, int64_t max_groups, int64_t max_buffer_bytes) {
   xv_workspace *self = xv_new(device, sizeof *self, destroy_workspace);
   if (!self) return NULL;
   self->max_buffer_bytes = max_buffer_bytes;
   self->recorder = (xv_recorder){.device = device, .max_groups = max_groups};
-  // A signal handler runs in the middle of a run, and may call the same session.
-  pthread_mutexattr_t attributes;
-  pthread_mutexattr_init(&attributes);
-  pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
-  pthread_mutex_init(&self->lock, &attributes);
-  pthread_mutexattr_destroy(&attributes);
+  self->lock = (Lock)XG_LOCK;
   return self;
+}
+
+// Fails if this thread has the lock: a signal handler runs in mid-run, and may call the session.
+static bool take_lock(xv_workspace *self) {
+  static _Thread_local char this_thread;
+  if (self->holder == &this_thread) return false;
+  xg_lock(&self->lock);
+  self->holder = &this_thread;
+  return true;
 }
 
 const char *xv_enter(xv_workspace *self) {
   REQUIRE(xv_device_usable(self->object.device), xv_error());
-  REQUIRE(!pthread_mutex_lock(&self->lock), "this thread is running the session already");
+  REQUIRE(take_lock(self), "this thread is running the session already");
   if (!self->is_closed) return NULL;
   xv_leave(self);
   return "the session is closed";
@@ -51,12 +51,13 @@ const char *xv_enter(xv_workspace *self) {
 
 void xv_leave(xv_workspace *self) {
   if (self->is_closed) clear(self);
-  pthread_mutex_unlock(&self->lock);
+  self->holder = NULL;
+  xg_unlock(&self->lock);
 }
 
 void xv_workspace_close(xv_workspace *self) {
   self->is_closed = true;
-  if (!xv_forked() && !pthread_mutex_lock(&self->lock)) xv_leave(self);
+  if (!xv_forked() && take_lock(self)) xv_leave(self);
 }
 
 static bool fit(xv_workspace *self, int which, int64_t size) {

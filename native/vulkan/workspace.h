@@ -27,7 +27,9 @@ typedef struct {
 
 struct xv_workspace {
   xv_object object;
-  pthread_mutex_t lock;
+  Lock lock;
+  // Tells which thread has the lock.
+  const char *_Atomic holder;
   atomic_bool is_closed;
   int64_t max_buffer_bytes;
   xv_area areas[AREAS];

@@ -1,11 +1,9 @@
 """The choice of an instruction set."""
 
-import os
-from types import SimpleNamespace
-
 import pytest
 
 import xgraph as xg
+from xgraph import system
 from xgraph.cpu import machine
 
 
@@ -15,7 +13,7 @@ from xgraph.cpu import machine
 def test_a_cap_must_be_of_this_architecture(monkeypatch, architecture, highest, foreign):
     generic = machine.isas()["generic"]
     monkeypatch.setattr(machine, "isas", lambda: {"generic": generic})
-    monkeypatch.setattr(os, "uname", lambda: SimpleNamespace(machine=architecture))
+    monkeypatch.setattr(system, "architecture", lambda: architecture)
     assert machine.choose_isa(highest) is generic
     with pytest.raises(xg.Error, match=f"on {architecture}, .* not '{foreign}'"):
         machine.choose_isa(foreign)

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from xgraph import _native, system
 from xgraph.cpu import machine
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -153,9 +154,9 @@ def test_threads_follow_a_control_groups_quota(tmp_path, monkeypatch, groups, fi
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    quota = machine._quota(tmp_path)
-    monkeypatch.setattr(machine, "_quota", lambda root: quota)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(8))
+    quota = system.processor_quota(tmp_path)
+    monkeypatch.setattr(system, "processor_quota", lambda: quota)
+    monkeypatch.setattr(_native, "processor_count", lambda: 8)
     assert machine.default_threads() == threads
 
 

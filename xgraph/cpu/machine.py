@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
-from pathlib import Path
 from typing import NamedTuple
 
-from xgraph import _native
+from xgraph import _native, system
 from xgraph.errors import Error
 from xgraph.ir.dtypes import INT8, DType
 from xgraph.ir.quant import Quant
 
-#: Each architecture's instruction sets, slowest first, by the name that `uname` gives it.
+#: Each architecture's instruction sets, slowest first.
 _ISAS_BY_ARCHITECTURE = {
     "x86_64": ("generic", "avx2", "avx512", "amx"),
     "aarch64": ("generic", "neon"),
 }
-_MODEL_NUMBERS = "cpu family", "model", "CPU implementer", "CPU part"
 
 
 class Dot(NamedTuple):
@@ -101,7 +98,7 @@ def available_isas() -> list[str]:
 def choose_isa(cap: str | None = None) -> Isa:
     """The fastest instruction set that is not above `cap`, or else XGRAPH_ISA."""
     cap = str(cap or os.environ.get("XGRAPH_ISA", "")).strip().lower()
-    architecture = os.uname().machine
+    architecture = system.architecture()
     known = _ISAS_BY_ARCHITECTURE.get(architecture, available_isas())
     if cap and cap not in known:
         raise Error(
@@ -111,44 +108,15 @@ def choose_isa(cap: str | None = None) -> Isa:
     return isas().get(cap) or isas()[available_isas()[-1]]
 
 
-def processor_name() -> str:
-    """With its maker's numbers for the model, as a virtual machine may give a vague name."""
-    lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    numbers = [f"{key} {facts[key]}" for key in _MODEL_NUMBERS if key in facts]
-    return ", ".join([facts.get("model name", os.uname().machine), *numbers])
-
-
 def default_threads() -> int:
     """The processors that affinity and the control groups' quota leave to this process."""
-    count = len(os.sched_getaffinity(0))
-    return max(min(count, _native.MAX_THREADS, math.ceil(min(_quota(Path("/")), count))), 1)
-
-
-def _quota(root: Path) -> float:
-    """The tightest quota, in processors, of this process's control group and its ancestors."""
-    quota = math.inf
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            for folder in Path(group), *Path(group).parents:
-                place = root / "sys/fs/cgroup" / controllers / folder.relative_to("/")
-                with contextlib.suppress(OSError, ValueError):
-                    time, period = " ".join((place / name).read_text() for name in files).split()
-                    quota = min(quota, int(time) / int(period)) if int(time) > 0 else quota
-    return quota
+    return math.ceil(min(_native.processor_count(), system.processor_quota(), _native.MAX_THREADS))
 
 
 @functools.cache
 def l2_size() -> int:
     """The bytes in a core's second-level cache."""
-    with contextlib.suppress(OSError):
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return min(int(text.rstrip("K\n")) << 10, 2 << 20)
-    return 512 << 10
+    return min(system.l2_size() or 512 << 10, 2 << 20)
 
 
 #: The terms that the kernels take at a time.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import os
 from typing import Any
 
+from xgraph import system
 from xgraph.errors import Error
 
 _PARAMETERS = "tensors", "integers", "floats", "first", "end"
@@ -29,7 +29,8 @@ def address_of(function: Any) -> FunctionAddress:
             raise Error(f"cpu= must be a function, not {function!r:.60}")
         number, parameters = int(ffi.cast("uintptr_t", function)), kind.args
         returns_status = kind.result.kind != "void"
-        _keep_loaded(number)
+        # cffi unloads a library that is collected, even while its functions are held.
+        system.keep_loaded(number)
     else:
         raise Error(
             f"cpu= must be a C function from ctypes, cffi or numba.cfunc, not {function!r:.60}"
@@ -41,10 +42,3 @@ def address_of(function: Any) -> FunctionAddress:
     address = FunctionAddress(number)
     address.function = function
     return address
-
-
-def _keep_loaded(address: int) -> None:
-    """cffi unloads a library that is collected, even while its functions are held."""
-    info = (ctypes.c_char_p * 4)()  # A `Dl_info`, which starts with the library's path.
-    if ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), info):
-        ctypes.CDLL(os.fsdecode(info[0] or b""), os.RTLD_NOLOAD)

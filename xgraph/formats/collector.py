@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from xgraph import system
 
 _is_paused = False
 
@@ -31,4 +32,4 @@ def _resume() -> None:
 
 
 # A forked child lacks the thread that would end the pause.
-os.register_at_fork(after_in_child=_resume)
+system.register_at_fork(after_in_child=_resume)

@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from xgraph import system
 from xgraph.errors import Error
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.packed_int4 import held_bytes
@@ -51,7 +52,7 @@ def read_file(path: Path) -> memoryview:
         if not file.seekable():
             return _aligned_copy(file.read())
         if _stamp(file).size >= COPY_FROM_SIZE:
-            with contextlib.suppress(OSError):  # The temporary folder is full or read-only.
+            with contextlib.suppress(OSError):  # The temporary folder may be full or read-only.
                 return _read_into(_temporary_memory, file)
         return read_into_memory(file)
 
@@ -78,7 +79,7 @@ def release_pages(array: Array) -> None:
             start, end = (address - base for address in np.lib.array_utils.byte_bounds(array))
             # Reading one byte may have mapped the whole huge page around it.
             start, end = start - start % _HUGE_PAGE, end + -end % _HUGE_PAGE
-            mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+            system.release_pages(mapping, start, end - start)
 
 
 def detached(array: Array) -> Array:
@@ -119,7 +120,7 @@ def write_file(path: Path, chunks: Chunks) -> None:
                     temporary.chmod(target.stat().st_mode)
                 _write_in_huge_pages(file, chunks)
                 os.fsync(file.fileno())
-            os.replace(temporary, target)
+            system.replace(temporary, target)
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -164,7 +165,7 @@ def _read_into(allocate: Callable[[int], memoryview], file: io.BufferedReader) -
     def read_block(start: int) -> int:
         block = memory[start : start + _BLOCK]
         count = 0
-        while more := os.preadv(file.fileno(), [block[count:]], start + count):
+        while more := system.read_at(file, start + count, block[count:]):
             count += more
         release_pages(np.asarray(block))
         return count
@@ -178,14 +179,7 @@ def _read_into(allocate: Callable[[int], memoryview], file: io.BufferedReader) -
 
 
 def _temporary_memory(size: int) -> memoryview:
-    """Memory that an unnamed file backs, so that its pages can be released."""
-    import tempfile  # Slow to import, and seldom needed.
-
-    with tempfile.TemporaryFile() as file:
-        os.posix_fallocate(file.fileno(), 0, size)
-        mapping = mmap.mmap(file.fileno(), size)
-    with contextlib.suppress(OSError):  # The kernel may have no huge pages.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    mapping = system.releasable_pages(size)
     _mappings[id(mapping)] = mapping
     return memoryview(mapping)
 
@@ -198,11 +192,9 @@ def untouched_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     if (size := math.prod(shape) * dtype.itemsize) < _SMALL_ARRAY:
         return np.zeros(shape, dtype)
     try:
-        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        mapping = system.small_pages(size)
     except OSError:
         raise MemoryError(f"there is no room for {size:,} bytes") from None
-    with contextlib.suppress(OSError):  # The kernel has no huge pages.
-        mapping.madvise(mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(mapping, dtype).reshape(shape)
 
 

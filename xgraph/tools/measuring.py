@@ -12,9 +12,9 @@ import numpy as np
 
 import xgraph
 from xgraph.compiler.choices import check_followed
-from xgraph.cpu.machine import processor_name
 from xgraph.graph import Graph
 from xgraph.runtime.session import Session
+from xgraph.system import processor_name
 from xgraph.tools.inputs import starting_state
 from xgraph.tools.peers import Peer, Rival
 from xgraph.tools.profile import plan_of

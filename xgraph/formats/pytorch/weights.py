@@ -7,17 +7,16 @@ nothing, before anything may write there. A digest then tells whether anything d
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
 
+from xgraph import system
 from xgraph.forking import released_in_child
 from xgraph.formats.pytorch.tensors import dtype_of
 
@@ -60,17 +59,9 @@ def _is_exposed(storage: torch.UntypedStorage) -> bool:
     return not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _SOLE_OWNERS
 
 
-def _private_file_mappings() -> list[range]:
-    with contextlib.suppress(FileNotFoundError):
-        lines = map(str.split, Path("/proc/self/maps").read_text(errors="replace").splitlines())
-        spans = (span for span, mode, _, _, inode, *_ in lines if "p" in mode and inode != "0")
-        return [range(*(int(end, 16) for end in span.split("-"))) for span in spans]
-    return []
-
-
 def _leave_files(tensors: Sequence[torch.Tensor]) -> None:
     """Moves weights that are mapped from a checkpoint to PyTorch's memory, which can be marked."""
-    mappings = _private_file_mappings()
+    mappings = system.private_file_mappings()
     for tensor in tensors:
         storage = tensor.untyped_storage()
         if storage.resizable() or _is_exposed(storage):
