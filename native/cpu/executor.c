@@ -100,7 +100,9 @@ static char *slide(Worker *worker, const Task *task, int depth, Box box) {
   return origin - shift;
 }
 
-static void compute(Worker *worker, const Task *task, int depth, Box box, char *window_above) {
+// Passing the box through memory stalls for longer than a small kernel takes.
+__attribute__((always_inline)) static inline void
+compute_inline(Worker *worker, const Task *task, int depth, Box box, char *window_above) {
   Team *team = worker->team;
   const Instance *instance = team->instance;
   const Operand *operands = task_operands(task);
@@ -131,6 +133,10 @@ static void compute(Worker *worker, const Task *task, int depth, Box box, char *
   if (!task->sibling) return;
   task = (const Task *)(worker->code + task->sibling);
   compute(worker, task, depth, (Box){box.item, box.y0, box.y1, 0, task->channels}, NULL);
+}
+
+static void compute(Worker *worker, const Task *task, int depth, Box box, char *window_above) {
+  compute_inline(worker, task, depth, box, window_above);
 }
 
 // Denormal numbers can cost a hundred cycles each, so runs treat them as zero.
@@ -206,7 +212,7 @@ static int64_t run_stage(Worker *worker, const Stage *stage, int thread, int64_t
   for (int depth = 0; task->source && depth < MAX_CHAIN; depth++) worker->held[depth].item = -1;
   if (tiles == 1 && !worker->next_poll) {
     for (Box all = {0, 0, task->rows, 0, task->channels}; all.item < stage->items; all.item++)
-      compute(worker, task, 0, all, NULL);
+      compute_inline(worker, task, 0, all, NULL);
     return 1;
   }
   if (tiles == 1 || threads == 1) {

@@ -9,6 +9,8 @@
 
 // How many of a block's programs an instance keeps at hand.
 enum { HELD = 8 };
+// Reading the clock takes as long as a small kernel, so a loop does it after this many brief calls.
+enum { BRIEF_CALLS = 256 };
 static const char WRONG[] = "the flow's code is wrong";
 
 // An instance's state.
@@ -25,6 +27,8 @@ typedef struct Machine {
   Workspace workspace;
   Block *scratch;
   size_t scratch_used;
+  // The work since the clock was read, in brief calls.
+  int64_t unclocked;
 } Machine;
 
 static const Flow *flow_of(const Program *program) { return (const Flow *)program->code; }
@@ -122,7 +126,7 @@ static const char *select_program(Machine *machine, BlockSource *source, Instanc
 static const char *connect(const Instance *flow, const Run *run, const Command *argument,
                            const Instance *block, int64_t port, Slot *place) {
   Machine *machine = flow->state;
-  const int64_t size = xg_port_size(block, port), a = argument->a;
+  const int64_t size = block->port_sizes[port], a = argument->a;
   REQUIRE(size >= 0, "out of memory: a value is too large to hold");
   const bool is_input = argument->kind == COMMAND_input || argument->kind == COMMAND_counter;
   REQUIRE(is_input == (port < block->program->header->inputs), WRONG);
@@ -140,7 +144,7 @@ static const char *connect(const Instance *flow, const Run *run, const Command *
   case COMMAND_port: {
     const int64_t own = flow->program->header->inputs + a;
     const bool on_device = run->on_device && run->on_device[own];
-    *place = (Slot){run->ports[own], xg_port_size(flow, own), on_device, true, NULL};
+    *place = (Slot){run->ports[own], flow->port_sizes[own], on_device, true, NULL};
     if (place->data) break;
     place->data = run->caller ? run->caller->new_output(run->caller, a, block, port) : NULL;
     place->size = size;
@@ -191,6 +195,7 @@ static const char *call(const Instance *flow, const Run *run, const Command *at)
     if ((machine->on_device[port] = place.on_device)) inner.on_device = machine->on_device;
   }
   PROPAGATE(make_scratch(machine, block));
+  machine->unclocked += block->is_brief ? 1 : BRIEF_CALLS;
   inner.workspace = machine->scratch ? machine->scratch->start : NULL;
   if (run->caller && run->caller->observe)
     return run_observed(block, &inner, run->caller, position);
@@ -199,7 +204,9 @@ static const char *call(const Instance *flow, const Run *run, const Command *at)
 
 static const char *poll(const Instance *flow, const Run *run, double *next) {
   REQUIRE(!*((const BlockSource *)flow->program->context)->is_closed, "the session is closed");
-  if (!run->should_stop) return NULL;
+  Machine *machine = flow->state;
+  if (!run->should_stop || ++machine->unclocked < BRIEF_CALLS) return NULL;
+  machine->unclocked = 0;
   const double now = xg_seconds();
   if (now < *next) return NULL;
   REQUIRE(!*next || !run->should_stop(run->argument), XG_STOPPED);
@@ -239,8 +246,8 @@ static const char *run(Instance *flow, const Run *run) {
   const Header *header = flow->program->header;
   memcpy(machine->variables, flow->registers + 1, (size_t)header->sizes * sizeof(int64_t));
   for (int64_t i = 0; i < header->inputs; i++)
-    machine->slots.items[i] = (Slot){run->ports[i], xg_port_size(flow, i),
-                                     run->on_device && run->on_device[i], true, NULL};
+    machine->slots.items[i] =
+        (Slot){run->ports[i], flow->port_sizes[i], run->on_device && run->on_device[i], true, NULL};
   const char *problem = interpret(flow, run);
   xg_end_run(&machine->slots);
   if (machine->scratch)

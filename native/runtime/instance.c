@@ -17,12 +17,13 @@ const char *xg_describe_failure(const char *name, int32_t status) {
 
 Instance *xg_new_instance(const Program *program) {
   const Header *header = program->header;
-  const size_t register_bytes = (size_t)program->registers * sizeof(int64_t);
-  Instance *instance = calloc(1, sizeof *instance + register_bytes + (size_t)header->code);
+  const size_t number_bytes = (size_t)(program->registers + program->port_count) * sizeof(int64_t);
+  Instance *instance = calloc(1, sizeof *instance + number_bytes + (size_t)header->code);
   if (!instance) return NULL;
   instance->program = program;
   instance->registers = (int64_t *)(instance + 1);
-  instance->code = (char *)instance->registers + register_bytes;
+  instance->port_sizes = instance->registers + program->registers;
+  instance->code = (char *)instance->registers + number_bytes;
   memcpy(instance->registers + 1 + header->sizes, program->numbers,
          (size_t)header->numbers * sizeof(int64_t));
   memcpy(instance->code, program->code, (size_t)header->code);
@@ -53,7 +54,7 @@ static const char *check_buffers(const Instance *instance) {
   const Buffer *buffer = program->buffers, *end = buffer + program->header->buffers;
   for (; buffer < end && buffer->space != SPACE_constant; buffer++) {
     const int64_t offset = registers[buffer->offset], size = registers[buffer->size];
-    const int64_t room = buffer->space == SPACE_port    ? xg_port_size(instance, buffer->index)
+    const int64_t room = buffer->space == SPACE_port    ? instance->port_sizes[buffer->index]
                          : buffer->space == SPACE_arena ? registers[program->header->arena]
                                                         : registers[program->header->table_bytes];
     REQUIRE(offset >= 0 && offset <= room && size <= room - offset, "a buffer leaves its region");
@@ -83,6 +84,8 @@ const char *xg_set_sizes(Instance *instance, const int64_t *sizes) {
           "out of memory: the intermediate values are too large to hold");
   for (const Patch *patch = program->patches; patch < program->patches + header->patches; patch++)
     memcpy(instance->code + patch->offset, &registers[patch->source], sizeof *registers);
+  for (int64_t i = 0; i < program->port_count; i++)
+    instance->port_sizes[i] = xg_port_size(instance, i);
   PROPAGATE(check_buffers(instance));
   PROPAGATE(xg_fill_tables(instance));
   PROPAGATE(program->device->prepare(instance));

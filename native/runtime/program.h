@@ -36,6 +36,8 @@ typedef struct Instance {
   // Whether everything below is filled in for the sizes in the registers.
   bool is_ready;
   int64_t *registers;
+  // What `xg_port_size` gives for each port.
+  int64_t *port_sizes;
   char *code;
   Region tables;
   bool numbers_runs;

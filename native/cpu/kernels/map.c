@@ -130,6 +130,9 @@ typedef struct Machine {
   bool down;
   // Whether a block's rows are too short for ops, and are packed into one.
   bool packs;
+  // Whether it is one short row, which is copied and padded to whole vectors. Each op would
+  // otherwise wait for the overlapping stores of the one before.
+  bool is_short;
   // The operand that takes a second result, or else OUT.
   int second_output;
   // Each operand has the slot of its number. One that ops cannot use in place is copied.
@@ -146,30 +149,41 @@ INLINE Strides strides_of(const Machine *m, const Operand *operand) {
   return (Strides){m->down ? operand->row : operand->pixel, operand->channel};
 }
 
+// Moves an operand's block into its slot, or back out.
+INLINE void copy_block(const Machine *m, int i, char *place, int64_t rows, int64_t columns,
+                       const bool is_out) {
+  const Operand *operand = &m->call->operands[i];
+  const Strides own = strides_of(m, operand), packed = {m->slots[i].row, operand->size};
+  char *slot = m->slots[i].data;
+  if (m->is_short && own.column == 4 && operand->size == 4)
+    for (int64_t c = 0; c < columns; c += LANES)
+      is_out ? store_up_to(place + 4 * c, load(slot + 4 * c), columns - c)
+             : store(slot + 4 * c, load_up_to(place + 4 * c, columns - c));
+  else
+    is_out ? copy_matrix(place, own, slot, packed, rows, columns, operand->size)
+           : copy_matrix(slot, packed, place, own, rows, columns, operand->size);
+}
+
 INLINE void copy_out(const Machine *m, int i, int64_t y, int64_t x, int64_t c, int64_t rows,
                      int64_t columns) {
-  const Operand *operand = &m->call->operands[i];
-  if (!m->in_place[i])
-    copy_matrix(at(m->call, i, y, x, c), strides_of(m, operand), m->slots[i].data,
-                (Strides){m->slots[i].row, operand->size}, rows, columns, operand->size);
+  if (!m->in_place[i]) copy_block(m, i, at(m->call, i, y, x, c), rows, columns, true);
 }
 
 INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows, int64_t columns) {
   const Call *call = m->call;
   for (int i = 0; i < call->task->operands; i++) {
-    const Operand *operand = &call->operands[i];
     char *place = at(call, i, y, x, c);
     if (m->in_place[i]) {
       m->slots[i].data = place;
     } else if (i != OUT && i != m->second_output &&
                (m->held[i].place != place || m->held[i].count < rows * columns)) {
       m->held[i].place = place, m->held[i].count = rows * columns;
-      copy_matrix(m->slots[i].data, (Strides){m->slots[i].row, operand->size}, place,
-                  strides_of(m, operand), rows, columns, operand->size);
+      copy_block(m, i, place, rows, columns, false);
     }
   }
-  const int64_t height = m->packs ? 1 : rows,
-                length = m->packs ? most(rows * columns, LANES) : columns;
+  const int64_t height = m->packs ? 1 : rows, length = m->is_short ? (columns + LANES - 1) & -LANES
+                                                       : m->packs  ? most(rows * columns, LANES)
+                                                                   : columns;
   for (const Instruction *in = m->formula; in < m->end; in++)
     ops[in->op](m->slots, in, height, length);
   copy_out(m, OUT, y, x, c, rows, columns);
@@ -202,13 +216,15 @@ KERNEL(map) {
   m.call = call, m.formula = call->parameters;
   m.end = (const Instruction *)((const char *)m.formula + call->task->parameter_bytes);
   m.second_output = m.formula->op == ROTATE ? (int)m.formula->whole : OUT;
-  m.packs = columns < LANES;
+  m.is_short = height * width == 1 && columns < TOGETHER * LANES && columns % LANES;
+  m.packs = columns < LANES || m.is_short;
   const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, BLOCK);
   int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1, block_columns = BLOCK;
   m.down = width < block_rows && width < height;
   const int64_t rows = m.down ? height : width;
   // A packed block that is used in place must fill a vector, even if it is the last.
-  const bool fills = !m.packs || (rows - 1) % block_rows * columns + columns >= LANES;
+  const bool fills =
+      !m.packs || (!m.is_short && (rows - 1) % block_rows * columns + columns >= LANES);
   bool direct = !m.packs;
   int widest = 0;
   for (int i = 0; i < call->task->operands; i++) {
