@@ -181,6 +181,34 @@ SUITES: dict[str, tuple[Model, ...]] = {
 
 MODELS: dict[str, Model] = {model.name: model for suite in SUITES.values() for model in suite}
 
+
+@dataclass(frozen=True)
+class Untrained:
+    """A network that is built on the spot: one of torchvision's, or a BERT."""
+
+    architecture: str
+    # Where it is a BERT, how it differs from BERT-base.
+    configuration: Mapping[str, int] | None = None
+    has_int8: bool = False
+
+    def inputs(self, batch: int) -> Images | Tokens:
+        return Images(batch, 224, 224) if self.configuration is None else Tokens(batch, 128)
+
+
+UNTRAINED = {
+    "resnet18": Untrained("resnet18"),
+    "resnet50": Untrained("resnet50", has_int8=True),
+    "mobilenetv2": Untrained("mobilenet_v2"),
+    "mobilenetv3": Untrained("mobilenet_v3_large"),
+    "efficientnet_b0": Untrained("efficientnet_b0"),
+    "convnext_t": Untrained("convnext_tiny"),
+    "vit_b16": Untrained("vit_b_16"),
+    "minilm": Untrained(
+        "bert", {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    ),
+    "bert_base": Untrained("bert", {}, has_int8=True),
+}
+
 _ANY_IMAGE = {"image": {2: "height", 3: "width"}}
 SMOLLM2_PROMPT = Prompt(8, layers=30, heads=3, head_size=64)
 

@@ -1,4 +1,4 @@
-"""xgraph on Vulkan beside ncnn, ONNX Runtime WebGPU and PyTorch with CUDA graphs."""
+"""xgraph on Vulkan beside ncnn and ONNX Runtime WebGPU."""
 
 import argparse
 import importlib.util
@@ -11,13 +11,11 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
-
 import xgraph as xg
 from benchmarks import probes, report
-from benchmarks.catalog import SUITES, Images, Model
+from benchmarks.catalog import SUITES, Model
 from benchmarks.engines import Engine, OnnxRuntime, Settings
-from benchmarks.gpu_engines import NcnnVulkan, TorchCuda, WebGpu, XGraphVulkan, open_device
+from benchmarks.gpu_engines import NcnnVulkan, WebGpu, XGraphVulkan, open_device
 from benchmarks.measure import Bench, Comparison, Workload, outputs_of
 from benchmarks.prepare import model_file
 from benchmarks.remote import RemoteWorker, WorkerError
@@ -29,7 +27,6 @@ _ENGINES = {
     XGraphVulkan: "xgraph",
     NcnnVulkan: "ncnn",
     WebGpu: "onnxruntime_ep_webgpu",
-    TorchCuda: "torch",
 }
 _PRECISIONS = ("float32", "float16")
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -39,8 +36,8 @@ def _compare(engines: Engines, workloads: Sequence[Workload], precision: str) ->
     with closing(Bench(engines, rounds=3, turn_seconds=0.08)) as bench:
         rows = [bench.compare(workload, Settings(_THREADS, precision)) for workload in workloads]
     for row in rows:
-        for name, measurement in row.by_engine.items():
-            measurement.comparable = name != TorchCuda.name
+        for measurement in row.by_engine.values():
+            measurement.comparable = True
     return rows
 
 
@@ -48,7 +45,7 @@ def _workload(model: Model, engines: Engines) -> Workload:
     samples = [model.inputs.sample(100)]
     files = {engine: model_file(model, engine.suffix) for engine in engines}
     expected = outputs_of(OnnxRuntime, model_file(model, ".onnx"), samples)
-    # The errors are printed, not judged: PyTorch's weights are not the file's.
+    # The errors are printed, not judged, since the engines differ in what they round.
     return Workload(model.name, files, samples, expected, math.inf)
 
 
@@ -59,8 +56,6 @@ def models(engines: Engines) -> None:
         rows = _compare(engines, workloads, precision)
         report.print_times(f"Host to host, {precision}", rows)
         report.finish(rows, None)
-        for row in rows:
-            row.by_engine.pop(TorchCuda.name, None)
         report.print_errors(rows, "ONNX Runtime on the CPU")
 
 
@@ -71,27 +66,6 @@ def quantized(engines: Engines) -> None:
     rows = _compare([XGraphVulkan], workloads, "float32")
     report.print_times("Host to host, int8", rows)
     report.print_errors(rows, "ONNX Runtime on the CPU, on the same file")
-
-
-def batch(engines: Engines) -> None:
-    """ResNet-50 at batch 32."""
-    import onnx
-
-    source = onnx.load(model_file(SUITES["main"][1], ".onnx"))
-    del source.graph.value_info[:]
-    for port in (*source.graph.input, *source.graph.output):
-        port.type.tensor_type.shape.dim[0].dim_value = 32
-    for node in source.graph.node:
-        if node.op_type == "Reshape":  # Its target shape has the batch size in it.
-            node.CopyFrom(onnx.helper.make_node("Flatten", node.input[:1], node.output))
-    able = [engine for engine in engines if engine in (XGraphVulkan, TorchCuda)]
-    with tempfile.TemporaryDirectory() as folder:
-        path, samples = Path(folder, "resnet50@32.onnx"), [Images(32, 224, 224).sample()]
-        onnx.save(source, path)
-        files, expected = dict.fromkeys(able, path), [np.ones((32, 1000))]
-        workload = Workload("resnet50, batch 32", files, samples, expected, math.inf)
-        for precision in _PRECISIONS:
-            report.print_times(f"Host to host, {precision}", _compare(able, [workload], precision))
 
 
 def first_result(engines: Engines) -> None:
@@ -122,7 +96,7 @@ def first_result(engines: Engines) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (models, quantized, batch, first_result)}
+    parts = {part.__name__: part for part in (models, quantized, first_result)}
     listed = " ".join(f"{name}: {part.__doc__}" for name, part in parts.items())
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help=listed)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from benchmarks.catalog import MODELS, Arrays
+from benchmarks.catalog import Arrays
 from benchmarks.engines import Call, Engine, Ncnn, OnnxRuntime, Settings, XGraph
 
 
@@ -36,6 +36,31 @@ class XGraphVulkan(XGraph):
         self.session = xg.Session(
             graph, device="vulkan", precision=settings.precision, cache=cache, sizes=self.sizes
         )
+
+
+class XGraphBatch(XGraph):
+    """Fixes the file's dynamic batch at that of the inputs, as `torch.compile` does."""
+
+    module = XGraphVulkan.module
+
+    @classmethod
+    def honours(cls, settings: Settings) -> bool:
+        return True
+
+    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
+        import xgraph as xg
+
+        graph = xg.load(path).specialize(batch=len(next(iter(inputs.values()))))
+        self.has_one_output = True
+        self.session = xg.Session(graph, device="vulkan", precision=settings.precision)
+
+
+class XGraphInt8(XGraphBatch):
+    name = "xgraph-int8"
+
+    @classmethod
+    def honours(cls, settings: Settings) -> bool:
+        return False  # So it is no peer of xgraph's.
 
 
 class NcnnVulkan(Ncnn):
@@ -78,28 +103,35 @@ class WebGpu(OnnxRuntime):
 
 
 class TorchCuda(Engine):
-    """PyTorch, replaying a CUDA graph that holds the transfers too. Its weights are random."""
+    """`torch.compile`, replayed in a CUDA graph that holds the transfers too.
 
-    name = module = "torch"
-    suffix = ".onnx"
+    It builds the network that the file is named after. Like xgraph, it takes and gives float32.
+    """
+
+    name, module = "torch.compile", "torch"
+    suffix = ".xg"
 
     def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
         import torch
 
+        from benchmarks.gpu_networks import build
+
+        torch.set_num_threads(1)
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         torch.set_grad_enabled(False)
-        dtype = getattr(torch, settings.precision)
-        model = _untrained(path.stem.partition("@")[0]).eval().to("cuda", dtype)
-        # Each precision has its own best layout.
-        layout = torch.channels_last if dtype == torch.float16 else torch.contiguous_format
-        self.model = model.to(memory_format=layout)
+        dtype, layout = getattr(torch, settings.precision), torch.channels_last
+        self.model = model = build(path.stem).to("cuda", dtype, memory_format=layout)
         self.inputs = [torch.from_numpy(array).pin_memory() for array in inputs.values()]
 
+        # Many of these compile at once, so none starts a pool of processes.
+        @torch.compile(dynamic=False, options={"compile_threads": 1})
+        def compiled(*tensors: Any) -> Any:
+            cast = [t.to(dtype, memory_format=layout) if t.ndim == 4 else t for t in tensors]
+            return model(*cast).float()
+
         def forward() -> Any:
-            tensors = [tensor.to("cuda", non_blocking=True) for tensor in self.inputs]
-            tensors = [t.to(dtype, memory_format=layout) if t.ndim == 4 else t for t in tensors]
-            return model(*tensors).float()
+            return compiled(*(tensor.to("cuda", non_blocking=True) for tensor in self.inputs))
 
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
@@ -107,6 +139,10 @@ class TorchCuda(Engine):
         self.graph, self.wait = torch.cuda.CUDAGraph(), torch.cuda.synchronize
         with torch.cuda.graph(self.graph):
             self.output.copy_(forward(), non_blocking=True)
+
+    @classmethod
+    def honours(cls, settings: Settings) -> bool:
+        return True
 
     def called(self, inputs: Arrays) -> Call:
         pairs = list(zip([tensor.numpy() for tensor in self.inputs], inputs.values(), strict=True))
@@ -118,21 +154,3 @@ class TorchCuda(Engine):
         self.graph.replay()
         self.wait()
         return output.copy()
-
-
-def _untrained(name: str) -> Any:
-    network = MODELS[name].network
-    assert network is not None
-    if network.library == "timm":
-        import timm
-
-        return timm.create_model(network.name)
-
-    import transformers
-
-    from benchmarks.networks import TextEncoder
-
-    config = transformers.AutoConfig.from_pretrained(network.name)
-    encoder = TextEncoder(transformers.AutoModel.from_config(config))
-    encoder.applies_mask = False  # Inspecting the mask would wait for the device.
-    return encoder

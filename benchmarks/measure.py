@@ -87,15 +87,26 @@ class Bench:
         self._workers: dict[type[Engine], RemoteWorker] = {}
 
     def compare(self, workload: Workload, settings: Settings) -> Comparison:
+        comparison = self.load(workload, settings)
+        self.time(comparison)
+        return comparison
+
+    def load(self, workload: Workload, settings: Settings) -> Comparison:
+        """Has each engine load the workload, and checks its result."""
         engines = [engine for engine in self._engines if engine in workload.files]
-        results = {engine: self._load(engine, workload, settings) for engine in engines}
+        results = {engine.name: self._load(engine, workload, settings) for engine in engines}
+        return Comparison(workload.name, settings.threads, results)
+
+    def time(self, comparison: Comparison, before_turn: Callable[[], None] = lambda: None) -> None:
+        """Adds the times to the comparison that `load` returned last."""
+        engines = [engine for engine in self._engines if engine.name in comparison.by_engine]
         for engine in turns(engines, self._rounds):
-            if not (result := results[engine]).failure:
+            if not (result := comparison.by_engine[engine.name]).failure:
+                before_turn()
                 with result.noting_failure():
                     remote = self._workers[engine]
                     result.seconds += remote.call(worker.take_turn, self._turn_seconds)
                     result.peak_bytes = remote.call(worker.peak_bytes)
-        return Comparison(workload.name, settings.threads, {e.name: results[e] for e in engines})
 
     def close(self) -> None:
         while self._workers:

@@ -99,7 +99,8 @@ def imitate_training(module: torch.nn.Module, images: torch.Tensor) -> None:
     for parameter in module.parameters():
         if parameter.ndim == 1:
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    for layer in module.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1.0
-    module.train()(images)
+    norms = [layer for layer in module.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    for layer in norms:
+        layer.momentum = 1.0
+    if norms:
+        module.train()(images)

@@ -17,10 +17,12 @@ _MIB = 2**20
 _PER_SECOND = {"ms": 1e3, "us": 1e6}
 
 
-def print_times(title: str, comparisons: Sequence[Comparison], unit: str = "ms") -> None:
+def print_times(
+    title: str, comparisons: Sequence[Comparison], unit: str = "ms", digits: int = 2
+) -> None:
     def describe(measurement: Measurement) -> str:
         assert measurement.time is not None
-        time = f"{measurement.time * _PER_SECOND[unit]:.2f}"
+        time = f"{measurement.time * _PER_SECOND[unit]:.{digits}f}"
         return time if measurement.comparable else f"({time})"
 
     rows = _with_speedups(_rows(comparisons, describe), comparisons, "fastest peer / xgraph")

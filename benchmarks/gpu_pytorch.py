@@ -1,0 +1,110 @@
+"""xgraph on Vulkan beside `torch.compile` in a CUDA graph, on networks with random weights."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import report
+from benchmarks.catalog import UNTRAINED
+from benchmarks.engines import Engine, Settings
+from benchmarks.gpu_engines import TorchCuda, XGraphBatch, XGraphInt8
+from benchmarks.measure import Bench, Comparison, Workload
+from benchmarks.options import Parser, log, positive_integer
+from benchmarks.prepare import ExportError, cached_file, run
+from xgraph.vulkan import roofline
+from xgraph.vulkan.runtime.device import open_device
+
+_TURN_SECONDS = 0.03
+# The second also holds for int8.
+_TOLERANCES = {"float32": 1e-4, "float16": 0.2}
+
+
+def _export(name: str, folder: Path) -> None:
+    folder.mkdir()
+    int8 = ["int8"] if UNTRAINED[name].has_int8 else []
+    run(sys.executable, "-m", "benchmarks.gpu_networks", name, folder, *int8)
+
+
+def _folder(name: str) -> Path:
+    return cached_file(f"{name}.untrained", partial(_export, name))
+
+
+def _workload(name: str, batch: int, precision: str) -> Workload:
+    folder = _folder(name)
+    with np.load(folder / f"{name}.npz") as saved:
+        # A batch repeats the few samples, since the CPU would be slow to compute 32 of them.
+        inputs = {key: np.resize(a, (batch, *a.shape[1:])) for key, a in saved.items()}
+    expected = inputs.pop("expected")
+    files = dict.fromkeys((XGraphBatch, TorchCuda), folder / f"{name}.xg")
+    if UNTRAINED[name].has_int8 and precision == "float16":
+        files[XGraphInt8] = folder / f"{name}_int8.xg"
+    return Workload(f"{name}, batch {batch}", files, [inputs], [expected], _TOLERANCES[precision])
+
+
+def _compare(
+    workloads: Sequence[Workload], precision: str, arguments: argparse.Namespace
+) -> list[Comparison]:
+    """Compiles for every row at once, since that takes a minute, and then times them in turn."""
+    engines: list[type[Engine]] = arguments.engines
+    settings = Settings(precision=precision)
+    with ExitStack() as stack:
+        benches = [
+            stack.enter_context(closing(Bench(engines, arguments.rounds, _TURN_SECONDS)))
+            for _ in workloads
+        ]
+        with ThreadPoolExecutor(len(workloads)) as pool:
+            loaded = list(pool.map(lambda b, w: b.load(w, settings), benches, workloads))
+        log.info("Timing in %s", precision)
+        wake = partial(roofline.wake, open_device())
+        for bench, row in zip(benches, loaded, strict=True):
+            bench.time(row, wake)
+    return loaded
+
+
+def _print_means(rows: Sequence[Comparison], batches: Sequence[int]) -> None:
+    for batch in batches:
+        ratios = [r.speedup for r in rows if r.speedup and r.name.endswith(f" {batch}")]
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            print(f"\nBatch {batch}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
+
+
+def main() -> int:
+    parser = Parser("gpu_pytorch", __doc__, [XGraphBatch, XGraphInt8, TorchCuda], 3, [1])
+    for option, choices in ("--models", UNTRAINED), ("--precisions", _TOLERANCES):
+        parser.add_argument(option, nargs="+", choices=choices, default=list(choices))
+    parser.add_argument("--batches", nargs="+", type=positive_integer, default=[1, 32])
+    arguments = parser.parse()
+    try:
+        with ThreadPoolExecutor(len(UNTRAINED)) as pool:
+            list(pool.map(_folder, dict.fromkeys(arguments.models)))
+    except ExportError as error:
+        sys.exit(str(error))
+
+    everything = []
+    for precision in arguments.precisions:
+        log.info("Compiling in %s", precision)
+        workloads = [
+            _workload(name, batch, precision)
+            for batch in arguments.batches
+            for name in arguments.models
+        ]
+        rows = _compare(workloads, precision, arguments)
+        report.print_times(f"Host to host, {precision}", rows, digits=3)
+        _print_means(rows, arguments.batches)
+        report.print_errors(rows, "PyTorch on the CPU in float32")
+        for row in rows:
+            row.name += f", {precision}"
+        everything += rows
+    return report.finish(everything, arguments.json)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
