@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,11 +13,14 @@ Arrays = dict[str, np.ndarray]
 class Network:
     """A PyTorch module, from which each engine's file is exported."""
 
-    library: Literal["timm", "torchvision", "transformers"]
-    name: str
+    library: Literal["timm", "torchvision", "transformers", "diffusers"]
+    name: str  # Without pretrained weights, that of a class in transformers or diffusers.
     pretrained: bool = True
     # By default, an image model classifies and a text model encodes.
-    task: Literal["segment", "transcribe", "generate"] | None = None
+    task: Literal["segment", "transcribe", "generate", "detect"] | None = None
+    # Where the architecture differs from the library's defaults.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    part: str = ""  # The submodule to keep, if not the whole.
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,33 @@ class Clip:
 
 
 @dataclass(frozen=True)
+class Features:
+    """Any one float input, such as a spectrogram, a video or an image's latents."""
+
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    def sample(self, seed: int = 0) -> Arrays:
+        return {"features": np.random.default_rng(seed).standard_normal(self.shape, np.float32)}
+
+
+@dataclass(frozen=True)
+class NoisyImages(Features):
+    """One step of a diffusion model, which may attend to an encoded text."""
+
+    text: tuple[int, int] | None = None
+
+    def sample(self, seed: int = 0) -> Arrays:
+        batch = self.shape[0]
+        arrays = super().sample(seed) | {"timestep": np.full(batch, 20, np.float32)}
+        if self.text:
+            arrays["text"] = Features((batch, *self.text)).sample(seed + 1)["features"]
+        return arrays
+
+
+@dataclass(frozen=True)
 class Prompt:
     """New tokens for a decoder, with the keys and values of the `past` tokens before them."""
 
@@ -106,27 +136,24 @@ class Model:
     """One row of the results: a network at one input shape."""
 
     name: str
-    inputs: Images | Tokens | Clip | Prompt
+    inputs: Images | Tokens | Clip | Features | Prompt
     # Without a network, only the engines that read ONNX can run the model.
     network: Network | None = None
     # Where the ONNX file comes from, if it is not exported from the network.
     published: HubFile | None = None
     same_file_as: "Model | None" = None
     quantized_from: "Model | None" = None
-    unconvertible: tuple[str, ...] = ()  # Formats whose exporters cannot handle the network.
+    # Whether TorchScript's tracer exports the ONNX file, which is far quicker than torch.export.
+    traced: bool = False
     # For each input, the axes that the ONNX export leaves dynamic, and their names.
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict, hash=False)
 
     def exists_as(self, suffix: str) -> bool:
-        return suffix == ".onnx" or (self.network is not None and suffix not in self.unconvertible)
+        return suffix == ".onnx" or self.network is not None
 
 
-def _timm(name: str, architecture: str, inputs: Images, *, pretrained: bool = True) -> Model:
-    return Model(name, inputs, Network("timm", architecture, pretrained))
-
-
-def _torchvision(name: str, architecture: str, inputs: Images) -> Model:
-    return Model(name, inputs, Network("torchvision", architecture, pretrained=False))
+def _timm(name: str, architecture: str, inputs: Images) -> Model:
+    return Model(name, inputs, Network("timm", architecture))
 
 
 _RESNET50 = _timm("resnet50", "resnet50.a1_in1k", Images(1, 224, 224))
@@ -147,26 +174,6 @@ SUITES: dict[str, tuple[Model, ...]] = {
         _MINILM,
     ),
     "short": (Model("minilm_16", Tokens(1, 16), _MINILM.network, same_file_as=_MINILM),),
-    # Other architectures, sizes and batches, to show whether the speed carries over.
-    "others": (
-        Model(
-            "deit_tiny",
-            Images(2, 224, 224),
-            Network("timm", "deit_tiny_patch16_224", pretrained=False),
-            unconvertible=(".ncnn",),
-        ),
-        _timm("convnext_atto", "convnext_atto", Images(1, 288, 288), pretrained=False),
-        _torchvision("squeezenet", "squeezenet1_1", Images(4, 227, 227)),
-        _torchvision("densenet121", "densenet121", Images(1, 192, 192)),
-        _torchvision("mobilenetv3", "mobilenet_v3_large", Images(2, 256, 256)),
-        _torchvision("regnet_y_400mf", "regnet_y_400mf", Images(4, 160, 160)),
-        _torchvision("shufflenetv2", "shufflenet_v2_x1_0", Images(1, 320, 320)),
-        Model(
-            "distilbert",
-            Tokens(2, 48, has_token_types=False),
-            Network("transformers", "distilbert/distilbert-base-uncased"),
-        ),
-    ),
     "int8": (
         Model("resnet50_int8", _RESNET50.inputs, quantized_from=_RESNET50),
         Model("mobilenetv2_int8", _MOBILENETV2.inputs, quantized_from=_MOBILENETV2),

@@ -45,6 +45,8 @@ class Settings:
     cache: Path | None = None
     # Whether the shapes of the inputs change from one call to the next.
     dynamic_shapes: bool = False
+    # The value of each size that the file leaves dynamic, for an engine that takes them by name.
+    fixed_sizes: tuple[tuple[str, int], ...] = ()
 
 
 class Column(ABC):
@@ -145,6 +147,8 @@ class OnnxRuntime(Engine):
 
         options = ort.SessionOptions()
         options.intra_op_num_threads = settings.threads
+        for name, size in settings.fixed_sizes:
+            options.add_free_dimension_override_by_name(name, size)
         if settings.cache and (optimized := settings.cache / self.name).exists():
             path = optimized
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import networks
+from benchmarks.architectures import SWEEP
 from benchmarks.catalog import DYNAMIC_MODELS, MODELS, Model, Prompt
 
 Tensors = dict[str, torch.Tensor]
@@ -39,6 +40,19 @@ def export_dynamic_onnx(module: torch.nn.Module, inputs: Tensors, path: Path, mo
         output_names=outputs,
         dynamic_shapes=shapes,
         external_data=False,
+    )
+
+
+def trace_onnx(module: torch.nn.Module, inputs: Tensors, path: Path, model: Model) -> None:
+    torch.onnx.export(
+        module,
+        tuple(inputs.values()),
+        path,
+        input_names=list(inputs),
+        output_names=["output"],
+        dynamic_axes=model.dynamic_axes,
+        opset_version=20,
+        dynamo=False,
     )
 
 
@@ -79,7 +93,7 @@ EXPORTERS = {".onnx": export_onnx, ".pte": export_executorch, ".ncnn": export_nc
 
 
 def main(model_name: str, destination: Path) -> None:
-    model = (MODELS | DYNAMIC_MODELS)[model_name]
+    model = (MODELS | DYNAMIC_MODELS | SWEEP)[model_name]
     assert model.network is not None
     inputs = {name: torch.from_numpy(array) for name, array in model.inputs.sample().items()}
     module = networks.build(model.network, tuple(inputs.values()))
@@ -87,7 +101,9 @@ def main(model_name: str, destination: Path) -> None:
         # Neither ncnn nor XNNPACK has the operators that expand the mask. The timed input has no
         # padding, so they get the same result from slightly less work.
         module.applies_mask = False
-    if model.dynamic_axes:
+    if model.traced:
+        trace_onnx(module, inputs, destination, model)
+    elif model.dynamic_axes:
         export_dynamic_onnx(module, inputs, destination, model)
     else:
         EXPORTERS[destination.suffix](module, inputs, destination)

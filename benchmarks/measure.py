@@ -24,7 +24,7 @@ class Workload:
     name: str
     files: Mapping[type[Engine], Path]
     samples: Sequence[Arrays]
-    expected: Sequence[np.ndarray]
+    expected: Sequence[np.ndarray] = ()  # By default, the first engine's results.
     # Beyond this relative error an engine has computed something else, and its time is void.
     tolerance: float = 1e-4
     # Whether the arrays are channels-last images, which channels-first engines get transposed.
@@ -85,6 +85,7 @@ class Bench:
     def __init__(self, engines: Sequence[type[Engine]], rounds: int, turn_seconds: float) -> None:
         self._engines, self._rounds, self._turn_seconds = engines, rounds, turn_seconds
         self._workers: dict[type[Engine], RemoteWorker] = {}
+        self._expected: Sequence[np.ndarray] = ()
 
     def compare(self, workload: Workload, settings: Settings) -> Comparison:
         comparison = self.load(workload, settings)
@@ -94,6 +95,7 @@ class Bench:
     def load(self, workload: Workload, settings: Settings) -> Comparison:
         """Has each engine load the workload, and checks its result."""
         engines = [engine for engine in self._engines if engine in workload.files]
+        self._expected = workload.expected
         results = {engine.name: self._load(engine, workload, settings) for engine in engines}
         return Comparison(workload.name, settings.threads, results)
 
@@ -113,7 +115,7 @@ class Bench:
             self._workers.popitem()[1].close()
 
     def _load(self, engine: type[Engine], workload: Workload, settings: Settings) -> Measurement:
-        samples, expected = workload.samples, workload.expected
+        samples, expected = workload.samples, self._expected
         if workload.images and engine.channels_first:
             samples = [{name: channels_first(a) for name, a in s.items()} for s in samples]
             expected = [channels_first(array) for array in expected]
@@ -124,6 +126,8 @@ class Bench:
             remote = self._workers[engine]
             result.import_bytes = remote.import_bytes
             outputs = remote.call(worker.load, engine, workload.files[engine], samples, settings)
+            if not expected:
+                expected = self._expected = outputs
             result.note_error(relative_error(outputs, expected), workload.tolerance)
         return result
 

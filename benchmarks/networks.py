@@ -1,5 +1,7 @@
 """Builds the catalog's networks as PyTorch modules. Runs in the PyTorch environment."""
 
+import importlib
+
 import torch
 
 from benchmarks.catalog import Network
@@ -36,6 +38,29 @@ class OneOutput(torch.nn.Module):
         return self.model(x)[self.key]
 
 
+class FirstOutput(torch.nn.Module):
+    """Keeps the first of the results that transformers and diffusers give in a record."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        result = self.model(*inputs)
+        return result if isinstance(result, torch.Tensor) else result[0]
+
+
+class DetectorHeads(torch.nn.Module):
+    """The scores and offsets of all of a torchvision detector's anchors, before any is chosen."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = model.backbone, model.head
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return torch.cat(list(self.head(list(self.backbone(image).values())).values()), -1)
+
+
 class Decoder(torch.nn.Module):
     """Gives a language model each layer's keys and values as plain inputs and outputs."""
 
@@ -66,18 +91,35 @@ def _construct(network: Network) -> torch.nn.Module:
     if network.library == "timm":
         import timm
 
-        return timm.create_model(network.name, pretrained=network.pretrained)
+        return timm.create_model(network.name, pretrained=network.pretrained, **network.options)
     if network.library == "torchvision":
-        import torchvision
+        return _from_torchvision(network)
+    if network.pretrained:
+        return _from_checkpoint(network)
 
-        weights = "DEFAULT" if network.pretrained else None
-        if network.task == "segment":
-            segmenter = torchvision.models.get_model(
-                network.name, weights=weights, weights_backbone=None
-            )
-            return OneOutput(segmenter, "out")
-        return torchvision.models.get_model(network.name, weights=weights)
+    kind = getattr(importlib.import_module(network.library), network.name)
+    if network.library == "diffusers":
+        module = kind(**network.options)
+    else:
+        module = kind(kind.config_class(**network.options))
+    # Most start with weights so small that the biases would decide the output.
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
+            torch.nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+    return FirstOutput(module.get_submodule(network.part))
 
+
+def _from_torchvision(network: Network) -> torch.nn.Module:
+    import torchvision
+
+    options = {"weights": "DEFAULT" if network.pretrained else None, **network.options}
+    if network.task is None:
+        return torchvision.models.get_model(network.name, **options)
+    module = torchvision.models.get_model(network.name, weights_backbone=None, **options)
+    return OneOutput(module, "out") if network.task == "segment" else DetectorHeads(module)
+
+
+def _from_checkpoint(network: Network) -> torch.nn.Module:
     import transformers
 
     if network.task == "transcribe":
@@ -99,8 +141,11 @@ def imitate_training(module: torch.nn.Module, images: torch.Tensor) -> None:
     for parameter in module.parameters():
         if parameter.ndim == 1:
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    norms = [layer for layer in module.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
-    for layer in norms:
-        layer.momentum = 1.0
+    module.eval()
+    norms = [m for m in module.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
+    for norm in norms:
+        norm.train().momentum = 1.0
+        # With inputs centered on its activations, a random network multiplies rounding errors.
+        norm.bias += 2
     if norms:
-        module.train()(images)
+        module(images)

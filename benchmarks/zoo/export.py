@@ -48,10 +48,6 @@ def _imitate_detector(module: torch.nn.Module, scorers: list[torch.nn.Module], m
         layer.weight /= deviation.view(-1, 1, 1, 1)
         layer.bias.copy_((layer.bias - logits.mean((0, 2, 3))) / deviation + mean)
 
-    for layer in module.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            # With inputs centered on its activations, a random network multiplies rounding errors.
-            layer.bias += 2
     images = torch.from_numpy(patchwork(np.random.default_rng(0), (8, 384, 512)))
     hooks = [layer.register_forward_hook(standardize) for layer in scorers]
     imitate_training(module, images)
