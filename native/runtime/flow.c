@@ -11,6 +11,9 @@
 enum { HELD = 8 };
 // Reading the clock takes as long as a small kernel, so a loop does it after this many brief calls.
 enum { BRIEF_CALLS = 256 };
+// The first calls in a row that give the host nothing are not queued. A device repeats a single
+// run faster than a queue, so only longer rows gain.
+enum { UNQUEUED_CALLS = 2 };
 static const char WRONG[] = "the flow's code is wrong";
 
 // An instance's state.
@@ -29,6 +32,10 @@ typedef struct Machine {
   size_t scratch_used;
   // The work since the clock was read, in brief calls.
   int64_t unclocked;
+  // How many calls in a row have given the host nothing, and how many are in the device's queue.
+  int64_t silent_calls, queued_calls;
+  // NULL, or the program that opened the queue.
+  const Program *queue;
 } Machine;
 
 static const Flow *flow_of(const Program *program) { return (const Flow *)program->code; }
@@ -100,6 +107,30 @@ static const char *prepare(Instance *instance) {
   return "out of memory";
 }
 
+// Waits for the calls in the device's queue.
+static const char *close_queue(Machine *machine) {
+  const Program *program = machine->queue;
+  machine->queue = NULL, machine->queued_calls = 0;
+  return program ? program->device->close_queue(program) : NULL;
+}
+
+static const char *enqueue(Machine *machine, Instance *block, const Run *run) {
+  const Device *device = block->program->device;
+  if (!machine->queue) {
+    PROPAGATE(device->open_queue(block->program));
+    machine->queue = block->program;
+  }
+  PROPAGATE(device->enqueue(block, run));
+  return ++machine->queued_calls == XG_MOST_QUEUED ? close_queue(machine) : NULL;
+}
+
+// Whether all the outputs among a call's arguments stay on the device.
+static bool is_silent(const Command *arguments, const Command *end) {
+  for (; arguments < end; arguments++)
+    if (arguments->kind == COMMAND_variable || arguments->kind == COMMAND_port) return false;
+  return true;
+}
+
 // Makes `held[0]` an instance of the block that is ready for the machine's sizes.
 static const char *select_program(Machine *machine, BlockSource *source, Instance **held,
                                   int64_t call, int64_t count) {
@@ -114,6 +145,8 @@ static const char *select_program(Machine *machine, BlockSource *source, Instanc
     if (!problem) chosen = held[found];
   }
   if (!chosen) {
+    // A program that is given back may be freed.
+    PROPAGATE(close_queue(machine));
     REQUIRE(chosen = source->borrow(source, call, machine->sizes, count), XG_OTHER_SIZES);
     found == HELD ? source->give_back(held[HELD - 1]) : (void)found++;
   }
@@ -183,6 +216,8 @@ static const char *call(const Instance *flow, const Run *run, const Command *at)
   int64_t count = 0;
   for (; arguments < end && arguments->kind == COMMAND_size; arguments++)
     machine->sizes[count++] = machine->variables[arguments->a];
+  machine->silent_calls = is_silent(arguments, end) ? machine->silent_calls + 1 : 0;
+  if (!machine->silent_calls) PROPAGATE(close_queue(machine));
   const int64_t position = at - code_of(flow_of(flow->program));
   PROPAGATE(select_program(machine, flow->program->context, machine->held[at->a], position, count));
   Instance *block = machine->held[at->a][0];
@@ -199,7 +234,10 @@ static const char *call(const Instance *flow, const Run *run, const Command *at)
   inner.workspace = machine->scratch ? machine->scratch->start : NULL;
   if (run->caller && run->caller->observe)
     return run_observed(block, &inner, run->caller, position);
-  return block->program->device->run(block, &inner);
+  const Device *device = block->program->device;
+  if (device->enqueue && machine->silent_calls > UNQUEUED_CALLS)
+    return enqueue(machine, block, &inner);
+  return device->run(block, &inner);
 }
 
 static const char *poll(const Instance *flow, const Run *run, double *next) {
@@ -209,6 +247,7 @@ static const char *poll(const Instance *flow, const Run *run, double *next) {
   machine->unclocked = 0;
   const double now = xg_seconds();
   if (now < *next) return NULL;
+  if (*next) PROPAGATE(close_queue(machine));
   REQUIRE(!*next || !run->should_stop(run->argument), XG_STOPPED);
   *next = now + XG_POLL_SECONDS;
   return NULL;
@@ -248,7 +287,9 @@ static const char *run(Instance *flow, const Run *run) {
   for (int64_t i = 0; i < header->inputs; i++)
     machine->slots.items[i] =
         (Slot){run->ports[i], flow->port_sizes[i], run->on_device && run->on_device[i], true, NULL};
-  const char *problem = interpret(flow, run);
+  machine->silent_calls = 0;
+  const char *problem = interpret(flow, run), *earlier = close_queue(machine);
+  if (earlier && problem != XG_STOPPED) problem = earlier;
   xg_end_run(&machine->slots);
   if (machine->scratch)
     xg_return_block(&machine->workspace, machine->scratch, machine->scratch_used);

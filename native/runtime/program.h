@@ -79,7 +79,16 @@ typedef struct Device {
   // NULL, or for a device with memory of its own: gives the address and a handle for `release`.
   const char *(*allocate)(const Program *, int64_t size, char **address, void **handle);
   void (*release)(void *handle);
+  // NULL, or for a device that can work while the host goes on. Once `open_queue` has succeeded,
+  // the thread has the program's context to itself until `close_queue`, which waits for the work.
+  // Meanwhile it may enqueue up to XG_MOST_QUEUED runs whose outputs are all on the device. A run
+  // reads its host inputs at once. Its failure may be reported by any later one of these calls.
+  const char *(*open_queue)(const Program *);
+  const char *(*enqueue)(Instance *, const Run *);
+  const char *(*close_queue)(const Program *);
 } Device;
+
+enum { XG_MOST_QUEUED = 256 };
 
 // Results that callers tell apart by their address.
 extern const char XG_OTHER_SIZES[], XG_STOPPED[];

@@ -7,6 +7,8 @@
 
 // Timing repeats a program within one recording, up to about this many dispatches.
 enum { TIMED_DISPATCHES = 2048 };
+// Queued runs share this much of the staging area, unless one needs more.
+enum { QUEUE_BYTES = 1 << 20 };
 // As slow as any bus.
 static const double TRANSFER_BYTES_PER_SECOND = 2e9;
 
@@ -85,21 +87,29 @@ static void forget(Instance *instance) {
   free(instance->state);
 }
 
-// Finds every port's address, and copies the host's data to the staging area.
-static const char *stage(Job *job) {
+static Job job_for(Instance *instance, const Run *run) {
+  xv_workspace *workspace = instance->program->context;
+  return (Job){.instance = instance,
+               .run = run,
+               .contents = (const Contents *)instance->program->code,
+               .layout = instance->state,
+               .workspace = workspace,
+               .recorder = &workspace->recorder};
+}
+
+// Finds every port's address, and copies the host's data to the staging area, from `start` on.
+static const char *stage(Job *job, int64_t start) {
   const Instance *instance = job->instance;
   const Program *program = instance->program;
   const Header *header = program->header;
   Layout *layout = job->layout;
-  int64_t sizes[AREAS];
-  lay_out(instance, job->run, sizes);
-  REQUIRE(!sizes[PORTS] || job->contents->transfer != NO_CONSTANT,
-          "the program takes no host arrays");
-  REQUIRE(xv_make_room(job->workspace, sizes), xv_error());
+  const bool transfers = layout->end > layout->tables;
+  REQUIRE(!transfers || job->contents->transfer != NO_CONSTANT, "the program takes no host arrays");
   for (int i = 0; i < AREAS; i++) {
     const xv_buffer *buffer = job->workspace->areas[i].buffer;
-    job->areas[i] = buffer ? (char *)(uintptr_t)buffer->address : NULL;
-    if (buffer && i == STAGING) job->staged = buffer->mapped;
+    if (!buffer) continue;
+    job->areas[i] = (char *)(uintptr_t)(buffer->address + (uint64_t)(i == ARENA ? 0 : start));
+    if (i == STAGING) job->staged = (char *)buffer->mapped + start;
   }
   int64_t *key = layout->key;
   *key++ = (intptr_t)program, *key++ = job->workspace->generation;
@@ -110,7 +120,7 @@ static const char *stage(Job *job) {
     *key++ = (intptr_t)layout->addresses[i];
   }
   if (job->contents->status_words) memset(job->staged, 0, 4 * (size_t)job->contents->status_words);
-  if (!sizes[PORTS]) return NULL;
+  if (!transfers) return NULL;
   xv_copy_bytes(job->staged + layout->tables, instance->tables.data,
                 instance->registers[header->table_bytes]);
   for (int64_t i = 0; i < header->inputs; i++)
@@ -120,13 +130,19 @@ static const char *stage(Job *job) {
   return NULL;
 }
 
-static const char *collect(const Job *job) {
-  const Program *program = job->instance->program;
-  const int32_t *statuses = (const int32_t *)job->staged;
-  for (int64_t i = 1; i < job->contents->status_words; i++)
+static const char *check_statuses(const Program *program, const char *staged) {
+  const int64_t words = ((const Contents *)program->code)->status_words;
+  const int32_t *statuses = (const int32_t *)staged;
+  for (int64_t i = 1; i < words; i++)
     REQUIRE(!statuses[i],
             xg_describe_failure(xv_names(program) + (i - 1) * NAME_BYTES, statuses[i]));
-  REQUIRE(!job->contents->status_words || !statuses[0], XG_OUT_OF_RANGE);
+  REQUIRE(!words || !statuses[0], XG_OUT_OF_RANGE);
+  return NULL;
+}
+
+static const char *collect(const Job *job) {
+  const Program *program = job->instance->program;
+  PROPAGATE(check_statuses(program, job->staged));
   for (int64_t i = program->header->inputs; job->staged && i < program->port_count; i++)
     if (is_host(job->run, i))
       xv_copy_bytes(job->run->ports[i], job->staged + job->layout->offsets[i],
@@ -153,7 +169,7 @@ static void record_transfer(const Job *job, int from, int to, int64_t start, int
   push_address(&command, job->areas[from] + start);
   push_address(&command, job->areas[to] + start);
   command.words[command.word_count++] = (uint32_t)((end - start) / 16);
-  xv_record_barrier(job->recorder);
+  if (to == STAGING) xv_record_barrier(job->recorder);
   xv_record(job->recorder, &command);
 }
 
@@ -245,13 +261,10 @@ static const char *execute(Instance *instance, const Run *run, long runs, double
   xv_workspace *workspace = instance->program->context;
   PROPAGATE(xv_enter(workspace));
   xg_number_run(instance);
-  Job job = {.instance = instance,
-             .run = run,
-             .contents = (const Contents *)instance->program->code,
-             .layout = instance->state,
-             .workspace = workspace,
-             .recorder = &workspace->recorder};
-  const char *problem = stage(&job);
+  Job job = job_for(instance, run);
+  int64_t sizes[AREAS];
+  lay_out(instance, run, sizes);
+  const char *problem = xv_make_room(workspace, sizes) ? stage(&job, 0) : xv_error();
   if (!problem)
     problem = seconds              ? time_runs(&job, runs, seconds)
               : run->stage_seconds ? time_batch(&job, 1, true, run->stage_seconds)
@@ -263,6 +276,56 @@ static const char *execute(Instance *instance, const Run *run, long runs, double
 
 static const char *run(Instance *instance, const Run *run) {
   return execute(instance, run, 1, NULL);
+}
+
+static const char *open_queue(const Program *program) { return xv_enter(program->context); }
+
+// Waits for the queued runs, and returns the first one's problem.
+static const char *drain(xv_workspace *workspace) {
+  xv_queue *queue = &workspace->queue;
+  const char *problem = queue->count ? xv_finish_recording(&workspace->recorder) : NULL;
+  for (int64_t i = 0; !problem && i < queue->count; i++)
+    problem = check_statuses(queue->runs[i].program, queue->runs[i].staged);
+  queue->count = queue->end = 0;
+  return problem;
+}
+
+static bool fits_in_queue(const xv_workspace *workspace, const int64_t sizes[AREAS]) {
+  for (int i = 0; i < AREAS; i++) {
+    const xv_buffer *buffer = workspace->areas[i].buffer;
+    const int64_t start = i == ARENA ? 0 : workspace->queue.end;
+    if (sizes[i] && (!buffer || start + sizes[i] > (int64_t)buffer->size)) return false;
+  }
+  return true;
+}
+
+static const char *enqueue(Instance *instance, const Run *run) {
+  Job job = job_for(instance, run);
+  xv_queue *queue = &job.workspace->queue;
+  int64_t sizes[AREAS];
+  lay_out(instance, run, sizes);
+  if (!fits_in_queue(job.workspace, sizes)) PROPAGATE(drain(job.workspace));
+  if (!queue->count) {
+    for (int i = PORTS; i < AREAS; i++)
+      if (sizes[i] && sizes[i] < QUEUE_BYTES) sizes[i] = QUEUE_BYTES;
+    REQUIRE(xv_make_room(job.workspace, sizes), xv_error());
+    xv_start_recording(job.recorder, &queue->recording, run, true);
+  }
+  xg_number_run(instance);
+  PROPAGATE(stage(&job, queue->end));
+  queue->runs[queue->count].program = instance->program;
+  queue->runs[queue->count++].staged = job.staged;
+  if (sizes[STAGING]) queue->end += job.layout->end;
+  job.recorder->run = run;
+  record_transfer(&job, STAGING, PORTS, job.layout->tables, job.layout->inputs_end);
+  record_dispatches(&job, VK_NULL_HANDLE);
+  return job.recorder->problem;
+}
+
+static const char *close_queue(const Program *program) {
+  const char *problem = drain(program->context);
+  xv_leave(program->context);
+  return problem;
 }
 
 static const char *allocate(const Program *program, int64_t size, char **address, void **handle) {
@@ -279,4 +342,13 @@ static const char *allocate(const Program *program, int64_t size, char **address
 
 static void release(void *handle) { xv_release(handle); }
 
-const Device xv_executor = {xv_check_code, prepare, run, forget, execute, allocate, release};
+const Device xv_executor = {.check = xv_check_code,
+                            .prepare = prepare,
+                            .run = run,
+                            .forget = forget,
+                            .time = execute,
+                            .allocate = allocate,
+                            .release = release,
+                            .open_queue = open_queue,
+                            .enqueue = enqueue,
+                            .close_queue = close_queue};

@@ -13,6 +13,7 @@ static void free_area(xv_workspace *self, xv_area *area) {
 
 static void clear(xv_workspace *self) {
   xv_clear_recorder(&self->recorder);
+  xv_clear_recording(&self->queue.recording);
   for (xv_kept *kept = self->kept; kept < self->kept + KEPT_RECORDINGS; kept++) {
     xv_clear_recording(&kept->recording);
     free(kept->key);

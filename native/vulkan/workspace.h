@@ -25,6 +25,16 @@ typedef struct {
   uint64_t last_use;
 } xv_kept;
 
+// Runs that are under way together. Each has a part of the ports and of the staging area to itself.
+typedef struct {
+  xv_recording recording;
+  int64_t count, end;
+  struct {
+    const Program *program;
+    const char *staged;
+  } runs[XG_MOST_QUEUED];
+} xv_queue;
+
 struct xv_workspace {
   xv_object object;
   Lock lock;
@@ -36,6 +46,7 @@ struct xv_workspace {
   xv_recorder recorder;
   xv_kept kept[KEPT_RECORDINGS];
   uint64_t uses;
+  xv_queue queue;
   // Changes when memory moves or a program is freed, which outdates every recording.
   _Atomic int64_t generation;
 };

@@ -1,8 +1,10 @@
 """Programs on Vulkan: many sizes from few shaders, and runs that are cut into submissions."""
 
+import itertools
 import random
 import signal
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -103,6 +105,29 @@ def test_a_new_size_starts_before_it_is_recorded_and_a_known_one_is_replayed(gpu
     counts = [submissions_of(session, data((n, 64)))[0] for n in (8, 9, 8, 9)]
     assert counts == [3, 3, 1, 1]
     check_at(session, n=8)
+
+
+def test_the_steps_of_a_counted_loop_share_submissions(gpu):
+    b, table = xg.Builder(), data((5, 4))
+
+    def step(total, index):
+        total = total / 2 + b.gather(table, index)
+        return total, total
+
+    totals = b.scan(step, np.zeros(4, np.float32), b.input("indices", ("n",), np.int32))[1]
+    session = gpu(b.output("totals", totals).build())
+    indices = np.random.default_rng(0).integers(0, 5, 600, np.int32)
+    expected = list(itertools.accumulate(table[indices], lambda total, row: total / 2 + row))
+    session(indices)
+    count, result = submissions_of(session, indices)
+    assert count < len(indices) / 4
+    np.testing.assert_allclose(result, expected, atol=1e-6)
+    for position in 100, 599:
+        with pytest.raises(xg.Error, match="out of range"):
+            session(np.where(np.arange(600) == position, 5, indices))
+    with ThreadPoolExecutor(3) as pool:
+        for result in pool.map(session, [indices[:n] for n in (300, 4, 299)]):
+            np.testing.assert_allclose(result, expected[: len(result)], atol=1e-6)
 
 
 @pytest.mark.parametrize("max_groups", [65535, 19])
