@@ -61,11 +61,13 @@ def test_optimize_is_swept():
 def test_all_sweeps_each_algorithm_with_its_own_tiles():
     graph = graph_of(lambda x: x.conv2d(normal(128, 3, 3, 16)), (1, 18, 18, 16))
     results = xg.bench(graph, force={"tile": "all", "algorithm": "all"}, **QUICK)
-    steps = xg.Session(graph, force={"algorithm": "gemm"}).plan(xg.random_inputs(graph)).steps
-    tiles = steps[-1].alternatives["tile@conv2d:4"]
-    assert [r.settings for r in results] == [
-        {"algorithm": "winograd"},
-        *({"algorithm": "gemm", "tile": tile} for tile in tiles),
+
+    def offered(kind, **force):
+        steps = xg.Session(graph, force=force).plan(xg.random_inputs(graph)).steps
+        return steps[-1].alternatives.get(f"{kind}@conv2d:4", [None])
+
+    assert [(r.settings["algorithm"], r.settings.get("tile")) for r in results] == [
+        (name, tile) for name in offered("algorithm") for tile in offered("tile", algorithm=name)
     ]
 
 

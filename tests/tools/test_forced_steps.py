@@ -56,7 +56,9 @@ def check_alternatives(graph, batch, most=None, **options):
             actual = session.run(inputs)["y"]
             np.testing.assert_allclose(actual, expected, atol=error + 2e-5 * abs(expected).max())
             assert offers(session, inputs)[key][0] == name
-            assert most or [step.kernel for step in session.plan(inputs).steps] != kernels
+            # Winograd's name shows neither its tile nor its filters.
+            if not most and (key.startswith("algorithm") or "winograd" not in kernels[-1]):
+                assert [step.kernel for step in session.plan(inputs).steps] != kernels
     return algorithms
 
 
@@ -117,7 +119,7 @@ def test_a_step_in_a_branch_is_forced():
     ("options", "message"),
     [
         ({"force": "gemm"}, "must be a dict"),
-        ({"force": {"tiles": "1"}}, "one of algorithm, tile, splits"),
+        ({"force": {"tiles": "1"}}, "one of algorithm, dot, filters, tile, splits"),
         ({"force": {"tile@conv2d:99": "1"}}, "no node 'conv2d:99'"),
         ({"force": {"algorithm": "fft"}}, "algorithm='fft', only winograd, gemm"),
         ({"force": {"splits": 2}}, "nor any other"),

@@ -52,6 +52,9 @@ def _forced(context: click.Context, option: click.Parameter, given: Any) -> Any:
     metavar="KEY=NAME,...",
     help="Steps' algorithms or tiles, as in algorithm=gemm or tile@conv2d:12=all.",
 )
+@click.option("--tune", is_flag=True, help="Tune each case, and give its ratio to the default.")
+@click.option("--tune-seconds", type=float, help="The budget for tuning a case; 60 by default.")
+@click.option("--cache", "tuning_cache", type=FILE, help="Keep the tuned programs in this file.")
 @list_option("--versus", click.STRING, "Give ratios over a swept setting, or over 'graph'.")
 @list_option("--against", click.Choice(list(LIBRARIES)), "Give ratios to onnxruntime or openvino.")
 @click.option("--cold", is_flag=True, default=None, help="Empty the caches before each run.")
@@ -117,8 +120,15 @@ def _results(
     sizes: dict[str, Any],
     draws: int | None,
     seed: int | None,
+    tune: bool,
+    tune_seconds: float | None,
     **options: Any,
 ) -> Results:
+    if tune:
+        options["tune"] = [False, True if tune_seconds is None else tune_seconds]
+        options["versus"] = list(dict.fromkeys([*(options["versus"] or ()), "tune"]))
+    elif tune_seconds is not None or options["tuning_cache"]:
+        raise click.UsageError("--tune-seconds and --cache need --tune")
     drawing, options = chosen({"count": draws, "seed": seed}), chosen(options)
     ranges = {name: size for name, size in sizes.items() if isinstance(size, slice)}
     if drawing and not ranges:

@@ -116,6 +116,11 @@ def rounded(dim: Dim) -> Dim:
     return _current().rounded(dim) if isinstance(dim, Symbolic) else dim
 
 
+def elsewhere_in_class(size: int) -> int:
+    """A size in the other half of the class. Sizes of 0 and 1 have programs of their own."""
+    return size if size < 2 else 2 * size if size < _middle(size) else size // 2
+
+
 def _current() -> Guards:
     return cast(Guards, dims.DECIDER.get())
 

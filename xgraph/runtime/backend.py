@@ -19,6 +19,7 @@ from xgraph.value import Value
 if TYPE_CHECKING:
     from xgraph import _native
     from xgraph.compiler.choices import Choice, Forced
+    from xgraph.runtime.tuning import Tuning
 
 Precision: TypeAlias = Literal["float32", "float16", "bfloat16"]
 #: The least and the greatest of each dynamic size.
@@ -186,6 +187,9 @@ class Backend(abc.ABC):
     node_error: Callable[..., Error]
     #: What replaces the choices of its cost models.
     forced: Sequence[Forced] = ()
+    #: Set if the session or its cache is tuned. While there is time, `tools.tuner.tune` adds to it.
+    tuning: Tuning | None = None
+    tuner: Callable[..., None] | None = None
     #: If it multiplies by weights in blocks; see `compiler.lower.narrow_weights.BlockSize`.
     block_size: Callable[..., int] | None = None
 

@@ -53,10 +53,12 @@ class Cache:
         target: tuple[Any, ...],
         threads: int,
         restore: Callable[[list[Array]], list[Any]],
+        needs_tuning: bool = False,
     ) -> None:
         """`target` is everything but the graph and the build that the contents depend on.
 
         `restore` turns the stored arrays into what they were before `write` exported them.
+        With `needs_tuning`, a file that is not tuned counts as empty.
         """
         self._file = CacheFile(path, _spelled(target))
         constants = [value.data for value in graph.values if value.data is not None]
@@ -69,9 +71,14 @@ class Cache:
         #: For the graph, and then for each of its blocks.
         self.programs: list[list[Stored]] = []
         self._weights: dict[str, Derived] = {}
+        #: A `Tuning.record`, if the programs are tuned.
+        self.tuning: dict[str, Any] | None = None
         if body is not None and body[-len(self._source) :] == self._source:
             size, _ = _TRAILER.unpack(body[-_TRAILER.size :])
             index = json.loads(bytes(body[: -_TRAILER.size][-size:]))
+            if needs_tuning and index["tuning"] is None:
+                return
+            self.tuning = index["tuning"]
             items = restore(
                 [np.ndarray(shape, dtype, body, at) for shape, dtype, at in index["arrays"]]
             )
@@ -89,6 +96,7 @@ class Cache:
         programs: list[list[Stored]],
         weights: Mapping[Key, Derived],
         export: Callable[[Any], Array],
+        tuning: dict[str, Any] | None = None,
     ) -> None:
         self._weights |= {_name(key): derived for key, derived in weights.items()}
         body = _Body(export)
@@ -96,6 +104,7 @@ class Cache:
             "weights": [[name, body.numbers(items)] for name, items in self._weights.items()],
             "programs": [[body.program(*program) for program in stored] for stored in programs],
             "arrays": body.arrays,
+            "tuning": tuning,
         }
         text = json.dumps(index).encode()
         self._file.write([*body.chunks, text, _TRAILER.pack(len(text), self._source)])

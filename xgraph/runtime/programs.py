@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from xgraph import _native
-from xgraph.compiler.choices import Chooser, check_followed
+from xgraph.compiler.choices import Choice, Chooser, Picks, check_followed
 from xgraph.compiler.guards import Guards
 from xgraph.compiler.specialize import SizeError, specialize
 from xgraph.errors import Error
@@ -24,6 +25,7 @@ from xgraph.ops.control import check_found
 from xgraph.runtime.backend import Backend, Compiled, Data, Executable, Options, Ranges, Step
 from xgraph.runtime.program_set import Loaded, NoSizes, ProgramSet
 from xgraph.runtime.rehearsal import Rehearsal
+from xgraph.runtime.tuning import Tuning
 from xgraph.runtime.weights import Weights
 from xgraph.value import Value
 
@@ -109,6 +111,7 @@ class ProgramBackend(Backend):
         self.flow: Flow | None = None
         self._cache: Cache | None = None
         self._bound: weakref.WeakSet[_native.Bound] = weakref.WeakSet()
+        self._attempts = 0
 
     @abc.abstractmethod
     def _compile(self, graph: Graph, signature: Signature) -> Compiled: ...
@@ -139,13 +142,19 @@ class ProgramBackend(Backend):
         constants = [value.data for value in graph.values if value.data is not None]
         quants = [value.quant for value in graph.values if value.data is not None and value.quant]
         constants += [array for quant in quants for array in quant.stored_parameters]
+        target += tuple((entry.key, entry.name) for entry in self.forced)
+        if self.tuning and self.tuning.target != repr(target):  # It is new, or from elsewhere.
+            self.tuning = Tuning(self.tuning.seconds, repr(target))
         if self._options.cache is None:
             self._weights = Weights(constants)
             return
         from xgraph.runtime.cache import Cache
 
-        target += tuple((entry.key, entry.name) for entry in self.forced)
-        self._cache = Cache(self._options.cache, graph, target, threads, self._restore)
+        path, tunes = self._options.cache, self.tuning is not None
+        self._cache = Cache(path, graph, target, threads, self._restore, tunes)
+        if self._cache.tuning:
+            seconds = self.tuning.seconds if self.tuning else 0.0
+            self.tuning = Tuning(seconds, repr(target), **self._cache.tuning)
         self._weights = Weights(constants, self._cache.recall)
         for programs, stored in zip(self._sets, self._cache.programs, strict=False):
             programs.restore([self._loaded(programs.graph, *program) for program in stored])
@@ -186,6 +195,40 @@ class ProgramBackend(Backend):
         block = self.flow.calls[call][1]
         named = dict(zip(block.sizes.values(), sizes, strict=True))
         return self._described(ProgramSet(block.graph, block.keeps_empty), named)
+
+    def apart(self) -> Self:
+        """Another back end for `attempt`, whose runs and memory leave no trace in this one."""
+        other = copy.copy(self)
+        other._workspace, other._weights = _native.Workspace(), self._weights.apart()
+        other._bound, other._cache = weakref.WeakSet(), None
+        return other
+
+    def attempt(
+        self, graph: Graph, sizes: Mapping[str, int], winners: Mapping[str, Picks]
+    ) -> tuple[Callable[[Mapping[str, int]], Executable], list[Step]]:
+        """Compiles the whole graph or a block with other winners, for the tuner to time.
+
+        It returns what gives the executable for some sizes, and the steps. Only the first
+        attempt's packed weights outlive its program.
+        """
+        weights = self._weights
+        if self._attempts:
+            self._weights = weights.apart()
+        self._attempts += 1
+        try:
+            compiled, _ = self._chosen(self._set_of(graph), Guards(sizes), winners)
+        finally:
+            self._weights = weights
+        program, steps = self._loaded(graph, *compiled[:2]).program, compiled.describe()
+
+        def executable(sizes: Mapping[str, int]) -> Executable:
+            if not (measured := program.measure(tuple(sizes.values()))):
+                raise Error("the program does not take these sizes")
+            made = type(self).executable_type(self, program, sizes, measured)
+            made._steps = steps
+            return made
+
+        return executable, steps
 
     def bind(self, program: _native.Program, sizes: tuple[int, ...], data: Any) -> _native.Bound:
         return self.own(program.bind(sizes, data))
@@ -259,13 +302,28 @@ class ProgramBackend(Backend):
 
     def _described(self, programs: ProgramSet, sizes: Mapping[str, int]) -> list[Step]:
         """Programs keep nothing that only tools need, so this compiles again."""
-        guards, origins = Guards(sizes), self._origins_of(programs.graph)
-        chooser = Chooser(self.forced, origins)
         with self._lock:
-            graph = programs.guarded(guards, origins)
-            with guards.deciding(), chooser.choosing():
-                steps = self._compiled(programs.graph, graph, guards).describe()
-        return chooser.attached([step.in_terms_of(origins) for step in steps])
+            winners = self.tuning.winners if self.tuning else None
+            return self._chosen(programs, Guards(sizes), winners)[0].describe()
+
+    def _chosen(
+        self, programs: ProgramSet, guards: Guards, winners: Mapping[str, Picks] | None
+    ) -> tuple[Compiled, list[Choice]]:
+        """Compiles with what is forced and what has won. Steps get the user's nodes and choices."""
+        origins = self._origins_of(programs.graph)
+        guarded, chooser = programs.guarded(guards, origins), Chooser(self.forced, origins, winners)
+        with guards.deciding(), chooser.choosing():
+            compiled = self._compiled(programs.graph, guarded, guards)
+
+        def describe() -> list[Step]:
+            with guards.deciding():
+                return chooser.attached([x.in_terms_of(origins) for x in compiled.describe()])
+
+        return compiled._replace(describe=describe), chooser.choices
+
+    def _set_of(self, graph: Graph) -> ProgramSet:
+        self._set(0)
+        return next(programs for programs in self._sets if programs.graph is graph)
 
     def _compiled(self, graph: Graph, guarded: Graph, guards: Guards) -> Compiled:
         from xgraph.compiler.program import Signature
@@ -276,16 +334,24 @@ class ProgramBackend(Backend):
         return self._compile(guarded, Signature.of(graph, guarded, guards))
 
     def _build(self, graph: Graph, guarded: Graph, guards: Guards) -> Loaded:
-        with guards.deciding(), contextlib.ExitStack() as stack:
-            if self.forced:
-                # Guarding again finds which of the user's nodes each one stands for.
-                programs = next(x for x in self._sets if x.graph is graph)
-                guarded = programs.guarded(guards, origins := self._origins_of(graph))
-                stack.enter_context((chooser := Chooser(self.forced, origins)).choosing())
-            code, constants, _ = self._compiled(graph, guarded, guards)
-        if self.forced and not self.flow:  # Another block may offer what this one lacks.
-            check_followed(self.forced, chooser.choices)
-        return self._loaded(graph, code, constants)
+        tuning = None if graph.has_control else self.tuning
+        if not (self.forced or tuning):
+            with guards.deciding():
+                return self._loaded(graph, *self._compiled(graph, guarded, guards)[:2])
+        if tuning and self.tuner and tuning.seconds > 0:
+            try:
+                self.tuner(self, graph, guards.sizes)
+            except KeyboardInterrupt:
+                self._save()
+                raise
+        # Guarding again finds which of the user's nodes each one stands for.
+        winners = tuning.winners if tuning else None
+        compiled, choices = self._chosen(self._set_of(graph), guards, winners)
+        if not self.flow:  # Another block may offer what this one lacks.
+            check_followed(self.forced, choices)
+        if tuning:
+            tuning.settle(choice.problem for choice in choices if choice.problem)
+        return self._loaded(graph, *compiled[:2])
 
     def _loaded(self, graph: Graph, code: bytes, constants: Sequence[Any]) -> Loaded:
         dtypes = tuple(port.dtype for port in graph.inputs + graph.outputs)
@@ -298,4 +364,5 @@ class ProgramBackend(Backend):
     def _save(self) -> None:
         if self._cache:
             stored = [[(x.code, x.constants) for x in programs.loaded] for programs in self._sets]
-            self._cache.write(stored, self._weights.kept, self._export)
+            tuning = self.tuning.record() if self.tuning else None
+            self._cache.write(stored, self._weights.kept, self._export, tuning)

@@ -35,6 +35,7 @@ from xgraph.runtime.backend import (
     Precision,
     Ranges,
 )
+from xgraph.runtime.tuning import Tuning
 from xgraph.value import Value
 
 if TYPE_CHECKING:
@@ -55,7 +56,9 @@ class Session(_native.Caller):
     makes later sessions start sooner. `isa` caps the CPU's instruction set, as XGRAPH_ISA does.
     Without `optimize`, nothing is folded or fused. `sizes` gives a (least, greatest) pair for
     dynamic dimensions, and compiles for all of those at once. `force` names a step's algorithm or
-    tile, from the `alternatives` in its plan. Threads may share a session.
+    tile, from the `alternatives` in its plan. `tune` times those alternatives, for a minute or
+    for that many seconds in all, and keeps the fastest, in the `cache` too. Threads may share a
+    session.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Session(_native.Caller):
         optimize: bool = True,
         sizes: Mapping[str, int | tuple[int, int]] | None = None,
         force: Mapping[str, str | int] | None = None,
+        tune: bool | float = False,
     ) -> None:
         if not isinstance(graph, Graph):
             raise Error(f"a Session takes a Graph, from build() or load(), not {graph!r:.60}")
@@ -80,6 +84,7 @@ class Session(_native.Caller):
         cache_path = user_path(cache).absolute() if cache else None
         options = Options(_thread_count(threads), precision, cache_path, optimize)
         ranges = None if sizes is None else _ranges(graph, sizes)
+        tuning = Tuning.of(tune)
         self.graph, self.device, self.backend = graph, device, self._open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
         if force is not None:
@@ -88,6 +93,10 @@ class Session(_native.Caller):
             self.backend.forced, self._settings["force"] = parse_forced(graph, force), dict(force)
             if device == "reference":
                 check_followed(self.backend.forced, ())
+        if tuning:
+            from xgraph.tools import tuner
+
+            self.backend.tuning, self.backend.tuner = tuning, tuner.tune
         origins = {value: value for value in graph.values}
         self.backend.node_error = functools.partial(_node_error, graph)
         graph = attrs.evolve(graph, named=())  # Tools find the names through the origins.
@@ -198,8 +207,9 @@ class Session(_native.Caller):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A session travels as its graph and settings, and compiles again where it lands."""
-        return functools.partial(Session, **self._settings), (self.graph,)
+        """A session travels as its graph, settings and winners, and compiles where it lands."""
+        settings: dict[str, Any] = {**self._settings, "tune": self.backend.tuning}
+        return functools.partial(Session, **settings), (self.graph,)
 
     def __repr__(self) -> str:
         return f"<Session on {self.backend.description}: {self.graph!r}>"

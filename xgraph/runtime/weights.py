@@ -36,6 +36,12 @@ class Weights:
         self._slab: Array = np.empty(0, UINT8)
         self._allocated = 0
 
+    def apart(self) -> Weights:
+        """Another that finds what this one has, and keeps to itself what it derives."""
+        other = Weights(recall=self.find)
+        other._positions = self._positions
+        return other
+
     def key(self, view: View, form: Key) -> Key | None:
         """For a constant view in a form, which must hold all else that the result depends on."""
         position = self._positions.get(id(view.buffer.data))

@@ -45,6 +45,8 @@ def bench(
     cold: Swept[bool] = False,
     optimize: Swept[bool] = True,
     force: Mapping[str, Swept[str | int]] | None = None,
+    tune: Swept[bool | float] = False,
+    tuning_cache: PathLike | None = None,
     versus: Swept[str] = (),
     against: Swept[Rival] | Mapping[str, Rival] = (),
     seconds: float = 0.5,
@@ -56,7 +58,8 @@ def bench(
     `graph` may be a path, a function that builds a graph from `parameters`, or a dict of several
     by name. Those that no function takes are more `sizes`: those of the dynamic dimensions
     of random inputs, and of the state that each run starts from. `cold` empties the caches before
-    each run. `force` is as for `Session`, and "all" sweeps every alternative.
+    each run. `force` is as for `Session`, and "all" sweeps every alternative. So is `tune`, and
+    tuned cases take `tuning_cache` as their `cache`.
 
     Cases that differ only in the setting `versus` are timed in turns, and get a ratio to the first.
     `against` adds a ratio to "onnxruntime", "openvino" or a callable that takes the inputs.
@@ -76,7 +79,8 @@ def bench(
     for name in list(parameters):
         if not any(_takes(subject, name) for subject in subjects.values()):
             sizes[name] = parameters.pop(name)
-    options = dict(zip(DEFAULTS, (device, threads, isa, precision, cold, optimize), strict=True))
+    setup = device, threads, isa, precision, cold, optimize, tune
+    options = dict(zip(DEFAULTS, setup, strict=True)) | {"cache": tuning_cache}
     points = sweeps.points(subjects, parameters, sizes, options, force or {})
     if not points:
         raise Error("bench: a sweep over an empty list has nothing to time")
@@ -144,7 +148,7 @@ class _Sweep:
             entries = [x for x in parse_forced(case.graph, point.force) if x.name == "all"]
             entry = min(entries, key=lambda x: KINDS.index(x.kind))
             known = {key: name for key, name in point.force.items() if name != "all"}
-            with case._replace(force=known).session() as session:
+            with case._replace(force=known).session(tune=False) as session:
                 state = starting_state(case.graph, case.sizes)
                 steps = session.prepare(case.inputs, state=state)[0].steps()
             names = entry.offered(choice for step in steps for choice in step.choices)

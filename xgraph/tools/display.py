@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from xgraph.formats.text.labels import printable as printable
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.progress import Progress
 
 Item = TypeVar("Item")
 
@@ -70,12 +71,27 @@ def tracked(
     if not shown or (screen := _screen()) is None:
         yield from items
         return
+    with _bar(screen, thread) as bar:
+        yield from bar.track(items, description=description)
+
+
+@contextlib.contextmanager
+def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
+    """A bar, and a function that sets how much is done. Only that function redraws it."""
+    if (screen := _screen()) is None:
+        yield lambda done: None
+        return
+    with _bar(screen, thread=False) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda done: bar.update(task, completed=done, refresh=True)
+
+
+def _bar(screen: Console, thread: bool) -> Progress:
     from rich.progress import Progress
 
-    with Progress(
+    return Progress(
         console=screen, transient=True, auto_refresh=thread, redirect_stdout=sys.stdout.isatty()
-    ) as bar:
-        yield from bar.track(items, description=description)
+    )
 
 
 def waiting(description: str) -> contextlib.AbstractContextManager[object]:

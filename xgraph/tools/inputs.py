@@ -26,9 +26,15 @@ def random_inputs(
     """
     if not isinstance(graph, Graph):
         raise Error(f"random_inputs takes a Graph, not {type(graph).__name__}; see load()")
-    size_of = dims.evaluator(chosen := all_sizes(graph, sizes or {}))
+    chosen = all_sizes(graph, sizes or {})
     if not graph.has_control:  # A branch need not take the sizes.
         specialize(graph, chosen)
+    return drawn_inputs(graph, chosen, seed)
+
+
+def drawn_inputs(graph: Graph, sizes: Mapping[str, int], seed: int = 0) -> dict[str, Array]:
+    """`random_inputs`, for sizes that are complete and valid."""
+    size_of = dims.evaluator(sizes)
     spans, generator = index_spans(graph, size_of), np.random.default_rng(seed)
     arrays = {}
     for port in graph.inputs:

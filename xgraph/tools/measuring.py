@@ -34,15 +34,17 @@ class Case(NamedTuple):
     graph: Graph
     inputs: Mapping[str, Any]
     sizes: Mapping[str, int]
-    #: A value for each of `DEFAULTS`.
+    #: A value for each of `DEFAULTS`, and for "cache".
     setup: Mapping[str, Any]
     force: Mapping[str, Any]
     settings: dict[str, Setting]
     #: What reading the graph's file took.
     read_seconds: float
 
-    def session(self) -> Session:
-        options = {key: value for key, value in self.setup.items() if key != "cold"}
+    def session(self, **changes: Any) -> Session:
+        options = {key: value for key, value in self.setup.items() if key != "cold"} | changes
+        if not options["tune"]:  # The cache would tune it.
+            options["cache"] = None
         return Session(self.graph, force=self.force or None, **options)
 
 
@@ -52,14 +54,17 @@ class Running:
     def __init__(self, case: Case) -> None:
         self.case, self._cold = case, bool(case.setup["cold"])
         self._step_samples: list[list[float]] = []
+        self._tune = case.setup["tune"]
         self.open()
+        # Opening it again times nothing.
+        self._tune = self.session.backend.tuning
         self._load_seconds, self._first_run_seconds = self._opening
         self._steps = self._executable.steps()
         check_followed(self.session.backend.forced, [c for s in self._steps for c in s.choices])
 
     def open(self) -> None:
         graph, inputs, sizes = self.case[:3]
-        self.session, load = timed(self.case.session)
+        self.session, load = timed(lambda: self.case.session(tune=self._tune))
         self._state = state = starting_state(graph, sizes)
         self._start = {} if state is None else state.sizes
         self._opening = load, timed(lambda: self.session.run(inputs, state=state))[1]

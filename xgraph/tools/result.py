@@ -22,6 +22,7 @@ DEFAULTS = {
     "precision": "float32",
     "cold": False,
     "optimize": True,
+    "tune": False,
 }
 
 

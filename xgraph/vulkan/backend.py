@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import attrs
 import numpy as np
@@ -140,6 +140,12 @@ class VulkanBackend(ProgramBackend):
             for largest in points[program.accepts(points)][:1].tolist():
                 program.measure(tuple(largest))
         self._device_workspace.reserve()
+
+    def apart(self) -> Self:
+        other = super().apart()
+        other._device_workspace = Workspace(self.device)
+        other.pipelines = Pipelines(self.device, DriverCache(self.device))
+        return other
 
     def new_output(self, shape: Ints, dtype: DType, inputs: Sequence[Data]) -> Data:
         """Results stay on the device if any input was there."""

@@ -175,10 +175,14 @@ def _choose_dot(target: Target, conv: CpuProduct, merged: bool) -> Dot:
         and layout.words(shape) % 2 == 0
     ):
         forms += ["pairs"] * (words >= costs.FEWEST_PAIRED_WORDS)
-    return target.isa.dot(dtype, *forms, signed=conv.x.dtype != UINT8)
+    usual, *others = (
+        target.isa.dot(dtype, *forms[first:], signed=conv.x.dtype != UINT8)
+        for first in range(len(forms) + 1)
+    )
+    return choose("dot", conv.nodes, usual, lambda: others, lambda dot: dot.form)
 
 
-def _choose_panel(conv: Conv, dot: Dot, columns: Dim) -> int:
+def choose_panel(conv: Conv, dot: Dot, columns: Dim) -> int:
     def widths() -> list[int]:
         most = dims.ceil_divide(columns, dot.lanes) if isinstance(columns, int) else dot.vectors
         return [n * dot.lanes for n in range(min(most, dot.vectors), 0, -1) if dot.form == "plain"]
@@ -190,7 +194,7 @@ def _choose_panel(conv: Conv, dot: Dot, columns: Dim) -> int:
 def _pack(target: Target, conv: Conv, dot: Dot, merged: bool) -> _Packed:
     weights, quant = conv.weights, conv.weight_quant
     columns, batch = weights.shape[-4] // conv.groups, conv.output.shape[: len(weights.shape) - 4]
-    layout = Layout(dot.dtype, _choose_panel(conv, dot, columns), conv.groups, merged, dot.form)
+    layout = Layout(dot.dtype, choose_panel(conv, dot, columns), conv.groups, merged, dot.form)
     in_place = (
         dot.dtype == "float32"
         and not weights.is_constant

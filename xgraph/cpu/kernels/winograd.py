@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from xgraph.compiler.choices import choose
 from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View, at_least_rank
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu import costs
 from xgraph.cpu.kernels import packing
 from xgraph.cpu.kernels.epilogue import Epilogue
+from xgraph.cpu.kernels.gemm import choose_panel
 from xgraph.cpu.kernels.packing import Layout, split
 from xgraph.cpu.kernels.winograd_gains import channel_gains
 from xgraph.cpu.records import PLACES
@@ -83,11 +85,12 @@ def winograd_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]
     """Each group of each image is an item."""
     lanes, dot, groups = target.isa.lanes, target.isa.dot("float32"), conv.groups
     outputs, depth = conv.weights.shape[0] // groups, conv.weights.shape[3]
-    ahead = _transforms_ahead(groups * outputs * depth)
-    panel = packing.panel_width(dot, outputs) if ahead else lanes
+    usual = "ahead" if _transforms_ahead(groups * outputs * depth) else "at_each_use"
+    ahead = choose("filters", conv.nodes, usual, lambda: ("ahead", "at_each_use")) == "ahead"
+    panel = choose_panel(conv, dot, outputs) if ahead else lanes
     shapes = [(groups, dims.ceil_divide(outputs, lanes), 9, depth * lanes)]
     shapes += [(groups, dims.ceil_divide(outputs, panel), _POINTS, depth * panel)] * ahead
-    form = "winograd", groups, conv.weight_quant
+    form = "winograd", groups, conv.weight_quant, ahead, panel
     made, packing_tasks = packing.packed_weights(
         target, conv.weights, form, shapes, lambda *packed: _transform(target, conv, packed)
     )

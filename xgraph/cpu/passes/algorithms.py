@@ -36,7 +36,14 @@ def choose_algorithms(target: Target, primitives: list[Primitive]) -> list[Primi
 
 def with_algorithm(target: Target, conv: Conv) -> CpuProduct:
     fastest = _fastest(target, conv)
-    algorithm = choose("algorithm", conv.nodes, fastest, lambda: _possible(target, conv))
+    algorithm = choose(
+        "algorithm",
+        conv.nodes,
+        fastest,
+        lambda: _possible(target, conv),
+        # The others would waste most lanes, or hold narrow weights as float32.
+        worth_timing=lambda _: fastest not in ("depthwise", "blocks"),
+    )
     rounds = algorithm == "gemm" and _rounds_to_bfloat16(target, conv)
     arithmetic = "int8" if conv.integer else "bfloat16" if rounds else "float32"
     fields = {field.name: getattr(conv, field.name) for field in attrs.fields(Conv)}

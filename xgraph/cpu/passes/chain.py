@@ -6,6 +6,7 @@ import math
 from collections import Counter
 
 from xgraph import _native
+from xgraph.compiler.choices import choose
 from xgraph.compiler.guards import rounded
 from xgraph.compiler.lower.view import Buffer
 from xgraph.cpu import costs
@@ -39,13 +40,15 @@ def join_chains(tasks: list[Task], threads: int, l2_size: int) -> list[Task]:
 
 def _joined(producer: Task, readers: list[Task], threads: int, l2_size: int) -> Task | None:
     producers = producer.chain()
-    if len(readers) + len(producers) > _native.MAX_CHAIN or not _pays(
-        producers, readers, threads, l2_size
-    ):
+    if len(readers) + len(producers) > _native.MAX_CHAIN:
         return None
     *later, head = readers
     pair = _lined_up(producer, head, alone=not later)
     if pair is None:
+        return None
+    nodes = [node for task in readers[::-1] for x in task.primitives for node in x.nodes]
+    usual = "joined" if _pays(producers, readers, threads, l2_size) else "apart"
+    if choose("chain", nodes, usual, lambda: ("joined", "apart") if nodes else ()) == "apart":
         return None
     producer, head = pair
     if later and head.is_copy:

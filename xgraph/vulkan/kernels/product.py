@@ -29,6 +29,8 @@ from xgraph.vulkan.shaders.words import encode, pack_fields
 _FEW_ROWS = 4
 #: A group with fewer outputs would leave most of a tile empty.
 _FEW_COLUMNS = 8
+#: The tuner times `direct` for up to this many rows, and splits within this factor of the model's.
+_MOST_DIRECT_ROWS, _SPLITS_APART = 64, 4
 _MANY_ROWS, _MANY_COLUMNS, _MANY_PRODUCTS = 1024, 1024, 1 << 32
 
 
@@ -42,7 +44,11 @@ def product(
     possible = ["sliding"] if slides else ["gemm"] if operands.terms and not narrow else []
     possible.append("direct")
     usual = "direct" if not narrow and typical(operands.rows) <= _FEW_ROWS else possible[0]
-    algorithm = choose("algorithm", primitive.nodes, usual, lambda: possible)
+
+    def is_close(algorithm: str) -> bool:
+        return algorithm != "direct" or narrow or typical(operands.rows) <= _MOST_DIRECT_ROWS
+
+    algorithm = choose("algorithm", primitive.nodes, usual, lambda: possible, str, is_close)
     if slides and algorithm == "sliding":
         yield slides
         return
@@ -78,8 +84,11 @@ def _choose_tile(primitive: Product, *problem: Any) -> tiling.Tiling:
     def splits() -> list[tiling.Tiling]:
         return [other for other in every() if other.name == tile.name]
 
+    def is_close(other: tiling.Tiling) -> bool:
+        return tile.splits <= other.splits * _SPLITS_APART <= tile.splits * _SPLITS_APART**2
+
     tile = choose("tile", primitive.nodes, tiling.choose(*problem), every, lambda x: x.name)
-    return choose("splits", primitive.nodes, tile, splits, lambda x: str(x.splits))
+    return choose("splits", primitive.nodes, tile, splits, lambda x: str(x.splits), is_close)
 
 
 class _Tiled:

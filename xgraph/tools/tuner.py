@@ -1,0 +1,300 @@
+"""Times the alternatives of a program's steps, and picks those that make the program faster.
+
+Each trial compiles the program once, with one untried alternative for each of the most costly
+problems, and times its steps in turns with the default's. Trials run on made-up inputs and apart
+from the session, so they touch nothing of the caller's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xgraph.compiler.choices import Choice, Picks
+from xgraph.compiler.guards import elsewhere_in_class
+from xgraph.custom.op import definition
+from xgraph.errors import Error
+from xgraph.graph import Graph
+from xgraph.ir import dims
+from xgraph.ir.in_place import DONATED
+from xgraph.runtime.backend import Data, Executable, Resize, Step
+from xgraph.runtime.programs import ProgramBackend
+from xgraph.runtime.tuning import Tuning
+from xgraph.tools import display
+from xgraph.tools.inputs import drawn_inputs
+from xgraph.tools.ratios import TRIALS, ratio_of
+from xgraph.tools.sampling import in_turns, timed
+from xgraph.value import Value
+
+#: An alternative wins if its steps take at most this part of the default's time.
+_WINNING_RATIO = 0.97
+#: An interval that ends below this shows a gain, since each is widened by as much.
+_CONFIRMED_RATIO = 1.01
+#: A trial varies the most costly open problems, until they take this part of the time of them all.
+_SHARE_OF_TRIAL = 0.8
+#: A problem with less of the program's time than this is left as it is.
+_LEAST_SHARE = 0.002
+#: Steps are timed in rounds that fill this time, within these counts.
+_TRIAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.2, 3, 25
+#: The winners are timed this many times as long.
+_LONGER = 3
+#: A GPU's clock may read 0 for a short step.
+_SHORTEST_SECONDS = 1e-9
+#: A program whose inputs, outputs and arena need more is not timed.
+_MOST_BYTES = 1 << 30
+
+
+def tune(backend: ProgramBackend, graph: Graph, sizes: Mapping[str, int]) -> None:
+    """Adds to the back end's winners, for the program of a graph or a block that takes these sizes.
+
+    If more programs may follow, it leaves them half of the budget.
+    """
+    tuning, start = backend.tuning, time.perf_counter()
+    assert tuning
+    # A user's kernel may have effects, or rely on what its inputs hold.
+    if any(definition(node.op) for node in graph.nodes):
+        return
+    seconds = tuning.seconds / (2 if sizes or backend.flow else 1)
+    try:
+        with (
+            contextlib.closing(backend.apart()) as apart,
+            display.progress("Tuning", seconds) as show,
+            contextlib.suppress(Error, MemoryError),  # Made-up inputs need not suit the program.
+        ):
+            search = _Search(apart, graph, sizes, tuning, start + seconds)
+            tuning.winners |= search.winners(lambda: show(time.perf_counter() - start))
+    finally:
+        tuning.seconds -= time.perf_counter() - start
+
+
+class _Run(NamedTuple):
+    """A program with its arrays. It is a `Contender` that stays open."""
+
+    executable: Executable
+    inputs: list[Data]
+    outputs: list[Data]
+
+    def open(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def time(self, runs: int) -> float:
+        return self.executable.time(self.inputs, self.outputs, runs, False)
+
+    def time_steps(self) -> list[float]:
+        return self.executable.time_steps(self.inputs, self.outputs)
+
+
+class _Candidate(NamedTuple):
+    steps: list[Step]
+    #: By probe: the default's run and its own, for those of the probes that it takes.
+    pairs: list[tuple[_Run, _Run]]
+
+
+class _Search:
+    def __init__(
+        self,
+        backend: ProgramBackend,
+        graph: Graph,
+        sizes: Mapping[str, int],
+        tuning: Tuning,
+        deadline: float,
+    ) -> None:
+        self._backend, self._graph, self._sizes = backend, graph, sizes
+        self._tuning, self._deadline = tuning, deadline
+        #: The last compilation's time, which stands for the next one's.
+        self._compile_seconds = 0.0
+        self._default, self._steps = self._attempt({})
+        #: For each open problem, the positions of the default's steps that have it.
+        self._places: dict[str, list[int]] = {}
+        for position, step in enumerate(self._steps):
+            for problem in dict.fromkeys(choice.problem for choice in step.choices):
+                if problem and problem not in tuning.winners:
+                    self._places.setdefault(problem, []).append(position)
+        #: The sizes at which programs are timed, and the default's run there.
+        self._probes: list[tuple[Mapping[str, int], _Run]] = []
+        #: What one run at each of them takes in all.
+        self._run_seconds = 0.0
+
+    def winners(self, show_progress: Callable[[], None]) -> dict[str, Picks]:
+        if not self._places:
+            return {}
+        self._add_probe(self._sizes)
+        if not self._has_time():
+            return {}
+        # A winner will serve its whole class of sizes, so a second size has a say.
+        names = dims.names_in(*(dim for node in self._nodes(self._places) for dim in node.dims))
+        with contextlib.suppress(Error, MemoryError):
+            other = {x: elsewhere_in_class(n) if x in names else n for x, n in self._sizes.items()}
+            if other != self._sizes:
+                self._add_probe(other)
+        costs, trials = self._costs(), self._tuning.trials
+        for problem in costs:
+            trials.setdefault(problem, [({}, 1.0, _neighbours(problem, self._steps))])
+        while self._has_time() and (picks := self._next_trial(costs)):
+            show_progress()
+            self._try(picks)
+        best = {problem: min(trials[problem], key=lambda trial: trial[1]) for problem in costs}
+        return self._confirmed({x: y[0] for x, y in best.items() if y[1] <= _WINNING_RATIO})
+
+    def _attempt(self, picks: Mapping[str, Picks]) -> tuple[Callable[..., Executable], list[Step]]:
+        winners = {**self._tuning.winners, **picks}
+        made, self._compile_seconds = timed(
+            lambda: self._backend.attempt(self._graph, self._sizes, winners)
+        )
+        return made
+
+    def _add_probe(self, sizes: Mapping[str, int]) -> None:
+        executable = self._default(sizes)
+        run = _Run(executable, *_ports(self._backend, self._graph, sizes, executable))
+        seconds = timed(lambda: executable.run(run.inputs, run.outputs))[1]
+        if seconds < _TRIAL_SECONDS:  # A first run also sets things up.
+            seconds = timed(run.time_steps)[1]
+        self._probes.append((sizes, run))
+        self._run_seconds += seconds
+
+    def _has_time(self) -> bool:
+        """For one more trial, and then for confirming the winners and compiling them."""
+        trial = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, _TRIAL_SECONDS)
+        confirming = max(3 * TRIALS * self._run_seconds, 3 * _LONGER * _TRIAL_SECONDS)
+        return time.perf_counter() + 3 * self._compile_seconds + trial + confirming < self._deadline
+
+    def _costs(self) -> dict[str, float]:
+        """The seconds of the problems that matter, from the most costly."""
+        self._backend.wake()
+        seconds = np.median([self._probes[0][1].time_steps() for _ in range(_FEWEST_ROUNDS)], 0)
+        costs = Counter({problem: seconds[at].sum() for problem, at in self._places.items()})
+        return {x: cost for x, cost in costs.most_common() if cost > _LEAST_SHARE * seconds.sum()}
+
+    def _next_trial(self, costs: Mapping[str, float]) -> dict[str, Picks]:
+        untried = {x: picks for x in costs if (picks := _untried(self._tuning.trials[x]))}
+        wanted = _SHARE_OF_TRIAL * sum(costs[problem] for problem in untried)
+        chosen, varied = {}, set[int]()
+        for problem, picks in untried.items():
+            # Two changes in one step could not be told apart.
+            if wanted > 0 and varied.isdisjoint(self._places[problem]):
+                chosen[problem] = picks
+                varied.update(self._places[problem])
+                wanted -= costs[problem]
+        return chosen
+
+    def _try(self, picks: Mapping[str, Picks]) -> None:
+        try:
+            candidate = self._candidate(picks)
+            steps, ratios = candidate.steps, self._ratios(candidate, picks, _TRIAL_SECONDS)
+        except (Error, MemoryError):  # It is past a limit of the device.
+            steps, ratios = [], dict.fromkeys(picks, math.inf)
+        for problem, ratio in ratios.items():
+            trial = picks[problem], ratio, _neighbours(problem, steps, picks[problem])
+            self._tuning.trials[problem].append(trial)
+
+    def _candidate(self, picks: Mapping[str, Picks]) -> _Candidate:
+        executable_for, steps = self._attempt(picks)
+        pairs = []
+        for sizes, default in self._probes:
+            try:
+                pairs.append((default, default._replace(executable=executable_for(sizes))))
+            except Error:
+                if not pairs:
+                    raise
+        self._backend.wake()
+        return _Candidate(steps, pairs)
+
+    def _nodes(self, problems: Iterable[str]) -> set[Value]:
+        places = (position for problem in problems for position in self._places[problem])
+        return {node for position in places for node in self._steps[position].nodes}
+
+    def _ratios(
+        self, candidate: _Candidate, problems: Iterable[str], seconds: float
+    ) -> dict[str, float]:
+        """For each problem, its steps' time over the default's: the probes' geometric mean."""
+        rounds = seconds / 2 / max(self._run_seconds, _SHORTEST_SECONDS)
+        count = int(np.clip(rounds, _FEWEST_ROUNDS, _MOST_ROUNDS * seconds / _TRIAL_SECONDS))
+        samples = [_steps_in_turns(pair, count) for pair in candidate.pairs]
+        ratios = {}
+        for problem in problems:
+            # An alternative may join steps, or part them.
+            new = _computing(candidate.steps, self._nodes([problem]))
+            old = _computing(self._steps, {x for at in new for x in candidate.steps[at].nodes})
+            logs = [
+                np.median(_log_of_sums(ours[:, new]) - _log_of_sums(default[:, old]))
+                for default, ours in samples
+            ]
+            ratios[problem] = math.exp(np.mean(logs))
+        return ratios
+
+    def _confirmed(self, picks: dict[str, Picks]) -> dict[str, Picks]:
+        """The least of several noisy times is too low, so winners must win again: each in its own
+        steps, and then all together in the whole program.
+        """
+        if not picks:
+            return {}
+        candidate = self._candidate(picks)
+        ratios = self._ratios(candidate, picks, _LONGER * _TRIAL_SECONDS)
+        kept = {x: picks[x] for x, ratio in ratios.items() if ratio <= (1 + _WINNING_RATIO) / 2}
+        if not kept:
+            return {}
+        if kept != picks:
+            del candidate  # It holds a copy of the weights.
+            candidate = self._candidate(kept)
+        seconds = _LONGER * _TRIAL_SECONDS / len(candidate.pairs)
+        samples = (in_turns(pair, seconds) for pair in candidate.pairs)
+        own, *others = (ratio_of(ours, default, "default") for default, ours in samples)
+        is_faster = own.high < _CONFIRMED_RATIO and all(x.ratio < _CONFIRMED_RATIO for x in others)
+        return kept if is_faster else {}
+
+
+def _untried(trials: Sequence[tuple[Picks, float, list[Picks]]]) -> Picks | None:
+    """A neighbour of the fastest picks so far, or first another way to make their last choice."""
+    tried = [picks for picks, _, _ in trials]
+    best, _, neighbours = min(trials, key=lambda trial: trial[1])
+    siblings = [x for _, _, others in trials for x in others if x.keys() == best.keys()]
+    return next((picks for picks in (*siblings, *neighbours) if picks not in tried), None)
+
+
+def _neighbours(problem: str, steps: Sequence[Step], picks: Picks | None = None) -> list[Picks]:
+    """The picks that keep these, and differ from the steps in one more choice."""
+    picks = picks or {}
+    choices: Iterator[Choice] = (x for step in steps for x in step.choices if x.problem == problem)
+    changes = dict.fromkeys((x.kind, name) for x in choices for name in x.rivals)
+    return [{**picks, kind: name} for kind, name in changes if kind not in picks]
+
+
+def _computing(steps: Sequence[Step], nodes: set[Value]) -> list[int]:
+    return [position for position, step in enumerate(steps) if not nodes.isdisjoint(step.nodes)]
+
+
+def _steps_in_turns(pair: tuple[_Run, _Run], count: int) -> tuple[Any, Any]:
+    """For each of the two, the seconds as [round, step]. A first round warms up."""
+    rounds = [[run.time_steps() for run in pair] for _ in range(1 + count)]
+    default, ours = map(np.array, zip(*rounds[1:], strict=True))
+    return default, ours
+
+
+def _log_of_sums(seconds: Any) -> Any:
+    return np.log(np.maximum(seconds.sum(1), _SHORTEST_SECONDS))
+
+
+def _ports(
+    backend: ProgramBackend, graph: Graph, sizes: Mapping[str, int], executable: Executable
+) -> tuple[list[Data], list[Data]]:
+    """Inputs and outputs. What a program updates in place is both, and starts as zeros."""
+    size_of = dims.evaluator(sizes)
+    shapes = {x.value: tuple(map(size_of, x.value.dims)) for x in (*graph.inputs, *graph.outputs)}
+    needed = sum(math.prod(shape) * value.dtype.itemsize for value, shape in shapes.items())
+    if needed + executable.arena_size > _MOST_BYTES:
+        raise MemoryError
+    donated = {node.inputs[0]: node.attrs["output"] for node in graph.nodes if node.op is DONATED}
+    arrays = drawn_inputs(graph, sizes).values()
+    inputs: dict[Value, Data] = {x.value: y for x, y in zip(graph.inputs, arrays, strict=True)}
+    outputs = backend.new_outputs(graph, executable, ())
+    for value, position in donated.items():
+        zeros = np.broadcast_to(np.zeros((), value.dtype), shape := shapes[value])
+        inputs[value] = outputs[position] = backend.resized([Resize(zeros, shape, shape)])[0]
+    return list(inputs.values()), outputs
