@@ -15,9 +15,13 @@
 
 DECLARE(generic)
 
-static Isa isas[ISA_COUNT] = {[ISA_generic] = PLAIN(generic)};
+static Isa isas[ISA_COUNT] = {
+#ifdef HAS_GENERIC
+    [ISA_generic] = PLAIN(generic)
+#endif
+};
 
-#if defined(__x86_64__)
+#if defined(HAS_AVX2) || defined(HAS_AVX512)
 #include <cpuid.h>
 
 DECLARE(avx2)
@@ -54,7 +58,10 @@ static void detect(void) {
   if (!has_all(cpuid(1, 0).c, bit_OSXSAVE | bit_FMA | bit_F16C) || !(extended.b & bit_AVX2) ||
       !saves(YMM_STATE))
     return;
+#ifdef HAS_AVX2
   isas[ISA_avx2] = (Isa)PLAIN(avx2);
+#endif
+#ifdef HAS_AVX512
   if (!has_all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
       !saves(ZMM_STATE))
     return;
@@ -69,6 +76,7 @@ static void detect(void) {
   }
 #endif
   isas[ISA_avx512] = isa;
+#endif
 #if defined(HAS_AVX512BF16) && defined(HAS_AMX)
   enum { AMX_BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25 };
   if (!isa.dots[DOT_bfloat16] || !has_all(extended.d, AMX_BF16_TILE_INT8) || !saves(TILE_STATE) ||
@@ -81,7 +89,7 @@ static void detect(void) {
 #endif
 }
 
-#elif defined(__aarch64__)
+#elif defined(HAS_NEON)
 DECLARE(neon)
 DECLARE_DOTS(int8, dotprod)
 

@@ -10,7 +10,5 @@ add_library(xgraph_vulkan STATIC
 target_include_directories(xgraph_vulkan PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(xgraph_vulkan PRIVATE xgraph_runtime)
 
-Python_add_library(_vulkan MODULE USE_SABI 3.11 WITH_SOABI binding.c)
+add_extension(_vulkan binding.c)
 target_link_libraries(_vulkan PRIVATE xgraph_vulkan)
-
-install(TARGETS _vulkan LIBRARY DESTINATION xgraph)
