@@ -1,5 +1,5 @@
 add_library(xgraph_cpu STATIC check.c check_formula.c check_parameters.c check_products.c
-  custom.c executor.c isa.c tiling.c)
+  custom.c direct.c executor.c isa.c tiling.c)
 target_link_libraries(xgraph_cpu PUBLIC xgraph_runtime)
 
 # Compiles kernel files for one instruction set. ISA ends the names of their symbols, and

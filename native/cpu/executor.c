@@ -261,6 +261,7 @@ static void run_schedule(void *context, int thread) {
 
 static const char *describe(const BadIndex *bad) {
   static _Thread_local char message[96];
+  if (!bad->is_found) return NULL;
   snprintf(message, sizeof message, "index %lld is out of range for an axis of size %lld",
            (long long)bad->index, (long long)bad->limit);
   return message;
@@ -270,6 +271,12 @@ static const char *run(Instance *instance, const Run *run) {
   REQUIRE(!run->on_device, "the CPU cannot read a device's memory");
   xg_number_run(instance);
   Setup *setup = instance->state;
+  if (setup->direct && !run->stage_seconds) {
+    const uint64_t callers_float_mode = swap_float_mode(false, 0);
+    xg_run_direct(setup->direct, instance, run);
+    swap_float_mode(true, callers_float_mode);
+    return describe(&setup->direct->bad_index);
+  }
   setup->is_reversed = !setup->is_reversed;
   Team team;
   team.instance = instance, team.setup = setup, team.run = run;
@@ -281,12 +288,13 @@ static const char *run(Instance *instance, const Run *run) {
   setup->threads > 1 ? xg_run_job(run_schedule, &team, setup->threads) : run_schedule(&team, 0);
   if (team.stopped) return XG_STOPPED;
   if (team.failure.status) return xg_describe_failure(team.failure.name, team.failure.status);
-  return team.bad_index.is_found ? describe(&team.bad_index) : NULL;
+  return describe(&team.bad_index);
 }
 
 static const char *prepare(Instance *instance) {
   enum { WORTH_HUGE_PAGES = 128 << 10, LINE = 64 };
-  REQUIRE(instance->state || (instance->state = malloc(sizeof(Setup))), "out of memory");
+  REQUIRE(instance->state || (instance->state = malloc(sizeof(Setup) + sizeof(Direct))),
+          "out of memory");
   const Target *target = target_of(instance->code);
   Stage *stages = stages_of(instance->code), *end = stages + target->stages;
   double cycles = 0;
@@ -301,7 +309,8 @@ static const char *prepare(Instance *instance) {
                    KERNEL_SCRATCH,
                    cycles > target->cycles_per_tile / 64,
                    xg_alternating_stage(instance->code),
-                   false};
+                   false,
+                   NULL};
   for (Stage *stage = stages; stage < end; stage++) {
     const int64_t scratch =
         xg_tile_stage(instance->code, stage, setup->threads, stage == setup->alternating);
@@ -314,6 +323,8 @@ static const char *prepare(Instance *instance) {
   instance->workspace_size = (size_t)(arena + setup->threads * setup->scratch_size);
   instance->wants_huge_pages = arena + setup->scratch_size - KERNEL_SCRATCH > WORTH_HUGE_PAGES;
   instance->is_brief = cycles < target->brief_cycles;
+  if (setup->threads == 1 && !setup->polls && xg_is_direct(instance->code))
+    (setup->direct = (Direct *)(setup + 1))->workspace = NULL;
   return NULL;
 }
 

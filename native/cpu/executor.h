@@ -3,6 +3,7 @@
 
 #include "../runtime/program.h"
 #include "custom.h"
+#include "direct.h"
 #include "isa.h"
 
 extern const Device xg_cpu;
@@ -17,6 +18,8 @@ typedef struct Setup {
   // Whether every other run takes the tiles of this stage in reverse, and whether the next does.
   const Stage *alternating;
   bool is_reversed;
+  // NULL, unless the program is direct and is run by one thread that never polls.
+  Direct *direct;
 } Setup;
 
 static inline const Target *target_of(const char *code) { return (const Target *)code; }

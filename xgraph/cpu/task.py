@@ -88,6 +88,13 @@ class Task(NamedTuple):
         """A band of a transpose reads short pieces of its input."""
         return self.is_copy and example(self.input.strides[-1]) > 2
 
+    @property
+    def is_tiny(self) -> bool:
+        """Whether it gives one pixel, and so soon that a window would only delay it."""
+        is_pixel = all(size == 1 for size in self.shape[:-1])
+        is_known = isinstance(self.cycles, int | float)
+        return is_pixel and is_known and self.cycles < costs.FEWEST_CHAINED_CYCLES
+
     def chain(self) -> list[Task]:
         """This task, then its source, and so on."""
         tasks = [self]

@@ -10,7 +10,7 @@ void store_tails(char *const *to, const Floats *x, int count, int64_t n) {
 // A few rows go through each operation together. One long chain of dependent instructions at a time
 // would fill the processor's queues and leave its units idle.
 enum { GROUP = REGISTERS == 32 ? 6 : 4 };
-#define EACH_ROW(i) UNROLLED(i, GROUP)
+#define EACH_ROW(i) UNROLLED(i, height)
 
 typedef struct Group {
   const char *values[GROUP], *residual[GROUP];
@@ -22,7 +22,7 @@ INLINE int64_t row_in_group(const Sums *sums, int64_t first, int i) {
   return least(first + i, sums->rows - 1);
 }
 
-INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
+INLINE Group group_at(const Sums *sums, int64_t first, bool adds, const int height) {
   Group group;
   EACH_ROW(i) {
     int64_t row = row_in_group(sums, first, i);
@@ -45,15 +45,15 @@ INLINE Group group_at(const Sums *sums, int64_t first, bool adds) {
     }                                                                                              \
   } while (0)
 
-static void apply_real_epilogue(const Call *call, const Sums *sums) {
+INLINE void apply_real_epilogue(const Call *call, const Sums *sums, const int height) {
   const Epilogue *epilogue = call->parameters;
   const char *scales = call->data[SCALE], *biases = call->data[BIAS];
   const bool adds = call->data[RESIDUAL], limits = clamps(epilogue);
   const bool narrows = WRITES_BFLOAT16 && call->operands[OUT].size == 2;
   const int64_t end = sums->column + sums->columns, activation = epilogue->activation;
   const Floats low = splat((float)epilogue->low), high = splat((float)epilogue->high);
-  for (int64_t first = 0; first < sums->rows; first += GROUP) {
-    const Group g = group_at(sums, first, adds);
+  for (int64_t first = 0; first < sums->rows; first += height) {
+    const Group g = group_at(sums, first, adds, height);
     for (int64_t c = sums->column; c < end; c += LANES) {
       Floats x[GROUP];
       EACH_ROW(i) x[i] = load(g.values[i] + 4 * c);
@@ -114,13 +114,14 @@ static void apply_activation(const Call *call, const Sums *sums) {
 }
 
 static void apply_rounding_epilogue(const Call *call, const Sums *sums) {
+  const int height = GROUP;
   const Epilogue *epilogue = call->parameters;
   const RegisterEpilogue in_registers = unscaled_epilogue(call);
   const Addition addition = addition_of(epilogue);
   const bool adds = call->data[RESIDUAL];
   const int64_t end = sums->column + sums->columns;
   for (int64_t first = 0; first < sums->rows; first += GROUP) {
-    const Group g = group_at(sums, first, adds);
+    const Group g = group_at(sums, first, adds, height);
     for (int64_t c = sums->column; c < end; c += LANES) {
       const int64_t last = least(end - c, LANES);
       const Floats scale = load_up_to(call->data[SCALE] + 4 * c, last);
@@ -142,8 +143,10 @@ void apply_epilogue(const Call *call, const Sums *sums) {
   const Epilogue *epilogue = call->parameters;
   if (epilogue->rounds)
     apply_rounding_epilogue(call, sums);
+  else if (sums->rows == 1)
+    apply_real_epilogue(call, sums, 1);
   else if (!call->data[SCALE] && !call->data[RESIDUAL] && !clamps(epilogue))
     apply_activation(call, sums);
   else
-    apply_real_epilogue(call, sums);
+    apply_real_epilogue(call, sums, GROUP);
 }

@@ -3,6 +3,7 @@
 // Weights are packed in panels of a few vectors of columns, and a long sum takes several passes.
 #include "chunk.h"
 #include "indices.h"
+#include "one_row.h"
 
 enum {
   // Words in one pass, so that their weights and the next ones stay in L2.
@@ -283,5 +284,6 @@ static void multiply_by_expert(const Call *call) {
 }
 
 KERNEL(gemm) {
+  if (is_one_row(call)) return multiply_one_row(call);
   ((const Gemm *)call->parameters)->experts ? multiply_by_expert(call) : multiply(call);
 }

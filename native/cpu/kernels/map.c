@@ -130,9 +130,6 @@ typedef struct Machine {
   bool down;
   // Whether a block's rows are too short for ops, and are packed into one.
   bool packs;
-  // Whether it is one short row, which is copied and padded to whole vectors. Each op would
-  // otherwise wait for the overlapping stores of the one before.
-  bool is_short;
   // The operand that takes a second result, or else OUT.
   int second_output;
   // Each operand has the slot of its number. One that ops cannot use in place is copied.
@@ -149,41 +146,30 @@ INLINE Strides strides_of(const Machine *m, const Operand *operand) {
   return (Strides){m->down ? operand->row : operand->pixel, operand->channel};
 }
 
-// Moves an operand's block into its slot, or back out.
-INLINE void copy_block(const Machine *m, int i, char *place, int64_t rows, int64_t columns,
-                       const bool is_out) {
-  const Operand *operand = &m->call->operands[i];
-  const Strides own = strides_of(m, operand), packed = {m->slots[i].row, operand->size};
-  char *slot = m->slots[i].data;
-  if (m->is_short && own.column == 4 && operand->size == 4)
-    for (int64_t c = 0; c < columns; c += LANES)
-      is_out ? store_up_to(place + 4 * c, load(slot + 4 * c), columns - c)
-             : store(slot + 4 * c, load_up_to(place + 4 * c, columns - c));
-  else
-    is_out ? copy_matrix(place, own, slot, packed, rows, columns, operand->size)
-           : copy_matrix(slot, packed, place, own, rows, columns, operand->size);
-}
-
 INLINE void copy_out(const Machine *m, int i, int64_t y, int64_t x, int64_t c, int64_t rows,
                      int64_t columns) {
-  if (!m->in_place[i]) copy_block(m, i, at(m->call, i, y, x, c), rows, columns, true);
+  const Operand *operand = &m->call->operands[i];
+  if (!m->in_place[i])
+    copy_matrix(at(m->call, i, y, x, c), strides_of(m, operand), m->slots[i].data,
+                (Strides){m->slots[i].row, operand->size}, rows, columns, operand->size);
 }
 
 INLINE void run_block(Machine *m, int64_t y, int64_t x, int64_t c, int64_t rows, int64_t columns) {
   const Call *call = m->call;
   for (int i = 0; i < call->task->operands; i++) {
+    const Operand *operand = &call->operands[i];
     char *place = at(call, i, y, x, c);
     if (m->in_place[i]) {
       m->slots[i].data = place;
     } else if (i != OUT && i != m->second_output &&
                (m->held[i].place != place || m->held[i].count < rows * columns)) {
       m->held[i].place = place, m->held[i].count = rows * columns;
-      copy_block(m, i, place, rows, columns, false);
+      copy_matrix(m->slots[i].data, (Strides){m->slots[i].row, operand->size}, place,
+                  strides_of(m, operand), rows, columns, operand->size);
     }
   }
-  const int64_t height = m->packs ? 1 : rows, length = m->is_short ? (columns + LANES - 1) & -LANES
-                                                       : m->packs  ? most(rows * columns, LANES)
-                                                                   : columns;
+  const int64_t height = m->packs ? 1 : rows,
+                length = m->packs ? most(rows * columns, LANES) : columns;
   for (const Instruction *in = m->formula; in < m->end; in++)
     ops[in->op](m->slots, in, height, length);
   copy_out(m, OUT, y, x, c, rows, columns);
@@ -206,6 +192,45 @@ INLINE bool runs_on(const Call *call, bool down, int64_t columns) {
   return follows;
 }
 
+// Constants come first, each with a slot of its own. Variables are numbered as they appear. Returns
+// the first instruction that is not a constant.
+INLINE const Instruction *assign_slots(Slot *slots, const Instruction *in, const Instruction *end,
+                                       char *spare, int64_t pitch, const int64_t slot_bytes) {
+  for (; in->op <= CONSTANT64; in++, spare += CONSTANT_BYTES) {
+    fill_constant(spare, in);
+    slots[in->result] = (Slot){spare, 0, 0};
+  }
+  const Instruction *first = in;
+  for (int64_t last = 0; in < end; in++)
+    if (in->result > last)
+      slots[last = in->result] = (Slot){spare, 8 * pitch, -1}, spare += slot_bytes;
+  return first;
+}
+
+enum { SHORT_ROW = TOGETHER * LANES, SHORT_BYTES = 8 * SHORT_ROW };
+
+// One short row of dense words needs no blocks. It is copied and padded to whole vectors, since
+// each op would otherwise wait for the overlapping stores of the one before. Returns false for
+// others.
+INLINE bool map_short_row(const Call *call, const Instruction *in, const Instruction *end,
+                          int64_t columns) {
+  Slot slots[MAX_SLOTS];
+  char *spare = call->scratch;
+  for (int i = 0; i < call->task->operands; i++, spare += SHORT_BYTES) {
+    if (call->operands[i].size != 4 || call->operands[i].channel != 4) return false;
+    const char *from = at(call, i, call->y0, 0, call->c0);
+    ROLLED for (int64_t c = 0; i != OUT && c < columns; c += LANES)
+        store(spare + 4 * c, load_up_to(from + 4 * c, columns - c));
+    slots[i] = (Slot){spare, 0, -1};
+  }
+  for (in = assign_slots(slots, in, end, spare, 0, SHORT_BYTES); in < end; in++)
+    ops[in->op](slots, in, 1, (columns + LANES - 1) & -LANES);
+  char *to = at(call, OUT, call->y0, 0, call->c0);
+  ROLLED for (int64_t c = 0; c < columns; c += LANES)
+      store_up_to(to + 4 * c, load(slots[OUT].data + 4 * c), columns - c);
+  return true;
+}
+
 KERNEL(map) {
   const Operand *operands = call->operands;
   int64_t height = call->y1 - call->y0, width = call->task->width, columns = call->c1 - call->c0;
@@ -216,15 +241,15 @@ KERNEL(map) {
   m.call = call, m.formula = call->parameters;
   m.end = (const Instruction *)((const char *)m.formula + call->task->parameter_bytes);
   m.second_output = m.formula->op == ROTATE ? (int)m.formula->whole : OUT;
-  m.is_short = height * width == 1 && columns < TOGETHER * LANES && columns % LANES;
-  m.packs = columns < LANES || m.is_short;
+  const bool is_short = height * width == 1 && columns <= SHORT_ROW && m.second_output == OUT;
+  if (is_short && map_short_row(call, m.formula, m.end, columns)) return;
+  m.packs = columns < LANES;
   const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, BLOCK);
   int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1, block_columns = BLOCK;
   m.down = width < block_rows && width < height;
   const int64_t rows = m.down ? height : width;
   // A packed block that is used in place must fill a vector, even if it is the last.
-  const bool fills =
-      !m.packs || (!m.is_short && (rows - 1) % block_rows * columns + columns >= LANES);
+  const bool fills = !m.packs || (rows - 1) % block_rows * columns + columns >= LANES;
   bool direct = !m.packs;
   int widest = 0;
   for (int i = 0; i < call->task->operands; i++) {
@@ -237,16 +262,8 @@ KERNEL(map) {
     m.held[i].place = NULL;
     if (size > operands[widest].size) widest = i;
   }
-  // Constants come first, each with a slot of its own. Variables are numbered as they appear.
-  char *spare = call->scratch + call->task->operands * SLOT_BYTES;
-  for (; m.formula->op <= CONSTANT64; m.formula++, spare += CONSTANT_BYTES) {
-    fill_constant(spare, m.formula);
-    m.slots[m.formula->result] = (Slot){spare, 0, 0};
-  }
-  int64_t last = 0;
-  for (const Instruction *in = m.formula; in < m.end; in++)
-    if (in->result > last)
-      m.slots[last = in->result] = (Slot){spare, 8 * pitch, -1}, spare += SLOT_BYTES;
+  m.formula = assign_slots(m.slots, m.formula, m.end,
+                           call->scratch + call->task->operands * SLOT_BYTES, pitch, SLOT_BYTES);
   // One op has no values to keep in L1, so its blocks need only keep passes over them in L2.
   if (direct && m.end - m.formula == 1) {
     block_columns = columns;

@@ -33,6 +33,14 @@ def fully_connected_tails(t, axis, scheme):
     return [fully_connected(t, *size, scheme) for size in sizes]
 
 
+@cases(depth=[1, 19, 32])
+def one_short_row(t, depth):
+    """As in a recurrent cell, with each count of vectors."""
+    x, widths = t.input((1, depth)), [3, 8, 13, 24, 31, 48, 50, 70, 96, 100, 128, 150, 263]
+    gates = [(t.dense(x, n, "f32") + t.input((1, n))).tanh() for n in widths]
+    return [gate * t.input(gate.shape).sigmoid() + 1 for gate in gates]
+
+
 @cases(shape=[(33,), (2, 3, 33), (2, 1, 3, 2, 33)], scheme=COMMON)
 def fully_connected_without_bias(t, shape, scheme):
     return t.dense(t.activations(shape, scheme), 17, scheme, bias=False)

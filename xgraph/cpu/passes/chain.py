@@ -43,6 +43,8 @@ def _joined(producer: Task, readers: list[Task], threads: int, l2_size: int) -> 
     if len(readers) + len(producers) > _native.MAX_CHAIN:
         return None
     *later, head = readers
+    if not later and producer.is_tiny and head.is_tiny:
+        return None
     pair = _lined_up(producer, head, alone=not later)
     if pair is None:
         return None

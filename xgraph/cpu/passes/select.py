@@ -50,7 +50,7 @@ def _product_tasks(target: Target, product: CpuProduct) -> list[Task]:
     if epilogue.rest is None:
         return [*before, task]
     rest = table_or_map_task(target, Map(product.output, epilogue.rest))
-    if task.can_fill_window:
+    if task.can_fill_window and not task.is_tiny:
         return [*before, rest._replace(source=task, primitives=())]
     return [*before, task._replace(primitives=(product,)), rest]
 

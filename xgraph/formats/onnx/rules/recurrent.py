@@ -125,13 +125,14 @@ def gru(
 ) -> tuple[Value, ...]:
     def cell(layer: _Direction, states: Sequence[Value], rows: Sequence[Value]) -> list[Value]:
         (f, g), (old,) = layer.activations, states
-        inputs, gated = rows[0].split(3, 1), old.dims[1] * (3 if linear_before_reset else 2)
-        sums = old.fully_connected(layer.weights[:gated], layer.bias[:gated])
-        parts = sums.split(3 if linear_before_reset else 2, 1)
-        update, reset = (f(inputs[i] + parts[i]) for i in (0, 1))
+        inputs, gated = rows[0].split(3, 1), 2 * old.dims[1]
         if linear_before_reset:
+            parts = old.fully_connected(layer.weights, layer.bias).split(3, 1)
+            update, reset = (f(inputs[i] + parts[i]) for i in (0, 1))
             recalled = reset * parts[2]
         else:
+            sums = old.fully_connected(layer.weights[:gated], layer.bias[:gated])
+            update, reset = f(rows[0][:, :gated] + sums).split(2, 1)
             recalled = (reset * old).fully_connected(layer.weights[gated:], layer.bias[gated:])
         return [(1 - update) * g(inputs[2] + recalled) + update * old]
 
