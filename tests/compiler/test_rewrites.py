@@ -14,7 +14,7 @@ from promises import assert_kept, expect
 from sketch import Sketch, graph_of
 
 import xgraph as xg
-from xgraph.compiler.rewrite.fold import fold
+from xgraph.compiler.rewrite.optimize import optimized
 from xgraph.compiler.rewrite.simplify import simplify
 
 
@@ -34,7 +34,7 @@ def ops_after(rewrite, function, *arrays):
     return Counter(node.op.name for node in rewritten.nodes)
 
 
-@pytest.mark.parametrize("rewrite", [fold, simplify])
+@pytest.mark.parametrize("rewrite", [optimized, simplify])
 def test_random_graphs_keep_their_results(rewrite):
     def device(graph):
         return REFERENCE(rewrite(graph))
@@ -85,7 +85,7 @@ def test_transposes_sink_through_any_rearrangement():
             expectations = expect(graph, [data(*shape)])
         except xg.Error:  # These sizes do not suit a dynamic reshape.
             continue
-        assert_kept(run(simplify(graph), [data(*shape)]), expectations)
+        assert_kept(run(optimized(simplify(graph)), [data(*shape)]), expectations)
 
 
 def conv(x, seed=0, **options):
@@ -99,7 +99,7 @@ def test_scales_offsets_and_padding_fold_into_a_convolution():
     def function(x):
         return conv(x.pad([(0, 0), (1, 2), (0, 1), (0, 0)])) * data(4) + data(1, 4)
 
-    assert ops_after(fold, function, IMAGE) == {"conv2d": 1}
+    assert ops_after(optimized, function, IMAGE) == {"conv2d": 1}
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_scales_offsets_and_padding_fold_into_a_convolution():
     ],
 )
 def test_what_would_change_a_convolution_stays_apart(function):
-    assert ops_after(fold, function, IMAGE).total() == 2
+    assert ops_after(optimized, function, IMAGE).total() == 2
 
 
 def test_a_layer_that_is_read_twice_is_not_changed():
@@ -121,14 +121,14 @@ def test_a_layer_that_is_read_twice_is_not_changed():
         y = conv(x)
         return y * data(4) + y.relu()
 
-    assert ops_after(fold, function, IMAGE)["conv2d"] == 1
+    assert ops_after(optimized, function, IMAGE)["conv2d"] == 1
 
 
 def test_a_broadcast_constant_is_not_made_large():
     def function(x):
         return x + x.lift(data(1000, 1)) * data(1, 1000)
 
-    assert ops_after(fold, function, data(1)) == {"multiply": 1, "add": 1}
+    assert ops_after(optimized, function, data(1)) == {"multiply": 1, "add": 1}
 
 
 def tanh_gelu(x, cubic=0.044715):
@@ -196,6 +196,16 @@ MASK, ALLOWED = data(2, 1, 1, 5), np.tri(5, dtype=bool)
         (True, lambda scores: scores.lift(ALLOWED).where(scores, -math.inf)),
         (True, lambda scores: scores.lift(~ALLOWED).where(-3e38, scores * 0.5)),
         (True, lambda scores: scores.lift(ALLOWED).where(scores, -1.0)),
+        (True, lambda scores: scores * np.float32([1, 9, 0.5]).reshape(3, 1, 1) + MASK),
+        (True, lambda scores: (scores.fuse_dims(0, 2) + data(6, 1, 5)).reshape(scores.dims) + MASK),
+        (
+            True,
+            lambda scores: ((scores + MASK).reshape(3, 2, 5, 5) + data(2, 5, 5)).reshape(
+                2, 3, 5, 5
+            ),
+        ),
+        (False, lambda scores: scores * np.float32([1, 0, 2]).reshape(3, 1, 1)),
+        (False, lambda scores: (scores.reshape(2, 3, 25) + data(25)).reshape(scores.dims)),
         (False, lambda scores: scores * MASK),
         (False, lambda scores: scores + scores.tanh()),
     ],
@@ -220,6 +230,14 @@ def test_attention_through_products_with_one_batch_axis(guarded):
         return (weights @ v.fuse_dims(0, 2)).reshape(v.shape)
 
     assert ops_after(simplify, function, *HEADS) == {"attention": 1}
+
+
+def test_attention_within_windows_of_heads():
+    def function(q, k, v):
+        return (q @ k.swapaxes(3, 4) + data(3, 1, 5, 5)).softmax() @ v
+
+    arrays = (Sketch(seed).data((2, 3, 2, 5, 4)) for seed in range(3))
+    assert ops_after(simplify, function, *arrays)["attention"] == 1
 
 
 def test_attention_weights_that_are_an_output_are_kept():
@@ -297,3 +315,36 @@ def test_a_clamp_between_quantized_ops_is_kept_only_if_it_matters(zero_point, cl
 
     ops = ops_after(simplify, function, ROWS)
     assert ops == Counter(quantize=1, fully_connected=1, clamp=clamps)
+
+
+def test_a_batch_norm_and_an_activation_reach_a_layer_through_reshapes():
+    def function(x):
+        flat = x.fully_connected(data(6, 8)).fuse_dims(0, 2)
+        return (flat * data(6) + data(1, 6)).reshape(3, 5, 6).silu()
+
+    assert ops_after(simplify, function, ROWS) == {"fully_connected": 1, "silu": 1}
+
+
+def test_a_batch_norm_reaches_the_convolutions_of_a_concatenation():
+    def function(x):
+        return conv(x).concatenate(conv(x, 1), axis=3) * data(8) + data(1, 8)
+
+    assert ops_after(simplify, function, IMAGE) == {"conv2d": 2, "concatenate": 1}
+
+
+def test_a_residual_stays_in_the_layout_of_its_layers():
+    def function(x):
+        x = x.transpose(2, 1, 0)
+        for seed in range(3):
+            x = x + x.layer_norm().fully_connected(Sketch(seed).data((3, 3)))
+        return x
+
+    assert ops_after(simplify, function, ROWS)["transpose"] == 1
+
+
+def test_patches_of_a_channels_first_image_cost_one_transpose():
+    def function(x):
+        patches = x.transpose(0, 3, 1, 2).reshape(2 * 5 * 3, 2, 2, 2).swapaxes(1, 2)
+        return patches.reshape(2, 5, 6, 4).swapaxes(1, 3).reshape(8, 6, 5)
+
+    assert ops_after(simplify, function, data(2, 6, 4, 5))["transpose"] == 1

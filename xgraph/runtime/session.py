@@ -17,7 +17,7 @@ from xgraph import _native
 from xgraph.compiler.choices import check_followed
 from xgraph.compiler.lower.narrow_weights import keep_weights_narrow
 from xgraph.compiler.lower.widen import widen
-from xgraph.compiler.rewrite.fold import fold
+from xgraph.compiler.rewrite.optimize import optimized
 from xgraph.compiler.rewrite.share import share_constants, share_nodes
 from xgraph.compiler.specialize import SizeError, sizes_of, specialize
 from xgraph.errors import Error
@@ -103,7 +103,7 @@ class Session(_native.Caller):
         with _compiling():
             if device != "reference":
                 graph = keep_weights_narrow(graph, origins, self.backend.block_size)
-                graph = widen(fold(graph, origins) if optimize else graph, origins)
+                graph = widen(optimized(graph, origins) if optimize else graph, origins)
                 graph = share_constants(graph, origins)
             self._layout: StateLayout | None = None
             if graph.states:

@@ -6,9 +6,12 @@ import math
 from typing import NamedTuple
 
 from xgraph.compiler.rewrite.engine import Uses
-from xgraph.compiler.rewrite.fold import transposed
+from xgraph.compiler.rewrite.fold import reshaped, transposed
 from xgraph.compiler.rewrite.match import ADD, DIVIDE, MULTIPLY, either_way, is_plain, with_scalar
+from xgraph.compiler.rewrite.regrouping import regrouped_shape
 from xgraph.errors import Error
+from xgraph.ir import dims
+from xgraph.ir.dims import Shape
 from xgraph.ir.node import OPS, Ints, Op
 from xgraph.ops.elementwise import CAST, WHERE
 from xgraph.ops.matrix import MATMUL, Softmax, attend
@@ -45,6 +48,29 @@ class _Scores(NamedTuple):
         mask = keep.where(fill.operand(0) if self.mask is None else self.mask, fill)
         return self._replace(mask=mask, keep=keep if self.keep is None else self.keep & keep)
 
+    def reshaped(self, shape: Shape) -> _Scores | None:
+        """With other leading axes, as where a mask is added to each of an image's windows."""
+        old = self.product.dims
+        if any(x.dims[:-2] != old[:-2] for x in self.product.inputs):
+            return None
+        if dims.product(old) != dims.product(shape) or old[-2:] != shape[-2:] or 0 in old:
+            return None
+
+        def moved(mask: Value | None) -> Value | None:
+            if mask is None:
+                return None
+            if (small := regrouped_shape(mask.dims, old, shape)) is not None:
+                return reshaped(mask, small)
+            matrices = (1, 1, *mask.dims)[-2:]
+            return mask.broadcast_to(old[:-2] + matrices).reshape(shape[:-2] + matrices)
+
+        product = self.product.with_inputs(*(_rebatched(x, shape) for x in self.product.inputs))
+        return _Scores(product, self.scale, moved(self.mask), moved(self.keep))
+
+
+def _rebatched(x: Value, shape: Shape) -> Value:
+    return reshaped(x, shape[:-2] + x.dims[-2:])
+
 
 def _unbroadcast(value: Value) -> Value:
     return value.inputs[0] if value.op is BROADCAST else value
@@ -66,17 +92,33 @@ def _scaled(value: Value) -> tuple[Value, float] | None:
     return None
 
 
-def _scores(value: Value, uses: Uses, steps: int = 4) -> _Scores | None:
+def _scales_heads(factors: Value) -> bool:
+    """Whether it holds a moderate positive number for each matrix of scores."""
+    data = factors.data
+    if data is None or data.shape[-2:] != (1, 1):
+        return False
+    return bool(((data >= 1 / _MODERATE) & (data <= _MODERATE)).all())
+
+
+def _scores(value: Value, uses: Uses, steps: int = 7) -> _Scores | None:
     if uses(value) > 1 or not steps:
         return None
     if is_plain(value, MATMUL):
         return _Scores(value)
     if value.op is BROADCAST:
         return _scores(value.inputs[0], uses, steps)
+    if is_plain(value, RESHAPE):
+        inner = _scores(value.inputs[0], uses, steps - 1)
+        is_whole = inner and inner.product.dims == value.inputs[0].dims
+        return inner.reshaped(value.dims) if inner and is_whole else None
     if scaled := _scaled(value):
         x, factor = scaled
         if inner := _scores(x, uses, steps - 1):
             return inner.times(factor)
+    elif is_plain(value, MULTIPLY):
+        for x, factors in either_way(value):
+            if is_plain(x, MATMUL) and uses(x) == 1 and _scales_heads(factors):
+                return _Scores(x.with_inputs(x.inputs[0] * factors, x.inputs[1]))
     elif is_plain(value, ADD):
         for x, mask in either_way(value):
             if inner := _scores(x, uses, steps - 1):
@@ -190,7 +232,7 @@ def attention(node: Value, uses: Uses) -> Value | None:
     if is_plain(weights, WHERE) and _fill(weights.inputs[1]) == 0:
         test, _, weights = weights.inputs
         readers += sum(x is weights for x in test.inputs)
-    if not is_plain(weights, SOFTMAX) or uses(weights) > readers or not 2 <= node.ndim <= 4:
+    if not is_plain(weights, SOFTMAX) or uses(weights) > readers:
         return None
     tested = None if test is None else _all_masked(test)
     scores = _scores(weights.inputs[0], lambda x: uses(x) - (x is tested))
@@ -204,17 +246,25 @@ def attention(node: Value, uses: Uses) -> Value | None:
         # Such a row averages the values, and that times 0 is what weights of 0 would give.
         sighted = ~_unbroadcast(test)
         softmax, scores = "plain", scores.where(sighted, node.operand(0))
+    shape = node.dims
+    if node.ndim > 4:
+        if scores.product.dims != weights.dims or value.dims[:-2] != weights.dims[:-2]:
+            return None
+        shape = (dims.product(shape[:-3]), *shape[-3:])
+        scores, value = scores.reshaped(shape[:-1] + weights.dims[-1:]), _rebatched(value, shape)
+        if not scores:
+            return None
     query, key = _scale_on_query(*scores.product.inputs)
     if any(operand.dims[:-2] != query.dims[:-2] for operand in (key, value)):
         return None
     key = transposed(key, (*range(key.ndim - 2), key.ndim - 1, key.ndim - 2))
-    if query.dims[:-1] != node.dims[:-1]:
+    if query.dims[:-1] != shape[:-1]:
         # The mask's dynamic sizes have other names than the query's, so it could be the larger.
-        pairs = zip(query.dims[:-1], node.dims[:-1], strict=False)
-        if query.ndim != node.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+        pairs = zip(query.dims[:-1], shape[:-1], strict=False)
+        if query.ndim != len(shape) or any(isinstance(a, int) and a != b for a, b in pairs):
             return None
-        query = query.broadcast_to((*node.dims[:-1], query.dims[-1]))
-        key, value = (x.broadcast_to(node.dims[:-2] + x.dims[-2:]) for x in (key, value))
+        query = query.broadcast_to((*shape[:-1], query.dims[-1]))
+        key, value = (x.broadcast_to(shape[:-2] + x.dims[-2:]) for x in (key, value))
     key, value = _unrepeated(key, value)
     if key.dims[-2] != value.dims[-2]:  # One key's score may be broadcast to every value.
         key = key.broadcast_to((*key.dims[:-2], value.dims[-2], key.dims[-1]))
@@ -223,6 +273,8 @@ def attention(node: Value, uses: Uses) -> Value | None:
         result = attend(*operands, scale=scores.scale, causal="none", softmax=softmax)
     except Error:  # The mask is larger than the scores, or the dtypes differ.
         return None
+    if node.ndim > 4:
+        result = result.reshape(node.dims)
     if sighted is not None:
         result *= sighted.astype(result.dtype)
     return result if (result.dtype, result.dims) == (node.dtype, node.dims) else None

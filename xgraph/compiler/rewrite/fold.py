@@ -9,8 +9,7 @@ import attrs
 import numpy as np
 
 from xgraph import reference
-from xgraph.compiler.rewrite.engine import Rule, Uses, rewrite
-from xgraph.graph import Graph
+from xgraph.compiler.rewrite.engine import Rule, Uses
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dims import Shape
 from xgraph.ir.dtypes import Array
@@ -29,10 +28,6 @@ _SMALL = 1 << 16
 _JOINED = 1 << 24
 
 
-def fold(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
-    return rewrite(graph, fold_node, origins)
-
-
 def fold_node(node: Value, uses: Uses) -> Value | None:
     if node.owner is None and (folded := fold_constant(node)) is not None:
         return folded
@@ -45,7 +40,7 @@ def fold_node_but_weights(node: Value, uses: Uses) -> Value | None:
     return None if node.op is DEQUANTIZE else fold_node(node, uses)
 
 
-def fold_constant(node: Value) -> Value | None:
+def fold_constant(node: Value, small: int = _SMALL) -> Value | None:
     """The node as a constant, if its operands are constants and that wastes no memory."""
     arrays = [operand.data for operand in node.inputs if operand.data is not None]
     if len(arrays) < len(node.inputs) or node.quant is DYNAMIC or not dims.is_static(node.dims):
@@ -55,7 +50,7 @@ def fold_constant(node: Value) -> Value | None:
     if any(type(item) is tuple and not dims.is_static(item) for item in node.attrs.values()):
         return None
     sizes = [array.size for array in arrays]
-    if math.prod(map(int, node.dims)) > max(*sizes, min(sum(sizes), _JOINED), _SMALL):
+    if math.prod(map(int, node.dims)) > max(*sizes, min(sum(sizes), _JOINED), small):
         return None
     folded = Value.new_constant(np.asarray(reference.evaluate(node, arrays)), node.quant)
     if is_view(node):

@@ -8,12 +8,12 @@ from typing import Any
 
 from xgraph.compiler.rewrite.causal import causal_mask
 from xgraph.compiler.rewrite.engine import Uses, rewrite
+from xgraph.compiler.rewrite.epilogues import toward_products
 from xgraph.compiler.rewrite.fold import fold_node_but_weights, reshaped, scalar
 from xgraph.compiler.rewrite.integer_ops import use_integer_ops
 from xgraph.compiler.rewrite.lineage import Lineage
-from xgraph.compiler.rewrite.match import MULTIPLY, with_scalar
 from xgraph.compiler.rewrite.patterns import recognize_patterns
-from xgraph.compiler.rewrite.signals import on_one_row
+from xgraph.compiler.rewrite.regrouping import as_one_transpose
 from xgraph.compiler.rewrite.transposes import sink_transposes
 from xgraph.compiler.specialize import specialize
 from xgraph.graph import Graph
@@ -89,23 +89,11 @@ def _finish(node: Value, uses: Uses) -> Value | None:
         return reordered
     if node.op is RESHAPE and (direct := _keep_leading_axes(node, uses)) is not None:
         return direct
-    if node.op.elementwise and (on_image := on_one_row(node, uses)) is not None:
-        return on_image
-    if node.op is MULTIPLY and (earlier := _scale_before_reshape(node, uses)) is not None:
+    if node.op.elementwise and (earlier := toward_products(node, uses)) is not None:
         return earlier
+    if node.op in (RESHAPE, TRANSPOSE) and (moved := as_one_transpose(node, uses)) is not None:
+        return moved
     return fold_node_but_weights(node, uses)
-
-
-def _scale_before_reshape(node: Value, uses: Uses) -> Value | None:
-    """Brings a factor, such as that of attention's query, to the op that can absorb it."""
-    if node.dtype not in dtypes.FLOATS or (scaled := with_scalar(node, MULTIPLY)) is None:
-        return None
-    x, factor = scaled
-    if x.op is not RESHAPE or uses(x) > 1 or uses(x.inputs[0]) > 1:
-        return None
-    product = x.inputs[0] * factor
-    folded = fold_node_but_weights(product, uses)
-    return x.with_inputs(product if folded is None else folded)
 
 
 def _defer_broadcast(node: Value) -> Value | None:

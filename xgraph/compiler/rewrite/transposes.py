@@ -6,16 +6,15 @@ turns op(transpose(x)) into transpose(op(x)), so one pass leaves only those at t
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from xgraph.compiler.rewrite.engine import Rule, Uses, rewrite
 from xgraph.compiler.rewrite.fold import moves_elements, reshaped, transposed
+from xgraph.compiler.rewrite.regrouping import axis_groups
 from xgraph.graph import Graph
-from xgraph.ir import dims
-from xgraph.ir.dims import Shape
 from xgraph.ir.node import INPUT, OPS, Ints, Op
+from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
 from xgraph.ops.shape import RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
 
@@ -23,7 +22,17 @@ _TO_CHANNELS_FIRST = (0, 3, 1, 2)
 
 
 def sink_transposes(graph: Graph) -> Graph:
+    # What a matrix product gives, and what is computed from that, is in the layout that the next
+    # product needs.
+    settled: set[Value] = set()
+
     def rule(node: Value, uses: Uses) -> Value | None:
+        follows = any(x in settled and x.dims == node.dims for x in node.inputs)
+        if node.op in (FULLY_CONNECTED, MATMUL) or (node.op.elementwise and follows):
+            settled.add(node)
+            return None
+        if node.op is OPS["slice"] and node.inputs[0] in settled:
+            settled.add(node)
         if not any(operand.op is TRANSPOSE for operand in node.inputs):
             return None
         if any(value.quant and not value.quant.per_tensor for value in (node, *node.inputs)):
@@ -56,6 +65,7 @@ def _elementwise(node: Value) -> Value | None:
         operand
         for operand in node.inputs
         if operand.op is TRANSPOSE
+        and (operand.owner is not None or node.owner is None)
         and [dim == 1 for dim in operand.dims] == [dim == 1 for dim in node.dims]
     ]
     if not leaders:
@@ -118,25 +128,13 @@ def _along_rows(node: Value, uses: Uses) -> Value | None:
     return node.with_inputs(x, *node.inputs[1:]).transpose(axes)
 
 
-def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The runs of old and new axes that a reshape turns into each other. Omits sizes of 1."""
-    old_axes, new_axes = ([i for i, dim in enumerate(s) if dim != 1] for s in (old, new))
-    new_ends = {dims.product(new[: axis + 1]): n for n, axis in enumerate(new_axes[:-1], 1)}
-    cuts = [(0, 0)]
-    for n, axis in enumerate(old_axes[:-1], 1):
-        if end := new_ends.get(dims.product(old[: axis + 1])):
-            cuts.append((n, end))
-    cuts.append((len(old_axes), len(new_axes)))
-    return [(old_axes[a:b], new_axes[c:d]) for (a, c), (b, d) in itertools.pairwise(cuts)]
-
-
 def _reshape(node: Value, uses: Uses) -> Value | None:
     x, axes = _source(node)
     if not moves_elements(node.inputs[0]):
         return reshaped(x, node.dims)
     if 0 in x.dims or 0 in node.dims:
         return None
-    groups = _groups(node.inputs[0].dims, node.dims)
+    groups = axis_groups(node.inputs[0].dims, node.dims)
     groups.sort(key=lambda group: min(axes[axis] for axis in group[0]))
     stored = [axes[axis] for old, _ in groups for axis in old]
     if stored != sorted(stored):

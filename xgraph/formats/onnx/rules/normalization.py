@@ -8,9 +8,13 @@ from xgraph.formats import composites
 from xgraph.formats.composites import per_channel, positions
 from xgraph.formats.onnx.table import choose, rule
 from xgraph.formats.onnx.tensors import graph_dtype, stored_dtype
+from xgraph.ops.convolution import CONV2D, CONV_TRANSPOSE2D
 from xgraph.ops.method import axis_of
 from xgraph.ops.shape import RESHAPE
 from xgraph.value import Value
+
+#: How many nodes back to look for a convolution.
+_NEAR = 12
 
 
 def along_axis(function: Callable[[Value, int], Value], x: Value, axis: int, opset: int) -> Value:
@@ -65,12 +69,21 @@ def _is_all(vector: Value, number: float) -> bool:
     return vector.data is not None and bool((vector.data == number).all())
 
 
+def _is_convolved(x: Value) -> bool:
+    """Whether a signal comes from a convolution, which leaves it with channels last in memory."""
+    for _ in range(_NEAR):
+        if x.inputs and (x.op.elementwise or x.op.only_moves_data):
+            x = x.inputs[0]
+    return x.op in (CONV2D, CONV_TRANSPOSE2D)
+
+
 @rule("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
     groups = int(scale.dims[0])
     if x.ndim == 3:
         image = x.inputs[0] if x.op is RESHAPE else x
-        channels = image.dims[1] if image.ndim > 3 and image.dims[0] == x.dims[0] else None
+        is_image = image.ndim > 3 or (image.ndim == 3 and _is_convolved(image))
+        channels = image.dims[1] if is_image and image.dims[0] == x.dims[0] else None
         if isinstance(channels, int) and channels % groups == 0:
             # PyTorch exports group normalization so. On the image, it needs no transposes.
             x = composites.group_norm(image, groups, None, None, epsilon).reshape(x.dims)

@@ -88,12 +88,14 @@ def grid_sample(
 def sampled(x: Value, images: Value, axes: list[Taps]) -> Value:
     """Samples of the channels-first x, with channels last. `images` picks the image for each."""
     pixels = x.moveaxis(1, -1).fuse_dims(0, x.ndim - 1)
+    # A pixel that does not exist is read from a row of zeros.
+    outside, pixels = pixels.dims[0], pixels.pad([(0, 1), (0, 0)])
     terms = []
     for taps in itertools.product(*axes):
         place, weight, exists = images, x.operand(1), Value.lift(True)
         for size, (index, share, inside) in zip(x.dims[2:], taps, strict=True):
             place, weight, exists = place * size + index, weight * share, exists & inside
-        term = pixels.gather(place)
-        term = term if len(axes[0]) == 1 else term * weight.expand_dims(-1)
-        terms.append(exists.expand_dims(-1).where(term, 0))
+        term = pixels.gather(exists.where(place, outside))
+        weight = exists.where(weight, 0).expand_dims(-1)
+        terms.append(term if len(axes[0]) == 1 else term * weight)
     return sum(terms[1:], terms[0])

@@ -1,0 +1,84 @@
+"""What a session runs on its graph. The user's own graph, and any file of it, stay as they are."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from xgraph.compiler.rewrite import resampling
+from xgraph.compiler.rewrite.engine import Uses, rewrite
+from xgraph.compiler.rewrite.fold import fold_constant, fold_node
+from xgraph.compiler.rewrite.unread_rows import drop_unread_rows
+from xgraph.graph import Graph
+from xgraph.ops.matrix import ATTENTION
+from xgraph.ops.shape import BROADCAST, CONCATENATE
+from xgraph.value import Value
+
+#: Constants of up to this many elements are computed ahead, and up to this many in all.
+_TABLE, _TABLES = 1 << 20, 1 << 25
+#: How many elementwise nodes in a row may lead to such a constant.
+_DEEPEST = 6
+
+
+def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
+    room = _TABLES
+    joins: dict[tuple[int, ...], Value] = {}
+
+    def rule(node: Value, uses: Uses) -> Value | None:
+        nonlocal room
+        reorder = resampling.RULES.get(node.op)
+        if reorder and (moved := reorder(node, uses)) is not None:
+            return moved
+        if (folded := fold_node(node, uses)) is not None:
+            return folded
+        is_table = node.owner is None and not _costs_little(node)
+        if is_table and (table := _table(node, min(room, _TABLE))) is not None:
+            room -= int(table.element_count)
+            return table
+        if node.op is CONCATENATE:
+            return _extended(node, joins)
+        if (node.op.elementwise or node.op is ATTENTION) and any(map(_is_strided, node.inputs)):
+            return node.with_inputs(*map(_with_dense_rows, node.inputs))
+        return None
+
+    return drop_unread_rows(rewrite(graph, rule, origins), origins)
+
+
+def _costs_little(node: Value) -> bool:
+    """Whether a formula can compute the node in passing, or it is only a view."""
+    return node.op.elementwise or node.op is BROADCAST
+
+
+def _table(node: Value, most: int, depth: int = _DEEPEST) -> Value | None:
+    """A constant that would swell a file, such as the biases of relative positions."""
+    if node.data is not None:
+        return node
+    if not depth:
+        return None
+    operands = []
+    for x in node.inputs:
+        if x.data is None and not _costs_little(x):
+            return None
+        if (operand := _table(x, most, depth - 1)) is None:
+            return None
+        operands.append(operand)
+    return fold_constant(node.with_inputs(*operands), most)
+
+
+def _is_strided(x: Value) -> bool:
+    """Folding leaves a transposed table as a view."""
+    if x.data is None or not 1 < x.data.size <= _TABLE or x.quant:
+        return False
+    return x.data.shape[-1] > 1 and x.data.strides[-1] not in (0, x.data.itemsize)
+
+
+def _with_dense_rows(x: Value) -> Value:
+    return Value.new_constant(np.ascontiguousarray(x.data)) if _is_strided(x) else x
+
+
+def _extended(node: Value, joins: dict[tuple[int, ...], Value]) -> Value:
+    """A concatenation that adds one operand to an earlier one shares that one's memory."""
+    key = node.attrs["axis"], *map(id, node.inputs)
+    if key[:-1] in joins and not node.quant:
+        node = node.with_inputs(joins[key[:-1]], node.inputs[-1])
+    joins[key] = node
+    return node
