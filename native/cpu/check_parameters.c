@@ -68,9 +68,10 @@ static const char *check_reduce(Use *use) {
   const Reduce *p = task_parameters(task);
   const Operand *out = operand_at(use, OUT), *input = operand_at(use, INPUT);
   const int64_t kind = p->kind, length = input->width;
-  const bool finds = kind == REDUCE_argmax || kind == REDUCE_argmin, scans = kind == REDUCE_cumsum,
+  const bool finds = kind == REDUCE_argmax || kind == REDUCE_argmin, scans = IS_RUNNING(kind),
              counts = kind == REDUCE_count_true || kind == REDUCE_count_false,
-             needs_a_term = finds || (!p->is_float && (kind == REDUCE_max || kind == REDUCE_min));
+             needs_a_term = finds || kind == REDUCE_cummax || kind == REDUCE_cummin ||
+                            (!p->is_float && (kind == REDUCE_max || kind == REDUCE_min));
   REQUIRE(xg_within(kind, REDUCTION_COUNT) && xg_within(length, LARGEST_COUNT) &&
               xg_within(p->overlap, length + !needs_a_term),
           FIELDS);
@@ -174,11 +175,12 @@ static const char *check_sort(Use *use) {
   enum { WORK = 2 };
   const Sort *p = task_parameters(use->task);
   const int64_t length = operand_at(use, INPUT)->channels, count = use->task->channels;
-  const int size = (int)operand_at(use, OUT)->size;
+  const int size = (int)operand_at(use, INPUT)->size;
+  const bool ranks = operand_at(use, OUT)->size > size;
   REQUIRE(is_whole(use), TILES);
-  REQUIRE(xg_is_count(length, INT32_MAX) && covers(use, OUT, 4 | 8 | DENSE) &&
-              (size == 8 ? count <= length : count == length) &&
-              holds(use, INPUT, FLOATS, use->task->rows, 1, length),
+  REQUIRE(xg_is_count(length, INT32_MAX) &&
+              holds(use, INPUT, 4 | 8 | DENSE, use->task->rows, 1, length) &&
+              covers(use, OUT, size | 8 | DENSE) && (ranks ? count <= length : count == length),
           EXTENTS);
   REQUIRE(xg_within(p->descending, 2) &&
               (p->held == length || (count + lanes_of(use) <= p->held && p->held < length)),

@@ -118,7 +118,8 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
 
 // The counts take bools, and give floats.
 #define REDUCTIONS(X) X(sum) X(prod) X(max) X(min) X(argmax) X(argmin) X(cumsum)                   \
-  X(sum_squares) X(count_true) X(count_false)
+  X(cumprod) X(cummax) X(cummin) X(nanmax) X(nanmin) X(sum_squares) X(count_true) X(count_false)
+#define IS_RUNNING(kind) ((kind) >= REDUCE_cumsum && (kind) <= REDUCE_cummin)
 // Each row but the last leaves the final `overlap` of its terms to the next.
 #define REDUCE_FIELDS(I, F) I(kind) I(is_float) I(overlap) F(divisor)
 

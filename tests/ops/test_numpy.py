@@ -118,6 +118,23 @@ def test_function(line, kind):
     assert_same(xg.Session(graph, device=device)(*ARRAYS.values()), function(**ARRAYS))
 
 
+@pytest.mark.parametrize("scale", [1, 2**56, 0.5])
+def test_searches_in_long_tables(scale):
+    def search(x, table):
+        ordered = np.sort(table)
+        return np.isin(x, table), *(np.searchsorted(ordered, x, side) for side in ("left", "right"))
+
+    dtype = np.float32 if scale == 0.5 else np.int64
+    x, members = (RNG.integers(-127, 127, (2, 200)) * scale).astype(dtype)
+    x[:2] = (np.nan, np.inf) if scale == 0.5 else (-(2**63), 2**63 - 1)
+    session = xg.Session(xg.trace(search, x=x, table=(("n",), dtype)))
+    for count in 0, 64, 77:
+        assert_same(session(x, members[:count]), search(x, members[:count]))
+    for table in members[:33], np.r_[members, x[:2]]:
+        graph = xg.trace(lambda x, table=table: search(x, table), x=x)
+        assert_same(xg.Session(graph)(x), search(x, table))
+
+
 def test_the_expressions_reach_every_function():
     assert all(f".{function.__name__}(" in "".join(EXPRESSIONS) for function in FUNCTIONS)
 

@@ -66,7 +66,14 @@ USES = {
     "concatenate": lambda x: x.concatenate(x, axis=3),
     "conv2d": lambda x, **q: x.conv2d(ones(x, 3, 3, 3, 2), **q),
     "conv_transpose2d": lambda x, **q: x.conv_transpose2d(ones(x, 3, 2, 2, 2), stride=2, **q),
-    "cumsum": lambda x, **q: x.apply(OPS["cumsum"], x, axis=3, **q),
+    **{
+        name: lambda x, name=name, **q: x.apply(OPS[name], x, axis=3, **q)
+        for name in ("cumsum", "cumprod", "cummax", "cummin")
+    },
+    **{
+        name: lambda x, name=name: x.apply(OPS[name], x, axes=(3,), keepdims=False)
+        for name in ("nanmax", "nanmin")
+    },
     **{
         name: lambda x, name=name: (x + x.apply(OPS[name])).inputs[1]
         for name in ("entropy", "run_count")

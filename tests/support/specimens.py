@@ -9,6 +9,7 @@ import numpy as np
 import xgraph as xg
 from xgraph.ir.dtypes import BY_NAME
 from xgraph.ir.node import OPS
+from xgraph.ops.reduction import REDUCTIONS
 
 IMAGE = (1, 3, 3, 2)
 
@@ -56,10 +57,7 @@ _CHANNELS = xg.Quant([0.5, 0.25, 0.1], axis=0)
 
 OP_RECIPES = {
     **{op.name: functools.partial(_elementwise, op) for op in OPS.values() if op.elementwise},
-    **{
-        name: lambda new, name=name: getattr(new(("n", 3)), name)(axis=1)
-        for name in ["sum", "prod", "mean", "max", "min", "argmax", "argmin", "cumsum"]
-    },
+    **{name: lambda new, name=name: getattr(new(("n", 3)), name)(axis=1) for name in REDUCTIONS},
     "fully_connected": lambda new: new(("n", 3)).fully_connected(ramp((2, 3)), ramp((2,))),
     "matmul": lambda new: new((2, 1, 3)) @ ramp((3, 2)),
     "attention": lambda new: new((1, 2, "n", 2)).attention(

@@ -17,7 +17,7 @@ from xgraph.errors import Error
 from xgraph.ir import dims, dtypes
 from xgraph.ir.node import op_error
 from xgraph.numpy_api.promotion import as_value, floats, held, promoted
-from xgraph.numpy_api.ufuncs import running, unsupported
+from xgraph.numpy_api.ufuncs import unsupported
 from xgraph.ops.control import computed_range
 from xgraph.ops.einsum import einsum, exact_matmul
 from xgraph.ops.method import axis_of, integer, slice_axis
@@ -148,9 +148,7 @@ FUNCTIONS |= {
     np.var: _spread("var"),
     np.std: _spread("std"),
     np.cumsum: lambda a, axis=None, dtype=None: as_value(_summable(a, dtype).cumsum(axis), dtype),
-    np.cumprod: lambda a, axis=None, dtype=None: as_value(
-        running(np.multiply, _summable(a, dtype), axis), dtype
-    ),
+    np.cumprod: lambda a, axis=None, dtype=None: as_value(_summable(a, dtype).cumprod(axis), dtype),
     np.ptp: lambda a, axis=None, *, keepdims=False: (
         np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
     ),

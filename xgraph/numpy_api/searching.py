@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,7 @@ import numpy as np
 from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.ir import dims
+from xgraph.ir.dtypes import INT32, INT64
 from xgraph.ir.node import MAX_ELEMENTS
 from xgraph.numpy_api.functions import FUNCTIONS, implements
 from xgraph.numpy_api.promotion import as_value, floats, promoted
@@ -20,6 +24,8 @@ _b = Builder()
 _PARTS = 1 << 24
 #: Comparing with each of this many entries fuses into one pass, which beats a search's gathers.
 _SHORT_TABLE = 32
+#: Clearing this many bytes takes far less time than searching for one element.
+_MARKS_PER_ELEMENT = 8
 
 FUNCTIONS |= {
     # A sorted array is partitioned at every place.
@@ -69,12 +75,15 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Value:
     place = _b.zeros(keys.dims, np.int32)
     if isinstance(count, int) and count <= _SHORT_TABLE:
         return sum((is_passed(entry).astype(np.int32) for entry in table), place).astype(np.int64)
-    place, before = place.astype(np.int64), table.pad([(1, 0)])
-    # A binary search, which finds the bits of each place from the highest down.
-    for bit in reversed(range((count if isinstance(count, int) else MAX_ELEMENTS).bit_length())):
-        further = (place + (1 << bit)).minimum(count)
-        place = is_passed(before.take(further)).where(further, place)
-    return place
+    # A binary search among count + 1 places. It carries only where to look next, so that each step
+    # is one gather and one formula.
+    most = count if isinstance(count, int) else MAX_ELEMENTS
+    widths = [dims.ceil_divide(count + 1, 1 << level) for level in range(most.bit_length() + 1)]
+    halves = [Value.lift(n // 2, INT32 if most < 1 << 31 else INT64) for n in widths]
+    probe, before = halves[0].broadcast_to(keys.dims), table.pad([(1, 0)])
+    for half, following in itertools.pairwise(halves):
+        probe += is_passed(before.take(probe)).where(following, following - half)
+    return probe.astype(np.int64)
 
 
 def _precedes(x: Value, y: Value) -> Value:
@@ -93,10 +102,37 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Value:
 @implements(np.isin)
 def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Value:
     x, members = promoted(element, test_elements)
-    table = members.flatten().sort()
-    place = searchsorted(table, x)
-    found = (place < table.dims[0]) & (table.pad([(0, 1)]).take(place) == x)
+    members = members.flatten()
+    (count,) = members.dims
+    if isinstance(count, int) and count <= _SHORT_TABLE:
+        found = functools.reduce(operator.or_, (x == y for y in members), _b.zeros(x.dims, bool))
+    elif x.dtype.kind in "iub":
+        found = _among_integers(x.astype(np.int64), members.astype(np.int64))
+    else:
+        found = _among_sorted(x, members.sort())
     return ~found if invert else found
+
+
+def _among_sorted(x: Value, table: Value) -> Value:
+    place = searchsorted(table, x)
+    return (place < table.dims[0]) & (table.pad([(0, 1)]).take(place) == x)
+
+
+def _among_integers(x: Value, members: Value) -> Value:
+    """Members that lie close together are marked in a table, which takes one gather to read."""
+    room = _MARKS_PER_ELEMENT * (x.element_count + members.dims[0])
+    limits = np.iinfo(np.int64)
+    low = members.pad([(0, 1)], constant_values=limits.max).min()
+    high = members.pad([(0, 1)], constant_values=limits.min).max()
+
+    def marked() -> Value:
+        # Constant members are checked even if this branch is never taken.
+        marks = _b.zeros(room + 1, bool).at[(members - low).maximum(0).minimum(room)].set(True)
+        return marks.take(((x >= low) & (x <= high)).where(x - low, room))
+
+    # Halves cannot overflow.
+    is_close = (high >> 1) - (low >> 1) < room // 2 - 1
+    return _b.cond(is_close, marked, lambda: _among_sorted(x, members.sort()))
 
 
 @implements(np.interp)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -29,12 +28,9 @@ def _skipping(reduction: Function, neutral: int) -> Function:
     return reduce
 
 
-def _extreme(reduction: Function, neutral: float) -> Function:
+def _extreme(plain: Function, of_floats: Function) -> Function:
     def reduce(a: Value, axis: Any = None, *, keepdims: bool = False) -> Any:
-        if floats(a) is not a:
-            return reduction(a, axis, keepdims=keepdims)
-        result = reduction(a.isnan().where(neutral, a), axis, keepdims=keepdims)
-        return a.isnan().all(axis, keepdims=keepdims).where(math.nan, result)
+        return (of_floats if floats(a) is a else plain)(a, axis, keepdims=keepdims)
 
     return reduce
 
@@ -55,8 +51,8 @@ def _nanvar(a: Any, axis: Any = None, *, ddof: float = 0, keepdims: bool = False
 FUNCTIONS |= {
     np.nansum: _skipping(np.sum, 0),
     np.nanprod: _skipping(np.prod, 1),
-    np.nanmax: _extreme(np.max, -math.inf),
-    np.nanmin: _extreme(np.min, math.inf),
+    np.nanmax: _extreme(np.max, Value.nanmax),
+    np.nanmin: _extreme(np.min, Value.nanmin),
     np.nanstd: lambda a, axis=None, *, ddof=0, keepdims=False: _nanvar(
         a, axis, ddof=ddof, keepdims=keepdims
     ).sqrt(),

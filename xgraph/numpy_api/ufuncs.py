@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from xgraph.builder import Builder
 from xgraph.errors import Error
 from xgraph.ir import dtypes
 from xgraph.numpy_api.promotion import as_value, held, kind_of
@@ -70,30 +69,10 @@ _REDUCTIONS = {
     "logical_or": np.any,
 }
 _ACCUMULATIONS = {"add": np.cumsum, "multiply": np.cumprod}
-_b = Builder()
 
 
 def unsupported(name: str) -> Error:
     return Error(f"xgraph has no {name}; docs/numpy.md lists the functions that record nodes")
-
-
-def running(ufunc: np.ufunc, x: Value, axis: int | None = 0) -> Value:
-    """`ufunc.accumulate`, or without an axis that of the flattened value."""
-    rows = x.flatten() if axis is None else x.moveaxis(axis, 0)
-    if ufunc is np.multiply:
-        # In any other order, a product may overflow where NumPy's does not.
-        ones = _b.ones(rows.dims[1:], x.dtype)
-        rows = _b.scan(lambda product, row: (product * row,) * 2, ones, rows)[1]
-    else:
-        places = _b.arange(rows.dims[0])
-
-        def doubled(carry: tuple[Value, Value]) -> tuple[Value, Value]:
-            """From the extreme of the last `reach` rows, to that of twice as many."""
-            rows, reach = carry
-            return ufunc(rows, rows.gather((places - reach).maximum(0))), reach * 2
-
-        rows = _b.while_loop(lambda carry: carry[1] < places.dims[0], doubled, (rows, 1))[0]
-    return rows if axis is None else rows.moveaxis(0, axis)
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -103,7 +82,8 @@ def apply_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> A
     if method == "accumulate" and name in _ACCUMULATIONS:
         return _ACCUMULATIONS[name](*inputs, **{"axis": 0, **options})  # type: ignore[operator]
     if method == "accumulate" and name in ("maximum", "minimum") and options.keys() <= {"axis"}:
-        return running(ufunc, as_value(inputs[0]), **options)
+        x = as_value(inputs[0])
+        return (x.cummax if name == "maximum" else x.cummin)(options.get("axis", 0))
     if method not in ("__call__", "outer") or name not in UFUNCS:
         raise unsupported(f"np.{name}" + f".{method}" * (method != "__call__"))
     dtype = options.pop("dtype", None)

@@ -1,4 +1,4 @@
-"""Reductions and running sums along axes."""
+"""Reductions and running reductions along axes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ def _reduction(
     name: str, reference: Callable[..., Any], allowed: frozenset[DType], quantized: Quantized
 ) -> Op:
     def rule(x: Node, *, axes: Ints, keepdims: bool) -> Typed:
-        return _reduced(x, axes, keepdims, name in ("max", "min")), common_dtype(allowed, x)
+        needs_elements = name.endswith(("max", "min"))
+        return _reduced(x, axes, keepdims, needs_elements), common_dtype(allowed, x)
 
     return Op(
         name, rule, lambda x, *, axes, keepdims: reference(x, axes, keepdims=keepdims), quantized
@@ -56,7 +57,7 @@ def _position_rule(x: Node, *, axis: int, keepdims: bool) -> Typed:
     return _reduced(x, (axis,), keepdims, needs_elements=True), dtypes.INT64
 
 
-def _cumsum_rule(x: Node, *, axis: int) -> Typed:
+def _running_rule(x: Node, *, axis: int) -> Typed:
     check_axis(axis, x.ndim)
     return x.dims, common_dtype(NUMBERS, x)
 
@@ -66,9 +67,18 @@ PROD = _reduction("prod", np.prod, NUMBERS, "real")
 MEAN = _reduction("mean", _mean, FLOATS, "keeps")
 MAX = _reduction("max", np.max, NUMBERS, "keeps")
 MIN = _reduction("min", np.min, NUMBERS, "keeps")
+NANMAX = _reduction("nanmax", np.fmax.reduce, FLOATS, "real")
+NANMIN = _reduction("nanmin", np.fmin.reduce, FLOATS, "real")
 ARGMAX = Op("argmax", _position_rule, np.argmax)
 ARGMIN = Op("argmin", _position_rule, np.argmin)
-CUMSUM = Op("cumsum", _cumsum_rule, np.cumsum)
+CUMSUM = Op("cumsum", _running_rule, np.cumsum)
+CUMPROD = Op("cumprod", _running_rule, np.cumprod)
+CUMMAX = Op("cummax", _running_rule, np.maximum.accumulate, "keeps")
+CUMMIN = Op("cummin", _running_rule, np.minimum.accumulate, "keeps")
+#: For each running reduction, the reduction that gives its last element.
+RUNNING = {"cumsum": "sum", "cumprod": "prod", "cummax": "max", "cummin": "min"}
+#: The names of all these ops.
+REDUCTIONS = (*RUNNING, *RUNNING.values(), "mean", "nanmax", "nanmin", "argmax", "argmin")
 
 
 def _reduce(
@@ -102,6 +112,29 @@ def _position(op: Op, x: Value, axis: int | None = None, *, keepdims: bool = Fal
     return x.apply(op, x, axis=axis_of(axis, x.ndim), keepdims=bool(keepdims))
 
 
+def _skipping_nan(op: Op, x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    plain = MAX if op is NANMAX else MIN
+    return _reduce(op if x.dtype in FLOATS else plain, x, axis, keepdims=keepdims)
+
+
+def _running(op: Op, x: Value, axis: int | None = None, *, quant: Quant | None = None) -> Value:
+    if axis is None:
+        x, axis = x.flatten(), 0
+    return x.apply(op, x, axis=axis_of(axis, x.ndim), quant=quant)
+
+
+def _running_total(
+    op: Op, x: Value, axis: int | None = None, *, quant: Quant | None = None
+) -> Value:
+    return _running(op, _term(x), axis, quant=quant)
+
+
+def _running_extreme(op: Op, x: Value, axis: int | None = None) -> Value:
+    if x.dtype == dtypes.BOOL:
+        return _running(op, x.astype(dtypes.INT32), axis).astype(dtypes.BOOL)
+    return _running(op, x, axis)
+
+
 class ReductionOps:
     __slots__ = ()
 
@@ -110,6 +143,12 @@ class ReductionOps:
     mean = partial_method(_reduce, MEAN, "mean", "The mean over axes.")
     max = partial_method(_reduce, MAX, "max", "The maximum over axes, or NaN if there is one.")
     min = partial_method(_reduce, MIN, "min", "The minimum over axes, or NaN if there is one.")
+    nanmax = partial_method(
+        _skipping_nan, NANMAX, "nanmax", "The maximum over axes, or NaN if all are NaN."
+    )
+    nanmin = partial_method(
+        _skipping_nan, NANMIN, "nanmin", "The minimum over axes, or NaN if all are NaN."
+    )
     sum_squared = partial_method(
         _reduce_squares, SUM, "sum_squared", "The sum of squares over axes."
     )
@@ -122,6 +161,21 @@ class ReductionOps:
     argmin = partial_method(
         _position, ARGMIN, "argmin", "The int64 index of the first minimum or NaN."
     )
+    cumsum = partial_method(
+        _running_total,
+        CUMSUM,
+        "cumsum",
+        "The running sum along an axis, or of the flattened value; int64 for bools and bytes.",
+    )
+    cumprod = partial_method(
+        _running_total, CUMPROD, "cumprod", "The running product, as `cumsum` is the running sum."
+    )
+    cummax = partial_method(
+        _running_extreme, CUMMAX, "cummax", "The running maximum, which is NaN from the first NaN."
+    )
+    cummin = partial_method(
+        _running_extreme, CUMMIN, "cummin", "The running minimum, which is NaN from the first NaN."
+    )
 
     @method
     def any(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
@@ -132,10 +186,3 @@ class ReductionOps:
     def all(x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
         """Whether every element along the axes is nonzero."""
         return ~x.logical_not().any(axis, keepdims=keepdims)
-
-    @method
-    def cumsum(x: Value, axis: int | None = None, *, quant: Quant | None = None) -> Value:
-        """The running sum along an axis, or of the flattened value; int64 for bools and bytes."""
-        if axis is None:
-            x, axis = x.flatten(), 0
-        return x.apply(CUMSUM, _term(x), axis=axis_of(axis, x.ndim), quant=quant)

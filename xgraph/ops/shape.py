@@ -290,9 +290,12 @@ class ShapeOps:
         if mode == "constant":
             return padded
         for axis, size in enumerate(x.dims):
-            if before[axis] != 0 or after[axis] != 0:
-                positions = x.new_range(-before[axis], padded.dims[axis], 1)
-                x = x.take(_fold_positions(positions, size, mode), axis)
+            parts = [x]
+            for place, start, width in (0, -before[axis], before[axis]), (2, size, after[axis]):
+                if width != 0:
+                    positions = _fold_positions(x.new_range(start, width, 1), size, mode)
+                    parts.insert(place, x.take(positions, axis))
+            x = parts[0].concatenate(*parts[1:], axis=axis) if parts[1:] else x
         return x
 
     @method

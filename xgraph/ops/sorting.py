@@ -9,7 +9,7 @@ import numpy as np
 from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape
-from xgraph.ir.dtypes import BOOL, INT32, INT64, NUMBERS, Array, DType
+from xgraph.ir.dtypes import BOOL, INT32, INT64, NUMBERS, Array
 from xgraph.ir.node import Ints, Node, Op, Typed
 from xgraph.ops.method import DimLike, axis_of, check_axis, common_dtype, method
 
@@ -17,19 +17,15 @@ if TYPE_CHECKING:
     from xgraph.value import Value
 
 
-def _sorted_dtype(x: Node) -> DType:
-    """Kernels sort keys of 32 bits. The methods build the other sorts from those."""
-    check_axis(0, x.ndim)
-    return common_dtype(NUMBERS - {INT64}, x)
-
-
 def _sort_rule(x: Node, *, descending: bool) -> Typed:
-    return x.dims, _sorted_dtype(x)
+    check_axis(0, x.ndim)
+    return x.dims, common_dtype(NUMBERS, x)
 
 
 def _argsort_rule(x: Node, *, count: Shape, descending: bool) -> Typed:
     """The first `count` positions in the order of the last axis."""
-    _sorted_dtype(x)
+    check_axis(0, x.ndim)
+    common_dtype(NUMBERS - {INT64}, x)  # A key of 64 bits holds the element and its position.
     if len(count) != 1:
         raise Error(f"the count must be one size, not {count}")
     if dims.less(count[0], 0) or dims.less(x.dims[-1], count[0]):
@@ -78,8 +74,8 @@ class SortingOps:
         """Sorts along an axis, or the flattened value. NaN counts as the largest number."""
         if axis is None:
             x, axis = x.flatten(), 0
-        if x.dtype in (BOOL, INT64):
-            return x.take_along_axis(x.argsort(axis, descending=descending), axis)
+        if x.dtype == BOOL:
+            return x.astype(INT32).sort(axis, descending=descending).astype(BOOL)
         rows = x.swapaxes(axis, -1)
         return rows.apply(SORT, rows, descending=bool(descending)).swapaxes(axis, -1)
 

@@ -12,6 +12,10 @@ INLINE int64_t length_of(const Call *call, int64_t y) {
   return call->operands[INPUT].width - (y + 1 < call->task->rows ? p->overlap : 0);
 }
 
+// NaN only if both are.
+INLINE Floats higher_number(Floats x, Floats y) { return choose((x > y) | (y != y), x, y); }
+INLINE Floats lower_number(Floats x, Floats y) { return choose((x < y) | (y != y), x, y); }
+
 static int64_t position_of(float extreme, const char *row, int64_t length) {
   for (int64_t i = 0; i < length; i += LANES) {
     Floats x = load_up_to(row + 4 * i, length - i);
@@ -105,6 +109,10 @@ INLINE void reduce_rows(const Call *call, const int kind) {
         parts[r] = fold_lanes(maximum, unchanged, center, -INFINITY, row, length);
       else if (lowest)
         parts[r] = fold_lanes(minimum, unchanged, center, INFINITY, row, length);
+      else if (kind == REDUCE_nanmax)
+        parts[r] = fold_lanes(higher_number, unchanged, center, NAN, row, length);
+      else if (kind == REDUCE_nanmin)
+        parts[r] = fold_lanes(lower_number, unchanged, center, NAN, row, length);
       else if (kind == REDUCE_sum)
         parts[r] = sum_lanes(difference, center, row, length);
       else if (kind == REDUCE_sum_squares)
@@ -117,9 +125,11 @@ INLINE void reduce_rows(const Call *call, const int kind) {
         parts[r] = count_lanes(kind == REDUCE_count_true, row, length);
     }
     if (kind == REDUCE_cumsum || kind == REDUCE_prod) continue;
-    const Floats results = highest  ? across_each(maximum, parts)
-                           : lowest ? across_each(minimum, parts)
-                                    : across_each(plus, parts) / divisor;
+    const Floats results = highest                 ? across_each(maximum, parts)
+                           : lowest                ? across_each(minimum, parts)
+                           : kind == REDUCE_nanmax ? across_each(higher_number, parts)
+                           : kind == REDUCE_nanmin ? across_each(lower_number, parts)
+                                                   : across_each(plus, parts) / divisor;
     if (!finds) store_up_to(out, results, count);
     for (int64_t r = 0; finds && r < count; r++)
       memcpy(out + 8 * r,
@@ -192,9 +202,10 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
     T best[COLUMNS], x;                                                                            \
     int64_t positions[COLUMNS];                                                                    \
     const bool finds = kind == REDUCE_argmax || kind == REDUCE_argmin;                             \
-    const bool least = kind == REDUCE_min || kind == REDUCE_argmin;                                \
-    const bool compares = finds || least || kind == REDUCE_max;                                    \
-    for (int64_t c = 0; c < columns; c++) totals[c] = kind == REDUCE_prod, positions[c] = 0;       \
+    const bool least = kind == REDUCE_min || kind == REDUCE_argmin || kind == REDUCE_cummin; \
+    const bool compares = finds || least || kind == REDUCE_max || kind == REDUCE_cummax; \
+ const bool multiplies = kind == REDUCE_prod || kind == REDUCE_cumprod;                                    \
+    for (int64_t c = 0; c < columns; c++) totals[c] = multiplies, positions[c] = 0;       \
     if (compares) memcpy(best, input, (size_t)columns * sizeof x);                                 \
     for (int64_t i = 0; i < length; i++, input += stride)                                          \
       for (size_t c = 0; c < (size_t)columns; c++) {                                               \
@@ -203,20 +214,20 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
           bool better = !(least ? x >= best[c] : x <= best[c]) & (best[c] == best[c]);             \
           best[c] = better ? x : best[c], positions[c] = better ? i : positions[c];                \
         } else {                                                                                   \
-          totals[c] = kind == REDUCE_prod ? totals[c] * (Total)x : totals[c] + (Total)x;           \
-          if (kind == REDUCE_cumsum)                                                               \
-            memcpy(out + i * out_stride + c * sizeof x, &(T){(T)totals[c]}, sizeof x);             \
-        }                                                                                          \
+          totals[c] = multiplies ? totals[c] * (Total)x : totals[c] + (Total)x;           \
+        } \
+        x = compares ? best[c] : (T)totals[c]; \
+        if (IS_RUNNING(kind)) memcpy(out + i * out_stride + c * sizeof x, &x, sizeof x); \
       }                                                                                            \
     for (int64_t c = 0; !compares && c < columns; c++) best[c] = (T)totals[c];                     \
     if (finds)                                                                                     \
       memcpy(out, positions, (size_t)columns * 8);                                                 \
-    else if (kind != REDUCE_cumsum)                                                                \
+    else if (!IS_RUNNING(kind))                                                                \
       memcpy(out, best, (size_t)columns * sizeof x);                                               \
   }                                                                                                \
   static void name(int64_t kind, char *out, int64_t out_stride, const char *input, int64_t stride, \
                    int64_t length, int64_t columns) {                                              \
-    UNROLL for (int known = 0; known <= REDUCE_cumsum; known++) {                                  \
+    UNROLL for (int known = 0; known <= REDUCE_cummin; known++) {                                  \
       if (kind == known && columns == 1)                                                           \
         name##_kind(known, out, out_stride, input, stride, length, 1);                             \
       else if (kind == known)                                                                      \
@@ -230,7 +241,8 @@ PLAIN_REDUCTION(reduce_int64, int64_t, uint64_t)
 KERNEL(reduce) {
   const Reduce *p = call->parameters;
   const Operand *source = &call->operands[INPUT];
-  const int64_t kind = p->is_float ? p->kind : -1;
+  const bool in_vectors = p->is_float && (p->kind == REDUCE_cumsum || !IS_RUNNING(p->kind));
+  const int64_t kind = in_vectors ? p->kind : -1;
   if (source->channels == 1) switch (kind) {
 #define ROWS_CASE(name)                                                                            \
   case REDUCE_##name: reduce_rows(call, REDUCE_##name); return;
@@ -246,6 +258,8 @@ KERNEL(reduce) {
         break;
       case REDUCE_max: reduce_columns(maximum, unchanged, -INFINITY, call, y, c, columns); break;
       case REDUCE_min: reduce_columns(minimum, unchanged, INFINITY, call, y, c, columns); break;
+      case REDUCE_nanmax: reduce_columns(higher_number, unchanged, NAN, call, y, c, columns); break;
+      case REDUCE_nanmin: reduce_columns(lower_number, unchanged, NAN, call, y, c, columns); break;
       default:
         (p->is_float         ? reduce_floats
          : source->size == 4 ? reduce_int32

@@ -65,6 +65,13 @@ INLINE void sort_row(Key32 *out, const Key32 *x, int64_t length, const Sort sort
   if (sort.is_float && any(loses_bits)) restore_bits(out, x, length);
 }
 
+// Wide integers are their own keys.
+static void sort_wide_row(Key64 *out, const Key64 *x, int64_t length, const Sort sort) {
+  for (int64_t i = 0; i < length; i++) out[i] = x[i] ^ -sort.descending;
+  sort_keys64(out, length, length);
+  for (int64_t i = 0; sort.descending && i < length; i++) out[i] = ~out[i];
+}
+
 // It holds the best keys so far. Whenever they fill their room, it sorts them and keeps `count`,
 // and from then on takes only elements that beat the last of those.
 static void rank_row(Key64 *out, const Key32 *x, Key64 *work, int64_t length, int64_t count,
@@ -99,7 +106,9 @@ KERNEL(sort) {
   for (int64_t y = call->y0; y < call->y1; y++) {
     void *out = at(call, OUT, y, 0, 0), *x = at(call, INPUT, y, 0, 0);
     void *work = call->data[WORK] ? at(call, WORK, y, 0, 0) : call->scratch;
-    if (call->operands[OUT].size == 8)
+    if (call->operands[INPUT].size == 8)
+      sort_wide_row(out, x, length, sort);
+    else if (call->operands[OUT].size == 8)
       rank_row(out, x, work, length, call->task->channels, sort);
     else
       sort_row(out, x, length, sort);

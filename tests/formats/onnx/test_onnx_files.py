@@ -157,15 +157,15 @@ def test_one_error_lists_everything_that_is_unsupported():
 
 
 def test_sizes_can_be_fixed_for_the_operators_that_need_that(tmp_path):
-    proto = model("(float[batch, side, ?] x) => (float y)", "y = CumProd(x, last)", 26, last=2)
+    proto = model("(float[batch, side, ?] x) => (float y)", "y = Det(x)", 22)
     onnx.save(proto, path := tmp_path / "net.onnx")
     with pytest.raises(xg.Error, match=r"\['batch', 'side', 'x_2'\] with xgraph\.onnx\.load"):
         xg.load(path)
     with pytest.raises(xg.Error, match="there is no 'width'"):
         xgraph.onnx.load(path, sizes={"side": 4, "width": 5})
-    graph, x = xgraph.onnx.load(path, sizes={"side": 4, "x_2": 5}), normal(3, 4, 5)
-    assert graph.inputs[0].shape == ("batch", 4, 5)
-    np.testing.assert_allclose(xg.Session(graph)(x), x.cumprod(2), atol=1e-5)
+    graph, x = xgraph.onnx.load(path, sizes={"side": 4, "x_2": 4}), normal(3, 4, 4)
+    assert graph.inputs[0].shape == ("batch", 4, 4)
+    np.testing.assert_allclose(xg.Session(graph)(x), np.linalg.det(x), atol=1e-4)
 
 
 def test_sizes_that_share_a_name_can_be_untied(tmp_path):

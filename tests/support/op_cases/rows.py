@@ -7,12 +7,12 @@ from op_cases.table import TAILS, cases
 from xgraph.ops.reduction import CUMSUM, SUM
 
 REDUCTIONS = ["sum", "mean", "max", "min", "prod"]
-ALONG_ONE_AXIS = ["argmax", "argmin", "cumsum"]
+ALONG_ONE_AXIS = ["argmax", "argmin", "cumsum", "cumprod", "cummax", "cummin"]
 NORMS = ["softmax", "log_softmax", "layer_norm", "rms_norm"]
 
 
 def _operand(t, op, shape, dtype="float32"):
-    span = (0.9, 1.1) if op == "prod" else (-1, 2)
+    span = (0.9, 1.1) if "prod" in op else (-1, 2)
     return t.input(shape, dtype, span if dtype in FLOATS else None)
 
 
@@ -38,7 +38,7 @@ def wrapping_sum(t, dtype):
     return [x.apply(SUM, x, axes=(1,), keepdims=False), x.apply(CUMSUM, x, axis=0)]
 
 
-@cases(op=["sum", "mean", "max", "min", "sum_squared", "cumsum"], dtype=QUANTIZED)
+@cases(op=["sum", "mean", "max", "min", "sum_squared", "cumsum", "cumprod"], dtype=QUANTIZED)
 def quantized_reduce(t, op, dtype):
     x = t.input((5, 7, 37), dtype)
     return [getattr(x, op)(axis, quant=t.quant(dtype, 8)) for axis in (1, 2)]
@@ -47,7 +47,7 @@ def quantized_reduce(t, op, dtype):
 @cases(dtype=QUANTIZED)
 def quantized_reduce_keeping_parameters(t, dtype):
     x = t.input((2, 7, 7, 37), dtype)
-    return [x.global_avg_pool2d(), x.max(-1), x.min(1), x.argmax(-1)]
+    return [x.global_avg_pool2d(), x.max(-1), x.min(1), x.argmax(-1), x.cummax(1)]
 
 
 @cases(op=["sum", "max", "argmin", "cumsum"], axis=[0, 1])
@@ -67,7 +67,32 @@ def large_reduce(t, shape, axis, op):
     return getattr(_operand(t, op, shape), op)(axis)
 
 
-@cases(op=["sum", "mean", "prod", "any", "all", "cumsum"])
+@cases(((20_011,), 0), ((3, 1500), 1), ((700, 5), 0), op=["cummax", "cummin", "cumprod"])
+def long_running(t, shape, axis, op):
+    steps = t.data(shape, span=(-1, 1))
+    walk = np.exp(steps / 64) if op == "cumprod" else steps.cumsum(axis) - 20
+    return getattr(t.feed(walk), op)(axis)
+
+
+@cases(columns=[1, 3])
+def running_product_within_range(t, columns):
+    """Parts of these products overflow, though no result does."""
+    x = np.ones((2, 3000, columns), "f")
+    x[0, 0], x[0, 1:] = 0, 1000
+    x[1] = np.resize([2.0**-100, 2.0**100, 2.0**100, 2.0**-100], 3000)[:, None]
+    return t.feed(x).cumprod(1).maximum(2.0**-110).log()
+
+
+@cases(op=["nanmax", "nanmin"], dtype=FLOATS)
+def extremes_without_nan(t, op, dtype):
+    x = t.data((70, 1030), dtype)
+    x[::3, ::2] = x[4] = x[:, 1029] = x[8, 1:] = np.nan
+    x[8, 0], x[9, 3] = -np.inf, np.inf
+    fed = t.feed(x)
+    return [getattr(part, op)(axis) for part in (fed, fed[3:9, :3]) for axis in (0, 1, None)]
+
+
+@cases(op=["sum", "mean", "prod", "any", "all", "cumsum", "cumprod", "cummax"])
 def reduce_nothing(t, op):
     return [getattr(t.input(shape), op)(axis) for shape in [(0, 5), (5, 0)] for axis in (0, 1)]
 
@@ -79,7 +104,7 @@ def reduce_scalar(t, op):
 
 @cases(op=REDUCTIONS + ALONG_ONE_AXIS, axis=[0, 1])
 def reduce_ties_and_nans(t, op, axis):
-    x = t.data((70, 70), "int8", (1, 2)).astype("f") - (op != "prod")
+    x = t.data((70, 70), "int8", (1, 2)).astype("f") - ("prod" not in op)
     x[5, 33] = x[5, 60] = x[69, 69] = x[40, 33] = np.nan
     x[7], x[9, 3], x[:, 11] = -np.inf, np.inf, -np.inf
     return getattr(t.feed(x), op)(axis)

@@ -17,6 +17,13 @@ def sort_types(t, dtype):
     return [x.sort(0), x.argsort(descending=True), *x.top_k(5)]
 
 
+@cases(length=[1, 70, 700], span=[5, 2**62])
+def sort_wide(t, length, span):
+    x = t.data((2, length), "int64", (-span, span))
+    x[1, ::9], x[1, 3::9] = -(2**63), 2**63 - 1
+    return _sorts(t.feed(x))
+
+
 @cases(length=[0, 1, 17, 700])
 def sort_lengths(t, length):
     return _sorts(t.input((2, length)).rint())

@@ -166,11 +166,13 @@ class Pool(Primitive):
 class Reduce(Primitive):
     """x [outer, length, inner] is float32, int32 or int64. If inner is 1, length is dense.
 
-    The output is dense: [outer, 1, inner], or like x for a cumsum, and int64 for a position.
+    The output is dense: [outer, 1, inner], or like x for a running reduction, and int64 for a
+    position.
     """
 
     x: View
-    kind: Literal["sum", "prod", "max", "min", "argmax", "argmin", "cumsum"]
+    #: The name of any reduction op but `mean`.
+    kind: str
     #: Divides a float32 sum.
     divisor: Dim = 1
 

@@ -19,6 +19,7 @@ from xgraph.errors import Error
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
 from xgraph.ops.matrix import causal_diagonal
+from xgraph.ops.reduction import REDUCTIONS, RUNNING
 from xgraph.ops.resize import sample_point
 from xgraph.value import Value
 
@@ -216,7 +217,7 @@ def _reduce(context: Context, node: Value) -> View:
         [axis for _, axis in run]
         for _, run in itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])
     ]
-    kind: Any = "sum" if name == "mean" else name
+    kind = "sum" if name == "mean" else name
     shape = list(x.shape)
     for run in reversed(runs):
         outer, length, inner = (
@@ -226,7 +227,7 @@ def _reduce(context: Context, node: Value) -> View:
         x = context.reshaped(x, (outer, length, inner))
         if x.strides[2 if inner > 1 else 1] != 1 and length * inner > 1:
             x = context.densified(x)
-        result = (outer, length if kind == "cumsum" else 1, inner)
+        result = (outer, length if kind in RUNNING else 1, inner)
         is_last = run is runs[0]
         target = context.dense_target(node) if is_last else View.temporary(x.dtype, result)
         target = target.restrided(result, dense_strides(result))
@@ -302,6 +303,6 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "quantize_dynamic": _quantize_dynamic,
     "attention": _attention,
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
-    **dict.fromkeys(("sum", "prod", "mean", "max", "min", "argmax", "argmin", "cumsum"), _reduce),
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("softmax", "log_softmax", "layer_norm", "rms_norm"), _normalize),
 }

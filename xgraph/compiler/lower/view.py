@@ -13,7 +13,7 @@ from xgraph.ir import dims
 from xgraph.ir.dim_arrays import tabulate
 from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import Array, DType
-from xgraph.ir.node import Ints
+from xgraph.ir.node import MAX_ELEMENTS, Ints
 
 
 class Entries(NamedTuple):
@@ -153,7 +153,8 @@ class View(NamedTuple):
     def slice(self, axis: int, start: Dim, size: Dim, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         offset = self.offset + start * strides[axis] * (size != 0)
-        shape[axis], strides[axis] = size, strides[axis] * step * (size not in (0, 1))
+        is_taken = size not in (0, 1) and abs(step) <= MAX_ELEMENTS
+        shape[axis], strides[axis] = size, strides[axis] * step * is_taken
         return View(self.buffer, self.dtype, offset, tuple(shape), tuple(strides))
 
     def reshape(self, shape: Shape) -> View | None:

@@ -15,6 +15,7 @@ from xgraph.compiler.rewrite.regrouping import axis_groups
 from xgraph.graph import Graph
 from xgraph.ir.node import INPUT, OPS, Ints, Op
 from xgraph.ops.matrix import FULLY_CONNECTED, MATMUL
+from xgraph.ops.reduction import REDUCTIONS
 from xgraph.ops.shape import RESHAPE, TRANSPOSE, inverse
 from xgraph.value import Value
 
@@ -155,9 +156,6 @@ _RULES: dict[Op, Rule] = {
     RESHAPE: _reshape,
     OPS["take"]: _take,
     **{OPS[name]: _per_axis for name in ("pad", "slice", "broadcast_to")},
-    **{
-        OPS[name]: _reduction
-        for name in ("sum", "prod", "mean", "max", "min", "argmax", "argmin", "cumsum")
-    },
+    **{OPS[name]: _reduction for name in REDUCTIONS},
     **{OPS[name]: _along_rows for name in ("softmax", "log_softmax", "layer_norm", "rms_norm")},
 }

@@ -35,11 +35,11 @@ def normalize_tasks(target: Target, norm: primitives.Normalize) -> list[Task]:
 def reduce_tasks(target: Target, reduce: Reduce) -> list[Task]:
     x, output, parts = reduce.x, reduce.output, target.threads
     outer, length, inner = x.shape
-    kind, center = str(reduce.kind), None
+    kind, center = reduce.kind, None
     if isinstance(reduce, SumOfTerms):
         kind, center = reduce.native_kind, reduce.center
     if not (
-        reduce.kind in ("sum", "max", "min")
+        reduce.kind in ("sum", "max", "min", "nanmax", "nanmin")
         and outer == 1 < parts
         and x.size >= costs.FEWEST_SHARED_TERMS
         and inner < costs.FEWEST_SHARED_COLUMNS
@@ -65,7 +65,8 @@ def _reduce_task(
         kind=REDUCTIONS[kind], is_float=is_float, divisor=divisor, overlap=overlap
     )
     per_floats = costs.CUMSUM_VECTOR if kind == "cumsum" else x.dtype.itemsize * costs.REDUCE_BYTE
-    cycles = x.size * (per_floats if is_float else lanes) / lanes + costs.REDUCE_ROW * outer
+    in_vectors = is_float and kind not in ("cumprod", "cummax", "cummin")
+    cycles = x.size * (per_floats if in_vectors else lanes) / lanes + costs.REDUCE_ROW * outer
     unit = 0 if outer % target.threads == 0 else 4 * lanes
     return Task(
         "reduce",

@@ -327,6 +327,12 @@ def _cumsum(x: Value, axis: int, _dtype: Unused, *, dtype: DType) -> Value:
     return x.astype(dtype).cumsum(axis)
 
 
+@rule("cumprod")
+@scalar_as_vector
+def _cumprod(x: Value, axis: int, _dtype: Unused, *, dtype: DType) -> Value:
+    return x.astype(dtype).cumprod(axis)
+
+
 @rule("quantized_decomposed.quantize_per_tensor")
 def _quantize(
     x: Value, scale: float, zero_point: int, low: int, high: int, _dtype: Unused, *, dtype: DType

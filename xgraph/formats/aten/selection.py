@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from xgraph.formats.aten.table import Unused, rule, scalar_as_vector
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import INT64, DType
 from xgraph.numpy_api.searching import searchsorted
-from xgraph.numpy_api.ufuncs import running
 from xgraph.ops.detection import suppress
 from xgraph.ops.method import check_rank, slice_axis
 from xgraph.value import Value
@@ -59,23 +56,22 @@ def _picked(x: Value, places: Value, axis: int, keepdims: bool) -> tuple[Value, 
     return (values, places) if keepdims else (values.squeeze(axis), places.squeeze(axis))
 
 
-def _running_extreme(ufunc: np.ufunc, x: Value, axis: int) -> tuple[Value, Value]:
+def _running_extreme(extremes: Value, x: Value, axis: int) -> tuple[Value, Value]:
     """With the last place so far that holds it."""
-    extremes = running(ufunc, x, axis)
     places = Value.new_range(0, x.dims[axis], 1).reshape(-1, *[1] * (~axis % x.ndim))
-    return extremes, running(np.maximum, ((x == extremes) | (x != x)).where(places, 0), axis)
+    return extremes, ((x == extremes) | (x != x)).where(places, 0).cummax(axis)
 
 
 @rule("cummax")
 @scalar_as_vector
 def _running_maximum(x: Value, axis: int) -> tuple[Value, Value]:
-    return _running_extreme(np.maximum, x, axis)
+    return _running_extreme(x.cummax(axis), x, axis)
 
 
 @rule("cummin")
 @scalar_as_vector
 def _running_minimum(x: Value, axis: int) -> tuple[Value, Value]:
-    return _running_extreme(np.minimum, x, axis)
+    return _running_extreme(x.cummin(axis), x, axis)
 
 
 @rule("searchsorted")

@@ -25,6 +25,8 @@ float multiply_add_float(Float x, Float y, Float z) { return fma(x, y, z); }
 BINARY(copysign_float, float, intBitsToFloat(floatBitsToInt(x) & ~(1 << 31) | floatBitsToInt(y) & 1 << 31))
 BINARY(maximum_float, float, x > y || isnan(x) ? x : y)
 BINARY(minimum_float, float, x < y || isnan(x) ? x : y)
+BINARY(fmax_float, float, x > y || isnan(y) ? x : y)
+BINARY(fmin_float, float, x < y || isnan(y) ? x : y)
 BINARY(prelu_float, float, x < 0 ? x * y : x)
 UNARY(floor_float, float, floor(x))
 UNARY(ceil_float, float, ceil(x))
@@ -36,6 +38,17 @@ float interpolate(Float x, Float y, Float t) { return t == 0 ? x : x * (1 - t) +
 
 // x * 2^k, for |k| up to 252.
 float scaled(Float x, Int k) { return multiply_float(multiply_float(x, two_to(k >> 1)), two_to(k - (k >> 1))); }
+
+// An extended float is a float and a further power of two, so that products keep within range.
+int64_t extended(Float x, Int k) {
+  int shift = finite(x) && abs(x) >= two_to(-126) ? exponent(x) - 127 : 0;
+  return join_words(floatBitsToInt(x) - (shift << 23), clamp(k + shift, -(1 << 29), 1 << 29));
+}
+int64_t multiply_extended(Long x, Long y) {
+  ivec2 a = split_words(x), b = split_words(y);
+  return extended(multiply_float(intBitsToFloat(a.x), intBitsToFloat(b.x)), a.y + b.y);
+}
+float unextended(Long x) { return scaled(intBitsToFloat(split_words(x).x), clamp(split_words(x).y, -252, 252)); }
 
 float top_bits(Float x) { return intBitsToFloat(floatBitsToInt(x) & ~0xfff); }
 

@@ -1,4 +1,4 @@
-// Running sums over a tile of THREADS * RUN slots, which start afresh every `row_length` slots.
+// Running sums, products or extremes over a tile of THREADS * RUN slots, which start afresh every `row_length` slots.
 // The tile passes through shared memory, so that neighbouring threads load and store neighbours.
 #version 450
 #include "library.h"
@@ -11,6 +11,8 @@ layout(local_size_x_id = 0) in;
 #define Number ${NUMBER}
 
 // Hooks. `carried` is the sum of what precedes the tile in its row.
+Number identity() { return Number(0); }
+Number combine(const Number x, const Number y) { return x; }
 int group_count() { return 0; }
 int row_length() { return 0; }
 Number carried(Int group) { return Number(0); }
@@ -28,9 +30,9 @@ void main() {
   barrier();
 
   int first_column = leftover(thread * RUN, size), column = first_column;
-  Number total = Number(0);
+  Number total = identity();
   EACH(i, RUN) {
-    total = sums[i] = (column == 0 ? start : total) + slots[thread * RUN + i];
+    total = sums[i] = combine(column == 0 ? start : total, slots[thread * RUN + i]);
     if (i + 1 < RUN) column = column + 1 == size ? 0 : column + 1;
   }
 
@@ -39,14 +41,14 @@ void main() {
   for (int span = 1; span < THREADS && span * RUN < size; span *= 2) {
     totals[thread] = total;
     barrier();
-    if (span <= sharers_before) total += totals[thread - span];
+    if (span <= sharers_before) total = combine(totals[thread - span], total);
     barrier();
   }
   totals[thread] = total;
   barrier();
 
   Number before = totals[max(thread - 1, 0)];
-  EACH(i, RUN) slots[thread * RUN + i] = first_column > 0 && first_column + i < size ? before + sums[i] : sums[i];
+  EACH(i, RUN) slots[thread * RUN + i] = first_column > 0 && first_column + i < size ? combine(before, sums[i]) : sums[i];
   barrier();
   EACH(i, RUN) store(group, i * THREADS + thread, slots[i * THREADS + thread]);
 }

@@ -18,11 +18,19 @@ from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import KINDS
 
-_COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+COMBINE |= {"nanmax": "fmax", "nanmin": "fmin"}
 #: A thread with more terms than this leaves some to other workgroups, if the device has room.
 _LONG_RUN = 32
 #: The most floats that a thread adds one after another, since each addition rounds.
 _LONGEST_CHAIN = 128
+
+
+def identity_of(kind: str, dtype: DType) -> float:
+    low, high = (-math.inf, math.inf) if dtype == FLOAT32 else integer_range(dtype)
+    return (
+        math.nan if kind.startswith("nan") else {"sum": 0, "prod": 1, "max": low, "min": high}[kind]
+    )
 
 
 @attrs.frozen
@@ -42,12 +50,11 @@ class Fold:
     along_terms: bool = False
 
     def combine(self, kernel: Kernel, x: Lanes, y: Lanes) -> Lanes:
-        return kernel.lanewise(f"{_COMBINE[self.kind]}_{KINDS[self.dtype]}", x, y)
+        return kernel.lanewise(f"{COMBINE[self.kind]}_{KINDS[self.dtype]}", x, y)
 
     @property
     def identity(self) -> float:
-        low, high = (-math.inf, math.inf) if self.dtype == FLOAT32 else integer_range(self.dtype)
-        return {"sum": 0, "prod": 1, "max": low, "min": high}[self.kind]
+        return identity_of(self.kind, self.dtype)
 
     def of_partials(self, partials: View) -> Fold:
         """The fold that finishes from partial results [terms, items * 4]."""

@@ -10,9 +10,10 @@ from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
 from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import INT64
+from xgraph.ops.reduction import RUNNING
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.fold import Fold, fold
-from xgraph.vulkan.kernels.scan import running_sum
+from xgraph.vulkan.kernels.scan import running
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 from xgraph.vulkan.shaders.words import KINDS
@@ -23,8 +24,8 @@ _Terms = Callable[[Kernel, Lanes, Lanes, Place], Lanes]
 
 def reduce(target: Target, primitive: Reduce) -> Iterator[Dispatch]:
     x, output, kind = primitive.x, primitive.output, primitive.kind
-    if kind == "cumsum":
-        return running_sum(target, x, output)
+    if kind in RUNNING:
+        return running(target, x, output, kind)
     if kind in ("argmax", "argmin"):
         return _position(target, x, output, kind.removeprefix("arg"))
 

@@ -8,11 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from xgraph.compiler.rewrite.fold import moves_elements
+from xgraph.control_flow import Step, loop, scan
 from xgraph.formats.onnx.export.calls import call, call_for, folded, vector, with_found_size
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
 from xgraph.ops.indexing import flat_indices
+from xgraph.ops.reduction import NANMAX
 from xgraph.ops.shape import inverse
 from xgraph.value import Value
 
@@ -129,6 +131,37 @@ def _reduce(node: Value) -> Value:
     return call_for(node, f"Reduce{name}", x, vector(axes), keepdims=node.attrs["keepdims"])
 
 
+def _skipping_nan(node: Value) -> Value:
+    x, axes, keepdims = node.inputs[0], node.attrs["axes"], node.attrs["keepdims"]
+    reduce, neutral = (Value.max, -np.inf) if node.op is NANMAX else (Value.min, np.inf)
+    extremes = reduce(x.isnan().where(neutral, x), axes, keepdims=keepdims)
+    return x.isnan().all(axes, keepdims=keepdims).where(np.nan, extremes)
+
+
+def _running_product(node: Value) -> Value:
+    """A loop, since few runtimes have CumProd. In any other order a product may overflow."""
+    rows = node.inputs[0].moveaxis(node.attrs["axis"], 0)
+
+    def step(products: list[Value], row: list[Value]) -> Step:
+        return Step(product := [products[0] * row[0]], product)
+
+    _, (rows,) = scan(step, [rows.operand(1).broadcast_to(rows.dims[1:])], [rows])
+    return rows.moveaxis(0, node.attrs["axis"])
+
+
+def _running_extreme(combine: Callable[[Value, Value], Value], node: Value) -> Value:
+    """Each step goes from the extreme of the last `reach` elements to that of twice as many."""
+    x, axis = node.inputs[0], node.attrs["axis"]
+    places = x.new_range(0, x.dims[axis], 1)
+
+    def step(number: Value, carried: list[Value]) -> Step:
+        extremes, reach = carried
+        doubled = combine(extremes, extremes.gather((places - reach).maximum(0), axis))
+        return Step([doubled, reach * 2], [], reach * 2 < x.dims[axis])
+
+    return loop(step, [x, Value.lift(1)])[0][0]
+
+
 def _norm(name: str, node: Value) -> Value:
     x, *affine = node.inputs
     weight, *bias = affine or [x.operand(1).broadcast_to(x.dims[-1:])]
@@ -190,6 +223,10 @@ RULES: dict[str, Callable[[Value], Value]] = {
     "frames": _frames,
     "scatter": _scatter,
     "cumsum": lambda node: call("CumSum", *node.inputs, np.array(node.attrs["axis"], INT64)),
+    "cumprod": _running_product,
+    "cummax": functools.partial(_running_extreme, Value.maximum),
+    "cummin": functools.partial(_running_extreme, Value.minimum),
+    **dict.fromkeys(("nanmax", "nanmin"), _skipping_nan),
     "layer_norm": functools.partial(_norm, "LayerNormalization"),
     "rms_norm": functools.partial(_norm, "RMSNormalization"),
     "sort": functools.partial(_top_k, 0),

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from xgraph.errors import Error
-from xgraph.formats.composites import delayed, mean, running
+from xgraph.formats.composites import mean, running
 from xgraph.formats.empty_extremes import worst
 from xgraph.formats.onnx.table import rule
 from xgraph.ir import dtypes
@@ -93,13 +92,4 @@ def cumulative_sum(x: Value, axis: int, *, exclusive: bool, reverse: bool) -> Va
 
 @rule("CumProd")
 def cumulative_product(x: Value, axis: int, *, exclusive: bool, reverse: bool) -> Value:
-    length = x.dims[axis]
-    if not isinstance(length, int):
-        raise Error("the axis must have a fixed size")
-
-    def scan(x: Value, axis: int) -> Value:
-        for level in range(max(length - 1, 0).bit_length()):
-            x = x * delayed(x, axis, 1 << level, 1)
-        return x
-
-    return running(scan, x, axis, exclusive, reverse, neutral=1)
+    return running(Value.cumprod, x, axis, exclusive, reverse, neutral=1)
