@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xgraph.cpu.machine import default_threads
+from xgraph.cpu.cores import default_threads
 from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array

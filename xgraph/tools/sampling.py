@@ -109,6 +109,12 @@ def in_turns(
     return results
 
 
+def least_in_turns(run_seconds: float, contenders: int) -> float:
+    """About how long `in_turns` takes with no budget, if a run takes this long."""
+    rounds = min(_FEWEST_ROUNDS, math.ceil(_ROUNDS_SECONDS / max(run_seconds, 1e-9)))
+    return (TRIALS * rounds * (1 + (run_seconds < _LONG_SECONDS)) + 2) * run_seconds * contenders
+
+
 def _reopen(contenders: Sequence[Contender]) -> None:
     """In random order, so that none keeps the memory that it had."""
     shuffled = functools.partial(random.Random().sample, contenders, len(contenders))

@@ -28,8 +28,8 @@ from xgraph.runtime.programs import ProgramBackend
 from xgraph.runtime.tuning import Tuning
 from xgraph.tools import display
 from xgraph.tools.inputs import drawn_inputs
-from xgraph.tools.ratios import TRIALS, ratio_of
-from xgraph.tools.sampling import in_turns, timed
+from xgraph.tools.ratios import ratio_of
+from xgraph.tools.sampling import in_turns, least_in_turns, timed
 from xgraph.value import Value
 
 #: An alternative wins if its steps take at most this part of the default's time.
@@ -162,7 +162,7 @@ class _Search:
     def _has_time(self) -> bool:
         """For one more trial, and then for confirming the winners and compiling them."""
         trial = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, _TRIAL_SECONDS)
-        confirming = max(3 * TRIALS * self._run_seconds, 3 * _LONGER * _TRIAL_SECONDS)
+        confirming = 3 * _LONGER * _TRIAL_SECONDS + least_in_turns(self._run_seconds, 2)
         return time.perf_counter() + 3 * self._compile_seconds + trial + confirming < self._deadline
 
     def _costs(self) -> dict[str, float]:
@@ -219,9 +219,7 @@ class _Search:
         samples = [_steps_in_turns(pair, count) for pair in candidate.pairs]
         ratios = {}
         for problem in problems:
-            # An alternative may join steps, or part them.
-            new = _computing(candidate.steps, self._nodes([problem]))
-            old = _computing(self._steps, {x for at in new for x in candidate.steps[at].nodes})
+            old, new = _same_work(self._steps, candidate.steps, self._nodes([problem]))
             logs = [
                 np.median(_log_of_sums(ours[:, new]) - _log_of_sums(default[:, old]))
                 for default, ours in samples
@@ -266,8 +264,15 @@ def _neighbours(problem: str, steps: Sequence[Step], picks: Picks | None = None)
     return [{**picks, kind: name} for kind, name in changes if kind not in picks]
 
 
-def _computing(steps: Sequence[Step], nodes: set[Value]) -> list[int]:
-    return [position for position, step in enumerate(steps) if not nodes.isdisjoint(step.nodes)]
+def _same_work(old: list[Step], new: list[Step], nodes: set[Value]) -> list[list[int]]:
+    """The fewest steps of each plan that compute the same nodes, these among them.
+
+    An alternative may join steps, or part them.
+    """
+    plans = old, new
+    found = [[i for i, x in enumerate(steps) if nodes.intersection(x.nodes)] for steps in plans]
+    more = {x for steps, at in zip(plans, found, strict=True) for i in at for x in steps[i].nodes}
+    return found if more <= nodes else _same_work(old, new, nodes | more)
 
 
 def _steps_in_turns(pair: tuple[_Run, _Run], count: int) -> tuple[Any, Any]:
