@@ -6,9 +6,7 @@ import signal
 import numpy as np
 import pytest
 import sampling
-from devices import DEVICES, NATIVE
-
-from xgraph.cpu.machine import available_isas
+from devices import DEVICES, ISAS, NATIVE
 
 
 def pytest_configure():
@@ -49,7 +47,7 @@ def native_device(request):
     return request.param
 
 
-@pytest.fixture(params=available_isas())
+@pytest.fixture(params=ISAS)
 def each_isa(request, monkeypatch):
     """Makes each instruction set the default in turn, and lets NumPy overflow quietly."""
     monkeypatch.setenv("XGRAPH_ISA", request.param)

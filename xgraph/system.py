@@ -15,13 +15,16 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
+from typing import NamedTuple
 
 _ARCHITECTURES = {"AMD64": "x86_64", "ARM64": "aarch64", "arm64": "aarch64"}
 _MODEL_NUMBERS = "cpu family", "model", "CPU implementer", "CPU part"
 #: How long to wait for another program to close a file.
 _SHARING_SECONDS = 5
+#: Rough rates of arithmetic, as a part of that of the large cores beside them.
+_INTEL_E_SPEED, _SMALL_CORE_SPEED = 0.5, 0.25
 
 _file_position = threading.Lock()
 
@@ -64,16 +67,97 @@ def processor_quota(root: Path = Path("/")) -> float:
     return quota
 
 
-def l2_size() -> int:
-    """The bytes in the first core's second-level cache, or 0 if the system does not say."""
+class Cluster(NamedTuple):
+    """The processors that share one second-level cache."""
+
+    processors: frozenset[int]
+    #: Fewer than the processors, if a core runs several threads.
+    cores: int
+    l2_size: int
+    #: Of a core. Only its ratio to those of other clusters means anything.
+    speed: float
+
+
+def clusters() -> list[Cluster]:
+    """The list is empty if the system does not say."""
     if sys.platform == "win32":
-        return _windows_l2_size()
-    if sys.platform == "darwin":
-        return int.from_bytes(_sysctl("hw.l2cachesize"), sys.byteorder)
-    with contextlib.suppress(OSError):
-        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return int(text.rstrip("K\n")) << 10
-    return 0
+        return _windows_clusters(_processor_records())
+    return _apple_clusters() if sys.platform == "darwin" else _linux_clusters(Path("/sys/devices"))
+
+
+def allowed(processors: Set[int]) -> Set[int]:
+    """Those on which this process may run."""
+    if sys.platform == "win32":
+        return processors & _windows_affinity()
+    return processors & os.sched_getaffinity(0) if sys.platform == "linux" else processors
+
+
+def _linux_clusters(devices: Path) -> list[Cluster]:
+    def read(name: str) -> str:
+        try:
+            with open(f"{devices}/{name}", "rb", buffering=0) as file:
+                return file.read().decode().strip()
+        except OSError:
+            return ""
+
+    def listed(name: str) -> frozenset[int]:
+        spans = (span.split("-") for span in read(name).split(",") if span)
+        return frozenset(n for ends in spans for n in range(int(ends[0]), int(ends[-1]) + 1))
+
+    found: list[Cluster] = []
+    left, efficient = set(listed("system/cpu/online")), listed("cpu_atom/cpus")
+    while left:
+        first = min(left)
+        place = f"system/cpu/cpu{first}"
+        siblings = listed(f"{place}/topology/thread_siblings_list") | {first}
+        processors = listed(f"{place}/cache/index2/shared_cpu_list") | siblings
+        size = int(read(f"{place}/cache/index2/size").rstrip("K") or 0) << 10
+        if not efficient:
+            speed = float(read(f"{place}/cpu_capacity") or 1)
+        elif first in efficient:  # Intel's low-power cores are those without the third level.
+            speed = _INTEL_E_SPEED if read(f"{place}/cache/index3/size") else _SMALL_CORE_SPEED
+        else:
+            speed = 1
+        found.append(Cluster(processors, len(processors) // len(siblings), size, speed))
+        left -= processors
+    return found
+
+
+def _apple_clusters() -> list[Cluster]:
+    """Level 0 has the fastest cores. Nothing here says which processors those are."""
+
+    def number(name: str) -> int:
+        return int.from_bytes(_sysctl(f"hw.{name}"), sys.byteorder)
+
+    found: list[Cluster] = []
+    for level in range(number("nperflevels")):
+        names = "logicalcpu", "physicalcpu", "cpusperl2", "l2cachesize"
+        count, cores, sharing, size = (number(f"perflevel{level}.{name}") for name in names)
+        first, sharing = sum(len(cluster.processors) for cluster in found), max(sharing, 1)
+        for start in range(first, first + count, sharing):
+            processors = frozenset(range(start, min(start + sharing, first + count)))
+            is_small = _sysctl(f"hw.perflevel{level}.name").startswith(b"Efficiency")
+            speed = _SMALL_CORE_SPEED if is_small else 1
+            found.append(Cluster(processors, max(len(processors) * cores // count, 1), size, speed))
+    return found
+
+
+def _windows_clusters(records: bytes) -> list[Cluster]:
+    """Beside cores with caches of their own, those that share one are Intel's E cores."""
+    # A SYSTEM_LOGICAL_PROCESSOR_INFORMATION's mask and relation, and a cache's level and size.
+    parsed, core, cache = list(struct.iter_unpack("<QI4xB3xI8x", records)), 0, 2
+    cores = [mask for mask, relation, _, _ in parsed if relation == core]
+    found = [
+        Cluster(_set_bits(mask), sum(bool(mask & own) for own in cores) or 1, size, 1)
+        for mask, relation, level, size in parsed
+        if (relation, level) == (cache, 2)
+    ]
+    is_hybrid = any(cluster.cores == 1 for cluster in found)
+    return [x._replace(speed=_INTEL_E_SPEED) if is_hybrid and x.cores > 1 else x for x in found]
+
+
+def _set_bits(mask: int) -> frozenset[int]:
+    return frozenset(bit for bit in range(mask.bit_length()) if mask >> bit & 1)
 
 
 def _sysctl(name: str) -> bytes:
@@ -88,14 +172,15 @@ def _sysctl(name: str) -> bytes:
 if sys.platform == "win32":
     _kernel32 = ctypes.WinDLL("kernel32")
 
-    def _windows_l2_size() -> int:
-        # A SYSTEM_LOGICAL_PROCESSOR_INFORMATION's relation, and for a cache its level and size.
-        record, cache_relation = struct.Struct("<8xI4xB3xI8x"), 2
+    def _processor_records() -> bytes:
         records, size = ctypes.create_string_buffer(1 << 16), ctypes.c_uint32(1 << 16)
-        if not _kernel32.GetLogicalProcessorInformation(records, ctypes.byref(size)):
-            return 0
-        found = record.iter_unpack(records.raw[: size.value])
-        return next((n for kind, level, n in found if (kind, level) == (cache_relation, 2)), 0)
+        is_filled = _kernel32.GetLogicalProcessorInformation(records, ctypes.byref(size))
+        return records.raw[: size.value] if is_filled else b""
+
+    def _windows_affinity() -> frozenset[int]:
+        this_process, own, every = ctypes.c_void_p(-1), ctypes.c_size_t(), ctypes.c_size_t()
+        _kernel32.GetProcessAffinityMask(this_process, ctypes.byref(own), ctypes.byref(every))
+        return _set_bits(own.value)
 
 
 def register_at_fork(**hooks: Callable[[], object]) -> None:

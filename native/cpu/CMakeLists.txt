@@ -19,19 +19,25 @@ function(add_kernels isa vectors flags)
   target_compile_definitions(xgraph_cpu PRIVATE ${is_built})
 endfunction()
 
-# The same for a dot that older compilers lack.
+# The same for one dot, if the compiler knows its flags. All else comes from the set `base`, whose
+# own flags are in <base>_flags.
 include(CheckCCompilerFlag)
-function(add_dot_if_known isa base_flags flags dot)
+function(add_dot isa base flags dot)
   check_c_compiler_flag("${flags}" knows_${isa})
   if(knows_${isa})
     separate_arguments(flags)
-    add_kernels(${isa} AVX512 "${base_flags};${flags}" ${dot})
+    string(TOUPPER ${base} vectors)
+    add_kernels(${isa} ${vectors} "${${base}_flags};${flags}" ${dot})
+    target_compile_definitions(kernels_${isa} PRIVATE xg_store_tails_${isa}=xg_store_tails_${base})
   endif()
 endfunction()
 
 # By default GCC leaves independent chains of vector maths one after the other on x86.
 set_source_files_properties(kernels/epilogue.c kernels/map.c kernels/normalize.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+# On Arm it would load all of a step's weights at once, and leave no registers for the sums.
+set_source_files_properties(kernels/dot_i8mm.c PROPERTIES
+  COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>")
 
 set(all attention boxes interpolate sort
   convert copy depthwise dot_float32 dot_int8 epilogue gather gemm inner_products
@@ -40,21 +46,23 @@ if(generic IN_LIST XGRAPH_ISAS)
   add_kernels(generic GENERIC "" ${all})
 endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
   if(avx2 IN_LIST XGRAPH_ISAS)
-    add_kernels(avx2 AVX2 "-mavx2;-mfma;-mf16c" ${all})
+    add_kernels(avx2 AVX2 "${avx2_flags}" ${all})
+    add_dot(avxvnni avx2 -mavxvnni dot_int8)
   endif()
   if(avx512 IN_LIST XGRAPH_ISAS OR amx IN_LIST XGRAPH_ISAS)
-    add_kernels(avx512 AVX512 "${avx512}" ${all})
-    add_kernels(vnni AVX512 "${avx512};-mavx512vnni" dot_int8)
-    add_dot_if_known(avx512bf16 "${avx512}" -mavx512bf16 dot_bfloat16)
+    add_kernels(avx512 AVX512 "${avx512_flags}" ${all})
+    add_kernels(vnni AVX512 "${avx512_flags};-mavx512vnni" dot_int8)
+    add_dot(avx512bf16 avx512 -mavx512bf16 dot_bfloat16)
   endif()
   if(amx IN_LIST XGRAPH_ISAS)
-    add_dot_if_known(amx "${avx512}" "-mamx-tile -mamx-int8 -mamx-bf16" dot_amx)
+    add_dot(amx avx512 "-mamx-tile -mamx-int8 -mamx-bf16" dot_amx)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64" AND neon IN_LIST XGRAPH_ISAS)
   add_kernels(neon NEON "" ${all})
-  add_kernels(dotprod NEON "-march=armv8.2-a+dotprod" dot_int8)
-  # Its tiles call a function of epilogue.c, which is compiled for NEON alone.
-  target_compile_definitions(kernels_dotprod PRIVATE xg_store_tails_dotprod=xg_store_tails_neon)
+  add_dot(dotprod neon -march=armv8.2-a+dotprod dot_int8)
+  add_dot(i8mm neon -march=armv8.2-a+i8mm dot_i8mm)
+  add_dot(bf16 neon -march=armv8.2-a+bf16 dot_bfloat16)
 endif()

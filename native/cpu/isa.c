@@ -1,6 +1,8 @@
 // Finds the instruction sets that the processor and the system support.
 #include "isa.h"
 
+#include <string.h>
+
 #include "../runtime/platform.h"
 
 #define DECLARE_DOTS(dtype, isa) extern const Dot xg_dot_##dtype##_##isa, xg_blocks_##dtype##_##isa;
@@ -26,6 +28,7 @@ static Isa isas[ISA_COUNT] = {
 
 DECLARE(avx2)
 DECLARE(avx512)
+DECLARE_DOTS(int8, avxvnni)
 DECLARE_DOTS(int8, vnni)
 extern const Dot xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_uint8_amx, xg_dot_bfloat16_amx;
 extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
@@ -61,6 +64,9 @@ static void detect(void) {
 #ifdef HAS_AVX2
   isas[ISA_avx2] = (Isa)PLAIN(avx2);
 #endif
+#ifdef HAS_AVXVNNI
+  if (cpuid(7, 1).a & bit_AVXVNNI) isas[ISA_avxvnni] = (Isa)WITH_INT8(avx2, vnni, avxvnni);
+#endif
 #ifdef HAS_AVX512
   if (!has_all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
       !saves(ZMM_STATE))
@@ -92,10 +98,27 @@ static void detect(void) {
 #elif defined(HAS_NEON)
 DECLARE(neon)
 DECLARE_DOTS(int8, dotprod)
+extern const Dot xg_dot_int8_i8mm, xg_dot_bfloat16_bf16;
 
 static void detect(void) {
   Isa neon = PLAIN(neon);
+#ifdef HAS_DOTPROD
   if (xg_has_arm_feature(ARM_DOTPROD)) neon = (Isa)WITH_INT8(neon, dotprod, dotprod);
+#endif
+#ifdef HAS_I8MM
+  const Dot *dotprod = neon.dots[DOT_dotprod];
+  if (dotprod && xg_has_arm_feature(ARM_I8MM)) {
+    static Dot i8mm;
+    i8mm = xg_dot_int8_i8mm;
+    // A depthwise sum has no rows and columns to pair.
+    memcpy(i8mm.strips, dotprod->strips, sizeof i8mm.strips);
+    i8mm.taps = dotprod->taps;
+    neon.dots[DOT_i8mm] = &i8mm;
+  }
+#endif
+#ifdef HAS_BF16
+  if (xg_has_arm_feature(ARM_BF16)) neon.dots[DOT_bfloat16] = &xg_dot_bfloat16_bf16;
+#endif
   isas[ISA_neon] = neon;
 }
 

@@ -22,11 +22,11 @@ enum { CANDIDATE_FIELDS = 6, CANDIDATE_SLACK = 16 };
 
 // Programs name instruction sets and dots by their positions here, which are the same on every
 // machine. Add to the ends. An instruction set has its own code for the dots that it offers.
-#define ISAS(X) X(generic) X(avx2) X(avx512) X(amx) X(neon)
+#define ISAS(X) X(generic) X(avx2) X(avx512) X(amx) X(neon) X(avxvnni)
 #define DOTS(X)                                                                                    \
   X(float32) X(float32_blocks) X(float32_pairs) X(int8) X(int8_blocks) X(vnni) X(vnni_blocks)      \
   X(vnni_pairs) X(dotprod) X(dotprod_blocks) X(bfloat16) X(bfloat16_pairs) X(amx_int8)             \
-  X(amx_uint8) X(amx_bfloat16)
+  X(amx_uint8) X(amx_bfloat16) X(i8mm)
 
 // What the code is for, and the costs that decide its tiles; xgraph/cpu/costs.py explains them.
 // `schedule` counts 8-byte words.

@@ -17,7 +17,7 @@ from random_graphs import generate
 from sketch import SCHEMES, Sketch
 
 import xgraph as xg
-from xgraph.cpu import compiler, machine
+from xgraph.cpu import compiler, cores
 from xgraph.runtime import cache
 
 
@@ -208,7 +208,7 @@ def test_scales_are_part_of_the_weights(path):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "other"), [(cache, "_build", b"other"), (machine, "l2_size", 4096)]
+    ("module", "name", "other"), [(cache, "_build", b"other"), (cores, "l2_size", 4096)]
 )
 def test_a_cache_from_another_build_or_processor_is_rebuilt(path, module, name, other):
     with mock.patch.object(module, name, return_value=other):

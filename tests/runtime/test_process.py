@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from xgraph import _native, system
-from xgraph.cpu import machine
+from xgraph.cpu import cores
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -156,8 +156,9 @@ def test_threads_follow_a_control_groups_quota(tmp_path, monkeypatch, groups, fi
         (tmp_path / name).write_text(f"{text}\n")
     quota = system.processor_quota(tmp_path)
     monkeypatch.setattr(system, "processor_quota", lambda: quota)
+    monkeypatch.setattr(cores, "_clusters", list)
     monkeypatch.setattr(_native, "processor_count", lambda: 8)
-    assert machine.default_threads() == threads
+    assert cores.default_threads() == threads
 
 
 def test_idle_threads_sleep():

@@ -20,7 +20,7 @@ from random_graphs import generate
 import xgraph as xg
 from xgraph import reference
 from xgraph.compiler.specialize import sizes_of, specialize
-from xgraph.cpu import machine
+from xgraph.cpu import cores
 from xgraph.graph import Graph, Port
 from xgraph.ir.quant import DYNAMIC
 
@@ -40,7 +40,7 @@ def options_for(seed, device):
 
 def l2_cache_of(size):
     """Plans as if for this cache: a tiny one makes small graphs take the paths of large ones."""
-    return mock.patch.object(machine, "l2_size", lambda: size)
+    return mock.patch.object(cores, "l2_size", lambda threads: size)
 
 
 def failure(device, options, graph, runs, refused=()):

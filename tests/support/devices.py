@@ -62,6 +62,8 @@ def _vulkan_problem():
 
 
 REFERENCE = Device("reference", "reference")
-DEVICES = [REFERENCE, *(Device(isa, "cpu") for isa in available_isas()), Device("vulkan", "vulkan")]
+#: AVX-VNNI is AVX2 with another dot for bytes, so tests/cpu/test_avxvnni.py tests only that.
+ISAS = [isa for isa in available_isas() if isa != "avxvnni"]
+DEVICES = [REFERENCE, *(Device(isa, "cpu") for isa in ISAS), Device("vulkan", "vulkan")]
 NATIVE = DEVICES[1:]
 CPUS = [device for device in DEVICES if device.kind == "cpu"]

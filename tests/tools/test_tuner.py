@@ -97,7 +97,7 @@ def test_the_winner_runs_and_travels_in_a_cache_and_in_a_pickle(clock, tmp_path)
 
 def test_a_pickle_drops_its_winners_on_another_device(clock, monkeypatch):
     pickled = pickle.dumps(xg.Session(one_layer(), tune=True))
-    monkeypatch.setattr(cpu.machine, "l2_size", lambda: 96 << 10)
+    monkeypatch.setattr(cpu.cores, "l2_size", lambda threads: 96 << 10)
     clock.factor = lambda picks, _: 1
     session = pickle.loads(pickled)
     assert in_use(session, xg.random_inputs(session.graph)) == ["winograd"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xgraph import _native
-from xgraph.cpu import machine
+from xgraph.cpu import cores, machine
 from xgraph.custom.op import CustomOp, ops_for
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
@@ -42,7 +42,7 @@ class CpuBackend(ProgramBackend):
     def __init__(self, options: Options, isa: str | None = None) -> None:
         super().__init__(options)
         chosen = machine.choose_isa(isa)
-        threads = min(options.threads or machine.default_threads(), _native.MAX_THREADS)
+        threads = min(options.threads or cores.default_threads(), _native.MAX_THREADS)
         narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dtypes
         self._settings = machine.Settings(chosen, threads, narrow, options.optimize)
         self._custom_ops: tuple[CustomOp, ...] = ()
@@ -53,7 +53,9 @@ class CpuBackend(ProgramBackend):
         self._settings = self._settings._replace(
             one_shape=not (graph.dynamic_dims or graph.found_sizes)
         )
-        self._open(graph, origins, (self._settings, machine.l2_size()), self._settings.threads)
+        threads = self._settings.threads
+        target = self._settings, cores.l2_size(threads), cores.are_uneven(threads)
+        self._open(graph, origins, target, threads)
 
     def _compile(self, graph: Graph, signature: Signature) -> Compiled:
         # Importing the compiler takes longer than finding a program in a cache.

@@ -6,7 +6,7 @@ from xgraph import _native
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.program import Signature
-from xgraph.cpu import machine
+from xgraph.cpu import cores
 from xgraph.cpu.encode import encode
 from xgraph.cpu.machine import Settings, block_size
 from xgraph.cpu.passes.algorithms import choose_algorithms
@@ -37,7 +37,8 @@ def compile_graph(
     workspace: _native.Workspace,
     custom_ops: tuple[CustomOp, ...] = (),
 ) -> Compiled:
-    target = Target(*settings, weights, workspace, custom_ops, machine.l2_size())
+    shares = cores.l2_size(settings.threads), cores.are_uneven(settings.threads)
+    target = Target(*settings, weights, workspace, custom_ops, *shares)
     stages = _stages(graph, target)
     return Compiled(
         *encode(target, stages, signature, custom_ops), lambda: list(map(describe, stages))

@@ -166,3 +166,5 @@ TILING = {
     # What siblings write in a tile, which stays in cache with their inputs.
     "sibling_bytes": 128 << 10,
 }
+#: On cores of different speeds, smaller stages too are cut so that fast threads can help slow ones.
+UNEVEN_TILING = {"tile_pixels": 24}

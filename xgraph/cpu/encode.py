@@ -132,7 +132,7 @@ class _Encoder:
             stages=len(self._stages),
             schedule=len(self._schedule),
             l2_size=target.l2_size,
-            **costs.TILING,
+            **costs.TILING | (costs.UNEVEN_TILING if target.has_uneven_cores else {}),
         )
         fixed = [header.data]
         end = len(header.data) + len(self._stages) * _STAGE.layout.size + 8 * len(self._schedule)

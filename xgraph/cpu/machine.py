@@ -1,4 +1,4 @@
-"""What this processor offers, and how much of it this process may use."""
+"""The instruction sets and dots that this processor offers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from xgraph.ir.quant import Quant
 
 #: Each architecture's instruction sets, slowest first.
 _ISAS_BY_ARCHITECTURE = {
-    "x86_64": ("generic", "avx2", "avx512", "amx"),
+    "x86_64": ("generic", "avx2", "avxvnni", "avx512", "amx"),
     "aarch64": ("generic", "neon"),
 }
 
@@ -53,7 +53,10 @@ class Isa(NamedTuple):
     dots: tuple[Dot, ...]
 
     def dot(self, dtype: str, *forms: str, signed: bool = True) -> Dot:
-        """The dot in the first of these forms that there is one for, or else the plain one."""
+        """The dot in the first of these forms that there is one for, or else the plain one.
+
+        Of two in one form, the later is the faster.
+        """
         dots = sorted(self.dots, key=lambda dot: dot.signed_input == signed)
         by_form = {dot.form: dot for dot in dots if dot.dtype == dtype}
         return next(by_form[form] for form in (*forms, "plain") if form in by_form)
@@ -92,7 +95,8 @@ def isas() -> dict[str, Isa]:
 
 def available_isas() -> list[str]:
     """The instruction sets that this machine can run, slowest first."""
-    return list(isas())
+    known = _ISAS_BY_ARCHITECTURE.get(system.architecture(), isas())
+    return [name for name in known if name in isas()]
 
 
 def choose_isa(cap: str | None = None) -> Isa:
@@ -105,18 +109,8 @@ def choose_isa(cap: str | None = None) -> Isa:
             f"on {architecture}, the instruction set must be one of {', '.join(known)}, "
             f"not {cap!r:.40}"
         )
-    return isas().get(cap) or isas()[available_isas()[-1]]
-
-
-def default_threads() -> int:
-    """The processors that affinity and the control groups' quota leave to this process."""
-    return math.ceil(min(_native.processor_count(), system.processor_quota(), _native.MAX_THREADS))
-
-
-@functools.cache
-def l2_size() -> int:
-    """The bytes in a core's second-level cache."""
-    return min(system.l2_size() or 512 << 10, 2 << 20)
+    allowed = known[: known.index(cap) + 1] if cap else known
+    return isas()[[name for name in allowed if name in isas()][-1]]
 
 
 #: The terms that the kernels take at a time.

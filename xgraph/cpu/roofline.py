@@ -14,6 +14,7 @@ from xgraph import _native
 from xgraph.builder import Builder
 from xgraph.cpu import machine
 from xgraph.cpu.backend import CpuBackend
+from xgraph.cpu.cores import default_threads, l2_size
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import FLOAT32, Array
 from xgraph.runtime.backend import Options, Roofline, working_sets
@@ -48,7 +49,7 @@ def peak_flops(threads: int = 1, dtype: str = "float32", isa: str | None = None)
         ]
         return float(np.quantile(rates, 0.9))
 
-    threads = min(threads, machine.default_threads())
+    threads = min(threads, default_threads())
     with ThreadPoolExecutor(threads) as pool:
         return sum(pool.map(typical_rate, range(threads)))
 
@@ -116,10 +117,10 @@ def _bandwidths(isa: str, threads: int, sizes: Sequence[int]) -> list[float]:
 @functools.cache
 def measure(isa: str, threads: int) -> Roofline:
     flops = {dtype: peak_flops(threads, dtype, isa) for dtype in sorted(machine.isas()[isa].dtypes)}
-    cores = min(threads, machine.default_threads())
+    cores = min(threads, default_threads())
     sizes = working_sets(cores * 4 * _BLOCK, _LARGEST_SET)
     # Each core has caches of its own, but a run that short would not wake the threads.
-    shares = [size // cores for size in sizes if size <= cores * machine.l2_size()]
+    shares = [size // cores for size in sizes if size <= cores * l2_size(cores)]
     rates = [cores * rate for rate in _bandwidths(isa, 1, shares)]
     rates += _bandwidths(isa, threads, sizes[len(shares) :])
     return Roofline.of(flops, dict(zip(sizes, rates, strict=True)))

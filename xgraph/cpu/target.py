@@ -26,4 +26,7 @@ class Target:
     workspace: _native.Workspace | None
     #: Their functions are the last constants of every program.
     custom_ops: tuple[CustomOp, ...]
+    #: Each thread's share.
     l2_size: int
+    #: Whether some threads run on much slower cores than others.
+    has_uneven_cores: bool = False

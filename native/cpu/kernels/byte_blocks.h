@@ -12,7 +12,7 @@ enum { HOLDS_SUMS = VECTORS == 4 };
 
 #if defined(USE_AVX512) && !defined(__AVX512VNNI__)
 #define multiply_byte_pairs(a, b) (Shorts) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
-#elif defined(USE_AVX2)
+#elif defined(USE_AVX2) && !defined(__AVXVNNI__)
 #define multiply_byte_pairs(a, b) (Shorts) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #endif
 

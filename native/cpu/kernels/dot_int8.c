@@ -7,19 +7,24 @@
 #define DOT_IS_REAL false
 #define DOT_FLIPS true
 
-#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
-#define DOT_VECTORS 4
-#define DOT_ROWS(vectors) (vectors < 4 ? 8 : 6)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+#define DOT_VECTORS (REGISTERS / 8)
+#define DOT_ROWS(vectors) (vectors < DOT_VECTORS ? 8 : 6)
 
 typedef Floats Input, Weights;
 #define as_input
 #define as_weights
 
-#ifdef __AVX512VNNI__
+#ifndef USE_NEON
 #define DOT_SIGNED false
 INLINE Floats accumulate(Floats sum, Input x, Weights w) {
   // With the intrinsic, GCC copies each sum to another register and back.
+#ifdef USE_AVX512
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+#else
+  // Without the prefix, the assembler takes AVX-512's encoding.
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+#endif
   return sum;
 }
 #else

@@ -257,3 +257,9 @@ INLINE Floats activate(int64_t activation, Floats x) {
   default: return x;
   }
 }
+
+// The nearest bfloat16, in the low half of each lane.
+INLINE Floats bfloat16_bits(Floats x) {
+  Words bits = (Words)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return choose(((Ints)x & INT32_MAX) > 0x7F800000, (Floats)(bits >> 16 | 0x40), (Floats)rounded);
+}

@@ -160,11 +160,6 @@ INLINE Ints sign_extended(Floats x, int bits) {
   return (Ints)((Words)x << (32 - bits)) >> (32 - bits);
 }
 
-INLINE Floats bfloat16_bits(Floats x) {
-  Words bits = (Words)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  return choose(((Ints)x & INT32_MAX) > 0x7F800000, (Floats)(bits >> 16 | 0x40), (Floats)rounded);
-}
-
 // A vector from element i on, in each stored form.
 INLINE Floats read_word(const char *row, int64_t i) { return load(row + 4 * i); }
 INLINE Floats read_half(const char *row, int64_t i) { return (Floats)load_halves(row + 2 * i); }

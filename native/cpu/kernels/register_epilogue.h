@@ -24,6 +24,22 @@ INLINE Floats load_bfloat16(const char *from, int64_t n) {
                                     : _mm256_maskz_loadu_epi16(lanes_below(n), from);
   return (Floats)((Words)_mm512_cvtepu16_epi32(halves) << 16);
 }
+#elif defined(USE_NEON)
+enum { WRITES_BFLOAT16 = true };
+INLINE void store_bfloat16(char *to, Floats x, int64_t n) {
+  const Halves halves = __builtin_convertvector((Ints)bfloat16_bits(x), Halves);
+  UNROLLED(i, LANES)
+    if (i < n) memcpy(to + 2 * i, (const char *)&halves + 2 * i, 2);
+}
+INLINE void store_two_bfloat16(char *to, Floats first, Floats second) {
+  store_bfloat16(to, first, LANES), store_bfloat16(to + 2 * LANES, second, LANES);
+}
+INLINE Floats load_bfloat16(const char *from, int64_t n) {
+  uint16_t halves[LANES] = {0};
+  UNROLLED(i, LANES)
+    if (i < n) memcpy(&halves[i], from + 2 * i, 2);
+  return (Floats)((Words)load_halves(halves) << 16);
+}
 #else
 enum { WRITES_BFLOAT16 = false };
 #define store_two_bfloat16(to, first, second) ((void)0)
@@ -45,7 +61,7 @@ void store_tails(char *const *to, const Floats *x, int count, int64_t n);
 INLINE void store_registers(const int size, Registers sums, char *const *out, int64_t offset,
                             int64_t last, const int rows, const int vectors) {
   // Without masks, a partial store is much code: one loop does them all.
-  const bool deferred = LANES < 16 && last < LANES;
+  const bool deferred = LANES < 16 && size == 4 && last < LANES;
   Floats tails[MAX_TILE_ROWS];
   char *ends[MAX_TILE_ROWS];
   UNROLLED(i, rows) {

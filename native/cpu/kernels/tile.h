@@ -6,6 +6,7 @@
 //   DOT_IS_REAL                       whether sums are floats, which need no scale
 //   DOT_FLIPS                         whether input bytes may need their sign bits flipped
 //   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
+//   DOT_MULTIPLIES_TILES              if it has a `multiply_tile` of its own
 #include "kernels.h"
 
 // In the `pairs` form, a vector holds two words each of half as many columns. That fills the lanes
@@ -54,6 +55,7 @@ INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int v
       fetch_row(t->residual[row + i] + t->residual_offset, t->residual_size, vectors);
 }
 
+#ifndef DOT_MULTIPLIES_TILES
 INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,
                           const int rows, const int vectors) {
   const char *input[MAX_TILE_ROWS], *weights = t->weights, *upcoming = t->upcoming;
@@ -76,6 +78,7 @@ INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pair
   } while (++segment < t->segments_end);
   t->upcoming = upcoming;
 }
+#endif
 
 #define EVERY_OTHER(i, first) (2 * i + first)
 INLINE void add_pairs(Registers sums, Registers pairs, const int rows, const int vectors) {
