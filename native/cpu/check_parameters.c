@@ -189,6 +189,20 @@ static const char *check_sort(Use *use) {
   return NULL;
 }
 
+static const char *check_fourier(Use *use) {
+  enum { ROOTS = 2, WORK };
+  const int64_t length = operand_at(use, ROOTS)->channels / 2, bins = length / 2 + 1;
+  const int64_t written = use->task->channels, read = written == length ? 2 * bins : length;
+  REQUIRE(is_whole(use), TILES);
+  REQUIRE(is_count(length), FIELDS);
+  REQUIRE(has_room(use, WORK, 4, 4 * ((length % 2 ? length : length / 2) + 1 + FOURIER_SLACK)),
+          EXTENTS);
+  REQUIRE(read + written == length + 2 * bins && is_vector(use, ROOTS, 0, 2 * length) &&
+              covers(use, OUT, FLOATS) && holds(use, INPUT, FLOATS, use->task->rows, 1, read),
+          EXTENTS);
+  return NULL;
+}
+
 static const char *check_nonzero(Use *use) {
   REQUIRE(is_whole(use), TILES);
   REQUIRE(covers(use, OUT, 8 | DENSE) &&
@@ -322,6 +336,7 @@ const char *xg_check_parameters(Use *use) {
       RULE(quantize_blocks, sizeof(QuantizeBlocks), 2),
       RULE(sort, sizeof(Sort), 3),
       RULE(nonzero, 0, 2),
+      RULE(fourier, 0, 4),
       RULE(suppress, 0, 5),
       RULE(roi_align, sizeof(RoiAlign), 5),
       RULE(gather, sizeof(Gather), 3),

@@ -17,6 +17,8 @@ enum { GATHERED_BYTES = 12 << 10 };
 enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
 // The rows that attention takes together: queries, times the heads that share their keys.
 enum { ATTENTION_ROWS = 64 };
+// A Fourier transform works in four arrays of floats, each this much longer than its numbers.
+enum { FOURIER_SLACK = 256 };
 // Suppression works in this many arrays of floats, each this much longer than the list of boxes.
 enum { CANDIDATE_FIELDS = 6, CANDIDATE_SLACK = 16 };
 
@@ -165,7 +167,7 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
 #define KERNELS(X)                                                                                 \
   X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
-  X(sort) X(nonzero) X(suppress) X(roi_align)                                                      \
+  X(sort) X(nonzero) X(suppress) X(roi_align) X(fourier)                                           \
   X(interpolate_rows) X(interpolate_columns)                                                       \
   X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention) X(quantize_blocks)
 

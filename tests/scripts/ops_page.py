@@ -95,6 +95,7 @@ USES = {
     "reshape": lambda x: x.reshape(4, 8),
     "resize": lambda x: x.resize_bilinear(6),
     "rfft": lambda x: x.rfft(),
+    "irfft": lambda x: x.irfft(),
     "scaled_elu": lambda x, **q: x.scaled_elu(1, **q),
     "scatter": lambda x: x.at[:, [1, 0]].set(x[:, 2:]),
     "slice": lambda x: x[:, 1:3],

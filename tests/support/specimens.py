@@ -90,6 +90,7 @@ OP_RECIPES = {
     "arange": lambda new: xg.Builder().arange(1, new(("n",)).shape[0] * 3, 2),
     "run_count": lambda new: xg.Builder().fresh_seed(3),
     "entropy": lambda new: xg.Builder().fresh_seed() * 0,
+    "irfft": lambda new: new(("n", 3, 2)).irfft(),
     "rfft": lambda new: new(("n", 4)).rfft(),
     "frames": lambda new: new((2, 5)).frames(3, 2),
     "interpolate": lambda new: new(IMAGE).resize_cubic((2, 3)),

@@ -8,6 +8,7 @@ from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.program import Signature
 from xgraph.cpu import cores
 from xgraph.cpu.encode import encode
+from xgraph.cpu.kernels.fourier import takes_length
 from xgraph.cpu.machine import Settings, block_size
 from xgraph.cpu.passes.algorithms import choose_algorithms
 from xgraph.cpu.passes.chain import join_chains
@@ -50,7 +51,9 @@ def plan_graph(graph: Graph, target: Target) -> list[Step]:
 
 
 def _stages(graph: Graph, target: Target) -> list[Task]:
-    primitives = _primitive_passes(target, lower(graph, target.optimize, block_size))
+    primitives = _primitive_passes(
+        target, lower(graph, target.optimize, block_size, transforms=takes_length)
+    )
     return _task_passes(target, select_tasks(target, primitives))
 
 

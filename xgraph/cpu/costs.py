@@ -85,6 +85,9 @@ NORMALIZE_ROW = 40
 #: For each byte of an element, in each vector of floats. Integers take a cycle each.
 REDUCE_BYTE = 0.5
 CUMSUM_VECTOR = 5
+#: For each doubling of a Fourier transform's length. A shorter signal is faster as one product.
+FOURIER_LEVEL_VECTOR = 2
+FEWEST_FOURIER_SAMPLES = 36
 REDUCE_ROW = 20
 #: Fewer elements than this are not worth sharing among threads.
 FEWEST_SHARED_TERMS = 1 << 16

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,6 +50,21 @@ def _rfft(x: Array) -> Array:
     return np.stack([spectrum.real, spectrum.imag], -1)
 
 
+def _irfft_rule(x: Node, *, length: Shape) -> Typed:
+    if x.ndim < 2 or len(length) != 1:
+        raise Error("the spectrum must be [..., bins, 2], and the length one size")
+    _check_positive(length[0], "the transform's length")
+    check_size(x.dims[-1], 2, "the last size, for the real and the imaginary part,")
+    check_size(x.dims[-2], length[0] // 2 + 1, "the number of bins")
+    return (*x.dims[:-2], *length), common_dtype(FLOATS, x)
+
+
+def _irfft(x: Array, *, length: tuple[int]) -> Array:
+    spectrum = np.empty(x.shape[:-1], complex)
+    spectrum.real, spectrum.imag = x[..., 0], x[..., 1]
+    return np.fft.irfft(spectrum, *length)
+
+
 def _frames_rule(x: Node, *, span: Shape) -> Typed:
     """`span` is the length of a frame, and the hop from one to the next."""
     if len(span) != 2:
@@ -69,6 +85,7 @@ def _frames(x: Array, *, span: tuple[int, int]) -> Array:
 
 
 RFFT = Op("rfft", _rfft_rule, _rfft)
+IRFFT = Op("irfft", _irfft_rule, _irfft)
 FRAMES = Op("frames", _frames_rule, _frames, "moves")
 
 
@@ -107,6 +124,11 @@ def _hartley(half: Value, length: Dim) -> Value:
     return (real - imaginary).concatenate(_mirrored(real + imaginary, -1, length), axis=-1)
 
 
+def inverse_by(rfft: Callable[[Value], Value], half: Value, length: Dim) -> Value:
+    """`irfft` from a forward transform. Hartley's is its own inverse, but for the scale."""
+    return _hartley(rfft(_hartley(with_real_ends(half, length), length)), length) / length
+
+
 class FourierOps:
     __slots__ = ()
 
@@ -124,13 +146,9 @@ class FourierOps:
         """NumPy's `irfft` of [..., bins, 2]: `n` real samples, by default 2 * (bins - 1)."""
         if x.ndim < 2:
             raise Error("the spectrum must be [..., bins, 2]")
-        check_size(x.dims[-1], 2, "the last size, for the real and the imaginary part,")
-        dtype = common_dtype(FLOATS, x)
         length = 2 * (x.dims[-2] - 1) if n is None else dims.as_dim(n)
         _check_positive(length, "the transform's length")
-        half = with_real_ends(fitted(x.widened(), -2, length // 2 + 1), length)
-        # Hartley's transform is its own inverse, but for the scale.
-        return (_hartley(_hartley(half, length).rfft(), length) / length).astype(dtype)
+        return x.apply(IRFFT, fitted(x.dequantize(), -2, length // 2 + 1), length=(length,))
 
     @method
     def frames(x: Value, length: DimLike, hop: DimLike = 1) -> Value:

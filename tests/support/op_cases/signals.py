@@ -33,6 +33,14 @@ def irfft(t, n):
     return t.input((3, 9, 2)).irfft(n)
 
 
+@cases((35, 420), (17, 64), (5, 315), (1, 2048), (9, 12_000), (3, 286), (2, 100_000))
+def fourier_of_small_factors(t, rows, n):
+    """The imaginary parts of the bins that mirror themselves are ignored."""
+    bins = t.data((rows, n // 2 + 1, 2))
+    bins[:, 0, 1] = np.nan
+    return [t.input((rows, n + 3))[:, 3:].rfft(), t.feed(bins).irfft(n)]
+
+
 @cases(dtype=["float32", "float16"], hop=[1, 5, 30])
 def stft(t, dtype, hop):
     x = t.input((2, 99), dtype)

@@ -1,4 +1,4 @@
-"""Spells out `rfft` as products by small matrices, which every device computes at its peak rate.
+"""Lowers Fourier transforms. Without a kernel for its length, one becomes products by matrices.
 
 A length of r * m takes transforms of length r down m columns, a twiddle factor for each result,
 and then transforms of length m along the rows (Cooley and Tukey). Lengths that are dynamic, or
@@ -9,16 +9,20 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from xgraph.compiler.lower.context import Context
+from xgraph.compiler.lower.primitives import Fourier
+from xgraph.compiler.lower.view import View
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, Array
 from xgraph.ir.node import MAX_RANK, Ints
-from xgraph.ops.fourier import CONJUGATE, RFFT, fitted, with_real_ends
+from xgraph.ops.fourier import CONJUGATE, IRFFT, RFFT, fitted, inverse_by, with_real_ends
 from xgraph.value import Value
 
 #: Real signals up to this length are fastest as one product, and primes up to the second.
@@ -27,30 +31,62 @@ _ONE_PRODUCT, _ONE_PRODUCT_OF_PRIME = 128, 1024
 _RADIX, _PRIME_RADIX = 32, 256
 
 
-def expand_transforms(graph: Graph) -> tuple[Graph, dict[Value, Value]]:
-    """The graph without `rfft`, and the old node that each new one helps to compute."""
-    if not any(node.op is RFFT for node in graph.nodes):
+def _length(node: Value) -> Dim:
+    return (node.inputs[0] if node.op is RFFT else node).dims[-1]
+
+
+def lower_transform(context: Context, node: Value) -> View:
+    x, output, length = context.view(node.inputs[0]), context.dense_target(node), int(_length(node))
+    rows = math.prod(x.shape[:-1] if node.op is RFFT else output.shape[:-1])
+    widths = (length, length // 2 * 2 + 2)[:: 1 if node.op is RFFT else -1]
+    x, results = (context.reshaped(v, (rows, n)) for v, n in zip((x, output), widths, strict=True))
+    context.emit(Fourier(results, x if x.has_dense_rows else context.densified(x), length))
+    return output
+
+
+def expand_transforms(
+    graph: Graph, keeps: Callable[[Dim], bool]
+) -> tuple[Graph, dict[Value, Value]]:
+    """The graph with transforms only of the lengths that it `keeps`, and the old node that each new
+    one helps to compute.
+    """
+    if all(keeps(_length(node)) for node in graph.nodes if node.op in (RFFT, IRFFT)):
         return graph, {}
+
+    def expand(node: Value, uses: Uses) -> Value | None:
+        if keeps(_length(node)):
+            return None
+        x = node.inputs[0]
+        return _rfft(x) if node.op is RFFT else _irfft(x, _length(node))
+
     origins = {value: value for value in graph.values}
-    graph = rewrite(graph, {RFFT: _rfft}, origins)
+    graph = rewrite(graph, {RFFT: expand, IRFFT: expand}, origins)
     for node in reversed(graph.values):
         for operand in node.inputs:
             origins.setdefault(operand, origins[node])
     return graph, origins
 
 
-def _rfft(node: Value, uses: Uses) -> Value:
-    x = node.inputs[0]
+def _rfft(x: Value) -> Value:
     *batch, length = x.dims
+    shape = *batch, length // 2 + 1, 2
     if 0 in batch:
-        return Value.lift(0.0).broadcast_to(node.dims)
+        return Value.lift(0.0).broadcast_to(shape)
     radices = _radices(length) if isinstance(length, int) else None
     if isinstance(length, int) and length <= (_ONE_PRODUCT if radices else _ONE_PRODUCT_OF_PRIME):
         weights = _matrix(length, length // 2 + 1, parts=1)
-        return x.fully_connected(weights).reshape(node.dims)
+        return x.fully_connected(weights).reshape(shape)
     rows = x.reshape(dims.product(batch), length)
     spectrum = _of_real(rows, radices) if radices else _by_convolution(rows)
-    return spectrum.reshape(node.dims)
+    return spectrum.reshape(shape)
+
+
+def _irfft(half: Value, length: Dim) -> Value:
+    if not isinstance(length, int) or length > _ONE_PRODUCT:
+        return inverse_by(_rfft, half, length)
+    units = np.kron(np.eye(length // 2 + 1), [[1], [1j]])
+    bins = with_real_ends(half, length).fuse_dims(half.ndim - 2, 2)
+    return bins.fully_connected(_constant(np.fft.irfft(units, length).round(15).T))
 
 
 def _radices(length: int) -> Ints | None:
@@ -73,7 +109,7 @@ def _radices(length: int) -> Ints | None:
     return *others[::-1], largest
 
 
-def _roots(rows: int, columns: int, length: int) -> Array:
+def roots_of_unity(rows: int, columns: int, length: int) -> Array:
     """exp(-2 pi i * row * column / length), with exact zeros."""
     turns = np.outer(np.arange(rows), np.arange(columns)) % length / length
     return np.exp(-2j * np.pi * turns).round(15)
@@ -86,7 +122,7 @@ def _constant(array: Array) -> Value:
 @functools.lru_cache(16)
 def _matrix(length: int, bins: int, parts: int) -> Value:
     """A transform as real numbers, [bins * 2, parts * length]. Real data has one part."""
-    roots = _roots(bins, length, length)
+    roots = roots_of_unity(bins, length, length)
     blocks = np.array([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, :parts]
     return _constant(blocks.transpose(2, 0, 1, 3).reshape(2 * bins, parts * length))
 
@@ -109,7 +145,7 @@ def _scrambled(z: Value, radices: Ints, first_bins: int) -> Value:
         if rest == 1:
             z = z.reshape(count, parts * radix).fully_connected(matrix)
             break
-        twiddles = _roots(kept, rest, radix * rest)[:, None]
+        twiddles = roots_of_unity(kept, rest, radix * rest)[:, None]
         z = (matrix @ z.reshape(count, parts * radix, rest)).reshape(count, kept, 2, rest)
         z = _times(z, _constant(twiddles.real), _constant(twiddles.imag))
         z = z.reshape(count * kept, 2, rest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from xgraph.compiler.lower import fuse
 from xgraph.compiler.lower.context import Context
@@ -17,6 +18,7 @@ from xgraph.compiler.lower.rules import RULES
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.custom.op import definition
 from xgraph.graph import Graph
+from xgraph.ir.dims import Dim
 from xgraph.ops.quantization import dynamic_block
 
 
@@ -25,13 +27,15 @@ def lower(
     optimize: bool = True,
     block_size: BlockSize | None = None,
     rounds_blocks: bool = False,
+    transforms: Callable[[Dim], bool] = lambda length: False,
 ) -> list[Primitive]:
     """Primitives in an order that can run. Several may each write a part of one buffer.
 
     Without `optimize`, every node has primitives and a buffer of its own. A back end that
-    multiplies dynamically quantized rows by weights in blocks says which with `block_size`.
+    multiplies dynamically quantized rows by weights in blocks says which with `block_size`. One
+    that implements `Fourier` says for which lengths with `transforms`.
     """
-    graph, origins = expand_transforms(graph)
+    graph, origins = expand_transforms(graph, transforms)
     views = {}
     for index, port in enumerate(graph.inputs):
         shape = port.value.dims

@@ -8,6 +8,7 @@ of its buffer may be moved past it.
 
 from __future__ import annotations
 
+import math
 from typing import Literal, NamedTuple
 
 import attrs
@@ -263,6 +264,18 @@ class Gather(Primitive):
     indices: View
     stride: Dim
     limit: Dim
+
+
+@attrs.define(eq=False)
+class Fourier(Primitive):
+    """`rfft` of rows of this length, or `irfft` into them. The other's rows are [bins * 2]."""
+
+    x: View
+    length: int
+
+    @property
+    def flops(self) -> Dim:
+        return self.x.shape[0] * int(2.5 * self.length * math.log2(self.length))
 
 
 @attrs.define(eq=False)

@@ -12,6 +12,7 @@ import numpy as np
 from xgraph.compiler.lower import primitives, selections
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter
+from xgraph.compiler.lower.fourier import lower_transform
 from xgraph.compiler.lower.fuse import appended_part, parts
 from xgraph.compiler.lower.input_blocks import lower_input_blocks
 from xgraph.compiler.lower.view import Buffer, Entries, View, dense_strides
@@ -297,6 +298,7 @@ RULES: dict[str, Callable[[Context, Value], View]] = {
     "take_along_axis": _take_along_axis,
     "scatter": _scatter,
     **selections.RULES,
+    **dict.fromkeys(("rfft", "irfft"), lower_transform),
     "resize": _resize,
     "interpolate": _interpolate,
     "frames": _frames,

@@ -12,18 +12,18 @@ from xgraph.cpu import costs
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, as_rows
 from xgraph.ir import dims
-from xgraph.ir.dims import Dim, Shape
+from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import FLOAT32, INT64, DType
 
 
-def _work(rows: Shape, length: Dim, dtype: DType) -> View | None:
+def work_room(rows: Shape, length: Dim, dtype: DType) -> View | None:
     """Room for each row to work in, unless a thread's scratch is enough."""
     if length * dtype.itemsize <= _native.KERNEL_SCRATCH:
         return None
     return View.temporary(dtype, (*rows, length))
 
 
-def _task(kernel: str, operands: list[View | None], parameters: Code, cycles: Dim) -> Task:
+def row_task(kernel: str, operands: list[View | None], parameters: Code, cycles: Number) -> Task:
     """A kernel that takes one whole row at a time."""
     rows = tuple(view and as_rows(view) for view in operands)
     assert rows[0] is not None
@@ -33,18 +33,18 @@ def _task(kernel: str, operands: list[View | None], parameters: Code, cycles: Di
 def sort_tasks(target: Target, sort: Sort) -> list[Task]:
     (rows, length), count = sort.x.shape, sort.output.shape[1]
     held = dims.minimum(length, 2 * count + costs.SPARE_SORT_KEYS)
-    work = None if count == length else _work((rows,), held, INT64)
+    work = None if count == length else work_room((rows,), held, INT64)
     parameters = RECORDS["Sort"](
         is_float=sort.x.dtype == FLOAT32, descending=sort.descending, held=held
     )
     per_key = costs.SORT_KEY * (2 if sort.output.dtype == INT64 else 1)
     cycles = rows * (length // 4 + held * per_key + costs.SORT_ROW)
-    return [_task("sort", [sort.output, sort.x, work], parameters, cycles)]
+    return [row_task("sort", [sort.output, sort.x, work], parameters, cycles)]
 
 
 def nonzero_tasks(target: Target, nonzero: Nonzero) -> list[Task]:
     cycles = nonzero.x.size // 4 + nonzero.output.size
-    return [_task("nonzero", [nonzero.output, nonzero.x], Code(), cycles)]
+    return [row_task("nonzero", [nonzero.output, nonzero.x], Code(), cycles)]
 
 
 def suppress_tasks(target: Target, suppress: Suppress) -> list[Task]:
@@ -54,8 +54,13 @@ def suppress_tasks(target: Target, suppress: Suppress) -> list[Task]:
     boxes = suppress.boxes.restrided(
         (*scores.shape, 4), (suppress.boxes.strides[0], 0, *suppress.boxes.strides[1:])
     )
-    operands = [suppress.output, scores, suppress.settings, _work(scores.shape[:2], room, FLOAT32)]
-    task = _task("suppress", operands, Code(), scores.size * costs.SUPPRESS_BOX)
+    operands = [
+        suppress.output,
+        scores,
+        suppress.settings,
+        work_room(scores.shape[:2], room, FLOAT32),
+    ]
+    task = row_task("suppress", operands, Code(), scores.size * costs.SUPPRESS_BOX)
     return [task._replace(operands=(*task.operands, boxes))]
 
 

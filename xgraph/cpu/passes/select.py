@@ -22,6 +22,7 @@ from xgraph.cpu.kernels.attention import attention_tasks
 from xgraph.cpu.kernels.custom import custom_tasks
 from xgraph.cpu.kernels.elementwise import rotation_task
 from xgraph.cpu.kernels.epilogue import split_epilogue
+from xgraph.cpu.kernels.fourier import fourier_tasks
 from xgraph.cpu.kernels.pool import pool_task
 from xgraph.cpu.kernels.scatter import scatter_tasks
 from xgraph.cpu.kernels.tables import table_or_map_task
@@ -73,6 +74,7 @@ _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     SumOfTerms: rowwise.reduce_tasks,
     primitives.QuantizeBlocks: blocks.quantize_blocks_tasks,
     primitives.QuantizeRows: rowwise.quantize_rows_tasks,
+    primitives.Fourier: fourier_tasks,
     primitives.Sort: selections.sort_tasks,
     primitives.Nonzero: selections.nonzero_tasks,
     primitives.Suppress: selections.suppress_tasks,

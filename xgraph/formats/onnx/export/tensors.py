@@ -13,6 +13,7 @@ from xgraph.formats.onnx.export.calls import call, call_for, folded, vector, wit
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, INT32, INT64
+from xgraph.ops.fourier import inverse_by
 from xgraph.ops.indexing import flat_indices
 from xgraph.ops.reduction import NANMAX
 from xgraph.ops.shape import inverse
@@ -233,5 +234,6 @@ RULES: dict[str, Callable[[Value], Value]] = {
     "argsort": functools.partial(_top_k, 1),
     "flatnonzero": _flatnonzero,
     "rfft": _rfft,
+    "irfft": lambda node: inverse_by(Value.rfft, node.inputs[0], node.dims[-1]),
     "entropy": _entropy,
 }
