@@ -38,8 +38,10 @@ def _torchvision(
 def _transformers(
     name: str, kind: str, *sizes: Inputs, part: str = "", dynamic: bool = True, **options: Any
 ) -> list[Model]:
-    network = Network("transformers", kind, pretrained=False, options=options, part=part)
-    return _rows(name, network, sizes, dynamic=dynamic)
+    task: Any = "detect" if kind.endswith("ObjectDetection") else None
+    return _rows(
+        name, Network("transformers", kind, False, task, options, part), sizes, dynamic=dynamic
+    )
 
 
 def _diffusers(name: str, kind: str, *sizes: Inputs, part: str = "", **options: Any) -> list[Model]:

@@ -50,6 +50,13 @@ class FirstOutput(torch.nn.Module):
         return result if isinstance(result, torch.Tensor) else result[0]
 
 
+class BestScores(FirstOutput):
+    """Each class's best score. Rounding may swap two boxes that a detector ranks nearly alike."""
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return super().forward(*inputs).amax(1)
+
+
 class DetectorHeads(torch.nn.Module):
     """The scores and offsets of all of a torchvision detector's anchors, before any is chosen."""
 
@@ -106,7 +113,8 @@ def _construct(network: Network) -> torch.nn.Module:
     for layer in module.modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
             torch.nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
-    return FirstOutput(module.get_submodule(network.part))
+    wrapper = BestScores if network.task == "detect" else FirstOutput
+    return wrapper(module.get_submodule(network.part))
 
 
 def _from_torchvision(network: Network) -> torch.nn.Module:

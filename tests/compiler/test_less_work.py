@@ -142,3 +142,20 @@ def test_a_table_of_relative_positions_is_computed_ahead():
     x = data(2, 300, 300)
     (add,) = checked(xg.Session, graph_of(function, x), x)
     assert add.inputs[1].data.flags.c_contiguous
+
+
+def test_queries_meet_a_table_of_positions_before_its_rows_are_looked_up(native_device):
+    def function(queries, distances):
+        return queries @ queries.lift(data(7, 8)).gather(distances).expand_dims(1).swapaxes(2, 3)
+
+    arrays = data(5, 2, 3, 8), np.subtract.outer(range(5), range(6))
+    nodes = checked(native_device, graph_of(function, *arrays), *arrays)
+    assert shapes(nodes, "fully_connected") == [(5, 2, 3, 7)]
+
+
+def test_a_constant_is_not_repeated_for_each_of_a_batch(native_device):
+    b = xg.Builder()
+    x = b.input("x", ("n", 2, 5, 8))
+    keys = x.lift(data(1, 2, 7, 8)).broadcast_to((x.dims[0], 2, 7, 8))
+    graph = b.output("y", x.fuse_dims(0, 2) @ keys.fuse_dims(0, 2).swapaxes(1, 2)).build()
+    assert not shapes(checked(native_device, graph, data(3, 2, 5, 8)), "broadcast_to")

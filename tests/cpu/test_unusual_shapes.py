@@ -5,7 +5,7 @@ import pytest
 from devices import CPUS
 from guard_pages import run_guarded
 from promises import assert_kept, expect, results_of
-from sketch import Sketch
+from sketch import Sketch, evaluate
 
 pytestmark = pytest.mark.parametrize("cpu", CPUS, ids=str)
 
@@ -90,3 +90,15 @@ def test_attention_over_values_of_one_channel(cpu, queries):
     t = Sketch(0)
     query, key, value = map(t.input, [(1, 2, queries, 20), (1, 2, 40, 20), (1, 2, 40, 1)])
     steps_after_checking(cpu, t, query.attention(key, value), threads=2)
+
+
+@pytest.mark.parametrize("shape", [(37, 150), (5, 70), (3, 20, 1100)])
+def test_a_formula_over_transposed_and_broadcast_operands(cpu, shape):
+    def function(x, y, row, column):
+        return x.swapaxes(-1, -2) * row + y - column
+
+    sketch = Sketch(0)
+    y, row, column = map(sketch.data, (shape, shape[-1:], (shape[-2], 1)))
+    x = sketch.data((*shape[:-2], shape[-1], shape[-2]))
+    arrays = x, y, row, column
+    np.testing.assert_allclose(evaluate(cpu, function, *arrays), function(*arrays), 1e-5, 1e-5)

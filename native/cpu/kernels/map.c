@@ -231,6 +231,16 @@ INLINE bool map_short_row(const Call *call, const Instruction *in, const Instruc
   return true;
 }
 
+// Whether an operand is dense across the rows of a block, and not along them.
+INLINE bool transposes(const Call *call, bool down) {
+  bool found = false;
+  for (const Operand *operand = call->operands; operand < call->operands + call->task->operands;
+       operand++)
+    found |=
+        (down ? operand->row : operand->pixel) == operand->size && operand->channel > operand->size;
+  return found;
+}
+
 KERNEL(map) {
   const Operand *operands = call->operands;
   int64_t height = call->y1 - call->y0, width = call->task->width, columns = call->c1 - call->c0;
@@ -244,8 +254,11 @@ KERNEL(map) {
   const bool is_short = height * width == 1 && columns <= SHORT_ROW && m.second_output == OUT;
   if (is_short && map_short_row(call, m.formula, m.end, columns)) return;
   m.packs = columns < LANES;
-  const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, BLOCK);
-  int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1, block_columns = BLOCK;
+  // A transpose goes a square of vectors at a time, so its blocks need that many rows.
+  const bool is_tall = height * width > 1 && transposes(call, width == 1);
+  int64_t block_columns = is_tall ? BLOCK / LANES : BLOCK;
+  const int64_t pitch = m.packs ? columns : least((columns + LANES - 1) & -LANES, block_columns);
+  int64_t block_rows = height * width > 1 ? BLOCK / (int32_t)pitch : 1;
   m.down = width < block_rows && width < height;
   const int64_t rows = m.down ? height : width;
   // A packed block that is used in place must fill a vector, even if it is the last.
@@ -273,7 +286,7 @@ KERNEL(map) {
   for (int64_t y = 0; y < height; y += m.down ? block_rows : 1)
     for (int64_t x = 0; x < width; x += m.down ? 1 : block_rows) {
       int64_t c = 0, count = block_columns;
-      if (columns > BLOCK) {
+      if (columns > BLOCK && !is_tall) {
         // After a short first block, vectors no longer straddle cache lines.
         uintptr_t skew = -(uintptr_t)at(call, widest, call->y0 + y, x, call->c0) % VECTOR_BYTES;
         if (skew)

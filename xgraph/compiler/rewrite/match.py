@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from xgraph.compiler.rewrite.fold import scalar
+from xgraph.ir import dims
 from xgraph.ir.node import OPS, Op
 from xgraph.value import Value
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE = (OPS[name] for name in ("add", "subtract", "multiply", "divide"))
+_LIKELY_SIZE = 256
+
+
+def likely(size: dims.Dim) -> int:
+    """A guess at a size, to choose between two graphs that are both right for every size."""
+    return dims.evaluate(size, dict.fromkeys(dims.names_in(size), _LIKELY_SIZE))
 
 
 def is_plain(value: Value, op: Op) -> bool:

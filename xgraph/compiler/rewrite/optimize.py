@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from xgraph.compiler.rewrite import resampling
+from xgraph.compiler.rewrite.constant_rows import by_constant_rows
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_constant, fold_node
 from xgraph.compiler.rewrite.unread_rows import drop_unread_rows
 from xgraph.graph import Graph
-from xgraph.ops.matrix import ATTENTION
+from xgraph.ops.matrix import ATTENTION, MATMUL
 from xgraph.ops.shape import BROADCAST, CONCATENATE
 from xgraph.value import Value
 
@@ -17,6 +18,7 @@ from xgraph.value import Value
 _TABLE, _TABLES = 1 << 20, 1 << 25
 #: How many elementwise nodes in a row may lead to such a constant.
 _DEEPEST = 6
+_REORDERINGS = resampling.RULES | {MATMUL: by_constant_rows}
 
 
 def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
@@ -25,7 +27,7 @@ def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
 
     def rule(node: Value, uses: Uses) -> Value | None:
         nonlocal room
-        reorder = resampling.RULES.get(node.op)
+        reorder = _REORDERINGS.get(node.op)
         if reorder and (moved := reorder(node, uses)) is not None:
             return moved
         if (folded := fold_node(node, uses)) is not None:

@@ -7,6 +7,7 @@ so either may go first.
 from __future__ import annotations
 
 from xgraph.compiler.rewrite.engine import Rule, Uses
+from xgraph.compiler.rewrite.match import likely
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32
 from xgraph.ir.node import OPS, Op
@@ -17,8 +18,6 @@ from xgraph.value import Value
 
 #: With fewer input channels, the products that are saved cost less than resizing their sums.
 _FEWEST_CHANNELS = 48
-#: Stands for each dynamic size, to tell whether a resize enlarges.
-_TYPICAL_SIZE = 256
 
 
 def _is_pointwise(conv: Value) -> bool:
@@ -32,7 +31,7 @@ def _is_pointwise(conv: Value) -> bool:
 def _doubles(resize: Value, axes: slice) -> bool:
     """Whether these axes hold at least twice as much after the resize."""
     spare = dims.product(resize.dims[axes]) - 2 * dims.product(resize.inputs[0].dims[axes])
-    return dims.evaluate(spare, dict.fromkeys(dims.names_in(spare), _TYPICAL_SIZE)) >= 0
+    return likely(spare) >= 0
 
 
 def _may_round(resize: Value) -> bool:
