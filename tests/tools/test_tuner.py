@@ -24,10 +24,10 @@ class Clock:
     def __init__(self, monkeypatch):
         self.now, self.attempts, self.whole_factor = 0.0, [], lambda executable: 1
         self.factor = lambda picks, executable: 0.5 if picks.get("algorithm") == "gemm" else 1
-        attempt = ProgramBackend.attempt
+        self.compile_seconds, attempt = 1, ProgramBackend.attempt
 
         def counted(backend, graph, sizes, winners):
-            self.now += 1
+            self.now += self.compile_seconds
             self.attempts.append([picks for picks in winners.values() if picks])
             return attempt(backend, graph, sizes, winners)
 
@@ -140,6 +140,14 @@ def test_equal_steps_are_tuned_once_and_the_most_costly_first_within_the_budget(
     assert clock.attempts[1] == [{"algorithm": "gemm"}]
     assert in_use(session, xg.random_inputs(graph)) == ["winograd", "gemm", "gemm"]
     assert in_use(xg.Session(graph, tune=100), xg.random_inputs(graph)) == ["gemm"] * 3
+
+
+def test_a_short_budget_suffices_for_a_quick_program(clock):
+    clock.compile_seconds = 0.01
+    clock.factor = lambda picks, _: 1e-3 / (1 + (picks["algorithm"] == "gemm"))
+    session = xg.Session(one_layer(), tune=0.3)
+    assert clock.now <= 0.3
+    assert in_use(session, xg.random_inputs(session.graph)) == ["gemm"]
 
 
 def test_ctrl_c_loses_no_trial(clock, tmp_path):

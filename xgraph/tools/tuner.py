@@ -40,8 +40,9 @@ _CONFIRMED_RATIO = 1.01
 _SHARE_OF_TRIAL = 0.8
 #: A problem with less of the program's time than this is left as it is.
 _LEAST_SHARE = 0.002
-#: Steps are timed in rounds that fill this time, within these counts.
-_TRIAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.2, 3, 25
+#: A trial times steps for this part of the budget, but for no longer than this.
+_TRIAL_SHARE, _TRIAL_SECONDS = 0.02, 0.2
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 #: The winners are timed this many times as long.
 _LONGER = 3
 #: A GPU's clock may read 0 for a short step.
@@ -108,6 +109,7 @@ class _Search:
     ) -> None:
         self._backend, self._graph, self._sizes = backend, graph, sizes
         self._tuning, self._deadline = tuning, deadline
+        self._trial_seconds = min(_TRIAL_SHARE * (deadline - time.perf_counter()), _TRIAL_SECONDS)
         #: The last compilation's time, which stands for the next one's.
         self._compile_seconds = 0.0
         self._default, self._steps = self._attempt({})
@@ -160,10 +162,10 @@ class _Search:
         self._run_seconds += seconds
 
     def _has_time(self) -> bool:
-        """For one more trial, and then for confirming the winners and compiling them."""
-        trial = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, _TRIAL_SECONDS)
-        confirming = 3 * _LONGER * _TRIAL_SECONDS + least_in_turns(self._run_seconds, 2)
-        return time.perf_counter() + 3 * self._compile_seconds + trial + confirming < self._deadline
+        """For one more trial, and then for confirming the winners."""
+        trial = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, self._trial_seconds)
+        confirming = 3 * _LONGER * self._trial_seconds + least_in_turns(self._run_seconds, 2)
+        return time.perf_counter() + 2 * self._compile_seconds + trial + confirming < self._deadline
 
     def _costs(self) -> dict[str, float]:
         """The seconds of the problems that matter, from the most costly."""
@@ -187,7 +189,7 @@ class _Search:
     def _try(self, picks: Mapping[str, Picks]) -> None:
         try:
             candidate = self._candidate(picks)
-            steps, ratios = candidate.steps, self._ratios(candidate, picks, _TRIAL_SECONDS)
+            steps, ratios = candidate.steps, self._ratios(candidate, picks)
         except (Error, MemoryError):  # It is past a limit of the device.
             steps, ratios = [], dict.fromkeys(picks, math.inf)
         for problem, ratio in ratios.items():
@@ -211,11 +213,11 @@ class _Search:
         return {node for position in places for node in self._steps[position].nodes}
 
     def _ratios(
-        self, candidate: _Candidate, problems: Iterable[str], seconds: float
+        self, candidate: _Candidate, problems: Iterable[str], length: int = 1
     ) -> dict[str, float]:
         """For each problem, its steps' time over the default's: the probes' geometric mean."""
-        rounds = seconds / 2 / max(self._run_seconds, _SHORTEST_SECONDS)
-        count = int(np.clip(rounds, _FEWEST_ROUNDS, _MOST_ROUNDS * seconds / _TRIAL_SECONDS))
+        rounds = self._trial_seconds / 2 / max(self._run_seconds, _SHORTEST_SECONDS)
+        count = int(max(min(rounds, _MOST_ROUNDS) * length, _FEWEST_ROUNDS))
         samples = [_steps_in_turns(pair, count) for pair in candidate.pairs]
         ratios = {}
         for problem in problems:
@@ -234,14 +236,14 @@ class _Search:
         if not picks:
             return {}
         candidate = self._candidate(picks)
-        ratios = self._ratios(candidate, picks, _LONGER * _TRIAL_SECONDS)
+        ratios = self._ratios(candidate, picks, _LONGER)
         kept = {x: picks[x] for x, ratio in ratios.items() if ratio <= (1 + _WINNING_RATIO) / 2}
         if not kept:
             return {}
         if kept != picks:
             del candidate  # It holds a copy of the weights.
             candidate = self._candidate(kept)
-        seconds = _LONGER * _TRIAL_SECONDS / len(candidate.pairs)
+        seconds = _LONGER * self._trial_seconds / len(candidate.pairs)
         samples = (in_turns(pair, seconds) for pair in candidate.pairs)
         own, *others = (ratio_of(ours, default, "default") for default, ours in samples)
         is_faster = own.high < _CONFIRMED_RATIO and all(x.ratio < _CONFIRMED_RATIO for x in others)
