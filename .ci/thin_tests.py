@@ -21,9 +21,14 @@ def family(test):
     return name.split("-")[0] if name.startswith("test_op[") else file
 
 
+def runs_no_kernels(item):
+    return hasattr(item, "callspec") and str(item.callspec.params.get("device")) == "reference"
+
+
 @pytest.hookimpl(trylast=True)  # After -k has chosen.
 def pytest_collection_modifyitems(config, items):
     from sampling import sample  # It reads the seed.
 
+    items[:] = [item for item in items if not runs_no_kernels(item)]
     chosen = set(sample([item.nodeid for item in items], config.getoption("one_in"), family))
     items[:] = [item for item in items if item.nodeid in chosen or KEPT.match(item.name)]

@@ -37,7 +37,7 @@ class Llama:
     def load(cls, folder: Path, cache: Any = np.float16) -> Llama:
         from safetensors.numpy import load_file
 
-        config = json.loads((folder / "config.json").read_text())
+        config = json.loads((folder / "config.json").read_text("utf-8"))
         if config["model_type"] != "llama":
             raise ValueError(f"{folder} holds a {config['model_type']} model, not a Llama")
         shards = map(load_file, folder.glob("model*.safetensors"))
@@ -130,9 +130,9 @@ def chat(session: xg.Session, folder: Path, limit: int) -> None:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    source = settings.get("chat_template") or (folder / "chat_template.jinja").read_text()
+    source = settings.get("chat_template") or (folder / "chat_template.jinja").read_text("utf-8")
     template = jinja.from_string(source, settings)
     state, seen, messages = session.new_state(), [], []
     for line in sys.stdin:

@@ -15,6 +15,12 @@ def pytest_configure():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_runtest_setup(item):
+    for system, call in ("posix", "fork"), ("linux", "sched_getaffinity"):
+        if item.get_closest_marker(system) and not hasattr(os, call):
+            pytest.skip(f"needs {system}")
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.line(f"Samples were drawn with XGRAPH_TEST_SEED={sampling.SEED}")
 

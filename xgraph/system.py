@@ -199,6 +199,14 @@ def keep_loaded(address: int) -> None:
         ctypes.CDLL(os.fsdecode(info[0] or b""), os.RTLD_NOLOAD)
 
 
+def use_utf8_output() -> None:
+    """Windows gives a pipe or a file a code page that lacks most letters."""
+    if sys.platform == "win32":
+        for stream in sys.stdout, sys.stderr:
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+
+
 def read_at(file: io.BufferedReader, start: int, into: memoryview) -> int:
     """Reads some bytes, and returns how many. Threads may share the file."""
     if sys.platform == "win32":

@@ -1,7 +1,6 @@
 """Memory levels off, and work grows in proportion to a graph's size."""
 
 import cProfile
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from sketch import Sketch
 import xgraph as xg
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("make", "count"), [(soak.runs, 12_000), (soak.sessions, 60), (soak.shapes, 1000)]
 )

@@ -292,6 +292,7 @@ def test_a_file_that_is_no_cache_is_left_alone(path, contents):
 
 
 @pytest.mark.filterwarnings("ignore:.*not a cache file")
+@pytest.mark.posix
 def test_a_cache_that_cannot_be_written_is_passed_over(tmp_path):
     (tmp_path / "file").touch()
     os.mkfifo(tmp_path / "pipe")

@@ -9,7 +9,7 @@ import pytest
 
 import xgraph as xg
 
-pytestmark = pytest.mark.parametrize("threads", [1, 2])
+pytestmark = [pytest.mark.posix, pytest.mark.parametrize("threads", [1, 2])]
 ROW = np.arange(512, dtype=np.float32)[None]
 
 

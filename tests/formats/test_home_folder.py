@@ -15,7 +15,8 @@ from xgraph.cli import main
 def home(tmp_path, monkeypatch):
     for name in "home", "work":
         (tmp_path / name).mkdir()
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path / "work")
     yield tmp_path / "home"
     assert not os.listdir(tmp_path / "work")

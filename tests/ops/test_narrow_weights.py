@@ -216,6 +216,7 @@ print(resident() - before)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.int8, np.float16])
+@pytest.mark.linux
 def test_weights_are_held_once(tmp_path, dtype):
     b, random = xg.Builder(), np.random.default_rng(0)
     y = b.input("x", (1, 4096))

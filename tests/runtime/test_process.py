@@ -10,7 +10,7 @@ import pytest
 from xgraph import _native, system
 from xgraph.cpu import cores
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = pytest.mark.linux
 
 PRELUDE = """
 import os, signal, sys, threading, time

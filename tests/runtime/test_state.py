@@ -88,6 +88,7 @@ def test_a_cache_of_no_or_one_token_needs_no_program_of_its_own(native_device):
     assert len(session.backend.programs) == 1
 
 
+@pytest.mark.linux
 def test_spare_capacity_is_not_resident():
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

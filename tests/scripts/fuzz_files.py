@@ -13,7 +13,6 @@ import functools
 import math
 import random
 import re
-import resource
 import struct
 import sys
 import traceback
@@ -208,6 +207,8 @@ def main(damaged, description):
     parser.add_argument("--device", action="append", help="default: cpu")
     parser.add_argument("--keep", type=Path, help="holds each input while it runs, for a crash")
     arguments = parser.parse_args()
+    import resource  # Tests import this file on Windows too, which lacks it.
+
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     faulthandler.enable()
     outcomes = collections.Counter()

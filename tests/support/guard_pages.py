@@ -2,12 +2,20 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
-_PAGE, _PROT_NONE = mmap.PAGESIZE, 0
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_PAGE = mmap.PAGESIZE
+
+
+def _forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(_PAGE)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*page, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.pythonapi.mprotect(*page, 0) == 0
 
 
 def guarded(array, at_end=True):
@@ -15,7 +23,7 @@ def guarded(array, at_end=True):
     room = -(-array.nbytes // _PAGE) * _PAGE
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * _PAGE), np.uint8)
     for offset in 0, _PAGE + room:
-        assert _mprotect(memory.ctypes.data + offset, _PAGE, _PROT_NONE) == 0
+        _forbid(memory.ctypes.data + offset)
     start = _PAGE + (room - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

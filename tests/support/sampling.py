@@ -6,10 +6,15 @@ import subprocess
 import xxhash
 
 FULL = os.environ.get("XGRAPH_FULL_TESTS") == "1"
+
+
+def _commit():
+    status, output = subprocess.getstatusoutput("git rev-parse --short=8 HEAD")
+    return "0" if status else output
+
+
 # It goes into the environment, so that parallel workers draw the same sample.
-SEED = os.environ.setdefault(
-    "XGRAPH_TEST_SEED", subprocess.getoutput("git rev-parse --short=8 HEAD 2>/dev/null") or "0"
-)
+SEED = os.environ["XGRAPH_TEST_SEED"] = os.environ.get("XGRAPH_TEST_SEED") or _commit()
 
 
 def sample(names, one_in, family=lambda name: None):

@@ -97,6 +97,7 @@ def test_bench_draws_sizes_and_gives_ratios():
     assert [x["baseline"] for x in apart["ratios"]] == ["optimize=True", "onnxruntime"]
 
 
+@pytest.mark.linux
 def test_bench_saves_a_file_name_that_is_not_utf8():
     mlp().save("caf\udce9.xg")
     xgraph("bench caf\udce9.xg mlp.xg --seconds 0.002 --save a.csv")
@@ -230,6 +231,7 @@ def test_errors_take_one_line(line, status, cause):
 @pytest.mark.parametrize(
     ("line", "label"), [("bench mlp.xg --seconds 100", b"Timing"), ("run long.xgt", b"Running")]
 )
+@pytest.mark.posix
 def test_ctrl_c_ends_a_long_benchmark_or_load(line, label):
     nodes = "x = abs(x)\n" * 500_000
     Path("long.xgt").write_text(f"xgraph 1\nx: float32 = input('x')\n{nodes}output('y', x)\n")

@@ -145,7 +145,7 @@ def test_the_summary_tells_what_changed_and_what_is_unused(project):
     assert project.printed.count("created ") == 2 and "unused " not in project.printed
     project.run("xgraph_golden(graph(3))", "--xgraph-update")
     assert "updated " in project.printed and "1.0 -> 3.0" in project.printed
-    assert f"unused {project.goldens}/test_net+b.xg" in project.printed
+    assert f"unused {project.goldens / 'test_net+b.xg'}" in project.printed
     for arguments in ["pytest.skip()"], ["xgraph_golden(graph(3))", "-k", "net"]:
         assert not project.run(*arguments) and "unused " not in project.printed
 

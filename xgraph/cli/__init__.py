@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import xgraph
+from xgraph import system
 from xgraph.cli import files, running
 from xgraph.errors import Error
 from xgraph.tools.display import printable
@@ -50,6 +51,7 @@ class _Commands(click.Group):
 @click.version_option(xgraph.__version__, prog_name="xgraph")
 def main() -> None:
     """Run, time and convert graphs: .xg, its text form, ONNX, TFLite and ExecuTorch."""
+    system.use_utf8_output()
 
 
 for _command in *running.COMMANDS, *files.COMMANDS:

@@ -145,6 +145,8 @@ def _reporting(verb: str, path: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, MemoryError) as error:
         cause = getattr(error, "strerror", None) or error
+        if isinstance(error, PermissionError) and os.path.isdir(path):  # As Windows reports it.
+            cause = "Is a directory"
         raise Error(f"cannot {verb} {str(path)!r:.300}: {cause}") from error
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -137,6 +136,7 @@ def test_the_body_of_a_cache_is_private_and_aligned(tmp_path, size):
     assert body.ctypes.data % 64 == 0
 
 
+@pytest.mark.posix
 def test_mappings_leave_no_descriptors(path, mapped):
     gc.collect()
     before = len(os.listdir("/dev/fd"))
@@ -146,6 +146,7 @@ def test_mappings_leave_no_descriptors(path, mapped):
     assert len(os.listdir("/dev/fd")) == before
 
 
+@pytest.mark.linux
 def test_constants_past_2_gib_stay_out_of_the_heap(tmp_path):
     zeros = xg.Value.new_constant(np.zeros((1 << 31) + 100, np.uint8))
     graph = xg.Builder().output("zeros", zeros).output("marked", ramp((5,))).build()
@@ -170,7 +171,10 @@ def test_saving_another_layout_takes_no_second_copy(path):
     assert np.array_equal(xg.load(path).values[0].data, weights)
 
 
+@pytest.mark.posix
 def test_a_save_that_runs_out_of_room_leaves_the_old_file(path):
+    import resource
+
     graph, limits = scaling(3), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
     try:
@@ -182,8 +186,10 @@ def test_a_save_that_runs_out_of_room_leaves_the_old_file(path):
     assert xg.load(path) == scaling(2)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGINT"])
+@pytest.mark.posix
 def test_a_save_that_is_stopped_leaves_the_old_file(path, how):
+    how = signal.Signals[how]
     code = f"""
 import pathlib, signal
 from xgraph.formats import storage
@@ -200,6 +206,7 @@ storage.write_file(pathlib.Path({str(path)!r}), chunks())
     assert how == signal.SIGKILL or os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.posix
 def test_saving_keeps_links_and_permissions(path):
     link = path.with_name("link.xg")
     link.symlink_to(path.name)
@@ -210,6 +217,7 @@ def test_saving_keeps_links_and_permissions(path):
     assert xg.load(path) == scaling(3)
 
 
+@pytest.mark.posix
 def test_a_graph_passes_through_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     writer = threading.Thread(target=scaling(2).save, args=[pipe])
