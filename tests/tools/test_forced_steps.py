@@ -129,3 +129,21 @@ def test_a_step_in_a_branch_is_forced():
 def test_what_cannot_be_forced_is_refused(options, message):
     with pytest.raises(xg.Error, match=message):
         xg.Session(graph_of(two_layers, (1, 16, 16, 16)), **options)
+
+
+@pytest.mark.parametrize(
+    ("size", "usual"), [(5, "at_each_use"), (16, "at_each_use"), (17, "ahead")]
+)
+@pytest.mark.parametrize(("depth", "outputs", "groups"), [(17, 70, 1), (48, 38, 2), (16, 129, 1)])
+def test_filters_for_few_tiles_are_transformed_at_each_use(
+    each_isa, size, usual, depth, outputs, groups
+):
+    weights = normal(outputs, 3, 3, depth // groups)
+    graph = graph_of(lambda x: x.conv2d(weights, padding=1, groups=groups), (1, size, size, depth))
+    inputs = xg.random_inputs(graph)
+    listed = offers(xg.Session(graph, force={"algorithm": "winograd"}), inputs)
+    assert [names[0] for key, names in listed.items() if key.startswith("filters")] == [usual]
+    expected = xg.Session(graph, device="reference").run(inputs)["y"]
+    for filters in "ahead", "at_each_use":
+        session = xg.Session(graph, force={"algorithm": "winograd", "filters": filters})
+        np.testing.assert_allclose(session.run(inputs)["y"], expected, atol=1e-4)

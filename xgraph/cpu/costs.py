@@ -75,6 +75,8 @@ FEWEST_WINOGRAD_CHANNELS = 16
 FEWEST_WINOGRAD_PIXELS = 10
 #: Filters that would be larger than this when transformed are transformed at each use.
 MOST_TRANSFORMED_BYTES = 4 << 20
+#: So are those that serve fewer tiles, which would wait for memory to bring four times the bytes.
+FEWEST_TILES_FOR_TRANSFORMED_FILTERS = 17
 #: Up to here float32 Winograd is about as fast as plain bfloat16, and far more accurate.
 MOST_WINOGRAD_FILTERS_BESIDE_BFLOAT16 = 1 << 16
 

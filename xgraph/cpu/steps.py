@@ -23,13 +23,13 @@ def describe(stage: Task) -> Step:
             share = winograd.SHARE_OF_PRODUCTS if primitive.algorithm == "winograd" else 1
             methods.append(Method(primitive, primitive.arithmetic, share))
             if primitive.weights.is_constant:
-                widths[primitive.weights.buffer] = _packed_width(primitive)
+                widths[primitive.weights.buffer] = _packed_width(primitive, task)
     return step_of(" > ".join(task.label or task.kernel for task in chain), methods, widths)
 
 
-def _packed_width(product: CpuProduct) -> float:
+def _packed_width(product: CpuProduct, task: Task) -> float:
     if product.algorithm == "blocks":
         return narrow_width(product)
     if product.algorithm == "winograd":
-        return winograd.packed_width(product)
+        return winograd.packed_width(task)
     return dtypes.BY_NAME[product.arithmetic].itemsize

@@ -67,14 +67,19 @@ def _gains(target: Target, conv: Conv) -> list[View]:
     return list(map(View.constant, target.weights.derived(conv.weights, form, make)))
 
 
-def _transforms_ahead(filters: int) -> bool:
-    return 4 * _POINTS * filters <= costs.MOST_TRANSFORMED_BYTES
+def _transforms_ahead(target: Target, conv: Conv) -> bool:
+    batch, height, width, _ = conv.output.shape
+    tiles = batch * dims.ceil_divide(height, 4) * dims.ceil_divide(width, 4)
+    if target.one_shape and tiles < costs.FEWEST_TILES_FOR_TRANSFORMED_FILTERS:
+        return False
+    return 4 * _POINTS * conv.weights.size // 9 <= costs.MOST_TRANSFORMED_BYTES
 
 
-def packed_width(conv: Conv) -> float:
+def packed_width(task: Task) -> float:
     """The bytes that the kernel reads for each weight."""
-    outputs, *_, depth = conv.weights.fixed_shape
-    return 4 * _POINTS / 9 if _transforms_ahead(outputs * depth) else 4
+    weights = task.operands[PLACES["WEIGHTS"]]
+    assert weights
+    return 4 * int(weights.shape[-2]) / 9
 
 
 def _bfloat16_is_faster(target: Target, filters: int) -> bool:
@@ -85,7 +90,7 @@ def winograd_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]
     """Each group of each image is an item."""
     lanes, dot, groups = target.isa.lanes, target.isa.dot("float32"), conv.groups
     outputs, depth = conv.weights.shape[0] // groups, conv.weights.shape[3]
-    usual = "ahead" if _transforms_ahead(groups * outputs * depth) else "at_each_use"
+    usual = "ahead" if _transforms_ahead(target, conv) else "at_each_use"
     ahead = choose("filters", conv.nodes, usual, lambda: ("ahead", "at_each_use")) == "ahead"
     panel = choose_panel(conv, dot, outputs) if ahead else lanes
     shapes = [(groups, dims.ceil_divide(outputs, lanes), 9, depth * lanes)]
