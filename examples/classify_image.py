@@ -62,12 +62,15 @@ def main() -> None:
     parser.add_argument("images", nargs="+", type=Path)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--int8", action="store_true", help="quantize, calibrating on the images")
+    parser.add_argument("--save", type=Path, metavar="FILE.xg", help="also write the graph")
     arguments = parser.parse_args()
 
     graph, names = resnet18(), class_names()
     samples = [{"pixels": read_image(path)[None]} for path in arguments.images]
     if arguments.int8:
         graph = xg.quantize(graph, "int8", samples)
+    if arguments.save:
+        graph.save(arguments.save)
     session = xg.Session(graph, device=arguments.device)
     for path, sample in zip(arguments.images, samples, strict=True):
         probs = session.run(sample)["probs"][0]

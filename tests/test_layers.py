@@ -8,8 +8,8 @@ import xgraph
 LAYERS = """
     _native _vulkan errors system forking parallel ir ops value names graph_checks graph
     control_flow builder reference numpy_api custom compiler formats runtime shadergen cpu vulkan
-    runtime.reference_backend runtime.session onnx torch_backend tools pytest_plugin cli __main__
-    __init__
+    runtime.reference_backend runtime.session deploy onnx torch_backend tools pytest_plugin
+    cli __main__ __init__
 """.split()  # noqa: SIM905
 
 #: Their methods load formats and tools on first use.

@@ -18,6 +18,8 @@ from xgraph.value import Value
 if TYPE_CHECKING:
     from xgraph import vulkan
     from xgraph.custom.op import CustomOp, custom_op
+    from xgraph.deploy import get_include, get_library_dir
+    from xgraph.deploy.compiler import compile
     from xgraph.formats import load
     from xgraph.numpy_api.tracing import trace
     from xgraph.runtime.session import Session
@@ -67,8 +69,11 @@ __all__ = [
     "Value",
     "bench",
     "compare",
+    "compile",
     "custom_op",
     "diff",
+    "get_include",
+    "get_library_dir",
     "load",
     "quantize",
     "random_inputs",
@@ -99,8 +104,11 @@ _LAZY = {
     "TimedStep": "tools.profile",
     "bench": "tools.bench",
     "compare": "tools.compare",
+    "compile": "deploy.compiler",
     "custom_op": "custom.op",
     "diff": "tools.difference",
+    "get_include": "deploy",
+    "get_library_dir": "deploy",
     "load": "formats",
     "quantize": "tools.quantization",
     "random_inputs": "tools.inputs",

@@ -226,17 +226,6 @@ def replace(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def small_pages(size: int) -> mmap.mmap:
-    """Zeros, of which only the pages that are written to become resident."""
-    if sys.platform == "win32":
-        return mmap.mmap(-1, size)
-    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # The kernel has no huge pages.
-            mapping.madvise(mmap.MADV_NOHUGEPAGE)
-    return mapping
-
-
 def releasable_pages(size: int) -> mmap.mmap:
     """Memory that an unnamed file backs. Raises `OSError` where there is none to be had."""
     if sys.platform != "linux":

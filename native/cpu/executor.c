@@ -260,11 +260,9 @@ static void run_schedule(void *context, int thread) {
 }
 
 static const char *describe(const BadIndex *bad) {
-  static _Thread_local char message[96];
   if (!bad->is_found) return NULL;
-  snprintf(message, sizeof message, "index %lld is out of range for an axis of size %lld",
-           (long long)bad->index, (long long)bad->limit);
-  return message;
+  return xg_problem("index %lld is out of range for an axis of size %lld", (long long)bad->index,
+                    (long long)bad->limit);
 }
 
 static const char *run(Instance *instance, const Run *run) {

@@ -6,7 +6,10 @@
 #include "direct.h"
 #include "isa.h"
 
-extern const Device xg_cpu;
+XG_SHARED extern const Device xg_cpu;
+
+// Returns NULL if this machine cannot run it.
+XG_SHARED const Isa *xg_isa(int64_t id);
 
 // What `prepare` decides for a whole instance.
 typedef struct Setup {

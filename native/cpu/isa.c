@@ -1,9 +1,7 @@
 // Finds the instruction sets that the processor and the system support.
-#include "isa.h"
-
 #include <string.h>
 
-#include "../runtime/platform.h"
+#include "executor.h"
 
 #define DECLARE_DOTS(dtype, isa) extern const Dot xg_dot_##dtype##_##isa, xg_blocks_##dtype##_##isa;
 #define DECLARE(isa)                                                                               \

@@ -163,6 +163,3 @@ typedef struct Isa {
   // By their ids, with NULL for those that this processor lacks.
   const Dot *dots[DOT_COUNT];
 } Isa;
-
-// Returns NULL if this machine cannot run it.
-const Isa *xg_isa(int64_t id);

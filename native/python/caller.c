@@ -9,13 +9,11 @@ typedef struct Caller {
   Py_ssize_t recent;
 } Caller;
 
-static bool read_inputs(const ProgramObject *self, PyObject *arguments, char **ports,
-                        int64_t *sizes) {
+bool read_inputs(const ProgramObject *self, PyObject *arrays, char **ports, int64_t *sizes) {
   const Program *program = &self->program;
-  if (Py_SIZE(arguments) != program->header->inputs) return false;
   for (int64_t i = 0; i < program->header->sizes; i++) sizes[i] = -1;
-  for (Py_ssize_t i = 0; i < program->header->inputs; i++) {
-    PyArrayObject *array = (PyArrayObject *)PyTuple_GetItem(arguments, i);
+  for (Py_ssize_t i = 0; i < Py_SIZE(arrays); i++) {
+    PyArrayObject *array = (PyArrayObject *)PyTuple_GetItem(arrays, i);
     if (!PyArray_CheckExact(array) || !suits_port(self, i, array)) return false;
     for (int axis = 0; axis < PyArray_NDIM(array); axis++)
       if (!xg_match_dim(program, &program->ports[i], axis, PyArray_DIM(array, axis), sizes))
@@ -32,8 +30,9 @@ static PyObject *add_output(const ProgramObject *self, const Instance *instance,
   return array;
 }
 
-static PyObject *new_outputs(const ProgramObject *self, const Instance *instance, char **ports) {
-  const Py_ssize_t first = self->program.header->inputs, count = self->program.header->outputs;
+PyObject *new_outputs(const ProgramObject *self, const Instance *instance, Py_ssize_t count,
+                      char **ports) {
+  const Py_ssize_t first = self->program.header->inputs;
   if (count == 1) return add_output(self, instance, first, ports);
   PyObject *outputs = PyTuple_New(count);
   for (Py_ssize_t i = 0; outputs && i < count; i++) {
@@ -44,7 +43,7 @@ static PyObject *new_outputs(const ProgramObject *self, const Instance *instance
 }
 
 static PyObject *run_plain(ProgramObject *self, Instance *instance, char **ports) {
-  PyObject *outputs = new_outputs(self, instance, ports);
+  PyObject *outputs = new_outputs(self, instance, self->program.header->outputs, ports);
   if (!outputs) PyErr_Clear(); // Python says what was too large.
   Run run = {.ports = ports};
   if (outputs && !run_instance(self, instance, &run, 1, NULL)) Py_CLEAR(outputs);
@@ -65,19 +64,27 @@ static PyObject *run_flow(ProgramObject *self, Instance *instance, char **ports)
   return outputs;
 }
 
+Instance *pick_instance(PyObject *programs, Py_ssize_t *recent, const int64_t *sizes) {
+  for (Py_ssize_t tried = 0; tried < Py_SIZE(programs); tried++, ++*recent) {
+    if (*recent >= Py_SIZE(programs)) *recent = 0;
+    Instance *instance = take_instance((ProgramObject *)PyTuple_GetItem(programs, *recent), sizes);
+    if (instance || PyErr_Occurred()) return instance;
+  }
+  return *recent = 0, NULL;
+}
+
 // Returns NULL, with no exception set, if Python must take the call.
 static PyObject *run_with(Caller *self, PyObject *programs, ProgramObject *program,
                           PyObject *arguments, char **ports, int64_t *sizes) {
-  if (!read_inputs(program, arguments, ports, sizes)) return NULL;
-  Instance *instance;
-  for (Py_ssize_t tried = 1; !(instance = take_instance(program, sizes)); tried++) {
-    if (PyErr_Occurred() || tried == Py_SIZE(programs)) return NULL;
-    self->recent = (self->recent + 1) % Py_SIZE(programs);
-    program = (ProgramObject *)PyTuple_GetItem(programs, self->recent);
-  }
+  if (Py_SIZE(arguments) != program->program.header->inputs ||
+      !read_inputs(program, arguments, ports, sizes))
+    return NULL;
+  Instance *instance = pick_instance(programs, &self->recent, sizes);
+  if (!instance) return NULL;
+  program = object_of(instance);
   PyObject *outputs = program->find_block ? run_flow(program, instance, ports)
                                           : run_plain(program, instance, ports);
-  return_instance(program, instance);
+  xg_return_instance(instance);
   return outputs;
 }
 

@@ -1,13 +1,7 @@
 // Serves a flow from Python. A flow runs without the GIL, so each of these takes it.
 #include "binding.h"
 
-#define OWNER(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
-
-static ProgramObject *object_of(const Instance *instance) {
-  return OWNER(instance->program, ProgramObject, program);
-}
-
-static PyObject *as_tuple(const int64_t *numbers, int64_t count) {
+PyObject *as_tuple(const int64_t *numbers, int64_t count) {
   PyObject *tuple = PyTuple_New(count);
   for (Py_ssize_t i = 0; tuple && i < count; i++) {
     PyObject *number = PyLong_FromLongLong(numbers[i]);
@@ -17,7 +11,9 @@ static PyObject *as_tuple(const int64_t *numbers, int64_t count) {
 }
 
 // The instance keeps a reference to its program.
-static Instance *borrow(BlockSource *source, int64_t call, const int64_t *sizes, int64_t count) {
+static Instance *borrow(BlockSource *source, int64_t block, int64_t call, const int64_t *sizes,
+                        int64_t count) {
+  (void)block;
   const PyGILState_STATE gil = PyGILState_Ensure();
   PyObject *found = PyObject_CallFunction(OWNER(source, ProgramObject, blocks)->find_block, "LN",
                                           (long long)call, as_tuple(sizes, count));
@@ -33,7 +29,7 @@ static Instance *borrow(BlockSource *source, int64_t call, const int64_t *sizes,
 static void give_back(Instance *instance) {
   const PyGILState_STATE gil = PyGILState_Ensure();
   ProgramObject *program = object_of(instance);
-  return_instance(program, instance);
+  xg_return_instance(instance);
   Py_DECREF((PyObject *)program);
   PyGILState_Release(gil);
 }

@@ -4,7 +4,8 @@
 #include "binding.h"
 
 #include "../cpu/executor.h"
-#include "../runtime/platform.h"
+#include "../library/records.h"
+#include "../runtime/state.h"
 #include "../runtime/threads.h"
 
 #define NAME(name) #name,
@@ -71,16 +72,36 @@ static int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type) {
   return !*type || PyModule_AddType(module, *type);
 }
 
+#define DTYPE_WORD(name, size) #name " "
+
+static int add_object(PyObject *module, const char *name, PyObject *object) {
+  const int status = PyModule_AddObjectRef(module, name, object);
+  Py_XDECREF(object);
+  return status;
+}
+
+// What native/library/records.h defines, beside its records.
+static int add_file_format(PyObject *module) {
+  return add_object(module, "BUILD", PyLong_FromLongLong(xg_build())) ||
+         add_object(module, "FILE_MAGIC", PyBytes_FromString(FILE_MAGIC)) ||
+         PyModule_AddStringConstant(module, "DTYPES", DTYPES(DTYPE_WORD)) ||
+         ADD_WORDS(CONSTANT_KINDS) || ADD_NUMBER(CHECKED_PIECE) || ADD_NUMBER(CONSTANT_ALIGNMENT) ||
+         ADD_NUMBER(NO_NAME);
+}
+
 PyMODINIT_FUNC PyInit__native(void) {
   if (PyArray_ImportNumPyAPI() < 0) return NULL;
-  static PyTypeObject *caller_type;
+  static PyTypeObject *caller_type, *resident_type;
   PyObject *module = PyModule_Create(&definition);
   if (!module || add_type(module, &program_spec, &program_type) ||
       add_type(module, &workspace_spec, &workspace_type) ||
       add_type(module, &bound_spec, &bound_type) || add_type(module, &caller_spec, &caller_type) ||
+      add_type(module, &resident_spec, &resident_type) || add_file_format(module) ||
+      ADD_WORDS(UPDATES) || ADD_NUMBER(LEAST_CAPACITY) ||
       PyModule_AddStringConstant(module, "RECORDS",
                                  PROGRAM_RECORDS(RECORD_LINE) RECORDS(RECORD_LINE)
-                                     FLOW_RECORDS(RECORD_LINE) CUSTOM_RECORDS(RECORD_LINE)) ||
+                                     FLOW_RECORDS(RECORD_LINE) CUSTOM_RECORDS(RECORD_LINE)
+                                         STATE_RECORDS(RECORD_LINE) FILE_RECORDS(RECORD_LINE)) ||
       ADD_WORDS(COMMANDS) || ADD_WORDS(OPERATORS) || ADD_WORDS(ENTRY_TYPES) ||
       ADD_WORDS(STORAGES) || ADD_NUMBER(PROGRAM_MAGIC) || watch_main_thread() ||
       ADD_WORDS(SPACES) || ADD_WORDS(KERNELS) || ADD_WORDS(ACTIVATIONS) || ADD_WORDS(REDUCTIONS) ||

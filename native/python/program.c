@@ -4,7 +4,7 @@
 #include <structmember.h>
 
 #include "../cpu/executor.h"
-#include "../runtime/platform.h"
+#include "../runtime/state.h"
 
 PyTypeObject *program_type, *workspace_type, *bound_type;
 
@@ -31,8 +31,7 @@ void free_object(PyObject *self) {
   Py_DECREF(type);
 }
 
-// Raises xgraph.Error. Returns false.
-static bool fail(const char *format, ...) {
+bool fail(const char *format, ...) {
   PyObject *errors = PyImport_ImportModule("xgraph.errors");
   PyObject *type = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
   va_list arguments;
@@ -96,28 +95,26 @@ bool run_instance(ProgramObject *self, Instance *instance, Run *run, long runs, 
 }
 
 Instance *take_instance(ProgramObject *self, const int64_t *sizes) {
-  Instance *instance = self->spare;
-  if (instance)
-    self->spare = instance->next;
-  else if (!(instance = xg_new_instance(&self->program)))
-    return PyErr_NoMemory(), NULL;
-  const char *problem = xg_has_sizes(instance, sizes) ? NULL : xg_set_sizes(instance, sizes);
-  if (!problem) return instance;
-  return_instance(self, instance);
-  if (problem != XG_OTHER_SIZES) fail("%s", problem);
-  return NULL;
+  Instance *instance = NULL;
+  const char *problem = xg_take_instance(&self->program, sizes, &instance);
+  if (problem && problem != XG_OTHER_SIZES) fail("%s", problem);
+  return instance;
+}
+
+bool read_sizes(const ProgramObject *self, PyObject *given, int64_t *sizes) {
+  const Py_ssize_t count = self->program.header->sizes;
+  if (!PyTuple_Check(given) || PyTuple_Size(given) != count)
+    return PyErr_SetString(PyExc_ValueError, "give a tuple with each dynamic size"), false;
+  for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++)
+    sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(given, i));
+  return !PyErr_Occurred();
 }
 
 // `take_instance` for a tuple of sizes.
 static Instance *instance_for(ProgramObject *self, PyObject *given) {
-  const Py_ssize_t count = self->program.header->sizes;
-  if (!PyTuple_Check(given) || PyTuple_Size(given) != count)
-    return PyErr_SetString(PyExc_ValueError, "give a tuple with each dynamic size"), NULL;
-  int64_t *sizes = PyMem_Calloc((size_t)count, sizeof *sizes);
+  int64_t *sizes = PyMem_Calloc((size_t)self->program.header->sizes, sizeof *sizes);
   if (!sizes) return PyErr_NoMemory(), NULL;
-  for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++)
-    sizes[i] = PyLong_AsLongLong(PyTuple_GetItem(given, i));
-  Instance *instance = PyErr_Occurred() ? NULL : take_instance(self, sizes);
+  Instance *instance = read_sizes(self, given, sizes) ? take_instance(self, sizes) : NULL;
   PyMem_Free(sizes);
   return instance;
 }
@@ -126,11 +123,9 @@ static PyObject *output_shapes(const Instance *instance) {
   const Program *program = instance->program;
   PyObject *shapes = PyTuple_New(program->header->outputs);
   for (Py_ssize_t i = 0; shapes && i < program->header->outputs; i++) {
-    const Port *port = &program->ports[program->header->inputs + i];
-    npy_intp dims[MAX_RANK];
-    for (int axis = 0; axis < port->rank; axis++)
-      dims[axis] = instance->registers[xg_dim_register(port, axis)];
-    PyObject *shape = PyArray_IntTupleFromIntp((int)port->rank, dims);
+    int64_t dims[MAX_RANK];
+    xg_port_shape(instance, program->header->inputs + i, dims);
+    PyObject *shape = as_tuple(dims, program->ports[program->header->inputs + i].rank);
     if (!shape || PyTuple_SetItem(shapes, i, shape)) Py_CLEAR(shapes);
   }
   return shapes;
@@ -141,7 +136,7 @@ static PyObject *program_measure(ProgramObject *self, PyObject *sizes) {
   if (!instance) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
   PyObject *result = Py_BuildValue("NL", output_shapes(instance),
                                    (long long)instance->registers[self->program.header->arena]);
-  return_instance(self, instance);
+  xg_return_instance(instance);
   return result;
 }
 
@@ -224,22 +219,25 @@ static Region *read_constants(PyObject *items) {
 }
 
 static bool load(ProgramObject *self, PyObject *arguments) {
-  PyObject *constants, *dtypes, *kind = NULL, *owner;
+  PyObject *constants, *dtypes, *kind = Py_None, *owner;
   const char *bytes;
   Py_ssize_t size;
-  if (!PyArg_ParseTuple(arguments, "SO!O!O!|OO", &owner, &PyTuple_Type, &constants, &PyTuple_Type,
-                        &dtypes, workspace_type, &self->workspace, &kind, &(PyObject *){NULL}) ||
+  int is_layout = false;
+  if (!PyArg_ParseTuple(arguments, "SO!O!O!|OOp", &owner, &PyTuple_Type, &constants, &PyTuple_Type,
+                        &dtypes, workspace_type, &self->workspace, &kind, &(PyObject *){NULL},
+                        &is_layout) ||
       PyBytes_AsStringAndSize(owner, (char **)&bytes, &size))
     return false;
   self->arguments = Py_NewRef(arguments);
   const Device *device = &xg_cpu;
   void *context = NULL;
-  if (kind && PyCallable_Check(kind)) {
+  if (PyCallable_Check(kind)) {
     serve_blocks(self, kind);
     device = &xg_flow, context = &self->blocks;
-  } else if (kind && (device = PyCapsule_GetPointer(kind, "xgraph.device"))) {
+  } else if (kind != Py_None && (device = PyCapsule_GetPointer(kind, "xgraph.device"))) {
     context = PyCapsule_GetContext(kind);
   }
+  if (device && is_layout) self->home = device, device = &xg_state_layout;
   const Region *regions = self->program.constants = device ? read_constants(constants) : NULL;
   if (!regions) return false;
   const char *problem = xg_load(&self->program, device, context, (Region){(char *)bytes, size},
@@ -267,8 +265,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *arguments,
 }
 
 static void program_dealloc(ProgramObject *self) {
-  for (Instance *instance; (instance = self->spare); xg_free_instance(instance))
-    self->spare = instance->next;
+  xg_free_spare_instances(&self->program);
   PyMem_Free((void *)self->program.constants);
   PyMem_Free(self->dtypes);
   Py_XDECREF(self->arguments);
@@ -303,7 +300,7 @@ PyType_Spec program_spec = {"xgraph._native.Program", sizeof(ProgramObject), 0, 
                                             {0}}};
 
 static void release(Bound *self) {
-  if (self->instance) return_instance(self->program, self->instance);
+  if (self->instance) xg_return_instance(self->instance);
   self->instance = NULL;
   Py_CLEAR(self->data);
   Py_CLEAR(self->explain);
@@ -327,7 +324,7 @@ static PyObject *run_bound(Bound *self, long runs, double *seconds, double *stag
     run.caller = &caller.base;
   if (caller.outputs && !run_instance(self->program, instance, &run, runs, seconds))
     Py_CLEAR(caller.outputs);
-  if (instance != own) return_instance(self->program, instance);
+  if (instance != own) xg_return_instance(instance);
   if (!--self->calls && self->is_closed) release(self);
   return caller.outputs;
 }

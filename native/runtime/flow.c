@@ -38,11 +38,10 @@ typedef struct Machine {
   const Program *queue;
 } Machine;
 
-static const Flow *flow_of(const Program *program) { return (const Flow *)program->code; }
 static const Command *code_of(const Flow *flow) { return (const Command *)(flow + 1); }
 
 static bool is_valid(const Program *program, const Command *at, int64_t position) {
-  const Flow *flow = flow_of(program);
+  const Flow *flow = xg_flow_of(program);
   const bool has_target = xg_within(at->b, flow->commands + 1);
   switch (at->kind) {
   case COMMAND_call:
@@ -62,7 +61,7 @@ static bool is_valid(const Program *program, const Command *at, int64_t position
 
 static const char *check(const Program *program) {
   const Header *header = program->header;
-  const Flow *flow = flow_of(program);
+  const Flow *flow = xg_flow_of(program);
   const int64_t room = header->code - (int64_t)sizeof *flow;
   REQUIRE(room >= 0 && header->fixed_code == header->code &&
               flow->commands == room / (int64_t)sizeof(Command),
@@ -80,7 +79,7 @@ static void forget(Instance *instance) {
   Machine *machine = instance->state;
   if (!machine) return;
   const BlockSource *source = instance->program->context;
-  for (int64_t block = 0; machine->held && block < flow_of(instance->program)->blocks; block++)
+  for (int64_t block = 0; machine->held && block < xg_flow_of(instance->program)->blocks; block++)
     for (int i = 0; i < HELD && machine->held[block][i]; i++)
       source->give_back(machine->held[block][i]);
   xg_free_slots(&machine->slots);
@@ -92,7 +91,7 @@ static void forget(Instance *instance) {
 
 static const char *prepare(Instance *instance) {
   if (instance->state) return NULL;
-  const Flow *flow = flow_of(instance->program);
+  const Flow *flow = xg_flow_of(instance->program);
   Machine *machine = instance->state = calloc(1, sizeof *machine);
   REQUIRE(machine, "out of memory");
   machine->variables = calloc((size_t)flow->variables + 1, sizeof *machine->variables);
@@ -131,9 +130,10 @@ static bool is_silent(const Command *arguments, const Command *end) {
   return true;
 }
 
-// Makes `held[0]` an instance of the block that is ready for the machine's sizes.
-static const char *select_program(Machine *machine, BlockSource *source, Instance **held,
+// Makes the block's first held instance one that is ready for the machine's sizes.
+static const char *select_program(Machine *machine, BlockSource *source, int64_t block,
                                   int64_t call, int64_t count) {
+  Instance **held = machine->held[block];
   Instance *chosen = NULL;
   int found = 0;
   for (; !chosen && found < HELD && held[found]; found++) {
@@ -147,7 +147,7 @@ static const char *select_program(Machine *machine, BlockSource *source, Instanc
   if (!chosen) {
     // A program that is given back may be freed.
     PROPAGATE(close_queue(machine));
-    REQUIRE(chosen = source->borrow(source, call, machine->sizes, count), XG_OTHER_SIZES);
+    REQUIRE(chosen = source->borrow(source, block, call, machine->sizes, count), XG_OTHER_SIZES);
     found == HELD ? source->give_back(held[HELD - 1]) : (void)found++;
   }
   while (--found) held[found] = held[found - 1];
@@ -218,8 +218,8 @@ static const char *call(const Instance *flow, const Run *run, const Command *at)
     machine->sizes[count++] = machine->variables[arguments->a];
   machine->silent_calls = is_silent(arguments, end) ? machine->silent_calls + 1 : 0;
   if (!machine->silent_calls) PROPAGATE(close_queue(machine));
-  const int64_t position = at - code_of(flow_of(flow->program));
-  PROPAGATE(select_program(machine, flow->program->context, machine->held[at->a], position, count));
+  const int64_t position = at - code_of(xg_flow_of(flow->program));
+  PROPAGATE(select_program(machine, flow->program->context, at->a, position, count));
   Instance *block = machine->held[at->a][0];
   REQUIRE(block->program->port_count == end - arguments, WRONG);
   Run inner = {.ports = machine->ports, .should_stop = run->should_stop, .argument = run->argument};
@@ -255,9 +255,9 @@ static const char *poll(const Instance *flow, const Run *run, double *next) {
 
 static const char *interpret(const Instance *flow, const Run *run) {
   Machine *machine = flow->state;
-  const Command *code = code_of(flow_of(flow->program));
+  const Command *code = code_of(xg_flow_of(flow->program));
   double next_poll = 0;
-  for (int64_t i = 0, end = flow_of(flow->program)->commands; i < end; i++) {
+  for (int64_t i = 0, end = xg_flow_of(flow->program)->commands; i < end; i++) {
     const Command *at = &code[i];
     bool jumps = false;
     switch (at->kind) {

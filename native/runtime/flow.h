@@ -34,8 +34,10 @@ enum { COMMANDS(COMMAND_ID) COMMAND_COUNT };
 
 // A flow's context: where it gets the programs of its blocks.
 typedef struct BlockSource {
-  // For the `call` at this position in the code: an instance that is ready for the sizes, or NULL.
-  Instance *(*borrow)(struct BlockSource *, int64_t call, const int64_t *sizes, int64_t count);
+  // An instance of the block that is ready for the sizes, or NULL. `call` is a position in the
+  // code.
+  Instance *(*borrow)(struct BlockSource *, int64_t block, int64_t call, const int64_t *sizes,
+                      int64_t count);
   void (*give_back)(Instance *);
   // Once it is set, runs end.
   const _Atomic bool *is_closed;
@@ -49,4 +51,6 @@ typedef struct FlowCaller {
   bool (*observe)(struct FlowCaller *, int64_t call, const Instance *block, const double *seconds);
 } FlowCaller;
 
-extern const Device xg_flow;
+XG_SHARED extern const Device xg_flow;
+
+static inline const Flow *xg_flow_of(const Program *program) { return (const Flow *)program->code; }

@@ -1,4 +1,5 @@
 // Fills a program in for the sizes of a run.
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,10 +10,17 @@
 const char XG_OTHER_SIZES[] = "the program is for other sizes",
            XG_STOPPED[] = "the run was stopped";
 
-const char *xg_describe_failure(const char *name, int32_t status) {
-  static _Thread_local char message[128];
-  snprintf(message, sizeof message, "the kernel of %.64s failed with status %d", name, (int)status);
+const char *xg_problem(const char *format, ...) {
+  static _Thread_local char message[512];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
   return message;
+}
+
+const char *xg_describe_failure(const char *name, int32_t status) {
+  return xg_problem("the kernel of %.64s failed with status %d", name, (int)status);
 }
 
 Instance *xg_new_instance(const Program *program) {
@@ -35,6 +43,11 @@ void xg_free_instance(Instance *instance) {
   instance->program->device->forget(instance);
   xg_free_aligned(instance->tables.data);
   free(instance);
+}
+
+void xg_free_spare_instances(Program *program) {
+  for (Instance *instance; (instance = program->spare); xg_free_instance(instance))
+    program->spare = instance->next;
 }
 
 int64_t xg_port_size(const Instance *instance, int64_t index) {

@@ -1,8 +1,7 @@
 // Finds a program's sections, and checks that every field that names something names what exists.
 #include "program.h"
 
-// Takes `count` items from the front of `rest`. Sets its size to -1 if they are not all there.
-static const void *take(Region *rest, int64_t count, size_t item) {
+const void *xg_take(Region *rest, int64_t count, size_t item) {
   const char *start = rest->data;
   if (count < 0 || rest->size < 0 || count > rest->size / (int64_t)item) {
     rest->size = -1;
@@ -89,18 +88,18 @@ static const char *check_tables_and_patches(const Program *program) {
 const char *xg_load(Program *program, const Device *device, void *context, Region bytes,
                     const Region *constants, int64_t constant_count) {
   REQUIRE((uintptr_t)bytes.data % 8 == 0, "it is not aligned");
-  const Header *header = take(&bytes, 1, sizeof *header);
+  const Header *header = xg_take(&bytes, 1, sizeof *header);
   REQUIRE(bytes.size >= 0 && header->magic == PROGRAM_MAGIC, "it is not a program");
   *program = (Program){device, context, .header = header, .constants = constants};
-  program->numbers = take(&bytes, header->numbers, sizeof *program->numbers);
-  program->operations = take(&bytes, header->operations, sizeof *program->operations);
-  program->guards = take(&bytes, header->guards, sizeof *program->guards);
-  program->ports = take(&bytes, header->inputs, sizeof *program->ports);
-  take(&bytes, header->outputs, sizeof *program->ports);
-  program->buffers = take(&bytes, header->buffers, sizeof *program->buffers);
-  program->tables = take(&bytes, header->tables, sizeof *program->tables);
-  program->patches = take(&bytes, header->patches, sizeof *program->patches);
-  program->code = take(&bytes, header->code, 1);
+  program->numbers = xg_take(&bytes, header->numbers, sizeof *program->numbers);
+  program->operations = xg_take(&bytes, header->operations, sizeof *program->operations);
+  program->guards = xg_take(&bytes, header->guards, sizeof *program->guards);
+  program->ports = xg_take(&bytes, header->inputs, sizeof *program->ports);
+  xg_take(&bytes, header->outputs, sizeof *program->ports);
+  program->buffers = xg_take(&bytes, header->buffers, sizeof *program->buffers);
+  program->tables = xg_take(&bytes, header->tables, sizeof *program->tables);
+  program->patches = xg_take(&bytes, header->patches, sizeof *program->patches);
+  program->code = xg_take(&bytes, header->code, 1);
   REQUIRE(bytes.size == 0, "its sections do not add up to its size");
   REQUIRE(header->constants == constant_count && header->outputs > 0 &&
               xg_within(header->sizes, MAX_SIZES),

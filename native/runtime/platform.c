@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include "platform.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -8,7 +9,7 @@
 enum { STACK_SIZE = 8 << 20 };
 
 #ifdef _WIN32
-#include <errno.h>
+#include <io.h>
 #include <malloc.h>
 #include <process.h>
 #include <windows.h>
@@ -75,6 +76,13 @@ FILE *xg_open_file(const char *path, int64_t *size) {
   struct _stat64 status;
   if (file) *size = _fstat64(_fileno(file), &status) ? 0 : status.st_size;
   return file;
+}
+
+int64_t xg_read_at(FILE *file, void *to, int64_t size, int64_t offset) {
+  OVERLAPPED place = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32)};
+  DWORD count = size < 1 << 30 ? (DWORD)size : 1 << 30;
+  if (ReadFile((HANDLE)_get_osfhandle(_fileno(file)), to, count, &count, &place)) return count;
+  return GetLastError() == ERROR_HANDLE_EOF ? 0 : (errno = EIO, -1);
 }
 
 AnyFunction xg_open_vulkan(void) {
@@ -154,6 +162,13 @@ FILE *xg_open_file(const char *path, int64_t *size) {
   return file;
 }
 
+int64_t xg_read_at(FILE *file, void *to, int64_t size, int64_t offset) {
+  int64_t count;
+  do count = pread(fileno(file), to, (size_t)size, offset);
+  while (count < 0 && errno == EINTR);
+  return count;
+}
+
 AnyFunction xg_open_vulkan(void) {
   static const char *const names[] = {
       XG_VULKAN_LOADER,
@@ -185,10 +200,12 @@ void xg_leave_processor(int processor) {
 }
 
 void xg_prefer_huge_pages(void *pages, size_t size) { madvise(pages, size, MADV_HUGEPAGE); }
+void xg_avoid_huge_pages(void *pages, size_t size) { madvise(pages, size, MADV_NOHUGEPAGE); }
 #else
 int xg_current_processor(void) { return -1; }
 void xg_leave_processor(int processor) { (void)processor; }
 void xg_prefer_huge_pages(void *pages, size_t size) { (void)pages, (void)size; }
+void xg_avoid_huge_pages(void *pages, size_t size) { (void)pages, (void)size; }
 #endif
 
 #ifdef __GLIBC__

@@ -6,6 +6,20 @@
 #include <stdint.h>
 #include <stdio.h>
 
+// libxgraph exports the functions of xgraph.h, and in a build for Python all that is XG_SHARED.
+#if !defined(_WIN32)
+#define XG_EXPORTED __attribute__((visibility("default")))
+#elif defined(XG_IMPORTS)
+#define XG_EXPORTED __declspec(dllimport)
+#else
+#define XG_EXPORTED __declspec(dllexport)
+#endif
+#ifdef XG_SERVES_PYTHON
+#define XG_SHARED XG_EXPORTED
+#else
+#define XG_SHARED
+#endif
+
 #ifdef _WIN32
 // Each is one pointer, which starts as null. <windows.h> would take many common names.
 typedef struct {
@@ -36,10 +50,10 @@ void xg_once(Once *once, void (*function)(void));
 bool xg_start_thread(void *(*function)(void *), void *argument);
 void xg_yield(void);
 // Since some moment in the past.
-double xg_seconds(void);
+XG_SHARED double xg_seconds(void);
 
 // How many processors this thread's affinity allows.
-int xg_processor_count(void);
+XG_SHARED int xg_processor_count(void);
 // The one that runs this thread, or -1 where `xg_leave_processor` does nothing.
 int xg_current_processor(void);
 // Moves this thread to another, and leaves its affinity as it was.
@@ -55,7 +69,7 @@ bool xg_has_arm_feature(ArmFeature feature);
 
 int64_t xg_process_id(void);
 // Has the function called in the child of each fork.
-void xg_after_fork(void (*function)(void));
+XG_SHARED void xg_after_fork(void (*function)(void));
 // Has the function called when the process exits, if the C library can tell it the status.
 void xg_at_exit(void (*function)(int status, void *unused));
 
@@ -66,9 +80,12 @@ void xg_free_aligned(void *memory);
 void *xg_map_pages(size_t size);
 void xg_unmap_pages(void *pages, size_t size);
 void xg_prefer_huge_pages(void *pages, size_t size);
+void xg_avoid_huge_pages(void *pages, size_t size);
 
 // For reading bytes. The path is in UTF-8. Returns NULL with `errno` set.
 FILE *xg_open_file(const char *path, int64_t *size);
+// Reads some bytes, and returns how many, or -1 with `errno` set. Threads may share the file.
+int64_t xg_read_at(FILE *file, void *to, int64_t size, int64_t offset);
 
 typedef void (*AnyFunction)(void);
 // The Vulkan loader's `vkGetInstanceProcAddr`, or NULL if it is not installed.

@@ -5,7 +5,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "platform.h"
 #include "records.h"
+
+// No tensor has more elements, so no size is larger.
+#define MAX_ELEMENTS ((int64_t)1 << 40)
 
 typedef struct Region {
   char *data;
@@ -28,6 +32,8 @@ typedef struct Program {
   const char *code;
   const Region *constants;
   int64_t first_result, registers, port_count;
+  // Instances that no run is using, the latest first. The owner serializes access to them.
+  struct Instance *spare;
 } Program;
 
 // One run at a time may use an instance.
@@ -47,7 +53,7 @@ typedef struct Instance {
   bool wants_huge_pages, is_brief;
   // The device's own, which it frees in `forget`.
   void *state;
-  // For the owner's list of instances.
+  // For the program's list of spare instances.
   struct Instance *next;
 } Instance;
 
@@ -67,6 +73,18 @@ typedef struct Run {
   struct FlowCaller *caller;
 } Run;
 
+// Without a handle from `allocate`, the address is the host's.
+typedef struct Location {
+  void *handle;
+  char *address;
+} Location;
+
+// One side at least is on a device. If `from` has no address it writes zeros, a multiple of 4.
+typedef struct Copy {
+  Location to, from;
+  int64_t size;
+} Copy;
+
 typedef struct Device {
   // Checks what does not depend on sizes.
   const char *(*check)(const Program *);
@@ -79,6 +97,7 @@ typedef struct Device {
   // NULL, or for a device with memory of its own: gives the address and a handle for `release`.
   const char *(*allocate)(const Program *, int64_t size, char **address, void **handle);
   void (*release)(void *handle);
+  const char *(*copy)(const Program *, const Copy *copies, int64_t count);
   // NULL, or for a device that can work while the host goes on. Once `open_queue` has succeeded,
   // the thread has the program's context to itself until `close_queue`, which waits for the work.
   // Meanwhile it may enqueue up to XG_MOST_QUEUED runs whose outputs are all on the device. A run
@@ -91,25 +110,30 @@ typedef struct Device {
 enum { XG_MOST_QUEUED = 256 };
 
 // Results that callers tell apart by their address.
-extern const char XG_OTHER_SIZES[], XG_STOPPED[];
+XG_SHARED extern const char XG_OTHER_SIZES[], XG_STOPPED[];
 #define XG_OUT_OF_RANGE "an index is out of range for the axis that it gathers from or scatters to"
-// For a custom op's kernel. The text lasts until this thread's next such call.
+// The text lasts until this thread's next such call.
+const char *xg_problem(const char *format, ...) __attribute__((format(printf, 1, 2)));
+// For a custom op's kernel.
 const char *xg_describe_failure(const char *name, int32_t status);
 // How often a long run asks whether it should stop.
 #define XG_POLL_SECONDS 0.05
 
 // The bytes, which are aligned to 8, and the constants must outlive the program.
-const char *xg_load(Program *program, const Device *device, void *context, Region bytes,
-                    const Region *constants, int64_t constant_count);
+XG_SHARED const char *xg_load(Program *program, const Device *device, void *context, Region bytes,
+                              const Region *constants, int64_t constant_count);
+// Takes `count` items from the front of `rest`. Sets its size to -1 if they are not all there.
+const void *xg_take(Region *rest, int64_t count, size_t item);
 
 // Returns NULL if there is no memory.
-Instance *xg_new_instance(const Program *program);
-void xg_free_instance(Instance *instance);
+XG_SHARED Instance *xg_new_instance(const Program *program);
+XG_SHARED void xg_free_instance(Instance *instance);
+XG_SHARED void xg_free_spare_instances(Program *program);
 
 // Afterwards the instance is not ready.
-bool xg_passes_guards(Instance *instance, const int64_t *sizes);
+XG_SHARED bool xg_passes_guards(Instance *instance, const int64_t *sizes);
 // Returns XG_OTHER_SIZES if a guard fails.
-const char *xg_set_sizes(Instance *instance, const int64_t *sizes);
+XG_SHARED const char *xg_set_sizes(Instance *instance, const int64_t *sizes);
 
 // Runs operations [first, end). Returns false if one overflows or divides by zero.
 bool xg_evaluate(const Program *program, int64_t *registers, int64_t first, int64_t end);
@@ -123,8 +147,33 @@ static inline bool xg_has_sizes(const Instance *instance, const int64_t *sizes) 
   return instance->is_ready;
 }
 
+static inline void xg_return_instance(Instance *instance) {
+  Program *program = (Program *)instance->program;
+  instance->next = program->spare;
+  program->spare = instance;
+}
+
+// Gives a spare or new instance that is ready for the sizes. It may return XG_OTHER_SIZES.
+static inline const char *xg_take_instance(Program *program, const int64_t *sizes,
+                                           Instance **taken) {
+  Instance *instance = program->spare;
+  if (instance)
+    program->spare = instance->next;
+  else if (!(instance = xg_new_instance(program)))
+    return "out of memory";
+  const char *problem = xg_has_sizes(instance, sizes) ? NULL : xg_set_sizes(instance, sizes);
+  problem ? xg_return_instance(instance) : (void)(*taken = instance);
+  return problem;
+}
+
 static inline int64_t xg_dim_register(const Port *port, int axis) {
   return FIELD_AT(port, Port, dim0, axis);
+}
+
+static inline void xg_port_shape(const Instance *instance, int64_t index, int64_t *shape) {
+  const Port *port = &instance->program->ports[index];
+  for (int axis = 0; axis < port->rank; axis++)
+    shape[axis] = instance->registers[xg_dim_register(port, axis)];
 }
 
 // Whether an input may have this size on an axis. Notes it in `sizes`, which start at -1.
@@ -161,6 +210,9 @@ static inline bool xg_is_writable(const Program *program, const Buffer *buffer) 
 static inline bool xg_within(int64_t index, int64_t count) { return index >= 0 && index < count; }
 static inline bool xg_is_count(int64_t count, int64_t most) { return count > 0 && count <= most; }
 static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The structure that a pointer is to a field of.
+#define OWNER(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))
 
 #define REQUIRE(condition, problem)                                                                \
   if (!(condition)) return problem

@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "platform.h"
+
 typedef struct Block {
   struct Block *next;
   char *mapping, *start;
@@ -20,7 +22,7 @@ typedef struct Workspace {
 enum { XG_IDLE_RUNS = 16, XG_WORTH_RETURNING = 16 << 20 };
 
 // Returns NULL if there is no memory.
-Block *xg_take_block(Workspace *workspace, size_t size, bool wants_huge_pages);
+XG_SHARED Block *xg_take_block(Workspace *workspace, size_t size, bool wants_huge_pages);
 // `used` is the size that was asked for.
-void xg_return_block(Workspace *workspace, Block *block, size_t used);
-void xg_free_blocks(Workspace *workspace);
+XG_SHARED void xg_return_block(Workspace *workspace, Block *block, size_t used);
+XG_SHARED void xg_free_blocks(Workspace *workspace);

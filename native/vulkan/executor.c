@@ -342,6 +342,11 @@ static const char *allocate(const Program *program, int64_t size, char **address
 
 static void release(void *handle) { xv_release(handle); }
 
+static const char *copy(const Program *program, const Copy *copies, int64_t count) {
+  const xv_workspace *workspace = program->context;
+  return xv_copy(workspace->object.device, copies, count) ? NULL : xv_error();
+}
+
 const Device xv_executor = {.check = xv_check_code,
                             .prepare = prepare,
                             .run = run,
@@ -349,6 +354,7 @@ const Device xv_executor = {.check = xv_check_code,
                             .time = execute,
                             .allocate = allocate,
                             .release = release,
+                            .copy = copy,
                             .open_queue = open_queue,
                             .enqueue = enqueue,
                             .close_queue = close_queue};

@@ -31,7 +31,7 @@
   X(CreateFence) X(DestroyFence) X(ResetFences) X(GetFenceStatus) X(WaitForFences)               \
   X(CreateQueryPool) X(DestroyQueryPool) X(GetQueryPoolResults) X(CmdResetQueryPool)             \
   X(CmdWriteTimestamp) X(CmdBindPipeline) X(CmdBindDescriptorSets) X(CmdPushConstants)           \
-  X(CmdDispatch) X(CmdDispatchBase) X(CmdPipelineBarrier) X(CmdCopyBuffer)
+  X(CmdDispatch) X(CmdDispatchBase) X(CmdPipelineBarrier) X(CmdCopyBuffer) X(CmdFillBuffer)
 // clang-format on
 
 #define XV_DECLARE(name) PFN_vk##name name;

@@ -54,6 +54,9 @@ uint64_t xv_buffer_address(const xv_buffer *buffer);
 void *xv_buffer_mapped(const xv_buffer *buffer, uint64_t *size);
 bool xv_buffer_copy(xv_buffer *to, uint64_t to_offset, xv_buffer *from, uint64_t from_offset,
                     uint64_t size);
+// See ../runtime/program.h. A handle is a buffer, and no copy may touch what another writes.
+struct Copy;
+bool xv_copy(xv_device *device, const struct Copy *copies, int64_t count);
 // A 3-D storage image. `format` is a VkFormat.
 xv_texture *xv_texture_create(xv_device *device, int format, const uint32_t extent[3]);
 

@@ -7,12 +7,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import devices
 import numpy as np
 import pytest
 from devices import REFERENCE
 from sketch import Sketch
 
 import xgraph as xg
+from xgraph import reference
 from xgraph.runtime import programs
 
 data = Sketch(0).data
@@ -231,15 +233,15 @@ def test_one_session_serves_many_states_at_once(native_device):
 
 
 def test_a_state_takes_one_run_at_a_time(monkeypatch):
-    session, state, chunks = started(xg.Session, 3)
-    inside, done, run = threading.Event(), threading.Event(), programs.ProgramExecutable.run
+    session, state, chunks = started(devices.REFERENCE, 3)
+    inside, done, run = threading.Event(), threading.Event(), reference.run
 
     def slow_run(*arguments):
         inside.set()
         assert done.wait(20)
-        run(*arguments)
+        return run(*arguments)
 
-    monkeypatch.setattr(programs.ProgramExecutable, "run", slow_run)
+    monkeypatch.setattr(reference, "run", slow_run)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(assert_follows, session, state, chunks, tokens(1))
         assert inside.wait(20)

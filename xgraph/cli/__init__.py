@@ -10,7 +10,7 @@ import click
 
 import xgraph
 from xgraph import system
-from xgraph.cli import files, running
+from xgraph.cli import compiling, files, running
 from xgraph.errors import Error
 from xgraph.tools.display import printable
 
@@ -54,5 +54,5 @@ def main() -> None:
     system.use_utf8_output()
 
 
-for _command in *running.COMMANDS, *files.COMMANDS:
+for _command in *running.COMMANDS, *files.COMMANDS, compiling.compile:
     main.add_command(_command)

@@ -77,8 +77,10 @@ def chosen(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def sizes_option(text: str, sweep: bool = False) -> Callable[[Command], Command]:
-    """In a sweep, each is a list, or a slice for LOW..HIGH."""
+def sizes_option(
+    text: str, sweep: bool = False, ranges: bool = False
+) -> Callable[[Command], Command]:
+    """In a sweep, each is a list. There and with `ranges`, LOW..HIGH gives a slice."""
 
     def sizes(context: click.Context, option: click.Parameter, given: Any) -> dict[str, Any]:
         result: dict[str, Any] = {}
@@ -87,7 +89,7 @@ def sizes_option(text: str, sweep: bool = False) -> Callable[[Command], Command]
             if not name or name in result:
                 raise click.BadParameter(f"give each one once, as in batch=8, not {setting!r}")
             size = click.IntRange(0)
-            if sweep and ".." in numbers:
+            if (sweep or ranges) and ".." in numbers:
                 ends = (size.convert(end, option, context) for end in numbers.split("..", 1))
                 result[name] = slice(*ends)
             elif sweep:
@@ -96,7 +98,7 @@ def sizes_option(text: str, sweep: bool = False) -> Callable[[Command], Command]
                 result[name] = size.convert(numbers, option, context)
         return result
 
-    metavar = "NAME=SIZE" + ",..." * sweep
+    metavar = "NAME=SIZE" + ",..." * sweep + "[..SIZE]" * ranges
     return click.option(
         "-d", "--dim", "sizes", multiple=True, callback=sizes, metavar=metavar, help=text
     )

@@ -18,6 +18,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Number, Shape
 from xgraph.ir.dtypes import DType
 from xgraph.ir.node import MAX_RANK
+from xgraph.value import Value
 
 _SPACES, _ENTRY_TYPES = numbered(_native.SPACES), numbered(_native.ENTRY_TYPES)
 
@@ -153,3 +154,18 @@ class ProgramWriter:
             for field in itertools.chain.from_iterable(rows)
         ]
         return b"".join([header.data, struct.pack(f"{len(fields)}q", *fields), fixed, rest.data])
+
+
+def plain_program(signature: Signature, code: bytes) -> bytes:
+    """A program whose code has no buffers and no patches."""
+    return ProgramWriter(signature, [], 1, lambda _: (None, 0)).finish(code, Code())
+
+
+def shape_or_open(graph: Graph, value: Value) -> Shape:
+    """For a port: -1 on every axis if only a run finds its size. Code that computes the value will
+    refuse the sizes that make a dimension negative.
+    """
+    if graph.is_open(value):
+        return (-1,) * value.ndim
+    size_of = dims.evaluator({name: dims.named(name) for name in graph.dynamic_dims})
+    return tuple(dims.maximum(size_of(dim), 0) for dim in value.dims)

@@ -39,8 +39,25 @@ class Record:
     def pack(self, values: Sequence[Number]) -> Code:
         return pack(self.layout, values)
 
-    def unpack(self, packed: bytes) -> dict[str, float]:
+    def unpack(self, packed: bytes | memoryview) -> dict[str, float]:
         return dict(zip(self.defaults, self.layout.unpack_from(packed), strict=True))
+
+
+class Text:
+    """Strings that end with a zero, which records name by their offsets."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+
+    def add(self, text: str) -> int:
+        offset = len(self._bytes)
+        self._bytes += text.encode(errors="replace") + b"\0"
+        return offset
+
+    @property
+    def data(self) -> bytes:
+        """Padded to whole words."""
+        return bytes(self._bytes) + bytes(-len(self._bytes) % 8)
 
 
 def pack(layout: struct.Struct, values: Sequence[Number]) -> Code:

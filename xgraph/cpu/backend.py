@@ -44,17 +44,17 @@ class CpuBackend(ProgramBackend):
         chosen = machine.choose_isa(isa)
         threads = min(options.threads or cores.default_threads(), _native.MAX_THREADS)
         narrow = options.precision == "bfloat16" and "bfloat16" in chosen.dtypes
-        self._settings = machine.Settings(chosen, threads, narrow, options.optimize)
+        self.settings = machine.Settings(chosen, threads, narrow, options.optimize)
         self._custom_ops: tuple[CustomOp, ...] = ()
         self.description = f"cpu ({chosen.name}, {threads} thread{'s' * (threads > 1)})"
 
     def open(self, graph: Graph, origins: dict[Value, Value]) -> None:
         self._custom_ops = ops_for("cpu", graph.nodes)
-        self._settings = self._settings._replace(
+        self.settings = self.settings._replace(
             one_shape=not (graph.dynamic_dims or graph.found_sizes)
         )
-        threads = self._settings.threads
-        target = self._settings, cores.l2_size(threads), cores.are_uneven(threads)
+        threads = self.settings.threads
+        target = self.settings, cores.l2_size(threads), cores.are_uneven(threads)
         self._open(graph, origins, target, threads)
 
     def _compile(self, graph: Graph, signature: Signature) -> Compiled:
@@ -62,7 +62,7 @@ class CpuBackend(ProgramBackend):
         from xgraph.cpu.compiler import compile_graph
 
         return compile_graph(
-            graph, signature, self._settings, self._weights, self._workspace, self._custom_ops
+            graph, signature, self.settings, self._weights, self._workspace, self._custom_ops
         )
 
     def _load(
@@ -80,4 +80,4 @@ class CpuBackend(ProgramBackend):
     def roofline(self) -> Roofline:
         from xgraph.cpu.roofline import measure
 
-        return measure(self._settings.isa.name, self._settings.threads)
+        return measure(self.settings.isa.name, self.settings.threads)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import math
 import mmap
 import os
 import weakref
@@ -17,7 +16,7 @@ import numpy as np
 
 from xgraph import system
 from xgraph.errors import Error
-from xgraph.ir.dtypes import Array, DType
+from xgraph.ir.dtypes import Array
 from xgraph.ir.packed_int4 import held_bytes
 from xgraph.parallel import run_jobs
 
@@ -184,20 +183,6 @@ def _temporary_memory(size: int) -> memoryview:
     mapping = system.releasable_pages(size)
     _mappings[id(mapping)] = mapping
     return memoryview(mapping)
-
-
-def untouched_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Only the pages that are written to become resident, so spare capacity costs nothing.
-
-    NumPy's would be huge pages, or come from the heap.
-    """
-    if (size := math.prod(shape) * dtype.itemsize) < _SMALL_ARRAY:
-        return np.zeros(shape, dtype)
-    try:
-        mapping = system.small_pages(size)
-    except OSError:
-        raise MemoryError(f"there is no room for {size:,} bytes") from None
-    return np.frombuffer(mapping, dtype).reshape(shape)
 
 
 def _aligned_memory(size: int) -> memoryview:

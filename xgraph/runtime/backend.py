@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from xgraph import _native
 from xgraph.errors import Error
-from xgraph.formats import storage
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
 from xgraph.value import Value
 
 if TYPE_CHECKING:
-    from xgraph import _native
     from xgraph.compiler.choices import Choice, Forced
     from xgraph.runtime.tuning import Tuning
 
@@ -41,18 +40,10 @@ class DeviceTensor(abc.ABC):
 Data: TypeAlias = Array | DeviceTensor
 
 
-def corner(data: Data, shape: Ints) -> Array:
-    """The first elements along each axis. For an array it is a view."""
-    index: Any = *map(slice, shape), ...
-    return np.asarray(data)[index]
+class StateBuffer(int):
+    """The address of a state's buffer on a device, which lasts as long as this."""
 
-
-class Resize(NamedTuple):
-    """Asks for a buffer of `shape`, whose corner of shape `used` is that of `data`."""
-
-    data: Data
-    used: Ints
-    shape: Ints
+    allocation: object
 
 
 class Options(NamedTuple):
@@ -147,12 +138,6 @@ class Executable(abc.ABC):
         It gets None for each open output, and returns those as new arrays.
         """
 
-    def resized(
-        self, sizes: Mapping[str, int], inputs: Sequence[Data], outputs: Sequence[Data]
-    ) -> Callable[[], Any] | None:
-        """`bind` for other sizes and the same ports, or None if that needs another executable."""
-        return None
-
     def rehearse(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:  # noqa: B027
         """Learns which `steps` these inputs take, if that depends on their contents."""
 
@@ -183,6 +168,8 @@ class Backend(abc.ABC):
     description: str
     #: What the session may run by itself, on arrays in host memory.
     programs: tuple[_native.Program, ...] = ()
+    #: Equal for the back ends that can use one another's states where those lie.
+    memory: Hashable = "host"
     #: `diagnosis.node_error` for the user's graph.
     node_error: Callable[..., Error]
     #: What replaces the choices of its cost models.
@@ -219,16 +206,13 @@ class Backend(abc.ABC):
         """An open output, moved to where `new_output` puts the others."""
         return array
 
-    def new_residents(self, wanted: Sequence[tuple[Ints, DType]]) -> Sequence[Data]:
-        """Room on the device for states of these shapes and dtypes."""
-        return [np.empty(shape, dtype) for shape, dtype in wanted]
+    def placed(self, array: Array) -> Data:
+        """The array, in the device's own memory."""
+        return array
 
-    def resized(self, resizes: Sequence[Resize]) -> Sequence[Data]:
-        """A new buffer on the device for each."""
-        results = [storage.untouched_zeros(shape, data.dtype) for data, _, shape in resizes]
-        for result, (data, used, _) in zip(results, resizes, strict=True):
-            corner(result, used)[...] = corner(data, used)
-        return results
+    def load_state_layout(self, code: bytes, dtypes: tuple[DType, ...]) -> _native.Program:
+        """For states that live on this device; see native/runtime/state.h."""
+        return _native.Program(code, (), dtypes, _native.Workspace(), None, None, True)
 
     @abc.abstractmethod
     def roofline(self) -> Roofline: ...

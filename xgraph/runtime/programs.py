@@ -32,7 +32,7 @@ from xgraph.value import Value
 if TYPE_CHECKING:
     from xgraph.compiler.flow.encode import Flow
     from xgraph.compiler.program import Signature
-    from xgraph.runtime.cache import Cache
+    from xgraph.runtime.cache import Cache, Stored
 
 
 class ProgramExecutable(Executable):
@@ -55,16 +55,6 @@ class ProgramExecutable(Executable):
 
     def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], Any]:
         return self._bound(inputs, outputs)
-
-    def resized(
-        self, sizes: Mapping[str, int], inputs: Sequence[Data], outputs: Sequence[Data]
-    ) -> Callable[[], Any] | None:
-        try:
-            if self.program in self.backend.programs:
-                return self.program.bind(tuple(sizes.values()), (*inputs, *outputs))
-        except (Error, ValueError):  # A guard fails, or a port has another shape by now.
-            pass
-        return None
 
     def rehearse(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> None:
         if self.backend.flow:
@@ -162,6 +152,10 @@ class ProgramBackend(Backend):
     @property
     def programs(self) -> tuple[_native.Program, ...]:  # type: ignore[override]
         return next(iter(self._sets)).programs if self._sets else ()
+
+    def stored(self) -> list[list[Stored]]:
+        """The programs so far: those for the whole graph, and then those for each block."""
+        return [[(x.code, x.constants) for x in programs.loaded] for programs in self._sets]
 
     def executable(self, sizes: Mapping[str, int]) -> Executable:
         program, measured = self._program(self._set(0), sizes)
@@ -363,6 +357,5 @@ class ProgramBackend(Backend):
 
     def _save(self) -> None:
         if self._cache:
-            stored = [[(x.code, x.constants) for x in programs.loaded] for programs in self._sets]
             tuning = self.tuning.record() if self.tuning else None
-            self._cache.write(stored, self._weights.kept, self._export, tuning)
+            self._cache.write(self.stored(), self._weights.kept, self._export, tuning)

@@ -83,7 +83,7 @@ class Session(_native.Caller):
             raise Error(f"cache must be the path of a file, not {cache!r:.40}")
         cache_path = user_path(cache).absolute() if cache else None
         options = Options(_thread_count(threads), precision, cache_path, optimize)
-        ranges = None if sizes is None else _ranges(graph, sizes)
+        ranges = None if sizes is None else checked_ranges(graph, sizes)
         tuning = Tuning.of(tune)
         self.graph, self.device, self.backend = graph, device, self._open(device, options, isa)
         self._settings = {"device": device, "isa": isa, "sizes": ranges, **options._asdict()}
@@ -187,7 +187,7 @@ class Session(_native.Caller):
         if self._layout:
             state = self.new_state() if state is None else copy.copy(state)
         with self._started(ins, state) as (executable, turn):
-            more = self._layout.ports(turn, executable) if self._layout and turn else ([], [])
+            more = turn.ports() if turn else ([], [])
             outs = self.backend.new_outputs(self.graph, executable, ins)
             ports = ins + more[0], outs + more[1]
             executable.rehearse(*ports)
@@ -196,8 +196,6 @@ class Session(_native.Caller):
     def close(self) -> None:
         """Releases memory and the device now, without waiting for the garbage collector."""
         self.backend.close()
-        if self._layout:
-            self._layout.forget()
         self._offer(())
 
     def __enter__(self) -> Self:
@@ -221,11 +219,11 @@ class Session(_native.Caller):
         """The base class passes on to this every call that it cannot run by itself."""
         if named:
             raise Error("a session takes its inputs in order; to name them, use run({name: array})")
-        inputs, outputs = self._converted(arrays), None
         if self._layout:
-            explain = functools.partial(_explain_run, self.graph, inputs, state)
-            outputs = self._layout.run_again(state, inputs, explain)
-        outputs = outputs or self._run(inputs, None, state)
+            results = self._layout.run_directly(state, arrays, _explain_run)
+            if results is not None:
+                return results
+        outputs = self._run(self._converted(arrays), None, state)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(self, inputs: list[Data], bound: list[Data] | None, state: Any) -> list[Data]:
@@ -234,10 +232,11 @@ class Session(_native.Caller):
                 feeds.check_shapes(self.graph.outputs, executable.output_shapes, bound)
             outputs = bound or self.backend.new_outputs(self.graph, executable, inputs)
             try:
-                if self._layout and turn:
-                    made = self._layout.run(state, turn, executable, inputs, outputs)
-                else:
-                    made = executable.run(inputs, outputs)
+                made = (
+                    turn.run(executable, inputs, outputs)
+                    if turn
+                    else executable.run(inputs, outputs)
+                )
             except Error as error:
                 _explain_run(self.graph, inputs, state, error)
                 raise
@@ -331,7 +330,7 @@ def _explain_run(graph: Graph, inputs: Sequence[Any], state: Any, error: BaseExc
     explain_run(graph, error, sources)
 
 
-def _ranges(graph: Graph, sizes: Any) -> Ranges:
+def checked_ranges(graph: Graph, sizes: Any) -> Ranges:
     if not isinstance(sizes, Mapping):
         raise Error(f"sizes must be a dict such as {{'batch': (1, 8)}}, not {sizes!r:.60}")
     ranges = dict.fromkeys(graph.dynamic_dims, _DEFAULT_RANGE)

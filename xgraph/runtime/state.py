@@ -16,11 +16,11 @@ from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints, check_limits
 from xgraph.ops.method import integer
 from xgraph.runtime import feeds
-from xgraph.runtime.backend import corner
 from xgraph.value import Value
 
 if TYPE_CHECKING:
-    from xgraph.runtime.state_layout import Resident
+    from xgraph import _native
+    from xgraph.runtime.state_layout import StateLayout
 
 
 class _Entry(NamedTuple):
@@ -41,12 +41,13 @@ class State(Mapping[str, Array]):
         self, graph: Graph | str, entries: dict[str, _Entry], sizes: Mapping[str, int]
     ) -> None:
         """`graph` may be a digest. `sizes` are those that are known so far."""
-        self._graph, self._entries, self._sizes = graph, entries, dict(sizes)
+        self._graph, self._entries, self._first_sizes = graph, entries, dict(sizes)
         #: Arrays that are not on a device yet. A value that is in neither place is zeros.
         self._pending: dict[str, Array] = {}
-        self._resident: Resident | None = None
+        #: From the first run on: the values on a device, and how they are kept there.
+        self._resident: _native.Resident | None = None
+        self._layout: StateLayout
         self._lock = released_in_child(threading.Lock())
-        self._is_spoiled = False
 
     @classmethod
     def new(cls, graph: Graph, given: Mapping[str, Any]) -> State:
@@ -81,7 +82,7 @@ class State(Mapping[str, Array]):
         with self._held():
             shape, dtype = self._entries[self._known(name)]
             port = NamedValue(name, Value.new_input((), dtype, None, None))
-            array = np.array(feeds.converted(port, given, "state"))
+            array = np.array(feeds.converted(port, given, "state"), order="C")
             pairs = list(zip(shape, array.shape, strict=False))
             if array.ndim != len(shape) or any(isinstance(d, int) and d != n for d, n in pairs):
                 raise Error(f"state {name!r} must have shape {shape}, not {array.shape}")
@@ -110,7 +111,8 @@ class State(Mapping[str, Array]):
         with self._held():
             fork = State(self._graph, self._entries, self._sizes)
             fork._pending = dict(self._pending)
-            fork._resident = self._resident and self._resident.copy(self._sizes)
+            if self._resident:
+                fork._resident, fork._layout = self._resident.copy(), self._layout
             return fork
 
     __copy__ = copy
@@ -123,16 +125,14 @@ class State(Mapping[str, Array]):
             for name, size in kept.items():
                 if size > current[name]:
                     raise Error(f"cannot truncate {name!r} to {size}: it is only {current[name]}")
-            shorter = {}
-            for name, entry in self._entries.items():
-                cut = [axis for axis, dim in enumerate(entry.shape) if dim in kept]
-                if name in self._pending or (
-                    cut and self._resident and [self._resident.spare_axis(name)] != cut
-                ):
-                    whole = self._pending.get(name)
-                    whole = self._read(name) if whole is None else whole
-                    shorter[name] = corner(whole, self._shape(name, current | kept))
-            self._pending, self._sizes = shorter, current | kept
+            if self._resident:
+                held = self._sizes
+                shorter = {name: size for name, size in kept.items() if size < held.get(name, 0)}
+                self._resident.change(self._layout.numbers(shorter), (None,) * len(self))
+            self._first_sizes = current | kept
+            for name, array in self._pending.items():
+                corner: Any = *map(slice, self._shape(name, current | kept)), ...
+                self._pending[name] = np.array(array[corner], order="C")
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._held():
@@ -155,9 +155,17 @@ class State(Mapping[str, Array]):
     def _acquire(self) -> None:
         if not self._lock.acquire(blocking=False):
             raise Error("the state is in use by another run; give each its own, as from copy()")
-        if self._is_spoiled:
+        if self._resident and self._resident.is_spoiled():
             self._lock.release()
             raise Error("a run failed while it was writing over this state; start from a new one")
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        """Those that are known, apart from what pending arrays will change."""
+        if self._resident is None:
+            return self._first_sizes
+        pairs = zip(self._layout.graph.dynamic_dims, self._resident.sizes(), strict=True)
+        return {name: size for name, size in pairs if size >= 0}
 
     def _digest(self) -> str:
         return self._graph if isinstance(self._graph, str) else self._graph.digest
@@ -178,9 +186,9 @@ class State(Mapping[str, Array]):
         if name in self._pending:
             return self._pending[name].copy()
         shape = self._shape(name, {**(input_sizes or {}), **self._sizes})
-        if self._resident is None:
+        if self._resident is None or not self._layout.held.issubset(self._sizes):
             return np.zeros(shape, self._entries[name].dtype)
-        return self._resident.read(name, shape)
+        return self._resident.read(self._layout.positions[name])
 
     def _agreed_sizes(self) -> dict[str, int]:
         """Setting one value may change a size that others share, so they are compared only now."""

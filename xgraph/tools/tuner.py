@@ -23,7 +23,7 @@ from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir import dims
 from xgraph.ir.in_place import DONATED
-from xgraph.runtime.backend import Data, Executable, Resize, Step
+from xgraph.runtime.backend import Data, Executable, Step
 from xgraph.runtime.programs import ProgramBackend
 from xgraph.runtime.tuning import Tuning
 from xgraph.tools import display
@@ -302,6 +302,5 @@ def _ports(
     inputs: dict[Value, Data] = {x.value: y for x, y in zip(graph.inputs, arrays, strict=True)}
     outputs = backend.new_outputs(graph, executable, ())
     for value, position in donated.items():
-        zeros = np.broadcast_to(np.zeros((), value.dtype), shape := shapes[value])
-        inputs[value] = outputs[position] = backend.resized([Resize(zeros, shape, shape)])[0]
+        inputs[value] = outputs[position] = backend.placed(np.zeros(shapes[value], value.dtype))
     return list(inputs.values()), outputs

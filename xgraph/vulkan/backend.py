@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
@@ -16,18 +16,17 @@ from xgraph.errors import Error
 from xgraph.graph import Graph
 from xgraph.ir.dtypes import Array, DType
 from xgraph.ir.node import Ints
-from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Resize, Roofline
+from xgraph.runtime.backend import Compiled, Data, Options, Ranges, Roofline, StateBuffer
 from xgraph.runtime.programs import ProgramBackend, ProgramExecutable, open_outputs
 from xgraph.runtime.ranges import Samples
 from xgraph.value import Value
-from xgraph.vulkan import roofline, state_buffers
+from xgraph.vulkan import roofline
 from xgraph.vulkan.compiler import compile_graph
 from xgraph.vulkan.runtime import stored
 from xgraph.vulkan.runtime.device import Address, Workspace, open_device
 from xgraph.vulkan.runtime.pipeline_cache import DriverCache
 from xgraph.vulkan.runtime.pipelines import Pipelines
 from xgraph.vulkan.standalone import copier
-from xgraph.vulkan.state_buffers import StateBuffer
 from xgraph.vulkan.tensor import Tensor
 from xgraph.vulkan.texture import Texture
 
@@ -42,16 +41,9 @@ class _Executable(ProgramExecutable):
     backend: VulkanBackend
 
     def run(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Array] | None:
-        ports = _with_addresses(inputs, outputs)
-        if Tensor in map(type, ports):
+        if Tensor in map(type, ports := (*inputs, *outputs)):
             return open_outputs(self.bind(inputs, outputs)())
-        return open_outputs(self.program.bind(self.sizes, tuple(ports))())
-
-    def resized(
-        self, sizes: Mapping[str, int], inputs: Sequence[Data], outputs: Sequence[Data]
-    ) -> Callable[[], Any] | None:
-        """A tensor is no port, so the program refuses it."""
-        return super().resized(sizes, _with_addresses(inputs, outputs), ())
+        return open_outputs(self.program.bind(self.sizes, ports)())
 
     def bind(self, inputs: Sequence[Data], outputs: Sequence[Data]) -> Callable[[], Any]:
         ports, calls = list(map(self._port, (*inputs, *outputs))), []
@@ -68,7 +60,8 @@ class _Executable(ProgramExecutable):
         if not cold:
             return self._bound(inputs, outputs).time(runs)
         # A transfer would leave the inputs in the caches.
-        bound = self._bound([self._resident(data) for data in inputs], outputs)
+        placed = [self.backend.placed(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        bound = self._bound(placed, outputs)
         device = self.backend.device
         size = min(_EVICTING_BYTES, device.info.max_buffer_bytes) // 2
         evict, seconds = copier(Pipelines(device), size), 0.0
@@ -81,26 +74,12 @@ class _Executable(ProgramExecutable):
         ports = tuple(map(self._port, (*inputs, *outputs)))
         return self.backend.bind(self.program, self.sizes, ports)
 
-    def _port(self, data: Data) -> Array | Address:
-        if isinstance(data, np.ndarray | None):
+    def _port(self, data: Data) -> Array | int:
+        if isinstance(data, np.ndarray | StateBuffer | None):
             return data
-        if isinstance(data, StateBuffer):
-            return data.port
         if not isinstance(data, Tensor) or data.owner is not self.backend.device:
             raise Error(f"{data!r} is not on this session's device; upload it there")
         return Address.within(data.as_buffer())
-
-    def _resident(self, data: Data) -> Data:
-        if not isinstance(data, np.ndarray):
-            return data
-        tensor = Tensor(self.backend.device, data.shape, data.dtype, "buffer")
-        tensor.write(data)
-        return tensor
-
-
-def _with_addresses(inputs: Sequence[Data], outputs: Sequence[Data]) -> list[Any]:
-    """A decoding step has many states, so they take the shortest way."""
-    return [data.port if type(data) is StateBuffer else data for data in (*inputs, *outputs)]
 
 
 def _call_each(calls: Sequence[_native.Bound]) -> Any:
@@ -116,7 +95,7 @@ class VulkanBackend(ProgramBackend):
 
     def __init__(self, name: str, options: Options) -> None:
         super().__init__(options)
-        self.device = open_device(name)
+        self.device = self.memory = open_device(name)
         info = self.device.info
         self.description = f"vulkan:{info.index} ({info.name}, {info.tier})"
         self._device_workspace = Workspace(self.device)
@@ -154,16 +133,15 @@ class VulkanBackend(ProgramBackend):
         return super().new_output(shape, dtype, inputs)
 
     def as_output(self, array: Array, inputs: Sequence[Data]) -> Data:
-        if not isinstance(output := self.new_output(array.shape, array.dtype, inputs), Tensor):
-            return array
-        output.write(array)
-        return output
+        return self.placed(array) if Tensor in map(type, inputs) else array
 
-    def new_residents(self, wanted: Sequence[tuple[Ints, DType]]) -> Sequence[Data]:
-        return state_buffers.allocate(self.device, wanted)
+    def placed(self, array: Array) -> Data:
+        tensor = Tensor(self.device, array.shape, array.dtype, "buffer")
+        tensor.write(array)
+        return tensor
 
-    def resized(self, resizes: Sequence[Resize]) -> Sequence[Data]:
-        return state_buffers.resized(self.pipelines, resizes)
+    def load_state_layout(self, code: bytes, dtypes: tuple[DType, ...]) -> _native.Program:
+        return self._device_workspace.load(code, (), dtypes, is_layout=True)
 
     def roofline(self) -> Roofline:
         return roofline.measure(self.device)

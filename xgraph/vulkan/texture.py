@@ -40,7 +40,8 @@ class Texture:
                 f"shape {shape} needs a texture of {extent} texels, but {device.info.name} allows"
                 f" {device.info.max_texture_extent} on an axis; use a buffer"
             )
-        self._handle = _vulkan.texture(device.handle, _FORMATS[dtype.name], extent)
+        self.format, self.extent = _FORMATS[dtype.name], extent
+        self._handle = _vulkan.texture(device.handle, self.format, extent)
         self.address = int(self._handle)
 
     def converter(self, direction: Literal["to", "from"], memory: Memory) -> _native.Bound:

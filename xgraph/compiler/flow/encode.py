@@ -20,11 +20,9 @@ from xgraph.compiler.flow.statements import (
     flattened,
 )
 from xgraph.compiler.guards import Guards
-from xgraph.compiler.program import ProgramWriter, Signature
-from xgraph.compiler.records import RECORDS, Code, numbered, words
+from xgraph.compiler.program import Signature, plain_program, shape_or_open
+from xgraph.compiler.records import RECORDS, numbered, words
 from xgraph.graph import Graph
-from xgraph.ir import dims
-from xgraph.ir.dims import Shape
 from xgraph.value import Value
 
 _KINDS = numbered(_native.COMMANDS)
@@ -38,17 +36,9 @@ class Flow(NamedTuple):
     calls: dict[int, tuple[int, Block]]
 
     def program(self, graph: Graph, guards: Guards) -> bytes:
-        """The code as a program. A block will refuse the sizes that make an output's negative."""
-        size_of = dims.evaluator({name: dims.named(name) for name in guards.sizes})
-
-        def shape(value: Value) -> Shape:
-            if graph.is_open(value):
-                return (-1,) * value.ndim
-            return tuple(dims.maximum(size_of(dim), 0) for dim in value.dims)
-
         inputs = [(value.dtype, value.dims) for value in graph.sources]
-        signature = Signature(inputs, [(x.dtype, shape(x)) for x in graph.results], guards)
-        return ProgramWriter(signature, [], 1, lambda _: (None, 0)).finish(self.code, Code())
+        outputs = [(value.dtype, shape_or_open(graph, value)) for value in graph.results]
+        return plain_program(Signature(inputs, outputs, guards), self.code)
 
 
 def compile_flow(graph: Graph, has_own_memory: bool) -> Flow:

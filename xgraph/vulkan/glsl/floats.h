@@ -17,12 +17,22 @@ int exponent(Float x) { return max(floatBitsToInt(x) >> 23 & 0xff, 1); }
 int significand(Float x) { return (floatBitsToInt(x) & ~(1 << 31)) - (exponent(x) - 1 << 23); }
 
 // `precise` keeps the compiler from merging or reordering steps that the graph keeps apart.
-float add_float(Float x, Float y) { precise float z = x + y; return z; }
-float subtract_float(Float x, Float y) { precise float z = x - y; return z; }
-float multiply_float(Float x, Float y) { precise float z = x * y; return z; }
+float add_float(Float x, Float y) {
+  precise float z = x + y;
+  return z;
+}
+float subtract_float(Float x, Float y) {
+  precise float z = x - y;
+  return z;
+}
+float multiply_float(Float x, Float y) {
+  precise float z = x * y;
+  return z;
+}
 float multiply_add_float(Float x, Float y, Float z) { return fma(x, y, z); }
 
-BINARY(copysign_float, float, intBitsToFloat(floatBitsToInt(x) & ~(1 << 31) | floatBitsToInt(y) & 1 << 31))
+BINARY(copysign_float, float,
+       intBitsToFloat(floatBitsToInt(x) & ~(1 << 31) | floatBitsToInt(y) & 1 << 31))
 BINARY(maximum_float, float, x > y || isnan(x) ? x : y)
 BINARY(minimum_float, float, x < y || isnan(x) ? x : y)
 BINARY(fmax_float, float, x > y || isnan(y) ? x : y)
@@ -37,7 +47,9 @@ float clamp_float(Float x, Float low, Float high) { return x < low ? low : x > h
 float interpolate(Float x, Float y, Float t) { return t == 0 ? x : x * (1 - t) + y * t; }
 
 // x * 2^k, for |k| up to 252.
-float scaled(Float x, Int k) { return multiply_float(multiply_float(x, two_to(k >> 1)), two_to(k - (k >> 1))); }
+float scaled(Float x, Int k) {
+  return multiply_float(multiply_float(x, two_to(k >> 1)), two_to(k - (k >> 1)));
+}
 
 // An extended float is a float and a further power of two, so that products keep within range.
 int64_t extended(Float x, Int k) {
@@ -48,7 +60,9 @@ int64_t multiply_extended(Long x, Long y) {
   ivec2 a = split_words(x), b = split_words(y);
   return extended(multiply_float(intBitsToFloat(a.x), intBitsToFloat(b.x)), a.y + b.y);
 }
-float unextended(Long x) { return scaled(intBitsToFloat(split_words(x).x), clamp(split_words(x).y, -252, 252)); }
+float unextended(Long x) {
+  return scaled(intBitsToFloat(split_words(x).x), clamp(split_words(x).y, -252, 252));
+}
 
 float top_bits(Float x) { return intBitsToFloat(floatBitsToInt(x) & ~0xfff); }
 
@@ -76,19 +90,24 @@ float divide_by_count(Float x, Float count) {
 }
 
 // 1 / sqrt(x) to 2 ulp, for x that is not negative.
-float rough_rsqrt(Float x) { return mix(mix(inversesqrt(x), 0, isinf(x)), INFINITY, x < two_to(-126)); }
+float rough_rsqrt(Float x) {
+  return mix(mix(inversesqrt(x), 0, isinf(x)), INFINITY, x < two_to(-126));
+}
 
 // Roots scale x toward 1, so that the residual of their Newton step is in range.
 float sqrt_float(Float x) {
-  precise float a = x * (x < 1 ? two_to(48) : two_to(-48)), inverse = inversesqrt(a), root = a * inverse;
-  precise float better = (root + residual(a, root, root) * inverse * 0.5) * (x < 1 ? two_to(-24) : two_to(24));
+  precise float a = x * (x < 1 ? two_to(48) : two_to(-48)), inverse = inversesqrt(a),
+                root = a * inverse;
+  precise float better =
+      (root + residual(a, root, root) * inverse * 0.5) * (x < 1 ? two_to(-24) : two_to(24));
   return a < 0 ? NAN : a == 0 || !finite(a) ? a : better;
 }
 
 float cbrt_float(Float x) {
   precise float a = x * (abs(x) < 1 ? two_to(48) : two_to(-48));
   precise float root = copysign_float(exp2(log2(abs(a)) / 3), a), square = root * root;
-  precise float better = root + (residual(a, root, square) + root * residual(square, root, root)) / (3 * square);
+  precise float better =
+      root + (residual(a, root, square) + root * residual(square, root, root)) / (3 * square);
   return a == 0 || !finite(a) ? a : better * (abs(x) < 1 ? two_to(-16) : two_to(16));
 }
 
@@ -102,7 +121,9 @@ vec4 fading4(const vec4 x) { return vec4(fading(x.x), fading(x.y), fading(x.z), 
 float decay(Float before, Float after) { return mix(fading(before - after), 1, before == after); }
 
 // What part of a softmax weighs, given its greatest score and that of all parts.
-float part_weight(Float top, Float total, Float overall) { return total == 0 ? 0 : total * decay(top, overall); }
+float part_weight(Float top, Float total, Float overall) {
+  return total == 0 ? 0 : total * decay(top, overall);
+}
 
 int quantize(Float x, Int zero_point, Int low, Int high) {
   float bounded = clamp(isnan(x) ? 0.0 : x, float(low - zero_point), float(high - zero_point));
@@ -113,7 +134,8 @@ int quantize(Float x, Int zero_point, Int low, Int high) {
 // log((1 + s) / (1 - s)), for |s| up to 1/3.
 float log_ratio(Float s) {
   float t = s * s;
-  return 2 * s * (1 + t * (1. / 3 + t * (1. / 5 + t * (1. / 7 + t * (1. / 9 + t * (1. / 11 + t / 13))))));
+  return 2 * s *
+         (1 + t * (1. / 3 + t * (1. / 5 + t * (1. / 7 + t * (1. / 9 + t * (1. / 11 + t / 13))))));
 }
 
 float log_float(Float x) {
@@ -123,7 +145,9 @@ float log_float(Float x) {
 
 // exp(x) - 1, for |x| up to 0.35.
 float small_expm1(Float x) {
-  return x + x * x * (1. / 2 + x * (1. / 6 + x * (1. / 24 + x * (1. / 120 + x * (1. / 720 + x / 5040)))));
+  return x +
+         x * x *
+             (1. / 2 + x * (1. / 6 + x * (1. / 24 + x * (1. / 120 + x * (1. / 720 + x / 5040)))));
 }
 
 // Takes ln 2 in two pieces, the first of which has exact products with whole numbers.
@@ -152,19 +176,23 @@ float sigmoid_float(Float x) {
 }
 
 // x * sigmoid(t), where the sigmoid may round to just above 1.
-float gated(Float x, Float t) { return x * mix(mix(1 / (1 + exp(-t)), 1, t > 17), 0, t < LEAST_LOG); }
+float gated(Float x, Float t) {
+  return x * mix(mix(1 / (1 + exp(-t)), 1, t > 17), 0, t < LEAST_LOG);
+}
 
 UNARY(silu_float, float, gated(x, x))
 UNARY(approx_gelu_float, float, gated(x, 1.5957691216 * (x + 0.044715 * x * x * x)))
 UNARY(hardsigmoid_float, float, clamp_float(multiply_float(add_float(x, 3), 1. / 6), 0, 1))
-UNARY(hardswish_float, float, x * hardsigmoid_float(x))
+UNARY(hardswish_float, float, x *hardsigmoid_float(x))
 BINARY(scaled_elu_float, float, x < 0 ? expm1(x) * y : x)
 
 // For x that is not negative.
 float erfc(Float x) {
   float t = 1 / (1 + x * 0.5);
-  float p = -0.0343445761 + t * (0.289944717 + t * (-0.498125236 + t * (0.29009232 - t * 0.0602450089)));
-  float tail = exp(-x * x) * t * (0.282081715 + t * (0.28246579 + t * (0.242387519 + t * (0.205742708 + t * p))));
+  float p =
+      -0.0343445761 + t * (0.289944717 + t * (-0.498125236 + t * (0.29009232 - t * 0.0602450089)));
+  float tail = exp(-x * x) * t *
+               (0.282081715 + t * (0.28246579 + t * (0.242387519 + t * (0.205742708 + t * p))));
   return x > 9.3 ? 0 : tail;
 }
 
@@ -186,11 +214,13 @@ vec2 wide_log2(Float x) {
   precise float whole = shift + exponent(x) - 150, u = intBitsToFloat(bits - (shift << 23)) - 1;
   // As in log_ratio. `tail` has the later terms, and the rounding error of s.
   precise float inverse = 1 / (u + 2), s = u * inverse, t = s * s;
-  precise float tail = residual(u - 2 * s, s, u) * inverse * (1 + t) +
-                       s * t * (1. / 3 + t * (1. / 5 + t * (1. / 7 + t * (1. / 9 + t * (1. / 11)))));
-  const float FACTOR = 2.885390043258667, FACTOR_REST = 3.851925982e-8;  // 2 / ln 2
+  precise float tail =
+      residual(u - 2 * s, s, u) * inverse * (1 + t) +
+      s * t * (1. / 3 + t * (1. / 5 + t * (1. / 7 + t * (1. / 9 + t * (1. / 11)))));
+  const float FACTOR = 2.885390043258667, FACTOR_REST = 3.851925982e-8; // 2 / ln 2
   precise float head = s * FACTOR, high = whole + head;
-  precise float low = (whole - high + head) + (s * FACTOR_REST - residual(head, s, FACTOR)) + tail * FACTOR;
+  precise float low =
+      (whole - high + head) + (s * FACTOR_REST - residual(head, s, FACTOR)) + tail * FACTOR;
   return vec2(high, low);
 }
 
@@ -209,10 +239,14 @@ float power_float(Float x, Float y) {
   bool whole = floor(y) == y, odd = whole && floor(y * 0.5) * 2 != y;
   float size = abs(x);
   // The usual exponents are constants, for which the compiler keeps one branch.
-  if (y == 0 || x == 1 || (x == -1 && isinf(y))) size = 1;
-  else if (y == 2 || y == 3) size *= y == 2 ? size : size * size;
-  else if (y == 0.5) size = sqrt_float(size);
-  else size = any_power(size, y);
+  if (y == 0 || x == 1 || (x == -1 && isinf(y)))
+    size = 1;
+  else if (y == 2 || y == 3)
+    size *= y == 2 ? size : size * size;
+  else if (y == 0.5)
+    size = sqrt_float(size);
+  else
+    size = any_power(size, y);
   if (x < 0 && finite(x) && !whole) size = NAN;
   return odd && sign_bit(x) ? -size : size;
 }
@@ -221,8 +255,11 @@ float arctan2_float(Float y, Float x) {
   if (isnan(x) || isnan(y)) return NAN;
   float a = abs(x), b = abs(y);
   float t = b == 0 ? 0 : a == b ? 1 : divide_float(min(a, b), max(a, b)), s = t * t;
-  float p = 0.106226535 + s * (-0.0746577875 + s * (0.0422410352 + s * (-0.0157938357 + s * 0.00278170789)));
-  float angle = t == 1 ? PI / 4 : t * (1 + s * (-0.33333044 + s * (0.199920174 + s * (-0.141989198 + s * p))));
+  float p = 0.106226535 +
+            s * (-0.0746577875 + s * (0.0422410352 + s * (-0.0157938357 + s * 0.00278170789)));
+  float angle = t == 1
+                    ? PI / 4
+                    : t * (1 + s * (-0.33333044 + s * (0.199920174 + s * (-0.141989198 + s * p))));
   if (b > a) angle = PI / 2 - angle;
   return copysign_float(sign_bit(x) ? PI - angle : angle, y);
 }
@@ -232,7 +269,8 @@ float fmod_float(Float x, Float y) {
   if (!finite(x) || isnan(y) || y == 0) return NAN;
   if (abs(x) < abs(y)) return x;
   uint divisor = significand(y), rest = uint(significand(x)) % divisor;
-  for (int gap = exponent(x) - exponent(y); gap > 0; gap -= 8) rest = (rest << min(gap, 8)) % divisor;
+  for (int gap = exponent(x) - exponent(y); gap > 0; gap -= 8)
+    rest = (rest << min(gap, 8)) % divisor;
   return copysign_float(scaled(float(rest), exponent(y) - 150), x);
 }
 
@@ -250,8 +288,13 @@ float floor_divide_float(Float x, Float y) {
 
 // Word i of the binary fraction 1 / (2 pi).
 uint turn_word(Int i) {
-  return i < 0 ? 0u : i == 0 ? 0x28be60dbu : i == 1 ? 0x9391054au : i == 2 ? 0x7f09d5f4u
-       : i == 3 ? 0x7d4d3770u : i == 4 ? 0x36d8a566u : 0x4f10e410u;
+  return i < 0    ? 0u
+         : i == 0 ? 0x28be60dbu
+         : i == 1 ? 0x9391054au
+         : i == 2 ? 0x7f09d5f4u
+         : i == 3 ? 0x7d4d3770u
+         : i == 4 ? 0x36d8a566u
+                  : 0x4f10e410u;
 }
 
 // Both give |x| as whole quarter turns and a remainder. This takes pi / 2 in pieces of 12 bits,
@@ -278,13 +321,15 @@ float far_remainder(Float x, out int quarter) {
 float sine(Float x, Int quarters) {
   int quarter;
   float r;
-  [[branch]] if (abs(x) < 4096) r = near_remainder(x, quarter);
-  else r = far_remainder(x, quarter);
+  [[branch]] if (abs(x) < 4096)
+    r = near_remainder(x, quarter);
+  else
+    r = far_remainder(x, quarter);
   quarter += quarters;
   float s = r * r;
   float value = (quarter & 1) == 0
-      ? r + r * s * (-1. / 6 + s * (1. / 120 + s * (-1. / 5040 + s / 362880)))
-      : 1 + s * (-1. / 2 + s * (1. / 24 + s * (-1. / 720 + s / 40320)));
+                    ? r + r * s * (-1. / 6 + s * (1. / 120 + s * (-1. / 5040 + s / 362880)))
+                    : 1 + s * (-1. / 2 + s * (1. / 24 + s * (-1. / 720 + s / 40320)));
   return !finite(x) ? NAN : (quarter & 2) == 0 ? value : -value;
 }
 

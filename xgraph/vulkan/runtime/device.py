@@ -87,12 +87,16 @@ class Workspace:
         self._host = _native.Workspace()
 
     def load(
-        self, code: bytes, constants: Sequence[Any], dtypes: tuple[DType, ...]
+        self,
+        code: bytes,
+        constants: Sequence[Any],
+        dtypes: tuple[DType, ...],
+        is_layout: bool = False,
     ) -> _native.Program:
         """Each constant has an `address` and a `size`."""
         regions = tuple((constant.address, constant.size) for constant in constants)
         executor, needed = _vulkan.executor(self._handle), (self._handle, constants)
-        return _native.Program(code, regions, dtypes, self._host, executor, needed)
+        return _native.Program(code, regions, dtypes, self._host, executor, needed, is_layout)
 
     def reserve(self) -> None:
         _vulkan.reserve(self._handle)
