@@ -8,6 +8,7 @@ from the session, so they touch nothing of the caller's.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections import Counter
@@ -110,8 +111,8 @@ class _Search:
         self._backend, self._graph, self._sizes = backend, graph, sizes
         self._tuning, self._deadline = tuning, deadline
         self._trial_seconds = min(_TRIAL_SHARE * (deadline - time.perf_counter()), _TRIAL_SECONDS)
-        #: The last compilation's time, which stands for the next one's.
-        self._compile_seconds = 0.0
+        #: What the last of each took, which stands for the next.
+        self._compile_seconds = self._last_trial_seconds = 0.0
         self._default, self._steps = self._attempt({})
         #: For each open problem, the positions of the default's steps that have it.
         self._places: dict[str, list[int]] = {}
@@ -141,7 +142,7 @@ class _Search:
             trials.setdefault(problem, [({}, 1.0, _neighbours(problem, self._steps))])
         while self._has_time() and (picks := self._next_trial(costs)):
             show_progress()
-            self._try(picks)
+            self._last_trial_seconds = timed(functools.partial(self._try, picks))[1]
         best = {problem: min(trials[problem], key=lambda trial: trial[1]) for problem in costs}
         return self._confirmed({x: y[0] for x, y in best.items() if y[1] <= _WINNING_RATIO})
 
@@ -156,16 +157,18 @@ class _Search:
         executable = self._default(sizes)
         run = _Run(executable, *_ports(self._backend, self._graph, sizes, executable))
         seconds = timed(lambda: executable.run(run.inputs, run.outputs))[1]
-        if seconds < _TRIAL_SECONDS:  # A first run also sets things up.
+        # A first run also sets things up, and a driver may compile only then.
+        if time.perf_counter() + 2 * seconds < self._deadline:
             seconds = timed(run.time_steps)[1]
         self._probes.append((sizes, run))
         self._run_seconds += seconds
 
     def _has_time(self) -> bool:
         """For one more trial, and then for confirming the winners."""
-        trial = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, self._trial_seconds)
+        timing = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, self._trial_seconds)
+        trial = max(self._compile_seconds + timing, self._last_trial_seconds)
         confirming = 3 * _LONGER * self._trial_seconds + least_in_turns(self._run_seconds, 2)
-        return time.perf_counter() + 2 * self._compile_seconds + trial + confirming < self._deadline
+        return time.perf_counter() + trial + self._compile_seconds + confirming < self._deadline
 
     def _costs(self) -> dict[str, float]:
         """The seconds of the problems that matter, from the most costly."""
