@@ -25,7 +25,7 @@ INLINE Keys NAMED(extreme)(Keys a, Keys b, const int mask) {
   UNROLLED(i, KEY_LANES) flips[i] = -(mask >> i & 1);
 #if defined(USE_AVX2) && KEY_BITS == 32
   const __m256i x = (__m256i)a, y = (__m256i)b;
-  return ((Keys)_mm256_max_epi32(x, y) & flips) | ((Keys)_mm256_min_epi32(x, y) & ~flips);
+  return (Keys)_mm256_blendv_epi8(_mm256_min_epi32(x, y), _mm256_max_epi32(x, y), (__m256i)flips);
 #else
   return a ^ ((a ^ b) & ((a > b) ^ flips));
 #endif
@@ -102,7 +102,7 @@ __attribute__((noinline)) static void NAMED(sort_few)(Key *keys, int64_t count) 
   if (count <= KEY_LANES) return NAMED(sort_vectors)(keys, count, 0);
   if (count <= 2 * KEY_LANES) return NAMED(sort_vectors)(keys, count, 1);
   if (count <= 4 * KEY_LANES) return NAMED(sort_vectors)(keys, count, 2);
-  if (count <= 8 * KEY_LANES || MOST_NETWORK_ROWS == 8) return NAMED(sort_vectors)(keys, count, 3);
+  if (count <= 8 * KEY_LANES) return NAMED(sort_vectors)(keys, count, 3);
   NAMED(sort_vectors)(keys, count, 4);
 }
 

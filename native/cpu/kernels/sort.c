@@ -3,7 +3,7 @@
 #include "kernels.h"
 #include "lanes.h"
 
-enum { WORK = 2, MOST_NETWORK_ROWS = REGISTERS / 2 };
+enum { WORK = 2, MOST_NETWORK_ROWS = 16 };
 // The lanes whose number has this bit set.
 #define UPPER_LANES(bit) (int)(0xff00f0f0ccccaaaa >> 16 * (bit) & 0xffff)
 
