@@ -207,6 +207,43 @@ def test_a_negative_size_is_an_error(device):
         session(-3)
 
 
+def with_caches(late):
+    """States that grow, are scattered into and stay, which a loop reads before and after."""
+    b = xg.Builder()
+    x, at = b.input("x", (1, 3)), b.input("at", (), np.int64)
+    grown, fixed = b.state("grown", ("past", 3)), b.state("fixed", (3,))
+    ring, stale = b.state("ring", (300, 3)), b.state("stale", (4, 3))
+    longer, turned = grown.concatenate(x), ring.at[at].set(x[0] + ring[at])
+    changed = stale.at[at].add(x[0])
+    read = (grown, longer, ring) if late else (grown, longer, turned, changed)
+    total = b.while_loop(
+        lambda t: t.sum() < 50, lambda t: t + 9 + fixed + sum(v.sum(0) for v in read), x[0]
+    )
+    b.update(grown, longer).update(ring, turned.at[0].add(total) if late else turned)
+    b.update(stale, changed).output(
+        "y", total + stale.sum(0) + longer.max(0) + grown[grown > 1].sum()
+    )
+    return b.output("old", fixed).output("ends", longer[:, 0] > 1).build()
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_state_is_updated_in_place(native_device, late):
+    graph = with_caches(late)
+    sessions = native_device(graph), xg.Session(graph, device="reference")
+    states = [session.new_state(past=100) for session in sessions]
+    for step in range(6):
+        feeds = {"x": np.float32([[step % 3, 1, 2]]), "at": np.int64(step % 4)}
+        ours, wanted = (
+            session.run(feeds, state=state) | dict(state)
+            for session, state in zip(sessions, states, strict=True)
+        )
+        for name in wanted:
+            np.testing.assert_allclose(ours[name], wanted[name], rtol=1e-5)
+    steps = sessions[0].plan(feeds, state=states[0]).steps
+    # Only `stale`, which is small, is read by a block that follows its update.
+    assert all(x.bytes < 500 for x in steps if x.kernel.startswith("copy"))
+
+
 def test_state_with_a_found_size(device):
     b = xg.Builder()
     x, k, kept = b.input("x", ("n",)), b.input("k", (), np.int64), b.state("kept", ("past",))
@@ -382,7 +419,8 @@ def test_every_field_of_a_flow_is_checked():
     backend, rng = session.backend, np.random.default_rng(0)
     (programs, *_), expected, refused = backend._sets, session(xs), 0
     words = np.frombuffer(programs.loaded[0].code, np.int64)
-    for position in range(len(words) - len(backend.flow.code) // 8, len(words)):
+    length = len(backend.flow.header.data) // 8 + 3 * len(backend.flow.commands)
+    for position in range(len(words) - length, len(words)):
         damaged = words.copy()
         damaged[position] = rng.choice([-1, 1 << 40])
         try:
@@ -391,7 +429,7 @@ def test_every_field_of_a_flow_is_checked():
             refused += 1
         else:  # Nothing reads this field.
             np.testing.assert_array_equal(program.bind((1,), (xs, None))()[0], expected)
-    assert refused > len(backend.flow.code) // 16
+    assert refused > length // 2
 
 
 def test_a_loop_appends_until_its_value_is_long_enough(device):

@@ -167,5 +167,5 @@ def shape_or_open(graph: Graph, value: Value) -> Shape:
     """
     if graph.is_open(value):
         return (-1,) * value.ndim
-    size_of = dims.evaluator({name: dims.named(name) for name in graph.dynamic_dims})
+    size_of = dims.evaluator({name: dims.named(name) for name in dims.names_in(*value.dims)})
     return tuple(dims.maximum(size_of(dim), 0) for dim in value.dims)

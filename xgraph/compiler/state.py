@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from xgraph.compiler.flow.schedule import may_be_repeated
 from xgraph.compiler.rewrite.engine import use_counts
-from xgraph.graph import Graph, Port, StatePort
+from xgraph.graph import Graph, Port, StatePort, in_order
 from xgraph.ir import dims
 from xgraph.ir.in_place import APPEND, DONATED
+from xgraph.ops.control import CONTROL_OPS, MOST_FOUND_SIZES
 from xgraph.ops.indexing import SLICE
 from xgraph.ops.scatter import SCATTER
 from xgraph.ops.shape import CONCATENATE, RESHAPE
@@ -34,6 +36,37 @@ def capacity_name(graph: Graph, name: str) -> str:
 
 
 def choose_storage(graph: Graph, state: StatePort) -> Storage:
+    storage = _best_storage(graph, state)
+    is_unsafe = storage.is_donated and graph.has_control and not _suits_flow(graph, state, storage)
+    return Storage() if is_unsafe else storage
+
+
+def _suits_flow(graph: Graph, state: StatePort, storage: Storage) -> bool:
+    """Whether one block makes the whole update, and no later block needs what that overwrites."""
+    old, update = state.value, state.update
+    if graph.is_open(update):
+        return False
+    if not storage.overwrites:
+        return len(update.inputs) <= 2
+    if storage.axis is not None:
+        return False
+    links = [update]
+    while links[-1].inputs[0] is not old:
+        links.append(links[-1].inputs[0])
+    may_split = len(graph.found_sizes) > MOST_FOUND_SIZES
+    readers = [node for node in graph.nodes if old in {*node.inputs} and node is not links[-1]]
+    if (links[1:] and may_split) or not _are_read_once(graph, *links[1:]):
+        return False
+    if any(node.op in CONTROL_OPS for node in readers):
+        return False  # They may pass the state's own memory on.
+    barriers = [*graph.found_sizes.values(), *(x for x in graph.nodes if x.op in CONTROL_OPS)]
+    if not may_split and update not in {*in_order([], barriers)}:
+        return True  # It is in the last block.
+    earlier = {node for node in in_order([], [update]) if not may_be_repeated(node)}
+    return earlier.issuperset(readers) and use_counts(graph)[old] == len(readers) + 1
+
+
+def _best_storage(graph: Graph, state: StatePort) -> Storage:
     update = state.update
     if update is state.value:
         return Storage(is_donated=True)
@@ -111,7 +144,8 @@ def in_place(graph: Graph, storages: list[Storage], origins: dict[Value, Value])
         Port(port.name, stored.get(i, replaced.get(port.value, port.value)), port.external_id)
         for i, port in enumerate(outputs)
     ]
-    return Graph.unchecked(tuple(inputs), tuple(outputs))
+    found = [replaced.get(size, size) for size in graph.found_sizes.values()]
+    return Graph.unchecked(tuple(inputs), tuple(outputs), found=found or None)
 
 
 def _front(whole: Value, like: Value) -> Value:

@@ -300,7 +300,7 @@ def _lay_out_state(
     from xgraph.compiler.state import Storage, choose_storage, in_place
     from xgraph.runtime.state_layout import StateLayout
 
-    plain = session.device == "reference" or graph.has_control
+    plain = session.device == "reference"
     storages = [Storage() if plain else choose_storage(graph, state) for state in graph.states]
     return in_place(graph, storages, origins), StateLayout(session.graph, storages, session.backend)
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import attrs
 
 from xgraph.compiler.flow.schedule import names_of
-from xgraph.compiler.flow.statements import Call, Slot
+from xgraph.compiler.flow.statements import Call, Output, Slot
 from xgraph.errors import Error
 from xgraph.graph import Graph, Port, missing_values
 from xgraph.ir import dims
 from xgraph.ir.attributes import exact_key, settings
-from xgraph.ir.in_place import DONATED
+from xgraph.ir.in_place import APPEND, DONATED
 from xgraph.ir.node import ANY_BUILDER, INPUT, resized
 from xgraph.ops.control import CONTROL_OPS, MOST_FOUND_SIZES
 from xgraph.ops.indexing import ARANGE
@@ -65,26 +65,37 @@ class Block(NamedTuple):
             except Error as error:
                 # Users have no names for found sizes, and the error shows the operands' shapes.
                 used = names_of([node, *node.inputs], [node])
-                shown = ", ".join(f"{x!r} = {named[x]}" for x in whole.dynamic_dims if x in used)
+                shown = ", ".join(f"{x!r} = {named[x]}" for x in given_sizes(whole) if x in used)
                 return node_error(node, shown and f" with {shown}", error, named)
         return Error(f"the graph does not take the sizes {list(sizes)} that the run has found")
 
 
+def given_sizes(graph: Graph) -> list[str]:
+    """The sizes that a run starts with. An input shows a state's capacity, but not its length."""
+    lengths = names_of((), (node for node in graph.nodes if node.op is APPEND))
+    return [*graph.dynamic_dims, *sorted(lengths.difference(graph.dynamic_dims))]
+
+
 def overwritten_inputs(call: Call) -> dict[int, Value]:
-    """For each output that only scatters into an input, that input. They can be one buffer."""
+    """For each output that only scatters or appends to an input, that input. They can be one
+    buffer, and a donated state and its update already are.
+    """
     overwritten: dict[int, Value] = {}
-    for position, (value, target) in enumerate(call.outputs):
-        is_scattered = False
-        while value in call.nodes and (value.op is SCATTER or value.op is RESHAPE):
-            is_scattered, value = is_scattered or value.op is SCATTER, value.inputs[0]
+    outputs = sorted(enumerate(call.outputs), key=lambda item: isinstance(item[1][1], Slot))
+    for position, (value, target) in outputs:
+        is_written = False
+        while value in call.nodes and value.op in (SCATTER, APPEND, RESHAPE):
+            is_written, value = is_written or value.op is not RESHAPE, value.inputs[0]
         is_free = value in call.inputs and not any(value is x for x in overwritten.values())
-        if is_scattered and is_free and isinstance(target, Slot):
+        is_update = value.op is DONATED and target == Output(value.attrs["output"])
+        if is_written and is_free and (is_update or isinstance(target, Slot)):
             overwritten[position] = value
     return overwritten
 
 
 def make_block(
     whole: Graph,
+    given: Sequence[str],
     inputs: Sequence[Value],
     outputs: Sequence[Value],
     overwritten: Mapping[int, Value],
@@ -94,7 +105,7 @@ def make_block(
     assert not any(node.op in CONTROL_OPS for node in nodes)
     used = names_of([*inputs, *nodes], nodes)
     found = sorted(used & whole.found_sizes.keys(), key=lambda name: (len(name), name))
-    sizes = {name: name for name in whole.dynamic_dims if name in used}
+    sizes = {name: name for name in given if name in used}
     sizes |= zip(found, whole.found_sizes, strict=False)
     size_of = dims.evaluator({old: dims.named(new) for old, new in sizes.items()})
 
@@ -107,8 +118,11 @@ def make_block(
         source = attrs.evolve(value, op=INPUT, inputs=(), attrs={}, dims=shape, owner=ANY_BUILDER)
         sources.append(made.setdefault(value, source))
         if value in positions:
-            buffer = Value.apply(DONATED, source, output=positions[value], is_overwritten=True)
-            made[value] = buffer.reshape(tuple(map(size_of, value.dims)))
+            appends = model.op is APPEND
+            buffer = Value.apply(
+                DONATED, source, output=positions[value], is_overwritten=not appends
+            )
+            made[value] = buffer if appends else buffer.reshape(tuple(map(size_of, value.dims)))
     for node in nodes:
         made[node] = node
         if node.data is None:

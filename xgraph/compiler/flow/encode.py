@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from xgraph import _native
-from xgraph.compiler.flow.blocks import Block, make_block, overwritten_inputs
+from xgraph.compiler.flow.blocks import Block, given_sizes, make_block, overwritten_inputs
 from xgraph.compiler.flow.schedule import schedule
 from xgraph.compiler.flow.statements import (
     Call,
@@ -21,24 +21,34 @@ from xgraph.compiler.flow.statements import (
 )
 from xgraph.compiler.guards import Guards
 from xgraph.compiler.program import Signature, plain_program, shape_or_open
-from xgraph.compiler.records import RECORDS, numbered, words
+from xgraph.compiler.records import RECORDS, Code, numbered, words
 from xgraph.graph import Graph
+from xgraph.ir.in_place import DONATED
 from xgraph.value import Value
 
 _KINDS = numbered(_native.COMMANDS)
 
 
 class Flow(NamedTuple):
-    code: bytes
+    header: Code
+    commands: list[list[int]]
+    #: The sizes that the first variables stand for.
+    given: list[str]
     #: One of each set of blocks that compile alike, in the order of their numbers in the code.
     blocks: list[Block]
     #: By the position of each `call` in the code: that number, and the call's own block.
     calls: dict[int, tuple[int, Block]]
 
     def program(self, graph: Graph, guards: Guards) -> bytes:
+        # A run gives the sizes in the order of its guards.
+        places = {i: list(guards.sizes).index(name) for i, name in enumerate(self.given)}
+        fields: list[int] = []
+        for kind, a, b in self.commands:
+            fields += kind, places.get(a, a) if kind == _KINDS["size"] else a, b
+        code = self.header.data + words(fields).data
         inputs = [(value.dtype, value.dims) for value in graph.sources]
         outputs = [(value.dtype, shape_or_open(graph, value)) for value in graph.results]
-        return plain_program(Signature(inputs, outputs, guards), self.code)
+        return plain_program(Signature(inputs, outputs, guards), code)
 
 
 def compile_flow(graph: Graph, has_own_memory: bool) -> Flow:
@@ -46,8 +56,9 @@ def compile_flow(graph: Graph, has_own_memory: bool) -> Flow:
     inputs, statements = schedule(graph)
     encoder = _Encoder(graph, inputs)
     looped = _reads(x for x in flattened(statements) if isinstance(x, Repeat))
+    donated = {node.inputs[0] for node in graph.nodes if node.op is DONATED}
     for slot in inputs if has_own_memory else ():
-        if slot in looped:
+        if slot in looped and slot.value not in donated:
             encoder.own(slot, slot.value)
     encoder.scope(statements, set())
     header = RECORDS["Flow"](
@@ -56,8 +67,7 @@ def compile_flow(graph: Graph, has_own_memory: bool) -> Flow:
         blocks=len(encoder.blocks),
         commands=len(encoder.code),
     )
-    code = words([field for command in encoder.code for field in command])
-    return Flow(header.data + code.data, encoder.blocks, encoder.calls)
+    return Flow(header, encoder.code, encoder.given, encoder.blocks, encoder.calls)
 
 
 def _reads(statements: Iterable[Statement]) -> set[Slot]:
@@ -81,9 +91,9 @@ def _is_idle(statement: Statement) -> bool:
 
 class _Encoder:
     def __init__(self, graph: Graph, inputs: Sequence[Slot]) -> None:
-        self._graph = graph
+        self._graph, self.given = graph, given_sizes(graph)
         self.slots = {slot: number for number, slot in enumerate(inputs)}
-        self.variables: dict[Variable, int] = {x: i for i, x in enumerate(graph.dynamic_dims)}
+        self.variables: dict[Variable, int] = {x: i for i, x in enumerate(self.given)}
         self.code: list[list[int]] = []
         self.blocks: list[Block] = []
         self.calls: dict[int, tuple[int, Block]] = {}
@@ -109,7 +119,7 @@ class _Encoder:
     def own(self, slot: Slot, value: Value) -> None:
         """Copies the slot's tensor, unless nothing else refers to it."""
         skip, copy = self._emit("jump_if_sole", self._slot(slot)), Slot(value)
-        block = make_block(self._graph, [value], [value], {})
+        block = make_block(self._graph, self.given, [value], [value], {})
         self._emit_call(block, [("input", self._slot(slot)), ("new_slot", self._slot(copy))])
         self._share({slot: copy}, set())
         skip[2] = len(self.code)
@@ -130,7 +140,11 @@ class _Encoder:
                 outputs.append(("same_slot", self._slot(target)))
         counters = [("counter", self._variable(counter)) for counter in call.counters]
         block = make_block(
-            self._graph, [*inputs, *call.counters], [x for x, _ in call.outputs], overwritten
+            self._graph,
+            self.given,
+            [*inputs, *call.counters],
+            [x for x, _ in call.outputs],
+            overwritten,
         )
         self._emit_call(
             block, [("input", self._slot(slot)) for slot in inputs.values()] + counters + outputs

@@ -27,11 +27,11 @@ from xgraph.compiler.rewrite.fold import scalar
 from xgraph.graph import Graph, missing_values
 from xgraph.ir import dims
 from xgraph.ir.dtypes import INT64
-from xgraph.ir.node import INPUT
+from xgraph.ir.in_place import APPEND, DONATED
 from xgraph.ir.quant import DYNAMIC
 from xgraph.ops import control
 from xgraph.ops.control import COND, LOOP, MOST_FOUND_SIZES, RESULT, SIZE
-from xgraph.ops.indexing import ARANGE
+from xgraph.ops.indexing import ARANGE, SLICE
 from xgraph.ops.shape import BROADCAST, RESHAPE
 from xgraph.value import Value
 
@@ -64,11 +64,18 @@ class _Scope:
 def schedule(graph: Graph) -> tuple[list[Slot], list[Statement]]:
     """The slots of the inputs, and what computes the outputs from them."""
     inputs = {value: Slot(value) for value in graph.sources}
-    root = _Scope([], ChainMap({x: functools.partial(inputs.__getitem__, x) for x in inputs}))
-    scheduler = _Scheduler(graph)
-    results = [x.copy() if x.op is RESULT or x.op is INPUT else x for x in graph.results]
-    scheduler.place(root, results)
-    for position, result in enumerate(results):
+    donated = {x: inputs[x.inputs[0]] for x in graph.nodes if x.op is DONATED}
+    updates = {graph.results[x.attrs["output"]]: slot for x, slot in donated.items()}
+    given = inputs | donated
+    root = _Scope([], ChainMap({x: functools.partial(given.__getitem__, x) for x in given}))
+    scheduler = _Scheduler(graph, updates)
+    results = {
+        position: x.copy() if x.op is RESULT or x in given else x
+        for position, x in enumerate(graph.results)
+        if x not in donated or x.attrs["output"] != position
+    }
+    scheduler.place(root, list(results.values()))
+    for position, result in results.items():
         scheduler.deliver(root, result, Output(position))
     while scheduler.pending:
         scheduler.pending.pop()()
@@ -76,8 +83,10 @@ def schedule(graph: Graph) -> tuple[list[Slot], list[Statement]]:
 
 
 class _Scheduler:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, updates: dict[Value, Slot]) -> None:
         self._found = graph.found_sizes
+        #: The new value of each donated state, which later blocks find in the state's own slot.
+        self._updates = updates
         #: What the second pass has yet to do. Recursion would be as deep as the graph.
         self.pending: list[Callable[[], object]] = []
         self._number = functools.cache(_number)
@@ -227,6 +236,8 @@ class _Scheduler:
         self._find_sizes(scope, names_of([value]))
         if not isinstance(home := scope.homes[value], _Block):
             return home()
+        if value in self._updates:
+            return self._updates[value]
         if value not in home.slots:
             self.deliver(scope, value, home.slots.setdefault(value, Slot(value)))
         return home.slots[value]
@@ -258,8 +269,16 @@ class _Scheduler:
         """Whether each block that uses it has it, as that costs nothing or no slot can hold it."""
         if value.data is not None or value.quant is DYNAMIC:
             return True
-        is_free = value.op in (ARANGE, BROADCAST, RESHAPE)
+        is_free = may_be_repeated(value) and value not in self._updates
         return is_free and len(self._found_names(value)) <= MOST_FOUND_SIZES
+
+
+def may_be_repeated(node: Value) -> bool:
+    """Whether blocks may compute it again, and so read its operand later than its home does."""
+    if node.op is SLICE:  # The part in use of a state that is appended to.
+        whole = node.inputs[0]
+        return whole.op is APPEND or (whole.op is DONATED and not whole.attrs["is_overwritten"])
+    return node.op in (ARANGE, BROADCAST, RESHAPE) or node.quant is DYNAMIC
 
 
 def _counted(loop: control.Loop[Value], varying: Container[Value]) -> tuple[Value | None, Value]:
