@@ -32,6 +32,9 @@ PLACES: str
 MAX_THREADS: int
 PROGRAM_MAGIC: int
 GATHERED_BYTES: int
+MAX_CROSSED_TERMS: int
+CROSSED_PASS: int
+FULL_TERM: int
 ATTENTION_ROWS: int
 FOURIER_SLACK: int
 MAX_DEPTHWISE_TAPS: int
@@ -46,7 +49,7 @@ CHECKED_PIECE: int
 CONSTANT_ALIGNMENT: int
 NO_NAME: int
 
-def isas() -> list[tuple[int, str, int, str, list[Any]]]: ...
+def isas() -> list[tuple[int, str, int, str, list[Any], bool]]: ...
 def processor_count() -> int: ...
 def peak_rate(isa: int, dot: int, /) -> float: ...
 

@@ -39,8 +39,12 @@ set_source_files_properties(kernels/epilogue.c kernels/map.c kernels/normalize.c
 set_source_files_properties(kernels/dot_i8mm.c PROPERTIES
   COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>")
 
+# Otherwise it moves sums between registers, in a loop that has no time to spare.
+set_source_files_properties(kernels/crossed.c PROPERTIES
+  COMPILE_OPTIONS "$<$<C_COMPILER_ID:GNU>:-fira-region=one>")
+
 set(all attention boxes fourier interpolate sort
-  convert copy depthwise dot_float32 dot_int8 epilogue gather gemm inner_products
+  convert copy crossed depthwise dot_float32 dot_int8 epilogue gather gemm inner_products
   map normalize pool quantize_blocks reduce resample scatter kernel_set winograd)
 if(generic IN_LIST XGRAPH_ISAS)
   add_kernels(generic GENERIC "" ${all})

@@ -73,7 +73,7 @@ static bool has_sane_extents(const Task *task) {
     count *= (double)(extents[axis] | !extents[axis]);
   }
   const int64_t small = 1 << 20;
-  return count < (double)LARGEST_COUNT && task->cycles >= 0 &&
+  return count < (double)LARGEST_COUNT && task->cycles >= 0 && task->shared_cycles >= 0 &&
          xg_within(task->weight_bytes, LARGEST_COUNT) && task->most_rows > 0 &&
          xg_within(task->channel_unit, LARGEST_COUNT) &&
          xg_within(task->window_rows, LARGEST_COUNT) &&

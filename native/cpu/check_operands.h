@@ -125,6 +125,7 @@ static inline bool slides_with(const Task *task, int64_t stride, int64_t taps, i
 
 // In check_products.c.
 const char *check_gemm(Use *use);
+const char *check_crossed(Use *use);
 const char *check_inner_products(Use *use);
 const char *check_depthwise(Use *use);
 const char *check_winograd_input(Use *use);

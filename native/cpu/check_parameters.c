@@ -324,6 +324,7 @@ const char *xg_check_parameters(Use *use) {
       RULE(to_bfloat16, 0, 2),
       RULE(look_up, 256, 2),
       RULE(gemm, sizeof(Gemm), ROW_PARAMETERS + 1),
+      RULE(crossed, sizeof(Crossed), WEIGHT_ZEROS + 1),
       RULE(inner_products, sizeof(Epilogue), RESIDUAL + 1),
       RULE(depthwise, sizeof(Depthwise), COLUMN_SUMS + 1),
       RULE(winograd_input, sizeof(WinogradInput), 3),

@@ -109,6 +109,34 @@ const char *check_gemm(Use *use) {
   return NULL;
 }
 
+const char *check_crossed(Use *use) {
+  enum { COLUMNS = COLUMN_SUMS, GAINS = WEIGHT_ZEROS };
+  const Task *task = use->task;
+  const Crossed *p = task_parameters(task);
+  const int64_t lanes = lanes_of(use), panel = 2 * lanes;
+  REQUIRE(!p->integer && is_count(p->words) && is_count(p->tap_rows) &&
+              (double)p->words * (double)p->tap_rows <= MAX_CROSSED_TERMS &&
+              (p->tap_rows == 1 || p->words % lanes == 0),
+          FIELDS);
+  REQUIRE(is_cut_at(use, panel), TILES);
+  const int64_t terms = padded(p->words * p->tap_rows, lanes);
+  REQUIRE(
+      operand_at(use, WEIGHTS)->width == terms && !has(use, SCALE) &&
+          is_packed(use, WEIGHTS, divide_up(task->channels, panel), (double)terms, (double)panel) &&
+          holds(use, COLUMNS, FLOATS, 2, 1, padded(task->channels, panel)) &&
+          is_vector(use, GAINS, 0, terms),
+      EXTENTS);
+  PROPAGATE(check_epilogue(use, BY_TILES, task->rows, task->width, BIAS));
+  const Gemm reads = {.groups = 1,
+                      .stride_y = p->stride_y,
+                      .stride_x = p->stride_x,
+                      .tap_rows = p->tap_rows,
+                      .tap_columns = 1,
+                      .dilation_y = p->dilation_y,
+                      .words = p->words};
+  return check_gemm_input(use, &reads, 4);
+}
+
 const char *check_inner_products(Use *use) {
   const Task *task = use->task;
   const Operand *weights = operand_at(use, WEIGHTS);

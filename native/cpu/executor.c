@@ -155,6 +155,12 @@ static uint64_t swap_float_mode(bool restore, uint64_t saved) {
   return mode;
 }
 
+// Ends a thread's part of a run.
+static void restore_thread(const Isa *isa, uint64_t float_mode) {
+  if (isa->release) isa->release();
+  swap_float_mode(true, float_mode);
+}
+
 static void poll(Worker *worker) {
   if (xg_seconds() < worker->next_poll) return;
   const Run *run = worker->team->run;
@@ -256,7 +262,7 @@ static void run_schedule(void *context, int thread) {
     }
     if (seconds) began += *seconds++ = xg_seconds() - began;
   }
-  swap_float_mode(true, worker.callers_float_mode);
+  restore_thread(setup->isa, worker.callers_float_mode);
 }
 
 static const char *describe(const BadIndex *bad) {
@@ -272,7 +278,7 @@ static const char *run(Instance *instance, const Run *run) {
   if (setup->direct && !run->stage_seconds) {
     const uint64_t callers_float_mode = swap_float_mode(false, 0);
     xg_run_direct(setup->direct, instance, run);
-    swap_float_mode(true, callers_float_mode);
+    restore_thread(setup->isa, callers_float_mode);
     return describe(&setup->direct->bad_index);
   }
   setup->is_reversed = !setup->is_reversed;

@@ -10,7 +10,8 @@
 #define WITH_BLOCKS(id, dtype, isa)                                                                \
   [DOT_##id] = &xg_dot_##dtype##_##isa, [DOT_##id##_blocks] = &xg_blocks_##dtype##_##isa
 #define WITH_INT8(isa, id, int8_isa)                                                               \
-  {&xg_kernels_##isa, {WITH_BLOCKS(float32, float32, isa), WITH_BLOCKS(id, int8, int8_isa)}}
+  {.set = &xg_kernels_##isa,                                                                       \
+   .dots = {WITH_BLOCKS(float32, float32, isa), WITH_BLOCKS(id, int8, int8_isa)}}
 #define PLAIN(isa) WITH_INT8(isa, int8, isa)
 
 DECLARE(generic)
@@ -31,6 +32,7 @@ DECLARE_DOTS(int8, vnni)
 extern const Dot xg_dot_bfloat16_avx512bf16, xg_dot_int8_amx, xg_dot_uint8_amx, xg_dot_bfloat16_amx;
 extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
     xg_dot_bfloat16_avx512bf16_pairs;
+void xg_release_tiles(void);
 
 typedef struct {
   unsigned a, b, c, d;
@@ -71,6 +73,7 @@ static void detect(void) {
     return;
   bool vnni = extended.c & bit_AVX512VNNI;
   Isa isa = vnni ? (Isa)WITH_INT8(avx512, vnni, vnni) : (Isa)PLAIN(avx512);
+  isa.has_idle_adders = cpuid(0, 0).b == signature_AMD_ebx;
   isa.dots[DOT_float32_pairs] = &xg_dot_float32_avx512_pairs;
   if (vnni) isa.dots[DOT_vnni_pairs] = &xg_dot_int8_vnni_pairs;
 #ifdef HAS_AVX512BF16
@@ -89,6 +92,7 @@ static void detect(void) {
   isa.dots[DOT_amx_int8] = &xg_dot_int8_amx;
   isa.dots[DOT_amx_uint8] = &xg_dot_uint8_amx;
   isa.dots[DOT_amx_bfloat16] = &xg_dot_bfloat16_amx;
+  isa.release = xg_release_tiles;
   isas[ISA_amx] = isa;
 #endif
 }

@@ -162,4 +162,8 @@ typedef struct Isa {
   const KernelSet *set;
   // By their ids, with NULL for those that this processor lacks.
   const Dot *dots[DOT_COUNT];
+  // Whether float additions have units of their own, and registers enough to keep those busy too.
+  bool has_idle_adders;
+  // NULL, or what a thread calls when its part of a run ends.
+  void (*release)(void);
 } Isa;

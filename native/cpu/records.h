@@ -15,6 +15,9 @@ enum { WINDOW_SLACK = 256 };
 // The longest row of input for a dot that gathers its rows.
 enum { GATHERED_BYTES = 12 << 10 };
 enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
+// For crossed products: the longest sum, the terms in one pass, and the size at which a scaled term
+// counts in full.
+enum { MAX_CROSSED_TERMS = 5 << 10, CROSSED_PASS = 256, FULL_TERM = 2 };
 // The rows that attention takes together: queries, times the heads that share their keys.
 enum { ATTENTION_ROWS = 64 };
 // A Fourier transform works in four arrays of floats, each this much longer than its numbers.
@@ -60,7 +63,7 @@ enum { CANDIDATE_FIELDS = 6, CANDIDATE_SLACK = 16 };
   I(items0) I(items1) I(items2) I(items3) I(items4) I(items5)                                      \
   I(row_stride) I(window_rows) I(top) I(left) I(fill) I(channelwise) I(padded_width)               \
   I(alignment) F(cycles) I(weight_bytes) I(channel_unit) I(has_panels) I(reuses_panels)            \
-  I(most_rows) I(prefers_tall_bands)
+  I(most_rows) I(prefers_tall_bands) F(shared_cycles)
 
 // Threads share out a stage's tiles, and meet when all are done. Layers that differ only in their
 // buffers are `turns` of one stage, so a new size costs as little for a deep network as for one
@@ -102,6 +105,10 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
   I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(words) I(run_bytes)                     \
   I(flip) I(input_zero) I(block) I(weight_format) I(scale_format) I(has_zeros) I(experts)
+
+// The sum runs over `tap_rows` runs of `words` floats. A row with less fill is multiplied directly.
+#define CROSSED_FIELDS(I, F)                                                                       \
+  EPILOGUE_FIELDS(I, F) I(stride_y) I(stride_x) I(tap_rows) I(dilation_y) I(words) F(least_fill)
 
 #define SLIDE_FIELDS(I, F)                                                                         \
   I(kernel_y) I(kernel_x) I(stride_y) I(stride_x) I(dilation_y) I(dilation_x)
@@ -157,7 +164,7 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
 #define RECORDS(X)                                                                                 \
   X(Target, TARGET_FIELDS) X(Operand, OPERAND_FIELDS) X(Task, TASK_FIELDS)                         \
   X(Stage, STAGE_FIELDS) X(Epilogue, EPILOGUE_FIELDS) X(Gemm, GEMM_FIELDS)                         \
-  X(Depthwise, DEPTHWISE_FIELDS)                                                                   \
+  X(Depthwise, DEPTHWISE_FIELDS) X(Crossed, CROSSED_FIELDS)                                        \
   X(Pool, POOL_FIELDS) X(WinogradInput, WINOGRAD_INPUT_FIELDS) X(Winograd, WINOGRAD_FIELDS)        \
   X(Reduce, REDUCE_FIELDS) X(Normalize, NORMALIZE_FIELDS) X(Gather, GATHER_FIELDS)                 \
   X(Sort, SORT_FIELDS) X(RoiAlign, ROI_ALIGN_FIELDS)                                               \
@@ -165,7 +172,7 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
   X(Instruction, INSTRUCTION_FIELDS) X(QuantizeBlocks, QUANTIZE_BLOCKS_FIELDS)
 
 #define KERNELS(X)                                                                                 \
-  X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise)                  \
+  X(copy) X(map) X(to_bfloat16) X(look_up) X(gemm) X(inner_products) X(depthwise) X(crossed)       \
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
   X(sort) X(nonzero) X(suppress) X(roi_align) X(fourier)                                           \
   X(interpolate_rows) X(interpolate_columns)                                                       \

@@ -91,6 +91,7 @@ static int channel_ways(const Chain *chain, int threads, int64_t units, int64_t 
   for (int i = 0; i < chain->length; i++) {
     const Task *task = chain->tasks[i];
     *(i < chain->sliced ? &own : &shared) += task->cycles;
+    if (i < chain->sliced) own -= task->shared_cycles, shared += task->shared_cycles;
     weights += i < chain->sliced ? (double)task->weight_bytes : 0;
     halo += i + 1 < chain->length ? (double)(task->window_rows - task->row_stride) / 2 : 0;
   }
@@ -118,8 +119,14 @@ static int channel_ways(const Chain *chain, int threads, int64_t units, int64_t 
   return best;
 }
 
+// Into how many parts the channels can be cut at little cost, up to `limit`.
+static int64_t cheap_parts(const Task *task, int64_t limit) {
+  return times(task->cycles / 16, task->shared_cycles, limit);
+}
+
 // Sets the channels in a tile, and returns how many threads share them out.
 static int split_channels(const Chain *chain, Stage *stage, int threads, int64_t per_thread) {
+  const Task *head = chain->tasks[chain->sliced - 1];
   int64_t unit = 1, panel_unit = 1;
   bool reuses_panels = false;
   for (int i = 0; i < chain->sliced; i++) {
@@ -130,7 +137,7 @@ static int split_channels(const Chain *chain, Stage *stage, int threads, int64_t
       panel_unit = lcm(panel_unit, task->channel_unit);
     reuses_panels |= task->reuses_panels;
   }
-  if (unit && chain->tasks[chain->sliced - 1]->has_panels) unit = panel_unit;
+  if (unit && head->has_panels) unit = panel_unit;
   if (!unit) unit = chain->tasks[0]->channels;
   const int64_t units = divide_up(chain->tasks[0]->channels, unit);
   const int ways = threads > 1 ? channel_ways(chain, threads, units, unit) : 1;
@@ -138,8 +145,10 @@ static int split_channels(const Chain *chain, Stage *stage, int threads, int64_t
   if (threads / ways > 1) return ways;
   // Narrow tiles keep a panel of weights, and its window, in the nearest cache.
   if (chain->sliced == chain->length && chain->length > 1 && reuses_panels)
-    stage->channel_tile = unit;
-  else if (ways > 1 && units % (ways * per_thread) == 0)
+    stage->channel_tile =
+        least(stage->channel_tile, divide_up(units, cheap_parts(head, units)) * unit);
+  else if (ways > 1 && units % (ways * per_thread) == 0 &&
+           cheap_parts(head, units) >= ways * per_thread)
     stage->channel_tile /= per_thread;
   return ways;
 }
@@ -226,7 +235,8 @@ int64_t xg_tile_stage(char *code, Stage *stage, int threads, bool alternates) {
   else if (threads > 1 || chain.length > 1)
     tile_chain(&chain, stage, threads, cycles);
   else if (alternates) {
-    const int64_t parts = times((double)last->weight_bytes, (double)chain.target->l2_size / 4, 32);
+    const int64_t parts =
+        times((double)last->weight_bytes, (double)chain.target->l2_size / 4, cheap_parts(last, 32));
     stage->channel_tile = round_up(divide_up(last->channels, parts), last->channel_unit);
   }
   if (cycles > chain.target->cycles_per_tile) limit_tiles(chain.target, stage, last, cycles);

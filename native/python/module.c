@@ -31,8 +31,8 @@ static PyObject *list_isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argu
   for (int id = 0; list && id < ISA_COUNT; id++) {
     const Isa *isa = xg_isa(id);
     if (!isa) continue;
-    PyObject *item = Py_BuildValue("isisN", id, names[id], isa->set->lanes, isa->set->ops,
-                                   describe_dots(isa->dots));
+    PyObject *item = Py_BuildValue("isisNN", id, names[id], isa->set->lanes, isa->set->ops,
+                                   describe_dots(isa->dots), PyBool_FromLong(isa->has_idle_adders));
     if (!item || PyList_Append(list, item)) Py_CLEAR(list);
     Py_XDECREF(item);
   }
@@ -112,6 +112,7 @@ PyMODINIT_FUNC PyInit__native(void) {
       ADD_NUMBER(GATHERED_BYTES) || ADD_NUMBER(ATTENTION_ROWS) || ADD_NUMBER(FOURIER_SLACK) ||
       ADD_NUMBER(MAX_DEPTHWISE_TAPS) || ADD_WORDS(FORMATS) || ADD_NUMBER(BLOCK_TAIL) ||
       ADD_NUMBER(MAX_BLOCK) || ADD_NUMBER(KERNEL_custom) || ADD_NUMBER(FUNCTION_SIZE) ||
+      ADD_NUMBER(MAX_CROSSED_TERMS) || ADD_NUMBER(FULL_TERM) || ADD_NUMBER(CROSSED_PASS) ||
       PyModule_AddStringConstant(module, "STRIP_SHAPES", STRIP_SHAPES(SHAPE_WORD)))
     Py_CLEAR(module);
   return module;

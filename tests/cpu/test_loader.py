@@ -24,6 +24,7 @@ GRAPHS = {
     "blocks": lambda t: t.dense(t.input((3, 64)), 20, "f32_w4b32"),
     "byte_blocks": lambda t: t.dense(t.input((3, 64)).quantize_dynamic(block=32), 20, "dyn_w4b32"),
     "winograd": lambda t: t.conv(t.input((1, 9, 9, 16)), 16, 3),
+    "crossed": lambda t: t.conv(t.input((1, 9, 9, 16)), 40, 3),
     "map": lambda t: (t.input(40) * 3).exp() + t.input(40),
     "pool": lambda t: t.input((1, 9, 9, 5)).avg_pool2d(2),
     "reduce": lambda t: t.input((3, 40)).argmax(1),
@@ -39,7 +40,7 @@ def program_of(name):
     t = Sketch(0)
     graph = t.build(GRAPHS[name](t))
     with recorded_programs() as programs:
-        xg.Session(graph, threads=1)
+        xg.Session(graph, threads=1, force={"algorithm": name} if name == "crossed" else None)
     return programs[-1]
 
 
@@ -86,6 +87,11 @@ def find(program, path):
         ("byte_blocks", "QuantizeBlocks block", 8, "out of range"),
         ("winograd", "Winograd depth", 1, "does not fit"),
         ("winograd", "winograd_input Operand 2 width", -1, "does not fit"),
+        ("crossed", "Crossed words", 1, "out of range"),
+        ("crossed", "Crossed tap_rows", 1, "does not fit"),
+        ("crossed", "Crossed stride_x", 1, "does not fit"),
+        ("crossed", "crossed Operand 7 rows", -1, "does not fit"),
+        ("crossed", "crossed Operand 8 channels", -1, "does not fit"),
         ("map", "Instruction op", 999, "op is unknown"),
         ("map", "Instruction a", 50, "reads the wrong slot"),
         ("map", "Instruction result", 1, "writes the wrong slot"),

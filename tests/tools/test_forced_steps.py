@@ -65,7 +65,7 @@ def check_alternatives(graph, batch, most=None, **options):
 @pytest.mark.parametrize(
     ("make", "algorithms"),
     [
-        (lambda: convolution(16, 70), {"gemm", "winograd"}),
+        (lambda: convolution(16, 70), {"gemm", "winograd", "crossed"}),
         (lambda: convolution(3, 70), {"gemm", "winograd"}),
         (lambda: convolution(5, 5, groups=5), {"gemm", "winograd", "depthwise"}),
         (lambda: layer("int8"), set()),

@@ -55,6 +55,20 @@ FEWEST_PADDED_TERMS = 64
 MOST_INNER_PRODUCT_ROWS = 3
 FEWEST_INNER_PRODUCT_TERMS = 4
 
+# Crossed products.
+
+#: For each term, in each vector of output: by the matrix kernel, and crossed.
+PLAIN_PRODUCT_VECTOR = 0.51
+CROSSED_PRODUCT_VECTOR = 0.38
+#: Measuring and scaling the input, and scaling the output.
+CROSSED_INPUT_VECTOR = 7
+CROSSED_ROW = 30
+CROSSED_OUTPUT_VECTOR = 5
+#: With fewer rows, the time goes into reading weights.
+FEWEST_CROSSED_ROWS = 8
+#: With fewer weights, a layer that may get just one row, as a recurrent cell does, would suffer.
+FEWEST_CROSSED_WEIGHTS = 1 << 17
+
 # Depthwise convolution.
 
 #: For each word of the filter, in each vector of output.

@@ -98,6 +98,7 @@ class _Encoder:
             task.reuses_panels,
             task.most_rows,
             task.prefers_tall_bands,
+            task.shared_cycles,
         )
         windows = into_window, task.source is not None
         operands = tuple(

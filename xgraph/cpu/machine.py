@@ -51,6 +51,8 @@ class Isa(NamedTuple):
     lanes: int
     ops: dict[str, int]
     dots: tuple[Dot, ...]
+    #: Whether float additions have units of their own, and registers enough to keep those busy too.
+    has_idle_adders: bool
 
     def dot(self, dtype: str, *forms: str, signed: bool = True) -> Dot:
         """The dot in the first of these forms that there is one for, or else the plain one.
@@ -88,8 +90,9 @@ def isas() -> dict[str, Isa]:
             lanes,
             {op: code for code, op in enumerate(ops.split())},
             tuple(map(Dot._make, dots)),
+            has_idle_adders,
         )
-        for number, name, lanes, ops, dots in _native.isas()
+        for number, name, lanes, ops, dots, has_idle_adders in _native.isas()
     }
 
 

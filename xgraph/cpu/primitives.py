@@ -11,7 +11,7 @@ from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 
-Algorithm = Literal["gemm", "blocks", "winograd", "depthwise", "inner_products"]
+Algorithm = Literal["gemm", "crossed", "blocks", "winograd", "depthwise", "inner_products"]
 
 
 @attrs.define(eq=False)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from xgraph.compiler.lower.view import Buffer
-from xgraph.cpu.kernels import winograd
+from xgraph.cpu.kernels import crossed, winograd
 from xgraph.cpu.primitives import CpuProduct
 from xgraph.cpu.task import Task
 from xgraph.ir import dtypes
 from xgraph.runtime.backend import Step
 from xgraph.runtime.work import Method, narrow_width, step_of
+
+_SHARES_OF_PRODUCTS = {"winograd": winograd.SHARE_OF_PRODUCTS, "crossed": crossed.SHARE_OF_PRODUCTS}
 
 
 def describe(stage: Task) -> Step:
@@ -20,7 +22,7 @@ def describe(stage: Task) -> Step:
             if not isinstance(primitive, CpuProduct):
                 methods.append(Method(primitive, share=task.kernel != "look_up"))
                 continue
-            share = winograd.SHARE_OF_PRODUCTS if primitive.algorithm == "winograd" else 1
+            share = _SHARES_OF_PRODUCTS.get(primitive.algorithm, 1)
             methods.append(Method(primitive, primitive.arithmetic, share))
             if primitive.weights.is_constant:
                 widths[primitive.weights.buffer] = _packed_width(primitive, task)

@@ -63,6 +63,8 @@ class Task(NamedTuple):
     most_rows: int = 1 << 62
     #: What it reads again for every band of rows.
     weight_bytes: Dim = 0
+    #: The part of `cycles` that each tile of channels spends again.
+    shared_cycles: Any = 0
     arithmetic: str = "float32"
     #: What a plan's reader sees, if not the kernel's name.
     label: str = ""

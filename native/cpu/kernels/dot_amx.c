@@ -21,6 +21,9 @@ static void configure_tiles(uint8_t rows, uint8_t words) {
   if (memcmp(current, &wanted, 64)) __asm__ volatile("ldtilecfg %0" : : "m"(wanted));
 }
 
+// Tiles that stay in use are saved at each switch of threads, and keep a core from sleeping deeply.
+void xg_release_tiles(void) { _tile_release(); }
+
 #define MULTIPLY(sums, input, weights)                                                             \
   do {                                                                                             \
     if (kind == REAL) _tile_dpbf16ps(sums, input, weights);                                        \
@@ -147,6 +150,7 @@ INLINE double spin(const Kind kind) {
     MULTIPLY(2, 5, 6);
     MULTIPLY(3, 5, 7);
   }
+  xg_release_tiles();
   return (double)ROUNDS * 4 * SIDE * SIDE * (kind == REAL ? ROW_BYTES / 2 : ROW_BYTES);
 }
 

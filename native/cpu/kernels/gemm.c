@@ -26,12 +26,6 @@ INLINE void subtract_outer(const Sums *sums, const int32_t *rows, const char *co
   }
 }
 
-// Whether an operand is too large to still be in cache, so that prefetching it pays.
-INLINE bool is_far(const Call *call, int index) {
-  const Operand *operand = &call->operands[index];
-  return operand->storage != STORAGE_window && operand->rows * operand->row > 64 << 10;
-}
-
 INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int64_t column,
                        int64_t columns) {
   for (int64_t i = 0; i < count; i++)

@@ -94,6 +94,26 @@ INLINE void list_evenly(const char **list, const char *first, int64_t stride, in
 #define apply_epilogue PER_ISA(apply_epilogue)
 void apply_epilogue(const Call *call, const Sums *sums);
 
+// Whether an operand is too large to still be in cache, so that prefetching it pays.
+INLINE bool is_far(const Call *call, int index) {
+  const Operand *operand = &call->operands[index];
+  return operand->storage != STORAGE_window && operand->rows * operand->row > 64 << 10;
+}
+
+INLINE void fetch_row(const char *row, int64_t size, const int vectors) {
+  UNROLL for (int offset = 0; offset < vectors * VECTOR_BYTES;
+              offset += 64) if (!offset || offset < size * vectors * LANES)
+      __builtin_prefetch(row + offset);
+}
+
+INLINE void fetch_results(const Tiles *t, int64_t row, const int rows, const int vectors) {
+  if (!t->fetches_out) return;
+  UNROLLED(i, rows) fetch_row(t->out[row + i] + t->out_offset, t->epilogue.size, vectors);
+  if (t->residual)
+    UNROLLED(i, rows)
+      fetch_row(t->residual[row + i] + t->residual_offset, t->residual_size, vectors);
+}
+
 // After a short sum, whose weights stay in L1, fewer stores let the next tile start sooner.
 INLINE int tile_height(const Dot *dot, int vectors, int64_t words) {
   const int height = dot->rows[vectors - 1];

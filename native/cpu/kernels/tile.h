@@ -41,20 +41,6 @@ INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int r
       load(start + v * VECTOR_BYTES);
 }
 
-INLINE void fetch_row(const char *row, int64_t size, const int vectors) {
-  UNROLL for (int offset = 0; offset < vectors * VECTOR_BYTES;
-              offset += 64) if (!offset || offset < size * vectors * LANES)
-      __builtin_prefetch(row + offset);
-}
-
-INLINE void fetch_ahead(const Tiles *t, int64_t row, const int rows, const int vectors) {
-  if (!t->fetches_out) return;
-  UNROLLED(i, rows) fetch_row(t->out[row + i] + t->out_offset, t->epilogue.size, vectors);
-  if (t->residual)
-    UNROLLED(i, rows)
-      fetch_row(t->residual[row + i] + t->residual_offset, t->residual_size, vectors);
-}
-
 #ifndef DOT_MULTIPLIES_TILES
 INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,
                           const int rows, const int vectors) {
@@ -98,7 +84,7 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
   for (; (row = next) < end; next += rows) {
     Registers sums, halves = {0};
     OPAQUE(t);
-    fetch_ahead(t, row, rows, results);
+    fetch_results(t, row, rows, results);
     if (!pairs) start_tile(t, row, sums, rows, results);
     if (DOT_FLIPS && t->flip)
       multiply_tile(t, row, pairs ? halves : sums, pairs, true, rows, vectors);

@@ -66,7 +66,7 @@ def _extreme_gains(filters: Array) -> tuple[Array, Array] | None:
         live = tops > 2.0**-110
         if not live.all():
             sizes, tops = sizes[live], tops[live]
-        if _any_has_few_bits(sizes, tops):
+        if any_has_few_bits(sizes, tops):
             return None
         averages = _AVERAGES @ sizes
         means = averages[:, 0].mean(1, keepdims=True)
@@ -75,7 +75,7 @@ def _extreme_gains(filters: Array) -> tuple[Array, Array] | None:
     return most, least
 
 
-def _any_has_few_bits(sizes: Array, tops: Array) -> bool:
+def any_has_few_bits(sizes: Array, tops: Array) -> bool:
     """Whether a filter is of integers, or of small ones times a power of two."""
     shifts = np.maximum(_FEW_BITS - np.frexp(tops)[1], 0)
     scaled = sizes * np.ldexp(FLOAT32.type(1), shifts)[:, None, None]

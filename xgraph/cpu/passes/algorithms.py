@@ -12,7 +12,7 @@ from xgraph.compiler.lower.formula import copy_of
 from xgraph.compiler.lower.primitives import Conv, Map, MatMul, Primitive
 from xgraph.compiler.lower.view import View
 from xgraph.cpu import costs
-from xgraph.cpu.kernels import blocks, depthwise, inner_products, winograd
+from xgraph.cpu.kernels import blocks, crossed, depthwise, inner_products, winograd
 from xgraph.cpu.kernels.packing import split
 from xgraph.cpu.primitives import Algorithm, CpuProduct
 from xgraph.cpu.target import Target
@@ -59,6 +59,8 @@ def _fastest(target: Target, conv: Conv) -> Algorithm:
         return "blocks"
     if depthwise.suits(conv):
         return "depthwise"
+    if crossed.suits(target, conv):
+        return "crossed"
     return "inner_products" if inner_products.suits(conv) else "gemm"
 
 
@@ -68,6 +70,7 @@ def _possible(target: Target, conv: Conv) -> list[Algorithm]:
     takes: dict[Algorithm, bool] = {
         "gemm": True,
         "winograd": winograd.takes(target, conv),
+        "crossed": crossed.takes(target, conv),
         "blocks": blocks.takes(conv),
         "depthwise": depthwise.suits(conv),
         "inner_products": inner_products.suits(conv),

@@ -11,6 +11,7 @@ from xgraph.compiler.lower import primitives
 from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.cpu.kernels import (
     blocks,
+    crossed,
     depthwise,
     gemm,
     inner_products,
@@ -58,6 +59,7 @@ def _product_tasks(target: Target, product: CpuProduct) -> list[Task]:
 
 _ALGORITHMS: dict[Algorithm, Callable[..., list[Task]]] = {
     "gemm": gemm.gemm_tasks,
+    "crossed": crossed.crossed_tasks,
     "blocks": blocks.blocks_tasks,
     "winograd": winograd.winograd_tasks,
     "depthwise": depthwise.depthwise_tasks,
