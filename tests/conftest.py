@@ -1,5 +1,6 @@
 """Fixtures that every test file may use."""
 
+import gc
 import os
 import signal
 
@@ -13,6 +14,8 @@ def pytest_configure():
     # Parallel workers and subprocesses inherit these. Idle threads would spin on the others' cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Software Vulkan spends far longer optimizing the tests' shaders than running them.
+    os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +40,13 @@ def private_cache_folder(tmp_path_factory):
 def ctrl_c_interrupts():
     """A job started in the background ignores Ctrl-C, which some tests send."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def older_objects_are_not_collected():
+    """Passes over the list of tests and over PyTorch would take a tenth of the time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=DEVICES, ids=str)
