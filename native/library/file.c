@@ -1,5 +1,6 @@
 // Copies a file into memory that no other program can change, and checks it on the way.
 #include <errno.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "../runtime/threads.h"
@@ -64,8 +65,9 @@ typedef struct Reading {
 static void read_shares(void *context, int thread) {
   (void)thread;
   Reading *reading = context;
-  for (int64_t end; !reading->error && (end = reading->taken += SHARE) - SHARE < reading->size;) {
-    for (int64_t at = end - SHARE; at < end && at < reading->size; at += CHECKED_PIECE) {
+  for (int64_t start;
+       !reading->error && (start = atomic_fetch_add(&reading->taken, SHARE)) < reading->size;) {
+    for (int64_t at = start; at < start + SHARE && at < reading->size; at += CHECKED_PIECE) {
       const int64_t size = reading->size - at < CHECKED_PIECE ? reading->size - at : CHECKED_PIECE;
       const int error = read_bytes(reading->source, reading->copy + at, at, size);
       if (error) reading->error = error;

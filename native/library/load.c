@@ -135,8 +135,9 @@ xgraph_status xgraph_load(const char *path, const xgraph_options *options,
   EXPECT(path && program, XGRAPH_BAD_ARGUMENT,
          "xgraph_load needs a path and a place for the result");
   Source source = {0};
-  EXPECT(source.file = xg_open_file(path, &source.size), XGRAPH_CANNOT_READ,
-         "cannot open '%.300s': %s", path, strerror(errno));
+  EXPECT(source.file = xg_open_file(path, &source.size),
+         errno == ENOMEM ? XGRAPH_OUT_OF_MEMORY : XGRAPH_CANNOT_READ, "cannot open '%.300s': %s",
+         path, strerror(errno));
   const xgraph_status status = new_program(source, options, program);
   fclose(source.file);
   return status ? xg_fail(status, "'%.300s': %s", path, xgraph_error()) : XGRAPH_OK;

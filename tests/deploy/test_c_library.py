@@ -1,12 +1,15 @@
 """The C library, through ctypes."""
 
+import collections
 import ctypes
+import itertools
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
 import c_library as c
 import devices
 import dynamic_graphs
+import fuzz_program_files
 import numpy as np
 import pytest
 from c_library import Failure, Program, compiled, compiled_bytes
@@ -335,3 +338,19 @@ def test_the_command_passes_its_options_on(tmp_path):
     assert (
         "must end in .xgp" in CliRunner().invoke(main, ["compile", str(model), str(model)]).output
     )
+
+
+def test_sizes_that_chance_would_miss_have_code():
+    """A slice of one element needs a program of its own."""
+    b = xg.Builder()
+    x, y = b.input("x", ("n",)), b.input("y", ("m",))
+    graph = b.output("z", (x[7000:, None] * y[9000:]).sum()).build()
+    program = compiled(graph, sizes={"n": (6000, 8000), "m": (8500, 30000)})
+    for n, m in itertools.product([7000, 7001, 7002], [9000, 9001, 9002]):
+        x, y = data(n), data(m)
+        assert program(x, y)[0] == pytest.approx(x[7000:].sum() * y[9000:].sum(), abs=1e-4)
+
+
+def test_changed_files_are_refused_or_run():
+    outcomes = collections.Counter(map(fuzz_program_files.exercise, range(1000)))
+    assert min(outcomes[x] for x in ("refused on loading", "refused on running", "ran")) > 20

@@ -1,9 +1,11 @@
 """Builds C programs against the installed library, and runs them."""
 
+import platform
 import re
 import subprocess
 from pathlib import Path
 
+import fuzz_program_files
 import numpy as np
 import pytest
 from c_library import build, needs_cc
@@ -52,3 +54,11 @@ def test_the_example_classifies_an_image(tmp_path):
     best = np.argsort(-probs)[:3]
     assert [int(number) for number, _ in printed] == best.tolist()
     assert [float(share) for _, share in printed] == pytest.approx(100 * probs[best], abs=0.06)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="replaces glibc's allocator")
+def test_any_allocation_may_fail(tmp_path):
+    starve = build(Path(__file__).with_name("starve.c"), tmp_path / "starve")
+    for record in fuzz_program_files.states, fuzz_program_files.flow:
+        (program := tmp_path / "program.xgp").write_bytes(fuzz_program_files.original(record)[0])
+        assert int(output_of(starve, program)) > 30
