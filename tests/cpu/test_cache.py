@@ -17,6 +17,7 @@ from random_graphs import generate
 from sketch import SCHEMES, Sketch
 
 import xgraph as xg
+from xgraph import _native
 from xgraph.cpu import compiler, cores
 from xgraph.runtime import cache
 
@@ -208,10 +209,12 @@ def test_scales_are_part_of_the_weights(path):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "other"), [(cache, "_build", b"other"), (cores, "l2_size", 4096)]
+    ("module", "name", "other"),
+    [(_native, "BUILD", 0), (cache, "_COMPILER", ["cpu"]), (cores, "l2_size", lambda *_: 4096)],
 )
-def test_a_cache_from_another_build_or_processor_is_rebuilt(path, module, name, other):
-    with mock.patch.object(module, name, return_value=other):
+def test_a_cache_from_another_build_or_processor_is_rebuilt(path, module, name, other, monkeypatch):
+    monkeypatch.setattr(cache, "_build", cache._build.__wrapped__)
+    with mock.patch.object(module, name, other):
         answer(network(), cache=path)
     stale = path.read_bytes()
     assert answer(network(), cache=path) == answer(network())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-import mmap
+import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -199,13 +199,13 @@ def _constant_digest(data: Array) -> bytes:
 @functools.cache
 def _build() -> bytes:
     """Tells apart any two versions of the code, released or not."""
-    return digest(_code_chunks()) + f"{xgraph.__version__} {np.__version__}".encode()
+    versions = _native.BUILD, xgraph.__version__, np.__version__
+    return digest(_code_chunks()) + repr(versions).encode()
 
 
-def _code_chunks() -> Iterator[bytes | memoryview]:
-    with open(_native.__file__, "rb") as file:
-        yield memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def _code_chunks() -> Iterator[bytes]:
     for package in _COMPILER:
-        for path in sorted((Path(xgraph.__file__).parent / package).rglob("*.*")):
-            if path.suffix in (".py", ".spv"):
-                yield path.read_bytes()
+        for folder, _, names in sorted(os.walk(Path(xgraph.__file__).parent / package)):
+            for name in sorted(name for name in names if name.endswith((".py", ".spv"))):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    yield file.read()
