@@ -118,6 +118,17 @@ def test_planes_are_transposed_before_they_grow_tall(native_device, resize, coor
     assert shapes(nodes, "transpose") == [(x.dims[0], 5, x.dims[1], 7)]
 
 
+def test_one_channel_is_enlarged_by_rows(native_device):
+    x = data(2, 3, 4, 1)
+    nodes = checked(native_device, graph_of(lambda x: x.resize_bilinear((7, 19)), x), x)
+    assert shapes(nodes, "resize") == [(2, 3, 19, 1), (2, 7, 1, 19)]
+
+
+def test_an_empty_part_of_one_row():
+    x = data(1, 4)
+    checked(xg.Session, graph_of(lambda x: (x + 1).fully_connected(data(3, 4)).tanh()[1:], x), x)
+
+
 def test_a_growing_concatenation_is_written_once():
     def function(x):
         parts = [x.relu()]
@@ -159,3 +170,23 @@ def test_a_constant_is_not_repeated_for_each_of_a_batch(native_device):
     keys = x.lift(data(1, 2, 7, 8)).broadcast_to((x.dims[0], 2, 7, 8))
     graph = b.output("y", x.fuse_dims(0, 2) @ keys.fuse_dims(0, 2).swapaxes(1, 2)).build()
     assert not shapes(checked(native_device, graph, data(3, 2, 5, 8)), "broadcast_to")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "is_slice"),
+    [
+        ([1, 2], [0, 2, 4], True),
+        ([3], [1, 2, 3], True),
+        ([2, 1], [0, 2, 4], False),
+        ([1, 1], [0, 2, 4], False),
+        ([1, 2], [0, 1, 4], False),
+        ([-1, 0], [0, 1, 2], False),
+    ],
+)
+def test_constant_indices_that_fill_a_slice_are_not_read(native_device, rows, columns, is_slice):
+    def function(x, y):
+        return x.at[(slice(None), *np.ix_(rows, columns))].add(y)
+
+    arrays = data(2, 4, 5, 3), data(2, len(rows), 3, 3)
+    scatter = checked(native_device, graph_of(function, *arrays), *arrays)[-1]
+    assert (not scatter.attrs["axes"]) == is_slice

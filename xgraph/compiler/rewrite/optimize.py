@@ -5,12 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from xgraph.compiler.rewrite import resampling
+from xgraph.compiler.rewrite.assignments import into_slice
 from xgraph.compiler.rewrite.constant_rows import by_constant_rows
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_constant, fold_node
 from xgraph.compiler.rewrite.unread_rows import drop_unread_rows
 from xgraph.graph import Graph
 from xgraph.ops.matrix import ATTENTION, MATMUL
+from xgraph.ops.scatter import SCATTER
 from xgraph.ops.shape import BROADCAST, CONCATENATE
 from xgraph.value import Value
 
@@ -18,7 +20,7 @@ from xgraph.value import Value
 _TABLE, _TABLES = 1 << 20, 1 << 25
 #: How many elementwise nodes in a row may lead to such a constant.
 _DEEPEST = 6
-_REORDERINGS = resampling.RULES | {MATMUL: by_constant_rows}
+_RULES = resampling.RULES | {MATMUL: by_constant_rows, SCATTER: into_slice}
 
 
 def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
@@ -27,8 +29,8 @@ def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
 
     def rule(node: Value, uses: Uses) -> Value | None:
         nonlocal room
-        reorder = _REORDERINGS.get(node.op)
-        if reorder and (moved := reorder(node, uses)) is not None:
+        cheapen = _RULES.get(node.op)
+        if cheapen and (moved := cheapen(node, uses)) is not None:
             return moved
         if (folded := fold_node(node, uses)) is not None:
             return folded
@@ -79,8 +81,10 @@ def _with_dense_rows(x: Value) -> Value:
 
 def _extended(node: Value, joins: dict[tuple[int, ...], Value]) -> Value:
     """A concatenation that adds one operand to an earlier one shares that one's memory."""
+    if any(x.quant or x.dtype != node.dtype for x in (node, *node.inputs)):
+        return node
     key = node.attrs["axis"], *map(id, node.inputs)
-    if key[:-1] in joins and not node.quant:
+    if key[:-1] in joins:
         node = node.with_inputs(joins[key[:-1]], node.inputs[-1])
     joins[key] = node
     return node

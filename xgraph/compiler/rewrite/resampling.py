@@ -87,18 +87,23 @@ def _average_before_convolving(pool: Value, uses: Uses) -> Value | None:
     return conv.with_inputs(pool.with_inputs(conv.inputs[0]), *conv.inputs[1:])
 
 
-def _without_resize(resize: Value, uses: Uses) -> Value | None:
-    """The image, if each result lies exactly on its own pixel."""
+def _simpler_resize(resize: Value, uses: Uses) -> Value | None:
     x = resize.inputs[0]
     is_same = (x.dims, x.dtype, x.quant) == (resize.dims, resize.dtype, resize.quant)
-    return x if is_same and {*resize.attrs["scale"]} <= {0, 1} and not _may_round(resize) else None
+    if is_same and {*resize.attrs["scale"]} <= {0, 1} and not _may_round(resize):
+        return x
+    planes = _as_planes(resize) if x.dims[3] == 1 else None
+    return None if planes is None else planes.reshape(resize.dims)
 
 
-def _heighten_planes(transpose: Value, uses: Uses) -> Value | None:
-    """A result that is wanted channels-first gets its height last, a whole row at a time."""
+def _resize_planes(transpose: Value, uses: Uses) -> Value | None:
     resize = transpose.inputs[0]
-    if resize.op is not RESIZE or transpose.attrs["axes"] != (0, 3, 1, 2) or uses(resize) > 1:
-        return None
+    applies = resize.op is RESIZE and transpose.attrs["axes"] == (0, 3, 1, 2) and uses(resize) == 1
+    return _as_planes(resize) if applies else None
+
+
+def _as_planes(resize: Value) -> Value | None:
+    """The result with its channels first. It gets its height last, a whole row at a time."""
     x, (down, across) = resize.inputs[0], resize.attrs["scale"]
     if {x.dtype, resize.dtype} != {FLOAT32} or _may_round(resize):
         return None
@@ -107,12 +112,13 @@ def _heighten_planes(transpose: Value, uses: Uses) -> Value | None:
     batch, height, width, channels = resize.dims
     wide = resize.with_inputs(x, size=(x.dims[1], width), scale=(0.0, across))
     rows = wide.transpose((0, 3, 1, 2)).reshape(batch * channels, x.dims[1], 1, width)
-    return resize.with_inputs(rows, size=(height, 1), scale=(down, 0.0)).reshape(transpose.dims)
+    tall = resize.with_inputs(rows, size=(height, 1), scale=(down, 0.0))
+    return tall.reshape(batch, channels, height, width)
 
 
 RULES: dict[Op, Rule] = {
     CONV2D: _convolve_before_enlarging,
     OPS["avg_pool2d"]: _average_before_convolving,
-    RESIZE: _without_resize,
-    TRANSPOSE: _heighten_planes,
+    RESIZE: _simpler_resize,
+    TRANSPOSE: _resize_planes,
 }

@@ -79,7 +79,7 @@ def _taken(node: Value) -> _Part | None:
     x = node.inputs[0]
     spans = zip(node.attrs["start"], node.dims, node.attrs["step"], strict=True)
     cuts = [_Part(axis, *span) for axis, span in enumerate(spans) if span != (0, x.dims[axis], 1)]
-    if len(cuts) != 1 or node.quant:
+    if len(cuts) != 1 or x.dims[cuts[0].axis] == 1 or node.quant:
         return None
     # A position that a loop finds would draw the work into that loop.
     names = dims.names_in(cuts[0].start) | dims.names_in(cuts[0].size)
