@@ -45,6 +45,7 @@ set_source_files_properties(kernels/crossed.c PROPERTIES
 
 set(all attention boxes fourier interpolate sort
   convert copy crossed depthwise dot_float32 dot_int8 epilogue gather gemm inner_products
+  few_channels small_products
   map normalize pool quantize_blocks reduce resample scatter kernel_set winograd)
 if(generic IN_LIST XGRAPH_ISAS)
   add_kernels(generic GENERIC "" ${all})

@@ -127,6 +127,9 @@ static inline bool slides_with(const Task *task, int64_t stride, int64_t taps, i
 const char *check_gemm(Use *use);
 const char *check_crossed(Use *use);
 const char *check_inner_products(Use *use);
+const char *check_small_products(Use *use);
+const char *check_permuted_products(Use *use);
+const char *check_few_outputs(Use *use);
 const char *check_depthwise(Use *use);
 const char *check_winograd_input(Use *use);
 const char *check_winograd(Use *use);

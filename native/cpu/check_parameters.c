@@ -31,8 +31,10 @@ static const char *check_map(Use *use) {
 // It may write one element more than a pixel has, which only a window has room for.
 static const char *check_to_bfloat16(Use *use) {
   PROPAGATE(find_dot(use, DOT_bfloat16, &(const Dot *){NULL}));
-  REQUIRE(operand_at(use, OUT)->storage == STORAGE_window && covers(use, OUT, 2 | BY_TILES) &&
-              covers(use, INPUT, FLOATS | BY_TILES),
+  // Only a window has room for the zero that follows an odd count of channels.
+  const bool is_even = use->task->channels % 2 == 0 && is_cut_at(use, 2);
+  REQUIRE((is_even || operand_at(use, OUT)->storage == STORAGE_window) &&
+              covers(use, OUT, 2 | DENSE | BY_TILES) && covers(use, INPUT, FLOATS | BY_TILES),
           EXTENTS);
   return NULL;
 }
@@ -326,6 +328,9 @@ const char *xg_check_parameters(Use *use) {
       RULE(gemm, sizeof(Gemm), ROW_PARAMETERS + 1),
       RULE(crossed, sizeof(Crossed), WEIGHT_ZEROS + 1),
       RULE(inner_products, sizeof(Epilogue), RESIDUAL + 1),
+      RULE(small_products, sizeof(Epilogue), RESIDUAL + 1),
+      RULE(permuted_products, sizeof(Gemm), RESIDUAL + 1),
+      RULE(few_outputs, sizeof(Gemm), RESIDUAL + 1),
       RULE(depthwise, sizeof(Depthwise), COLUMN_SUMS + 1),
       RULE(winograd_input, sizeof(WinogradInput), 3),
       RULE(winograd, sizeof(Winograd), COLUMN_SUMS + 1),

@@ -17,14 +17,46 @@ static const char *check_epilogue(const Use *use, int how, int64_t rows, int64_t
   return NULL;
 }
 
+// Such a kernel finds out itself which taps lie in the input, whatever its size.
+static const char *check_skipping(const Use *use, int64_t images, int64_t top, int64_t left,
+                                  int size, int64_t channels) {
+  const Operand *input = operand_at(use, INPUT);
+  REQUIRE(is_count(images) && use->task->rows % images == 0 && xg_within(top, LARGEST_COUNT) &&
+              xg_within(left, LARGEST_COUNT),
+          FIELDS);
+  REQUIRE(is_count(input->rows) && is_count(input->width) &&
+              holds(use, INPUT, size | DENSE, 1, 1, channels) &&
+              (images == 1 || operand_at(use, OUT)->storage == STORAGE_buffer),
+          EXTENTS);
+  return NULL;
+}
+
+// Its column sums are for each tap, and its passes start at taps.
+static const char *check_skipping_gemm(const Use *use, const Gemm *p, const Dot *dot) {
+  const Operand *input = operand_at(use, INPUT);
+  const double taps = (double)p->tap_rows * (double)p->tap_columns;
+  REQUIRE(p->stride_y && p->stride_x && p->dilation_y && p->dilation_x && taps > 1 &&
+              taps < (double)LARGEST_COUNT && (!dot->bands || p->words % 16 == 0),
+          FIELDS);
+  REQUIRE(input->channels > 0 && !has(use, ROW_PARAMETERS) &&
+              (double)(p->groups - 1) * (double)p->group_bytes + 4 * (double)p->words <=
+                  (double)input->channels * input_size(dot) &&
+              holds(use, COLUMN_SUMS, FLOATS | OPTIONAL, 1, (int64_t)taps, use->task->channels),
+          EXTENTS);
+  return check_skipping(use, p->images, p->top, p->left, input_size(dot), input->channels);
+}
+
 // A run may go on into the next pixels of its row, and into a window's slack.
-static const char *check_gemm_input(const Use *use, const Gemm *p, int size) {
+static const char *check_gemm_input(const Use *use, const Gemm *p, const Dot *dot) {
   const Task *task = use->task;
+  const int size = input_size(dot);
   const Operand *input = operand_at(use, INPUT);
   const int64_t rows = span(task->rows, p->stride_y, p->tap_rows, p->dilation_y),
                 width = span(task->width, p->stride_x, p->tap_columns, p->dilation_x);
   REQUIRE(rows < LARGEST_COUNT && width < LARGEST_COUNT && xg_within(p->group_bytes, LARGEST_COUNT),
           FIELDS);
+  if (p->images) return check_skipping_gemm(use, p, dot);
+  REQUIRE(!p->top && !p->left, FIELDS);
   REQUIRE(slides_with(task, p->stride_y, p->tap_rows, p->dilation_y) && input->channels > 0 &&
               holds(use, INPUT, size | DENSE | BY_ROWS | SLIDES, rows, width, input->channels),
           EXTENTS);
@@ -100,7 +132,7 @@ const char *check_gemm(Use *use) {
   REQUIRE(columns * p->groups == task->channels, FIELDS);
   PROPAGATE(check_epilogue(use, BY_TILES, task->rows, task->width,
                            p->experts ? COLUMN_SUMS : WEIGHT_ZEROS));
-  PROPAGATE(check_gemm_input(use, p, size));
+  PROPAGATE(check_gemm_input(use, p, dot));
   PROPAGATE(check_gemm_weights(use, p, dot, columns));
   const int64_t pixels = operand_at(use, ROW_PARAMETERS)->row ? task->rows * task->width : 1;
   REQUIRE(!has(use, ROW_PARAMETERS) ||
@@ -134,7 +166,7 @@ const char *check_crossed(Use *use) {
                       .tap_columns = 1,
                       .dilation_y = p->dilation_y,
                       .words = p->words};
-  return check_gemm_input(use, &reads, 4);
+  return check_gemm_input(use, &reads, use->isa->dots[DOT_float32]);
 }
 
 const char *check_inner_products(Use *use) {
@@ -147,6 +179,57 @@ const char *check_inner_products(Use *use) {
                          : holds(use, WEIGHTS, FLOATS, task->channels, 1, depth)),
           EXTENTS);
   return check_epilogue(use, BY_TILES, task->rows, task->width, BIAS);
+}
+
+const char *check_small_products(Use *use) {
+  const Task *task = use->task;
+  const int64_t depth = operand_at(use, WEIGHTS)->width;
+  REQUIRE(holds(use, INPUT, FLOATS | BY_ROWS, task->rows, task->width, depth) &&
+              holds(use, WEIGHTS, FLOATS, task->rows, depth, task->channels),
+          EXTENTS);
+  return check_epilogue(use, BY_TILES, task->rows, task->width, BIAS);
+}
+
+// What the kernels of few_channels.c share. Their weights are in panels of `panel` columns.
+static const char *check_few_channels(Use *use, int64_t panel) {
+  const Task *task = use->task;
+  const Gemm *p = task_parameters(task);
+  REQUIRE(is_count(p->groups) && is_count(p->words) && task->channels % p->groups == 0 &&
+              !p->images && p->group_bytes == 4 * p->words,
+          FIELDS);
+  PROPAGATE(check_gemm_input(use, p, use->isa->dots[DOT_float32]));
+  REQUIRE(is_packed(use, WEIGHTS, divide_up(task->channels, panel),
+                    (double)p->words * (double)p->tap_rows * (double)p->tap_columns, (double)panel),
+          EXTENTS);
+  return check_epilogue(use, BY_TILES, task->rows, task->width, BIAS);
+}
+
+// A vector holds whole groups, and all of their input.
+const char *check_permuted_products(Use *use) {
+  const Gemm *p = task_parameters(use->task);
+  const int64_t lanes = lanes_of(use), channels = use->task->channels;
+  PROPAGATE(check_few_channels(use, lanes));
+  const int64_t per_group = channels / p->groups, columns = channels < lanes ? channels : lanes;
+  REQUIRE(columns % per_group == 0 && p->words <= lanes / (columns / per_group), FIELDS);
+  REQUIRE(is_cut_at(use, lanes), TILES);
+  return NULL;
+}
+
+const char *check_few_outputs(Use *use) {
+  REQUIRE(use->task->channels <= MOST_FEW_OUTPUTS, FIELDS);
+  REQUIRE(is_whole(use), TILES);
+  return check_few_channels(use, 1);
+}
+
+// Its weights are one panel of all the channels.
+static const char *check_skipping_depthwise(const Use *use, const Depthwise *p) {
+  const Task *task = use->task;
+  REQUIRE(p->images == 1 && p->stride_y && p->stride_x && p->dilation_y && p->dilation_x &&
+              span(task->rows, p->stride_y, p->kernel_y, p->dilation_y) < LARGEST_COUNT,
+          FIELDS);
+  REQUIRE(!p->integer && holds(use, WEIGHTS, FLOATS, 1, p->kernel_y * p->kernel_x, task->channels),
+          EXTENTS);
+  return check_skipping(use, 1, p->top, p->left, 4, task->channels);
 }
 
 // It reads whole vectors, which only a window has room for.
@@ -163,11 +246,14 @@ const char *check_depthwise(Use *use) {
   const int64_t width = span(task->width, p->stride_x, p->kernel_x, p->dilation_x);
   REQUIRE(dot->taps && p->integer == (size == 1) &&
               xg_within(p->shape, STRIP_SHAPES(COUNT_SHAPE)) &&
-              (!p->shape || (p->kernel_x == shapes[p->shape].width &&
-                             p->stride_x == shapes[p->shape].stride && p->dilation_x == 1)) &&
+              (!p->shape ||
+               (p->kernel_x == shapes[p->shape].width && p->stride_x == shapes[p->shape].stride &&
+                (p->dilation_x == 1 || (p->dilation_x && p->stride_x == 1)))) &&
               p->layers > 0 && p->kernel_y > 0 && width < LARGEST_COUNT &&
               (double)p->layers * (double)p->kernel_y * (double)p->kernel_x <= MAX_DEPTHWISE_TAPS,
           FIELDS);
+  PROPAGATE(check_epilogue(use, BY_TILES, task->rows, task->width, BIAS));
+  if (p->images) return check_skipping_depthwise(use, p);
   const int64_t unit = dot->lanes * dot->taps, panel = operand_at(use, WEIGHTS)->channels;
   const int64_t across = p->shape ? p->kernel_x : 1,
                 taps = p->layers * p->kernel_y * (p->shape ? 1 : p->kernel_x);
@@ -180,7 +266,7 @@ const char *check_depthwise(Use *use) {
               (!p->integer || (is_vector(use, START, 0, padded(task->channels, unit)) &&
                                is_vector(use, COLUMN_SUMS, 0, padded(task->channels, unit)))),
           EXTENTS);
-  return check_epilogue(use, BY_TILES, task->rows, task->width, BIAS);
+  return NULL;
 }
 
 enum { POINTS = 36, TAPS = 9 };

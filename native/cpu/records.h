@@ -14,7 +14,7 @@ enum { KERNEL_SCRATCH = 768 << 10 };
 enum { WINDOW_SLACK = 256 };
 // The longest row of input for a dot that gathers its rows.
 enum { GATHERED_BYTES = 12 << 10 };
-enum { MAX_DEPTHWISE_TAPS = 48 << 10 };
+enum { MAX_DEPTHWISE_TAPS = 48 << 10, MOST_FEW_OUTPUTS = 6 };
 // For crossed products: the longest sum, the terms in one pass, and the size at which a scaled term
 // counts in full.
 enum { MAX_CROSSED_TERMS = 5 << 10, CROSSED_PASS = 256, FULL_TERM = 2 };
@@ -98,10 +98,14 @@ enum { CANDIDATE_FIELDS = 6, CANDIDATE_SLACK = 16 };
 enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
 #define QUANTIZE_BLOCKS_FIELDS(I, F) I(block) I(weight_format)
 
+// A convolution with `images` skips the taps in its padding, and reads its input in place. The rows
+// of that many images follow each other in its input and in its output.
+#define SKIPPING_FIELDS(I, F) I(images) I(top) I(left)
+
 // With `experts`, weights in blocks are that many matrices, and an index picks one for each item.
 // The sum runs over taps, each a run of `words` 4-byte words, of which `run_bytes` count.
 #define GEMM_FIELDS(I, F)                                                                          \
-  EPILOGUE_FIELDS(I, F)                                                                            \
+  EPILOGUE_FIELDS(I, F) SKIPPING_FIELDS(I, F)                                                      \
   I(dot) I(panel) I(groups) I(group_bytes) I(stride_y) I(stride_x)                                 \
   I(tap_rows) I(tap_columns) I(dilation_y) I(dilation_x) I(words) I(run_bytes)                     \
   I(flip) I(input_zero) I(block) I(weight_format) I(scale_format) I(has_zeros) I(experts)
@@ -116,7 +120,8 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
 #define STRIP_SHAPES(X) X(1, 1) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1)
 // Weights too large for a byte are a sum of `layers`.
 #define DEPTHWISE_FIELDS(I, F)                                                                     \
-  EPILOGUE_FIELDS(I, F) SLIDE_FIELDS(I, F) I(dot) I(shape) I(layers) I(flip)
+  EPILOGUE_FIELDS(I, F) SLIDE_FIELDS(I, F) SKIPPING_FIELDS(I, F)                                   \
+  I(dot) I(shape) I(layers) I(flip)
 // `flip` makes signed bytes unsigned.
 #define POOL_FIELDS(I, F) SLIDE_FIELDS(I, F) I(rows) I(width) I(top) I(left) I(flip)
 
@@ -176,6 +181,7 @@ enum { BLOCK_TAIL = 8, MAX_BLOCK = 256 };
   X(winograd_input) X(winograd) X(winograd_weights) X(pool) X(reduce) X(normalize)                 \
   X(sort) X(nonzero) X(suppress) X(roi_align) X(fourier)                                           \
   X(interpolate_rows) X(interpolate_columns)                                                       \
+  X(small_products) X(permuted_products) X(few_outputs)                                            \
   X(quantize_rows) X(gather) X(resample) X(scatter) X(attention) X(merge_attention) X(quantize_blocks)
 
 RECORDS(DECLARE_RECORD)

@@ -68,6 +68,11 @@ static double place_windows(const Chain *chain, int64_t rows, int64_t channels, 
   return total;
 }
 
+// The output rows that a band's window shares with the next one's, which are moved for each band.
+static int64_t halo_rows(const Task *task) {
+  return task->source ? least((task->window_rows - 1) / task->row_stride, task->rows) : 0;
+}
+
 // The most rows whose windows stay in L2 beside the weights, if those can stay at all.
 static int64_t tallest_band(const Chain *chain, int64_t channels) {
   const int64_t cache = chain->target->l2_size;
@@ -142,6 +147,9 @@ static int split_channels(const Chain *chain, Stage *stage, int threads, int64_t
   const int64_t units = divide_up(chain->tasks[0]->channels, unit);
   const int ways = threads > 1 ? channel_ways(chain, threads, units, unit) : 1;
   stage->channel_tile = divide_up(units, ways) * unit;
+  while (chain->sliced == chain->length && stage->channel_tile > unit &&
+         tallest_band(chain, stage->channel_tile) < halo_rows(chain->tasks[0]))
+    stage->channel_tile = round_up(stage->channel_tile / 2, unit);
   if (threads / ways > 1) return ways;
   // Narrow tiles keep a panel of weights, and its window, in the nearest cache.
   if (chain->sliced == chain->length && chain->length > 1 && reuses_panels)
@@ -165,7 +173,9 @@ static void tile_chain(const Chain *chain, Stage *stage, int threads, double cyc
   const int64_t row_ways = threads / ways;
   // Each thread's share of the rows is a whole number of bands.
   const int64_t multiple = items < 4 * row_ways ? row_ways / gcd(row_ways, items) : 1;
-  int64_t parts = divide_up(rows, tallest_band(chain, stage->channel_tile) * multiple) * multiple;
+  const int64_t band =
+      most(tallest_band(chain, stage->channel_tile), least(halo_rows(last) / 2, last->most_rows));
+  int64_t parts = divide_up(rows, band * multiple) * multiple;
   if (row_ways > 1 && ways == 1 &&
       rows * last->width * items >= target->tile_pixels * threads * per_thread)
     parts = most(parts, divide_up(row_ways * per_thread, items * multiple) * multiple);

@@ -209,7 +209,6 @@ static inline bool xg_is_writable(const Program *program, const Buffer *buffer) 
 
 static inline bool xg_within(int64_t index, int64_t count) { return index >= 0 && index < count; }
 static inline bool xg_is_count(int64_t count, int64_t most) { return count > 0 && count <= most; }
-static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // The structure that a pointer is to a field of.
 #define OWNER(pointer, type, field) ((type *)((char *)(pointer) - offsetof(type, field)))

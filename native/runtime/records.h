@@ -72,3 +72,5 @@ enum { ENTRY_TYPES(ENTRY_TYPE_ID) ENTRY_TYPE_COUNT };
 #define INTEGER_WORD(name) "q" #name " "
 #define FLOAT_WORD(name) "d" #name " "
 #define RECORD_LINE(name, FIELDS) #name " " FIELDS(INTEGER_WORD, FLOAT_WORD) "\n"
+
+static inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

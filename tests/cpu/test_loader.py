@@ -20,6 +20,9 @@ def inverted_residual(t):
 GRAPHS = {
     "chain": inverted_residual,
     "gemm": lambda t: t.conv(t.input((1, 9, 9, 5)), 7, 2),
+    "skipping": lambda t: t.conv(t.input((9, 4, 4, 5)), 20, 3, padding="same"),
+    "small_products": lambda t: t.input((9, 4, 4)) @ t.input((9, 4, 4)),
+    "few_outputs": lambda t: t.conv(t.input((1, 9, 9, 40)), 2, 2),
     "bytes": lambda t: t.dense(t.activations((3, 64), "dyn_w8"), 20, "dyn_w8"),
     "blocks": lambda t: t.dense(t.input((3, 64)), 20, "f32_w4b32"),
     "byte_blocks": lambda t: t.dense(t.input((3, 64)).quantize_dynamic(block=32), 20, "dyn_w4b32"),
@@ -40,7 +43,8 @@ def program_of(name):
     t = Sketch(0)
     graph = t.build(GRAPHS[name](t))
     with recorded_programs() as programs:
-        xg.Session(graph, threads=1, force={"algorithm": name} if name == "crossed" else None)
+        is_algorithm = name in ("gemm", "crossed", "few_outputs")
+        xg.Session(graph, threads=1, force={"algorithm": name} if is_algorithm else None)
     return programs[-1]
 
 
@@ -79,6 +83,11 @@ def find(program, path):
         ("gemm", "Gemm groups", 1, "out of range"),
         ("gemm", "Gemm integer", 1, "out of range"),
         ("gemm", "Operand 3 channels", -1, "does not fit"),
+        ("skipping", "Gemm images", 1, "out of range"),
+        ("skipping", "Gemm words", 1, "out of range"),
+        ("skipping", "Operand 1 channels", -1, "does not fit"),
+        ("small_products", "Operand 2 rows", -1, "does not fit"),
+        ("few_outputs", "Gemm stride_x", 1, "does not fit"),
         ("bytes", "gemm Operand 9 rows", -1, "does not fit"),
         ("bytes", "quantize_rows Operand 2 size", -2, "does not fit"),
         ("blocks", "Gemm block", 32, "does not fit"),

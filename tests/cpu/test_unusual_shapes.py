@@ -32,7 +32,7 @@ def test_a_long_signal_is_folded_into_rows(cpu, scheme, groups, kernel, stride, 
     y = t.conv(x, 6, (1, kernel), scheme, groups=groups, **geometry)
     y = y if y.quant else (y + t.input(y.shape)).relu() * t.data(6)
     steps = steps_after_checking(cpu, t, y, threads=3)
-    assert sum("gemm" in step.kernel or "depthwise" in step.kernel for step in steps) > 1
+    assert sum(any(node.op.name == "conv2d" for node in step.nodes) for step in steps) > 1
 
 
 def test_the_end_of_a_folded_signal_may_lie_wholly_in_padding(cpu):
@@ -102,3 +102,41 @@ def test_a_formula_over_transposed_and_broadcast_operands(cpu, shape):
     x = sketch.data((*shape[:-2], shape[-1], shape[-2]))
     arrays = x, y, row, column
     np.testing.assert_allclose(evaluate(cpu, function, *arrays), function(*arrays), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "inputs", "outputs", "groups", "kernel", "stride"),
+    [
+        ("permuted_products", 1, 1, 1, (3, 4), 1),
+        ("permuted_products", 1, 2, 1, 3, 2),
+        ("permuted_products", 3, 3, 3, 5, 1),
+        ("permuted_products", 4, 4, 1, 1, 1),
+        ("permuted_products", 22, 44, 11, 3, 2),
+        ("few_outputs", 37, 1, 1, 3, 1),
+        ("few_outputs", 20, 3, 1, (2, 1), 2),
+        ("few_outputs", 70, 2, 1, 1, 1),
+    ],
+)
+def test_few_channels_fill_whole_vectors(cpu, algorithm, inputs, outputs, groups, kernel, stride):
+    t = Sketch(0)
+    scheme = "f32_runtime" if outputs == 2 else "f32"
+    x = t.input((2, 3, 139, inputs))
+    y = t.conv(x, outputs, kernel, scheme, groups=groups, stride=stride, padding="same")
+    y = (y + t.input(y.shape)).relu() if outputs == 3 else y
+    steps = steps_after_checking(cpu, t, y, threads=2)
+    assert algorithm in steps[-1].kernel or cpu.name not in ("avx2", "avx512")
+
+
+@pytest.mark.parametrize("scheme", ["f32", "s8"])
+def test_a_dilated_depthwise_filter_slides_along_each_phase(cpu, scheme):
+    t = Sketch(0)
+    x = t.activations((1, 4, 41, 20), scheme)
+    steps_after_checking(cpu, t, t.conv(x, 20, (1, 5), scheme, groups=20, dilation=3), threads=2)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(4, 4, 4), (1, 7, 3), (9, 2, 23)])
+def test_a_batch_of_small_matrices_is_not_packed(cpu, rows, depth, columns):
+    t = Sketch(0)
+    a, b = t.input((2, 30, rows, depth)), t.input((30, columns, depth))
+    y = a @ b.transpose((0, 2, 1)) + t.input((30, rows, columns))
+    assert "small_products" in steps_after_checking(cpu, t, y.relu(), threads=2)[-1].kernel

@@ -11,7 +11,8 @@ from xgraph.compiler.records import RECORDS
 KERNELS = _native.KERNELS.split()
 #: The record of each kernel's parameters, if it has one.
 _PARAMETERS = {name: name.title().replace("_", "") for name in KERNELS}
-_PARAMETERS |= {"map": "Instruction", "inner_products": "Epilogue"}
+_PARAMETERS |= {"map": "Instruction", "inner_products": "Epilogue", "small_products": "Epilogue"}
+_PARAMETERS |= {"permuted_products": "Gemm", "few_outputs": "Gemm"}
 
 
 class Field(NamedTuple):

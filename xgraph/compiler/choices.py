@@ -23,7 +23,7 @@ Way = TypeVar("Way")
 Picks: TypeAlias = dict[str, str]
 
 #: In the order in which they are decided. An earlier one changes what a later one offers.
-KINDS = "algorithm", "dot", "filters", "tile", "splits", "chain"
+KINDS = "algorithm", "dot", "padding", "filters", "tile", "splits", "chain"
 
 
 class Choice(NamedTuple):

@@ -116,6 +116,11 @@ def rounded(dim: Dim) -> Dim:
     return _current().rounded(dim) if isinstance(dim, Symbolic) else dim
 
 
+def may_be_dynamic(dim: Dim) -> bool:
+    """A dynamic size of 1 looks fixed, since it has programs of its own."""
+    return not isinstance(dim, int) or (dim == 1 and 1 in _current().sizes.values())
+
+
 def elsewhere_in_class(size: int) -> int:
     """A size in the other half of the class. Sizes of 0 and 1 have programs of their own."""
     return size if size < 2 else 2 * size if size < _middle(size) else size // 2

@@ -54,6 +54,36 @@ FEWEST_PADDED_TERMS = 64
 #: With more rows, or shorter sums, packing a matrix is faster than taking inner products with it.
 MOST_INNER_PRODUCT_ROWS = 3
 FEWEST_INNER_PRODUCT_TERMS = 4
+#: A matrix with a longer side repays packing, and a call of its own.
+MOST_SMALL_SIDE = 24
+#: For each term of a small matrix's sums.
+SMALL_PRODUCT_VECTOR = 0.7
+
+# Few output channels in a group.
+
+#: A kernel that does not add up its sums in blocks takes no more terms than this.
+MOST_TERMS_IN_A_LANE = 1024
+#: For each term, in the matrix or depthwise kernel, and with the input permuted.
+NARROW_TERM = 0.6
+PERMUTED_TERM = 0.75
+PERMUTED_VECTOR = 4
+#: With terms in the lanes: for each vector of them, and for adding up the lanes.
+FEW_OUTPUTS_LOAD = 0.7
+FEW_OUTPUTS_SUM = 2.5
+
+# Padding.
+
+#: The matrix kernel skips it if it adds this much to the image's pixels.
+LEAST_SKIPPED_PERCENT = 25
+#: And if a corner of the image fills this much of the matrix kernel's register tile.
+LEAST_SHARE_OF_TILE = 0.7
+#: Images with fewer pixels in a corner are multiplied together, if there are enough of them.
+FEWEST_PIXELS_ALONE = 24
+FEWEST_STACKED_IMAGES = 4
+#: A batch of images up to this size is faster together than one by one in any other kernel.
+MOST_TINY_PIXELS = 25
+#: With less, kernels that have few terms are faster on a window, which stays in cache.
+DWARFING_PERCENT = 250
 
 # Crossed products.
 
@@ -75,6 +105,8 @@ FEWEST_CROSSED_WEIGHTS = 1 << 17
 DEPTHWISE_WORD = 0.7
 #: With more outputs for each channel, the matrix kernel is as fast.
 MOST_DEPTHWISE_REPEATS = 4
+#: With more dilation, too few pixels of a row share their inputs.
+MOST_STRIP_DILATION = 12
 
 # Winograd's algorithm.
 

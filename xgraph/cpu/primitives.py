@@ -11,7 +11,17 @@ from xgraph.compiler.lower.view import View
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 
-Algorithm = Literal["gemm", "crossed", "blocks", "winograd", "depthwise", "inner_products"]
+Algorithm = Literal[
+    "gemm",
+    "crossed",
+    "blocks",
+    "winograd",
+    "depthwise",
+    "inner_products",
+    "small_products",
+    "permuted_products",
+    "few_outputs",
+]
 
 
 @attrs.define(eq=False)

@@ -34,6 +34,7 @@ INLINE int64_t run_in_place(const Call *call, int64_t longest) {
   const Gemm *gemm = call->parameters;
   const Operand *input = &call->operands[INPUT];
   const int64_t width = call->task->width;
+  if (gemm->images) return 0;
   const bool even =
       width == 1 || input->row * gemm->stride_y == width * input->pixel * gemm->stride_x;
   if (!even && (width > longest || width < 7)) return 0;

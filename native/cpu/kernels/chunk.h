@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bands.h"
+#include "regions.h"
 #include "rows.h"
 
 enum {
@@ -18,6 +19,7 @@ typedef struct Chunk {
   const char *input[LISTED], *residual[LISTED];
   char *out[LISTED], *partial[LISTED], *raw[2 * BATCH];
   int64_t count;
+  const Region *region;
   float row_scales[CHUNK];
   int32_t row_zeros[CHUNK], row_sums[CHUNK];
   // Whether rows differ in scale or zero point. If not, theirs are these.
@@ -54,17 +56,47 @@ INLINE void list_pixels(const char **list, const char *data, int64_t row, int64_
   }
 }
 
+// Lists `count` pixels of one image, from the region's pixel `first` on, at `place` in the chunk.
+INLINE void list_image(const Call *call, Chunk *chunk, int64_t place, int64_t input_top,
+                       int64_t output_top, int64_t first, int64_t count) {
+  const Gemm *gemm = call->parameters;
+  const Operand *o = call->operands;
+  const int64_t left = chunk->region->x.first, width = chunk->region->x.end - left;
+  const int64_t y = chunk->region->y.first + (first ? first / width : 0),
+                x = first ? first % width : 0;
+  list_pixels(chunk->input + place,
+              at(call, INPUT, input_top - gemm->top, left * gemm->stride_x - gemm->left, 0),
+              o[INPUT].row * gemm->stride_y, o[INPUT].pixel * gemm->stride_x, width, y, x, count);
+  list_pixels((const char **)chunk->out + place, at(call, OUT, output_top, left, 0), o[OUT].row,
+              o[OUT].pixel, width, y, x, count);
+  if (call->data[RESIDUAL])
+    list_pixels(chunk->residual + place, at(call, RESIDUAL, output_top, left, 0), o[RESIDUAL].row,
+                o[RESIDUAL].pixel, width, y, x, count);
+}
+
+INLINE int64_t pixels_in_image(const Region *region) {
+  return (region->y.end - region->y.first) * (region->x.end - region->x.first);
+}
+
+static void list_images(const Call *call, Chunk *chunk, int64_t first) {
+  const int64_t images = ((const Gemm *)call->parameters)->images,
+                pixels = pixels_in_image(chunk->region),
+                input_rows = call->operands[INPUT].rows / images, rows = call->task->rows / images;
+  int64_t image = chunk->region->first_image + first / pixels, within = first % pixels;
+  for (int64_t place = 0, count; place < chunk->count; place += count, image++, within = 0) {
+    count = least(pixels - within, chunk->count - place);
+    list_image(call, chunk, place, image * input_rows, image * rows, within, count);
+  }
+}
+
+// `first` counts the region's pixels.
 static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
   const Gemm *gemm = call->parameters;
   const Operand *o = call->operands;
-  int64_t width = call->task->width, y = first / width, x = first % width, count = chunk->count;
-  list_pixels(chunk->input, call->data[INPUT], o[INPUT].row * gemm->stride_y,
-              o[INPUT].pixel * gemm->stride_x, width, y, x, count);
-  list_pixels((const char **)chunk->out, call->data[OUT], o[OUT].row, o[OUT].pixel, width, y, x,
-              count);
-  if (call->data[RESIDUAL])
-    list_pixels(chunk->residual, call->data[RESIDUAL], o[RESIDUAL].row, o[RESIDUAL].pixel, width, y,
-                x, count);
+  const int64_t count = chunk->count;
+  gemm->images > 1 ? list_images(call, chunk, first)
+                   : list_image(call, chunk, 0, 0, 0, first, count);
+  first += call->y0 * call->task->width;
   bool dynamic = call->data[ROW_PARAMETERS];
   chunk->rows_differ = dynamic && (gemm->block || (o[ROW_PARAMETERS].row && count > 1));
   for (int64_t i = 0; dynamic && i < count; i++) {
@@ -77,12 +109,6 @@ static void list_chunk(const Call *call, Chunk *chunk, int64_t first) {
   chunk->group = -1;
 }
 
-INLINE int64_t tap_offset(const Call *call, int64_t y, int64_t x) {
-  const Gemm *gemm = call->parameters;
-  const Operand *input = &call->operands[INPUT];
-  return y * gemm->dilation_y * input->row + x * gemm->dilation_x * input->pixel;
-}
-
 // Lists where words [word, end) are in a row, and returns how far it got.
 static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, int64_t base,
                              int64_t word, int64_t end) {
@@ -92,7 +118,10 @@ static int64_t list_segments(const Call *call, Tiles *tiles, Segment *segments, 
   for (; word < end && count < MAX_SEGMENTS; within = 0) {
     int64_t words = least(gemm->words - within, end - word);
     int64_t begin = base + tap_offset(call, y, x) + 4 * within;
-    segments[count++] = (Segment){begin, begin + 4 * words};
+    if (count && segments[count - 1].end == begin)
+      segments[count - 1].end += 4 * words;
+    else
+      segments[count++] = (Segment){begin, begin + 4 * words};
     word += words;
     if (++x == gemm->tap_columns) x = 0, y++;
   }
@@ -125,8 +154,8 @@ static void gather_rows(const Call *call, Chunk *chunk, int64_t base) {
   const Gemm *gemm = call->parameters;
   char *first = call->scratch + GATHER_OFFSET;
   int64_t taps = gemm->tap_rows * gemm->tap_columns, run = 4 * gemm->words;
-  for (int64_t tap = 0; tap < taps; tap++) {
-    int64_t offset = base + tap_offset(call, tap / gemm->tap_columns, tap % gemm->tap_columns);
+  EACH_TAP(y, x, chunk->region) {
+    const int64_t tap = y * gemm->tap_columns + x, offset = base + tap_offset(call, y, x);
     for (int64_t i = 0; i < chunk->count; i++) {
       const char *from = chunk->input[i] + offset;
       char *to = first + i * stride + tap * run;
@@ -147,22 +176,21 @@ static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t bas
   const Gemm *gemm = call->parameters;
   const uint32_t bias = dot->signed_input ? 128 : 0,
                  flip = (uint32_t)gemm->flip ^ bias * 0x01010101;
-  const int64_t run = gemm->run_bytes, taps = gemm->tap_rows * gemm->tap_columns;
+  const int64_t run = gemm->run_bytes, taps = taps_in(chunk->region);
   for (int64_t first = 0; first < chunk->count; first += LANES) {
     Floats totals[LANES] = {0};
-    for (int64_t y = 0; y < gemm->tap_rows; y++)
-      for (int64_t x = 0; x < gemm->tap_columns; x++)
-        for (int64_t k = 0, offset = base + tap_offset(call, y, x); k < run; k += VECTOR_BYTES) {
-          const int64_t left = least(run - k, VECTOR_BYTES);
-          const Words kept =
-              (Words)((AllBytes)(lane_numbers() * 0x04040404 + 0x03020100) < (uint8_t)left);
-          UNROLLED(i, LANES) {
-            const char *from = chunk->input[least(first + i, chunk->count - 1)] + offset + k;
-            const Words bytes = ((Words)load_up_to(from, (left + 3) / 4) ^ flip) & kept;
-            const Words pairs = (bytes & 0xFF00FF) + (bytes >> 8 & 0xFF00FF);
-            totals[i] = (Floats)((Words)totals[i] + (pairs & 0xFFFF) + (pairs >> 16));
-          }
+    EACH_TAP(y, x, chunk->region)
+      for (int64_t k = 0, offset = base + tap_offset(call, y, x); k < run; k += VECTOR_BYTES) {
+        const int64_t left = least(run - k, VECTOR_BYTES);
+        const Words kept =
+            (Words)((AllBytes)(lane_numbers() * 0x04040404 + 0x03020100) < (uint8_t)left);
+        UNROLLED(i, LANES) {
+          const char *from = chunk->input[least(first + i, chunk->count - 1)] + offset + k;
+          const Words bytes = ((Words)load_up_to(from, (left + 3) / 4) ^ flip) & kept;
+          const Words pairs = (bytes & 0xFF00FF) + (bytes >> 8 & 0xFF00FF);
+          totals[i] = (Floats)((Words)totals[i] + (pairs & 0xFFFF) + (pairs >> 16));
         }
+      }
     store(chunk->row_sums + first,
           (Floats)((Words)across_each(plus_words, totals) - bias * (uint32_t)(run * taps)));
   }

@@ -24,7 +24,7 @@ INLINE void round_run(char *to, const char *from, int64_t count, const void *par
     store_bfloat16(to + 2 * c, load_up_to(from + 4 * c, count - c), count + count % 2 - c);
 }
 
-// Rounds the input of a product into its window. An odd count of channels is followed by a zero.
+// Rounds the input of a product. An odd count of channels is followed by a zero.
 KERNEL(to_bfloat16) { each_run(call, round_run); }
 
 #if defined(USE_AVX512)

@@ -12,6 +12,8 @@ enum {
   PLAIN_PASSES = 32,
   // With this many rows, narrow weights are turned into floats once and not in every tile.
   ROWS_WORTH_EXPANDING = 24,
+  // Small images whose regions are multiplied together.
+  IMAGES_IN_CACHE = 96,
 };
 
 // sums[row][column] -= rows[row] * columns[column], in floats for a dot of blocks.
@@ -33,7 +35,17 @@ INLINE void fetch_rows(const char *const *rows, int64_t count, int64_t size, int
       __builtin_prefetch(rows[i] + offset);
 }
 
-static void load_start(const Call *call, int32_t zero, char *start, int64_t column,
+// A convolution that skips taps has column sums for each.
+INLINE Words column_sums(const Call *call, const Region *region, int64_t column, int64_t count) {
+  const Gemm *gemm = call->parameters;
+  if (!gemm->images) return (Words)load_up_to(call->data[COLUMN_SUMS] + 4 * column, count);
+  Words sums = {0};
+  EACH_TAP(y, x, region)
+    sums += (Words)load_up_to(at(call, COLUMN_SUMS, 0, y * gemm->tap_columns + x, column), count);
+  return sums;
+}
+
+static void load_start(const Call *call, const Chunk *chunk, char *start, int64_t column,
                        int64_t columns) {
   const Gemm *gemm = call->parameters;
   for (int64_t c = 0; c < columns; c += LANES) {
@@ -44,8 +56,8 @@ static void load_start(const Call *call, int32_t zero, char *start, int64_t colu
         __builtin_prefetch(call->data[vector] + offset + 4 * gemm->panel);
     Floats x = call->data[START] ? load_up_to(call->data[START] + offset, columns - c) : splat(0);
     if (call->data[COLUMN_SUMS])
-      x = (Floats)((Words)x - (Words)load_up_to(call->data[COLUMN_SUMS] + offset, columns - c) *
-                                  (uint32_t)zero);
+      x = (Floats)((Words)x - column_sums(call, chunk->region, column + c, columns - c) *
+                                  (uint32_t)chunk->zero);
     store(start + 4 * c, x);
   }
 }
@@ -139,6 +151,21 @@ static void carry_partial(Floats *totals, Floats *partial, int64_t vectors, int6
   for (int64_t v = 0; !ends && v < vectors; v++) carry(&totals[v], &partial[v]);
 }
 
+// The words of a panel that a region's taps have: runs of `length`, which start `pitch` apart.
+typedef struct Runs {
+  int64_t first, end, length, pitch;
+} Runs;
+
+INLINE Runs runs_of(const Gemm *gemm, const Region *region, int64_t total) {
+  if (!gemm->images) return (Runs){0, total, total, total};
+  const Span y = region->y, x = region->x;
+  const int64_t pitch = gemm->tap_columns * gemm->words,
+                length = (x.end_tap - x.first_tap) * gemm->words,
+                first = y.first_tap * pitch + x.first_tap * gemm->words,
+                end = (y.end_tap - 1) * pitch + x.end_tap * gemm->words;
+  return (Runs){first, end, length == pitch ? end - first : length, pitch};
+}
+
 static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const char *weights,
                            int64_t base, int64_t column, int64_t columns) {
   const Gemm *gemm = call->parameters;
@@ -152,14 +179,15 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (expander) dot = call->isa->dots[0];
   const bool in_blocks = dot->form == FORM_blocks;
   if (in_blocks) memset(start, 0, sizeof start);
-  load_start(call, chunk->zero, start, column, columns);
+  load_start(call, chunk, start, column, columns);
   Segment segments[MAX_SEGMENTS];
   int64_t weight_stride = call->operands[WEIGHTS].pixel, total = call->operands[WEIGHTS].width;
   if (dot->bands && !chunk->gathered) total = gemm->words * taps;
   if (expander) weight_stride = 4 * gemm->panel, total = gemm->words * taps;
   const int64_t computed = in_blocks ? gemm->panel : (columns + LANES - 1) / LANES * LANES;
   const int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel : computed) / LANES;
-  const int height = in_blocks ? dot->rows[vectors - 1] : tile_height(dot, vectors, total);
+  const Runs runs = runs_of(gemm, chunk->region, total);
+  const int height = in_blocks ? dot->rows[vectors - 1] : tile_height(dot, vectors, runs.length);
   const int passes = ((int)chunk->count + height - 1) / height;
   Panel panel = {
       .call = call,
@@ -182,13 +210,18 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
                 .is_scaled_by_row = call->data[ROW_PARAMETERS],
                 .bands = &chunk->bands}};
   Tiles *tiles = &panel.tiles;
+  if (!taps_in(chunk->region)) {
+    apply_panel_epilogue(tiles, start, 0, 0, chunk->count);
+    return;
+  }
   if (in_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;
-  const int64_t blocks = (total + BLOCK_WORDS - 1) / BLOCK_WORDS,
+  const int64_t blocks = (runs.length + BLOCK_WORDS - 1) / BLOCK_WORDS,
                 unit = dot->bands ? chunk->bands.depth : 8;
-  const int64_t block = blocks > 1 ? (total + blocks * unit - 1) / (blocks * unit) * unit : total;
+  const int64_t block =
+      blocks > 1 ? (runs.length + blocks * unit - 1) / (blocks * unit) * unit : total;
   char *partial = call->scratch + PARTIAL_OFFSET;
-  for (int64_t word = 0, done = 0;; done++) {
-    int64_t end = least(word + block, total);
+  for (int64_t word = runs.first, run_end = word + runs.length, done = 0;; done++) {
+    int64_t end = least(word + block, run_end);
     if (in_blocks)
       end = total;
     else if (dot->bands && chunk->gathered)
@@ -196,24 +229,26 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     else
       end = list_segments(call, tiles, segments, base, word, end);
     tiles->pass_words = (int)(end - word);
+    const bool ends = end == runs.end;
+    int64_t next = ends ? total + runs.first : end;
+    if (end == run_end && !ends) run_end += runs.pitch, next = run_end - runs.length;
     if (expander) {
       tiles->weights = call->scratch + GATHER_OFFSET;
       tiles->upcoming = expander->expand(tiles, weights, call->operands[WEIGHTS].pixel, word, end);
     } else {
       tiles->weights = weights + word * weight_stride;
-      tiles->upcoming = weights + end * weight_stride;
+      tiles->upcoming = weights + next * weight_stride;
     }
-    if (done >= PLAIN_PASSES && !gemm->integer && !dot->bands &&
-        (end == total || done % PLAIN_PASSES == 0))
+    if (done >= PLAIN_PASSES && !gemm->integer && !dot->bands && (ends || done % PLAIN_PASSES == 0))
       carry_partial((Floats *)(call->scratch + TOTALS_OFFSET), (Floats *)partial,
-                    chunk->count * tiles->columns / LANES, done, end == total);
-    if (end == total) break;
-    if (!word)
+                    chunk->count * tiles->columns / LANES, done, ends);
+    if (ends) break;
+    if (!done)
       list_evenly((const char **)chunk->partial, partial, 4 * tiles->columns, chunk->count);
     dot->bands ? dot->bands(tiles, partial) : multiply_rows(dot, tiles, 0, chunk->count);
     tiles->start = partial;
     tiles->start_stride = 4 * tiles->columns;
-    word = end;
+    word = next;
   }
   const bool in_registers = !in_blocks && set_register_epilogue(&panel, epilogue_vectors);
   if (dot->bands) {
@@ -226,11 +261,12 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
 }
 
 // The weights operand is [panels, words, columns]. Each group has panels of its own.
-static void multiply(const Call *call) {
+static void multiply_region(const Call *call, const Region *region) {
   const Gemm *gemm = call->parameters;
   const Dot *dot = call->isa->dots[gemm->dot];
   Chunk *chunk = (Chunk *)call->scratch;
-  int64_t first = call->y0 * call->task->width, left = (call->y1 - call->y0) * call->task->width;
+  chunk->region = region;
+  int64_t first = 0, left = region->images * pixels_in_image(region);
   int64_t group_columns = call->task->channels / gemm->groups;
   int64_t group_panels = call->operands[WEIGHTS].rows / gemm->groups;
   const Chunking chunking = choose_chunking(call, dot);
@@ -258,6 +294,33 @@ static void multiply(const Call *call) {
     }
     first += chunk->count, left -= chunk->count;
   }
+}
+
+// Of several images, a call takes those whose first row it has.
+static void multiply_skipping(const Call *call) {
+  const Gemm *gemm = call->parameters;
+  const Operand *input = &call->operands[INPUT];
+  const Axis down = {input->rows / gemm->images, gemm->top, gemm->tap_rows, gemm->stride_y,
+                     gemm->dilation_y},
+             across = {input->width, gemm->left, gemm->tap_columns, gemm->stride_x,
+                       gemm->dilation_x};
+  const bool several = gemm->images > 1;
+  const int64_t rows = call->task->rows / gemm->images, top = several ? 0 : call->y0,
+                bottom = several ? rows : call->y1, end = divide_up(call->y1, rows);
+  for (int64_t image = several ? divide_up(call->y0, rows) : 0, count; image < end;
+       image += count) {
+    count = divide_up(end - image, divide_up(end - image, IMAGES_IN_CACHE));
+    EACH_SPAN(y, &down, top, bottom)
+      EACH_SPAN(x, &across, 0, call->task->width)
+        multiply_region(call, &(Region){image, count, y, x});
+  }
+}
+
+static void multiply(const Call *call) {
+  const Gemm *gemm = call->parameters;
+  const Span y = {call->y0, call->y1, 0, gemm->tap_rows},
+             x = {0, call->task->width, 0, gemm->tap_columns};
+  gemm->images ? multiply_skipping(call) : multiply_region(call, &(Region){0, 1, y, x});
 }
 
 // The index of an item's expert, in the place of something that blocks do not need.

@@ -12,6 +12,7 @@ import math
 from typing import Literal, NamedTuple
 
 import attrs
+import numpy as np
 
 from xgraph.compiler.lower.formula import Formula
 from xgraph.compiler.lower.view import View
@@ -110,6 +111,14 @@ class Product(Primitive):
     @property
     def has_terms(self) -> bool:
         return bool(self.weights.size and self.x.size)
+
+    def has_finite(self, weights: View) -> bool:
+        """Whether this part of the weights is known to be finite, so that it keeps zeros zero."""
+        if self.integer is not None or not weights.is_constant:
+            return self.integer is not None
+        if self.weight_quant is None:
+            return bool(np.isfinite(weights.array()).all())
+        return float(self.weight_quant.scale.max()) * 255 < float(np.finfo(np.float32).max)
 
 
 @attrs.define(eq=False)

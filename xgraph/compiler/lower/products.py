@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import attrs
 import numpy as np
 
+from xgraph.compiler.guards import may_be_dynamic
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.formula import Formula, FormulaWriter, rounding
 from xgraph.compiler.lower.input_blocks import integer_block, quantized_blocks
@@ -63,9 +64,8 @@ def lower_product(context: Context, node: Value, epilogue: Formula, output: View
     if node.op is CONV2D:
         attrs = node.attrs
         geometry = attrs["stride"], attrs["dilation"], attrs["padding"][::2], attrs["groups"]
-        context.emit(
-            Conv(output, x, weights, *fixed, epilogue, *geometry, any(attrs["padding"][1::2]))
-        )
+        conv = Conv(output, x, weights, *fixed, epilogue, *geometry, any(attrs["padding"][1::2]))
+        context.emit(_without_idle_taps(_without_idle_taps(conv, 1), 2))
     elif node.op is CONV_TRANSPOSE2D:
         _transposed(context, node, output, x, weights, fixed, epilogue)
     else:
@@ -74,6 +74,34 @@ def lower_product(context: Context, node: Value, epilogue: Formula, output: View
             weights = weights.transpose([*range(rank - 2), rank - 1, rank - 2])
         parameters = context.row_parameters.get(source) if integer else None
         _matmul(context, output, x, weights, fixed, epilogue, parameters, picks)
+
+
+def _without_idle_taps(conv: Conv, axis: int) -> Conv:
+    """Drops the taps at the filter's ends that see only padding, along an axis of fixed size."""
+    x, weights, quant = conv.x, conv.weights, conv.weight_quant
+    sizes = x.shape[axis], conv.output.shape[axis], weights.shape[axis], conv.padding[axis - 1]
+    if may_be_dynamic(sizes[0]) or not dims.is_static(sizes):
+        return conv
+    if not conv.has_terms or (quant and quant.block):
+        return conv
+    size, outputs, taps, before = map(int, sizes)
+    stride, dilation = conv.stride[axis - 1], conv.dilation[axis - 1]
+    first = max(dims.ceil_divide(before - (outputs - 1) * stride, dilation), 0)
+    end = min(dims.ceil_divide(before + size, dilation), taps)
+    if not 0 < end - first < taps:
+        return conv
+    idle = weights.slice(axis, 0, first), weights.slice(axis, end, taps - end)
+    if not all(map(conv.has_finite, idle)):
+        return conv
+    origin = first * dilation - before
+    padding = list(conv.padding)
+    padding[axis - 1], skipped = max(-origin, 0), max(origin, 0)
+    return attrs.evolve(
+        conv,
+        x=x.slice(axis, skipped, size - skipped),
+        weights=weights.slice(axis, first, end - first),
+        padding=tuple(padding),
+    )
 
 
 def _integer_sum(node: Value, bias: View | None) -> IntegerSum:

@@ -13,8 +13,9 @@ from xgraph.compiler.lower.primitives import Conv, QuantizeBlocks
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu import costs
+from xgraph.cpu.kernels import padding
 from xgraph.cpu.kernels.epilogue import Epilogue
-from xgraph.cpu.kernels.gemm import merges_taps, read_input
+from xgraph.cpu.kernels.gemm import merges_taps, read_input, skips_padding
 from xgraph.cpu.kernels.packing import Layout
 from xgraph.cpu.machine import Dot, block_size
 from xgraph.cpu.records import FORMATS, PLACES
@@ -92,8 +93,8 @@ def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     start, bias = (None, conv.bias) if scales else (conv.bias, None)
     experts = math.prod(conv.weights.fixed_shape[:-4])
     merged, weight_bytes = merges_taps(conv), nbytes(weights) // experts
-    x = read_input(target, conv, Layout(dot.dtype, panel, merged=merged))
-    run_bytes = conv.x.shape[-1] * conv.x.dtype.itemsize * (conv.weights.shape[-2] if merged else 1)
+    skips = skips_padding(target, conv, dot)
+    x = read_input(target, conv, Layout(dot.dtype, panel, merged=merged), skips)
     operands = epilogue.output, x.view, weights, start, epilogue.residual, scales, bias, sums
     multiplying = costs.BLOCKS_SLOWDOWN * conv.output.size * depth / dot.products_per_cycle
     reading = weight_bytes * (picks.size if picks else 1) / costs.BYTES_PER_CYCLE
@@ -107,8 +108,6 @@ def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
             dot=dot.number,
             panel=panel,
             groups=1,
-            words=run_bytes // 4,
-            run_bytes=run_bytes,
             block=block,
             weight_format=_format(conv.weights.dtype),
             scale_format=int(layout[0]),
@@ -127,7 +126,7 @@ def blocks_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
         label=f"gemm_{dot.dtype}_{conv.weights.dtype}_{panel}",
         source=x.source,
     )
-    return [task]
+    return [padding.stacked(task, x.fields["images"])]
 
 
 class _Packed(NamedTuple):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from xgraph import _native
@@ -9,7 +11,7 @@ from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu import costs
-from xgraph.cpu.kernels import packing
+from xgraph.cpu.kernels import packing, padding
 from xgraph.cpu.kernels.elementwise import copy_task
 from xgraph.cpu.kernels.epilogue import Epilogue
 from xgraph.cpu.kernels.packing import Layout
@@ -17,6 +19,7 @@ from xgraph.cpu.records import STRIP_SHAPES
 from xgraph.cpu.target import Target
 from xgraph.cpu.task import Task, nbytes, slide_fields, window_of
 from xgraph.ir import dims
+from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, INT8, INT32, INT64, Array
 
 _PANEL = 64
@@ -64,16 +67,27 @@ def _as_words(weights: Array, taps: int, width: int) -> tuple[View, int]:
     return View.constant(words.copy()), len(layers)
 
 
+def _strip_shape(conv: Conv) -> int:
+    stride, dilation = conv.stride[1], conv.dilation[1]
+    shares_loads = dilation == 1 or (stride == 1 and dilation <= costs.MOST_STRIP_DILATION)
+    return STRIP_SHAPES.get(f"{conv.weights.shape[2]},{stride}", 0) if shares_loads else 0
+
+
+def _skips_padding(target: Target, conv: Conv) -> bool:
+    """Integer weights hold four taps in a word, which cannot be taken apart."""
+    fits = conv.integer is None and math.prod(conv.weights.shape[1:3]) <= costs.MOST_TERMS_IN_A_LANE
+    return fits and padding.is_skipped(target, conv, padding.dwarfs_image)
+
+
 def depthwise_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
     isa, integer, quant = target.isa, conv.integer, conv.weight_quant
     channels, height, width, _ = conv.weights.fixed_shape
     dot = isa.dot("float32" if integer is None else "int8")
-    shape = STRIP_SHAPES.get(f"{width},{conv.stride[1]}", 0) if conv.dilation[1] == 1 else 0
-    unit = isa.lanes * dot.taps
-    layout = Layout(
-        dot.dtype, min(_PANEL, dims.round_up(channels, unit)) if integer is None else unit
-    )
-    plain, start, layers, fields, extras = conv.weights, conv.bias, 1, {}, []
+    shape, skips, unit = _strip_shape(conv), _skips_padding(target, conv), isa.lanes * dot.taps
+    widest = dims.round_up(channels, unit)
+    layout = Layout(dot.dtype, unit if integer else widest if skips else min(_PANEL, widest))
+    plain, start, layers, extras = conv.weights, conv.bias, 1, []
+    fields: dict[str, Dim] = {}
     if integer is not None:
         centered, order = _centered(conv), _zipped_order(channels, isa.lanes)
         plain, layers = _as_words(centered[order], dot.taps, width if shape else 1)
@@ -94,11 +108,20 @@ def depthwise_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task
         ),
     )
     source, kernel = copy_task(isa, conv.x), (height, width)
+    if skips:
+        fields = {"images": 1, "top": conv.padding[0], "left": conv.padding[1]}
     per_vector = costs.DEPTHWISE_WORD * weights.shape[-2] + epilogue.cycles_per_vector
     task = Task(
         "depthwise",
         conv.output.shape,
-        (epilogue.output, source.output, weights, start, epilogue.residual, *extras),
+        (
+            epilogue.output,
+            conv.x if skips else source.output,
+            weights,
+            start,
+            epilogue.residual,
+            *extras,
+        ),
         RECORDS["Depthwise"](
             **epilogue.fields,
             **slide_fields(conv, kernel),
@@ -109,10 +132,10 @@ def depthwise_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task
         ),
         conv.output.size / isa.lanes * per_vector,
         unit,
-        window_of(conv, kernel)._replace(channelwise=True, alignment=unit),
+        None if skips else window_of(conv, kernel)._replace(channelwise=True, alignment=unit),
         has_panels=integer is not None,
         weight_bytes=nbytes(weights),
         arithmetic=dot.dtype,
-        source=source,
+        source=None if skips else source,
     )
     return [*packing_tasks, task]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from xgraph.compiler.lower.primitives import Conv
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.records import RECORDS
 from xgraph.cpu import costs
-from xgraph.cpu.kernels import packing
+from xgraph.cpu.kernels import packing, padding
 from xgraph.cpu.kernels.elementwise import copy_task
 from xgraph.cpu.kernels.epilogue import Epilogue
 from xgraph.cpu.kernels.packing import Layout
@@ -42,11 +43,13 @@ class _Input(NamedTuple):
     view: View
     #: Those of the record that say where the taps are.
     fields: dict[str, Dim]
-    window: Window
+    window: Window | None
     #: The task that fills a window, if the kernel cannot read the input where it is.
     source: Task | None
     #: As in `Task`.
     pixelwise: tuple[int, ...]
+    #: What fills `view`, if it is stored whole.
+    tasks: list[Task]
 
 
 def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Task]:
@@ -56,7 +59,10 @@ def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Tas
     outputs, depth, merged = shape[-4], shape[-1], merges_taps(conv)
     dot = _choose_dot(target, conv, merged)
     layout, weights, column_sums, packing_tasks = _pack(target, conv, dot, merged)
-    x = read_input(target, conv, layout)
+    x = read_input(target, conv, layout, skips_padding(target, conv, dot))
+    if x.fields["images"] and column_sums:
+        column_sums, summing = _sums_by_tap(target, conv)
+        packing_tasks += summing
     fields, vectors = _integer_terms(conv, dot, column_sums)
     size = x.view.dtype.itemsize
     columns = dims.product(conv.output.shape[:-1]) * weights.shape[-3] * layout.panel
@@ -76,8 +82,6 @@ def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Tas
             panel=layout.panel,
             groups=conv.groups,
             group_bytes=depth * size,
-            words=layout.words(shape),
-            run_bytes=layout.run(shape) * size,
         ),
         dims.larger(cycles, nbytes(weights) / costs.BYTES_PER_CYCLE),
         layout.panel if conv.groups == 1 else int(outputs) // conv.groups,
@@ -91,7 +95,7 @@ def gemm_tasks(target: Target, conv: CpuProduct, epilogue: Epilogue) -> list[Tas
         label=f"gemm_{dot.dtype}_{dot.rows}x{layout.panel}",
         source=x.source,
     )
-    return [*packing_tasks, task]
+    return [*packing_tasks, *x.tasks, padding.stacked(task, x.fields["images"])]
 
 
 def _as_product_of_zeros(conv: CpuProduct) -> CpuProduct:
@@ -109,12 +113,21 @@ def merges_taps(conv: Conv) -> bool:
     return conv.weights.shape[-2] > 1 and conv.dilation[1] == conv.groups == 1
 
 
-def read_input(target: Target, conv: Conv, layout: Layout) -> _Input:
+def skips_padding(target: Target, conv: Conv, dot: Dot) -> bool:
+    """The sum must be able to start at any tap."""
+    unit = 4 * {"plain": 1, "pairs": 2, "blocks": 8, "matrix": 16}[dot.form]
+    size = 2 if dot.dtype == "bfloat16" else conv.x.dtype.itemsize
+    fewest_pixels = int(dot.rows * costs.LEAST_SHARE_OF_TILE)
+    pays = functools.partial(padding.fills_tiles, fewest_pixels=fewest_pixels)
+    is_whole = conv.weights.shape[-1] * size % unit == 0
+    return is_whole and padding.is_skipped(target, conv, pays)
+
+
+def read_input(target: Target, conv: Conv, layout: Layout, skips: bool = False) -> _Input:
     x, stride, shape = conv.x, conv.stride, conv.weights.shape
     window = window_of(conv, shape[-3:-1])
-    bottom = (conv.output.shape[-3] - 1) * window.stride + window.rows
-    spare = x.shape[-3] - bottom, x.shape[-2] - window.width
-    padded = any(conv.padding) or (conv.pads_end and not all(map(dims.never_negative, spare)))
+    layout = layout._replace(merged=layout.merged and not skips)
+    padded = padding.is_padded(conv) and not skips
     pointwise = shape[-3:-1] == (1, 1) and not padded
     if pointwise:
         for axis in -3, -2:
@@ -131,16 +144,24 @@ def read_input(target: Target, conv: Conv, layout: Layout) -> _Input:
             operands = View.temporary(BFLOAT16, x.shape), source.input
             source = source._replace(kernel="to_bfloat16", operands=operands, is_copy=False)
         x = source.output
+    # An input that is quantized in blocks has more bytes than the weights have terms.
+    run = x.shape[-1] if conv.integer and conv.integer.block else layout.run(shape)
     fields = {
+        "images": 0,
         "stride_y": stride[0],
         "stride_x": stride[1],
         "tap_rows": shape[-3],
         "tap_columns": 1 if layout.merged else shape[-2],
         "dilation_y": conv.dilation[0],
         "dilation_x": conv.dilation[1],
+        "words": dims.ceil_divide(run * x.dtype.itemsize, 4),
+        "run_bytes": run * x.dtype.itemsize,
     }
+    if skips:
+        fields |= {"images": padding.stacked_images(conv), "top": window.top, "left": window.left}
+        return _Input(x, fields, None, None, (), [source] if source else [])
     pixelwise = _PIXELWISE if pointwise and len(shape) == 4 else ()
-    return _Input(x, fields, window._replace(alignment=layout.alignment), source, pixelwise)
+    return _Input(x, fields, window._replace(alignment=layout.alignment), source, pixelwise, [])
 
 
 def _integer_terms(
@@ -189,6 +210,15 @@ def choose_panel(conv: Conv, dot: Dot, columns: Dim) -> int:
 
     usual = packing.panel_width(dot, columns)
     return choose("tile", conv.nodes, usual, widths, lambda panel: f"{dot.rows}x{panel}")
+
+
+def _sums_by_tap(target: Target, conv: Conv) -> tuple[View, list[Task]]:
+    weights, quant = conv.weights, conv.weight_quant
+    assert quant is not None
+    shape = 1, math.prod(weights.shape[1:3]), weights.shape[0]
+    summing = functools.partial(packing.sum_columns, target, weights, quant)
+    (sums,), tasks = packing.packed_weights(target, weights, ("by tap", quant), [shape], summing)
+    return sums, tasks
 
 
 def _pack(target: Target, conv: Conv, dot: Dot, merged: bool) -> _Packed:

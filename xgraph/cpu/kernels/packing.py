@@ -164,12 +164,18 @@ def pack(target: Target, weights: View, layout: Layout, packed: View) -> list[Ta
 
 
 def sum_columns(target: Target, weights: View, quant: Quant, sums: View) -> list[Task]:
-    """For each output channel, the sum of its weights less their zero point."""
+    """For each output channel, the sum of its weights less their zero point.
+
+    The sums are [..., 1, 1, out], or else [1, taps, out].
+    """
     zero_points = View.constant(quant.zero_point.reshape(-1, 1, 1, 1)).broadcast(weights.shape)
     loads = (Instruction("load", INT32, (), i) for i in range(2))
     formula = Formula((*loads, Instruction("subtract", INT32, (0, 1))), (weights, zero_points))
-    centered = View.temporary(INT32, weights.shape)
-    rows = View.dense(centered.buffer, INT32, (sums.size, math.prod(weights.shape[-3:]), 1))
+    terms = math.prod(weights.shape[-3:])
+    if sums.shape[-2] != 1:
+        formula, terms = formula.with_views(lambda v: v.transpose((1, 2, 0, 3))), weights.shape[-1]
+    centered = View.temporary(INT32, formula.operands[0].shape)
+    rows = View.dense(centered.buffer, INT32, (sums.size, terms, 1))
     reduce = Reduce(View.dense(sums.buffer, INT32, (sums.size, 1, 1)), rows, "sum")
     *before, last = reduce_tasks(target, reduce)
     centering = table_or_map_task(target, Map(centered, formula))

@@ -12,7 +12,16 @@ from xgraph.compiler.lower.formula import copy_of
 from xgraph.compiler.lower.primitives import Conv, Map, MatMul, Primitive
 from xgraph.compiler.lower.view import View
 from xgraph.cpu import costs
-from xgraph.cpu.kernels import blocks, crossed, depthwise, inner_products, winograd
+from xgraph.cpu.kernels import (
+    blocks,
+    crossed,
+    depthwise,
+    few_channels,
+    inner_products,
+    padding,
+    small_products,
+    winograd,
+)
 from xgraph.cpu.kernels.packing import split
 from xgraph.cpu.primitives import Algorithm, CpuProduct
 from xgraph.cpu.target import Target
@@ -53,12 +62,19 @@ def with_algorithm(target: Target, conv: Conv) -> CpuProduct:
 def _fastest(target: Target, conv: Conv) -> Algorithm:
     if not conv.has_terms:
         return "gemm"
-    if winograd.suits(target, conv):
+    is_tiny = padding.is_batch_of_tiny_images(conv)
+    if winograd.suits(target, conv) and not is_tiny:
         return "winograd"
     if blocks.suits(target, conv):
         return "blocks"
+    if not (is_tiny or inner_products.suits(conv)) and (
+        narrow := few_channels.fastest(target, conv)
+    ):
+        return narrow
     if depthwise.suits(conv):
         return "depthwise"
+    if small_products.suits(conv):
+        return "small_products"
     if crossed.suits(target, conv):
         return "crossed"
     return "inner_products" if inner_products.suits(conv) else "gemm"
@@ -73,8 +89,10 @@ def _possible(target: Target, conv: Conv) -> list[Algorithm]:
         "crossed": crossed.takes(target, conv),
         "blocks": blocks.takes(conv),
         "depthwise": depthwise.suits(conv),
+        "small_products": small_products.takes(conv),
         "inner_products": inner_products.suits(conv),
     }
+    takes |= dict.fromkeys(few_channels.possible(target, conv), True)
     return [algorithm for algorithm, is_possible in takes.items() if is_possible]
 
 

@@ -13,10 +13,12 @@ from xgraph.cpu.kernels import (
     blocks,
     crossed,
     depthwise,
+    few_channels,
     gemm,
     inner_products,
     rowwise,
     selections,
+    small_products,
     winograd,
 )
 from xgraph.cpu.kernels.attention import attention_tasks
@@ -64,6 +66,9 @@ _ALGORITHMS: dict[Algorithm, Callable[..., list[Task]]] = {
     "winograd": winograd.winograd_tasks,
     "depthwise": depthwise.depthwise_tasks,
     "inner_products": inner_products.inner_products_tasks,
+    "small_products": small_products.small_products_tasks,
+    "permuted_products": few_channels.few_channels_tasks,
+    "few_outputs": few_channels.few_channels_tasks,
 }
 _RULES: dict[type, Callable[[Target, Any], list[Task]]] = {
     Map: lambda target, p: [table_or_map_task(target, p)],
