@@ -73,17 +73,19 @@ def in_turns(
     budget: float,
     *,
     settles: bool = False,
+    is_brief: bool = False,
     after_trial: Callable[[], None] = lambda: None,
 ) -> list[Trials]:
     """Samples each contender for about `budget` seconds, in rounds whose order is random.
 
     Where its memory happens to lie makes a session a little faster or slower for all its life, so
     each trial opens them anew. With `settles`, a turn waits for the last one's threads to rest.
+    With `is_brief`, a trial may have a single round.
     """
     length = budget * (1 - _WARM_UP) / TRIALS
     batches = [_batch(x.time, length / _ROUNDS, budget * _WARM_UP) for x in contenders]
     longest = max(took for _, took in batches)
-    fewest = min(_FEWEST_ROUNDS, math.ceil(_ROUNDS_SECONDS / longest))
+    fewest = 1 if is_brief else min(_FEWEST_ROUNDS, math.ceil(_ROUNDS_SECONDS / longest))
     reopening = 0.0
     results: list[Trials] = [[] for _ in contenders]
     order, shuffle = list(range(len(contenders))), random.Random().shuffle
@@ -110,9 +112,8 @@ def in_turns(
 
 
 def least_in_turns(run_seconds: float, contenders: int) -> float:
-    """About how long `in_turns` takes with no budget, if a run takes this long."""
-    rounds = min(_FEWEST_ROUNDS, math.ceil(_ROUNDS_SECONDS / max(run_seconds, 1e-9)))
-    return (TRIALS * rounds * (1 + (run_seconds < _LONG_SECONDS)) + 2) * run_seconds * contenders
+    """About how long a brief `in_turns` takes with no budget, if a run takes this long."""
+    return (TRIALS * (1 + (run_seconds < _LONG_SECONDS)) + 2) * run_seconds * contenders
 
 
 def _reopen(contenders: Sequence[Contender]) -> None:

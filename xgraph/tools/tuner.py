@@ -62,7 +62,8 @@ def tune(backend: ProgramBackend, graph: Graph, sizes: Mapping[str, int]) -> Non
     # A user's kernel may have effects, or rely on what its inputs hold.
     if any(definition(node.op) for node in graph.nodes):
         return
-    seconds = tuning.seconds / (2 if sizes or backend.flow else 1)
+    is_last = not (sizes or backend.flow)
+    seconds = tuning.seconds / (1 if is_last else 2)
     try:
         with (
             contextlib.closing(backend.apart()) as apart,
@@ -73,6 +74,8 @@ def tune(backend: ProgramBackend, graph: Graph, sizes: Mapping[str, int]) -> Non
             tuning.winners |= search.winners(lambda: show(time.perf_counter() - start))
     finally:
         tuning.seconds -= time.perf_counter() - start
+    if is_last:  # A pickled copy need not look for work.
+        tuning.seconds = 0
 
 
 class _Run(NamedTuple):
@@ -167,7 +170,9 @@ class _Search:
         """For one more trial, and then for confirming the winners."""
         timing = max(2 * (_FEWEST_ROUNDS + 1) * self._run_seconds, self._trial_seconds)
         trial = max(self._compile_seconds + timing, self._last_trial_seconds)
-        confirming = 3 * _LONGER * self._trial_seconds + least_in_turns(self._run_seconds, 2)
+        in_steps = max(timing, _LONGER * self._trial_seconds)
+        in_whole = least_in_turns(self._run_seconds, 2)
+        confirming = in_steps + max(in_whole, 2 * _LONGER * self._trial_seconds)
         return time.perf_counter() + trial + self._compile_seconds + confirming < self._deadline
 
     def _costs(self) -> dict[str, float]:
@@ -247,7 +252,7 @@ class _Search:
             del candidate  # It holds a copy of the weights.
             candidate = self._candidate(kept)
         seconds = _LONGER * self._trial_seconds / len(candidate.pairs)
-        samples = (in_turns(pair, seconds) for pair in candidate.pairs)
+        samples = (in_turns(pair, seconds, is_brief=True) for pair in candidate.pairs)
         own, *others = (ratio_of(ours, default, "default") for default, ours in samples)
         is_faster = own.high < _CONFIRMED_RATIO and all(x.ratio < _CONFIRMED_RATIO for x in others)
         return kept if is_faster else {}
