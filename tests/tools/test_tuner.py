@@ -86,13 +86,36 @@ def test_the_winner_runs_and_travels_in_a_cache_and_in_a_pickle(clock, tmp_path)
     tuned.close()
     clock.attempts.clear()
     later = [xg.Session(graph, cache=cache, tune=tune) for tune in (False, True)]
-    assert not clock.attempts
     cache.unlink()
     later.append(pickle.loads(pickle.dumps(tuned)))
-    assert len(clock.attempts) == 1  # It finds nothing to time.
+    assert not clock.attempts
     for session in later:
         assert session.run(inputs)["y"].tobytes() == forced
         assert in_use(session, inputs) == ["gemm"]
+
+
+def test_only_a_larger_budget_tunes_a_cache_again(clock, tmp_path):
+    graph, cache = one_layer("n"), tmp_path / "cache"
+
+    def algorithm(tune, size=1):
+        session = xg.Session(graph, tune=tune, cache=cache)
+        return in_use(session, xg.random_inputs(graph, {"n": size}))
+
+    assert algorithm(1) == algorithm(1) == ["winograd"]  # There is no time for a trial.
+    assert algorithm(True) == ["gemm"]
+    algorithm(1, size=8), algorithm(False, size=32)  # Each adds a program to the file.
+    clock.attempts.clear()
+    assert algorithm(True) == algorithm(1) == ["gemm"]
+    assert not clock.attempts
+
+
+def test_a_tuning_is_not_lost_without_a_warning(clock, tmp_path):
+    graph, cache = one_layer(), tmp_path / "cache"
+    xg.Session(graph, tune=True, threads=1, cache=cache)
+    with pytest.warns(RuntimeWarning, match="was tuned, but did not suit"):
+        xg.Session(graph, threads=2, cache=cache)
+    with pytest.warns(RuntimeWarning, match="could not be written"):
+        xg.Session(graph, tune=True, cache=cache / "below a file")
 
 
 def test_a_pickle_drops_its_winners_on_another_device(clock, monkeypatch):

@@ -53,12 +53,12 @@ class Cache:
         target: tuple[Any, ...],
         threads: int,
         restore: Callable[[list[Array]], list[Any]],
-        needs_tuning: bool = False,
+        budget: float | None = None,
     ) -> None:
         """`target` is everything but the graph and the build that the contents depend on.
 
         `restore` turns the stored arrays into what they were before `write` exported them.
-        With `needs_tuning`, a file that is not tuned counts as empty.
+        With a `budget` for tuning, a file that was tuned with less, or not at all, counts as empty.
         """
         self._file = CacheFile(path, _spelled(target))
         constants = [value.data for value in graph.values if value.data is not None]
@@ -73,12 +73,13 @@ class Cache:
         self._weights: dict[str, Derived] = {}
         #: A `Tuning.record`, if the programs are tuned.
         self.tuning: dict[str, Any] | None = None
+        self._budget = budget
         if body is not None and body[-len(self._source) :] == self._source:
             size, _ = _TRAILER.unpack(body[-_TRAILER.size :])
             index = json.loads(bytes(body[: -_TRAILER.size][-size:]))
-            if needs_tuning and index["tuning"] is None:
+            if budget is not None and (index["tuning"] is None or index["budget"] < budget):
                 return
-            self.tuning = index["tuning"]
+            self.tuning, self._budget = index["tuning"], index["budget"]
             items = restore(
                 [np.ndarray(shape, dtype, body, at) for shape, dtype, at in index["arrays"]]
             )
@@ -105,9 +106,11 @@ class Cache:
             "programs": [[body.program(*program) for program in stored] for stored in programs],
             "arrays": body.arrays,
             "tuning": tuning,
+            "budget": self._budget,
         }
         text = json.dumps(index).encode()
-        self._file.write([*body.chunks, text, _TRAILER.pack(len(text), self._source)])
+        trailer = _TRAILER.pack(len(text), self._source)
+        self._file.write([*body.chunks, text, trailer], is_tuned=tuning is not None)
 
 
 class _Body:

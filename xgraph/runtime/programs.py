@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import attrs
 import numpy as np
 
 from xgraph import _native
@@ -134,17 +135,16 @@ class ProgramBackend(Backend):
         constants += [array for quant in quants for array in quant.stored_parameters]
         target += tuple((entry.key, entry.name) for entry in self.forced)
         if self.tuning and self.tuning.target != repr(target):  # It is new, or from elsewhere.
-            self.tuning = Tuning(self.tuning.seconds, repr(target))
+            self.tuning = Tuning(self.tuning.budget, self.tuning.budget, repr(target))
         if self._options.cache is None:
             self._weights = Weights(constants)
             return
         from xgraph.runtime.cache import Cache
 
-        path, tunes = self._options.cache, self.tuning is not None
-        self._cache = Cache(path, graph, target, threads, self._restore, tunes)
-        if self._cache.tuning:
-            seconds = self.tuning.seconds if self.tuning else 0.0
-            self.tuning = Tuning(seconds, repr(target), **self._cache.tuning)
+        path, budget = self._options.cache, self.tuning.budget if self.tuning else None
+        self._cache = Cache(path, graph, target, threads, self._restore, budget)
+        if found := self._cache.tuning:
+            self.tuning = attrs.evolve(self.tuning or Tuning(), target=repr(target), **found)
         self._weights = Weights(constants, self._cache.recall)
         for programs, stored in zip(self._sets, self._cache.programs, strict=False):
             programs.restore([self._loaded(programs.graph, *program) for program in stored])

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from xgraph.compiler.choices import Picks
 from xgraph.errors import Error
@@ -18,7 +19,8 @@ DEFAULT_SECONDS = 60.0
 
 @attrs.define
 class Tuning:
-    #: What is left of the budget.
+    #: What the session was given, and what is left of that.
+    budget: float = 0.0
     seconds: float = 0.0
     #: Spells the device and the settings that the rest was found with.
     target: str = ""
@@ -33,11 +35,11 @@ class Tuning:
         """From the argument `tune=`. A pickled session passes what it has found."""
         if isinstance(tune, Tuning):
             return copy.deepcopy(tune)
-        if tune is None or isinstance(tune, bool):
-            return cls(DEFAULT_SECONDS) if tune else None
+        if tune is None or isinstance(tune, bool | np.bool_):
+            return cls.of(DEFAULT_SECONDS) if tune else None
         if not isinstance(tune, numbers.Real) or not 0 < float(tune) < math.inf:
             raise Error(f"tune must be True, False or a positive time in seconds, not {tune!r:.40}")
-        return cls(float(tune))
+        return cls(float(tune), float(tune))
 
     def settle(self, problems: Iterable[str]) -> None:
         """Once a program holds them, those without a winner keep the cost model's picks."""
