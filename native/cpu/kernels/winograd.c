@@ -181,32 +181,38 @@ typedef struct Chunk {
 } Chunk;
 
 // The filters of this many input channels stay in L1 for all the strips.
-enum { FILTER_BLOCK = 48 };
+enum { FILTER_BLOCK = 48, FILTER_BYTES = 9 * VECTOR_BYTES };
 enum { STRIP = REGISTERS / 8, PRODUCT_BYTES = POINTS * 4 * MAX_PANEL + 64 };
 _Static_assert(CHUNK *PRODUCT_BYTES <= KERNEL_SCRATCH, "the products must fit in scratch");
 
-// Six points of a few tiles, for one vector of output channels and input channels [begin, end).
-INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weights, int64_t begin,
-                           int64_t end, const char *upcoming, int64_t upcoming_stride,
-                           const int point, const int tiles) {
+// For one vector of output channels, and input channels [begin, end).
+typedef struct Filters {
+  const char *taps, *upcoming;
+  int64_t begin, end, upcoming_stride;
+} Filters;
+
+// Six points of a few tiles.
+INLINE void multiply_strip(const Chunk *chunk, int64_t first, Filters f, const int point,
+                           const int tiles) {
   Floats sums[STRIP][6] = {0};
   const char *input[STRIP];
   const int64_t stride = chunk->point_bytes;
   UNROLLED(t, tiles) {
     input[t] = chunk->input[first + t] + 6 * point * stride;
-    if (begin)
+    if (f.begin)
       UNROLLED(j, 6) sums[t][j] = load(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES);
   }
-  weights += begin * 9 * VECTOR_BYTES;
-  for (int64_t k = 4 * begin; k < 4 * end;
-       k += 4, weights += 9 * VECTOR_BYTES, upcoming += upcoming_stride) {
-    __builtin_prefetch(upcoming, 0, 2);
-    __builtin_prefetch(upcoming + 64, 0, 2);
+  const char *weights = f.taps + f.begin * FILTER_BYTES;
+  for (int64_t k = 4 * f.begin; k < 4 * f.end;
+       k += 4, weights += FILTER_BYTES, f.upcoming += f.upcoming_stride) {
+    __builtin_prefetch(f.upcoming, 0, 2);
+    __builtin_prefetch(f.upcoming + 64, 0, 2);
     Floats half[3];
     UNROLLED(j, 3)
       half[j] = transform_filter(point, load(weights + j * VECTOR_BYTES),
                                  load(weights + (3 + j) * VECTOR_BYTES),
                                  load(weights + (6 + j) * VECTOR_BYTES));
+    half[1] = in_register(half[1]);
     int64_t offset = k;
     UNROLL for (int j = 0; j < 6; j++, offset += stride) {
       Floats w = transform_filter(j, half[0], half[1], half[2]);
@@ -219,19 +225,29 @@ INLINE void multiply_strip(const Chunk *chunk, int64_t first, const char *weight
     UNROLLED(j, 6) store(chunk->products[first + t] + (6 * point + j) * VECTOR_BYTES, sums[t][j]);
 }
 
+// Apart from each other, these keep all their addresses in registers.
+#define STRIPS_AT(point)                                                                           \
+  static void strips_at_##point(const Chunk *chunk, int64_t first, const Filters *filters) {       \
+    UNROLLED(i, STRIP)                                                                             \
+      if (i + 1 == least(STRIP, chunk->count - first))                                             \
+        multiply_strip(chunk, first, *filters, point, i + 1);                                      \
+  }
+STRIPS_AT(0) STRIPS_AT(1) STRIPS_AT(2) STRIPS_AT(3) STRIPS_AT(4) STRIPS_AT(5)
+static void (*const strips_at[])(const Chunk *, int64_t, const Filters *) = {
+    strips_at_0, strips_at_1, strips_at_2, strips_at_3, strips_at_4, strips_at_5};
+
 // Transformed filters are four times as large. When they would not stay in cache, it is faster to
 // transform them again at each use than to read them.
 static void multiply_transforming(const Chunk *chunk, const char *weights, int64_t depth) {
-  int64_t passes = 6 * ((chunk->count + STRIP - 1) / STRIP),
-          read_ahead = (9 * VECTOR_BYTES + passes - 1) / passes;
-  const char *upcoming = weights + depth * 9 * VECTOR_BYTES;
-  for (int64_t begin = 0, end; begin < depth; begin = end) {
-    end = least(begin + FILTER_BLOCK, depth);
+  const int64_t passes = 6 * ((chunk->count + STRIP - 1) / STRIP);
+  Filters f = {weights, .upcoming_stride = (FILTER_BYTES + passes - 1) / passes};
+  for (; f.begin < depth; f.begin = f.end) {
+    f.end = least(f.begin + FILTER_BLOCK, depth);
+    // From further ahead, they would push the input out of L2.
+    f.upcoming = weights + (f.begin + 2 * FILTER_BLOCK) * FILTER_BYTES;
     for (int64_t first = 0; first < chunk->count; first += STRIP)
-      UNROLL for (int point = 0; point < 6; point++, upcoming += (end - begin) * read_ahead)
-          UNROLL for (int tiles = 1; tiles <= STRIP;
-                      tiles++) if (tiles == least(STRIP, chunk->count - first))
-              multiply_strip(chunk, first, weights, begin, end, upcoming, read_ahead, point, tiles);
+      for (int point = 0; point < 6; point++, f.upcoming += (f.end - f.begin) * f.upcoming_stride)
+        strips_at[point](chunk, first, &f);
   }
 }
 
