@@ -63,25 +63,40 @@ def test_rows_that_lie_where_weights_are_small(random, weak_columns, weakness):
     assert check(x, weights)
 
 
+@pytest.mark.parametrize("size", [50, 300])
+def test_large_neighbours_in_a_row(random, size):
+    x, weights = normal(random, 16, 5120), normal(random, 32, 5120)
+    x[:, 240:242], weights[:16, 240:242] = size, 0
+    x[::2, 242:244], weights[:16, 242:244] = size, 0
+    actual, wanted = session_for(weights)(x)[:, :16], x.astype(np.float64) @ weights[:16].T
+    assert np.linalg.norm(actual - wanted) < 2e-6 * np.linalg.norm(wanted)
+
+
 @pytest.mark.parametrize("size", [1e-25, 1e-3, 100])
 def test_weights_of_any_size(random, size):
     x = normal(random, 12, 64) * np.geomspace(1e-6, 1e20, 12, dtype=np.float32)[:, None]
     assert check(x, normal(random, 20, 64) * np.float32(size))
 
 
-@pytest.mark.parametrize("kind", ["integers", "blocks", "units", "infinite", "subnormal if scaled"])
+@pytest.mark.parametrize(
+    "kind", ["integers", "blocks", "tiny", "neighbours", "units", "infinite", "subnormal if scaled"]
+)
 def test_weights_that_need_the_plain_algorithm(random, kind):
-    weights = normal(random, 40, 64)
+    weights = normal(random, 40, 1024)
     if kind == "integers":
-        weights[39] = random.integers(1, 100, 64)
+        weights[39] = random.integers(1, 100, 1024)
     elif kind == "blocks":
-        weights[5, 32:] = 0
+        weights[5, 512:] = 0
+    elif kind == "tiny":
+        weights[5] = np.eye(1, 1024) * 1e-34
+    elif kind == "neighbours":
+        weights[5, 240:242] = 200
     elif kind == "units":
-        weights *= np.geomspace(1e-4, 1e4, 64, dtype=np.float32)
+        weights *= np.geomspace(1e-4, 1e4, 1024, dtype=np.float32)
     else:
         weights *= 1e6
         weights[2, 3] = np.inf if kind == "infinite" else 1e-35
-    x = normal(random, 9, 64)
+    x = normal(random, 9, 1024)
     with pytest.raises(xg.Error, match="crossed"):
         session_for(weights)(x)
 

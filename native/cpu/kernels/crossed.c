@@ -24,6 +24,8 @@ enum {
   FEWEST_ROWS = 4,
   // Rows that are measured together.
   AT_ONCE = 4,
+  // For a row, over the root of its count of terms. Normal numbers reach 2.
+  MOST_EXCESS = 8,
 };
 // One operand has two rows: the columns' scales and minus their excess. One has a gain for each
 // term.
@@ -85,8 +87,9 @@ INLINE Ints flips_at(int64_t offset) {
   return offset & VECTOR_BYTES ? odd ^ firsts : odd;
 }
 
-// Copies the pixels times their factors. Gives each one's excess, and returns its fill.
-static Floats scale_rows(const Call *call, const Pixels *pixels, Floats factors,
+// Copies the pixels times their factors. Gives each one's excess, and returns its fill, or 0 if
+// the excess is so large that the sums would lose their last bits to it.
+static Floats scale_rows(const Call *call, const Pixels *pixels, float terms, Floats factors,
                          char *const *copies, Floats *excess) {
   Floats products[LANES] = {0}, fills[LANES] = {0};
   for (int64_t first = 0; first < pixels->count; first += AT_ONCE) {
@@ -108,7 +111,9 @@ static Floats scale_rows(const Call *call, const Pixels *pixels, Floats factors,
       products[first + r] = first_lanes(product[r], 2 * PAIRS, 0), fills[first + r] = fill[r];
   }
   *excess = across_each(plus, products) / 2;
-  return across_each(plus, fills);
+  UNROLLED(r, LANES) products[r] = absolute(products[r]);
+  const Floats swing = across_each(plus, products) / (2 * MOST_EXCESS);
+  return choose(swing * swing <= terms, across_each(plus, fills), splat(0));
 }
 
 static void copy_row(const Call *call, const char *input, float factor, char *copy) {
@@ -143,6 +148,7 @@ static void place_rows(Chunk *chunk, int64_t terms) {
 static void prepare_chunk(const Call *call, Chunk *chunk, int64_t first) {
   const Crossed *p = call->parameters;
   const bool crosses = call->task->rows * call->task->width >= FEWEST_ROWS;
+  const float terms = (float)(p->words * p->tap_rows);
   int64_t crossed = 0, direct = chunk->count;
   for (int64_t done = 0; done < chunk->count; done += LANES) {
     Pixels pixels;
@@ -150,9 +156,9 @@ static void prepare_chunk(const Call *call, Chunk *chunk, int64_t first) {
     list_pixels(call, &pixels, first + done);
     Floats scales = {0}, factors = {0}, excess = {0}, fills = {0};
     if (crosses) {
-      scales = measure_rows(call, &pixels, (float)(p->words * p->tap_rows));
+      scales = measure_rows(call, &pixels, terms);
       factors = choose(scales > 0, 1 / scales, splat(0));
-      fills = scale_rows(call, &pixels, factors, chunk->input + crossed, &excess);
+      fills = scale_rows(call, &pixels, terms, factors, chunk->input + crossed, &excess);
     }
     for (int64_t i = 0, copied = crossed; i < pixels.count; i++, copied++) {
       const bool is_full = fills[i] >= p->least_fill && scales[i] > 0;

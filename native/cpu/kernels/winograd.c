@@ -232,9 +232,10 @@ INLINE void multiply_strip(const Chunk *chunk, int64_t first, Filters f, const i
       if (i + 1 == least(STRIP, chunk->count - first))                                             \
         multiply_strip(chunk, first, *filters, point, i + 1);                                      \
   }
-STRIPS_AT(0) STRIPS_AT(1) STRIPS_AT(2) STRIPS_AT(3) STRIPS_AT(4) STRIPS_AT(5)
-static void (*const strips_at[])(const Chunk *, int64_t, const Filters *) = {
-    strips_at_0, strips_at_1, strips_at_2, strips_at_3, strips_at_4, strips_at_5};
+STRIPS_AT(0)
+STRIPS_AT(1) STRIPS_AT(2) STRIPS_AT(3) STRIPS_AT(4)
+    STRIPS_AT(5) static void (*const strips_at[])(const Chunk *, int64_t, const Filters *) = {
+        strips_at_0, strips_at_1, strips_at_2, strips_at_3, strips_at_4, strips_at_5};
 
 // Transformed filters are four times as large. When they would not stay in cache, it is faster to
 // transform them again at each use than to read them.

@@ -9,6 +9,9 @@ much smaller.
   column's *gaps*. So a row with enough fill has large enough terms in every column.
 - A term's *gain* follows the mean square of its weights. A row whose squares lie mostly where the
   gains are low would have small results throughout.
+
+The sums also carry the excess of the row and of the column. Two large neighbours can make that far
+larger than any result, so each is limited.
 """
 
 from __future__ import annotations
@@ -23,14 +26,14 @@ from xgraph.cpu.kernels.winograd_gains import any_has_few_bits
 from xgraph.ir.dims import round_up
 from xgraph.ir.dtypes import FLOAT32, Array
 
-#: The mean size that the terms of one pass must reach. Their error is about 2e-8 each.
+#: The mean size that terms must reach. Each errs by about 2e-8, and equal terms all err alike.
 _LEAST_TERM = 1 / 256
 #: The mean square that a row's results must reach, for each term.
 _LEAST_GAIN = 1 / 64
 #: Weights that ask for more mean fill would refuse most rows. Normal numbers have 0.78.
 _MOST_FILL = 0.5
-#: Below this, a column's weights are so near the subnormal numbers that they may count as zero.
-_NEGLIGIBLE = 2.0**-110
+#: For a column, over the root of its count of terms. Trained weights reach 6.
+_MOST_EXCESS = 8
 _SMALLEST = np.finfo(FLOAT32).smallest_normal
 #: These many weights are measured at a time, which keeps them in cache.
 _BLOCK = 1 << 16
@@ -45,24 +48,24 @@ def measure(weights: Array, lanes: int) -> list[Array]:
     count, terms = weights.shape
     columns = np.zeros((2, 1, round_up(count, 2 * lanes)), FLOAT32)
     gains, gaps, living = np.zeros(round_up(terms, lanes), FLOAT32), 0.0, 0
-    signs = (-_signs(terms, lanes) * _is_first(terms, lanes))[:-1]
-    # The errors of several passes add up only as their squares do.
-    least_term = _LEAST_TERM / math.sqrt(max(terms / _native.CROSSED_PASS, 1))
     # The `t` that asks for the least fill, with trained weights.
-    small = math.sqrt(least_term) / 2
+    small = math.sqrt(_LEAST_TERM) / 2
     for part in _parts(count, max(_BLOCK // terms, 1)):
         block = np.ascontiguousarray(weights[part])
         scales = _scales(block)
         if scales is None:
             return []
         scaled = block * _reciprocal(scales)[:, None]
-        columns[:, 0, part] = scales, np.einsum("ij,ij,j->i", scaled[:, :-1], scaled[:, 1:], signs)
-        live = scaled if scales.min() > _NEGLIGIBLE else scaled[scales > _NEGLIGIBLE]
+        excess = _running_excess(scaled, lanes)
+        if np.abs(excess).max() > _MOST_EXCESS * math.sqrt(terms):
+            return []
+        columns[:, 0, part] = scales, -excess[:, -1]
+        live = scaled if scales.all() else scaled[scales > 0]
         gains[:terms] += np.einsum("ij,ij->j", live, live)
         reached = np.einsum("ij->i", np.minimum(np.abs(live, out=live), small, out=live))
         gaps = max(gaps, small - float(reached.min(initial=np.inf)) / terms)
         living += len(live)
-    fill = (least_term + _native.FULL_TERM * gaps) / small
+    fill = (_LEAST_TERM + _native.FULL_TERM * gaps) / small
     if not living or fill > _MOST_FILL:
         return []
     return [columns, gains / FLOAT32.type(living * _LEAST_GAIN), np.array([fill * terms], FLOAT32)]
@@ -83,20 +86,30 @@ def _parts(count: int, size: int) -> Iterator[slice]:
     return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
 
+def _running_excess(scaled: Array, lanes: int) -> Array:
+    """Each column's, after every few groups."""
+    terms = scaled.shape[1]
+    products = np.zeros((len(scaled), round_up(terms, 4 * lanes)), FLOAT32)
+    np.multiply(scaled[:, :-1], scaled[:, 1:], out=products[:, : terms - 1])
+    signs = _signs(4 * lanes, lanes) * _is_first(4 * lanes, lanes)
+    parts = np.einsum("ij,j->i", products.reshape(-1, 4 * lanes), signs)
+    return np.cumsum(parts.reshape(len(scaled), -1), 1, np.float64)
+
+
 def _scales(block: Array) -> Array | None:
-    """The power of two nearest to each column's root mean square, or 0 for a column of zeros."""
+    """The power of two nearest to each column's root mean square, or 0 if it counts as zeros."""
     sizes = np.abs(block)
     tops = sizes.max(1)
     if not (tops < 2.0**60).all():
         return None
-    live = tops > _NEGLIGIBLE
+    live = tops > 2.0**-110
     # A few terms clear most columns.
     if all(any_has_few_bits(x[live, None], tops[live]) for x in (sizes[:, :16], sizes)):
         return None
     relative = sizes / np.maximum(tops, _SMALLEST)[:, None]
     roots = tops * np.sqrt(np.einsum("ij,ij->i", relative, relative) / block.shape[1])
     powers = np.frexp(np.maximum(roots / math.sqrt(2), _SMALLEST))[1]
-    scales: Array = np.ldexp((tops > 0).astype(FLOAT32), powers)
+    scales: Array = np.ldexp((tops >= _SMALLEST).astype(FLOAT32), powers)
     # Dividing by a scale must not make a weight subnormal.
     if scales.max() > 1 and sizes[sizes < _SMALLEST * scales.max()].any():
         return None
