@@ -5,6 +5,10 @@ class Error(Exception):
     """A bad graph, file, input or device."""
 
 
+class MissingAttribute(Error, AttributeError):
+    """A value lacks something that a NumPy array has."""
+
+
 class OpError(Error):
     """An op was given operands or attributes that it cannot take."""
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from xgraph.errors import Error
+from xgraph.errors import Error, MissingAttribute
 from xgraph.ir import dims, dtypes
 from xgraph.ir.array_pool import ArrayPool
 from xgraph.ir.dims import Dim, Symbolic
@@ -240,6 +240,16 @@ class Value(Node, Ops):
                 "a value has no contents until the graph runs, so it cannot become a plain array;"
                 " join values with np.stack, or run the graph in a Session"
             )
+
+        @property
+        def real(self):
+            """Raises an error, because there is no complex dtype."""
+            raise MissingAttribute(
+                "a value has no real or imag, because there is no complex dtype;"
+                " the two parts of a spectrum from rfft or stft are x[..., 0] and x[..., 1]"
+            )
+
+        imag = real
 
     def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
         return NotImplemented if other is None else self.equal(other)

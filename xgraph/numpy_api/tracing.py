@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import numpy as np
 
 from xgraph.builder import Builder
-from xgraph.errors import Error
+from xgraph.errors import Error, MissingAttribute
 from xgraph.graph import Graph
 from xgraph.ir import dims, dtypes
 from xgraph.ir.dynamic_size import UnknownSize
@@ -251,6 +251,9 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
     def flatten(self, *args: Any, **kwargs: Any) -> Any:
         return self.ravel(*args, **kwargs).copy()
 
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return np.reshape(cast(Any, self), shape[0] if len(shape) == 1 else shape, **kwargs)
+
     def fill(self, value: Any) -> None:
         self[...] = value
 
@@ -259,10 +262,12 @@ class Traced(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         """The methods of an array, and then those of a value, such as `softmax`."""
-        if name.startswith("_") or name == "at":
-            raise AttributeError(f"a traced array has no {name!r}")
         if name in _METHODS.split():
             return functools.partial(getattr(np, name), self)
+        if name.startswith("_") or name == "at" or not hasattr(Value, name):
+            raise MissingAttribute(
+                f"a traced array has no {name!r}; docs/numpy.md lists what records nodes"
+            )
         if not callable(found := getattr(self.value, name)):
             return _wrapped(found, self)
         base = self if name in _VIEWS.split() else None

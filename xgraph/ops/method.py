@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from types import MethodType
@@ -44,6 +45,10 @@ class method(Generic[P, R]):
                     *kwargs.values(),
                 ]
                 raise op_error(function.__name__, error, operands) from None
+            except TypeError:
+                if (mismatch := _mismatch(function, args, kwargs)) is None:
+                    raise
+                raise op_error(function.__name__, mismatch, args) from None
 
         self.function = named
         self.__doc__ = function.__doc__
@@ -59,6 +64,16 @@ class method(Generic[P, R]):
             return MethodType(self.function, instance)
         bound: Callable[..., R] = instance._bind(self.function)
         return bound
+
+
+def _mismatch(function: Callable[..., Any], args: Any, kwargs: Any) -> Error | None:
+    """Why the function cannot be called with these arguments, if it cannot."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        return Error(f"{error}; its parameters are {', '.join(signature.parameters)}")
+    return None
 
 
 def partial_method(
