@@ -181,9 +181,11 @@ class Builder(Ops, ControlFlow):
         return (fill if kind is None else fill.astype(kind)).broadcast_to(dims.as_shape(shape))
 
     def zeros(self, shape: DimLike | Sequence[DimLike], dtype: npt.DTypeLike = np.float32) -> Value:
+        """Zeros in a shape that may be dynamic."""
         return self.full(shape, 0, dtype)
 
     def ones(self, shape: DimLike | Sequence[DimLike], dtype: npt.DTypeLike = np.float32) -> Value:
+        """Ones in a shape that may be dynamic."""
         return self.full(shape, 1, dtype)
 
     def eye(

@@ -42,7 +42,7 @@ def _forced(context: click.Context, option: click.Parameter, given: Any) -> Any:
 @click.option(
     "--draws", type=click.IntRange(1), help="How many sizes --dim n=1..512 draws; 16 by default."
 )
-@click.option("--seed", type=click.IntRange(0), help="For those sizes.")
+@click.option("--seed", type=click.IntRange(0), help="The seed for the sizes that --dim draws.")
 @session_options(sweep=True)
 @list_option("--optimize", click.BOOL, "Whether to fold and fuse, as in on,off.")
 @click.option(
@@ -55,9 +55,13 @@ def _forced(context: click.Context, option: click.Parameter, given: Any) -> Any:
 @click.option("--tune", is_flag=True, help="Tune each case, and give its ratio to the default.")
 @click.option("--tune-seconds", type=float, help="The budget for tuning a case; 60 by default.")
 @click.option("--cache", "tuning_cache", type=FILE, help="Keep the tuned programs in this file.")
-@list_option("--versus", click.STRING, "Give ratios over a swept setting, or over 'graph'.")
-@list_option("--against", click.Choice(list(LIBRARIES)), "Give ratios to onnxruntime or openvino.")
-@click.option("--cold", is_flag=True, default=None, help="Empty the caches before each run.")
+@list_option(
+    "--versus", click.STRING, "Compare the values of this setting, or the models with 'graph'."
+)
+@list_option("--against", click.Choice(list(LIBRARIES)), "Compare with onnxruntime or openvino.")
+@click.option(
+    "--cold", is_flag=True, default=None, help="Empty the processor's caches before each run."
+)
 @click.option("--seconds", type=float, help="How long to time each case; 0.5 by default.")
 @click.option(
     "--save",
@@ -67,9 +71,22 @@ def _forced(context: click.Context, option: click.Parameter, given: Any) -> Any:
 )
 @click.option("--plot", type=FILE, help="Draw the sweep or its ratios, as .png, .svg or .pdf.")
 @click.option("--roofline", type=FILE, help="Draw the roofline.")
-@click.option("--baseline", type=FILE, help="Saved results; exit with 1 if the gate fails.")
-@click.option("--tolerance", default=0.05, show_default=True, help="The least change that counts.")
-@list_option("--allow", click.Choice(ALLOWANCES), "What may differ: device, graph or missing.")
+@click.option(
+    "--baseline",
+    type=FILE,
+    help="Saved results. Exit with 1 if a case is slower than there, or not comparable.",
+)
+@click.option(
+    "--tolerance",
+    default=0.05,
+    show_default=True,
+    help="The least relative change from the baseline that counts.",
+)
+@list_option(
+    "--allow",
+    click.Choice(ALLOWANCES),
+    "What may differ from the baseline: device, graph or missing.",
+)
 @json_option
 def bench(
     models: list[Path],

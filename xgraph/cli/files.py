@@ -141,7 +141,11 @@ def diff(old: Path, new: Path, as_json: bool) -> None:
 @model_argument
 @_destination
 @click.option(
-    "--scheme", type=click.Choice(quantization.SCHEMES), default="int8", show_default=True
+    "--scheme",
+    type=click.Choice(quantization.SCHEMES),
+    default="int8",
+    show_default=True,
+    help="int8 suits convolutional networks, dynamic-int8 transformers, and int4 language models.",
 )
 @click.option(
     "-c",

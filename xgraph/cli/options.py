@@ -60,7 +60,7 @@ def session_options(sweep: bool = False) -> Callable[[Command], Command]:
     declared = [
         ("--device", click.STRING, "cpu (the default), vulkan, vulkan:1 or reference."),
         ("--threads", click.IntRange(1), "CPU threads; by default, one a core."),
-        ("--isa", click.STRING, "Caps the CPU's instruction set, as in avx2."),
+        ("--isa", click.STRING, "The highest instruction set to use, such as avx2."),
         ("--precision", click.Choice(get_args(Precision)), "float32, bfloat16 or float16."),
     ]
 
@@ -112,7 +112,7 @@ def input_options(sweep: bool = False) -> Callable[[Command], Command]:
         "sources",
         multiple=True,
         metavar="[NAME=]FILE",
-        help="An .npy file for one input, or an .npz file for several. Without, inputs are random.",
+        help="An .npy file for one input, or an .npz file for several. The default is random.",
     )
     sizes: Any = sizes_option("A dynamic dimension of the random inputs; 1 by default.", sweep)
     return lambda command: sources(sizes(command))

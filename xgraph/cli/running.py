@@ -36,12 +36,14 @@ _VALUES_SHOWN = 5
 @click.command()
 @model_argument
 @input_options()
-@click.option("--seed", type=click.IntRange(0), default=0, help="For random inputs.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="The seed for random inputs.")
 @click.option(
     "-o", "--output", type=Destination(".npz", ".npy"), help="Save the outputs, as .npz or .npy."
 )
 @session_options()
-@click.option("--cache", type=FILE, help="A file for compiled state.")
+@click.option(
+    "--cache", type=FILE, help="Keep the compiled code in this file, to start sooner next time."
+)
 @json_option
 def run(
     model: Path,
@@ -92,7 +94,7 @@ def _summary(array: Array) -> list[str]:
 @session_options()
 @click.option("--top", type=click.IntRange(1), help="Show only this many, the slowest first.")
 @click.option("--by-scope", is_flag=True, help="Sum the times by scope.")
-@click.option("--depth", type=click.IntRange(1), help="Sum by this many parts of each scope.")
+@click.option("--depth", type=click.IntRange(1), help="Sum by scope, down to this depth.")
 @click.option("--plan", "plan_only", is_flag=True, help="List the steps without running them.")
 @click.option("--trace", type=Destination(".json"), help="Save a trace for Perfetto, as .json.")
 @json_option
@@ -139,7 +141,7 @@ def profile(
 def compare(
     model: Path, sources: list[str], sizes: dict[str, int], as_json: bool, **options: Any
 ) -> None:
-    """Find the first node where a device departs from the reference."""
+    """Find the first node whose result differs from the NumPy reference."""
     with display.waiting("Comparing"):
         graph = load(model)
         inputs = arrays.inputs_for(graph, sources, sizes)

@@ -48,17 +48,21 @@ _DEFAULT_RANGE = 1, 8
 
 
 class Session(_native.Caller):
-    """Runs a graph. `session(*arrays)` takes the inputs in order, and returns an array or a tuple.
+    """Compiles a graph for a device, and runs it. Threads may share a session.
 
-    `device` is "cpu", "vulkan", "vulkan:N" or "reference". `threads` defaults to the processors
-    that this process may use. A `precision` other than "float32" lets products round their
-    operands, where the device is faster that way. `cache` is a file for compiled state, which
-    makes later sessions start sooner. `isa` caps the CPU's instruction set, as XGRAPH_ISA does.
-    Without `optimize`, nothing is folded or fused. `sizes` gives a (least, greatest) pair for
-    dynamic dimensions, and compiles for all of those at once. `force` names a step's algorithm or
-    tile, from the `alternatives` in its plan. `tune` times those alternatives, for a minute or
-    for that many seconds in all, and keeps the fastest, in the `cache` too. Threads may share a
-    session.
+    `session(*arrays)` takes the inputs in order, and returns an array or a tuple of arrays.
+
+    - `device` is "cpu", "vulkan", "vulkan:N" or "reference".
+    - `threads` defaults to the number of processors that this process may use.
+    - `precision` of "bfloat16" or "float16" lets convolutions and matrix products round their
+      operands, where that is faster.
+    - `sizes` maps dynamic dimensions to (least, greatest) pairs, to compile for in advance.
+    - `cache` is a file that keeps the compiled code, so that later sessions start sooner.
+    - `tune` times each step's alternatives, and keeps the fastest. True allows that a minute, and
+      a number allows that many seconds.
+    - `isa` is the highest instruction set to use, as with the variable XGRAPH_ISA.
+    - `optimize=False` turns off the folding of constants and the fusion of ops.
+    - `force` chooses algorithms or tiles by hand, from the `alternatives` in a plan.
     """
 
     def __init__(
@@ -139,7 +143,7 @@ class Session(_native.Caller):
     def bind(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], *, state: State | None = None
     ) -> Callable[[], None]:
-        """A callable that runs on these very arrays. On the CPU it allocates and copies nothing."""
+        """A callable that runs on the given arrays. On the CPU it allocates and copies nothing."""
         ins = feeds.all_shared(self.graph.inputs, inputs, "input")
         outs = feeds.all_shared(self.graph.outputs, outputs, "output")
         self._check_residence(ins + outs)

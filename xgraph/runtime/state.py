@@ -107,7 +107,7 @@ class State(Mapping[str, Array]):
         return [self._read(name, input_sizes) for name in self._entries]
 
     def copy(self) -> State:
-        """A state that goes its own way from here."""
+        """An independent copy of this state, on the same device."""
         with self._held():
             fork = State(self._graph, self._entries, self._sizes)
             fork._pending = dict(self._pending)

@@ -55,14 +55,16 @@ def bench(
 ) -> Results:
     """Times a graph for about `seconds`, in every combination of the settings given as lists.
 
-    `graph` may be a path, a function that builds a graph from `parameters`, or a dict of several
-    by name. Those that no function takes are more `sizes`: those of the dynamic dimensions
-    of random inputs, and of the state that each run starts from. `cold` empties the caches before
-    each run. `force` is as for `Session`, and "all" sweeps every alternative. So is `tune`, and
-    tuned cases take `tuning_cache` as their `cache`.
+    `graph` may also be a path, a function that builds a graph, or a dict of those by name. Other
+    keywords go to that function if it takes them, and otherwise count as `sizes`.
 
-    Cases that differ only in the setting `versus` are timed in turns, and get a ratio to the first.
-    `against` adds a ratio to "onnxruntime", "openvino" or a callable that takes the inputs.
+    - `sizes` sets the dynamic dimensions of the random inputs and of the state.
+    - `cold` empties the processor's caches before each run.
+    - `force` and `tune` are as for `Session`. In `force`, "all" sweeps every alternative. Tuned
+      cases use `tuning_cache` as their `cache`.
+    - `versus` names a setting. Cases that differ only in it are timed in turns, and each gets the
+      ratio of its time to the first one's.
+    - `against` adds a ratio to "onnxruntime", "openvino" or a callable that takes the inputs.
     """
     if not 0 < seconds < math.inf:
         raise Error(f"bench: seconds must be positive and finite, not {seconds}")

@@ -39,6 +39,8 @@ _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 @attrs.frozen
 class Finding:
+    """A node that `compare` found to be wrong, or to make a NaN or an infinity."""
+
     #: As "op:line" in the graph's text form.
     node: str
     #: "departs", "departs when fused" or "turns non-finite".
@@ -80,6 +82,7 @@ class Comparison:
 
     @property
     def first(self) -> Finding | None:
+        """The finding that best explains the outputs, if there is any."""
         return self.findings[0] if self.findings else None
 
     def record(self) -> dict[str, Any]:

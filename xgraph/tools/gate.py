@@ -30,6 +30,8 @@ class Mismatch:
 
 @attrs.frozen
 class Change:
+    """How one case compares with the same case in an earlier run."""
+
     settings: dict[str, Setting]
     #: "faster", "slower", "same", "new" or "missing".
     verdict: str
@@ -51,6 +53,7 @@ class Changes(tuple[Change, ...]):
 
     @property
     def slower(self) -> list[Change]:
+        """The cases that have become slower."""
         return [change for change in self if change.verdict == "slower"]
 
     @property

@@ -34,6 +34,8 @@ _OPTIONAL_HEADER = "names", "lines"
 
 @attrs.frozen
 class PlanStep:
+    """One step of a plan: a kernel, and the nodes that it computes."""
+
     kernel: str
     #: The nodes of the user's graph that it computes, as "op:line" in the graph's text form.
     nodes: tuple[str, ...]
@@ -93,6 +95,8 @@ class Plan:
 
 @attrs.frozen(kw_only=True)
 class TimedStep(Timing):
+    """One step of a profile, with its median time."""
+
     #: These are as in `PlanStep`.
     kernel: str
     nodes: tuple[str, ...]
@@ -146,7 +150,7 @@ class Profile:
     def by_scope(self, depth: int | None = None) -> ScopeTimes:
         """The seconds in each scope, the longest first. They add up to the total.
 
-        With `depth`, a scope counts toward the one that its first that many parts name. A step
+        With `depth=n`, scopes are cut to their first n parts before the times are summed. A step
         that fuses nodes of several scopes is shared among them by their arithmetic.
         """
         if depth is not None and integer(depth, "by_scope: depth") < 1:

@@ -34,6 +34,8 @@ _RENAMINGS_SHOWN = 4
 
 
 class Difference(NamedTuple):
+    """One way in which two graphs differ."""
+
     #: "inserted", "removed", "op", "attribute", "operand", "constant", "shape", "dtype",
     #: "quantization", "name" (of a port), "value name" (or scope) or "external id".
     kind: str
