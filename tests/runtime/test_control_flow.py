@@ -273,6 +273,7 @@ def test_files_hold_control_flow(format):
     ("function", "message"),
     [
         (lambda b, x: b.cond(x > 0, lambda: x, lambda: x), "one element"),
+        (lambda b, x: b.cond(b.input("p", ("n", 2), bool), lambda: x, lambda: x), "one element"),
         (lambda b, x: b.cond(x[0] > 0, x, x), "takes functions"),
         (lambda b, x: b.cond(x[0] > 0, lambda: x, lambda: x[1:]), r"float32\[3\] and float32\[2\]"),
         (lambda b, x: b.cond(x[0] > 0, lambda: x, lambda: (x, x)), r"value and \(value, value\)"),

@@ -196,7 +196,7 @@ def _unless_true(predicate: Value | None) -> Value | None:
 
 
 def _truth(predicate: Value) -> Value:
-    if dims.differ(predicate.element_count, 1):
+    if any(dims.differ(size, 1) for size in predicate.dims):
         raise Error(
             f"the predicate must have one element, but is {predicate.signature};"
             " reduce it with any() or all(), or choose elementwise with where()"
