@@ -113,6 +113,9 @@ def _construct(network: Network) -> torch.nn.Module:
     for layer in module.modules():
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv1d | torch.nn.Conv2d):
             torch.nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+        elif type(layer).__name__ == "NoNorm":
+            # MobileBERT only scales its sums of two branches, which would else grow to 1e13.
+            torch.nn.init.constant_(layer.weight, 0.75)
     wrapper = BestScores if network.task == "detect" else FirstOutput
     return wrapper(module.get_submodule(network.part))
 
