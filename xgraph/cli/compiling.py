@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,8 @@ def compile(
 ) -> None:
     """Write a program that the C library runs without Python."""
     ranges = {x: (y.start, y.stop) if isinstance(y, slice) else y for x, y in sizes.items()}
-    with display.waiting("Compiling"):
+    # The tuner has a bar of its own, and a spinner's thread would disturb its timings.
+    with contextlib.nullcontext() if options["tune"] else display.waiting("Compiling"):
         compiler.compile(load(model), destination, sizes=ranges, **chosen(options))
     if as_json:
         click.echo(
