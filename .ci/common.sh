@@ -8,7 +8,7 @@ export OPENBLAS_NUM_THREADS=1
 # The tests that depend most on the operating system.
 system_tests=(tests/test_system.py tests/runtime/test_{session,state}.py tests/cpu/test_cache.py
   tests/formats/graph_file/test_storage.py tests/formats/test_home_folder.py
-  tests/tools/test_golden_forms.py)
+  tests/tools/test_golden_forms.py tests/deploy/test_c_library.py)
 
 step() { printf '\n==== %d:%02d  %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*"; }
 
