@@ -302,7 +302,7 @@ def test_a_program_needs_only_the_dots_that_it_uses():
     assert needs(xg.quantize(layer(), "int8", [{"x": data(9, 8)}])) == {"int8"}
 
 
-def test_another_gpu_is_refused():
+def test_another_vulkan_device_is_refused():
     devices.DEVICES[-1].require()
     file = compiled_bytes(layer(), sizes={"n": 2}, device="vulkan")
     for name in "vendor_id", "subgroup_size", "max_shared_bytes", "matrix_m":
