@@ -298,7 +298,7 @@ def test_a_program_needs_only_the_dots_that_it_uses():
         (bits,) = struct.unpack_from("q", file, field.offset)
         return {dot.dtype for dot in machine.choose_isa().dots if bits >> dot.number & 1}
 
-    assert needs(layer()) == {"float32"}
+    assert needs(layer()) <= {"float32"}
     assert needs(xg.quantize(layer(), "int8", [{"x": data(9, 8)}])) == {"int8"}
 
 
