@@ -269,6 +269,11 @@ def test_bench_shows_the_gain_and_keeps_the_winners(clock, tmp_path, monkeypatch
     assert in_use(xg.Session(graph, cache=cache), xg.random_inputs(graph)) == ["gemm"]
 
 
+def test_bench_refuses_a_cache_that_it_would_not_use(tmp_path):
+    with pytest.raises(xg.Error, match="tuning_cache needs tune="):
+        xg.bench(one_layer(), tuning_cache=tmp_path / "cache")
+
+
 def test_progress_shows_only_on_a_terminal(clock, capsys, monkeypatch):
     from rich.console import Console
 

@@ -86,6 +86,8 @@ def bench(
     points = sweeps.points(subjects, parameters, sizes, options, force or {})
     if not points:
         raise Error("bench: a sweep over an empty list has nothing to time")
+    if tuning_cache is not None and not any(point.setup["tune"] for point in points):
+        raise Error("bench: tuning_cache needs tune=")
     compared = list(map(str, versus if isinstance(versus, list | tuple) else [versus]))
     _check_compared(points, compared)
     if rivals and any(point.setup["cold"] for point in points):
