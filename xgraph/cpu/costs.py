@@ -123,8 +123,8 @@ FEWEST_WINOGRAD_PIXELS = 10
 MOST_TRANSFORMED_BYTES = 4 << 20
 #: So are those that serve fewer tiles, which would wait for memory to bring four times the bytes.
 FEWEST_TILES_FOR_TRANSFORMED_FILTERS = 17
-#: Up to here float32 Winograd is about as fast as plain bfloat16, and far more accurate.
-MOST_WINOGRAD_FILTERS_BESIDE_BFLOAT16 = 1 << 16
+#: With 16 registers, each transform serves just two tiles, and a layer takes twice as long.
+MOST_TRANSFORMED_BYTES_WITH_FEW_REGISTERS = 16 << 20
 
 # Kernels that work along rows.
 

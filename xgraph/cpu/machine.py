@@ -67,6 +67,11 @@ class Isa(NamedTuple):
         return self.dot(dtype, form).form == form
 
     @property
+    def has_few_registers(self) -> bool:
+        """Whether it has 16 vector registers, not 32. A float32 tile has a vector for each 8."""
+        return self.dot("float32").vectors <= 2
+
+    @property
     def dtypes(self) -> set[str]:
         return {dot.dtype for dot in self.dots}
 

@@ -50,7 +50,7 @@ def suits(target: Target, conv: Conv) -> bool:
         and not (
             target.one_shape and math.prod(conv.output.shape[1:3]) < costs.FEWEST_WINOGRAD_PIXELS
         )
-        and not (target.bfloat16 and _bfloat16_is_faster(target, outputs * depth))
+        and not (target.bfloat16 and _bfloat16_is_faster(target, conv))
         and bool(_gains(target, conv))
     )
 
@@ -68,11 +68,14 @@ def _gains(target: Target, conv: Conv) -> list[View]:
 
 
 def _transforms_ahead(target: Target, conv: Conv) -> bool:
+    size = 4 * _POINTS * conv.weights.size // 9
+    if target.isa.has_few_registers:
+        return size <= costs.MOST_TRANSFORMED_BYTES_WITH_FEW_REGISTERS
     batch, height, width, _ = conv.output.shape
     tiles = batch * dims.ceil_divide(height, 4) * dims.ceil_divide(width, 4)
     if target.one_shape and tiles < costs.FEWEST_TILES_FOR_TRANSFORMED_FILTERS:
         return False
-    return 4 * _POINTS * conv.weights.size // 9 <= costs.MOST_TRANSFORMED_BYTES
+    return size <= costs.MOST_TRANSFORMED_BYTES
 
 
 def packed_width(task: Task) -> float:
@@ -82,8 +85,8 @@ def packed_width(task: Task) -> float:
     return 4 * int(weights.shape[-2]) / 9
 
 
-def _bfloat16_is_faster(target: Target, filters: int) -> bool:
-    return target.isa.name == "amx" or filters > costs.MOST_WINOGRAD_FILTERS_BESIDE_BFLOAT16
+def _bfloat16_is_faster(target: Target, conv: Conv) -> bool:
+    return target.isa.name == "amx" or not _transforms_ahead(target, conv)
 
 
 def winograd_tasks(target: Target, conv: Conv, epilogue: Epilogue) -> list[Task]:
