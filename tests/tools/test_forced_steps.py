@@ -8,6 +8,7 @@ from devices import NATIVE
 from small_models import graph_of, normal
 
 import xgraph as xg
+from xgraph.cpu.machine import choose_isa
 from xgraph.vulkan.discovery import device_info
 from xgraph.vulkan.dispatch import Target
 
@@ -74,7 +75,8 @@ def check_alternatives(graph, batch, most=None, **options):
     ],
 )
 def test_alternatives_on_the_cpu(each_isa, make, algorithms):
-    assert check_alternatives(make(), 9) == algorithms
+    # Whether few channels are permuted depends on the count of lanes.
+    assert check_alternatives(make(), 9) - {"permuted_products"} == algorithms
 
 
 @pytest.mark.parametrize("native_device", [x for x in NATIVE if x.kind == "vulkan"], indirect=True)
@@ -119,7 +121,7 @@ def test_a_step_in_a_branch_is_forced():
     ("options", "message"),
     [
         ({"force": "gemm"}, "must be a dict"),
-        ({"force": {"tiles": "1"}}, "one of algorithm, dot, filters, tile, splits"),
+        ({"force": {"tiles": "1"}}, "one of algorithm, dot, padding, filters, tile, splits"),
         ({"force": {"tile@conv2d:99": "1"}}, "no node 'conv2d:99'"),
         ({"force": {"algorithm": "fft"}}, "algorithm='fft', only winograd, gemm"),
         ({"force": {"splits": 2}}, "nor any other"),
@@ -142,6 +144,7 @@ def test_filters_for_few_tiles_are_transformed_at_each_use(
     graph = graph_of(lambda x: x.conv2d(weights, padding=1, groups=groups), (1, size, size, depth))
     inputs = xg.random_inputs(graph)
     listed = offers(xg.Session(graph, force={"algorithm": "winograd"}), inputs)
+    usual = "ahead" if choose_isa().has_few_registers else usual
     assert [names[0] for key, names in listed.items() if key.startswith("filters")] == [usual]
     expected = xg.Session(graph, device="reference").run(inputs)["y"]
     for filters in "ahead", "at_each_use":
