@@ -154,6 +154,20 @@ def test_the_default_stays_without_a_sure_gain(clock, fault):
     assert any({"algorithm": "gemm"} in picks for picks in clock.attempts) == (fault != "forced")
 
 
+def test_a_gain_that_noise_hides_is_timed_again(clock, monkeypatch):
+    budgets = []
+
+    def in_turns(pair, budget, **_):
+        budgets.append(budget)
+        noise = 0.5 if len(budgets) == 1 else 0.01
+        return [[1.0]] * 12, [[0.9 + noise * (-1) ** trial] for trial in range(12)]
+
+    monkeypatch.setattr("xgraph.tools.tuner.in_turns", in_turns)
+    session = xg.Session(one_layer(), tune=True)
+    assert in_use(session, xg.random_inputs(session.graph)) == ["gemm"]
+    assert budgets[1] > budgets[0]
+
+
 def test_equal_steps_are_tuned_once_and_the_most_costly_first_within_the_budget(clock):
     graph = graph_of(lambda x: layer(layer(layer(x, 32), 32), 32), (1, 8, 8, 16))
     large = 2 * 64 * 9 * 32 * 32
@@ -267,6 +281,20 @@ def test_bench_shows_the_gain_and_keeps_the_winners(clock, tmp_path, monkeypatch
     assert "0.500" in result.output
     assert "faster" in result.output
     assert in_use(xg.Session(graph, cache=cache), xg.random_inputs(graph)) == ["gemm"]
+
+
+def test_compile_keeps_to_its_budget(clock, tmp_path):
+    one_layer().save(path := tmp_path / "net.xg")
+
+    def compiled(*options):
+        clock.attempts.clear()
+        return CliRunner().invoke(main, ["compile", str(path), str(tmp_path / "net.xgp"), *options])
+
+    assert compiled("--tune").exit_code == 0
+    assert [{"algorithm": "gemm"}] in clock.attempts
+    assert compiled("--tune", "--tune-seconds", "1").exit_code == 0
+    assert clock.attempts == [[]]  # There is no time for a trial.
+    assert "needs --tune" in compiled("--tune-seconds", "1").output
 
 
 def test_bench_refuses_a_cache_that_it_would_not_use(tmp_path):

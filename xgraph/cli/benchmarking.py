@@ -16,6 +16,8 @@ from xgraph.cli.options import (
     json_option,
     list_option,
     session_options,
+    tune_seconds_option,
+    tuning_budget,
 )
 from xgraph.formats import load
 from xgraph.tools.bench import bench as bench_graphs
@@ -53,7 +55,7 @@ def _forced(context: click.Context, option: click.Parameter, given: Any) -> Any:
     help="Steps' algorithms or tiles, as in algorithm=gemm or tile@conv2d:12=all.",
 )
 @click.option("--tune", is_flag=True, help="Tune each case, and give its ratio to the default.")
-@click.option("--tune-seconds", type=float, help="The budget for tuning a case; 60 by default.")
+@tune_seconds_option
 @click.option("--cache", "tuning_cache", type=FILE, help="Keep the tuned programs in this file.")
 @list_option(
     "--versus", click.STRING, "Compare the values of this setting, or the models with 'graph'."
@@ -141,11 +143,12 @@ def _results(
     tune_seconds: float | None,
     **options: Any,
 ) -> Results:
+    budget = tuning_budget(tune, tune_seconds)
     if tune:
-        options["tune"] = [False, True if tune_seconds is None else tune_seconds]
+        options["tune"] = [False, budget]
         options["versus"] = list(dict.fromkeys([*(options["versus"] or ()), "tune"]))
-    elif tune_seconds is not None or options["tuning_cache"]:
-        raise click.UsageError("--tune-seconds and --cache need --tune")
+    elif options["tuning_cache"]:
+        raise click.UsageError("--cache needs --tune")
     drawing, options = chosen({"count": draws, "seed": seed}), chosen(options)
     ranges = {name: size for name, size in sizes.items() if isinstance(size, slice)}
     if drawing and not ranges:

@@ -15,6 +15,8 @@ from xgraph.cli.options import (
     model_argument,
     session_options,
     sizes_option,
+    tune_seconds_option,
+    tuning_budget,
 )
 from xgraph.deploy import compiler
 from xgraph.formats import load
@@ -34,12 +36,14 @@ from xgraph.tools.saving import to_json
 )
 @session_options()
 @click.option("--tune", is_flag=True, help="Time each step's alternatives, and keep the fastest.")
+@tune_seconds_option
 @json_option
 def compile(
     model: Path, destination: Path, sizes: dict[str, Any], as_json: bool, **options: Any
 ) -> None:
     """Write a program that the C library runs without Python."""
     ranges = {x: (y.start, y.stop) if isinstance(y, slice) else y for x, y in sizes.items()}
+    options["tune"] = tuning_budget(options["tune"], options.pop("tune_seconds"))
     # The tuner has a bar of its own, and a spinner's thread would disturb its timings.
     with contextlib.nullcontext() if options["tune"] else display.waiting("Compiling"):
         compiler.compile(load(model), destination, sizes=ranges, **chosen(options))

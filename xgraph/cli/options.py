@@ -55,6 +55,21 @@ def list_option(flag: str, kind: Any, text: str) -> Callable[[Command], Command]
     return click.option(flag, help=text, metavar=metavar, multiple=True, callback=_listed(kind))
 
 
+tune_seconds_option = click.option(
+    "--tune-seconds",
+    type=float,
+    metavar="SECONDS",
+    help="The most time that --tune may take for a model; 60 by default.",
+)
+
+
+def tuning_budget(tune: bool, seconds: float | None) -> bool | float:
+    """The `tune=` that --tune and --tune-seconds ask for."""
+    if seconds is not None and not tune:
+        raise click.UsageError("--tune-seconds needs --tune")
+    return tune if seconds is None else seconds
+
+
 def session_options(sweep: bool = False) -> Callable[[Command], Command]:
     """Those that are not given are None. In a sweep, the others are lists."""
     declared = [

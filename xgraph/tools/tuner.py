@@ -251,11 +251,21 @@ class _Search:
         if kept != picks:
             del candidate  # It holds a copy of the weights.
             candidate = self._candidate(kept)
-        seconds = _LONGER * self._trial_seconds / len(candidate.pairs)
-        samples = (in_turns(pair, seconds, is_brief=True) for pair in candidate.pairs)
-        own, *others = (ratio_of(ours, default, "default") for default, ours in samples)
-        is_faster = own.high < _CONFIRMED_RATIO and all(x.ratio < _CONFIRMED_RATIO for x in others)
-        return kept if is_faster else {}
+        return kept if self._is_faster(candidate) else {}
+
+    def _is_faster(self, candidate: _Candidate) -> bool:
+        """If noise leaves a gain in doubt, it times the whole program once more, for longer."""
+        for length in _LONGER, _LONGER**2:
+            start, seconds = time.perf_counter(), length * self._trial_seconds
+            seconds /= len(candidate.pairs)
+            samples = (in_turns(pair, seconds, is_brief=True) for pair in candidate.pairs)
+            own, *others = (ratio_of(ours, default, "default") for default, ours in samples)
+            if own.high < _CONFIRMED_RATIO and all(x.ratio < _CONFIRMED_RATIO for x in others):
+                return True
+            now = time.perf_counter()
+            if own.ratio >= 1 or now + _LONGER * (now - start) > self._deadline:
+                break
+        return False
 
 
 def _untried(trials: Sequence[tuple[Picks, float, list[Picks]]]) -> Picks | None:
