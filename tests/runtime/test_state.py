@@ -326,3 +326,19 @@ def test_a_bad_state_is_refused_while_building(record, problem):
     b = xg.Builder()
     with pytest.raises(xg.Error, match=problem):
         record(b, b.input("x", ("n",)), b.state("s", ("n", 3)))
+
+
+def test_an_update_whose_size_is_a_broadcast(device):
+    """An ONNX model whose axes have no names gives one."""
+    b = xg.Builder()
+    total = b.state("total", ("streams", 2))
+    updated = total + b.input("x", ("batch", 2))
+    session = device(b.update(total, updated).output("y", updated).build())
+    for streams in 0, 1, 3:
+        state, expected = session.new_state(streams=streams), np.zeros((streams, 2), np.float32)
+        for batch in 1, 3 * bool(streams), 1:
+            expected = expected + (x := data((batch, 2)))
+            np.testing.assert_array_equal(session(x, state=state), expected)
+        with pytest.raises(xg.Error, match="broadcast"):
+            session(data((2, 2)), state=state)
+        np.testing.assert_array_equal(state["total"], expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,12 @@ from xgraph.runtime.backend import Backend, Data, Executable, Ranges, StateBuffe
 from xgraph.runtime.state import State
 
 _UPDATES = numbered(_native.UPDATES)
+#: One layout serves every run, so it cannot choose by guards as a program does. The run's own
+#: program refuses the sizes that these two would.
+_WITHOUT_GUARDS = dims.FUNCTIONS | {
+    "broadcast": lambda *sizes: functools.reduce(_broadcast, sizes),
+    "not_one": lambda size: size,
+}
 
 
 class Turn(NamedTuple):
@@ -52,6 +59,11 @@ def _buffer(address: int, allocation: object) -> StateBuffer:
     buffer = StateBuffer(address)
     buffer.allocation = allocation
     return buffer
+
+
+def _broadcast(a: dims.Dim, b: dims.Dim) -> dims.Dim:
+    is_one = dims.is_positive(a) - dims.is_positive(a - 1)
+    return a + is_one * (b - 1)
 
 
 class StateLayout:
@@ -152,9 +164,10 @@ class StateLayout:
                     capacity=self._order.index(capacity) if capacity else -1,
                 )
             )
+        size_of = dims.evaluator({x: dims.named(x) for x in graph.dynamic_dims}, _WITHOUT_GUARDS)
         signature = Signature(
             [(state.dtype, state.value.dims) for state in graph.states],
-            [(state.dtype, shape_or_open(graph, state.update)) for state in graph.states],
+            [(x.dtype, tuple(map(size_of, shape_or_open(graph, x.update)))) for x in graph.states],
             Guards(dict.fromkeys(graph.dynamic_dims, 0)),
         )
         return plain_program(signature, b"".join(x.data for x in records) + names.data)
