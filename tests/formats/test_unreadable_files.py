@@ -54,6 +54,12 @@ def test_a_pickle_is_never_opened(protocol, tmp_path):
     assert not (tmp_path / "opened").exists()
 
 
+def test_a_compiled_program(tmp_path):
+    b = xg.Builder()
+    xg.compile(b.output("y", -b.input("x", (2,))).build(), tmp_path / "model.xgp")
+    assert "Only the C library runs it" in refusal(tmp_path / "model.xgp")
+
+
 def test_other_files_that_pass_for_models():
     assert "git lfs pull" in refusal(b"version https://git-lfs.github.com/spec/v1\noid sha256:0")
     assert ".onnx file" in refusal(b"\x14\0\0\0ORTM" + bytes(40))

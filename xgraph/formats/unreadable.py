@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from xgraph import _native
+
 _EXPORT = "load(torch.export.export(model, example_inputs))"
 _CHECKPOINT = (
     "this is a PyTorch checkpoint, which holds weights or pickled code, but no graph. Build the"
@@ -39,6 +41,11 @@ def advice_for(data: memoryview) -> str | None:
         return (
             "this is a Python pickle, which can run code as it is opened. If it holds a PyTorch"
             f" model that you trust, open it there and use {_EXPORT}"
+        )
+    if start.startswith(_native.FILE_MAGIC):
+        return (
+            "this is a compiled program, which holds no graph. Only the C library runs it; load the"
+            " model that it was compiled from"
         )
     if start[4:8] == b"ORTM":
         return "this is ONNX Runtime's .ort format; load the .onnx file that it was made from"
