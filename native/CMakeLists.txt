@@ -10,12 +10,13 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, unless you are debugging xgr
 project(xgraph C)
 
 option(XGRAPH_WERROR "Fail on compiler warnings" OFF)
-if(DEFINED Python_EXECUTABLE)
+if(DEFINED Python_EXECUTABLE AND PROJECT_IS_TOP_LEVEL)
   set(has_python ON)
 endif()
 option(XGRAPH_PYTHON "Build the Python package, and not only the C library" ${has_python})
 option(XGRAPH_COMPACT "Compile sooner, to slower kernels" OFF)
-set(XGRAPH_ISAS generic avx2 avx512 amx neon CACHE STRING "The instruction sets to compile for")
+set(all_isas generic avx2 avxvnni avx512 amx neon)
+set(XGRAPH_ISAS ${all_isas} CACHE STRING "The instruction sets to compile for")
 set(XGRAPH_SANITIZE "" CACHE STRING "A value for -fsanitize=")
 
 include(toolchain.cmake)

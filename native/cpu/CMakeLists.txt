@@ -53,7 +53,7 @@ endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx512_flags -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
-  if(avx2 IN_LIST XGRAPH_ISAS)
+  if(avx2 IN_LIST XGRAPH_ISAS OR avxvnni IN_LIST XGRAPH_ISAS)
     add_kernels(avx2 AVX2 "${avx2_flags}" ${all})
     add_dot(avxvnni avx2 -mavxvnni dot_int8)
   endif()
@@ -70,4 +70,13 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64" AND neon IN_LIST XGR
   add_dot(dotprod neon -march=armv8.2-a+dotprod dot_int8)
   add_dot(i8mm neon -march=armv8.2-a+i8mm dot_i8mm)
   add_dot(bf16 neon -march=armv8.2-a+bf16 dot_bfloat16)
+endif()
+
+set(unknown ${XGRAPH_ISAS})
+list(REMOVE_ITEM unknown ${all_isas})
+get_target_property(built xgraph_cpu COMPILE_DEFINITIONS)
+if(unknown OR NOT built)
+  message(FATAL_ERROR
+    "XGRAPH_ISAS is '${XGRAPH_ISAS}'. It takes some of '${all_isas}', of which at least one must "
+    "run on ${CMAKE_SYSTEM_PROCESSOR}.")
 endif()
