@@ -4,6 +4,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 root=$PWD
 torch=torch==2.13.0
 export OPENBLAS_NUM_THREADS=1
+# Container images often set this, and each of the many processes would then compile its imports.
+unset PYTHONDONTWRITEBYTECODE
 
 # The tests that depend most on the operating system.
 system_tests=(tests/test_system.py tests/runtime/test_{session,state}.py tests/cpu/test_cache.py
