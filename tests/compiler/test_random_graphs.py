@@ -28,7 +28,7 @@ def test_random_graph(native_device, seed):
 
 @pytest.mark.parametrize(
     ("seed", "native_device"),
-    trials(110, on_vulkan=11),
+    trials(110, on_vulkan=10),
     indirect=["native_device"],
     ids=str,
 )

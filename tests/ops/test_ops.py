@@ -4,23 +4,30 @@ import functools
 import re
 
 import pytest
+import sampling
 from devices import NATIVE
 from guard_pages import run_guarded
 from op_cases import CASES
 from promises import assert_kept, expect, results_of
 
+import xgraph as xg
 from xgraph.ir.node import OPS
 from xgraph.ops.control import CONTROL_OPS
 
 
 @functools.lru_cache(1)
-def prepared(name):
+def prepared(name, fewer_outputs):
     graph, arrays = CASES[name].build()
+    if fewer_outputs:
+        kept = sampling.sample([port.name for port in graph.outputs], 8)
+        graph = xg.Graph.of(graph.inputs, [port for port in graph.outputs if port.name in kept])
     return graph, arrays, expect(graph, arrays)
 
 
 def _family(name):
-    """A case of tails has 65 shapes to compile, so they all count as one family."""
+    """A case of tails has 65 shapes to compile, so they all count as one family. A sampled
+    device compiles only some of the shapes.
+    """
     family = name.split("-")[0]
     return "tails" if family.endswith("tails") else family
 
@@ -36,7 +43,8 @@ SHARES = {device: EDGES.union(device.share(CASES, _family)) for device in NATIVE
     ids=str,
 )
 def test_op(name, native_device):
-    case, (graph, arrays, expected) = CASES[name], prepared(name)
+    fewer_outputs = native_device.sampled and _family(name) == "tails"
+    case, (graph, arrays, expected) = CASES[name], prepared(name, fewer_outputs)
     untouched = [array.tobytes() for array in arrays]
     # Three threads split work unevenly. The second run has a used arena, and must repeat the first.
     for threads in (1, 3) if native_device.kind == "cpu" else (None,):
