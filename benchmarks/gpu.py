@@ -1,4 +1,4 @@
-"""xgraph on Vulkan beside ncnn and ONNX Runtime WebGPU."""
+"""xgraph on Vulkan beside ncnn, ONNX Runtime WebGPU, and PyTorch on CUDA."""
 
 import argparse
 import importlib.util
@@ -8,37 +8,53 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import xgraph as xg
-from benchmarks import probes, report
+from benchmarks import gpu_pytorch, probes, report
 from benchmarks.catalog import SUITES, Model
 from benchmarks.engines import Engine, OnnxRuntime, Settings
-from benchmarks.gpu_engines import NcnnVulkan, WebGpu, XGraphVulkan, open_device
+from benchmarks.gpu_engines import (
+    NcnnVulkan,
+    TorchCompileCuda,
+    TorchCuda,
+    WebGpu,
+    XGraphInt8,
+    XGraphVulkan,
+    open_device,
+)
 from benchmarks.measure import Bench, Comparison, Workload, outputs_of
-from benchmarks.prepare import model_file
+from benchmarks.options import Parser, log
+from benchmarks.prepare import ExportError, model_file
 from benchmarks.remote import RemoteWorker, WorkerError
 from xgraph import vulkan
 
 Engines = Sequence[type[Engine]]
 
-_ENGINES = {
-    XGraphVulkan: "xgraph",
-    NcnnVulkan: "ncnn",
-    WebGpu: "onnxruntime_ep_webgpu",
-}
+_VULKAN_ENGINES = (XGraphVulkan, NcnnVulkan, WebGpu)
+_ENGINES = (*_VULKAN_ENGINES, XGraphInt8, TorchCuda, TorchCompileCuda)
 _PRECISIONS = ("float32", "float16")
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
-def _compare(engines: Engines, workloads: Sequence[Workload], precision: str) -> list[Comparison]:
-    with closing(Bench(engines, rounds=3, turn_seconds=0.08)) as bench:
-        rows = [bench.compare(workload, Settings(_THREADS, precision)) for workload in workloads]
-    for row in rows:
-        for measurement in row.by_engine.values():
-            measurement.comparable = True
-    return rows
+def _is_installed(engine: type[Engine]) -> bool:
+    if importlib.util.find_spec(engine.module) is None:
+        log.info("Leaving out %s, since %s is not installed", engine.name, engine.module)
+        return False
+    return True
+
+
+def _compare(
+    workloads: Sequence[Workload], precision: str, arguments: argparse.Namespace
+) -> list[Comparison]:
+    with closing(Bench(arguments.engines, arguments.rounds, turn_seconds=0.08)) as bench:
+        return [
+            bench.compare(workload, Settings(threads, precision))
+            for threads in arguments.threads
+            for workload in workloads
+        ]
 
 
 def _workload(model: Model, engines: Engines) -> Workload:
@@ -49,26 +65,30 @@ def _workload(model: Model, engines: Engines) -> Workload:
     return Workload(model.name, files, samples, expected, math.inf)
 
 
-def models(engines: Engines) -> None:
-    """The five models at batch 1."""
+def models(arguments: argparse.Namespace) -> list[Comparison]:
+    """The five models at batch 1, beside the peers that run on Vulkan."""
+    engines = [engine for engine in arguments.engines if engine in _VULKAN_ENGINES]
     workloads = [_workload(model, engines) for model in SUITES["main"]]
+    everything = []
     for precision in _PRECISIONS:
-        rows = _compare(engines, workloads, precision)
+        rows = _compare(workloads, precision, arguments)
         report.print_times(f"Host to host, {precision}", rows)
-        report.finish(rows, None)
         report.print_errors(rows, "ONNX Runtime on the CPU")
+        everything += [replace(row, name=f"{row.name}, {precision}") for row in rows]
+    return everything
 
 
-def quantized(engines: Engines) -> None:
+def quantized(arguments: argparse.Namespace) -> list[Comparison]:
     """The int8 models, beside their float32 forms."""
     pairs = [(model.quantized_from, model) for model in SUITES["int8"]]
     workloads = [_workload(model, [XGraphVulkan]) for pair in pairs for model in pair if model]
-    rows = _compare([XGraphVulkan], workloads, "float32")
+    rows = _compare(workloads, "float32", arguments)
     report.print_times("Host to host, int8", rows)
     report.print_errors(rows, "ONNX Runtime on the CPU, on the same file")
+    return rows
 
 
-def first_result(engines: Engines) -> None:
+def first_result(arguments: argparse.Namespace) -> list[Comparison]:
     """From a model file to the first result, in a new process whose libraries are imported."""
     rows = [["model", "ncnn", "xgraph, no cache", "xgraph, cached", "of that, opening the device"]]
     for model in SUITES["main"]:
@@ -77,14 +97,12 @@ def first_result(engines: Engines) -> None:
             xg.load(model_file(model, ".onnx")).save(path)
             settings = Settings(_THREADS, cache=Path(folder))
 
-            def seconds(engine: type[Engine], *arguments: object) -> tuple[float, float]:
+            def seconds(engine: type[Engine], *given: object) -> tuple[float, float]:
                 # The drivers' own caches would hide the cost of compiling.
                 off = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
                 with mock.patch.dict(os.environ, off), closing(RemoteWorker(engine)) as remote:
                     opening = remote.call(open_device) if engine is XGraphVulkan else 0
-                    return opening + remote.call(probes.first_result, engine, *arguments)[
-                        0
-                    ], opening
+                    return opening + remote.call(probes.first_result, engine, *given)[0], opening
 
             ours = [seconds(XGraphVulkan, path, inputs, settings) for _ in range(2)]
             try:
@@ -93,22 +111,27 @@ def first_result(engines: Engines) -> None:
                 peer = math.nan
         rows.append([model.name, *(f"{figure:.2f}" for figure in (peer, ours[0][0], *ours[1]))])
     report.print_table("Seconds to the first result, float32", rows)
+    return []
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (models, quantized, first_result)}
+def main() -> int:
+    parts = {part.__name__: part for part in (models, quantized, first_result, gpu_pytorch.pytorch)}
     listed = " ".join(f"{name}: {part.__doc__}" for name, part in parts.items())
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser = Parser("gpu", __doc__, _ENGINES, rounds=3, threads=[_THREADS])
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help=listed)
-    chosen = parser.parse_args().parts
-    engines = [engine for engine, module in _ENGINES.items() if importlib.util.find_spec(module)]
+    gpu_pytorch.add_options(parser)
+    arguments = parser.parse(require_engines=False)
+    arguments.engines = list(filter(_is_installed, arguments.engines))
     try:
         print(vulkan.devices()[0])
     except (xg.Error, IndexError) as error:
         sys.exit(f"no Vulkan device: {error}")
-    for name in chosen:
-        parts[name](engines)
+    try:
+        rows = [row for name in arguments.parts for row in parts[name](arguments)]
+    except ExportError as error:
+        sys.exit(str(error))
+    return report.finish(rows, arguments.json)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

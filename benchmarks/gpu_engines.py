@@ -1,7 +1,7 @@
 """The engines that are compared on a GPU. Each call goes from host arrays to a host array."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,7 +21,13 @@ def open_device() -> float:
     return time.perf_counter() - start
 
 
-class XGraphVulkan(XGraph):
+class _OnGpu(Engine):
+    @classmethod
+    def honours(cls, settings: Settings) -> bool:
+        return True
+
+
+class XGraphVulkan(_OnGpu, XGraph):
     module = "xgraph.vulkan.backend"
     suffix = ".onnx"
     # The ranges of dynamic sizes to compile ahead for.
@@ -31,6 +37,8 @@ class XGraphVulkan(XGraph):
         import xgraph as xg
 
         graph = xg.load(path)
+        if settings.fixed_sizes:
+            graph = graph.specialize(**dict(settings.fixed_sizes))
         self.has_one_output = len(graph.outputs) == 1
         cache = settings.cache and settings.cache / self.name
         self.session = xg.Session(
@@ -38,24 +46,7 @@ class XGraphVulkan(XGraph):
         )
 
 
-class XGraphBatch(XGraph):
-    """Fixes the file's dynamic batch at that of the inputs, as `torch.compile` does."""
-
-    module = XGraphVulkan.module
-
-    @classmethod
-    def honours(cls, settings: Settings) -> bool:
-        return True
-
-    def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
-        import xgraph as xg
-
-        graph = xg.load(path).specialize(batch=len(next(iter(inputs.values()))))
-        self.has_one_output = True
-        self.session = xg.Session(graph, device="vulkan", precision=settings.precision)
-
-
-class XGraphInt8(XGraphBatch):
+class XGraphInt8(XGraphVulkan):
     name = "xgraph-int8"
 
     @classmethod
@@ -63,7 +54,7 @@ class XGraphInt8(XGraphBatch):
         return False  # So it is no peer of xgraph's.
 
 
-class NcnnVulkan(Ncnn):
+class NcnnVulkan(_OnGpu, Ncnn):
     def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
         import ncnn
 
@@ -80,10 +71,10 @@ class NcnnVulkan(Ncnn):
         Ncnn._pools = Ncnn._pools or (ncnn.PoolAllocator(), ncnn.PoolAllocator())
 
 
-class WebGpu(OnnxRuntime):
+class WebGpu(_OnGpu, OnnxRuntime):
     """ONNX Runtime's WebGPU provider, which runs on Vulkan. The model stays float32."""
 
-    name = "webgpu"
+    name, module = "webgpu", "onnxruntime_ep_webgpu"
     _registered = False
 
     def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
@@ -102,14 +93,14 @@ class WebGpu(OnnxRuntime):
         self.outputs = [output.name for output in self.session.get_outputs()]
 
 
-class TorchCuda(Engine):
-    """`torch.compile`, replayed in a CUDA graph that holds the transfers too.
+class TorchCuda(_OnGpu):
+    """Eager PyTorch, replayed in a CUDA graph that holds the transfers too.
 
     It builds the network that the file is named after. Like xgraph, it takes and gives float32.
     Its host arrays lie in pinned memory, which spares it the copies that xgraph makes.
     """
 
-    name, module = "torch.compile", "torch"
+    name = module = "torch"
     suffix = ".xg"
 
     def __init__(self, path: Path, inputs: Arrays, settings: Settings) -> None:
@@ -125,14 +116,13 @@ class TorchCuda(Engine):
         self.model = model = build(path.stem).to("cuda", dtype, memory_format=layout)
         self.inputs = [torch.from_numpy(array).pin_memory() for array in inputs.values()]
 
-        # Many of these compile at once, so none starts a pool of processes.
-        @torch.compile(dynamic=False, options={"compile_threads": 1})
-        def compiled(*tensors: Any) -> Any:
+        @self.optimized
+        def network(*tensors: Any) -> Any:
             cast = [t.to(dtype, memory_format=layout) if t.ndim == 4 else t for t in tensors]
             return model(*cast).float()
 
         def forward() -> Any:
-            return compiled(*(tensor.to("cuda", non_blocking=True) for tensor in self.inputs))
+            return network(*(tensor.to("cuda", non_blocking=True) for tensor in self.inputs))
 
         with torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
@@ -141,9 +131,8 @@ class TorchCuda(Engine):
         with torch.cuda.graph(self.graph):
             self.output.copy_(forward(), non_blocking=True)
 
-    @classmethod
-    def honours(cls, settings: Settings) -> bool:
-        return True
+    def optimized(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
 
     def called(self, inputs: Arrays) -> Call:
         for tensor, array in zip(self.inputs, inputs.values(), strict=True):
@@ -154,3 +143,13 @@ class TorchCuda(Engine):
         self.graph.replay()
         self.wait()
         return output
+
+
+class TorchCompileCuda(TorchCuda):
+    name = "torch.compile"
+
+    def optimized(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        import torch
+
+        # Many of these compile at once, so none starts a pool of processes.
+        return torch.compile(function, dynamic=False, options={"compile_threads": 1})

@@ -1,11 +1,13 @@
-"""xgraph on Vulkan beside `torch.compile` in a CUDA graph, on networks with random weights."""
+"""The part of `benchmarks.gpu` that compares xgraph on Vulkan with PyTorch on CUDA."""
 
 import argparse
+import itertools
 import statistics
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +15,11 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.catalog import UNTRAINED
-from benchmarks.engines import Engine, Settings
-from benchmarks.gpu_engines import TorchCuda, XGraphBatch, XGraphInt8
+from benchmarks.engines import Settings
+from benchmarks.gpu_engines import TorchCompileCuda, TorchCuda, XGraphInt8, XGraphVulkan
 from benchmarks.measure import Bench, Comparison, Workload
-from benchmarks.options import Parser, log, positive_integer
-from benchmarks.prepare import ExportError, cached_file, run
+from benchmarks.options import log, positive_integer
+from benchmarks.prepare import cached_file, run
 from xgraph.vulkan import roofline
 from xgraph.vulkan.runtime.device import open_device
 
@@ -42,25 +44,29 @@ def _workload(name: str, batch: int, precision: str) -> Workload:
         # A batch repeats the few samples, since the CPU would be slow to compute 32 of them.
         inputs = {key: np.resize(a, (batch, *a.shape[1:])) for key, a in saved.items()}
     expected = inputs.pop("expected")
-    files = dict.fromkeys((XGraphBatch, TorchCuda), folder / f"{name}.xg")
+    files = dict.fromkeys((XGraphVulkan, TorchCuda, TorchCompileCuda), folder / f"{name}.xg")
     if UNTRAINED[name].has_int8 and precision == "float16":
         files[XGraphInt8] = folder / f"{name}_int8.xg"
     return Workload(f"{name}, batch {batch}", files, [inputs], [expected], _TOLERANCES[precision])
 
 
-def _compare(
-    workloads: Sequence[Workload], precision: str, arguments: argparse.Namespace
-) -> list[Comparison]:
+def _compare(precision: str, arguments: argparse.Namespace) -> list[Comparison]:
     """Compiles for every row at once, since that takes a minute, and then times them in turn."""
-    engines: list[type[Engine]] = arguments.engines
-    settings = Settings(precision=precision)
+    rows = list(itertools.product(arguments.batches, arguments.models))
+
+    def load(bench: Bench, row: tuple[int, str]) -> Comparison:
+        batch, name = row
+        settings = Settings(precision=precision, fixed_sizes=(("batch", batch),))
+        return bench.load(_workload(name, batch, precision), settings)
+
     with ExitStack() as stack:
         benches = [
-            stack.enter_context(closing(Bench(engines, arguments.rounds, _TURN_SECONDS)))
-            for _ in workloads
+            stack.enter_context(closing(Bench(arguments.engines, arguments.rounds, _TURN_SECONDS)))
+            for _ in rows
         ]
-        with ThreadPoolExecutor(len(workloads)) as pool:
-            loaded = list(pool.map(lambda b, w: b.load(w, settings), benches, workloads))
+        log.info("Compiling in %s", precision)
+        with ThreadPoolExecutor(len(rows)) as pool:
+            loaded = list(pool.map(load, benches, rows))
         log.info("Timing in %s", precision)
         wake = partial(roofline.wake, open_device())
         for bench, row in zip(benches, loaded, strict=True):
@@ -76,35 +82,22 @@ def _print_means(rows: Sequence[Comparison], batches: Sequence[int]) -> None:
             print(f"\nBatch {batch}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
 
 
-def main() -> int:
-    parser = Parser("gpu_pytorch", __doc__, [XGraphBatch, XGraphInt8, TorchCuda], 3, [1])
+def add_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the part `pytorch`")
     for option, choices in ("--models", UNTRAINED), ("--precisions", _TOLERANCES):
-        parser.add_argument(option, nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--batches", nargs="+", type=positive_integer, default=[1, 32])
-    arguments = parser.parse()
-    try:
-        with ThreadPoolExecutor(len(UNTRAINED)) as pool:
-            list(pool.map(_folder, dict.fromkeys(arguments.models)))
-    except ExportError as error:
-        sys.exit(str(error))
+        group.add_argument(option, nargs="+", choices=choices, default=list(choices))
+    group.add_argument("--batches", nargs="+", type=positive_integer, default=[1, 32])
 
+
+def pytorch(arguments: argparse.Namespace) -> list[Comparison]:
+    """Nine networks with random weights at batch 1 and 32, beside PyTorch in a CUDA graph."""
+    with ThreadPoolExecutor(len(UNTRAINED)) as pool:
+        list(pool.map(_folder, dict.fromkeys(arguments.models)))
     everything = []
     for precision in arguments.precisions:
-        log.info("Compiling in %s", precision)
-        workloads = [
-            _workload(name, batch, precision)
-            for batch in arguments.batches
-            for name in arguments.models
-        ]
-        rows = _compare(workloads, precision, arguments)
+        rows = _compare(precision, arguments)
         report.print_times(f"Host to host, {precision}", rows, digits=3)
         _print_means(rows, arguments.batches)
         report.print_errors(rows, "PyTorch on the CPU in float32")
-        for row in rows:
-            row.name += f", {precision}"
-        everything += rows
-    return report.finish(everything, arguments.json)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        everything += [replace(row, name=f"{row.name}, {precision}") for row in rows]
+    return everything
