@@ -121,6 +121,34 @@ def test_the_gate_of_picked_experts_is_one_dispatch(form, mode):
         session(x, chosen)
 
 
+@pytest.mark.parametrize(("form", "mode"), [("int4_zeros", 32), ("float16", "float")])
+def test_a_long_prompt_is_sorted_by_expert(form, mode, monkeypatch):
+    if mode == 32:  # Four bits are sorted only for the matrix units, which round more.
+        monkeypatch.setattr("xgraph.vulkan.passes.experts._BYTES_WITHOUT", (0, 16))
+    b, random = xg.Builder(), np.random.default_rng(0)
+    stored, real = zip(*(weights(b, form, (3, 24, 64), seed) for seed in range(2)), strict=True)
+    x, chosen = b.input("x", ("n", 1, 1, 64)), b.input("chosen", ("n", 2), np.int64)
+    rows = prepared(x, mode)
+    gate, up = (rows @ experts.gather(chosen).swapaxes(-1, -2) for experts in stored)
+    session = xg.Session(b.output("y", gate.relu() * up).build(), device="vulkan")
+    # Any picks; all for one expert; and a count for each that is one more than fills its tiles.
+    for chosen in (
+        random.integers(-3, 3, (63, 2)),
+        np.full((32, 2), 2),
+        np.arange(98).reshape(-1, 2) // 33,
+    ):
+        x = random.standard_normal((len(chosen), 1, 1, 64), np.float32)
+        x[0] = np.nan  # The padding holds copies of this row.
+        rows = rounded(x[1:]) if mode == 32 else x[1:]
+        gate, up = (rows @ w[chosen[1:]].swapaxes(2, 3) for w in real)
+        assert_close(session(x, chosen)[1:], np.maximum(gate, 0) * up)
+    names = kernels(session, {"x": x, "chosen": chosen})
+    assert sum("gemm" in name for name in names) == 2
+    chosen[7, 1] = 3
+    with pytest.raises(xg.Error, match="out of range"):
+        session(x, chosen)
+
+
 @pytest.mark.parametrize(
     ("axis", "rows", "precision"), [(0, 1, "float32"), (1, 3, "float32"), (None, 40, "float16")]
 )

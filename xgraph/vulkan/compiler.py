@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xgraph.compiler.lower.lower import lower
+from xgraph.compiler.lower.narrow_weights import BY_EXPERTS
 from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.lower.view import View
 from xgraph.compiler.program import Signature
@@ -22,6 +23,7 @@ from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.transfer import transfer_shader
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.passes.copies import forward_copies
+from xgraph.vulkan.passes.experts import RowsByExpert
 from xgraph.vulkan.passes.levels import sort_into_levels
 from xgraph.vulkan.passes.matvecs import fuse_matvecs
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
@@ -68,8 +70,9 @@ def _select(
     graph: Graph, options: Options, info: DeviceInfo, pack: Callable[[Packing], View]
 ) -> tuple[Target, list[tuple[Primitive, list[Dispatch]]]]:
     half = options.precision == "float16"
-    primitives = lower(graph, options.optimize, rounds_blocks=True)
     target = Target(info, half, decodes=any(node.op is DONATED for node in graph.nodes))
+    expansions = {BY_EXPERTS: RowsByExpert(target)} if options.optimize else {}
+    primitives = lower(graph, options.optimize, rounds_blocks=True, expansions=expansions)
     if options.optimize:
         primitives = fuse_matvecs(forward_copies(primitives), target)
     primitives, target.stand_ins = narrow_temporaries(primitives, half)

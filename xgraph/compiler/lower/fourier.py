@@ -16,12 +16,11 @@ import numpy as np
 from xgraph.compiler.lower.context import Context
 from xgraph.compiler.lower.primitives import Fourier
 from xgraph.compiler.lower.view import View
-from xgraph.compiler.rewrite.engine import Uses, rewrite
-from xgraph.graph import Graph
+from xgraph.compiler.rewrite.engine import Rule, Uses
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, Array
-from xgraph.ir.node import MAX_RANK, Ints
+from xgraph.ir.node import MAX_RANK, Ints, Op
 from xgraph.ops.fourier import CONJUGATE, IRFFT, RFFT, fitted, inverse_by, with_real_ends
 from xgraph.value import Value
 
@@ -44,14 +43,8 @@ def lower_transform(context: Context, node: Value) -> View:
     return output
 
 
-def expand_transforms(
-    graph: Graph, keeps: Callable[[Dim], bool]
-) -> tuple[Graph, dict[Value, Value]]:
-    """The graph with transforms only of the lengths that it `keeps`, and the old node that each new
-    one helps to compute.
-    """
-    if all(keeps(_length(node)) for node in graph.nodes if node.op in (RFFT, IRFFT)):
-        return graph, {}
+def transform_rules(keeps: Callable[[Dim], bool]) -> dict[Op, Rule]:
+    """Rules that leave only the transforms whose lengths it `keeps`."""
 
     def expand(node: Value, uses: Uses) -> Value | None:
         if keeps(_length(node)):
@@ -59,12 +52,7 @@ def expand_transforms(
         x = node.inputs[0]
         return _rfft(x) if node.op is RFFT else _irfft(x, _length(node))
 
-    origins = {value: value for value in graph.values}
-    graph = rewrite(graph, {RFFT: expand, IRFFT: expand}, origins)
-    for node in reversed(graph.values):
-        for operand in node.inputs:
-            origins.setdefault(operand, origins[node])
-    return graph, origins
+    return {RFFT: expand, IRFFT: expand}
 
 
 def _rfft(x: Value) -> Value:
