@@ -23,7 +23,7 @@ static Isa isas[ISA_COUNT] = {
 };
 
 #if defined(HAS_AVX2) || defined(HAS_AVX512)
-#include <cpuid.h>
+#include "x86.h"
 
 DECLARE(avx2)
 DECLARE(avx512)
@@ -34,33 +34,8 @@ extern const Dot xg_dot_float32_avx512_pairs, xg_dot_int8_vnni_pairs,
     xg_dot_bfloat16_avx512bf16_pairs;
 void xg_release_tiles(void);
 
-typedef struct {
-  unsigned a, b, c, d;
-} Leaf;
-
-static Leaf cpuid(unsigned number, unsigned part) {
-  Leaf leaf = {0};
-  __get_cpuid_count(number, part, &leaf.a, &leaf.b, &leaf.c, &leaf.d);
-  return leaf;
-}
-
-static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
-
-// The groups of registers that the system saves when it switches threads.
-enum { YMM_STATE = 0x6, ZMM_STATE = 0xe0, TILE_STATE = 0x60000 };
-
-static bool saves(unsigned state) {
-  unsigned low, high;
-  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
-  return has_all(low, state);
-}
-
-// `__builtin_cpu_supports` needs a library that Clang does not link on every system.
 static void detect(void) {
-  const Leaf extended = cpuid(7, 0);
-  if (!has_all(cpuid(1, 0).c, bit_OSXSAVE | bit_FMA | bit_F16C) || !(extended.b & bit_AVX2) ||
-      !saves(YMM_STATE))
-    return;
+  if (!has_avx2()) return;
 #ifdef HAS_AVX2
   isas[ISA_avx2] = (Isa)PLAIN(avx2);
 #endif
@@ -68,6 +43,7 @@ static void detect(void) {
   if (cpuid(7, 1).a & bit_AVXVNNI) isas[ISA_avxvnni] = (Isa)WITH_INT8(avx2, vnni, avxvnni);
 #endif
 #ifdef HAS_AVX512
+  const Leaf extended = cpuid(7, 0);
   if (!has_all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) ||
       !saves(ZMM_STATE))
     return;

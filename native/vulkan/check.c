@@ -20,6 +20,15 @@ static const char *check_arguments(const Program *program, const Dispatch *dispa
   return words <= PUSH_WORDS ? NULL : "a dispatch has too many arguments";
 }
 
+static bool is_sound(const Program *program, const Rounding *rounding) {
+  return xg_within(rounding->input, program->header->inputs) &&
+         program->ports[rounding->input].element_size == 4 &&
+         is_constant(program, rounding->pipeline, PIPELINE_SIZE) &&
+         xg_is_count(rounding->size, 2) && rounding->zero_point >= INT8_MIN &&
+         rounding->zero_point <= UINT8_MAX && rounding->low >= INT8_MIN &&
+         rounding->low <= rounding->high && rounding->high <= UINT8_MAX;
+}
+
 const char *xv_check_code(const Program *program) {
   const Header *header = program->header;
   const Contents *contents = (const Contents *)program->code;
@@ -33,6 +42,11 @@ const char *xv_check_code(const Program *program) {
   REQUIRE(contents->transfer == NO_CONSTANT ||
               is_constant(program, contents->transfer, PIPELINE_SIZE),
           "its transfer names no pipeline");
+  const int64_t room = end - (const char *)xv_roundings(contents);
+  REQUIRE(room >= 0 && xg_within(contents->roundings, room / (int64_t)sizeof(Rounding) + 1),
+          "its roundings are cut short");
+  for (int64_t i = 0; i < contents->roundings; i++)
+    REQUIRE(is_sound(program, &xv_roundings(contents)[i]), "the rounding of an input is wrong");
   const Dispatch *dispatch = xv_first_dispatch(contents);
   for (int64_t i = 0; i < contents->dispatches; i++, dispatch = xv_next_dispatch(dispatch)) {
     const int64_t left = end - (const char *)dispatch - (int64_t)sizeof *dispatch;

@@ -1,62 +1,13 @@
 #include "executor.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-#include "workspace.h"
+#include "job.h"
 
 // Timing repeats a program within one recording, up to about this many dispatches.
 enum { TIMED_DISPATCHES = 2048 };
 // Queued runs share this much of the staging area, unless one needs more.
 enum { QUEUE_BYTES = 1 << 20 };
-// As slow as any bus.
-static const double TRANSFER_BYTES_PER_SECOND = 2e9;
-
-// An instance's state. The ports and the staging area have one layout: the status words, the
-// tables, the inputs that are host arrays, and then such outputs.
-typedef struct {
-  int64_t tables, inputs_end, end;
-  // For each port.
-  int64_t *offsets;
-  char **addresses;
-  // The program, the workspace's generation, the sizes, and the address of each port.
-  size_t key_size;
-  int64_t key[];
-} Layout;
-
-// One run, which has the workspace.
-typedef struct {
-  const Instance *instance;
-  const Run *run;
-  const Contents *contents;
-  Layout *layout;
-  xv_workspace *workspace;
-  xv_recorder *recorder;
-  char *areas[AREAS], *staged;
-} Job;
-
-static bool is_host(const Run *run, int64_t port) {
-  return !run->on_device || !run->on_device[port];
-}
-
-static int64_t aligned(int64_t size) {
-  return divide_up(size, BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT;
-}
-
-static void lay_out(const Instance *instance, const Run *run, int64_t sizes[AREAS]) {
-  const Program *program = instance->program;
-  Layout *layout = instance->state;
-  layout->tables = BUFFER_ALIGNMENT;
-  layout->end = layout->tables + aligned(instance->registers[program->header->table_bytes]);
-  for (int64_t i = 0; i < program->port_count; i++) {
-    if (i == program->header->inputs) layout->inputs_end = layout->end;
-    layout->offsets[i] = layout->end;
-    if (is_host(run, i)) layout->end += aligned(xg_port_size(instance, i));
-  }
-  sizes[ARENA] = instance->registers[program->header->arena];
-  sizes[PORTS] = layout->end > layout->tables ? layout->end : 0;
-  sizes[STAGING] = ((const Contents *)program->code)->status_words ? layout->end : sizes[PORTS];
-}
 
 static const char *prepare(Instance *instance) {
   const Program *program = instance->program;
@@ -64,17 +15,22 @@ static const char *prepare(Instance *instance) {
   const size_t key_words = 2 + (size_t)program->header->sizes + ports;
   Layout *layout = instance->state;
   if (!layout) {
-    layout = instance->state = malloc(sizeof *layout + (key_words + 2 * ports) * sizeof(int64_t));
+    layout = instance->state =
+        calloc(1, sizeof *layout + (key_words + 3 * ports) * sizeof(int64_t));
     REQUIRE(layout, "out of memory");
     layout->key_size = key_words * sizeof(int64_t);
     layout->offsets = layout->key + key_words;
     layout->addresses = (char **)(layout->offsets + ports);
+    layout->roundings = (const Rounding **)(layout->addresses + ports);
+    const Contents *contents = (const Contents *)program->code;
+    for (int64_t i = 0; i < contents->roundings; i++)
+      layout->roundings[xv_roundings(contents)[i].input] = &xv_roundings(contents)[i];
   }
   for (int64_t i = 0; i < program->port_count; i++)
     REQUIRE(xg_within(xg_port_size(instance, i), INT64_MAX / 2 / program->port_count),
             "out of memory: an input or output is too large to hold");
   int64_t sizes[AREAS];
-  lay_out(instance, &(Run){0}, sizes);
+  xv_lay_out(instance, &(Run){0}, sizes);
   xv_area *areas = ((xv_workspace *)program->context)->areas;
   for (int i = 0; i < AREAS; i++)
     if (sizes[i] > areas[i].most_wanted) areas[i].most_wanted = sizes[i];
@@ -95,82 +51,6 @@ static Job job_for(Instance *instance, const Run *run) {
                .layout = instance->state,
                .workspace = workspace,
                .recorder = &workspace->recorder};
-}
-
-// Finds every port's address, and copies the host's data to the staging area, from `start` on.
-static const char *stage(Job *job, int64_t start) {
-  const Instance *instance = job->instance;
-  const Program *program = instance->program;
-  const Header *header = program->header;
-  Layout *layout = job->layout;
-  const bool transfers = layout->end > layout->tables;
-  REQUIRE(!transfers || job->contents->transfer != NO_CONSTANT, "the program takes no host arrays");
-  for (int i = 0; i < AREAS; i++) {
-    const xv_buffer *buffer = job->workspace->areas[i].buffer;
-    if (!buffer) continue;
-    job->areas[i] = (char *)(uintptr_t)(buffer->address + (uint64_t)(i == ARENA ? 0 : start));
-    if (i == STAGING) job->staged = (char *)buffer->mapped + start;
-  }
-  int64_t *key = layout->key;
-  *key++ = (intptr_t)program, *key++ = job->workspace->generation;
-  for (int64_t i = 0; i < header->sizes; i++) *key++ = instance->registers[1 + i];
-  for (int64_t i = 0; i < program->port_count; i++) {
-    const uintptr_t own = (uintptr_t)job->areas[PORTS] + (uintptr_t)layout->offsets[i];
-    layout->addresses[i] = is_host(job->run, i) ? (char *)own : job->run->ports[i];
-    *key++ = (intptr_t)layout->addresses[i];
-  }
-  if (job->contents->status_words) memset(job->staged, 0, 4 * (size_t)job->contents->status_words);
-  if (!transfers) return NULL;
-  xv_copy_bytes(job->staged + layout->tables, instance->tables.data,
-                instance->registers[header->table_bytes]);
-  for (int64_t i = 0; i < header->inputs; i++)
-    if (is_host(job->run, i))
-      xv_copy_bytes(job->staged + layout->offsets[i], job->run->ports[i],
-                    xg_port_size(instance, i));
-  return NULL;
-}
-
-static const char *check_statuses(const Program *program, const char *staged) {
-  const int64_t words = ((const Contents *)program->code)->status_words;
-  const int32_t *statuses = (const int32_t *)staged;
-  for (int64_t i = 1; i < words; i++)
-    REQUIRE(!statuses[i],
-            xg_describe_failure(xv_names(program) + (i - 1) * NAME_BYTES, statuses[i]));
-  REQUIRE(!words || !statuses[0], XG_OUT_OF_RANGE);
-  return NULL;
-}
-
-static const char *collect(const Job *job) {
-  const Program *program = job->instance->program;
-  PROPAGATE(check_statuses(program, job->staged));
-  for (int64_t i = program->header->inputs; job->staged && i < program->port_count; i++)
-    if (is_host(job->run, i))
-      xv_copy_bytes(job->run->ports[i], job->staged + job->layout->offsets[i],
-                    xg_port_size(job->instance, i));
-  return NULL;
-}
-
-static void push_address(xv_command *command, const char *address) {
-  const uint64_t bits = (uintptr_t)address;
-  command->words[command->word_count++] = (uint32_t)bits;
-  command->words[command->word_count++] = (uint32_t)(bits >> 32);
-}
-
-static const void *constant(const Job *job, int64_t index) {
-  return index == NO_CONSTANT ? NULL : job->instance->program->constants[index].data;
-}
-
-// A shader starts sooner than the driver's own copy does.
-static void record_transfer(const Job *job, int from, int to, int64_t start, int64_t end) {
-  if (start == end) return;
-  xv_command command = {.pipeline = constant(job, job->contents->transfer),
-                        .groups = divide_up((end - start) / 16, TRANSFER_THREADS),
-                        .seconds = (double)(end - start) / TRANSFER_BYTES_PER_SECOND};
-  push_address(&command, job->areas[from] + start);
-  push_address(&command, job->areas[to] + start);
-  command.words[command.word_count++] = (uint32_t)((end - start) / 16);
-  if (to == STAGING) xv_record_barrier(job->recorder);
-  xv_record(job->recorder, &command);
 }
 
 static char *address_of(const Job *job, int64_t number) {
@@ -200,6 +80,7 @@ static void record_dispatches(const Job *job, VkQueryPool clock) {
         command.words[command.word_count++] = (uint32_t)numbers[argument];
     }
     if (clock) xv_record_timestamp(job->recorder, clock, (uint32_t)i);
+    if (!i) xv_record_roundings(job);
     if (dispatch->barrier) xv_record_barrier(job->recorder);
     xv_record(job->recorder, &command);
   }
@@ -207,11 +88,11 @@ static void record_dispatches(const Job *job, VkQueryPool clock) {
 
 static void start_with_upload(const Job *job, xv_kept *kept, bool in_chunks) {
   xv_start_recording(job->recorder, &kept->recording, job->run, in_chunks);
-  record_transfer(job, STAGING, PORTS, job->layout->tables, job->layout->inputs_end);
+  xv_record_upload(job);
 }
 
 static const char *finish_with_download(const Job *job) {
-  record_transfer(job, PORTS, STAGING, job->layout->inputs_end, job->layout->end);
+  xv_record_download(job);
   return xv_finish_recording(job->recorder);
 }
 
@@ -263,13 +144,14 @@ static const char *execute(Instance *instance, const Run *run, long runs, double
   xg_number_run(instance);
   Job job = job_for(instance, run);
   int64_t sizes[AREAS];
-  lay_out(instance, run, sizes);
-  const char *problem = xv_make_room(workspace, sizes) ? stage(&job, 0) : xv_error();
+  xv_lay_out(instance, run, sizes);
+  const bool is_timed = seconds || run->stage_seconds;
+  const char *problem = xv_make_room(workspace, sizes) ? xv_stage(&job, 0, !is_timed) : xv_error();
   if (!problem)
     problem = seconds              ? time_runs(&job, runs, seconds)
               : run->stage_seconds ? time_batch(&job, 1, true, run->stage_seconds)
                                    : run_once(&job);
-  if (!problem) problem = collect(&job);
+  if (!problem) problem = xv_collect(&job);
   xv_leave(workspace);
   return problem;
 }
@@ -285,7 +167,7 @@ static const char *drain(xv_workspace *workspace) {
   xv_queue *queue = &workspace->queue;
   const char *problem = queue->count ? xv_finish_recording(&workspace->recorder) : NULL;
   for (int64_t i = 0; !problem && i < queue->count; i++)
-    problem = check_statuses(queue->runs[i].program, queue->runs[i].staged);
+    problem = xv_check_statuses(queue->runs[i].program, queue->runs[i].staged);
   queue->count = queue->end = 0;
   return problem;
 }
@@ -303,7 +185,7 @@ static const char *enqueue(Instance *instance, const Run *run) {
   Job job = job_for(instance, run);
   xv_queue *queue = &job.workspace->queue;
   int64_t sizes[AREAS];
-  lay_out(instance, run, sizes);
+  xv_lay_out(instance, run, sizes);
   if (!fits_in_queue(job.workspace, sizes)) PROPAGATE(drain(job.workspace));
   if (!queue->count) {
     for (int i = PORTS; i < AREAS; i++)
@@ -312,12 +194,12 @@ static const char *enqueue(Instance *instance, const Run *run) {
     xv_start_recording(job.recorder, &queue->recording, run, true);
   }
   xg_number_run(instance);
-  PROPAGATE(stage(&job, queue->end));
+  PROPAGATE(xv_stage(&job, queue->end, false));
   queue->runs[queue->count].program = instance->program;
   queue->runs[queue->count++].staged = job.staged;
   if (sizes[STAGING]) queue->end += job.layout->end;
   job.recorder->run = run;
-  record_transfer(&job, STAGING, PORTS, job.layout->tables, job.layout->inputs_end);
+  xv_record_upload(&job);
   record_dispatches(&job, VK_NULL_HANDLE);
   return job.recorder->problem;
 }

@@ -12,8 +12,12 @@ static inline const int64_t *xv_arguments(const Dispatch *dispatch) {
   return (const int64_t *)(dispatch + 1);
 }
 
+static inline const Rounding *xv_roundings(const Contents *contents) {
+  return (const Rounding *)(contents + 1);
+}
+
 static inline const Dispatch *xv_first_dispatch(const Contents *contents) {
-  return (const Dispatch *)(contents + 1);
+  return (const Dispatch *)(xv_roundings(contents) + contents->roundings);
 }
 
 static inline const Dispatch *xv_next_dispatch(const Dispatch *dispatch) {

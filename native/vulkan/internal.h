@@ -137,6 +137,9 @@ void *xv_new(xv_device *device, size_t size, void (*destroy)(void *self));
 // The object if it was `built`; otherwise releases it and returns NULL.
 void *xv_finish(void *object, bool built);
 
+// A buffer on the device that is also mapped, if the host can write there. Reading it is slow.
+xv_buffer *xv_buffer_create_within_reach(xv_device *device, uint64_t size);
+
 // Orders dispatches. The last barrier of a run also serves the host, and copies.
 void xv_barrier(xv_device *device, VkCommandBuffer commands, bool is_last);
 VkResult xv_new_commands(xv_device *device, VkCommandPool pool, VkCommandBuffer *commands);

@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "../runtime/threads.h"
 #include "internal.h"
 
 // Drivers list plainer and faster types first, so the first match is the best.
@@ -13,11 +12,23 @@ static int find_type(const xv_adapter *adapter, uint32_t allowed, VkMemoryProper
   return -1;
 }
 
+typedef enum { ON_DEVICE, ON_HOST, WITHIN_REACH } placement;
+
+static const VkMemoryPropertyFlags MAPPABLE =
+    VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+
+// Without a resizable BAR, the host reaches only a small heap, which is left to the driver.
+static int find_reachable_type(const xv_adapter *adapter, uint32_t allowed) {
+  const VkPhysicalDeviceMemoryProperties *memory = &adapter->memory;
+  const int type = find_type(adapter, allowed, MAPPABLE | VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT);
+  if (type < 0) return -1;
+  const VkMemoryHeap heap = memory->memoryHeaps[memory->memoryTypes[type].heapIndex];
+  return heap.size == adapter->info.memory_bytes ? type : -1;
+}
+
 static bool allocate(xv_device *device, VkMemoryRequirements needs, bool host, xv_memory *memory) {
   const xv_adapter *adapter = device->adapter;
-  VkMemoryPropertyFlags wanted =
-      host ? VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-           : VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+  VkMemoryPropertyFlags wanted = host ? MAPPABLE : VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
   int type = -1;
   if (host)
     type = find_type(adapter, needs.memoryTypeBits, wanted | VK_MEMORY_PROPERTY_HOST_CACHED_BIT);
@@ -62,7 +73,7 @@ static void destroy_buffer(void *self) {
   deallocate(device, buffer->memory);
 }
 
-static bool build_buffer(xv_device *device, xv_buffer *buffer, bool host) {
+static bool build_buffer(xv_device *device, xv_buffer *buffer, placement where) {
   const char *doing = "creating a buffer";
   VkBufferCreateInfo info = {
       .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
@@ -72,10 +83,13 @@ static bool build_buffer(xv_device *device, xv_buffer *buffer, bool host) {
   if (!xv_check(device, XV_CREATE(device, Buffer, info, buffer->handle), doing)) return false;
   VkMemoryRequirements needs;
   device->GetBufferMemoryRequirements(device->handle, buffer->handle, &needs);
-  if (!allocate(device, needs, host, &buffer->memory)) return false;
+  const int reachable =
+      where == WITHIN_REACH ? find_reachable_type(device->adapter, needs.memoryTypeBits) : -1;
+  if (reachable >= 0) needs.memoryTypeBits = 1u << reachable;
+  if (!allocate(device, needs, where == ON_HOST, &buffer->memory)) return false;
   VkDeviceMemory memory = buffer->memory.handle;
   VkResult result = device->BindBufferMemory(device->handle, buffer->handle, memory, 0);
-  if (!result && host)
+  if (!result && (where == ON_HOST || reachable >= 0))
     result = device->MapMemory(device->handle, memory, 0, VK_WHOLE_SIZE, 0, &buffer->mapped);
   if (!xv_check(device, result, doing)) return false;
   VkBufferDeviceAddressInfo address = {.sType = VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO,
@@ -102,10 +116,19 @@ bool xv_fail_too_large(const xv_device *device, int64_t size, int64_t limit) {
                  with_commas(limit, text + 64));
 }
 
-xv_buffer *xv_buffer_create(xv_device *device, uint64_t size, bool host) {
+static xv_buffer *create_buffer(xv_device *device, uint64_t size, placement where) {
   xv_buffer *buffer = xv_new(device, sizeof *buffer, destroy_buffer);
   if (buffer) buffer->size = size;
-  return xv_finish(buffer, buffer && build_buffer(device, buffer, host));
+  return xv_finish(buffer, buffer && build_buffer(device, buffer, where));
+}
+
+xv_buffer *xv_buffer_create(xv_device *device, uint64_t size, bool host) {
+  return create_buffer(device, size, host ? ON_HOST : ON_DEVICE);
+}
+
+xv_buffer *xv_buffer_create_within_reach(xv_device *device, uint64_t size) {
+  xv_buffer *buffer = create_buffer(device, size, WITHIN_REACH);
+  return buffer ? buffer : create_buffer(device, size, ON_DEVICE);
 }
 
 uint64_t xv_buffer_address(const xv_buffer *buffer) { return buffer->address; }
@@ -135,30 +158,6 @@ bool xv_buffer_copy(xv_buffer *to, uint64_t to_offset, xv_buffer *from, uint64_t
     return xv_fail("a copy runs past the end of a buffer");
   copy c = {from->handle, to->handle, {from_offset, to_offset, size}};
   return !size || xv_run_once(to->object.device, record_copy, &c);
-}
-
-enum { COPIERS = 4, PARALLEL_BYTES = 2 << 20, PIECE_BYTES = 256 << 10 };
-
-typedef struct {
-  char *to;
-  const char *from;
-  int64_t size;
-  _Atomic int64_t taken;
-} shared_copy;
-
-static void copy_pieces(void *context, int thread) {
-  (void)thread;
-  shared_copy *c = context;
-  for (int64_t at; (at = atomic_fetch_add(&c->taken, PIECE_BYTES)) < c->size;)
-    memcpy(c->to + at, c->from + at,
-           (size_t)(c->size - at < PIECE_BYTES ? c->size - at : PIECE_BYTES));
-}
-
-void xv_copy_bytes(void *to, const void *from, int64_t size) {
-  if (size >= PARALLEL_BYTES)
-    xg_run_job(copy_pieces, &(shared_copy){to, from, size, 0}, COPIERS);
-  else if (size > 0)
-    memcpy(to, from, (size_t)size);
 }
 
 static const VkImageSubresourceRange WHOLE_IMAGE = {VK_IMAGE_ASPECT_COLOR_BIT, 0, 1, 0, 1};

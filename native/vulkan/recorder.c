@@ -35,7 +35,7 @@ static void ask_to_go_on(xv_recorder *self) {
   if (!self->problem && xv_should_stop(self)) self->problem = XG_STOPPED;
 }
 
-static const char *settle(xv_recorder *self) {
+const char *xv_settle(xv_recorder *self) {
   // The last chunks may have gone without a fence.
   if (self->problem && self->fences[1] && !self->device->lost) submit_with_fence(self, NULL, 0);
   await(self, self->turn ^ 1);
@@ -142,8 +142,6 @@ static void record_rows(xv_recorder *self, const xv_command *command, uint32_t w
   self->bound = command->pipeline, self->dispatches++, self->seconds += seconds;
 }
 
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // Shaders number their workgroups along the rows of the grid, and leave out those past the end.
 void xv_record(xv_recorder *self, const xv_command *command) {
   const int64_t groups = command->groups, limit = self->max_groups;
@@ -169,11 +167,16 @@ void xv_record_timestamp(xv_recorder *self, VkQueryPool clock, uint32_t index) {
                                   index);
 }
 
-const char *xv_finish_recording(xv_recorder *self) {
+const char *xv_submit_part(xv_recorder *self) {
   self->needs_barrier = false;
   if (is_open(self)) xv_barrier(self->device, self->commands, true);
   submit_buffer(self, true);
-  return settle(self);
+  return self->problem;
+}
+
+const char *xv_finish_recording(xv_recorder *self) {
+  xv_submit_part(self);
+  return xv_settle(self);
 }
 
 const char *xv_replay(xv_recorder *self, const xv_recording *recording, const Run *run) {
@@ -183,7 +186,7 @@ const char *xv_replay(xv_recorder *self, const xv_recording *recording, const Ru
     submit_with_fence(self, recording->buffers + first, end - first);
     if ((first = end) < recording->count) ask_to_go_on(self);
   }
-  return settle(self);
+  return xv_settle(self);
 }
 
 void xv_clear_recorder(xv_recorder *self) {

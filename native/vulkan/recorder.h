@@ -4,6 +4,8 @@
 #include "../runtime/program.h"
 #include "internal.h"
 
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
 // The command buffers of one run, which can be submitted again.
 typedef struct {
   VkCommandBuffer *buffers;
@@ -52,7 +54,11 @@ void xv_record(xv_recorder *recorder, const xv_command *command);
 // Reads the clock once everything before is done.
 void xv_record_timestamp(xv_recorder *recorder, VkQueryPool clock, uint32_t index);
 
-// Both return once the device has finished, with NULL or the problem.
+// Submits what has been recorded, and waits for the part before it. Returns NULL or the problem.
+const char *xv_submit_part(xv_recorder *recorder);
+
+// These return once the device has finished, with NULL or the problem.
+const char *xv_settle(xv_recorder *recorder);
 const char *xv_finish_recording(xv_recorder *recorder);
 const char *xv_replay(xv_recorder *recorder, const xv_recording *recording, const Run *run);
 

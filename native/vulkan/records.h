@@ -1,7 +1,7 @@
 // The code of a Vulkan program. Python reads these lists, so each is written only here.
 //
-// The fixed code is a Contents, then each Dispatch with its arguments. The rest is a list of
-// *numbers*, which the sizes of a run fill in. Fields name a number by its position there.
+// The fixed code is a Contents, each Rounding, and each Dispatch with its arguments. The rest is a
+// list of *numbers*, which the sizes of a run fill in. Fields name a number by its position there.
 #pragma once
 
 #include "../runtime/records.h"
@@ -20,14 +20,18 @@ enum {
   NO_CONSTANT = -1,
   // Buffers start and end on multiples of this, so an aligned vector never straddles their end.
   BUFFER_ALIGNMENT = 256,
-  // Each thread of a transfer copies 16 bytes. Its arguments are the source, the target, and the
+  // Each thread of a transfer reads 16 bytes. Its arguments are the source, the target, and the
   // count of threads.
   TRANSFER_THREADS = 128,
 };
 
 // `transfer` is the constant that holds the pipeline which copies to and from host memory.
 // For each of the `status_words` but the first, the fixed code ends with the name of an op.
-#define CONTENTS_FIELDS(I, F) I(dispatches) I(transfer) I(status_words)
+#define CONTENTS_FIELDS(I, F) I(roundings) I(dispatches) I(transfer) I(status_words)
+
+// Dispatches read this float32 input as float16 if `size` is 2, or else as quantized bytes. The
+// host rounds its own arrays, and the transfer `pipeline` rounds those on the device.
+#define ROUNDING_FIELDS(I, F) I(input) I(pipeline) I(size) F(scale) I(zero_point) I(low) I(high)
 
 // `pipeline` and `texture` are constants. `groups` and `nanoseconds`, which is a cautious estimate,
 // are numbers. With `barrier` it waits for all before it. Its time counts toward step `step`.
@@ -36,5 +40,5 @@ enum {
 #define DISPATCH_FIELDS(I, F)                                                                      \
   I(pipeline) I(texture) I(groups) I(nanoseconds) I(barrier) I(step) I(arguments) I(pointers)
 
-#define VULKAN_RECORDS(X) X(Contents, CONTENTS_FIELDS) X(Dispatch, DISPATCH_FIELDS)
+#define VULKAN_RECORDS(X) X(Contents, CONTENTS_FIELDS) X(Rounding, ROUNDING_FIELDS) X(Dispatch, DISPATCH_FIELDS)
 VULKAN_RECORDS(DECLARE_RECORD)

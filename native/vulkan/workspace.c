@@ -14,6 +14,7 @@ static void free_area(xv_workspace *self, xv_area *area) {
 static void clear(xv_workspace *self) {
   xv_clear_recorder(&self->recorder);
   xv_clear_recording(&self->queue.recording);
+  xv_clear_recording(&self->chunks);
   for (xv_kept *kept = self->kept; kept < self->kept + KEPT_RECORDINGS; kept++) {
     xv_clear_recording(&kept->recording);
     free(kept->key);
@@ -61,6 +62,11 @@ void xv_workspace_close(xv_workspace *self) {
   if (!xv_forked() && take_lock(self)) xv_leave(self);
 }
 
+static xv_buffer *create_area(xv_device *device, int which, int64_t size) {
+  return which == PORTS ? xv_buffer_create_within_reach(device, (uint64_t)size)
+                        : xv_buffer_create(device, (uint64_t)size, which == STAGING);
+}
+
 static bool fit(xv_workspace *self, int which, int64_t size) {
   xv_area *area = &self->areas[which];
   const int64_t held = area->buffer ? (int64_t)area->buffer->size : 0;
@@ -74,9 +80,8 @@ static bool fit(xv_workspace *self, int which, int64_t size) {
   int64_t ample = held ? size + size / 2 : size;
   if (size <= area->reserved) ample = area->reserved;
   if (ample > size && ample <= self->max_buffer_bytes)
-    area->buffer = xv_buffer_create(device, (uint64_t)ample, which == STAGING);
-  if (!area->buffer && size)
-    area->buffer = xv_buffer_create(device, (uint64_t)size, which == STAGING);
+    area->buffer = create_area(device, which, ample);
+  if (!area->buffer && size) area->buffer = create_area(device, which, size);
   return area->buffer || !size;
 }
 

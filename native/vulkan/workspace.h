@@ -47,6 +47,8 @@ struct xv_workspace {
   xv_kept kept[KEPT_RECORDINGS];
   uint64_t uses;
   xv_queue queue;
+  // The transfers of large outputs.
+  xv_recording chunks;
   // Changes when memory moves or a program is freed, which outdates every recording.
   _Atomic int64_t generation;
 };

@@ -1,4 +1,5 @@
 // Stands in for the Vulkan loader, and makes one function fail while the variable FAIL names it.
+// If ONCE is set too, the first failure clears FAIL.
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,10 +13,13 @@ static lookup *real_device_lookup;
   static function *real_##name;                                                                    \
   static int name(void *a, void *b, void *c, void *d, void *e, void *f) {                          \
     const char *failing = getenv("FAIL");                                                          \
-    return failing && !strcmp(failing, #name) ? error : real_##name(a, b, c, d, e, f);             \
+    if (!failing || strcmp(failing, #name)) return real_##name(a, b, c, d, e, f); \
+    if (getenv("ONCE")) unsetenv("FAIL"); \
+    return error; \
   }
 FAILING(vkCreateDevice, -3)
 FAILING(vkAllocateMemory, -2)
+FAILING(vkMapMemory, -5)
 FAILING(vkCreateComputePipelines, -1)
 FAILING(vkQueueSubmit, -4)
 
@@ -25,6 +29,7 @@ FAILING(vkQueueSubmit, -4)
 static void *device_lookup(void *device, const char *name) {
   void *real = real_device_lookup(device, name);
   REPLACE(vkAllocateMemory);
+  REPLACE(vkMapMemory);
   REPLACE(vkCreateComputePipelines);
   REPLACE(vkQueueSubmit);
   return real;

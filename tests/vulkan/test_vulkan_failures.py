@@ -86,6 +86,22 @@ def test_driver_failures_become_errors_and_leak_nothing(failing_loader):
     ]
 
 
+def test_inputs_are_staged_where_the_host_cannot_reach_the_device(failing_loader):
+    script = """
+        import ctypes
+        b = xg.Builder()
+        rounded = b.input("x", ("n", 3)).T.quantize(xg.Quant(0.5), np.int8).dequantize()
+        session = xg.Session(b.output("y", rounded + b.input("z", ("n",))).build(), device="vulkan")
+        x = np.arange(30, dtype=np.float32).reshape(10, 3)
+        session.plan({"x": x, "z": x[:, 0]})
+        os.environ.update(FAIL="vkMapMemory", ONCE="1")
+        for z in x[:, 0], x[:, 1]:
+            np.testing.assert_array_equal(session(x + 0.1, z), x.T + z)
+        assert not ctypes.CDLL(None).getenv(b"FAIL")
+    """
+    run(script, **failing_loader)
+
+
 def test_fork_and_exit_with_a_live_session(gpu):
     script = """
         session, tensor = xg.Session(graph, device="vulkan"), vulkan.upload(x, storage="texture")

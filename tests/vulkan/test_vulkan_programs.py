@@ -12,8 +12,8 @@ from promises import WHOLE_MODEL, check
 from sketch import Sketch
 
 import xgraph as xg
-from xgraph import _native, _vulkan
-from xgraph.compiler.records import RECORDS
+from xgraph import _native, _vulkan, vulkan
+from xgraph.compiler.records import RECORDS, parse_records
 from xgraph.vulkan import costs
 
 data = Sketch(0).data
@@ -41,6 +41,12 @@ def check_at(session, **sizes):
     graph = session.graph
     arrays = [data(tuple(sizes.get(dim, dim) for dim in port.shape)) for port in graph.inputs]
     check(lambda _: session, graph, arrays, WHOLE_MODEL)
+
+
+def roundings_in(session):
+    (loaded,) = session.backend._sets[0].loaded
+    code = loaded.code[-RECORDS["Header"].unpack(loaded.code)["code"] :]
+    return parse_records(_vulkan.RECORDS)["Contents"].unpack(code)["roundings"]
 
 
 def submissions_of(session, *arrays):
@@ -105,6 +111,55 @@ def test_a_new_size_starts_before_it_is_recorded_and_a_known_one_is_replayed(gpu
     counts = [submissions_of(session, data((n, 64)))[0] for n in (8, 9, 8, 9)]
     assert counts == [3, 3, 1, 1]
     check_at(session, n=8)
+
+
+def test_large_outputs_come_back_in_chunks(gpu):
+    graph = graph_with([("n",), (3,), ("m",)], lambda x, y, z: [z + 1, y * 2, x[::-1]])
+    session, random = gpu(graph), np.random.default_rng(0)
+    # Chunks end within arrays and between them. The last run is a replay.
+    for sizes in (1_000_003, 3, 700_001), (2**19, 3, 2**20), (2**19, 3, 2**20):
+        x, y, z = (random.random(size, np.float32) for size in sizes)
+        count, results = submissions_of(session, x, y, z)
+        assert count >= 4
+        for result, expected in zip(results, (z + 1, y * 2, x[::-1]), strict=True):
+            np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8, np.uint8])
+@pytest.mark.parametrize("pixels", [37, 100_003])
+def test_an_input_is_rounded_alike_from_the_host_and_on_the_device(gpu, dtype, pixels):
+    quant, random = xg.Quant(0.3, 5), np.random.default_rng(0)
+
+    def build(z, x):
+        image = x.transpose((0, 2, 3, 1))
+        if dtype == np.float16:
+            return [image.conv2d(np.eye(3, dtype=np.float32).reshape(3, 1, 1, 3)), z * 2]
+        return [image.quantize(quant, dtype).max_pool2d(1).dequantize(), z * 2]
+
+    graph = graph_with([(5,), (1, 3, 1, "n")], build)
+    session = xg.Session(graph, device="vulkan", precision="float16")
+    z, x = data((5,)), 30 * random.standard_normal((1, 3, 1, pixels), np.float32)
+    x[0, 0, 0, :4] = 2049, 2051, 0.45, 0.75  # Ties.
+    if dtype == np.float16:
+        expected = x.astype(dtype)
+    else:
+        x[0, 1, 0, :3] = np.nan, np.inf, -np.inf
+        limits, steps = np.iinfo(dtype), np.rint(np.nan_to_num(x / np.float32(0.3), nan=0))
+        expected = np.float32(0.3) * steps.clip(limits.min - 5, limits.max - 5)
+    expected = expected.transpose(0, 2, 3, 1)
+    np.testing.assert_array_equal(session(z, x)[0], expected)
+    tensors = vulkan.upload(x), vulkan.zeros(x.shape)
+    for tensor, wanted in zip(tensors, (expected, 0), strict=True):
+        np.testing.assert_array_equal(session(z, tensor)[0].numpy(), wanted)
+    assert roundings_in(session) == 1
+
+
+def test_an_input_that_something_reads_exactly_is_not_rounded(gpu):
+    weights, x = np.ones((4, 1, 1, 3), np.float32), data((1, 5, 5, 3))
+    graph = graph_with([x.shape], lambda x: [x.conv2d(weights), x * 2])
+    session = xg.Session(graph, device="vulkan", precision="float16")
+    np.testing.assert_array_equal(session(x)[1], x * 2)
+    assert roundings_in(session) == 0
 
 
 def test_the_steps_of_a_counted_loop_share_submissions(gpu):

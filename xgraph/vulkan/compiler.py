@@ -24,6 +24,7 @@ from xgraph.vulkan.kernels.transfer import transfer_shader
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.passes.copies import forward_copies
 from xgraph.vulkan.passes.experts import RowsByExpert
+from xgraph.vulkan.passes.inputs import round_inputs
 from xgraph.vulkan.passes.levels import sort_into_levels
 from xgraph.vulkan.passes.matvecs import fuse_matvecs
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
@@ -43,8 +44,8 @@ def compile_graph(
         for step, (primitive, dispatches) in enumerate(steps)
         for dispatch in dispatches
     }
-    transfer = transfer_shader(info)
-    with pipelines.compiling([transfer, *(d.shader for d in (*timings, *constants.dispatches))]):
+    transfers = [transfer_shader(info, x) for x in (None, *target.rounded_inputs.values())]
+    with pipelines.compiling([*transfers, *(d.shader for d in (*timings, *constants.dispatches))]):
         constants.upload(buffer for dispatch in timings for buffer in dispatch.buffers)
     constants.pack()
 
@@ -52,7 +53,8 @@ def compile_graph(
     textures = {x: Texture(pipelines.device, x.shape, x.dtype) for x in images if x}
     places: dict[Any, Any] = {**constants.places, **textures}
 
-    code, used = encode(signature, sort_into_levels(timings), timings, places, pipelines, transfer)
+    levels = sort_into_levels(timings)
+    code, used = encode(signature, levels, timings, places, pipelines, target.rounded_inputs)
     return Compiled(code, used, lambda: [describe(target, *step) for step in steps])
 
 
@@ -76,5 +78,6 @@ def _select(
     if options.optimize:
         primitives = fuse_matvecs(forward_copies(primitives), target)
     primitives, target.stand_ins = narrow_temporaries(primitives, half)
+    primitives = round_inputs(primitives, target)
     selected = select_dispatches(target, primitives, pack)
     return target, list(zip(primitives, selected, strict=True))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import attrs
 
 from xgraph import _vulkan
+from xgraph.compiler.lower.formula import Rounding
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.ir.dtypes import INT32, DType
@@ -68,6 +69,13 @@ class Dispatch:
         return [argument for argument in self.arguments if isinstance(argument, Buffer)]
 
 
+class Narrow(NamedTuple):
+    """What float32 is rounded to: float16, or bytes by a `rounding`."""
+
+    dtype: DType
+    rounding: Rounding | None = None
+
+
 @attrs.define
 class Target:
     """What the kernels of one program are made for."""
@@ -75,8 +83,10 @@ class Target:
     info: DeviceInfo
     #: Whether float32 products may multiply in float16.
     half: bool = False
-    #: Temporaries whose contents are really this dense view, of another dtype.
+    #: Buffers whose contents are really this dense view, of another dtype.
     stand_ins: dict[Buffer, View] = attrs.Factory(dict)
+    #: The inputs that arrive rounded, by their positions.
+    rounded_inputs: dict[int, Narrow] = attrs.Factory(dict)
     #: Whether fixed sizes and a formula's constants are pushed, as dynamic sizes always are.
     #: Compiling them in is faster, but then no other dispatch can use the shader.
     shares_shaders: bool = False

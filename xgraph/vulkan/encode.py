@@ -12,7 +12,8 @@ from xgraph.compiler.program import ProgramWriter, Signature
 from xgraph.compiler.records import parse_records, words
 from xgraph.errors import Error
 from xgraph.ir.dims import Dim
-from xgraph.vulkan.dispatch import STATUS, Dispatch, Shader
+from xgraph.vulkan.dispatch import STATUS, Dispatch, Narrow
+from xgraph.vulkan.kernels.transfer import transfer_shader
 from xgraph.vulkan.runtime.pipelines import Pipelines
 
 _RECORDS = parse_records(_vulkan.RECORDS)
@@ -30,9 +31,9 @@ def encode(
     timings: Mapping[Dispatch, Timing],
     places: Mapping[Buffer, Any],
     pipelines: Pipelines,
-    transfer: Shader | None = None,
+    rounded_inputs: Mapping[int, Narrow] | None = None,
 ) -> tuple[bytes, list[Any]]:
-    """The program and its constants. Without a `transfer`, all its ports must be on the device."""
+    """The program and its constants. Without `rounded_inputs`, it takes no host arrays."""
     used = [[buffer for dispatch in level for buffer in dispatch.buffers] for level in levels]
     writer = ProgramWriter(
         signature,
@@ -52,12 +53,25 @@ def encode(
     def constant(item: Any) -> int:
         return _vulkan.NO_CONSTANT if item is None else writer.constant(item)
 
+    def transfer(narrow: Narrow | None = None) -> int:
+        return constant(pipelines[transfer_shader(pipelines.device.info, narrow)])
+
+    roundings = [
+        _RECORDS["Rounding"](
+            input=position,
+            pipeline=transfer(narrow),
+            size=narrow.dtype.itemsize,
+            **narrow.rounding._asdict() if narrow.rounding else {},
+        )
+        for position, narrow in (rounded_inputs or {}).items()
+    ]
     contents = _RECORDS["Contents"](
         dispatches=sum(map(len, levels)),
-        transfer=constant(transfer and pipelines[transfer]),
+        roundings=len(roundings),
+        transfer=_vulkan.NO_CONSTANT if rounded_inputs is None else transfer(),
         status_words=len(reporters) * any(STATUS.buffer in level for level in used),
     )
-    pieces = [contents.data]
+    pieces = [record.data for record in (contents, *roundings)]
     for level in levels:
         for dispatch in level:
             arguments = dispatch.arguments

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from xgraph.compiler.lower.formula import Formula, Instruction, copy_of
+from xgraph.compiler.lower.formula import Formula, Instruction, Rounding, copy_of
 from xgraph.compiler.lower.primitives import Map
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
 from xgraph.ir import dims
@@ -66,9 +66,13 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
                 "multiply_float", kernel.call("cast_int_float", x - value[1]), value[0]
             )
         case "quantize":
-            scaled = x if value.scale == 1 else kernel.call("divide_float", x, value.scale)
-            return kernel.call("quantize", scaled, *value[1:])
+            return quantized(kernel, x, value)
     return kernel.call(f"{op}_{source}", *args)
+
+
+def quantized(kernel: Kernel, x: Operand, rounding: Rounding) -> Operand:
+    scaled = x if rounding.scale == 1 else kernel.call("divide_float", x, rounding.scale)
+    return kernel.call("quantize", scaled, *rounding[1:])
 
 
 def as_bits(target: Target, views: Sequence[View]) -> list[View]:
