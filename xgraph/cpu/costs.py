@@ -98,6 +98,9 @@ CROSSED_OUTPUT_VECTOR = 5
 FEWEST_CROSSED_ROWS = 8
 #: With fewer weights, a layer that may get just one row, as a recurrent cell does, would suffer.
 FEWEST_CROSSED_WEIGHTS = 1 << 17
+#: With fewer of both, threads share out the columns, and each loses more by preparing every row.
+FEWEST_SHARED_CROSSED_ROWS = 400
+FEWEST_SHARED_CROSSED_WEIGHTS = 1 << 18
 
 # Depthwise convolution.
 

@@ -55,6 +55,9 @@ def suits(target: Target, conv: Conv) -> bool:
 def _has_rows_enough(target: Target, conv: Conv) -> bool:
     """A size that may change plays no part, so that weights are packed once for every size."""
     if target.one_shape:
+        is_small = conv.weights.size < costs.FEWEST_SHARED_CROSSED_WEIGHTS
+        if target.threads > 1 and is_small:
+            return math.prod(conv.output.shape[-3:-1]) >= costs.FEWEST_SHARED_CROSSED_ROWS
         return math.prod(conv.output.shape[-3:-1]) >= costs.FEWEST_CROSSED_ROWS
     is_image = any(node.op.name == "conv2d" for node in conv.nodes)
     return is_image or conv.weights.size >= costs.FEWEST_CROSSED_WEIGHTS
