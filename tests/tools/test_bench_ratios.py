@@ -95,7 +95,7 @@ def test_an_added_step_accounts_for_the_change():
     def layers(middle):
         return graph_of(lambda x: middle(x @ normal(64, 32)) @ normal(32, 8))
 
-    longer, shorter = timed_plan(layers(lambda x: x.softmax()), 1), timed_plan(layers(abs), 1)
+    longer, shorter = (timed_plan(layers(op), 1) for op in (xg.Value.softmax, xg.Value.relu))
     first, *rest = step_changes(longer, shorter)
     assert [node.split(":")[0] for node in first.nodes][-1] == "softmax"
     assert [x.added_seconds for x in (first, *rest)] == [1] + [0] * len(rest)

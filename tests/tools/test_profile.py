@@ -29,6 +29,12 @@ def test_folded_and_fused_nodes_are_in_the_step_of_their_layer(native_device):
     assert "arena" in str(plan) and json.loads(plan.to_json())["arena_size"] == plan.arena_size
 
 
+def test_an_epilogue_that_runs_apart_names_its_nodes():
+    graph = graph_of(lambda x: abs(x @ normal(64, 32)))
+    steps = xg.Session(graph).plan(xg.random_inputs(graph)).steps
+    assert all(step.nodes and step.bytes for step in steps)
+
+
 def test_without_optimization_each_node_is_a_step():
     graph = graph_of(lambda x: x.exp().tanh().abs())
     plan = xg.Session(graph, optimize=False).plan({"x": normal(5, 64)})

@@ -39,12 +39,13 @@ def select_tasks(target: Target, primitives: list[Primitive]) -> list[Task]:
     tasks: list[Task] = []
     for primitive in primitives:
         *before, last = _RULES[type(primitive)](target, primitive)
-        for task in before:
-            parts = tuple(attrs.evolve(part, nodes=primitive.nodes) for part in task.primitives)
-            tasks.append(task._replace(primitives=parts))
         # The last task stands for the whole primitive in a plan, unless an earlier one asks to.
         is_claimed = any(primitive in task.primitives for task in before)
-        tasks.append(last._replace(primitives=() if is_claimed else (primitive,)))
+        for task in [*before, last] if is_claimed else before:
+            parts = tuple(attrs.evolve(part, nodes=primitive.nodes) for part in task.primitives)
+            tasks.append(task._replace(primitives=parts))
+        if not is_claimed:
+            tasks.append(last._replace(primitives=(primitive,)))
     return tasks
 
 
