@@ -190,3 +190,24 @@ def test_constant_indices_that_fill_a_slice_are_not_read(native_device, rows, co
     arrays = data(2, 4, 5, 3), data(2, len(rows), 3, 3)
     scatter = checked(native_device, graph_of(function, *arrays), *arrays)[-1]
     assert (not scatter.attrs["axes"]) == is_slice
+
+
+@pytest.mark.parametrize("batch", [1, 3, "n"])
+def test_a_residual_joins_a_layer_that_had_its_tokens_first(native_device, batch):
+    b = xg.Builder()
+    heads, x = b.input("heads", (batch, 2, 5, 4)), b.input("x", (batch, 5, 6))
+    layer = heads.transpose((2, 0, 1, 3)).reshape(-1, 8).fully_connected(data(6, 8), data(6))
+    graph = b.output("y", layer.reshape(5, -1, 6).swapaxes(0, 1) + x).build()
+    count = 1 if batch == 1 else 3
+    nodes = checked(native_device, graph, data(count, 2, 5, 4), data(count, 5, 6))
+    assert [node.op.name for node in nodes[-2:]] == ["fully_connected", "add"]
+
+
+def test_a_mask_that_is_alike_for_all_queries_is_computed_once(native_device):
+    def build(x, padding):
+        mask = ((padding > 0) & np.ones((5, 1), bool)).where(0.0, -1e9)
+        return x.attention(x, x, mask)
+
+    arrays = data(3, 2, 5, 4), abs(data(3, 1, 1, 5)) - np.float32([0, 0, 0, 9, 9])
+    nodes = checked(native_device, graph_of(build, *arrays), *arrays)
+    assert shapes(nodes, "where") == [(3, 1, 1, 5)]

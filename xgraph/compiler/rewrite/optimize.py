@@ -9,6 +9,7 @@ from xgraph.compiler.rewrite.assignments import into_slice
 from xgraph.compiler.rewrite.constant_rows import by_constant_rows
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_constant, fold_node
+from xgraph.compiler.rewrite.layers import before_layer
 from xgraph.compiler.rewrite.unread_rows import drop_unread_rows
 from xgraph.graph import Graph
 from xgraph.ops.matrix import ATTENTION, MATMUL
@@ -20,6 +21,8 @@ from xgraph.value import Value
 _TABLE, _TABLES = 1 << 20, 1 << 25
 #: How many elementwise nodes in a row may lead to such a constant.
 _DEEPEST = 6
+#: Constants of up to this many elements are checked for holding only one number.
+_UNIFORM = 1 << 13
 _RULES = resampling.RULES | {MATMUL: by_constant_rows, SCATTER: into_slice}
 
 
@@ -32,7 +35,10 @@ def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
         cheapen = _RULES.get(node.op)
         if cheapen and (moved := cheapen(node, uses)) is not None:
             return moved
-        if (folded := fold_node(node, uses)) is not None:
+        folded = fold_node(node, uses)
+        if (earlier := before_layer(node if folded is None else folded, uses)) is not None:
+            return earlier
+        if folded is not None:
             return folded
         is_table = node.owner is None and not _costs_little(node)
         if is_table and (table := _table(node, min(room, _TABLE))) is not None:
@@ -40,6 +46,8 @@ def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
             return table
         if node.op is CONCATENATE:
             return _extended(node, joins)
+        if node.op.elementwise and (smaller := _before_repeating(node)) is not None:
+            return smaller
         if (node.op.elementwise or node.op is ATTENTION) and any(map(_is_strided, node.inputs)):
             return node.with_inputs(*map(_with_dense_rows, node.inputs))
         return None
@@ -66,6 +74,25 @@ def _table(node: Value, most: int, depth: int = _DEEPEST) -> Value | None:
             return None
         operands.append(operand)
     return fold_constant(node.with_inputs(*operands), most)
+
+
+def _before_repeating(node: Value) -> Value | None:
+    """Computes once what is alike along an axis, as a padding mask is for all queries."""
+    if any(x.quant for x in (node, *node.inputs)):
+        return None
+    operands = list(map(_unrepeated, node.inputs))
+    if all(x is y for x, y in zip(operands, node.inputs, strict=True)):
+        return None
+    small = node.with_inputs(*operands)
+    return None if small.dims == node.dims else small.broadcast_to(node.dims)
+
+
+def _unrepeated(x: Value) -> Value:
+    if x.data is None or not 1 < x.data.size <= _UNIFORM:
+        return x.inputs[0] if x.op is BROADCAST else x
+    first = x.data.reshape(-1)[:1]
+    is_uniform = x.data.tobytes() == first.tobytes() * x.data.size
+    return Value.new_constant(first.reshape(())) if is_uniform else x
 
 
 def _is_strided(x: Value) -> bool:
