@@ -23,7 +23,9 @@ from xgraph.vulkan.encode import Timing, encode
 from xgraph.vulkan.kernels.transfer import transfer_shader
 from xgraph.vulkan.kernels.weights import Packing
 from xgraph.vulkan.passes.copies import forward_copies
+from xgraph.vulkan.passes.excites import fuse_excites
 from xgraph.vulkan.passes.experts import RowsByExpert
+from xgraph.vulkan.passes.followers import attach_followers
 from xgraph.vulkan.passes.inputs import round_inputs
 from xgraph.vulkan.passes.levels import sort_into_levels
 from xgraph.vulkan.passes.matvecs import fuse_matvecs
@@ -76,8 +78,10 @@ def _select(
     expansions = {BY_EXPERTS: RowsByExpert(target)} if options.optimize else {}
     primitives = lower(graph, options.optimize, rounds_blocks=True, expansions=expansions)
     if options.optimize:
-        primitives = fuse_matvecs(forward_copies(primitives), target)
+        primitives = fuse_matvecs(fuse_excites(forward_copies(primitives)), target)
     primitives, target.stand_ins = narrow_temporaries(primitives, half)
     primitives = round_inputs(primitives, target)
+    if options.optimize:
+        primitives = attach_followers(primitives, target)
     selected = select_dispatches(target, primitives, pack)
     return target, list(zip(primitives, selected, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -96,6 +97,8 @@ class Target:
     neighbours: int = 1
     #: Buffers whose range will be needed, with the dispatches that have written them so far.
     watched: dict[Buffer, list[Dispatch]] = attrs.Factory(dict)
+    #: What kernels call instead of `Kernel.write`, for some buffers.
+    writers: dict[Buffer, Callable[..., None]] = attrs.Factory(dict)
     #: Whether the graph updates a state in place, so that runs of a few rows are to be expected.
     decodes: bool = False
 

@@ -10,6 +10,8 @@ from xgraph.ir.dtypes import FLOATS
 from xgraph.runtime.backend import Step
 from xgraph.runtime.work import Method, narrow_width, step_of
 from xgraph.vulkan.dispatch import Dispatch, Target
+from xgraph.vulkan.kernels.elementwise import Followed
+from xgraph.vulkan.kernels.excite import Excite
 from xgraph.vulkan.kernels.matvec import MatVec
 from xgraph.vulkan.kernels.weights import weight_packing
 
@@ -23,9 +25,14 @@ def describe(target: Target, primitive: Primitive, dispatches: Sequence[Dispatch
     products = [primitive] if isinstance(primitive, Product) else []
     if isinstance(primitive, MatVec):
         products = [columns.product for job in primitive.jobs for columns in job.columns]
+    if isinstance(primitive, Excite):
+        products = list(primitive.layers)
     for product in products:
         if product.weights.is_constant:
             dtype = weight_packing(target, product).dtype
             width = dtype.itemsize if dtype in FLOATS else narrow_width(product)
             widths[product.weights.buffer] = width
-    return step_of(" + ".join(d.name for d in dispatches), [Method(primitive, arithmetic)], widths)
+    methods = [Method(primitive, arithmetic)]
+    if isinstance(primitive, Followed):
+        methods = [Method(primitive.first, arithmetic), Method(primitive.map)]
+    return step_of(" + ".join(d.name for d in dispatches), methods, widths)

@@ -14,7 +14,7 @@ layout(constant_id = 0) const int THREADS = 32;
 layout(constant_id = 1) const int SUBGROUPS = 1;
 // The fragments of queries that each subgroup holds.
 layout(constant_id = 2) const int DOWN = 1;
-// The keys of one round, and the channels of a key and of a value, in whole fragments.
+// A subgroup's keys in one round, and the channels of a key and of a value, in whole fragments.
 layout(constant_id = 3) const int KEYS = 16;
 layout(constant_id = 4) const int DEPTH = 16;
 layout(constant_id = 5) const int WIDTH = 16;
@@ -22,48 +22,83 @@ layout(constant_id = 5) const int WIDTH = 16;
 layout(constant_id = 6) const int M = 16;
 layout(constant_id = 7) const int N = 16;
 layout(constant_id = 8) const int SHARED_CHUNKS = 1;
-// Without a mask its fragments go unused, since Mesa's compiler crashes on filling them with zeros.
-layout(constant_id = 9) const bool MASKED = false;
-// Whether a workgroup has only a part of the keys, and so also stores its softmax.
-layout(constant_id = 10) const bool SPLITS = false;
+// The rows of the mask that differ within a block: 0 without a mask, 1, or one for each query.
+layout(constant_id = 9) const int MASK_ROWS = 0;
+// Teams of subgroups take the same queries, and each its own KEYS of a round.
+layout(constant_id = 10) const int TEAMS = 1;
+// Whether the next round's loads are in flight while this one multiplies. That takes registers.
+layout(constant_id = 11) const bool PREFETCHES = true;
+layout(constant_id = 12) const bool SKIPS = true;
+// Whether the compiler can tell which of a lane's components lie in one row.
+layout(constant_id = 13) const bool FOLDS_ROWS = false;
 layout(local_size_x_id = 0) in;
 
-const int QUERIES = SUBGROUPS * DOWN * M, KEY_CHUNKS = DEPTH / 8, VALUE_CHUNKS = WIDTH / 8, SUM_CHUNKS = WIDTH / 4;
+const int QUERIES = SUBGROUPS / TEAMS * DOWN * M, SPAN = TEAMS * KEYS;
+const int KEY_CHUNKS = DEPTH / 8, VALUE_CHUNKS = WIDTH / 8, MASK_CHUNKS = SPAN / 4, SUM_CHUNKS = WIDTH / 4;
 // Odd strides spread a column over the banks.
 const int KEY_STRIDE = KEY_CHUNKS | 1, VALUE_STRIDE = VALUE_CHUNKS | 1, SUM_STRIDE = SUM_CHUNKS | 1;
-const int FIRST_VALUE = KEYS * KEY_STRIDE, ROUND_CHUNKS = FIRST_VALUE + KEYS * VALUE_STRIDE;
+const int MASK_STRIDE = MASK_ROWS > 1 ? MASK_CHUNKS + 2 : 0;
+const int FIRST_VALUE = SPAN * KEY_STRIDE, FIRST_MASK = FIRST_VALUE + SPAN * VALUE_STRIDE;
 const int BY_ROWS = gl_CooperativeMatrixLayoutRowMajor, BY_COLUMNS = gl_CooperativeMatrixLayoutColumnMajor;
 
-// Weights are multiplied by this, which keeps small ones above float16's subnormals.
-const float WEIGHT_SCALE = 1 << 14;
-
-// Hooks, as in attention.glsl, but that loads give eight float16 channels.
+// Hooks, as in attention.glsl, but that loads give eight float16 channels, or four keys' masks.
+// `sees` tells whether the edge, the diagonal and the window leave a key to a query, and `sees_block`
+// whether they leave all of a subgroup's. `score` ignores those, and may leave a factor to `late_scale`.
 int group_count() { return 0; }
+int row_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
 int first_key(Int group) { return 0; }
 ivec4 load_query(Int head, Int row, Int channel) { return ivec4(0); }
 ivec4 load_key(Int head, Int key, Int channel) { return ivec4(0); }
 ivec4 load_value(Int head, Int key, Int channel) { return ivec4(0); }
+vec4 load_masks(Int head, Int row, Int key) { return vec4(0); }
 float load_mask(Int head, Int row, Int key) { return 0; }
+float late_scale() { return 1; }
+bool sees(Int row, Int key) { return false; }
+bool sees_block(Int row, Int key) { return false; }
 float score(Int head, Int row, Int key, Float product, Float mask) { return product; }
 void store(Int head, Int row, Int channel, const vec4 values, Int first, const vec2 softmax) {}
 
 #define Sums coopmat<float, gl_ScopeSubgroup, M, N, gl_MatrixUseAccumulator>
 #define Left coopmat<float16_t, gl_ScopeSubgroup, M, N, gl_MatrixUseA>
 #define Right coopmat<float16_t, gl_ScopeSubgroup, N, N, gl_MatrixUseB>
-#define EACH_COMPONENT EACH(c, positions.length())
+#define EACH_COMPONENT EACH(c, rows.length())
 
 shared ivec4 staged[SHARED_CHUNKS];
-// Which element each component of a fragment is, counting along the rows.
-Sums positions;
+// The row and the column of each component of a fragment. They are the low bits of a float, so that
+// a compiler can see through to the integers.
+Sums rows, columns;
+const int ONE = 0x3f800000;
+#define ROW(c) (floatBitsToInt(rows[c]) - ONE)
+#define COLUMN(c) (floatBitsToInt(columns[c]) - ONE)
+#define SAME_ROW(c, d) (FOLDS_ROWS ? ROW(c) == ROW(d) : c == d)
+
+// Gives all of a lane's components in one row the value of the last. A compiler then holds that in
+// one register, and computes once what follows from it.
+void unify_rows(inout Sums x) {
+  EACH_COMPONENT EACH(d, rows.length()) if (d > c && SAME_ROW(c, d)) x[c] = x[d];
+}
+
+bool is_last_in_row(Int c) {
+  bool is_last = true;
+  EACH(d, rows.length()) if (d > c && SAME_ROW(c, d)) is_last = false;
+  return is_last;
+}
+
+#define FOLD_IN_LANE(total, x, fold) \
+  EACH_COMPONENT EACH(d, rows.length()) if (SAME_ROW(c, d)) total[c] = fold(total[c], x[d]);
 
 float greater(Float a, Float b) { return max(a, b); }
 float added(Float a, Float b) { return a + b; }
 
 // A ROW_FOLD gives every element the fold of its row.
 $if ROW_OPS:
-  float position(const uint y, const uint x, Float unused) { return float(y * N + x); }
-  void find_positions() { coopMatPerElementNV(positions, Sums(0), position); }
+  float row_bits(const uint y, const uint x, Float unused) { return intBitsToFloat(ONE + int(y)); }
+  float column_bits(const uint y, const uint x, Float unused) { return intBitsToFloat(ONE + int(x)); }
+  void find_positions() {
+    coopMatPerElementNV(rows, Sums(0), row_bits);
+    coopMatPerElementNV(columns, Sums(0), column_bits);
+  }
   #define ROW_FOLD(name, fold) \
     void name(inout Sums x) { coopMatReduceNV(x, x, gl_CooperativeMatrixReduceRowNV, fold); }
   void to_left(const Sums x, out Left left) { left = Left(x); }
@@ -78,7 +113,12 @@ $else:
   void find_positions() {
     EACH_OF_LANE(i, M * N / 4) floats[MINE / 4 + i] = 4 * i + vec4(0, 1, 2, 3);
     subgroupBarrier();
-    coopMatLoad(positions, floats, MINE / 4, N / 4, BY_ROWS);
+    coopMatLoad(rows, floats, MINE / 4, N / 4, BY_ROWS);
+    columns = rows;
+    EACH_COMPONENT {
+      columns[c] = intBitsToFloat(ONE + leftover(int(rows[c]), N));
+      rows[c] = intBitsToFloat(ONE + quotient(int(rows[c]), N));
+    }
   }
 
   #define ROW_FOLD(name, fold)                                                  \
@@ -111,18 +151,15 @@ $else:
 ROW_FOLD(row_maxima, greater)
 ROW_FOLD(row_sums, added)
 
-ivec4 next_keys[(KEYS * KEY_CHUNKS + THREADS - 1) / THREADS];
-ivec4 next_values[(KEYS * VALUE_CHUNKS + THREADS - 1) / THREADS];
+ivec4 next_keys[(SPAN * KEY_CHUNKS + THREADS - 1) / THREADS];
+ivec4 next_values[(SPAN * VALUE_CHUNKS + THREADS - 1) / THREADS];
+vec4 next_masks[MASK_ROWS * MASK_CHUNKS / THREADS + 1];
 
-void fetch_round(Int head, Int first) {
-  EACH_CHUNK(KEYS, KEY_CHUNKS, next_keys[n] = load_key(head, first + y, 8 * x))
-  EACH_CHUNK(KEYS, VALUE_CHUNKS, next_values[n] = load_value(head, first + y, 8 * x))
+void fetch_round(const ivec4 tile, Int first) {
+  EACH_CHUNK(SPAN, KEY_CHUNKS, next_keys[n] = load_key(tile.x, first + y, 8 * x))
+  EACH_CHUNK(SPAN, VALUE_CHUNKS, next_values[n] = load_value(tile.x, first + y, 8 * x))
+  EACH_CHUNK(MASK_ROWS, MASK_CHUNKS, next_masks[n] = load_masks(tile.x, tile.y + y, first + 4 * x))
 }
-
-#define ROW(i, c) (tile.y + row + i * M + quotient(int(positions[c]), N))
-#define KEY(first, j, c) (first + j * N + leftover(int(positions[c]), N))
-#define FETCH_MASK(first) \
-  if (MASKED) EACH(i, DOWN) EACH(j, KEYS / N) EACH_COMPONENT mask[i][j][c] = load_mask(tile.x, ROW(i, c), KEY(first, j, c));
 
 // As in attention.glsl, values that are not finite are staged as 0 and added afterward.
 shared bool spoiled;
@@ -132,117 +169,149 @@ ivec4 not_finite(const ivec4 pairs) { return (pairs & 0x7c007c00) + 0x04000400 &
 
 void clean_values() {
   ivec4 found = ivec4(0);
-  EACH_CHUNK(KEYS, VALUE_CHUNKS, found |= not_finite(next_values[n]))
+  EACH_CHUNK(SPAN, VALUE_CHUNKS, found |= not_finite(next_values[n]))
   [[branch]] if (found != ivec4(0)) {
     spoiled = true;
-    EACH_CHUNK(KEYS, VALUE_CHUNKS, next_values[n] &= ~((not_finite(next_values[n]) >> 15 & 0x10001) * 0xffff))
+    EACH_CHUNK(SPAN, VALUE_CHUNKS, next_values[n] &= ~((not_finite(next_values[n]) >> 15 & 0x10001) * 0xffff))
   }
 }
 
-void add_spoiled_values(const ivec4 tile, Int start) {
-  [[dont_unroll]] for (int chunk = int(gl_LocalInvocationID.x); chunk < QUERIES * SUM_CHUNKS; chunk += THREADS) {
-    int y = quotient(chunk, SUM_CHUNKS), x = leftover(chunk, SUM_CHUNKS), row = tile.y + y;
-    vec4 result = intBitsToFloat(staged[y * SUM_STRIDE + x]);
-    [[dont_unroll]] for (int key = start; key < tile.w; key++) {
-      if (score(tile.x, row, key, 0, load_mask(tile.x, row, key)) == -INFINITY) continue;
-      ivec4 eight = load_value(tile.x, key, 8 * (x >> 1));
-      ivec2 four = (x & 1) == 0 ? eight.xy : eight.zw;
-      result += only_not_finite(vec4(decode_float16(four.x), decode_float16(four.y)));
-    }
-    staged[y * SUM_STRIDE + x] = floatBitsToInt(result);
+vec4 spoiled_values(const ivec4 tile, Int start, Int row, Int x) {
+  vec4 sum = vec4(0);
+  [[dont_unroll]] for (int key = start; key < tile.w; key++) {
+    if (!sees(row, key) || score(tile.x, row, key, 0, load_mask(tile.x, row, key)) == -INFINITY) continue;
+    ivec4 eight = load_value(tile.x, key, 8 * (x >> 1));
+    ivec2 four = (x & 1) == 0 ? eight.xy : eight.zw;
+    sum += only_not_finite(vec4(decode_float16(four.x), decode_float16(four.y)));
   }
-  barrier();
+  return sum;
 }
 
-void stage_round(Int start) {
+void stage_round() {
   if (hides_keys()) clean_values();
-  EACH_CHUNK(KEYS, KEY_CHUNKS, staged[start + y * KEY_STRIDE + x] = next_keys[n])
-  EACH_CHUNK(KEYS, VALUE_CHUNKS, staged[start + FIRST_VALUE + y * VALUE_STRIDE + x] = next_values[n])
+  EACH_CHUNK(SPAN, KEY_CHUNKS, staged[y * KEY_STRIDE + x] = next_keys[n])
+  EACH_CHUNK(SPAN, VALUE_CHUNKS, staged[FIRST_VALUE + y * VALUE_STRIDE + x] = next_values[n])
+  EACH_CHUNK(MASK_ROWS, MASK_CHUNKS, staged[FIRST_MASK + y * MASK_STRIDE + x] = floatBitsToInt(next_masks[n]))
+}
+
+// Times 2^14, which keeps small weights above float16's subnormals.
+float scaled_weight(Float score, Float top) {
+  float power = fma(subtract_float(score, top), late_scale() / LN2, 14);
+  // The devices that have row operations give 0 for any power that is too low.
+  float weight = ${"exp2(power)" if ROW_OPS else "mix(exp2(power), 0, power < -126)"};
+  return clears_nan() && score == INFINITY ? 0 : weight;
+}
+
+Left queries[DOWN][DEPTH / N];
+Sums top[DOWN], totals[DOWN], sums[DOWN][WIDTH / N];
+
+// For a subgroup, whose queries start at `row` of the tile, and whose keys at `key` of the round.
+void attend(const ivec4 tile, Int first, Int row, Int key) {
+  Right right;
+  Sums scores[DOWN][KEYS / N];
+  EACH(j, KEYS / N) {
+    EACH(i, DOWN) scores[i][j] = Sums(0);
+    EACH(d, DEPTH / N) {
+      coopMatLoad(right, staged, (key + j * N) * KEY_STRIDE + d * (N / 8), KEY_STRIDE, BY_COLUMNS);
+      EACH(i, DOWN) scores[i][j] = coopMatMulAdd(queries[i][d], right, scores[i][j]);
+    }
+  }
+  #define POSITION tile.y + row + i * M + ROW(c), first + key + j * N + COLUMN(c)
+  EACH(i, DOWN) EACH(j, KEYS / N) {
+    Sums mask = rows;
+    if (MASK_ROWS > 0)
+      coopMatLoad(mask, staged, FIRST_MASK + (row + i * M) * MASK_STRIDE + (key + j * N >> 2), MASK_STRIDE, BY_ROWS);
+    EACH_COMPONENT scores[i][j][c] = score(tile.x, POSITION, scores[i][j][c], mask[c]);
+  }
+  [[branch]] if (!sees_block(tile.y + row, first + key))
+    EACH(i, DOWN) EACH(j, KEYS / N) EACH_COMPONENT scores[i][j][c] = mix(-INFINITY, scores[i][j][c], sees(POSITION));
+
+  EACH(i, DOWN) {
+    unify_rows(top[i]);
+    Sums kept = top[i], highest = scores[i][0];
+    EACH(j, KEYS / N - 1) EACH_COMPONENT highest[c] = max(highest[c], scores[i][j + 1][c]);
+    FOLD_IN_LANE(top[i], highest, max)
+    unify_rows(top[i]);
+    row_maxima(top[i]);
+    EACH_COMPONENT kept[c] = decay(kept[c] * late_scale(), top[i][c] * late_scale());
+    EACH_COMPONENT totals[i][c] *= kept[c];
+    EACH(w, WIDTH / N) EACH_COMPONENT sums[i][w][c] *= kept[c];
+  }
+
+  EACH(j, KEYS / N) {
+    Left weights[DOWN];
+    EACH(i, DOWN) {
+      EACH_COMPONENT scores[i][j][c] = scaled_weight(scores[i][j][c], top[i][c]);
+      FOLD_IN_LANE(totals[i], scores[i][j], added)
+      to_left(scores[i][j], weights[i]);
+    }
+    EACH(w, WIDTH / N) {
+      coopMatLoad(right, staged, FIRST_VALUE + (key + j * N) * VALUE_STRIDE + w * (N / 8), VALUE_STRIDE, BY_ROWS);
+      EACH(i, DOWN) sums[i][w] = coopMatMulAdd(weights[i], right, sums[i][w]);
+    }
+  }
+}
+
+// Merges the teams' sums for one chunk. The chunk that pads each row holds that row's softmax.
+void finish(const ivec4 tile, Int own, Int y, Int x, const vec4 extra) {
+  #define OF_TEAM(x) intBitsToFloat(staged[(t * QUERIES + y) * SUM_STRIDE + x])
+  float high = LOWEST, total = 0;
+  vec4 sum = vec4(0);
+  EACH(t, TEAMS) high = max(high, OF_TEAM(SUM_CHUNKS).x);
+  EACH(t, TEAMS) {
+    float kept = TEAMS == 1 ? 1 : decay(OF_TEAM(SUM_CHUNKS).x, high);
+    total += OF_TEAM(SUM_CHUNKS).y * kept, sum += OF_TEAM(x) * kept;
+  }
+  store(tile.x, tile.y + y, 4 * x, sum * mix(rough_inverse(total), blind_divisor(), total == 0) + extra, own, vec2(high, total));
 }
 
 void work() {
   if (group_index() >= group_count()) return;
   ivec4 tile = locate(group_index());
-  int row = int(gl_SubgroupID) * DOWN * M, stage = 0;
-  int own = first_key(group_index()), start = SPLITS ? max(own, window_start(tile.y)) : window_start(tile.y);
-  Sums mask[DOWN][KEYS / N];
-  if (hides_keys()) {
-    if (gl_LocalInvocationID.x == 0) spoiled = false;
-    barrier();
-  }
+  int team = leftover(int(gl_SubgroupID), TEAMS), row = quotient(int(gl_SubgroupID), TEAMS) * DOWN * M;
+  int own = first_key(group_index()), start = max(own, window_start(tile.y));
+  if (hides_keys() && gl_LocalInvocationID.x == 0) spoiled = false;
   find_positions();
-  fetch_round(tile.x, start);
-  FETCH_MASK(start)
-  EACH_CHUNK(QUERIES, KEY_CHUNKS, staged[ROUND_CHUNKS + y * KEY_STRIDE + x] = load_query(tile.x, tile.y + y, 8 * x))
-  stage_round(0);
+  fetch_round(tile, start);
+  EACH_CHUNK(QUERIES, KEY_CHUNKS, staged[y * KEY_STRIDE + x] = load_query(tile.x, tile.y + y, 8 * x))
   barrier();
-  Left queries[DOWN][DEPTH / N];
-  EACH(i, DOWN) EACH(d, DEPTH / N)
-    coopMatLoad(queries[i][d], staged, ROUND_CHUNKS + (row + i * M) * KEY_STRIDE + d * (N / 8), KEY_STRIDE, BY_ROWS);
-
   // A finite start makes a row whose keys are all hidden weigh 0, and not NaN.
-  Sums top[DOWN], totals[DOWN], sums[DOWN][WIDTH / N];
   EACH(i, DOWN) {
+    EACH(d, DEPTH / N)
+      coopMatLoad(queries[i][d], staged, (row + i * M) * KEY_STRIDE + d * (N / 8), KEY_STRIDE, BY_ROWS);
     top[i] = Sums(LOWEST), totals[i] = Sums(0);
     EACH(w, WIDTH / N) sums[i][w] = Sums(0);
   }
 
-  // Two stages alternate, and the next round's loads are in flight while this one multiplies.
-  [[dont_unroll]] for (int first = start; first < tile.w; first += KEYS) {
-    bool more = first + KEYS < tile.w;
-    if (more) fetch_round(tile.x, first + KEYS);
+  [[dont_unroll]] for (int first = start; first < tile.w; first += SPAN) {
+    int next = first + SPAN < tile.w ? first + SPAN : -SPAN;
     barrier();
-    Right right;
-    Sums scores[DOWN][KEYS / N];
-    EACH(j, KEYS / N) {
-      EACH(i, DOWN) scores[i][j] = Sums(0);
-      EACH(d, DEPTH / N) {
-        coopMatLoad(right, staged, stage + j * N * KEY_STRIDE + d * (N / 8), KEY_STRIDE, BY_COLUMNS);
-        EACH(i, DOWN) scores[i][j] = coopMatMulAdd(queries[i][d], right, scores[i][j]);
-      }
-    }
-
-    EACH(i, DOWN) {
-      Sums kept = top[i];
-      EACH(j, KEYS / N) EACH_COMPONENT {
-        scores[i][j][c] = score(tile.x, ROW(i, c), KEY(first, j, c), scores[i][j][c], MASKED ? mask[i][j][c] : 0);
-        top[i][c] = max(top[i][c], scores[i][j][c]);
-      }
-      row_maxima(top[i]);
-      EACH_COMPONENT kept[c] = decay(kept[c], top[i][c]);
-      totals[i] = totals[i] * kept;
-      EACH(w, WIDTH / N) sums[i][w] = sums[i][w] * kept;
-    }
-
-    EACH(j, KEYS / N) {
-      Left weights[DOWN];
-      EACH(i, DOWN) {
-        EACH_COMPONENT scores[i][j][c] = weight_of(scores[i][j][c], top[i][c]) * WEIGHT_SCALE;
-        totals[i] = totals[i] + scores[i][j];
-        to_left(scores[i][j], weights[i]);
-      }
-      EACH(w, WIDTH / N) {
-        coopMatLoad(right, staged, stage + FIRST_VALUE + j * N * VALUE_STRIDE + w * (N / 8), VALUE_STRIDE, BY_ROWS);
-        EACH(i, DOWN) sums[i][w] = coopMatMulAdd(weights[i], right, sums[i][w]);
-      }
-    }
-    stage = ROUND_CHUNKS - stage;
-    if (more) FETCH_MASK(first + KEYS)
-    if (more) stage_round(stage);
+    stage_round();
+    barrier();
+    if (PREFETCHES) fetch_round(tile, next);
+    // Mesa's subgroup barriers wait for the whole workgroup, so no subgroup may skip those.
+    bool has_work = tile.y + row < row_count() && (TEAMS == 1 || first + team * KEYS < tile.w);
+    if (has_work || !SKIPS || ${str(not ROW_OPS).lower()}) attend(tile, first, row, team * KEYS);
+    if (!PREFETCHES) fetch_round(tile, next);
   }
 
   barrier();
   EACH(i, DOWN) {
+    int place = (team * QUERIES + row + i * M) * SUM_STRIDE;
+    unify_rows(top[i]);
+    EACH_COMPONENT totals[i][c] = is_last_in_row(c) ? totals[i][c] : 0;
     row_sums(totals[i]);
-    // It goes to the chunk that pads its row.
-    if (SPLITS) EACH_COMPONENT if (KEY(0, 0, c) == 0)
-      staged[(ROW(i, c) - tile.y) * SUM_STRIDE + SUM_CHUNKS].xy = floatBitsToInt(vec2(top[i][c], totals[i][c]));
-    EACH_COMPONENT totals[i][c] = totals[i][c] == 0 ? blind_divisor() : 1 / totals[i][c];
-    EACH(w, WIDTH / N)
-      coopMatStore(sums[i][w] * totals[i], staged, (row + i * M) * SUM_STRIDE + w * (N / 4), SUM_STRIDE, BY_ROWS);
+    EACH_COMPONENT if (COLUMN(c) == 0)
+      staged[place + ROW(c) * SUM_STRIDE + SUM_CHUNKS].xy = floatBitsToInt(vec2(top[i][c] * late_scale(), totals[i][c]));
+    EACH(w, WIDTH / N) coopMatStore(sums[i][w], staged, place + w * (N / 4), SUM_STRIDE, BY_ROWS);
   }
   barrier();
-  [[branch]] if (hides_keys() && spoiled) add_spoiled_values(tile, start);
-  EACH_CHUNK(QUERIES, SUM_CHUNKS, store(tile.x, tile.y + y, 4 * x, intBitsToFloat(staged[y * SUM_STRIDE + x]), own,
-                                        intBitsToFloat(staged[y * SUM_STRIDE + SUM_CHUNKS].xy)))
+  [[branch]] if (hides_keys() && spoiled) {
+    [[dont_unroll]] for (int chunk = int(gl_LocalInvocationID.x); chunk < QUERIES * SUM_CHUNKS; chunk += THREADS) {
+      int y = quotient(chunk, SUM_CHUNKS), x = leftover(chunk, SUM_CHUNKS);
+      finish(tile, own, y, x, spoiled_values(tile, start, tile.y + y, x));
+    }
+  } else {
+    EACH_CHUNK(QUERIES, SUM_CHUNKS, finish(tile, own, y, x, vec4(0)))
+  }
 }

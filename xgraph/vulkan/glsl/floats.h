@@ -175,9 +175,15 @@ float sigmoid_float(Float x) {
   return mix(mix(mix(y, 1, y > 1), 1, x > 17), 0, x < LEAST_LOG);
 }
 
+// 1 / x to 5 ulp, for x of at least 1. A division would also spend time on tiny divisors.
+float rough_inverse(Float x) {
+  float root = inversesqrt(x);
+  return root * root;
+}
+
 // x * sigmoid(t), where the sigmoid may round to just above 1.
 float gated(Float x, Float t) {
-  return x * mix(mix(1 / (1 + exp(-t)), 1, t > 17), 0, t < LEAST_LOG);
+  return x * mix(mix(rough_inverse(1 + exp(-t)), 1, t > 17), 0, t < LEAST_LOG);
 }
 
 UNARY(silu_float, float, gated(x, x))
@@ -205,6 +211,14 @@ float erf_float(Float x) {
 float gelu_float(Float x) {
   float tail = erfc(abs(x) * 0.707106781187) * 0.5;
   return x * (x < 0 ? tail : 1 - tail);
+}
+
+// Within 6e-6, in half the instructions. The polynomial is log2 of the normal distribution's tail.
+float rough_gelu_float(Float x) {
+  float a = abs(x), p = -0.0505380224 + a * (0.00654928118 - a * 0.000399337033);
+  float power = -1 + a * (-1.15055381 + a * (-0.461135145 + a * p));
+  float tail = mix(exp2(power), 0, power < -126);
+  return x * mix(1 - tail, tail, x < 0);
 }
 
 // log2(x) as the sum of two floats, to about 30 bits. x is positive and finite.

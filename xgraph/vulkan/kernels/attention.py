@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from xgraph.vulkan.shaders.kernel import EXTREMES_BYTES, Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
 
 _THREADS = 128
+#: The layouts of attention.glsl: the threads across, and the rows of each.
+_PLAIN = (16, 4), (16, 2), (16, 1), (8, 1)
 #: Wider heads would spill the matrix form's registers.
 _MOST_MATRIX_CHANNELS = 128
 _FEWEST_KEYS, _MOST_PARTS, _MOST_MATRIX_PARTS = 256, 16, 64
@@ -57,7 +60,9 @@ def attention(target: Target, primitive: Attention) -> Iterator[Dispatch]:
 
     # Few queries leave the device idle, unless workgroups share the keys out.
     if layout and is_few:
-        filling = min(2 * target.cores // blocks(layout.queries(target.info)), _MOST_MATRIX_PARTS)
+        filling = min(
+            2 * target.cores // blocks(layout.tile(target.info).queries), _MOST_MATRIX_PARTS
+        )
         parts = filling if filling > 1 and keys > _FEWEST_KEYS else 1
     else:
         parts = min(4 * target.cores // blocks(8), typical(keys) // _FEWEST_KEYS, _MOST_PARTS)
@@ -92,33 +97,44 @@ class _Layout(NamedTuple):
     """The settings of attention_matrix.glsl."""
 
     subgroups: int
+    teams: int
     down: int
     keys: int
     depth: int
     width: int
 
-    def queries(self, info: DeviceInfo) -> int:
-        return self.subgroups * self.down * info.matrix_shape[0]
+    def tile(self, info: DeviceInfo) -> _Tile:
+        queries = self.subgroups // self.teams * self.down * info.matrix_shape[0]
+        return _Tile(queries, self.teams * self.keys, self.depth, self.width)
 
-    def staged_chunks(self, info: DeviceInfo) -> int:
-        key, value, queries = self.depth // 8 | 1, self.width // 8 | 1, self.queries(info)
-        one_round = self.keys * (key + value)
-        return max(one_round + max(one_round, queries * key), queries * (self.width // 4 | 1))
+    def staged_chunks(self, info: DeviceInfo, mask_rows: int) -> int:
+        key, value, (queries, span, *_) = self.depth // 8 | 1, self.width // 8 | 1, self.tile(info)
+        one_round = span * (key + value) + min(mask_rows, queries) * (span // 4 + 2)
+        return max(one_round, queries * key, self.teams * queries * (self.width // 4 | 1))
 
-    def registers(self, info: DeviceInfo, masked: bool) -> float:
+    def registers(self, info: DeviceInfo, mask_rows: int) -> float:
         """About how many a lane needs: for its fragments, and for the next round's loads."""
-        m, n, _ = info.matrix_shape
-        per_query = self.depth / 2 + self.keys * (1 + masked) + self.width + 2 * n
-        loads = self.keys * (self.depth + self.width) / 2 / self.subgroups
+        (m, n, _), (queries, span, *_) = info.matrix_shape, self.tile(info)
+        per_query = self.depth / 2 + self.keys + self.width + 2 * n
+        loads = span * ((self.depth + self.width) / 2 + min(mask_rows, queries)) / self.subgroups
         return (self.down * m * per_query + loads) / info.subgroup_size
 
-    def fits(self, info: DeviceInfo, masked: bool) -> bool:
-        if self.registers(info, masked) > info.matrix_registers:
+    def fits(self, info: DeviceInfo, mask_rows: int) -> bool:
+        if self.registers(info, mask_rows) > info.matrix_registers:
             return False
         scratch = 6 * self.subgroups * math.prod(info.matrix_shape[:2])
-        shared = 16 * self.staged_chunks(info) + scratch * (info.tier == "cooperative_matrix")
+        shared = 16 * self.staged_chunks(info, mask_rows)
+        shared += scratch * (info.tier == "cooperative_matrix")
         threads = self.subgroups * info.subgroup_size
         return shared + _SPARE_BYTES <= info.max_shared_bytes and threads <= info.max_threads
+
+
+def _mask_rows(primitive: Attention, stacked: int) -> int:
+    """How many rows of a block can have a mask of their own: none, one or any number."""
+    if (mask := primitive.mask) is None:
+        return 0
+    _, heads, rows, _ = mask.without_repeats(3).shape
+    return 1 if rows == 1 and (stacked == 1 or heads == 1) else sys.maxsize
 
 
 def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layout | None:
@@ -135,38 +151,58 @@ def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layou
         return None
     depth, width = (round_up(count, n) for count in channels)
     if info.kind == "cpu":  # It spends longer on compiling a large layout than that could save.
-        return _Layout(2, 2, 2 * n, depth, width)
-    # Two fragments of queries halve the reads of shared memory, if registers and rows abound.
-    rows = typical(primitive.x.shape[2]) * stacked
-    fills = rows >= 8 * m and typical(math.prod(primitive.x.shape[:3])) >= 16 * m * target.cores
-    masked = primitive.mask is not None
-    sees_all = not masked and primitive.diagonal is None
-    doubled = fills and sees_all and depth + width <= _MOST_MATRIX_CHANNELS
-    shapes = [(4, 2, 64)] * doubled + [(4, 1, 64), (4, 1, 32), (2, 1, 16)]
+        return _Layout(4, 2, 1, 2 * n, depth, width)
+    rows, keys = typical(primitive.x.shape[2]) * stacked, typical(primitive.key.shape[2])
+    blocks = typical(math.prod(primitive.x.shape[:3])) // (4 * m * target.cores)
+    shapes = [(4, 1, 1, 64), (4, 1, 1, 32), (2, 1, 1, 16)]
+    if not blocks and rows > _FEW_QUERIES:
+        shapes.insert(0, (4, 2, 1, 64))
+    elif blocks >= 4 and rows >= 8 * m and primitive.diagonal is None:
+        # Two fragments of queries halve the reads of shared memory.
+        shapes.insert(0, (4, 1, 2, 64 if keys > _FEWEST_KEYS else 32))
     layouts = (_Layout(*shape, depth, width) for shape in shapes)
-    return next((layout for layout in layouts if layout.fits(info, masked)), None)
+    return next((x for x in layouts if x.fits(info, _mask_rows(primitive, stacked))), None)
 
 
 def _by_matrices(
     target: Target, primitive: Attention, sharing: Sharing, layout: _Layout
 ) -> Iterator[Dispatch]:
-    info, block = target.info, layout.queries(target.info)
+    info, tile = target.info, layout.tile(target.info)
+    mask_rows = min(_mask_rows(primitive, sharing.stacked), tile.queries)
+    has_row_ops = info.tier == "cooperative_matrix2"
     kernel = Kernel(
         target,
-        "attention_matrix" + "2" * (info.tier == "cooperative_matrix2"),
+        "attention_matrix" + "2" * has_row_ops,
         layout.subgroups * info.subgroup_size,
         M=info.matrix_shape[0],
         N=info.matrix_shape[1],
-        MASKED=primitive.mask is not None,
-        SPLITS=sharing.parts > 1,
-        SHARED_CHUNKS=layout.staged_chunks(info),
+        MASK_ROWS=mask_rows,
+        FOLDS_ROWS=has_row_ops and info.kind != "cpu",
+        SHARED_CHUNKS=layout.staged_chunks(info, mask_rows),
         **{name.upper(): value for name, value in layout._asdict().items()},
     )
+    kernel.define("row_count", lambda: kernel.size(primitive.x.shape[2] * sharing.stacked))
 
     def read(view: View, place: Place) -> Lanes:
         return kernel.read_words(view, place._replace(lanes=8), FLOAT16)
 
-    tile = _Tile(block, layout.keys, layout.depth, layout.width)
+    @kernel.hook
+    def load_masks(head: Operand, row: Operand, key: Operand) -> Lanes:
+        if (mask := primitive.mask) is None:
+            return [0] * 4
+        sizes = _rows(sharing, tile), 0
+        return kernel.read(mask, _place(kernel, mask, sizes, *sharing.query(head, row), key))
+
+    @kernel.hook
+    def sees(row: Operand, key: Operand) -> Operand:
+        return _sees(kernel, primitive, row // sharing.stacked, key, tile.keys)
+
+    @kernel.hook
+    def sees_block(row: Operand, key: Operand) -> Operand:
+        last_row = (row + (layout.down * info.matrix_shape[0] - 1)) // sharing.stacked
+        ends = (row // sharing.stacked, key + (layout.keys - 1)), (last_row, key)
+        return kernel.all(*(_sees(kernel, primitive, *end, tile.keys) for end in ends))
+
     _define_loads(kernel, primitive, sharing, tile, read)
     return _dispatches(kernel, primitive, sharing, tile, "float16")
 
@@ -174,18 +210,17 @@ def _by_matrices(
 def _shared_bytes(across: int, rows_each: int) -> int:
     """The size of the arrays that attention.glsl declares."""
     queries, keys = _THREADS // across * rows_each, 4 * across
-    chunks = 9 * (queries + keys) + keys * across
-    return 16 * chunks + 20 * queries * (across + 1) + _SPARE_BYTES
+    chunks = max(9 * (queries + keys), queries * (across + 1)) + keys * across
+    return 16 * chunks + 4 * queries * (across + 1) + _SPARE_BYTES
 
 
 def _staged(target: Target, primitive: Attention, sharing: Sharing) -> Iterator[Dispatch]:
     query, key = primitive.x, primitive.key
-    layouts = (16, 4), (16, 2), (16, 1), (8, 1)
-    fits = [layout for layout in layouts if _shared_bytes(*layout) <= target.info.max_shared_bytes]
-    rows_per_core = typical(math.prod(query.shape[:3])) // target.cores
-    # The most queries to a workgroup that still fill the device, or else nearly the fewest.
+    fits = [layout for layout in _PLAIN if _shared_bytes(*layout) <= target.info.max_shared_bytes]
+    rows_per_core = typical(math.prod(query.shape[:3])) / target.cores
+    # The most queries to a workgroup that still fill most of the device, or else nearly the fewest.
     filling = [
-        (across, each) for across, each in fits if _THREADS // across * each <= rows_per_core
+        (across, each) for across, each in fits if _THREADS // across * each <= 1.5 * rows_per_core
     ]
     across, each = (filling or fits[-2:])[0]
     block, span = _THREADS // across * each, 4 * across
@@ -193,6 +228,8 @@ def _staged(target: Target, primitive: Attention, sharing: Sharing) -> Iterator[
     settings = {"ACROSS": across, "ROWS_EACH": each, "BLOCK_ROUNDS": _BLOCK_KEYS // span * is_long}
     kernel = Kernel(target, "attention", _THREADS, **settings)
     kernel.define("channel_count", lambda: kernel.size(query.shape[3] or 1))
+    left = key.shape[2] % span
+    kernel.define("has_short_round", lambda: isinstance(left, int) and 0 < left <= across)
     tile = _Tile(block, span, 32, span)
     _define_loads(kernel, primitive, sharing, tile, kernel.read)
     return _dispatches(kernel, primitive, sharing, tile, "float32")
@@ -217,7 +254,7 @@ def _define_loads(
     def load(view: View, width: int, head: Operand, *at: Operand) -> Lanes:
         shape = batch, view.shape[1], heads // view.shape[1], *view.shape[2:]
         view = view.restrided(shape, (*view.strides[:2], 0, *view.strides[2:]))
-        return read(view, _place(kernel, view, (tile.keys, width), head * sharing.stacked, *at))
+        return read(view, _place(kernel, view, (0, width), head * sharing.stacked, *at))
 
     kernel.define("load_key", functools.partial(load, primitive.key, tile.depth))
     kernel.define("load_value", functools.partial(load, primitive.value, tile.width))
@@ -336,14 +373,28 @@ def _first_seen(kernel: Kernel, primitive: Attention, row: Operand) -> Operand:
     return kernel.call("maximum_int", row + 1 + kernel.size(primitive.diagonal), window) - window
 
 
+def _sees(kernel: Kernel, primitive: Attention, row: Operand, key: Operand, span: int) -> Operand:
+    """Whether the key exists, and lies within the diagonal and the window."""
+    visible = kernel.below(key, primitive.key.shape[2], span)
+    if primitive.diagonal is not None:
+        end = kernel.call("maximum_int", row + 1 + kernel.size(primitive.diagonal), 0)
+        visible = kernel.all(visible, kernel.call("below", key, end))
+    if primitive.window:
+        first = _first_seen(kernel, primitive, row)
+        visible = kernel.all(visible, kernel.call("below", first, key + 1))
+    return visible
+
+
 def define_scores(
     kernel: Kernel, primitive: Attention, block: int, span: int, sharing: Sharing
 ) -> None:
     """The hooks that make weights of the products of `block` queries with `span` keys."""
-    keys, diagonal, window = primitive.key.shape[2], primitive.diagonal, primitive.window
     kernel.define("hides_keys", lambda: primitive.hides_keys)
     kernel.define("clears_nan", lambda: primitive.softmax == "nan_to_zero")
     kernel.define("blind_is_nan", lambda: primitive.softmax == "plain" and sharing.parts == 1)
+    scales_late = kernel.has("late_scale") and primitive.mask is None and 0 < primitive.scale <= 1
+    if scales_late:
+        kernel.define("late_scale", lambda: primitive.scale)
 
     def read(mask: View, head: Operand, row: Operand, key: Operand) -> Operand:
         # Where it repeats along the rows, one load then serves them all.
@@ -359,8 +410,10 @@ def define_scores(
         head: Operand, row: Operand, key: Operand, product: Operand, mask: Operand
     ) -> Operand:
         head, row = sharing.query(head, row)
-        value = kernel.call("multiply_float", product, primitive.scale or kernel.number(0.0))
-        visible = kernel.below(key, keys, span)
+        value = product
+        if not scales_late:
+            value = kernel.call("multiply_float", product, primitive.scale or kernel.number(0.0))
+        visible = kernel.has("sees") or _sees(kernel, primitive, row, key, span)
         if primitive.keep is not None:
             kept = kernel.call("holds", read(primitive.keep, head, row, key))
             value = kernel.select(kept, value, 0.0)
@@ -372,11 +425,4 @@ def define_scores(
             visible = kernel.all(visible, kernel.call("fails", hidden))
         if primitive.softmax == "nan_to_zero":
             value = kernel.select(kernel.call("matches_float", value, value), value, math.inf)
-        if diagonal is not None:
-            end = kernel.call("maximum_int", row + 1 + kernel.size(diagonal), 0)
-            visible = kernel.all(visible, kernel.call("below", key, end))
-        if window:
-            visible = kernel.all(
-                visible, kernel.call("below", _first_seen(kernel, primitive, row), key + 1)
-            )
         return kernel.select(visible, value, -math.inf)

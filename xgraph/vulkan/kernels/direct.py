@@ -5,20 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from xgraph.compiler.guards import typical
+from xgraph.compiler.lower.primitives import Conv
 from xgraph.ir.dims import ceil_divide
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.fold import Fold
-from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.kernels.operands import Operands
+from xgraph.vulkan.kernels.patches import choose_patch, each_patch
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
-
-#: The outputs along an image's row that one thread of `sliding` computes.
-_SLIDE = 4
-#: `sliding` writes out every term.
-_MOST_UNROLLED = 64
 
 
 def direct(operands: Operands) -> Fold:
@@ -40,27 +35,32 @@ def direct(operands: Operands) -> Fold:
 
 
 def sliding(target: Target, operands: Operands) -> Dispatch | None:
-    """A grouped convolution whose threads reuse what their windows share, if they stay many."""
-    *lines, width, channels = operands.product.output.shape
-    shape = math.prod(lines), ceil_divide(width, _SLIDE), ceil_divide(channels, 4)
-    terms = operands.terms
-    if not isinstance(terms, int) or not 1 < terms <= _MOST_UNROLLED:
+    """A grouped convolution whose threads reuse what their windows share."""
+    conv = operands.product
+    assert isinstance(conv, Conv)
+    _, *size, depth = conv.weights.shape
+    if not isinstance(depth, int) or not (patch := choose_patch(target, conv, tuple(size), depth)):
         return None
-    if typical(math.prod(shape)) < 1024 * target.cores:
-        return None
+    zero = operands.integer.zero_point if operands.integer else 0
+    name = "multiply_add_int" if operands.integer else "multiply_add_float"
 
-    def compute(kernel: Kernel, item: Operand) -> None:
-        line, run, chunk = kernel.split(item, shape)
-        first = operands.place(0, line * kernel.size(width) + run * _SLIDE, chunk * 4, 4, True)
-        totals: list[Lanes] = [[0] * 4] * _SLIDE
-        for term in range(operands.b_rows):
-            totals = [_add_terms(kernel, operands, t, first, term, i) for i, t in enumerate(totals)]
-        for i, total in enumerate(totals):
-            inside = kernel.below(run * _SLIDE + i, width, _SLIDE)
-            row = first.coordinates[1][0] + i
-            operands.finish(kernel, operands.place(0, row, chunk * 4, 4, inside), total)
+    def add(kernel: Kernel, total: Lanes, place: Place, tap: int) -> Lanes:
+        *pixel, (column, _) = place.coordinates
+        for k in range(depth):
+            at = place._replace(coordinates=[(0, 1), *pixel, (k, 1), (column, 2)])
+            a = [x - zero for x in kernel.read(operands.a, at, fill=zero)]
+            term = divmod(tap * depth + k, operands.depth)
+            b = operands.b_terms(kernel, 0, *term, column, place.lanes, True)
+            total = kernel.lanewise(name, a, b, total)
+        return total
 
-    return each_item(target, "depthwise sliding", math.prod(shape), compute)
+    def finish(kernel: Kernel, place: Place, total: Lanes) -> None:
+        image, y, x, column = (index for index, _ in place.coordinates)
+        height, width = map(kernel.size, conv.output.shape[1:3])
+        row = (image * height + y) * width + x
+        operands.finish(kernel, operands.place(0, row, column, place.lanes, place.valid), total)
+
+    return each_patch(target, "depthwise sliding", conv, tuple(size), patch, 0, add, finish)
 
 
 def _add_terms(
@@ -69,9 +69,8 @@ def _add_terms(
     total: Sequence[Operand],
     output: Place,
     term: Operand,
-    slide: int = 0,
 ) -> Lanes:
-    """Adds the products with one row of B, for the output `slide` pixels past that place."""
+    """Adds the products with one row of B, for the output at that place."""
     batch, row, column = (index for index, _ in output.coordinates)
     name = "multiply_add_int" if operands.integer else "multiply_add_float"
     for index in range(operands.depth):
@@ -79,7 +78,7 @@ def _add_terms(
         inside = kernel.below(k, operands.terms, operands.depth)
         if inside is False:
             break
-        place = operands.a_place(kernel, batch, row, k, 1, inside, slide)
+        place = operands.a_place(kernel, batch, row, k, 1, inside)
         if operands.merged:
             place = Place([*place.coordinates, (column, 2)], 4, place.valid)
         zero = operands.a_zero(kernel, batch, row, True) if operands.integer else 0

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+import attrs
 import numpy as np
 
 from xgraph.compiler.lower.formula import Formula, Instruction, Rounding, copy_of
-from xgraph.compiler.lower.primitives import Map
+from xgraph.compiler.lower.primitives import Map, Primitive
 from xgraph.compiler.lower.view import View, at_least_rank, coalesce
 from xgraph.ir import dims
-from xgraph.ir.dims import ceil_divide
+from xgraph.ir.dims import Dim, ceil_divide
 from xgraph.ir.dtypes import BOOL, FLOAT32, FLOATS, INT8, UINT8
 from xgraph.vulkan.dispatch import Dispatch, Target
 from xgraph.vulkan.kernels.items import BAND_ROWS, each_crosswise, each_item
@@ -42,6 +43,9 @@ def evaluate(
             ] * place.lanes
         elif instruction.op == "narrow" and instruction.value in FLOATS:
             lanes = rounded(kernel, instruction.value, values[instruction.args[0]])
+        elif instruction.op == "gelu" and result and kernel.target.half:
+            # The product's rounded operands have cost more digits than this does.
+            lanes = kernel.lanewise("rough_gelu_float", values[instruction.args[0]])
         else:
             source = KINDS[formula.instructions[instruction.args[-1]].dtype]
             operands = zip(*[values[position] for position in instruction.args], strict=True)
@@ -73,6 +77,37 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
 def quantized(kernel: Kernel, x: Operand, rounding: Rounding) -> Operand:
     scaled = x if rounding.scale == 1 else kernel.call("divide_float", x, rounding.scale)
     return kernel.call("quantize", scaled, *rounding[1:])
+
+
+@attrs.define(eq=False)
+class Followed(Primitive):
+    """A primitive whose kernel also computes a map of each result, as it writes that."""
+
+    first: Primitive
+    map: Map
+    #: The map's one operand that is not constant. It is all of the first's buffer, in order.
+    source: View
+    #: Whether the first's own result is still needed.
+    is_read: bool
+
+    def reads(self) -> list[View]:
+        return self.first.reads() + [view for view in self.map.reads() if view != self.source]
+
+    def writes(self) -> list[View]:
+        return [self.first.output] * self.is_read + [self.output]
+
+    @property
+    def flops(self) -> Dim:
+        return self.first.flops + self.map.flops
+
+    def write(self, kernel: Kernel, view: View, place: Place, lanes: Sequence[Operand]) -> None:
+        """Stands in for `Kernel.write` to the first's buffer."""
+        if self.is_read:
+            kernel.store(view, place, lanes)
+        for offset, valid, run in kernel.runs(view, place, lanes):
+            at = Place([(offset, len(self.source.shape))], len(run), valid)
+            values = evaluate(kernel, self.map.formula, at, known={self.source: run})
+            kernel.write(self.output, at, values)
 
 
 def as_bits(target: Target, views: Sequence[View]) -> list[View]:

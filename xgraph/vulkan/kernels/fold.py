@@ -23,7 +23,7 @@ COMBINE |= {"nanmax": "fmax", "nanmin": "fmin"}
 #: A thread with more terms than this leaves some to other workgroups, if the device has room.
 _LONG_RUN = 32
 #: The most floats that a thread adds one after another, since each addition rounds.
-_LONGEST_CHAIN = 128
+LONGEST_CHAIN = 128
 
 
 def identity_of(kind: str, dtype: DType) -> float:
@@ -111,7 +111,7 @@ def fold(target: Target, job: Fold) -> Iterator[Dispatch]:
 def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch:
     run = max(ceil_divide(typical(job.terms), sharers), 1)
     unroll = run if run <= 9 else next((n for n in (8, 7, 5) if run % n == 0), 4)
-    is_short = dims.is_below(job.terms, _LONGEST_CHAIN * sharers + 1)
+    is_short = dims.is_below(job.terms, LONGEST_CHAIN * sharers + 1)
     in_blocks = (job.kind, job.dtype) == ("sum", FLOAT32) and not is_short
     kernel = Kernel(
         target,
@@ -121,7 +121,7 @@ def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch
         UNROLL=unroll,
         ALONG_TERMS=job.along_terms,
         WHOLE_ROUNDS=job.terms % (sharers * unroll) == 0,
-        BLOCK_ROUNDS=_LONGEST_CHAIN // unroll if in_blocks else 0,
+        BLOCK_ROUNDS=LONGEST_CHAIN // unroll if in_blocks else 0,
     )
     kernel.define("item_count", lambda: kernel.size(job.items))
     kernel.define("term_count", lambda: kernel.size(job.terms))

@@ -172,15 +172,14 @@ class Operands:
         k: Operand,
         lanes: int,
         valid: Operand,
-        slide: int = 0,
     ) -> Place:
-        """Lanes run along the terms, and must not leave their `run`. See `window_pixel` too."""
+        """Lanes run along the terms, and must not leave their `run`."""
         conv = self._conv
-        if conv is None or (self.is_plain and not slide):
+        if conv is None or self.is_plain:
             return self.place(batch, row, k, lanes, valid)
         image, *output = kernel.split(row, conv.output.shape[:3])
         tap, channel = k // (self.run or 1), k % (self.run or 1)
-        pixel, inside = window_pixel(kernel, conv, conv.weights.shape[1:3], output, tap, slide)
+        pixel, inside = window_pixel(kernel, conv, conv.weights.shape[1:3], output, tap)
         return Place(
             [(batch, 1), (image, 1), *pixel, (channel, 1)], lanes, kernel.all(valid, inside)
         )

@@ -28,7 +28,8 @@ class _Rows:
         self._kind, self._grid = kind, (math.prod(x.shape[:-1]), parts)
         self._count, self._chunks = math.prod(self._grid), ceil_divide(x.shape[-1], 4 * parts) or 1
         chunks = typical(self._chunks)
-        each = 1 if typical(self._count) * chunks <= 1024 * target.cores else 4
+        is_small = typical(self._count) * chunks <= 1024 * target.cores
+        each = 1 if is_small and "norm" not in kind else 4
         sharers = target.threads(min(power_of_two(2 * ceil_divide(chunks, each) - 1), 1024))
         # Even a short row takes enough threads to cover a sector of memory in one access.
         aligned = is_vector(target.stored(x), Place([(0, len(x.shape) - 1), (0, 1)], 4))
@@ -38,13 +39,15 @@ class _Rows:
         threads, unroll = target.threads(max(sharers, 128)), min(ceil_divide(chunks, sharers), 4)
         self._per_group, self._round = threads // sharers, 4 * sharers * unroll
         self._length = x.shape[-1] if parts == 1 else 4 * self._chunks
+        one_round = dims.is_below(self._length, self._round + 1)
         self.kernel = kernel = Kernel(
             target,
             f"rows_{kind}",
             threads,
             SHARERS=sharers,
             UNROLL=unroll,
-            ONE_ROUND=dims.is_below(self._length, self._round + 1),
+            ONE_ROUND=one_round,
+            LOADS_EARLY=one_round and is_small,
             LANE_STEP=self._lane_step,
         )
         kernel.define("row_count", lambda: kernel.size(self._count))
@@ -82,14 +85,16 @@ def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
     rows = _Rows(target, primitive.kind, primitive.x)
     kernel = rows.kernel
     kernel.define("epsilon", lambda: primitive.eps)
+    kernel.define("store", functools.partial(rows.write, primitive.output))
+    for name, vector in ("weight", primitive.weight), ("bias", primitive.bias):
+        if vector is not None:
+            kernel.define(f"load_{name}", functools.partial(rows.read, vector, 0))
 
     @kernel.hook
-    def store(row: Operand, column: Operand, lanes: Lanes) -> None:
-        for op, vector in ("multiply", primitive.weight), ("add", primitive.bias):
-            if vector is not None:
-                operands = rows.read(vector.broadcast(primitive.x.shape), row, column)
-                lanes = kernel.lanewise(f"{op}_float", lanes, operands)
-        rows.write(primitive.output, row, column, lanes)
+    def weighted(lanes: Lanes, weights: Lanes, biases: Lanes) -> Lanes:
+        if primitive.weight is not None:
+            lanes = kernel.lanewise("multiply_float", lanes, weights)
+        return lanes if primitive.bias is None else kernel.lanewise("add_float", lanes, biases)
 
     yield rows.dispatch()
 

@@ -16,12 +16,14 @@ from xgraph.compiler.lower.primitives import (
 )
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS
+from xgraph.vulkan.kernels.excite import Excite
 
 _NARROWED: dict[type[Primitive], tuple[str, ...]] = {
     Conv: ("x", "weights"),
     MatMul: ("x", "weights"),
     Attention: ("x", "key", "value"),
     Pool: ("x",),
+    Excite: ("x",),
 }
 
 

@@ -16,7 +16,8 @@ from xgraph.vulkan.kernels.attention import attention
 from xgraph.vulkan.kernels.attention_row import attention_row, takes_one_row
 from xgraph.vulkan.kernels.boxes import roi_align, suppress
 from xgraph.vulkan.kernels.custom import custom
-from xgraph.vulkan.kernels.elementwise import elementwise
+from xgraph.vulkan.kernels.elementwise import Followed, elementwise
+from xgraph.vulkan.kernels.excite import Excite, excite
 from xgraph.vulkan.kernels.interpolate import interpolate
 from xgraph.vulkan.kernels.lookup import gather, resample
 from xgraph.vulkan.kernels.matvec import MatVec, matvec
@@ -74,6 +75,8 @@ def select_dispatches(
 def _dispatches(
     target: Target, step: Primitive, pack_constant: Callable[[Packing], View]
 ) -> list[Dispatch]:
+    if isinstance(step, Followed):
+        target, step = attrs.evolve(target, writers={step.source.buffer: step.write}), step.first
     packs: list[Dispatch] = []
 
     def pack(packing: Packing) -> View:
@@ -87,6 +90,8 @@ def _dispatches(
         if isinstance(step, Product):
             main = list(product(target, step, pack))
             return packs + main
+        if isinstance(step, Excite):
+            return list(excite(target, step, pack))
         if isinstance(step, MatVec):
             return list(matvec(target, step, pack))
         if isinstance(step, primitives.Attention) and takes_one_row(target, step):

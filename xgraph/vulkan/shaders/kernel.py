@@ -15,12 +15,14 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim, Shape, Symbolic
 from xgraph.ir.dtypes import FLOAT32, INT32, DType
 from xgraph.vulkan.dispatch import PUSH_WORDS, Dispatch, Shader, Target
-from xgraph.vulkan.shaders.linker import Lanes, Linker, Operand, Term
+from xgraph.vulkan.shaders.linker import Lanes, Linker, Operand, Term, split_constant
 from xgraph.vulkan.shaders.modules import Type
 from xgraph.vulkan.shaders.words import decode, encode
 
 #: Indices are int32, with room for a tile that hangs over the edge.
 _MAX_ELEMENTS = (1 << 31) - (1 << 16)
+#: Constants of up to this many elements are added to an address last.
+_NEAR = 1 << 24
 #: What glsl/extremes.h adds to a template's shared memory, with padding.
 EXTREMES_BYTES = 16
 #: Every workgroup of the reader merges all extremes, so with more a pass of its own is cheaper.
@@ -160,17 +162,24 @@ class Kernel(Linker):
         return parts
 
     def offset(self, view: View, coordinates: Sequence[tuple[Operand, int]]) -> Operand:
-        total, axis = self.size(view.offset), 0
+        total, known, axis = self.size(view.offset), 0, 0
         for index, count in coordinates:
             run = _run(view, axis, count)
             for part, stride in zip(self.split(index, run.shape), run.strides, strict=True):
-                total = total + part * self.size(stride)
+                step, (varying, number) = self.size(stride), split_constant(part)
+                if type(step) is int and 0 < number * step < _NEAR:
+                    part, known = varying, known + number * step
+                total = total + part * step
             axis += count
-        return total
+        return total + known
 
     def address(self, view: View, offset: Operand, writes: bool = False) -> Operand:
+        """Accesses that lie a fixed way apart share an address, and each adds its own constant."""
         check_size(view.buffer.size // view.dtype.itemsize)
-        return self.call("advance", self.pointer(view.buffer, writes), offset, view.dtype.itemsize)
+        address, (varying, known) = self.pointer(view.buffer, writes), split_constant(offset)
+        for step in filter(None, (varying, known) if known > 0 else (offset,)):
+            address = self.call("advance", address, step, view.dtype.itemsize)
+        return address
 
     def read(self, view: View, place: Place, shift: Operand = 0, fill: Operand = 0) -> Lanes:
         """Each lane as a float, int or long. `shift` adds to the offset.
@@ -203,6 +212,22 @@ class Kernel(Linker):
 
     def write(self, view: View, place: Place, lanes: Sequence[Operand]) -> None:
         """Stores the lanes that are present, narrowed to the view's dtype."""
+        self.target.writers.get(view.buffer, Kernel.store)(self, view, place, lanes)
+
+    def runs(
+        self, view: View, place: Place, lanes: Sequence[Operand]
+    ) -> list[tuple[Operand, Operand, Lanes]]:
+        """The offset of each aligned run of the lanes, whether it is present, and its lanes."""
+        present = self._present(view, place)
+        if is_vector(view, place) and present[-1] is True:
+            return [(self.offset(view, place.coordinates), place.valid, list(lanes))]
+        return [
+            (self.offset(view, _lane(place, i)), self.all(place.valid, present[i]), [lane])
+            for i, lane in enumerate(lanes)
+        ]
+
+    def store(self, view: View, place: Place, lanes: Sequence[Operand]) -> None:
+        """`write`, whatever `Target.writers` says."""
         view = self.target.stored(view)
         present, singly = self._present(view, place), place.valid
         if view.buffer in self.target.watched and view.dtype == FLOAT32 and self.has("note"):

@@ -30,13 +30,21 @@ Lanes: TypeAlias = list[Operand]
 class Term:
     """A scalar that a hook computes. Operators are those of indices, which are not negative."""
 
-    __slots__ = ("id", "kind", "linker")
+    __slots__ = ("id", "kind", "linker", "parts")
 
     def __init__(self, linker: Linker, id: int, kind: str) -> None:
         self.linker, self.id, self.kind = linker, id, kind
+        #: The term and the whole number that it is the sum of, if it was made so.
+        self.parts: tuple[Term, int] | None = None
 
     def __add__(self, other: Operand) -> Operand:
-        return self if other == 0 else self.linker.op("add", self, other)
+        if other == 0:
+            return self
+        total = self.linker.op("add", self, other)
+        if type(other) is int:
+            term, number = split_constant(self)
+            total.parts = term, number + other
+        return total
 
     def __sub__(self, other: Operand) -> Operand:
         return self if other == 0 else self.linker.op("subtract", self, other)
@@ -60,6 +68,11 @@ class Term:
         return other and self.linker.call("leftover", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
+
+
+def split_constant(index: Operand) -> tuple[Operand, int]:
+    """Two parts that add up to it, of which the second is known now."""
+    return (index.parts or (index, 0)) if isinstance(index, Term) else (0, index)
 
 
 class Linker:
