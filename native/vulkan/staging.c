@@ -104,7 +104,7 @@ static void copy_span(const void *context, int64_t start, int64_t end) {
   char *inputs = job->mapped_ports ? job->mapped_ports : job->staged;
   const int64_t tables_end = layout->tables + instance->registers[program->header->table_bytes];
   if (start < tables_end)
-    memcpy(inputs + start, instance->tables.data + start - layout->tables,
+    memcpy(inputs + start, instance->tables.data + (start - layout->tables),
            (size_t)(smaller(end, tables_end) - start));
   for (int64_t i = 0; i < program->port_count; i++) {
     const int64_t offset = layout->offsets[i], ratio = shrinkage(layout, i);

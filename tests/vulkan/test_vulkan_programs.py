@@ -154,6 +154,20 @@ def test_an_input_is_rounded_alike_from_the_host_and_on_the_device(gpu, dtype, p
     assert roundings_in(session) == 1
 
 
+def test_an_image_that_a_loop_or_a_state_carries_is_rounded_in_each_step(gpu):
+    b, turn = xg.Builder(), np.roll(np.eye(3, dtype=np.float32), 1, 0).reshape(3, 1, 1, 3)
+    x, past = b.input("x", ("n", 1, 4, 4, 3)), b.state("past", (1, 4, 4, 3))
+    last, _ = b.scan(lambda total, image: (total.conv2d(turn) + image,) * 2, past.conv2d(turn), x)
+    b.update(past, last)
+    session = xg.Session(b.output("y", last).build(), device="vulkan", precision="float16")
+    state, expected = session.new_state(), np.zeros((1, 4, 4, 3), np.float32)
+    for images in np.random.default_rng(0).integers(-9, 9, (2, 5, 1, 4, 4, 3)).astype(np.float32):
+        expected = np.roll(expected, 1, 3)
+        for image in images:
+            expected = np.roll(expected, 1, 3) + image
+        np.testing.assert_array_equal(session(images, state=state), expected)
+
+
 def test_an_input_that_something_reads_exactly_is_not_rounded(gpu):
     weights, x = np.ones((4, 1, 1, 3), np.float32), data((1, 5, 5, 3))
     graph = graph_with([x.shape], lambda x: [x.conv2d(weights), x * 2])
