@@ -178,6 +178,8 @@ FEWEST_SHARED_KEYS = 128
 #: A chain's weights must fit in one of this many parts of L2. A tensor that fits in one such part
 #: for each thread gains little from being in a window.
 CHAIN_PARTS_OF_L2 = 4
+#: From here on, even a small image is slower to pass between cores than to project in a chain.
+FEWEST_THREADS_FOR_PROJECTIONS = 4
 #: For one pixel, a window takes longer to set up than it can save in a task of fewer cycles.
 FEWEST_CHAINED_CYCLES = 1000
 #: Parts of a concatenation with fewer bytes in a pixel are copied faster one after the other.

@@ -74,7 +74,16 @@ def _pays(producers: list[Task], readers: list[Task], threads: int, l2_size: int
         if not weights or producers[0].cycles * threads < sum(task.cycles for task in readers):
             return True
         return rounded(per_item) > dims.maximum(large, rounded(sum(weights)))
+    if threads >= costs.FEWEST_THREADS_FOR_PROJECTIONS and _projects(readers[0], producers[0]):
+        return sum(weights) < room
     return sum(weights) < room and rounded(per_item) > large
+
+
+def _projects(reader: Task, producer: Task) -> bool:
+    """Whether it takes the result of a depthwise layer or a pool down to fewer channels."""
+    if not (producer.window and producer.window.channelwise and producer.window.rows > 1):
+        return False
+    return rounded(reader.output.shape[-1]) < rounded(producer.output.shape[-1])
 
 
 def _lined_up(producer: Task, reader: Task, alone: bool) -> tuple[Task, Task] | None:
