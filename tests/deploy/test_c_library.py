@@ -330,10 +330,11 @@ def test_what_cannot_be_compiled_is_refused_by_name(tmp_path):
 
 def test_the_command_passes_its_options_on(tmp_path):
     layer().save(model := tmp_path / "layer.xg")
-    command = ["compile", str(model), str(tmp_path / "a.xgp"), "-d", "n=3", "--isa", "generic"]
+    isa = devices.ISAS[0]
+    command = ["compile", str(model), str(tmp_path / "a.xgp"), "-d", "n=3", "--isa", isa]
     assert CliRunner().invoke(main, [*command, "--threads", "1"]).exit_code == 0
     program = Program(tmp_path / "a.xgp")
-    assert program.about.device == b"cpu (generic, 1 thread)"
+    assert program.about.device == f"cpu ({isa}, 1 thread)".encode()
     assert (program.about.ranges[0].least, program.about.ranges[0].greatest) == (3, 3)
     assert (
         "must end in .xgp" in CliRunner().invoke(main, ["compile", str(model), str(model)]).output
