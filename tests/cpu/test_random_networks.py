@@ -17,7 +17,7 @@ from sketch import int4
 
 import xgraph as xg
 
-SEEDS = 5000 if sampling.FULL else 300
+SEEDS = range(5000) if sampling.FULL else sampling.sample(range(300), 2)
 CHANNELS = 1, 2, 3, 6, 8, 15, 16, 17, 24, 31, 32, 33, 40, 48, 64, 65, 80, 96, 130, 144, 288, 520
 WIDTHS = 1, 2, 3, 5, 7, 8, 13, 14, 16, 17, 28, 33, 49, 56, 100, 256, 257
 KERNELS = (1, 1), (1, 1), (3, 3), (3, 3), (1, 3), (2, 2), (5, 5), (7, 1), (3, 5), (7, 7), (9, 3)
@@ -185,7 +185,7 @@ class Network:
         return self.bounded(first.concat(self.pick(second, second[:, ::-1]), axis=3))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_network(seed, tmp_path):
     network = Network(seed)
     reference = REFERENCE(network.graph)

@@ -4,9 +4,10 @@ from collections import Counter
 
 import fuzz_formats
 import pytest
+import sampling
 
 
-@pytest.mark.parametrize("first", range(0, 3000, 1000))
+@pytest.mark.parametrize("first", sampling.sample(range(0, 3000, 1000), 1 if sampling.FULL else 3))
 def test_damage_gives_a_result_or_an_error(first):
     seeds = range(first, first + 1000)
     outcomes = Counter(

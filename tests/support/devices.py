@@ -37,9 +37,9 @@ class Device(NamedTuple):
         """The cases of a long list that this device runs at this commit."""
         if self.sampled:
             return sampling.sample(names, 25, family)
-        # The generic build shares its source with the others, and few processors use it.
-        if self.name == "generic" and len(CPUS) > 1 and not sampling.FULL:
-            return sampling.sample(names, 5, family)
+        # The instruction sets share their source, and few processors use the generic one.
+        if self in CPUS[:-1] and not sampling.FULL:
+            return sampling.sample(names, 5 if self.name == "generic" else 2, family)
         return list(names)
 
     def missing(self):

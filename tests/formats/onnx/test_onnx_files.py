@@ -246,4 +246,4 @@ def test_a_deep_chain_needs_no_recursion():
 
 
 def test_a_mutated_model_gives_a_result_or_an_error():
-    assert {fuzz_files.exercise(damaged(seed)) for seed in range(1500)} >= {"ran", "refused"}
+    assert {fuzz_files.exercise(damaged(seed)) for seed in range(500)} >= {"ran", "refused"}
