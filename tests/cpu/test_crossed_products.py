@@ -54,6 +54,23 @@ def test_hard_rows(random, terms, columns):
     assert check(x, weights)
 
 
+@pytest.mark.parametrize("size", [1e-25, 1, 1e4])
+def test_rows_that_are_mostly_zeros(random, size):
+    x, weights = normal(random, 70, 700), normal(random, 45, 700) * np.float32(size)
+    x *= random.random(x.shape) < np.linspace(0, 0.5, 70)[:, None]
+    x[1], x[2, :600], x[3, 100:] = 0, 0, 0
+    x[4:8, 7] = np.nan, np.inf, 1e14, 1e20
+    weights[::2, 7] = 0
+    if size > 1:
+        x[8] = np.eye(1, 700) * 2e-38
+    assert check(x, weights)
+
+
+def test_identity_rows_give_the_weights(random):
+    weights = normal(random, 70, 300)
+    np.testing.assert_array_equal(session_for(weights)(np.eye(300, dtype=np.float32)), weights.T)
+
+
 @pytest.mark.parametrize("weakness", [0, 1e-3, 0.02, 0.1])
 @pytest.mark.parametrize("weak_columns", [1, 40])
 def test_rows_that_lie_where_weights_are_small(random, weak_columns, weakness):

@@ -8,7 +8,8 @@
 //
 // A result still depends only on its own row and column, but its error follows their norms and not
 // their terms. So both are scaled to a mean square of 1, and a row is multiplied directly unless
-// its terms are sure to come near that size; see crossed_weights.py.
+// its terms are sure to come near that size; see crossed_weights.py. A row that is mostly zeros, as
+// many are after a ReLU, multiplies only its other terms.
 #include "kernels.h"
 #include "rows.h"
 
@@ -27,13 +28,28 @@ enum {
   // For a row, over the root of its count of terms. Normal numbers reach 2.
   MOST_EXCESS = 8,
 };
+// A term of a sparse row takes about three times as long as a crossed one.
+#define MOST_SPARSE_SHARE 0.33f
+// Listed terms are multiplied by this. It is no less than any column's scale, so a product with a
+// scaled weight underflows only if the real one does.
+#define LIFT 0x1p60f
 // One operand has two rows: the columns' scales and minus their excess. One has a gain for each
 // term.
 enum { COLUMNS = COLUMN_SUMS, GAINS = WEIGHT_ZEROS };
 
-// Rows to be crossed come first in these lists, and direct ones last.
+// Some terms of a sparse row, and where their weights are in a panel. They take a group's place,
+// and are followed by an offset that no pass reaches.
+enum { LISTED = LANES / 2 };
+typedef struct Terms {
+  float values[LISTED];
+  int32_t offsets[LISTED];
+} Terms;
+
+// These lists hold the rows to be crossed, then the sparse ones, and then the direct ones.
 typedef struct Chunk {
-  int64_t count, crossed, height;
+  int64_t count, crossed, first_direct, height;
+  // Where each sparse row goes on in the next pass.
+  const Terms *next[CHUNK];
   const char *residual[CHUNK];
   char *input[CHUNK + HEIGHT], *out[CHUNK], *partial[CHUNK];
   float scales[CHUNK], excess[CHUNK];
@@ -44,12 +60,20 @@ typedef struct Chunk {
 enum { ROOM = KERNEL_SCRATCH - sizeof(Chunk) };
 _Static_assert(ROOM / (4 * MAX_CROSSED_TERMS) >= 32, "rows must repay reading the weights");
 
-// Up to LANES pixels. A list that passes the last one repeats it.
+typedef struct Pixel {
+  const char *input, *residual;
+  char *out;
+} Pixel;
+
+// Up to LANES pixels.
 typedef struct Pixels {
-  const char *input[LANES], *residual[LANES];
-  char *out[LANES];
+  Pixel list[LANES];
   int64_t count;
 } Pixels;
+
+INLINE const char *input_or_last(const Pixels *pixels, int64_t i) {
+  return pixels->list[least(i, pixels->count - 1)].input;
+}
 
 // Each vector of terms is at `from` in a pixel and at `to` in the sum. `left` lanes or more remain.
 #define EACH_VECTOR(call)                                                                          \
@@ -61,20 +85,26 @@ typedef struct Pixels {
 INLINE const Crossed *fields(const Call *call) { return call->parameters; }
 
 // Gives each pixel's root mean square. That is 0 if it is out of range, which NaN and infinities
-// are, or if it comes mostly from terms whose weights are small.
-static Floats measure_rows(const Call *call, const Pixels *pixels, float terms) {
-  Floats squares[LANES] = {0}, gained[LANES] = {0};
+// are, or if it comes mostly from terms whose weights are small. Also counts its nonzeros,
+// as infinitely many if it is too large or NaN.
+static Floats measure_rows(const Call *call, const Pixels *pixels, float terms, Floats *nonzeros) {
+  Floats squares[LANES] = {0}, gained[LANES] = {0}, counts[LANES] = {0};
   const char *gains = call->data[GAINS];
   for (int64_t first = 0; first < pixels->count; first += AT_ONCE) {
-    Floats plain[AT_ONCE] = {0}, weighed[AT_ONCE] = {0};
+    Floats plain[AT_ONCE] = {0}, weighed[AT_ONCE] = {0}, count[AT_ONCE] = {0};
+    const char *input[AT_ONCE];
+    UNROLLED(r, AT_ONCE) input[r] = input_or_last(pixels, first + r);
     EACH_VECTOR(call)
       UNROLLED(r, AT_ONCE) {
-        const Floats x = load_up_to(pixels->input[first + r] + from, left), square = x * x;
+        const Floats x = load_up_to(input[r] + from, left), square = x * x;
         plain[r] += square, weighed[r] = multiply_add(square, load(gains + to), weighed[r]);
+        count[r] = choose(x != 0, count[r] + 1, count[r]);
       }
-    UNROLLED(r, AT_ONCE) squares[first + r] = plain[r], gained[first + r] = weighed[r];
+    UNROLLED(r, AT_ONCE)
+      squares[first + r] = plain[r], gained[first + r] = weighed[r], counts[first + r] = count[r];
   }
   const Floats total = across_each(plus, squares);
+  *nonzeros = choose(total < 0x1p100f, across_each(plus, counts), splat(INFINITY));
   const Ints fits = (total > 0x1p-80f) & (total < 0x1p100f) & (across_each(plus, gained) >= total);
   return choose(fits, square_root(total / terms), splat(0));
 }
@@ -97,7 +127,8 @@ static Floats scale_rows(const Call *call, const Pixels *pixels, float terms, Fl
     const char *input[AT_ONCE];
     char *copy[AT_ONCE];
     UNROLLED(r, AT_ONCE)
-      factor[r] = splat(factors[first + r]), input[r] = pixels->input[first + r],
+      factor[r] = splat(factors[least(first + r, pixels->count - 1)]),
+      input[r] = input_or_last(pixels, first + r),
       copy[r] = copies[least(first + r, pixels->count - 1)];
     EACH_VECTOR(call)
       UNROLLED(r, AT_ONCE) {
@@ -122,16 +153,49 @@ static void copy_row(const Call *call, const char *input, float factor, char *co
           (Floats)((Ints)load_up_to(input + from, left) ^ flips_at(to)) * factor);
 }
 
+// Appends the lanes of x that are not zero, and their offsets. It may write a whole vector of each.
+INLINE int64_t append_nonzeros(float *values, int32_t *offsets, Floats x, Ints all) {
+#ifdef USE_AVX512
+  const __mmask16 kept = _mm512_cmpneq_ps_mask(x, splat(0));
+  store(values, _mm512_mask_compress_ps(x, kept, x));
+  store(offsets, _mm512_mask_compress_ps((Floats)all, kept, (Floats)all));
+  return __builtin_popcount(kept);
+#else
+  int64_t count = 0;
+  EACH_LANE(lane) values[count] = x[lane], offsets[count] = all[lane], count += x[lane] != 0;
+  return count;
+#endif
+}
+
+// The sizes keep it within its room even if another thread changes the input.
+static void list_terms(const Call *call, const char *input, int64_t most, Terms *terms) {
+  enum { ROOMY = MAX_CROSSED_TERMS / 2 + LANES };
+  float values[ROOMY];
+  int32_t offsets[ROOMY];
+  int64_t count = 0;
+  EACH_VECTOR(call)
+    count = least(most,
+                  count + append_nonzeros(
+                              values + count, offsets + count,
+                              (Floats)((Ints)load_up_to(input + from, left) ^ flips_at(to)) * LIFT,
+                              (lane_numbers() + (int32_t)to / 4) * PANEL_BYTES));
+  store(values + count, splat(0)), store(offsets + count, splat(0));
+  for (int64_t i = 0; i < count; i += LISTED, terms += HEIGHT) {
+    memcpy(terms->values, values + i, sizeof terms->values);
+    memcpy(terms->offsets, offsets + i, sizeof terms->offsets);
+  }
+  terms->offsets[0] = INT32_MAX;
+}
+
 static void list_pixels(const Call *call, Pixels *pixels, int64_t first) {
   const Crossed *p = call->parameters;
   const int64_t width = call->task->width;
   for (int64_t i = 0, y = first / width, x = first % width; i < pixels->count; i++) {
-    pixels->input[i] = at(call, INPUT, y * p->stride_y, x * p->stride_x, 0);
-    pixels->out[i] = at(call, OUT, y, x, 0);
-    pixels->residual[i] = call->data[RESIDUAL] ? at(call, RESIDUAL, y, x, 0) : NULL;
+    pixels->list[i] =
+        (Pixel){at(call, INPUT, y * p->stride_y, x * p->stride_x, 0),
+                call->data[RESIDUAL] ? at(call, RESIDUAL, y, x, 0) : NULL, at(call, OUT, y, x, 0)};
     if (++x == width) x = 0, y++;
   }
-  for (int64_t i = pixels->count; i % AT_ONCE; i++) pixels->input[i] = pixels->input[i - 1];
 }
 
 static void place_rows(Chunk *chunk, int64_t terms) {
@@ -149,14 +213,27 @@ static void prepare_chunk(const Call *call, Chunk *chunk, int64_t first) {
   const Crossed *p = call->parameters;
   const bool crosses = call->task->rows * call->task->width >= FEWEST_ROWS;
   const float terms = (float)(p->words * p->tap_rows);
-  int64_t crossed = 0, direct = chunk->count;
+  const int64_t most_nonzeros =
+      least((int64_t)(MOST_SPARSE_SHARE * terms), (call->operands[WEIGHTS].width - LANES) / 2);
+  Pixel sparse[CHUNK];
+  int64_t crossed = 0, listed = 0, direct = chunk->count;
   for (int64_t done = 0; done < chunk->count; done += LANES) {
     Pixels pixels;
     pixels.count = least(LANES, chunk->count - done);
     list_pixels(call, &pixels, first + done);
     Floats scales = {0}, factors = {0}, excess = {0}, fills = {0};
     if (crosses) {
-      scales = measure_rows(call, &pixels, terms);
+      Floats nonzeros;
+      scales = measure_rows(call, &pixels, terms, &nonzeros);
+      if (any((nonzeros <= (float)most_nonzeros) & (lane_numbers() < (int)pixels.count))) {
+        int64_t kept = 0;
+        for (int64_t i = 0; i < pixels.count; i++)
+          if (nonzeros[i] <= (float)most_nonzeros)
+            sparse[listed++] = pixels.list[i];
+          else
+            scales[kept] = scales[i], pixels.list[kept++] = pixels.list[i];
+        pixels.count = kept;
+      }
       factors = choose(scales > 0, 1 / scales, splat(0));
       fills = scale_rows(call, &pixels, terms, factors, chunk->input + crossed, &excess);
     }
@@ -164,12 +241,16 @@ static void prepare_chunk(const Call *call, Chunk *chunk, int64_t first) {
       const bool is_full = fills[i] >= p->least_fill && scales[i] > 0;
       const int64_t row = is_full ? crossed++ : --direct;
       if (!is_full || row != copied)
-        copy_row(call, pixels.input[i], is_full ? factors[i] : 1, chunk->input[row]);
-      chunk->out[row] = pixels.out[i], chunk->residual[row] = pixels.residual[i];
+        copy_row(call, pixels.list[i].input, is_full ? factors[i] : 1, chunk->input[row]);
+      chunk->out[row] = pixels.list[i].out, chunk->residual[row] = pixels.list[i].residual;
       chunk->scales[row] = scales[i], chunk->excess[row] = excess[i];
     }
   }
-  chunk->crossed = crossed;
+  for (int64_t i = 0, row = crossed; i < listed; i++, row++) {
+    list_terms(call, sparse[i].input, most_nonzeros, (Terms *)chunk->input[row]);
+    chunk->out[row] = sparse[i].out, chunk->residual[row] = sparse[i].residual;
+  }
+  chunk->crossed = crossed, chunk->first_direct = direct;
 }
 
 // One pass over a panel: bytes [begin, end) of each tile's input.
@@ -265,6 +346,61 @@ INLINE void direct_tile(Pass *pass, int64_t row, const int rows) {
 }
 
 enum { NARROW = 1, WIDE = WIDTH, DIRECT };
+
+// Four terms share one load, since the weights keep the load units busy.
+INLINE Floats listed_value(const Terms *terms, const int k) {
+#ifdef USE_AVX512
+  const Floats four = _mm512_broadcast_f32x4(_mm_loadu_ps(terms->values + k / 4 * 4));
+  return k % 4 == 0   ? _mm512_permute_ps(four, 0x00)
+         : k % 4 == 1 ? _mm512_permute_ps(four, 0x55)
+         : k % 4 == 2 ? _mm512_permute_ps(four, 0xaa)
+                      : _mm512_permute_ps(four, 0xff);
+#else
+  return splat(terms->values[k]);
+#endif
+}
+
+// Adds each sparse row's terms up to `end`, an offset in the panel.
+INLINE void add_listed(Pass *pass, const char *panel, int64_t end, const int vectors) {
+  Tiles *t = &pass->tiles;
+  Chunk *chunk = pass->chunk;
+  const int64_t ahead =
+      (pass->end - pass->begin) / (HEIGHT * VECTOR_BYTES) * t->upcoming_stride / HEIGHT;
+  for (int64_t row = chunk->crossed; row < chunk->first_direct; row++) {
+    if (pass->is_last) fetch_results(t, row, 1, vectors);
+    t->upcoming = read_ahead(t->upcoming, ahead);
+    const Terms *terms = pass->begin ? chunk->next[row] : (const Terms *)chunk->input[row];
+    Registers sums = {0};
+    for (; terms->offsets[0] < end; terms += HEIGHT) {
+      __builtin_prefetch(terms + 1);
+      UNROLLED(k, LISTED) {
+        const char *weights = panel + terms->offsets[k];
+        OPAQUE(weights);
+        const Floats x = listed_value(terms, k);
+        UNROLLED(v, vectors)
+          sums[k % 4][v] = multiply_add(x, load(weights + v * VECTOR_BYTES), sums[k % 4][v]);
+      }
+    }
+    chunk->next[row] = terms;
+    UNROLLED(v, vectors) {
+      sums[0][v] = (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]);
+      if (pass->begin) sums[0][v] += chunk->sums[row][v];
+      if (!pass->is_last) chunk->sums[row][v] = sums[0][v];
+    }
+    if (!pass->is_last) continue;
+    // In this order, neither factor leaves the range unless the result does.
+    UNROLLED(v, vectors)
+      sums[0][v] = multiply_add(sums[0][v] * (higher(pass->scales[v], splat(1)) * (1 / LIFT)),
+                                lower(pass->scales[v], splat(1)), pass->bias[v]);
+    store_tile(t, row, sums, true, 1, vectors);
+  }
+}
+
+static __attribute__((noinline)) void multiply_sparse(Pass *pass, const char *panel, int64_t end,
+                                                      bool is_wide) {
+  is_wide ? add_listed(pass, panel, end, WIDE) : add_listed(pass, panel, end, NARROW);
+}
+
 INLINE int height_of(const int kind) { return kind == DIRECT ? DIRECT_HEIGHT : HEIGHT; }
 
 #define TILE(kind, rows)                                                                           \
@@ -292,7 +428,8 @@ INLINE void run_tiles(Pass *pass, int kind, int row, int end, int height) {
 static void multiply_panel(const Call *call, Pass *pass, int64_t column, bool in_registers) {
   const int64_t columns = least(PANEL, call->c1 - column);
   const Chunk *chunk = pass->chunk;
-  const int crossed = (int)chunk->crossed, count = (int)chunk->count;
+  const int crossed = (int)chunk->crossed, direct = (int)chunk->first_direct,
+            count = (int)chunk->count;
   Tiles *t = &pass->tiles;
   load_panel((char *)pass->bias, call->data[START], column, columns);
   memcpy(pass->scales, at(call, COLUMNS, 0, 0, column), PANEL_BYTES);
@@ -310,9 +447,12 @@ static void multiply_panel(const Call *call, Pass *pass, int64_t column, bool in
     t->weights = at(call, WEIGHTS, column / PANEL, term, 0);
     t->upcoming = t->weights + (end - term) * PANEL_BYTES;
     run_tiles(pass, columns > LANES ? WIDE : NARROW, 0, crossed, (int)chunk->height);
-    run_tiles(pass, DIRECT, crossed, count, DIRECT_HEIGHT);
+    if (crossed < direct)
+      multiply_sparse(pass, at(call, WEIGHTS, column / PANEL, 0, 0), end * PANEL_BYTES,
+                      columns > LANES);
+    run_tiles(pass, DIRECT, direct, count, DIRECT_HEIGHT);
   }
-  const int late = in_registers ? crossed : 0;
+  const int late = in_registers ? direct : 0;
   if (late < count)
     apply_epilogue(call, &(Sums){chunk->partial[late], PANEL_BYTES, count - late, column, columns,
                                  chunk->out + late, chunk->residual + late, NULL});
