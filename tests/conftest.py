@@ -3,11 +3,14 @@
 import gc
 import os
 import signal
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import sampling
 from devices import DEVICES, ISAS, NATIVE
+
+_CASES_ON_VULKAN = 3
 
 
 def pytest_configure():
@@ -16,6 +19,19 @@ def pytest_configure():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Software Vulkan spends far longer optimizing the tests' shaders than running them.
     os.environ.setdefault("GALLIVM_PERF", "nopt")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Software Vulkan compiles for each case, so a run that names no tests takes a few of each."""
+    if sampling.FULL or config.args_source == config.ArgsSource.ARGS or config.option.keyword:
+        return
+    cases = defaultdict(list)
+    for item in items:
+        if "vulkan" in item.nodeid and not item.get_closest_marker("sampled"):
+            cases[item.nodeid.partition("[")[0]].append(item.nodeid)
+    left_out = {x for names in cases.values() for x in sampling.shuffled(names)[_CASES_ON_VULKAN:]}
+    config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
+    items[:] = [item for item in items if item.nodeid not in left_out]
 
 
 def pytest_runtest_setup(item):

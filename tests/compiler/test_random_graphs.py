@@ -6,6 +6,8 @@ import pytest
 from devices import NATIVE, REFERENCE
 from random_graphs import generate
 
+pytestmark = pytest.mark.sampled
+
 
 def trials(count, on_vulkan):
     return [

@@ -36,6 +36,7 @@ EDGES = {name for name in CASES if re.fullmatch(r"(un|bin)ary_edges-\w+-float32"
 SHARES = {device: EDGES.union(device.share(CASES, _family)) for device in NATIVE}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "native_device"),
     [(name, d) for name in CASES for d in NATIVE if name in SHARES[d]],
