@@ -52,6 +52,13 @@ class TestWithFewOrManyRows:
         np.testing.assert_allclose(cpu(graph, threads=threads)(query, key), 0.1, rtol=2e-6)
 
 
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("queries", [6, 11, 27])
+def test_a_few_rows_after_whole_vectors(cpu, queries, threads):
+    arrays = *heads(queries, 300), Sketch(1).data((6, queries, 300))
+    check(cpu, lambda q, k, v, m: q.attention(k, v, m, causal="end"), *arrays, threads=threads)
+
+
 @pytest.mark.parametrize("window", [None, 300])
 def test_one_program_serves_every_cache_and_ignores_its_capacity(cpu, window):
     b = xg.Builder()

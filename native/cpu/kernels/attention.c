@@ -6,6 +6,8 @@
 enum {
   // With more rows than this, leaving lanes empty costs less than adding up across them.
   MOST_FEW_ROWS = LANES > 4 ? LANES * 3 / 4 : 4,
+  // So few rows after the last whole vector, as in a window of 7x7, take the other form.
+  MOST_STRAY_ROWS = LANES / 4,
   // Rounds whose sums are simply added up. More are carried, so that errors do not grow.
   PLAIN_ROUNDS = 64,
 };
@@ -128,11 +130,11 @@ static void sum_rounds(Block *block, int64_t first, int64_t end) {
 // What a part of the keys gives for a row: its top and its total, and then its sums.
 enum { PARTIAL_TOP, PARTIAL_TOTAL, PARTIAL_SUMS };
 
-static void attend(Block *block, int64_t first_row, int64_t part) {
+static void attend(Block *block, int64_t first_row, int64_t count, int64_t part) {
   const Call *call = block->call;
   const int64_t parts = ((const Attention *)call->parameters)->parts;
   const int64_t heads = call->operands[OUT].width, channels = call->task->channels;
-  block->count = least(row_count(call) - first_row, ROWS);
+  block->count = count;
   for (int64_t r = 0, query = first_row / heads, head = first_row % heads; r < block->count; r++) {
     block->rows[r] = row_at(call, query, head);
     if (++head == heads) head = 0, query++;
@@ -161,7 +163,12 @@ KERNEL(attention) {
   const int64_t parts = ((const Attention *)call->parameters)->parts;
   Block *block = (Block *)call->scratch;
   block->call = call;
-  for (int64_t y = call->y0; y < call->y1; y++) attend(block, y / parts * ROWS, y % parts);
+  for (int64_t y = call->y0; y < call->y1; y++) {
+    const int64_t first = y / parts * ROWS, count = least(row_count(call) - first, ROWS);
+    const int64_t stray = count > LANES && count % LANES <= MOST_STRAY_ROWS ? count % LANES : 0;
+    attend(block, first, count - stray, y % parts);
+    if (stray) attend(block, first + count - stray, stray, y % parts);
+  }
 }
 
 // Joins the parts of each row, by their weight in the whole softmax.

@@ -88,6 +88,8 @@ INLINE Tokens as_floats(Block *block, Tokens tokens, int64_t channels) {
 static int64_t many_count_sums(const Block *block) { return (block->channels + 1) * ROW_VECTORS; }
 
 static void many_load_queries(Block *block, int64_t channel, int64_t depth) {
+  Upcoming keys = upcoming(block->call, KEY, block->key, channel);
+  fetch_some(&keys, ROUND_KEYS);
   for (int64_t v = 0; v < vectors_for(block->count); v++)
     for (int64_t c = 0; c < depth; c += LANES) {
       const Row *rows = block->rows + v * LANES;
@@ -98,7 +100,21 @@ static void many_load_queries(Block *block, int64_t channel, int64_t depth) {
     }
 }
 
+INLINE bool rows_share_mask(const Call *call) {
+  const Operand *mask = &call->operands[MASK];
+  return !mask->row && !(mask->pixel && mask->width > 1);
+}
+
+// Each row's part of a mask is too short for the processor to read it ahead.
+INLINE void fetch_masks(const Block *block) {
+  if (!block->rows->mask || rows_share_mask(block->call)) return;
+  for (int64_t r = 0; r < block->count; r++)
+    for (int64_t i = 0; i < 4 * block->keys + 60; i += 64)
+      __builtin_prefetch(block->rows[r].mask + 4 * block->key + i, 0, 2);
+}
+
 static void many_multiply_keys(Block *block, int64_t channel, int64_t depth) {
+  if (!channel) fetch_masks(block);
   const Tokens keys = as_floats(block, tokens_at(block->call, KEY, block->key, channel), depth);
   const Strides strides = {keys.stride, 4};
   multiply_many((Product){block->scores, block->queries, keys.data, strides, block->keys, depth,
@@ -152,11 +168,10 @@ static Scores within_ranges(const Block *block, const Row *rows, Scores s) {
 }
 
 INLINE Scores scores_of(Block *block, int64_t v) {
-  const Operand *mask = &block->call->operands[MASK];
   const Row *rows = block->rows + v * LANES;
   Scores s = as_stored(block->scores + v);
   s.scale = (float)((const Attention *)block->call->parameters)->scale;
-  if (rows->keep || (rows->mask && (mask->row || (mask->pixel && mask->width > 1))))
+  if (rows->keep || (rows->mask && !rows_share_mask(block->call)))
     s = with_masks(block, rows, s);
   else if (rows->mask)
     s.offsets = rows->mask + 4 * block->key;
