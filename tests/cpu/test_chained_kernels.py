@@ -67,3 +67,23 @@ def test_unsigned_weights_of_one_input_channel_are_packed(cpu):
     t = Sketch(0)
     x = t.input((1, 8, 14, 64), "quint8")
     check(cpu, t.build(t.conv(x, 576, 3, "u8", groups=64)), t.arrays)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_chain_passes_from_tokens_to_an_image_and_back(cpu, batch, threads):
+    t = Sketch(0)
+    x = t.input((batch, 57 * 55, 8))
+    image = t.dense(x, 96).reshape(batch, 57, 55, 96)
+    tokens = t.conv(image, 96, 3, groups=96, padding="same").fuse_dims(1, 2)
+    graph = t.build(t.dense(tokens, 8) + x)
+    check(cpu, graph, t.arrays, threads=threads)
+    feeds = dict(zip([port.name for port in graph.inputs], t.arrays, strict=True))
+    assert len(cpu(graph, threads=1).plan(feeds).steps) == 1
+
+
+@pytest.mark.parametrize("weights", ["f32", "f32_w4"])
+def test_a_batch_of_single_pixels(cpu, weights):
+    t = Sketch(0)
+    x = t.input((9, 1, 1, 512))
+    check(cpu, t.build(t.conv(t.conv(x, 320, 1, weights), 512, 1, weights) * x), t.arrays)

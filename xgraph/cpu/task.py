@@ -124,6 +124,20 @@ def linked(chain: list[Task]) -> Task:
     return task
 
 
+def with_pixels(stage: Task, pixels: Shape) -> Task | None:
+    """The chain over (items..., rows, width), if it treats all pixels alike and strides allow."""
+    chain = []
+    for task in stage.chain():
+        operands = [
+            view.reshape((*pixels, view.shape[-1])) if view and position in task.pixelwise else view
+            for position, view in enumerate(task.operands)
+        ]
+        if not task.pixelwise or operands.count(None) > task.operands.count(None):
+            return None
+        chain.append(task._replace(shape=(*pixels, task.shape[-1]), operands=tuple(operands)))
+    return linked(chain)
+
+
 def in_memory_order(task: Task) -> Task:
     """An elementwise task, whose last axes are the output's densest and, before it, the input's."""
     views = coalesce(cast(tuple[View, ...], task.operands))

@@ -28,7 +28,7 @@ from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import BFLOAT16, FLOAT32, INT32, UINT8
 
-_PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL", "ROW_PARAMETERS"))
+_PIXELWISE = tuple(PLACES[name] for name in ("OUT", "INPUT", "RESIDUAL"))
 
 
 class _Packed(NamedTuple):
@@ -160,7 +160,9 @@ def read_input(target: Target, conv: Conv, layout: Layout, skips: bool = False) 
     if skips:
         fields |= {"images": padding.stacked_images(conv), "top": window.top, "left": window.left}
         return _Input(x, fields, None, None, (), [source] if source else [])
-    pixelwise = _PIXELWISE if pointwise and len(shape) == 4 else ()
+    # Rows that have scales of their own must stay a column.
+    is_column = conv.integer is not None and conv.integer.row_parameters is not None
+    pixelwise = _PIXELWISE if pointwise and len(shape) == 4 and not is_column else ()
     return _Input(x, fields, window._replace(alignment=layout.alignment), source, pixelwise, [])
 
 

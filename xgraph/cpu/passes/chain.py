@@ -10,7 +10,7 @@ from xgraph.compiler.choices import choose
 from xgraph.compiler.guards import rounded
 from xgraph.compiler.lower.view import Buffer
 from xgraph.cpu import costs
-from xgraph.cpu.task import Task, linked, nbytes
+from xgraph.cpu.task import Task, linked, nbytes, with_pixels
 from xgraph.ir import dims
 from xgraph.ir.dims import Shape
 
@@ -42,17 +42,16 @@ def _joined(producer: Task, readers: list[Task], threads: int, l2_size: int) -> 
     producers = producer.chain()
     if len(readers) + len(producers) > _native.MAX_CHAIN:
         return None
-    *later, head = readers
-    if not later and producer.is_tiny and head.is_tiny:
+    if len(readers) == 1 and producer.is_tiny and readers[0].is_tiny:
         return None
-    pair = _lined_up(producer, head, alone=not later)
+    pair = _lined_up(producer, linked(readers))
     if pair is None:
         return None
     nodes = [node for task in readers[::-1] for x in task.primitives for node in x.nodes]
     usual = "joined" if _pays(producers, readers, threads, l2_size) else "apart"
     if choose("chain", nodes, usual, lambda: ("joined", "apart") if nodes else ()) == "apart":
         return None
-    producer, head = pair
+    producer, (*later, head) = pair[0], pair[1].chain()
     if later and head.is_copy:
         # The head only filled a window, which the producer can do itself.
         operands = head.output, *producer.operands[1:]
@@ -86,20 +85,22 @@ def _projects(reader: Task, producer: Task) -> bool:
     return rounded(reader.output.shape[-1]) < rounded(producer.output.shape[-1])
 
 
-def _lined_up(producer: Task, reader: Task, alone: bool) -> tuple[Task, Task] | None:
+def _lined_up(producer: Task, reader: Task) -> tuple[Task, Task] | None:
     """The two, if need be reshaped, such that the reader takes just what the producer writes."""
-    written, read = producer.output, reader.input
+    written, read = producer.output, reader.chain()[-1].input
     if written.same_elements(read):
         return (producer, reader) if nbytes(written) == written.buffer.size else None
     if not (written.is_dense and read.is_dense and written.size == read.size):
         return None
-    if producer.is_elementwise and producer.source is None:
-        reshaped = _reshaped(producer, read.shape)
-        return reshaped and (reshaped, reader)
-    reshaped = _reshaped(reader, written.shape) if alone and reader.is_elementwise else None
+    if reshaped := _reshaped(producer, written.shape, read.shape):
+        return reshaped, reader
+    reshaped = _reshaped(reader, read.shape, written.shape)
     return reshaped and (producer, reshaped)
 
 
-def _reshaped(task: Task, shape: Shape) -> Task | None:
-    views = tuple(view and view.reshape(shape) for view in task.operands)
-    return None if None in views else task._replace(shape=shape, operands=views)
+def _reshaped(task: Task, old: Shape, new: Shape) -> Task | None:
+    """The task, such that an operand of one shape has the other."""
+    if not task.is_elementwise or task.source:
+        return with_pixels(task, new[:-1]) if old[-1] == new[-1] else None
+    views = tuple(view and view.reshape(new) for view in task.operands)
+    return None if None in views else task._replace(shape=new, operands=views)

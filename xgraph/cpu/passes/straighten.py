@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xgraph.compiler.lower.view import coalesce
-from xgraph.cpu.task import Task, as_rows, in_memory_order, linked
+from xgraph.cpu.task import Task, as_rows, in_memory_order, with_pixels
 
 
 def straighten(stages: list[Task]) -> list[Task]:
@@ -16,7 +16,9 @@ def straighten(stages: list[Task]) -> list[Task]:
 def _as_column(stage: Task) -> Task:
     """The chain with its rows and width merged into one axis, if strides allow that."""
     chain = stage.chain()
-    if stage.shape[-2] == 1 or not all(task.pixelwise for task in chain):
+    # Images of one pixel become rows too, and then share each pass over the weights.
+    is_column = stage.shape[-2] == 1 and (stage.shape[-3] != 1 or len(stage.shape) == 3)
+    if is_column or not all(task.pixelwise for task in chain):
         return stage
     views = [
         view
@@ -24,16 +26,7 @@ def _as_column(stage: Task) -> Task:
         for position, view in enumerate(task.operands)
         if view and position in task.pixelwise
     ]
-    merged = dict(zip(views, map(as_rows, coalesce(views, keep_last=1)), strict=True))
-    pixels = merged[stage.output].shape[:-1]
+    pixels = as_rows(coalesce(views, keep_last=1)[0]).shape[:-1]
     if pixels[-2] < stage.shape[-3] * stage.shape[-2]:
         return stage
-
-    def straightened(task: Task) -> Task:
-        operands = [
-            merged[view] if view and position in task.pixelwise else view
-            for position, view in enumerate(task.operands)
-        ]
-        return task._replace(shape=(*pixels, task.shape[-1]), operands=tuple(operands))
-
-    return linked([straightened(task) for task in chain])
+    return with_pixels(stage, pixels) or stage
