@@ -49,7 +49,7 @@ enum { CHECKED_PIECE = 256 << 10, CONSTANT_ALIGNMENT = 64, NO_NAME = -1 };
 // the same of the first list, unless that is 0, and as much of the second.
 #define SAME_ON_GPU(X)                                                                             \
   X(vendor_id) X(subgroup_size) X(min_subgroup_size) X(matrix_m) X(matrix_n) X(matrix_k)           \
-  X(device_id) X(driver_version)
+  X(matrix_int8_k) X(device_id) X(driver_version)
 #define LEAST_ON_GPU(X)                                                                            \
   X(api_version) X(max_groups) X(max_threads) X(max_shared_bytes) X(integer_dot)                   \
   X(rounds_float32) X(rounds_float16) X(matrix_row_ops)

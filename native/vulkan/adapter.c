@@ -28,16 +28,16 @@ void xv_link_features(xv_features *f, bool v13, bool matrix, bool matrix2) {
     append(f, &f->matrix2, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_2_FEATURES_NV);
 }
 
-static bool multiplies_halves(const VkCooperativeMatrixPropertiesKHR *shape) {
-  return shape->AType == VK_COMPONENT_TYPE_FLOAT16_KHR &&
-         shape->BType == VK_COMPONENT_TYPE_FLOAT16_KHR &&
-         shape->CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-         shape->ResultType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-         shape->scope == VK_SCOPE_SUBGROUP_KHR;
+static bool multiplies(const VkCooperativeMatrixPropertiesKHR *shape, VkComponentTypeKHR terms,
+                       VkComponentTypeKHR sums) {
+  return shape->AType == terms && shape->BType == terms && shape->CType == sums &&
+         shape->ResultType == sums && shape->scope == VK_SCOPE_SUBGROUP_KHR &&
+         !shape->saturatingAccumulation;
 }
 
-// The largest subgroup matrix product of float16 into float32 whose rows are whole 16-byte chunks.
-static void find_matrix_shape(xv_adapter *adapter) {
+// The largest subgroup matrix product of float16 into float32 whose rows are whole 16-byte chunks,
+// and the longest one of int8 with as many results.
+static void find_matrix_shapes(xv_adapter *adapter, bool int8) {
   VkCooperativeMatrixPropertiesKHR shapes[128] = {0};
   uint32_t count = XV_COUNT(shapes);
   for (uint32_t i = 0; i < count; i++)
@@ -49,10 +49,15 @@ static void find_matrix_shape(xv_adapter *adapter) {
   for (uint32_t i = 0; i < count; i++) {
     uint32_t m = shapes[i].MSize, n = shapes[i].NSize, k = shapes[i].KSize;
     bool fits = 16 % m == 0 && (n == 8 || n == 16) && (k == 8 || k == 16);
-    if (multiplies_halves(&shapes[i]) && fits &&
-        m * n * k > info->matrix_m * info->matrix_n * info->matrix_k)
+    if (multiplies(&shapes[i], VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR) &&
+        fits && m * n * k > info->matrix_m * info->matrix_n * info->matrix_k)
       info->matrix_m = m, info->matrix_n = n, info->matrix_k = k;
   }
+  for (uint32_t i = 0; int8 && i < count; i++)
+    if (multiplies(&shapes[i], VK_COMPONENT_TYPE_SINT8_KHR, VK_COMPONENT_TYPE_SINT32_KHR) &&
+        shapes[i].MSize == info->matrix_m && shapes[i].NSize == info->matrix_n &&
+        shapes[i].KSize > info->matrix_int8_k)
+      info->matrix_int8_k = shapes[i].KSize;
 }
 
 // A queue without graphics switches between pipelines sooner.
@@ -85,7 +90,7 @@ static void describe_features(xv_adapter *adapter, bool matrix, bool matrix2) {
   info->integer_dot = f.v13.shaderIntegerDotProduct;
   if (f.matrix.cooperativeMatrix && f.v12.shaderFloat16 && f.v12.vulkanMemoryModel &&
       f.v13.subgroupSizeControl && f.v13.computeFullSubgroups)
-    find_matrix_shape(adapter);
+    find_matrix_shapes(adapter, f.v12.shaderInt8);
   info->matrix_row_ops = info->matrix_m && f.matrix2.cooperativeMatrixConversions &&
                          f.matrix2.cooperativeMatrixPerElementOperations &&
                          f.matrix2.cooperativeMatrixReductions;
@@ -149,6 +154,9 @@ void xv_describe(xv_adapter *adapter) {
 
   snprintf(info->driver, sizeof info->driver, "%s %s", v12.driverName, v12.driverInfo);
   info->subgroup_size = v11.subgroupSize;
+  VkSubgroupFeatureFlags operations =
+      VK_SUBGROUP_FEATURE_BALLOT_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+  info->subgroup_operations = (v11.subgroupSupportedOperations & operations) == operations;
   info->min_subgroup_size = v13.minSubgroupSize;
   info->max_buffer_bytes = smaller(v11.maxMemoryAllocationSize, v13.maxBufferSize);
   // Without it, a compiler may assume that no value is infinite, not even a mask's.
@@ -163,6 +171,7 @@ void xv_describe(xv_adapter *adapter) {
       v12.denormBehaviorIndependence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
   info->cores = nvidia.shaderSMCount + amd.shaderEngineCount * amd.shaderArraysPerEngineCount *
                                            amd.computeUnitsPerShaderArray;
+  info->subgroups_per_core = nvidia.shaderWarpsPerSM;
   adapter->portability_subset = lists(extensions, count, "VK_KHR_portability_subset");
   bool pins_subgroups = v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
   describe_features(

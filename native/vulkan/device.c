@@ -57,6 +57,7 @@ static bool create_handle(xv_device *device) {
                           .v12 = {.storageBuffer8BitAccess = true,
                                   .bufferDeviceAddress = true,
                                   .shaderFloat16 = matrix || adapter->info.rounds_float16,
+                                  .shaderInt8 = adapter->info.matrix_int8_k > 0,
                                   .vulkanMemoryModel = matrix},
                           .v13 = {.shaderIntegerDotProduct = adapter->info.integer_dot,
                                   .maintenance4 = true,

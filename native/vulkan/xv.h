@@ -14,7 +14,8 @@ enum { XV_MAX_DEVICES = 32 };
   X(kind) X(api_version) X(vendor_id) X(device_id) X(driver_version) X(memory_bytes) X(cores)    \
   X(max_groups) X(max_threads) X(max_shared_bytes) X(max_buffer_bytes) X(max_allocations)        \
   X(max_texture_extent) X(subgroup_size) X(min_subgroup_size) X(timestamp_bits) X(integer_dot)   \
-  X(rounds_float32) X(rounds_float16) X(matrix_m) X(matrix_n) X(matrix_k) X(matrix_row_ops)
+  X(rounds_float32) X(rounds_float16) X(matrix_m) X(matrix_n) X(matrix_k) X(matrix_row_ops)   \
+  X(matrix_int8_k) X(subgroups_per_core) X(subgroup_operations)
 // clang-format on
 
 typedef struct {

@@ -6,7 +6,8 @@ import pytest
 
 import xgraph as xg
 from xgraph.vulkan import discovery
-from xgraph.vulkan.kernels import attention, tiling
+from xgraph.vulkan.kernels import attention, tile_costs
+from xgraph.vulkan.kernels.tiling import Tiling
 
 INTEGRATED, DISCRETE, SOFTWARE = 1, 2, 4
 MATRICES = {"kind": DISCRETE, "max_threads": 1024, "matrix_m": 16, "matrix_n": 16, "matrix_k": 16}
@@ -48,9 +49,8 @@ def test_a_gpu_that_lacks_a_feature_is_not_replaced_by_software(install):
 
 def test_nvidia_has_registers_for_everything_that_was_tuned_on_it(install):
     (info,) = install(NVIDIA)
-    for name, (_, shapes) in tiling._TUNED.items():
-        form = name if name in ("blocked", "int4") else ""
-        tuned = [tiling.Tiling("float16" if form else name, *shape, form) for shape in shapes]
+    for (template, kind), (_, shapes) in tile_costs._TUNED.items():
+        tuned = [template(kind, *shape) for shape in shapes]
         assert [tile.within_registers(info) for tile in tuned] == tuned
     for depth, width in itertools.product(range(16, 129, 16), repeat=2):
         assert attention._Layout(4, 1, 64, depth, width).registers(info, masked=True) <= 256
@@ -62,7 +62,7 @@ def test_nvidia_has_registers_for_everything_that_was_tuned_on_it(install):
 def test_tiles_fit_the_registers_of_other_gpus(install, name):
     facts, most_sums = OTHERS[name]
     (info,) = install(facts)
-    tiles = tiling.tiles(info, "float16", "")
+    tiles, plain = (tile_costs.tiles(info, (Tiling, kind)) for kind in ("float16", "float32"))
     assert max(tile.worker_m * tile.worker_n for tile in tiles) == most_sums * info.subgroup_size
-    assert max(tile.worker_m * tile.worker_n for tile in tiling.tiles(info, "float32", "")) <= 32
+    assert max(tile.worker_m * tile.worker_n for tile in plain) <= 32
     assert not attention._Layout(4, 2, 64, 64, 64).fits(info, masked=False)

@@ -13,10 +13,12 @@ import xgraph as xg
 from xgraph.compiler.lower.lower import lower
 from xgraph.compiler.lower.widen import widen
 from xgraph.runtime.weights import Weights
+from xgraph.vulkan import compiler
 from xgraph.vulkan.constants import Constants
 from xgraph.vulkan.discovery import TIERS
 from xgraph.vulkan.dispatch import Target
-from xgraph.vulkan.kernels import product, tiling
+from xgraph.vulkan.kernels import product, tile_costs
+from xgraph.vulkan.kernels.tiling import Tiling
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
 from xgraph.vulkan.passes.select import select_dispatches
 from xgraph.vulkan.runtime.device import open_device
@@ -147,27 +149,20 @@ def test_float16_attention_that_fills_a_gpu(gpu, pretend, channels):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "precision", "blocked"),
-    [
-        ("f32", "float32", False),
-        ("u8", "float32", False),
-        ("f32", "float16", False),
-        ("f32", "float16", True),
-    ],
+    ("scheme", "precision"), [("f32", "float32"), ("u8", "float32"), ("f32", "float16")]
 )
-def test_tiles_with_teams_and_split_sums(gpu, pretend, monkeypatch, scheme, precision, blocked):
-    info = pretend(packs_fragments=blocked and pretend().packs_fragments)
-    half = precision == "float16"
+def test_tiles_with_teams_and_split_sums(gpu, pretend, monkeypatch, scheme, precision):
+    monkeypatch.setattr(compiler, "has_fragments", lambda *_: False)
+    info, half = pretend(), precision == "float16"
     arithmetic = (
         "int8" if scheme == "u8" else "float16" if half and info.tier != "plain" else "float32"
     )
-    form = "blocked" if arithmetic == "float16" and info.packs_fragments else ""
-    tiles = tiling.tiles(info, arithmetic, form)
+    tiles = tile_costs.tiles(info, (Tiling, arithmetic))
     if info.kind == "cpu":  # It has one tile, and takes seconds to compile a large one.
         tiles = [tiles[0]._replace(m=16, n=16, k=32, worker_m=2 * tiles[0].worker_m, teams=2)]
     for position, tile in enumerate(tiles):
         split = tile._replace(splits=1 if position % 2 else 3)
-        monkeypatch.setattr(tiling, "choose", lambda *_, tile=split: tile)
+        monkeypatch.setattr(tile_costs, "choose", lambda *_, tile=split: tile)
         name, tolerance = f"gemm {arithmetic} {tile.m}x{tile.n}", HALF if half else ONE_OP
         check_kernel(gpu, *convolution(scheme), name, tolerance, precision=precision)
 
@@ -181,7 +176,6 @@ def test_shaders_for_a_large_gpu_are_valid_even_where_they_cannot_run(pretend, t
         cores=132,
         subgroup_size=32,
         matrix_shape=(16, 16, 16),
-        packs_fragments=True,
         rounds_float16=True,
     )
     graph = graph_of(
@@ -190,7 +184,8 @@ def test_shaders_for_a_large_gpu_are_valid_even_where_they_cannot_run(pretend, t
     )
     constants = Constants(Pipelines(open_device()), Weights())
     primitives, stand_ins = narrow_temporaries(lower(widen(graph)), half=True)
-    steps = select_dispatches(Target(info, True, stand_ins), primitives, constants.packed)
+    target = Target(info, True, stand_ins, has_fragments=lambda _: True)
+    steps = select_dispatches(target, primitives, constants.packed)
     dispatches = [dispatch for step in steps for dispatch in step] + constants.dispatches
     assert "attention float16" in [dispatch.name for dispatch in dispatches]
     for dispatch in dispatches:
@@ -205,6 +200,14 @@ def test_large_products_align_their_rows_first(gpu, monkeypatch, scheme):
     t = Sketch(0)
     y = t.dense(t.activations((2, 21, 203), scheme), 37, scheme)
     check_kernel(gpu, t.build(y), t.arrays, "align", HALF if scheme == "f16" else ONE_OP)
+
+
+@pytest.mark.parametrize("scheme", ["f32", "s8"])
+def test_a_large_image_of_three_colours_gets_a_fourth(gpu, monkeypatch, scheme):
+    monkeypatch.setattr(product, "_MANY_PIXEL_PRODUCTS", 1)
+    t = Sketch(0)
+    y = t.conv(t.activations((2, 9, 8, 3), scheme), 20, 3, scheme, padding="same", stride=2)
+    check_kernel(gpu, t.build(y), t.arrays, "pad + gemm")
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64", "float32"])

@@ -53,8 +53,7 @@ def _needs(info: DeviceInfo) -> dict[str, int]:
     needs["rounds_float32"] = info.rounds_float32
     needs["matrix_row_ops"] = info.tier == "cooperative_matrix2"
     if info.tier == "plain":
-        needs |= {"matrix_m": 0, "matrix_n": 0, "matrix_k": 0}
-    # Weights may be packed as this driver spreads a matrix over lanes, which Vulkan leaves open.
-    if info.tier == "plain" or not info.packs_fragments:
+        needs |= {"matrix_m": 0, "matrix_n": 0, "matrix_k": 0, "matrix_int8_k": 0}
+        # Otherwise shaders may rest on how this driver spreads a matrix over lanes.
         needs |= {"device_id": 0, "driver_version": 0}
     return needs

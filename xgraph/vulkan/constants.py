@@ -67,6 +67,7 @@ class Constants:
         sizes = [max(int(job.source.size), int(job.packed.size)) for job in self._jobs]
         for block in self._device.blocks(sizes):
             keys, sources, buffers, dispatches = zip(*self._jobs[block], strict=True)
+            sources = tuple(dict.fromkeys(sources))
             raw = dict(zip(sources, self._place([source.data for source in sources]), strict=True))
             places = self._device.allocate([buffer.size for buffer in buffers])
             self.places.update(zip(buffers, places, strict=True))

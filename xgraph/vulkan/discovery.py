@@ -43,6 +43,8 @@ class DeviceInfo:
     #: Multiprocessors or compute units; 0 if it does not say.
     cores: int = attrs.field(repr=False)
     subgroup_size: int = attrs.field(repr=False)
+    #: Whether the lanes of a subgroup can hold ballots and shuffle.
+    subgroup_operations: bool = attrs.field(repr=False)
     max_groups: int = attrs.field(repr=False)
     max_threads: int = attrs.field(repr=False)
     max_shared_bytes: int = attrs.field(repr=False)
@@ -58,8 +60,10 @@ class DeviceInfo:
     #: Whether its conversions to and from float16 can be made to follow IEEE 754.
     rounds_float16: bool = attrs.field(repr=False)
     matrix_shape: tuple[int, int, int] = attrs.field(repr=False)
-    #: Whether a lane is known to hold eight distinct elements of B, the same in every shader.
-    packs_fragments: bool = attrs.field(repr=False)
+    #: The terms of the product of int8 matrices that has as many results; 0 if it has none.
+    matrix_int8_terms: int = attrs.field(repr=False)
+    #: Whether its matrix units are so fast that three float16 products beat one in float32.
+    splits_float32: bool = attrs.field(repr=False)
     #: Differs whenever compiled pipelines may.
     identity: str = attrs.field(repr=False)
     loader_index: int = attrs.field(repr=False)
@@ -93,8 +97,10 @@ def _devices(highest_tier: int) -> list[DeviceInfo]:
             rounds_float32=bool(raw["rounds_float32"]) and raw["vendor_id"] != _NVIDIA,
             rounds_float16=bool(raw["rounds_float16"]),
             matrix_shape=(raw["matrix_m"], raw["matrix_n"], raw["matrix_k"]),
-            packs_fragments=raw["vendor_id"] in (_NVIDIA, _MESA)
-            and raw["matrix_n"] * raw["matrix_k"] == 8 * raw["subgroup_size"],
+            subgroup_operations=bool(raw["subgroup_operations"]),
+            matrix_int8_terms=raw["matrix_int8_k"],
+            # NVIDIA's GPUs for servers have 64, and the others 32 or 48.
+            splits_float32=raw["subgroups_per_core"] >= 64 and bool(raw["rounds_float16"]),
             identity=repr([raw[key] for key in (*identifiers, "driver", "cache_uuid")]),
             loader_index=position,
         )

@@ -101,6 +101,8 @@ class Target:
     writers: dict[Buffer, Callable[..., None]] = attrs.Factory(dict)
     #: Whether the graph updates a state in place, so that runs of a few rows are to be expected.
     decodes: bool = False
+    #: Whether matrices of a dtype lie in the lanes as gemm_registers.glsl needs.
+    has_fragments: Callable[[str], bool] = lambda dtype: False
 
     def stored(self, view: View) -> View:
         real = self.stand_ins.get(view.buffer)

@@ -12,6 +12,7 @@ import numpy as np
 from xgraph.ir.dtypes import FLOAT32, INT32
 from xgraph.runtime.backend import Roofline, working_sets
 from xgraph.vulkan.dispatch import Target
+from xgraph.vulkan.fragments import has_fragments
 from xgraph.vulkan.kernels.elementwise import copy
 from xgraph.vulkan.kernels.items import each_item
 from xgraph.vulkan.runtime.device import Device, Memory, Resident
@@ -33,9 +34,12 @@ def measure(device: Device) -> Roofline:
     first = _peak(pipelines, "float32", _PEAK_SECONDS if info.kind == "cpu" else _WAKING_SECONDS)
     flops = dict.fromkeys(("float32", "float16", "int8"), first)
     # A software device has no matrix units, and would compute the repeated product only once.
-    if info.tier != "plain" and info.kind != "cpu":
-        flops["float16"] = _peak(pipelines, "float16", _PEAK_SECONDS)
-    if info.integer_dot:
+    has_units = info.tier != "plain" and info.kind != "cpu"
+    if has_units:
+        flops["float16"] = _peak(pipelines, "float16_matrix", _PEAK_SECONDS)
+    if has_units and has_fragments(device, "int8"):
+        flops["int8"] = _peak(pipelines, "int8_matrix", _PEAK_SECONDS)
+    elif info.integer_dot:
         flops["int8"] = _peak(pipelines, "int8", _PEAK_SECONDS)
     largest = min(
         info.max_buffer_bytes, info.memory_bytes // 8, 1 << (25 if info.kind == "cpu" else 30)
@@ -58,12 +62,14 @@ def _peak(pipelines: Pipelines, arithmetic: str, seconds: float, enough: float =
     info, target = device.info, Target(device.info)
     threads, groups = target.threads(256), 8 * target.cores
     rounds = 64 if info.kind == "cpu" else 8192
-    shape = dict(zip("MNK", info.matrix_shape, strict=True)) if arithmetic == "float16" else {}
+    shape = dict(zip("MNK", info.matrix_shape, strict=True)) if "matrix" in arithmetic else {}
+    if arithmetic == "int8_matrix":
+        shape["K"] = info.matrix_int8_terms
     kernel = Kernel(target, f"peak_{arithmetic}", threads, ROUNDS=rounds, CHAINS=_CHAINS, **shape)
     seeds, results = scratch_view(INT32, (threads,)), scratch_view(FLOAT32, (threads,))
     kernel.define("seed", lambda thread: kernel.read(seeds, Place([(thread, 1)]))[0])
     kernel.define("keep", lambda thread, x: kernel.write(results, Place([(thread, 1)]), [x]))
-    dispatch = kernel.dispatch("peak", groups, arithmetic)
+    dispatch = kernel.dispatch("peak", groups, matrices=bool(shape))
     places = {view.buffer: Memory(device, 4 * threads).whole() for view in (seeds, results)}
     device.upload(places[seeds.buffer].memory, [(0, np.zeros(4 * threads, np.uint8))])
     work = standalone(pipelines, [dispatch], places)

@@ -32,7 +32,8 @@ def describe(target: Target, primitive: Primitive, dispatches: Sequence[Dispatch
             dtype = weight_packing(target, product).dtype
             width = dtype.itemsize if dtype in FLOATS else narrow_width(product)
             widths[product.weights.buffer] = width
-    methods = [Method(primitive, arithmetic)]
+    method = ("float16", 3.0) if arithmetic == "split" else (arithmetic, 1.0)
+    methods = [Method(primitive, *method)]
     if isinstance(primitive, Followed):
-        methods = [Method(primitive.first, arithmetic), Method(primitive.map)]
+        methods = [Method(primitive.first, *method), Method(primitive.map)]
     return step_of(" + ".join(d.name for d in dispatches), methods, widths)

@@ -45,6 +45,7 @@ GPU = DeviceInfo(
     missing=None,
     cores=32,
     subgroup_size=32,
+    subgroup_operations=True,
     max_groups=65535,
     max_threads=1024,
     max_shared_bytes=32 << 10,
@@ -57,7 +58,8 @@ GPU = DeviceInfo(
     rounds_float32=True,
     rounds_float16=True,
     matrix_shape=(0, 0, 0),
-    packs_fragments=False,
+    matrix_int8_terms=0,
+    splits_float32=False,
     identity="",
     loader_index=0,
 )

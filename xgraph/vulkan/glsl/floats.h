@@ -69,7 +69,7 @@ float top_bits(Float x) { return intBitsToFloat(floatBitsToInt(x) & ~0xfff); }
 // x - a * b, where those nearly cancel. Products of 12-bit halves are exact, and `fma` need not be.
 float residual(Float x, Float a, Float b) {
   precise float a0 = top_bits(a), a1 = a - a0, b0 = top_bits(b), b1 = b - b0;
-  precise float rest = x - a0 * b0 - a0 * b1 - a1 * b0 - a1 * b1;
+  precise float rest = fma(-a1, b1, fma(-a1, b0, fma(-a0, b1, fma(-a0, b0, x))));
   return rest;
 }
 
@@ -125,10 +125,25 @@ float part_weight(Float top, Float total, Float overall) {
   return total == 0 ? 0 : total * decay(top, overall);
 }
 
+// Adding this leaves a small number's nearest integer in the low bits, sooner than a conversion.
+const float ROUNDER = 3 << 22;
+
+int nearest_integer(Float x) {
+  precise float sum = x + ROUNDER;
+  return floatBitsToInt(sum) - floatBitsToInt(ROUNDER);
+}
+
 int quantize(Float x, Int zero_point, Int low, Int high) {
   float bounded = clamp(isnan(x) ? 0.0 : x, float(low - zero_point), float(high - zero_point));
-  // Adding in floats clears a -0, which Mesa would otherwise carry through the integer.
-  return int(roundEven(bounded) + float(zero_point));
+  return nearest_integer(bounded) + zero_point;
+}
+
+// Of x / scale, for a scale far from the ends of the range. Saturating first keeps all in range.
+int quantize_scaled(Float x, Float scale, Int zero_point, Int low, Int high) {
+  float bounded = clamp(isnan(x) ? 0.0 : x, (low - zero_point) * scale, (high - zero_point) * scale);
+  precise float inverse = 1 / scale, q = bounded * inverse;
+  precise float better = q + residual(bounded, q, scale) * inverse;
+  return nearest_integer(better) + zero_point;
 }
 
 // log((1 + s) / (1 - s)), for |s| up to 1/3.

@@ -1,9 +1,8 @@
 // A tile of A x B, staged through shared memory in 16-byte chunks. A's chunks run along the sum
-// and B's along its rows. For int8, one step of the sum is a word of four bytes. With
-// float16_blocked, B is stored as by pack_fragments.glsl, and goes straight into registers. With
-// float16_int4, each word of B's nibbles is staged as a chunk that runs along the sum.
+// and B's along its rows. For int8, one step of the sum is a word of four bytes. With float16_int4,
+// each word of B's nibbles is staged as a chunk that runs along the sum.
 #version 450
-$MATRIX, BLOCKED, NIBBLES = "float16" in KIND, "blocked" in KIND, "int4" in KIND
+$MATRIX, NIBBLES = "float16" in KIND, "int4" in KIND
 $if MATRIX:
   #extension GL_KHR_cooperative_matrix : require
   #extension GL_KHR_memory_scope_semantics : require
@@ -11,30 +10,9 @@ $if MATRIX:
 $if KIND == "int8_dot":
   #extension GL_EXT_integer_dot_product : require
 #include "library.h"
-#include "chunks.h"
-#include "extremes.h"
-
-layout(constant_id = 0) const int THREADS = 1;
-layout(constant_id = 1) const int TILE_M = 16;
-layout(constant_id = 2) const int TILE_N = 16;
-layout(constant_id = 3) const int TILE_K = 16;
-// A worker is a thread, or with matrix units a subgroup. It holds this many fragments.
-layout(constant_id = 4) const int FRAGMENTS_M = 1;
-layout(constant_id = 5) const int FRAGMENTS_N = 1;
-// Teams of workers, each of which sums its own part of TILE_K.
-layout(constant_id = 6) const int TEAMS = 1;
-// Whether one round covers the sum.
-layout(constant_id = 7) const bool ONE_ROUND = false;
-// Sums leave through shared memory, in this many bands of rows.
-layout(constant_id = 8) const int BANDS = 1;
-layout(constant_id = 9) const int SHARED_CHUNKS = 1;
-layout(constant_id = 10) const int FRAGMENT_M = 1;
-layout(constant_id = 11) const int FRAGMENT_N = 4;
-layout(constant_id = 12) const int FRAGMENT_K = 4;
-layout(local_size_x_id = 0) in;
+#include "tile.h"
 
 const int PER_CHUNK = ${8 if MATRIX else 4};
-const int WORKERS_M = TILE_M / (FRAGMENTS_M * FRAGMENT_M), WORKERS_N = TILE_N / (FRAGMENTS_N * FRAGMENT_N);
 const int A_WIDTH = TILE_K / PER_CHUNK, B_WIDTH = TILE_N / PER_CHUNK, SUM_WIDTH = TILE_N / 4;
 // Odd strides spread a column over the banks.
 const int A_STRIDE = A_WIDTH | 1, B_STRIDE = B_WIDTH | ${int(MATRIX)}, SUM_STRIDE = SUM_WIDTH | 1;
@@ -45,21 +23,13 @@ const int BAND_ROWS = TILE_M / BANDS;
 
 #define Sums ${"ivec4" if "int8" in KIND else "vec4"}
 
-// Hooks. `locate` gives a workgroup's batch, first row, first column and first step of the sum.
-int group_count() { return 0; }
-ivec4 locate(Int group) { return ivec4(0); }
-int round_count(Int first) { return 0; }
-ivec4 load_a(Int batch, Int row, Int k) { return ivec4(0); }
+// Hooks.
 ivec4 load_b(Int batch, Int k, Int column) { return ivec4(0); }
-ivec4 load_fragment(Int batch, Int k, Int column, Int lane) { return ivec4(0); }
 ivec2 load_scales(Int batch, Int k, Int column) { return ivec2(0); }
 void finish(Int batch, Int row, Int column, Int first, const Sums sums) {}
 
-shared ivec4 staged[SHARED_CHUNKS];
 ivec4 a_chunks[A_LOADS], b_chunks[B_LOADS];
 int worker_m, worker_n, team;
-
-#define EACH_FRAGMENT EACH(i, FRAGMENTS_M) EACH(j, FRAGMENTS_N)
 
 int fragment_row(Int i) { return (i * WORKERS_M + worker_m) * FRAGMENT_M; }
 int fragment_column(Int j) { return (j * WORKERS_N + worker_n) * FRAGMENT_N; }
@@ -141,92 +111,51 @@ void find_worker() {
 }
 
 #define FETCH_A(k) EACH_CHUNK(TILE_M, A_WIDTH, a_chunks[n] = load_a(tile.x, tile.y + y, k + x * PER_CHUNK))
-#define STAGE_A(start) EACH_CHUNK(TILE_M, A_WIDTH, staged[start + y * A_STRIDE + x] = a_chunks[n])
+#define STAGE_A EACH_CHUNK(TILE_M, A_WIDTH, staged[y * A_STRIDE + x] = a_chunks[n])
 
-// In both forms, the next round's loads are in flight while this one multiplies.
-$if BLOCKED:
-  #define FETCH_B(k, step)                                                                     \
-    EACH(j, FRAGMENTS_N) chunks[step][j] = load_fragment(                                      \
-        tile.x, k + (step * TEAMS + team) * FRAGMENT_K, tile.z + fragment_column(j), int(gl_SubgroupInvocationID));
-  #define READ_A(step)                                                                         \
-    EACH(i, FRAGMENTS_M) {                                                                     \
-      int start = stage + fragment_row(i) * A_STRIDE + ((step) * TEAMS + team) * (FRAGMENT_K / 8); \
-      coopMatLoad(next[i], staged, start, A_STRIDE, ROW_MAJOR);                                \
-    }
+$if NIBBLES:
+  ivec2 b_scales[B_LOADS];
 
-  // Two copies of A's tile alternate, and its fragments are read one step ahead.
-  void sum_rounds(const ivec4 tile, Int rounds) {
-    FragmentA a[FRAGMENTS_M], next[FRAGMENTS_M];
-    FragmentB b[FRAGMENTS_N];
-    ivec4 chunks[STEPS][FRAGMENTS_N];
-    int stage = 0;
-    FETCH_A(tile.w)
-    EACH(step, STEPS) FETCH_B(tile.w, step)
-    STAGE_A(0)
-    barrier();
-    READ_A(0)
-    [[dont_unroll]] for (int round = 0; round < rounds; round++) {
-      int k = tile.w + min(round + 1, rounds - 1) * TILE_K;
-      if (!ONE_ROUND) FETCH_A(k)
-      EACH(step, STEPS) {
-        EACH(i, FRAGMENTS_M) a[i] = next[i];
-        if (step + 1 < STEPS) {
-          READ_A(step + 1)
-        } else if (!ONE_ROUND) {
-          stage = A_CHUNKS - stage;
-          STAGE_A(stage)
-          barrier();
-          READ_A(0)
-        }
-        EACH(j, FRAGMENTS_N) EACH(i, 8) b[j][i] = unpackFloat2x16(uint(chunks[step][j][i / 2]))[i % 2];
-        EACH_FRAGMENT sums[i][j] = coopMatMulAdd(a[i], b[j], sums[i][j]);
-        if (!ONE_ROUND) FETCH_B(k, step)
-      }
+  // As the low bits of the float16 1024, a nibble with its sign flipped makes 1032 plus its value.
+  ivec4 widened(Int word, const float16_t scale) {
+    ivec4 chunk;
+    EACH(i, 4) {
+      uint bits = uint(unsigned_field(word, 8 * i, 8)) * 0x1001 & 0x000f000f ^ 0x64086408;
+      precise f16vec2 pair = (unpackFloat2x16(bits) - float16_t(1032)) * scale;
+      chunk[i] = int(packFloat2x16(pair));
     }
+    return chunk;
   }
+
+  #define FETCH_B(k)                                                                         \
+    EACH_CHUNK(SUM_WIDTH, A_WIDTH, b_chunks[n] = load_b(tile.x, k + 8 * x, tile.z + 4 * y);  \
+               b_scales[n] = load_scales(tile.x, k + 8 * x, tile.z + 4 * y))
+  #define STAGE_B                                                                            \
+    EACH_CHUNK(SUM_WIDTH, A_WIDTH, EACH(c, 4) staged[A_CHUNKS + (4 * y + c) * A_STRIDE + x] = \
+                   widened(b_chunks[n][c], unpackFloat2x16(uint(b_scales[n][c / 2]))[c % 2]))
 $else:
-  $if NIBBLES:
-    ivec2 b_scales[B_LOADS];
+  #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[n] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
+  #define STAGE_B EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[n])
 
-    // As the low bits of the float16 1024, a nibble with its sign flipped makes 1032 plus its value.
-    ivec4 widened(Int word, const float16_t scale) {
-      ivec4 chunk;
-      EACH(i, 4) {
-        uint bits = uint(unsigned_field(word, 8 * i, 8)) * 0x1001 & 0x000f000f ^ 0x64086408;
-        precise f16vec2 pair = (unpackFloat2x16(bits) - float16_t(1032)) * scale;
-        chunk[i] = int(packFloat2x16(pair));
-      }
-      return chunk;
+// The next round's loads are in flight while this one multiplies.
+void sum_rounds(const ivec4 tile, Int rounds) {
+  FETCH_A(tile.w)
+  FETCH_B(tile.w)
+  [[dont_unroll]] for (int round = 0; round < rounds; round++) {
+    if (round > 0) barrier();
+    STAGE_A
+    STAGE_B
+    barrier();
+    if (!ONE_ROUND && round + 1 < rounds) {
+      FETCH_A(tile.w + (round + 1) * TILE_K)
+      FETCH_B(tile.w + (round + 1) * TILE_K)
     }
-
-    #define FETCH_B(k)                                                                         \
-      EACH_CHUNK(SUM_WIDTH, A_WIDTH, b_chunks[n] = load_b(tile.x, k + 8 * x, tile.z + 4 * y);  \
-                 b_scales[n] = load_scales(tile.x, k + 8 * x, tile.z + 4 * y))
-    #define STAGE_B                                                                            \
-      EACH_CHUNK(SUM_WIDTH, A_WIDTH, EACH(c, 4) staged[A_CHUNKS + (4 * y + c) * A_STRIDE + x] = \
-                     widened(b_chunks[n][c], unpackFloat2x16(uint(b_scales[n][c / 2]))[c % 2]))
-  $else:
-    #define FETCH_B(k) EACH_CHUNK(TILE_K, B_WIDTH, b_chunks[n] = load_b(tile.x, k + y, tile.z + x * PER_CHUNK))
-    #define STAGE_B EACH_CHUNK(TILE_K, B_WIDTH, staged[A_CHUNKS + y * B_STRIDE + x] = b_chunks[n])
-
-  void sum_rounds(const ivec4 tile, Int rounds) {
-    FETCH_A(tile.w)
-    FETCH_B(tile.w)
-    [[dont_unroll]] for (int round = 0; round < rounds; round++) {
-      if (round > 0) barrier();
-      STAGE_A(0)
-      STAGE_B
-      barrier();
-      if (!ONE_ROUND && round + 1 < rounds) {
-        FETCH_A(tile.w + (round + 1) * TILE_K)
-        FETCH_B(tile.w + (round + 1) * TILE_K)
-      }
-      EACH(step, STEPS) {
-        int k = (team * STEPS + step) * FRAGMENT_K;
-        multiply(team * (A_WIDTH / TEAMS) + step * (FRAGMENT_K / PER_CHUNK), A_CHUNKS + k * B_STRIDE);
-      }
+    EACH(step, STEPS) {
+      int k = (team * STEPS + step) * FRAGMENT_K;
+      multiply(team * (A_WIDTH / TEAMS) + step * (FRAGMENT_K / PER_CHUNK), A_CHUNKS + k * B_STRIDE);
     }
   }
+}
 
 Sums team_total(Int y, Int x) {
   Sums total = Sums(0);

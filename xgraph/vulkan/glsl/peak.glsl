@@ -1,8 +1,10 @@
 // Nothing but independent multiply-adds, to measure a device's peak rate.
 #version 450
-$if KIND == "float16":
+$if "matrix" in KIND:
   #extension GL_KHR_cooperative_matrix : require
   #extension GL_KHR_memory_scope_semantics : require
+$if KIND == "int8_matrix":
+  #extension GL_EXT_shader_explicit_arithmetic_types_int8 : require
 $if KIND == "int8":
   #extension GL_EXT_integer_dot_product : require
 #include "library.h"
@@ -21,13 +23,14 @@ void keep(Int thread, Float result) {}
 
 void main() {
   int thread = int(gl_LocalInvocationID.x), x = seed(thread);
-  $if KIND == "float16":
+  $if "matrix" in KIND:
     #define MATRIX(T, rows, columns, use) coopmat<T, gl_ScopeSubgroup, rows, columns, gl_MatrixUse##use>
-    #define Sum MATRIX(float, M, N, Accumulator)
-    MATRIX(float16_t, M, K, A) a = MATRIX(float16_t, M, K, A)(float(x));
-    MATRIX(float16_t, K, N, B) b = MATRIX(float16_t, K, N, B)(float(x + 1));
+    #define Term ${"int8_t" if "int8" in KIND else "float16_t"}
+    #define Sum MATRIX(${"int" if "int8" in KIND else "float"}, M, N, Accumulator)
+    MATRIX(Term, M, K, A) a = MATRIX(Term, M, K, A)(Term(x));
+    MATRIX(Term, K, N, B) b = MATRIX(Term, K, N, B)(Term(x + 1));
     #define STEP(sum) coopMatMulAdd(a, b, sum)
-    #define SCALAR(sum) (sum[0] + sum[sum.length() - 1])
+    #define SCALAR(sum) float(sum[0] + sum[sum.length() - 1])
   $elif KIND == "int8":
     #define Sum int
     #define STEP(sum) sum + dotPacked4x8EXT(sum, x)
@@ -37,7 +40,7 @@ void main() {
     #define STEP(sum) fma(sum, intBitsToFloat(x), 1.0)
     #define SCALAR(sum) sum
   Sum sums[CHAINS];
-  [[unroll]] for (int i = 0; i < CHAINS; i++) sums[i] = Sum(float(x + i));
+  [[unroll]] for (int i = 0; i < CHAINS; i++) sums[i] = Sum(x + i);
   [[dont_unroll]] for (int round = 0; round < ROUNDS; round += 8)
     [[unroll]] for (int i = 0; i < 8 * CHAINS; i++) sums[i % CHAINS] = STEP(sums[i % CHAINS]);
   float result = 0;

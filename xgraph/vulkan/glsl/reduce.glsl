@@ -16,6 +16,17 @@ layout(local_size_x_id = 0) in;
 const int ITEMS = THREADS / SHARERS;
 #define Lanes ${LANES}
 
+// For the split product of gemm_registers.glsl. From the greatest `weight_measures` of a column come
+// the bits of its scale, a power of two. The last bit is set if a weight is so small that it loses
+// bits. The scale is negative if the column needs float32 itself, as whole numbers do to stay exact.
+vec4 weight_measures(Float x) { return vec4(abs(x), abs(x - roundEven(x)), x == 0 ? -INFINITY : -abs(x), 0); }
+int column_scale(const vec4 greatest) {
+  if (greatest.x == 0) return 0;
+  if (!finite(greatest.x) || greatest.y == 0) return floatBitsToInt(-1.0);
+  float scale = two_to(max(exponent(greatest.x), 14) - 127);
+  return floatBitsToInt(scale) | int(-greatest.z < scale * two_to(-26));
+}
+
 // Hooks.
 int item_count() { return 0; }
 int term_count() { return 0; }

@@ -36,10 +36,19 @@ gemm:
       - VALUE: float16
       - VALUE: int8
       - VALUE: int8_dot
-      - VALUE: float16_blocked
       - VALUE: float16_int4
   shader_variants:
     - NAME: gemm
+
+gemm_registers:
+  parameter_names_with_default_values: {KIND: float16}
+  generate_variant_forall:
+    KIND:
+      - VALUE: float16
+      - VALUE: int8
+      - VALUE: split
+  shader_variants:
+    - NAME: gemm_registers
 
 attention_matrix:
   parameter_names_with_default_values: {ROW_OPS: false, VULKAN: "1.3"}
@@ -67,8 +76,9 @@ peak:
   generate_variant_forall:
     KIND:
       - VALUE: float32
-      - VALUE: float16
       - VALUE: int8
+      - VALUE: float16_matrix
+      - VALUE: int8_matrix
   shader_variants:
     - NAME: peak
 
@@ -77,3 +87,12 @@ matvec:
   shader_variants:
     - NAME: matvec
     - {NAME: matvec_dot, DOT: true}
+
+fragment_layout:
+  parameter_names_with_default_values: {KIND: float16}
+  generate_variant_forall:
+    KIND:
+      - VALUE: float16
+      - VALUE: int8
+  shader_variants:
+    - NAME: fragment_layout

@@ -69,6 +69,8 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
             return kernel.call(
                 "multiply_float", kernel.call("cast_int_float", x - value[1]), value[0]
             )
+        case "quantize" if value.scale != 1 and 2**-40 < value.scale < 2**40:
+            return kernel.call("quantize_scaled", x, *value)
         case "quantize":
             return quantized(kernel, x, value)
     return kernel.call(f"{op}_{source}", *args)

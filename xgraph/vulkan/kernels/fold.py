@@ -108,6 +108,11 @@ def fold(target: Target, job: Fold) -> Iterator[Dispatch]:
     yield from fold(target, job.of_partials(partials))
 
 
+def fold_at_once(target: Target, job: Fold) -> Dispatch:
+    """In one dispatch, for terms that lie side by side."""
+    return _dispatch(target, job, target.threads(128), 32)
+
+
 def _dispatch(target: Target, job: Fold, threads: int, sharers: int) -> Dispatch:
     run = max(ceil_divide(typical(job.terms), sharers), 1)
     unroll = run if run <= 9 else next((n for n in (8, 7, 5) if run % n == 0), 4)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import View
 from xgraph.ir.dims import Dim, ceil_divide
-from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, UINT8, Array
+from xgraph.ir.dtypes import FLOAT16, FLOATS, INT4, INT8, UINT8, Array, DType
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.kernels.elementwise import evaluate
 from xgraph.vulkan.kernels.lookup import checked_index
@@ -86,26 +86,35 @@ class Operands:
         """Whether B can be read where it lies. Constants are always packed."""
         view = self.packing.source
         is_constant = self.packing.once().source.is_constant
-        return not view.size or (view.dtype in FLOATS and view.has_dense_rows and not is_constant)
+        is_floats = view.dtype in FLOATS and not self.packing.is_interleaved
+        return not view.size or (is_floats and view.has_dense_rows and not is_constant)
 
     @functools.cached_property
     def b(self) -> View:
         view = self.packing.source if self.b_in_place else self._packed(self.packing)
-        return self._by_group(view) if self._conv else view
-
-    def blocked_b(self, block: tuple[int, int]) -> View:
-        source = self._by_group(self.packing.source) if self._conv else self.packing.source
-        return self._packed(self.packing._replace(source=source, block=block))
-
-    def _by_group(self, view: View) -> View:
+        if not self._conv or self.packing.is_interleaved:
+            return view
         columns = self.columns if self._groups > 1 else view.shape[-1]
         shape = self._groups, *view.shape[:-1], columns
         return view.restrided(shape, (columns * view.strides[-1], *view.strides))
 
+    def interleave(self, dtype: DType) -> None:
+        """Makes B words of `dtype`, as in `Packing.is_interleaved`. Call it before `b` is used."""
+        source = self.packing.source
+        if self._conv:
+            shape = self._groups, *source.shape[:-1], self.columns
+            source = source.restrided(shape, (self.columns * source.strides[-1], *source.strides))
+        self.packing = self.packing._replace(source=source, dtype=dtype, is_interleaved=True)
+
+    @functools.cached_property
+    def summary(self) -> View:
+        """Like an interleaved `b`, with the one row of `Packing.is_summary`."""
+        return self._packed(self.packing._replace(is_summary=True))
+
     def _packed(self, packing: Packing) -> View:
         batch = packing.source.shape[: -1 - packing.term_axes]
         packed = self._pack(packing.once())
-        return packed.broadcast((*batch, *packed.shape[-3 if packing.block else -2 :]))
+        return packed.broadcast((*batch, *packed.shape[-2:]))
 
     def _by_column(self, numbers: Array) -> View | float:
         if np.all(numbers == numbers.flat[0]):
@@ -134,6 +143,11 @@ class Operands:
             and conv.padding == (0, 0)
             and conv.x.shape[1:3] == conv.output.shape[1:3]
         )
+
+    @property
+    def has_centered_b(self) -> bool:
+        """Whether B is signed bytes that have no zero point."""
+        return self.product.weights.dtype == INT8 and self._zeros in (None, 0)
 
     @property
     def has_plain_nibbles(self) -> bool:
@@ -255,30 +269,68 @@ class Operands:
         terms = [self.b_fields(kernel, words, row % 2 * 4 + i) for i in range(4)]
         return [pack_fields(kernel, fields, 8)[0] for fields in zip(*terms, strict=True)]
 
-    def finish(self, kernel: Kernel, place: Place, sums: Sequence[Operand]) -> None:
-        """Takes the sums through the scales, the bias and the epilogue, and stores them."""
+    @property
+    def bias(self) -> View | None:
+        """The first that the sums meet, arranged like the output."""
+        bias = (self.integer and self.integer.bias) or self.product.bias
+        return bias and self._arranged(bias.broadcast(self.product.output.shape))
+
+    @property
+    def residual(self) -> View | None:
+        """An operand of the epilogue that differs from row to row, such as a skip connection."""
+        views = map(self._arranged, self.product.epilogue.operands)
+        return next((x for x in views if self._has_rows(x) and x.dtype.itemsize <= 4), None)
+
+    def _has_rows(self, view: View) -> bool:
+        """Whether an arranged view differs from row to row."""
+        return any(stride != 0 for stride in view.strides[self.batch_axes : -1])
+
+    def _may_overflow(self, bias: View | None) -> bool:
+        """Whether an integer sum with this bias might not fit int32."""
+        if bias is None or not bias.is_constant or not isinstance(self.terms, int):
+            return bias is not None
+        return np.abs(bias.array(), dtype=np.int64).max(initial=0) + self.terms * 255**2 >= 2**31
+
+    def finish(
+        self,
+        kernel: Kernel,
+        place: Place,
+        sums: Sequence[Operand],
+        known: Mapping[View, Lanes] | None = None,
+        columns: Place | None = None,
+    ) -> None:
+        """Takes the sums through the scales, the bias and the epilogue, and stores them.
+
+        `columns` is the same place in the first row. Read there, one load can serve many rows.
+        """
+        known, columns = known or {}, columns or place
         product, integer, lanes = self.product, self.integer, list(sums)
         self.matrix(kernel, place.coordinates[0][0], notes=True)
 
         def by_column(view: View) -> Lanes:
-            return kernel.read(self._arranged(view.broadcast(product.output.shape)), place)
+            view = self._arranged(view.broadcast(product.output.shape))
+            return known[view] if view in known else kernel.read(view, columns)
 
         if integer is not None:
-            if integer.bias is None:
-                lanes = kernel.lanewise("cast_int_float", lanes)
+            bias = [0] * len(lanes) if integer.bias is None else by_column(integer.bias)
+            if self._may_overflow(integer.bias):
+                lanes = kernel.lanewise("exact_sum", lanes, bias)
             else:
-                lanes = kernel.lanewise("exact_sum", lanes, by_column(integer.bias))
-            scales = _lanes(kernel, self._by_column(integer.scale), place)
+                totals = [lane + addend for lane, addend in zip(lanes, bias, strict=True)]
+                lanes = kernel.lanewise("cast_int_float", totals)
+            scales = _lanes(kernel, self._by_column(integer.scale), columns)
             if integer.row_parameters is not None:
                 at = Place([*place.coordinates[:2], (0, 1)], 1, place.valid)
                 row_scale = kernel.read(integer.row_parameters, at) * place.lanes
                 scales = kernel.lanewise("multiply_float", row_scale, scales)
             lanes = kernel.lanewise("multiply_float", lanes, scales)
         elif self._scales is not None and not self._block:
-            lanes = kernel.lanewise("multiply_float", lanes, _lanes(kernel, self._scales, place))
+            lanes = kernel.lanewise("multiply_float", lanes, _lanes(kernel, self._scales, columns))
         if product.bias is not None:
             lanes = kernel.lanewise("add_float", lanes, by_column(product.bias))
-        lanes = evaluate(kernel, product.epilogue.with_views(self._arranged), place, lanes)
+        epilogue = product.epilogue.with_views(self._arranged)
+        shared = {x: kernel.read(x, columns) for x in epilogue.operands if not self._has_rows(x)}
+        lanes = evaluate(kernel, epilogue, place, lanes, {**shared, **known})
         kernel.write(self.output, place, lanes)
 
 

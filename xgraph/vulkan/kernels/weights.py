@@ -6,14 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from xgraph.compiler.guards import example
 from xgraph.compiler.lower.primitives import Conv, Product
 from xgraph.compiler.lower.view import Buffer, View
 from xgraph.ir.dims import Dim, ceil_divide, round_up
 from xgraph.ir.dtypes import FLOAT16, FLOAT32, FLOATS, INT4, INT8, INT32, UINT8, Array, DType
 from xgraph.ir.quant import Quant
 from xgraph.vulkan.dispatch import Dispatch, Target
-from xgraph.vulkan.kernels.elementwise import as_bits
+from xgraph.vulkan.kernels.fold import Fold, fold_at_once
 from xgraph.vulkan.kernels.items import each_crosswise
 from xgraph.vulkan.shaders.kernel import Kernel, Place
 from xgraph.vulkan.shaders.linker import Lanes, Operand
@@ -24,16 +23,18 @@ class Packing(NamedTuple):
     """Rearranges [..., *terms, columns] into dense [..., rows, columns], padded with zeros.
 
     A row holds one term of floats or int32. Narrower integers fill int32 words with several.
-    With a `block` of (columns, terms), the result is [..., column blocks, term blocks, elements],
-    for matrix units.
     """
 
     source: View
     term_axes: int
     dtype: DType
-    block: tuple[int, ...] = ()
+    #: Whether it is for gemm_registers.glsl. A word then holds two terms of float16, and the words
+    #: are shuffled so that a subgroup's lanes read neighbouring chunks. See `_word_origins`.
+    is_interleaved: bool = False
     #: Whether narrow integers stay elements of their own, with one term in a row.
     is_table: bool = False
+    #: Whether the result is instead one row, which sums up each column. See `_summarize`.
+    is_summary: bool = False
 
     @property
     def bits(self) -> int:
@@ -42,7 +43,7 @@ class Packing(NamedTuple):
 
     @property
     def _keeps_dtype(self) -> bool:
-        return self.is_table or self.dtype in FLOATS
+        return self.is_table or (self.dtype in FLOATS and not self.is_interleaved)
 
     @property
     def terms(self) -> Dim:
@@ -58,15 +59,13 @@ class Packing(NamedTuple):
     def new_view(self, kind: Literal["constant", "temporary"]) -> View:
         *batch, columns = self.source.shape[: -1 - self.term_axes] + self.source.shape[-1:]
         shape = (*batch, ceil_divide(self.terms * self.bits, 32), round_up(columns, 8))
-        if self.block:
-            # Steps past the end of the sum read one more block, of zeros.
-            counts = ceil_divide(columns, self.block[0]), ceil_divide(self.terms, self.block[1]) + 1
-            shape = (*batch, *counts, math.prod(self.block))
+        if self.is_summary:
+            shape = (*batch, 1, shape[-1])
+        elif self.is_interleaved:
+            rows = round_up(shape[-2], 32 if self.dtype == FLOAT32 else 16)
+            shape = (*batch, rows // 4, round_up(columns, 32) * 4)
         dtype = self.dtype if self._keeps_dtype else INT32
         return View.dense(Buffer(kind, math.prod(shape) * dtype.itemsize), dtype, shape)
-
-    def dispatch(self, target: Target, packed: View) -> Dispatch:
-        return (self._into_blocks if self.block else self._into_rows)(target, packed)
 
     def _read(
         self, kernel: Kernel, source: View, at: Sequence[Operand], lanes: int, valid: Operand
@@ -78,48 +77,68 @@ class Packing(NamedTuple):
         )
         return kernel.read(source, Place(list(zip(at, counts, strict=True)), lanes, valid))
 
-    def _into_blocks(self, target: Target, packed: View) -> Dispatch:
-        (width, depth), count = self.block, math.prod(packed.shape[:-1])
-        grid = math.prod(packed.shape[:-3]), packed.shape[-2], packed.shape[-3]
-        source, _ = as_bits(target, [self.source, packed])
-        threads, repeats = target.threads(128), 4 if example(count) > 256 * target.cores else 1
-        kernel = Kernel(
-            target, "pack_fragments", threads, FRAGMENT_N=width, FRAGMENT_K=depth, REPEATS=repeats
-        )
+    def dispatch(self, target: Target, packed: View) -> Dispatch:
+        return (self._summarize if self.is_summary else self._into_rows)(target, packed)
 
-        @kernel.hook
-        def load(fragment: Operand, k: Operand, column: Operand) -> Operand:
-            outer, down, across = kernel.split(fragment, grid)
-            at = outer, down * depth + k, across * width + column
-            lanes = self._read(kernel, source, at, 1, kernel.below(fragment, count))
-            return lanes[0] if source.dtype not in FLOATS else encode(kernel, FLOAT16, lanes)[0]
+    def _summarize(self, target: Target, packed: View) -> Dispatch:
+        """The sum of a column of integers, and the `column_scale` of a column of floats."""
+        shape, is_float = (math.prod(packed.shape[:-2]), packed.shape[-1]), self.dtype in FLOATS
 
-        @kernel.hook
-        def store(fragment: Operand, lane: Operand, chunk: Lanes) -> None:
-            outer, down, across = kernel.split(fragment, grid)
-            at = [(outer, len(packed.shape) - 3), (across, 1), (down, 1), (lane * 8, 1)]
-            address = kernel.address(packed, kernel.offset(packed, at), writes=True)
-            kernel.call("store16", address, kernel.below(fragment, count), chunk)
+        def accumulate(kernel: Kernel, total: Lanes, item: Operand, term: Operand) -> Lanes:
+            outer, column = kernel.split(item, shape)
+            (x,) = self._read(kernel, self._bytes, (outer, term, column), 1, True)
+            if is_float:
+                return job.combine(kernel, total, kernel.call("weight_measures", x))
+            return [total[0] + (kernel.call("signed_field", x, 0, self.bits)), *total[1:]]
 
-        each = threads // target.info.subgroup_size * repeats
-        return kernel.dispatch("pack", ceil_divide(count, each), "float16")
+        def finish(kernel: Kernel, item: Operand, total: Lanes) -> None:
+            number = kernel.call("column_scale", total) if is_float else total[0]
+            kernel.write(packed, Place([(item, len(packed.shape))]), [number])
+
+        kind, dtype = ("max", FLOAT32) if is_float else ("sum", INT32)
+        job = Fold("pack", kind, dtype, packed.size, self.terms, accumulate, finish, True)
+        return fold_at_once(target, job)
+
+    @property
+    def _bytes(self) -> View:
+        """An int4 array has a byte for each element."""
+        return self.source._replace(dtype=UINT8) if self.dtype == INT4 else self.source
+
+    def _word_origins(self, row: Operand, chunk: Operand) -> list[tuple[Operand, Operand, int]]:
+        """For a chunk's words: their rows of words in B, first columns and numbers of columns.
+
+        An interleaved chunk holds what the lane `chunk % 32` needs in the header `rounds_*.h`.
+        """
+        if not self.is_interleaved:
+            return [(row, chunk * 4, 4)]
+        four_columns, own = chunk // 4 * 4, chunk % 4
+        if self.dtype == FLOAT32:
+            return [(row // 8 * 32 + own * 8 + row % 8, four_columns, 4)]
+        if self.dtype == FLOAT16:
+            k = row // 4 * 16 + own * 4 + row // 2 % 2 * 2
+            return [(k + i, four_columns + row % 2 * 2, 2) for i in range(2)]
+        column = chunk // 32 * 32 + chunk % 8 * 4 + chunk // 8 % 4
+        return [(row * 4 + i, column, 1) for i in range(4)]
 
     def _into_rows(self, target: Target, packed: View) -> Dispatch:
-        # An int4 array has a byte for each element.
-        source = self.source._replace(dtype=UINT8) if self.dtype == INT4 else self.source
         *batch, rows, columns = packed.shape
         depth = 32 // self.bits
+
+        def word(kernel: Kernel, fields: Sequence[Operand]) -> Operand:
+            if self.dtype in FLOATS and self.is_interleaved:
+                return encode(kernel, self.dtype, fields)[0]
+            return pack_fields(kernel, fields, self.bits)[0]
 
         def compute(
             kernel: Kernel, outer: Operand, row: Operand, chunk: Operand, valid: Operand
         ) -> None:
-            terms = [
-                self._read(kernel, source, (outer, row * depth + i, chunk * 4), 4, True)
-                for i in range(depth)
-            ]
-            lanes = [
-                pack_fields(kernel, fields, self.bits)[0] for fields in zip(*terms, strict=True)
-            ]
+            lanes = []
+            for k, column, count in self._word_origins(row, chunk):
+                terms = [
+                    self._read(kernel, self._bytes, (outer, k * depth + i, column), count, True)
+                    for i in range(depth)
+                ]
+                lanes += [word(kernel, fields) for fields in zip(*terms, strict=True)]
             kernel.write(
                 packed, Place([(outer, len(batch)), (row, 1), (chunk * 4, 1)], 4, valid), lanes
             )

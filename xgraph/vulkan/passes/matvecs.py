@@ -82,7 +82,7 @@ def _has_narrow_weights(product: MatMul) -> bool:
 
 def _most_rows(target: Target, product: MatMul) -> int:
     """Matrix units win sooner with half floats, if they may have those in a layout of their own."""
-    has_rival = target.half and target.info.packs_fragments and not target.decodes
+    has_rival = target.half and not target.decodes and target.has_fragments("float16")
     return MOST_ROWS // 2 if has_rival and not product.weight_quant else MOST_ROWS
 
 

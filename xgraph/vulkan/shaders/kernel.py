@@ -56,14 +56,17 @@ class Kernel(Linker):
         self._writes: set[Buffer] = set()
         self._noted = False
 
-    def dispatch(self, name: str, groups: Dim, arithmetic: str = "float32") -> Dispatch:
+    def dispatch(
+        self, name: str, groups: Dim, arithmetic: str = "float32", matrices: bool = False
+    ) -> Dispatch:
+        """`matrices` tells that it uses the matrix units, as float16 always does."""
         if groups > self.target.info.max_groups**2:
             count = example(groups)
             raise Error(f"Vulkan: {name} needs {count:,} workgroups, more than the device allows")
         extremes = self._report_extremes(groups)
         self._table.size = len(self._spilled) * INT32.itemsize
         self._table.entries = tuple(Entries(size, 1, INT32) for size in self._spilled)
-        matrices = arithmetic == "float16"
+        matrices |= arithmetic == "float16"
         shader = Shader(self.link(matrices), whole_subgroups=matrices)
         arguments = list(self._words)
         return Dispatch(
