@@ -3,7 +3,8 @@
 #include "../runtime/threads.h"
 #include "recorder.h"
 
-enum { PIECE_BYTES = 32 << 10, BYTES_PER_THREAD = 512 << 10, MOST_THREADS = 8 };
+// Eight threads fill the bus with a plain copy. Quantizing, which divides, gains from more.
+enum { PIECE_BYTES = 32 << 10, BYTES_PER_THREAD = 512 << 10, MOST_THREADS = 14 };
 
 static void take_pieces(void *context, int thread) {
   xv_pieces *pieces = context;

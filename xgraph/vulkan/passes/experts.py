@@ -21,8 +21,8 @@ from xgraph.vulkan.dispatch import Target, power_of_two
 
 #: A row that runs alone reads each of its weights. In a tile it pays only for arithmetic, which
 #: takes as long as reading the first of these numbers of bytes. Sorting and padding cost the second
-#: for each weight. Both were measured on an H100, with the matrix units and without.
-_BYTES_WITH_MATRICES, _BYTES_WITHOUT = (0.125, 20), (0.5, 40)
+#: for each weight. Both were measured on an H200, with the matrix units and without.
+_BYTES_WITH_MATRICES, _BYTES_WITHOUT = (0.125, 24), (0.5, 56)
 _LEAST_TILE, _MOST_TILE = 32, 128
 
 
