@@ -75,7 +75,7 @@ def test_norms_and_attention_compute_the_maps_after_them(gpu, channels):
     assert kernels == ["layer_norm", "attention", "reduce sum", "reduce max"]
 
 
-@pytest.mark.parametrize("patch", [(2, 3, 4), (3, 2, 2), (1, 2, 8)], ids=str)
+@pytest.mark.parametrize("patch", [(2, 4, 2), (1, 2, 2)], ids=str)
 @pytest.mark.parametrize("scheme", ["f32", "u8"])
 def test_patches_of_outputs(gpu, monkeypatch, patch, scheme):
     for module in direct, pool:

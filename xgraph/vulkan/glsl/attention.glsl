@@ -11,13 +11,15 @@ layout(constant_id = 1) const int ACROSS = 8;
 layout(constant_id = 2) const int ROWS_EACH = 1;
 // If not 0, keys are summed in blocks of this many rounds, so that a long sum keeps its digits.
 layout(constant_id = 3) const int BLOCK_ROUNDS = 0;
-// The chunks that a loop multiplies in one turn.
-layout(constant_id = 4) const int UNROLL = 8;
+// Whether the last round has at most one key for each thread, and gets shorter loops.
+layout(constant_id = 4) const bool ENDS_SHORT = false;
 layout(local_size_x_id = 0) in;
 
 const int DOWN = THREADS / ACROSS, QUERIES = DOWN * ROWS_EACH, KEYS = 4 * ACROSS;
 // Queries and keys are staged this many chunks of four channels at a time.
 const int DEPTH = 8;
+// The chunks in one turn of a loop. With two forms of each loop, more would take too many registers.
+const int UNROLL = ENDS_SHORT ? 4 : 8;
 
 // Hooks. `locate` gives the head, the first query, the first output channel and the end of the
 // keys. Loads give zeros out of range, and `score` gives -inf for a key that is hidden. When
@@ -26,7 +28,6 @@ int group_count() { return 0; }
 ivec4 locate(Int group) { return ivec4(0); }
 int first_key(Int group) { return 0; }
 int channel_count() { return 0; }
-bool has_short_round() { return false; }
 vec4 load_query(Int head, Int row, Int channel) { return vec4(0); }
 vec4 load_key(Int head, Int key, Int channel) { return vec4(0); }
 vec4 load_value(Int head, Int key, Int channel) { return vec4(0); }
@@ -54,7 +55,9 @@ vec4 cleaned(const vec4 value) {
 }
 
 #define EACH_ROW [[unroll]] for (int i = 0, row = down; i < ROWS_EACH; i++, row += DOWN)
-#define EACH_TERM(i, count) [[dont_unroll]] for (int turn = 0; turn < count; turn += UNROLL) [[unroll]] for (int u = 0, i = turn; u < UNROLL; u++, i++)
+#define EACH_TERM(i, count)                                                            \
+  [[dont_unroll]] for (int turn = 0; turn < count; turn += UNROLL)                     \
+    [[unroll]] for (int u = 0, i = turn; u < UNROLL; u++, i++)
 #define MULTIPLY_KEYS(count)                                                           \
   EACH_TERM(d, DEPTH) EACH(j, count) {                                                      \
     vec4 key = KEY(across + j * ACROSS, d);                                            \
@@ -80,8 +83,7 @@ void work() {
 
   [[dont_unroll]] for (int first = max(start, window_start(tile.y)); first < tile.w; first += KEYS) {
     vec4 scores[ROWS_EACH], fetched[KEYS / DOWN];
-    // Only the first of each thread's keys is left.
-    bool is_short = has_short_round() && tile.w - first <= ACROSS;
+    bool is_short = ENDS_SHORT && tile.w - first <= ACROSS;
     EACH_ROW scores[i] = vec4(0);
     EACH_CHUNK(KEYS, ACROSS, fetched[n] = load_value(tile.x, first + y, tile.z + 4 * x))
     [[dont_unroll]] for (int channel = 0; channel < channel_count(); channel += 4 * DEPTH) {

@@ -28,9 +28,8 @@ layout(constant_id = 9) const int MASK_ROWS = 0;
 layout(constant_id = 10) const int TEAMS = 1;
 // Whether the next round's loads are in flight while this one multiplies. That takes registers.
 layout(constant_id = 11) const bool PREFETCHES = true;
-layout(constant_id = 12) const bool SKIPS = true;
 // Whether the compiler can tell which of a lane's components lie in one row.
-layout(constant_id = 13) const bool FOLDS_ROWS = false;
+layout(constant_id = 12) const bool FOLDS_ROWS = false;
 layout(local_size_x_id = 0) in;
 
 const int QUERIES = SUBGROUPS / TEAMS * DOWN * M, SPAN = TEAMS * KEYS;
@@ -45,7 +44,7 @@ const int BY_ROWS = gl_CooperativeMatrixLayoutRowMajor, BY_COLUMNS = gl_Cooperat
 // `sees` tells whether the edge, the diagonal and the window leave a key to a query, and `sees_block`
 // whether they leave all of a subgroup's. `score` ignores those, and may leave a factor to `late_scale`.
 int group_count() { return 0; }
-int row_count() { return 0; }
+bool has_row(Int row) { return false; }
 ivec4 locate(Int group) { return ivec4(0); }
 int first_key(Int group) { return 0; }
 ivec4 load_query(Int head, Int row, Int channel) { return ivec4(0); }
@@ -78,15 +77,6 @@ const int ONE = 0x3f800000;
 void unify_rows(inout Sums x) {
   EACH_COMPONENT EACH(d, rows.length()) if (d > c && SAME_ROW(c, d)) x[c] = x[d];
 }
-
-bool is_last_in_row(Int c) {
-  bool is_last = true;
-  EACH(d, rows.length()) if (d > c && SAME_ROW(c, d)) is_last = false;
-  return is_last;
-}
-
-#define FOLD_IN_LANE(total, x, fold) \
-  EACH_COMPONENT EACH(d, rows.length()) if (SAME_ROW(c, d)) total[c] = fold(total[c], x[d]);
 
 float greater(Float a, Float b) { return max(a, b); }
 float added(Float a, Float b) { return a + b; }
@@ -230,7 +220,7 @@ void attend(const ivec4 tile, Int first, Int row, Int key) {
     unify_rows(top[i]);
     Sums kept = top[i], highest = scores[i][0];
     EACH(j, KEYS / N - 1) EACH_COMPONENT highest[c] = max(highest[c], scores[i][j + 1][c]);
-    FOLD_IN_LANE(top[i], highest, max)
+    EACH_COMPONENT EACH(d, rows.length()) if (SAME_ROW(c, d)) top[i][c] = max(top[i][c], highest[d]);
     unify_rows(top[i]);
     row_maxima(top[i]);
     EACH_COMPONENT kept[c] = decay(kept[c] * late_scale(), top[i][c] * late_scale());
@@ -242,7 +232,7 @@ void attend(const ivec4 tile, Int first, Int row, Int key) {
     Left weights[DOWN];
     EACH(i, DOWN) {
       EACH_COMPONENT scores[i][j][c] = scaled_weight(scores[i][j][c], top[i][c]);
-      FOLD_IN_LANE(totals[i], scores[i][j], added)
+      totals[i] = totals[i] + scores[i][j];
       to_left(scores[i][j], weights[i]);
     }
     EACH(w, WIDTH / N) {
@@ -290,8 +280,7 @@ void work() {
     barrier();
     if (PREFETCHES) fetch_round(tile, next);
     // Mesa's subgroup barriers wait for the whole workgroup, so no subgroup may skip those.
-    bool has_work = tile.y + row < row_count() && (TEAMS == 1 || first + team * KEYS < tile.w);
-    if (has_work || !SKIPS || ${str(not ROW_OPS).lower()}) attend(tile, first, row, team * KEYS);
+    if (has_row(tile.y + row) || ${str(not ROW_OPS).lower()}) attend(tile, first, row, team * KEYS);
     if (!PREFETCHES) fetch_round(tile, next);
   }
 
@@ -299,7 +288,6 @@ void work() {
   EACH(i, DOWN) {
     int place = (team * QUERIES + row + i * M) * SUM_STRIDE;
     unify_rows(top[i]);
-    EACH_COMPONENT totals[i][c] = is_last_in_row(c) ? totals[i][c] : 0;
     row_sums(totals[i]);
     EACH_COMPONENT if (COLUMN(c) == 0)
       staged[place + ROW(c) * SUM_STRIDE + SUM_CHUNKS].xy = floatBitsToInt(vec2(top[i][c] * late_scale(), totals[i][c]));

@@ -10,8 +10,6 @@ layout(constant_id = 2) const int UNROLL = 1;
 layout(constant_id = 3) const bool ONE_ROUND = false;
 // The columns between a thread's lanes: 1, or SHARERS where they cannot load as one vector.
 layout(constant_id = 4) const int LANE_STEP = 1;
-// Whether a norm loads its weight and bias with the row. That takes registers, but saves a wait.
-layout(constant_id = 5) const bool LOADS_EARLY = false;
 layout(local_size_x_id = 0) in;
 
 // Hooks. `load` gives zeros past the end of the row.
@@ -20,28 +18,22 @@ int row_length() { return 0; }
 float epsilon() { return 0; }
 vec4 load(Int row, Int column) { return vec4(0); }
 void store(Int row, Int column, const vec4 values) {}
-// For norms.
-vec4 load_weight(Int column) { return vec4(0); }
-vec4 load_bias(Int column) { return vec4(0); }
-vec4 weighted(const vec4 values, const vec4 weight, const vec4 bias) { return values; }
 // For quantization: numbers with the same extremes as the row, and a pair of results.
 int summary_length() { return 0; }
 vec4 load_summary(Int row, Int column) { return vec4(0); }
 void store_parameters(Int row, Float first, Float second) {}
 
-// Two halves take turns, so that one barrier is enough for each exchange.
-shared vec2 partial[2 * THREADS];
-int turn = 0;
+shared vec2 partial[THREADS];
 
 #define MERGE_ROW(name, merge)                                               \
   vec2 name(vec2 mine) {                                                     \
     int thread = int(gl_LocalInvocationID.x), sharer = leftover(thread, SHARERS); \
     [[unroll]] for (int span = 1; span < SHARERS; span *= 8) {               \
       int fan = min(8, SHARERS / span);                                      \
-      turn = THREADS - turn;                                                 \
-      partial[turn + thread] = mine;                                         \
       barrier();                                                             \
-      int first = turn + thread - leftover(quotient(sharer, span), fan) * span; \
+      partial[thread] = mine;                                                \
+      barrier();                                                             \
+      int first = thread - leftover(quotient(sharer, span), fan) * span;     \
       mine = partial[first];                                                 \
       [[unroll]] for (int i = 1; i < fan; i++) mine = merge(mine, partial[first + i * span]); \
     }                                                                        \
@@ -123,8 +115,6 @@ void work() {
     if (mine != row) return;
     EACH_CHUNK(precise vec4 y = (x - top) - logarithm; store(row, column, y))
   $elif "norm" in KIND:
-    vec4 weights[UNROLL], biases[UNROLL];
-    if (LOADS_EARLY) EACH_CHUNK(weights[i] = load_weight(column); biases[i] = load_bias(column))
     // Powers of two keep the squares in range. Tiny ones matter only beside a tinier epsilon.
     float scale = 1;
     if (epsilon() < two_to(-100)) {
@@ -151,9 +141,7 @@ void work() {
     precise float least = epsilon() == 0 ? 0 : max(epsilon() * scale * scale, two_to(-126));
     float factor = rough_rsqrt(square + least);
     if (mine != row) return;
-    EACH_CHUNK(precise vec4 y = ((x * scale - rough) - drift) * factor;
-               if (!LOADS_EARLY) (weights[i] = load_weight(column), biases[i] = load_bias(column));
-               store(row, column, weighted(y, weights[i], biases[i])))
+    EACH_CHUNK(precise vec4 y = ((x * scale - rough) - drift) * factor; store(row, column, y))
   $elif KIND == "range":
     EACH_CHUNK(total = widened(total, x))
     total = row_maxima(total);

@@ -154,12 +154,15 @@ def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layou
         return _Layout(4, 2, 1, 2 * n, depth, width)
     rows, keys = typical(primitive.x.shape[2]) * stacked, typical(primitive.key.shape[2])
     blocks = typical(math.prod(primitive.x.shape[:3])) // (4 * m * target.cores)
-    shapes = [(4, 1, 1, 64), (4, 1, 1, 32), (2, 1, 1, 16)]
-    if not blocks and rows > _FEW_QUERIES:
+    is_long, shapes = keys > _FEWEST_KEYS, [(4, 1, 1, 32), (2, 1, 1, 16)]
+    if is_long:
+        shapes.insert(0, (4, 1, 1, 64))
+    if not blocks and rows > _FEW_QUERIES and keys > 64:
+        # Too few queries to fill the device, so two teams share the keys out.
         shapes.insert(0, (4, 2, 1, 64))
-    elif blocks >= 4 and rows >= 8 * m and primitive.diagonal is None:
+    elif is_long and blocks >= 4 and rows >= 8 * m and primitive.diagonal is None:
         # Two fragments of queries halve the reads of shared memory.
-        shapes.insert(0, (4, 1, 2, 64 if keys > _FEWEST_KEYS else 32))
+        shapes.insert(0, (4, 1, 2, 64))
     layouts = (_Layout(*shape, depth, width) for shape in shapes)
     return next((x for x in layouts if x.fits(info, _mask_rows(primitive, stacked))), None)
 
@@ -177,11 +180,13 @@ def _by_matrices(
         M=info.matrix_shape[0],
         N=info.matrix_shape[1],
         MASK_ROWS=mask_rows,
+        PREFETCHES=layout.down > 1,
         FOLDS_ROWS=has_row_ops and info.kind != "cpu",
         SHARED_CHUNKS=layout.staged_chunks(info, mask_rows),
         **{name.upper(): value for name, value in layout._asdict().items()},
     )
-    kernel.define("row_count", lambda: kernel.size(primitive.x.shape[2] * sharing.stacked))
+    rows = primitive.x.shape[2] * sharing.stacked
+    kernel.define("has_row", lambda row: kernel.below(row, rows, tile.queries))
 
     def read(view: View, place: Place) -> Lanes:
         return kernel.read_words(view, place._replace(lanes=8), FLOAT16)
@@ -226,10 +231,10 @@ def _staged(target: Target, primitive: Attention, sharing: Sharing) -> Iterator[
     block, span = _THREADS // across * each, 4 * across
     is_long = typical(key.shape[-2]) > sharing.parts * _LONGEST_CHAIN
     settings = {"ACROSS": across, "ROWS_EACH": each, "BLOCK_ROUNDS": _BLOCK_KEYS // span * is_long}
-    kernel = Kernel(target, "attention", _THREADS, **settings)
-    kernel.define("channel_count", lambda: kernel.size(query.shape[3] or 1))
     left = key.shape[2] % span
-    kernel.define("has_short_round", lambda: isinstance(left, int) and 0 < left <= across)
+    ends_short = isinstance(left, int) and 0 < left <= across
+    kernel = Kernel(target, "attention", _THREADS, ENDS_SHORT=ends_short, **settings)
+    kernel.define("channel_count", lambda: kernel.size(query.shape[3] or 1))
     tile = _Tile(block, span, 32, span)
     _define_loads(kernel, primitive, sharing, tile, kernel.read)
     return _dispatches(kernel, primitive, sharing, tile, "float32")

@@ -18,8 +18,8 @@ from xgraph.vulkan.shaders.linker import Lanes, Operand
 
 #: Every term is written out.
 _MOST_TERMS = 64
-#: For each core. With fewer, a large patch's longer code costs more than its shared loads save.
-_MANY_OUTPUTS = 20_000
+#: For each core. A larger patch shares more loads, but its longer code repays only many outputs.
+_FEW_OUTPUTS, _MANY_OUTPUTS = 2500, 20_000
 
 
 class Patch(NamedTuple):
@@ -33,10 +33,13 @@ def choose_patch(target: Target, window: Pool | Conv, size: Shape, depth: int = 
     terms = math.prod(size) * depth
     if not isinstance(terms, int) or not 1 < terms <= _MOST_TERMS:
         return None
-    is_large = typical(window.output.size) >= _MANY_OUTPUTS * target.cores
+    outputs = typical(window.output.size) // target.cores
+    is_large = outputs >= _MANY_OUTPUTS
     compiles_slowly = target.info.kind == "cpu" and terms > 9 and not is_large
     if window.output.shape[2] == 1 or compiles_slowly:
         return None
+    if outputs < _FEW_OUTPUTS:
+        return Patch(1, 1, 2)
     overlaps = isinstance(window, Conv) and window.stride == window.dilation == (1, 1)
     return Patch(2, 4, 2) if is_large and overlaps and depth == 1 else Patch(1, 2, 2)
 

@@ -39,15 +39,13 @@ class _Rows:
         threads, unroll = target.threads(max(sharers, 128)), min(ceil_divide(chunks, sharers), 4)
         self._per_group, self._round = threads // sharers, 4 * sharers * unroll
         self._length = x.shape[-1] if parts == 1 else 4 * self._chunks
-        one_round = dims.is_below(self._length, self._round + 1)
         self.kernel = kernel = Kernel(
             target,
             f"rows_{kind}",
             threads,
             SHARERS=sharers,
             UNROLL=unroll,
-            ONE_ROUND=one_round,
-            LOADS_EARLY=one_round and is_small,
+            ONE_ROUND=dims.is_below(self._length, self._round + 1),
             LANE_STEP=self._lane_step,
         )
         kernel.define("row_count", lambda: kernel.size(self._count))
@@ -85,16 +83,14 @@ def normalize(target: Target, primitive: Normalize) -> Iterator[Dispatch]:
     rows = _Rows(target, primitive.kind, primitive.x)
     kernel = rows.kernel
     kernel.define("epsilon", lambda: primitive.eps)
-    kernel.define("store", functools.partial(rows.write, primitive.output))
-    for name, vector in ("weight", primitive.weight), ("bias", primitive.bias):
-        if vector is not None:
-            kernel.define(f"load_{name}", functools.partial(rows.read, vector, 0))
 
     @kernel.hook
-    def weighted(lanes: Lanes, weights: Lanes, biases: Lanes) -> Lanes:
-        if primitive.weight is not None:
-            lanes = kernel.lanewise("multiply_float", lanes, weights)
-        return lanes if primitive.bias is None else kernel.lanewise("add_float", lanes, biases)
+    def store(row: Operand, column: Operand, lanes: Lanes) -> None:
+        for op, vector in ("multiply", primitive.weight), ("add", primitive.bias):
+            if vector is not None:
+                operands = rows.read(vector.broadcast(primitive.x.shape), row, column)
+                lanes = kernel.lanewise(f"{op}_float", lanes, operands)
+        rows.write(primitive.output, row, column, lanes)
 
     yield rows.dispatch()
 
