@@ -67,11 +67,11 @@ def test_any_geometry_may_skip_its_padding(cpu, seed, layer):
 
 
 @on_each_cpu
-@pytest.mark.parametrize(("shape", "dilation"), [((1, "h", 20, 12), 12), (("h", 4, 4, 16), 1)])
+@pytest.mark.parametrize(("shape", "dilation"), [((1, "h", 20, 12), 12), (("h", 4, 4, 128), 1)])
 def test_large_dilations_and_batches_of_small_images_skip_it(cpu, shape, dilation):
     t = Sketch(0)
     t.sizes["h"] = 110
-    graph = t.build(t.conv(t.input(shape), 16, 3, dilation=dilation, padding="same"))
+    graph = t.build(t.conv(t.input(shape), max(shape[3], 16), 3, dilation=dilation, padding="same"))
     session = cpu(graph, threads=2)
     assert ways(session, t) == ["skipped"]
     for size in 110, 37, 9, 1:

@@ -75,7 +75,7 @@ def _fastest(target: Target, conv: Conv) -> Algorithm:
         return "depthwise"
     if small_products.suits(conv):
         return "small_products"
-    if crossed.suits(target, conv):
+    if not is_tiny and crossed.suits(target, conv):
         return "crossed"
     return "inner_products" if inner_products.suits(conv) else "gemm"
 
