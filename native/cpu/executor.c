@@ -289,7 +289,8 @@ static const char *run(Instance *instance, const Run *run) {
   atomic_init(&team.stopped, false);
   atomic_init(&team.finished, 0);
   for (int thread = 0; thread < setup->threads; thread++) atomic_init(&team.shares[thread].next, 0);
-  setup->threads > 1 ? xg_run_job(run_schedule, &team, setup->threads) : run_schedule(&team, 0);
+  const bool shares = setup->threads > 1 && (!setup->is_short || xg_shares_short_job());
+  shares ? xg_run_job(run_schedule, &team, setup->threads) : run_schedule(&team, 0);
   if (team.stopped) return XG_STOPPED;
   if (team.failure.status) return xg_describe_failure(team.failure.name, team.failure.status);
   return describe(&team.bad_index);
@@ -308,8 +309,12 @@ static const char *prepare(Instance *instance) {
     cycles += (double)stage->turns * xg_stage_cycles(instance->code, stage);
   }
   Setup *setup = instance->state;
+  const bool is_short = !(cycles > target->cycles_worth_threads),
+             shares =
+                 !is_short || cycles > target->cycles_per_awake_thread * (double)target->threads;
   *setup = (Setup){xg_isa(target->isa),
-                   cycles > target->cycles_worth_threads ? (int)target->threads : 1,
+                   shares ? (int)target->threads : 1,
+                   is_short,
                    KERNEL_SCRATCH,
                    cycles > target->cycles_per_tile / 64,
                    xg_alternating_stage(instance->code),

@@ -15,6 +15,8 @@ XG_SHARED const Isa *xg_isa(int64_t id);
 typedef struct Setup {
   const Isa *isa;
   int threads;
+  // Whether a run would be over before a sleeping thread woke.
+  bool is_short;
   int64_t scratch_size;
   // Whether a run is long enough to ask if it should stop.
   bool polls;

@@ -38,7 +38,7 @@ enum { CANDIDATE_FIELDS = 6, CANDIDATE_SLACK = 16 };
 #define TARGET_FIELDS(I, F)                                                                        \
   I(isa) I(threads) I(stages) I(schedule) I(l2_size) I(tiles_per_thread) I(tile_pixels)            \
   I(sibling_bytes) F(cycles_per_thread) F(cycles_per_far_byte) F(cycles_per_tile)                  \
-  F(cycles_worth_threads) F(brief_cycles)
+  F(cycles_worth_threads) F(cycles_per_awake_thread) F(brief_cycles)
 
 #define STORAGES(X) X(absent) X(buffer) X(window)
 

@@ -17,6 +17,7 @@ static struct Pool {
   atomic_int callers_processor;
   _Alignas(128) atomic_bool busy;
   atomic_int sleepers;
+  _Atomic double last_short_job;
   int workers;
   Lock lock;
   Condition opened;
@@ -74,6 +75,12 @@ static void reset_after_fork(void) {
 }
 
 static void watch_forks(void) { xg_after_fork(reset_after_fork); }
+
+bool xg_shares_short_job(void) {
+  if (!pool.sleepers) return true;
+  const double now = xg_seconds();
+  return now - atomic_exchange(&pool.last_short_job, now) < SPIN_SECONDS;
+}
 
 void xg_run_job(Job *job, void *context, int threads) {
   static Once once = XG_ONCE;

@@ -172,6 +172,18 @@ def test_idle_threads_sleep():
     """)
 
 
+def test_short_runs_are_right_whether_the_threads_are_awake_or_asleep():
+    run("""
+        b, x = xg.Builder(), x[:64, :96].copy()
+        graph = b.output("y", b.input("x", x.shape) @ np.ones((96, 96), "f")).build()
+        session = xg.Session(graph, threads=2)
+        for value in range(100):
+            time.sleep(0.01 * (value % 10 == 0))
+            assert (session(x * value) == 96 * value).all()
+        assert thread_count() == 2
+    """)
+
+
 def test_sessions_do_not_pile_up_threads():
     run("""
         for _ in range(20):

@@ -209,6 +209,8 @@ TILING = {
     "cycles_per_thread": 2500,
     # A shorter run is over before a sleeping thread wakes.
     "cycles_worth_threads": 40_000,
+    # It is still shared by threads that are awake, if there is this much for each.
+    "cycles_per_awake_thread": 8000,
     # A shorter run keeps the GIL.
     "brief_cycles": 5000,
     # The longest tile, since a run can stop only between tiles.
