@@ -138,6 +138,10 @@ typedef struct Dot {
   // For each count of vectors: the most rows in a tile, and a function for each count of rows.
   int rows[MAX_TILE_VECTORS];
   TileFunction *tiles[MAX_TILE_VECTORS][MAX_TILE_ROWS];
+  // NULL, or tiles of the most rows for the usual quantized layer, which only scales whole vectors
+  // of sums and saturates them. After a short sum, the tests for all else would take as long as
+  // that. The first index says whether there are bytes to flip or a zero point to add.
+  TileFunction *lean_tiles[2][MAX_TILE_VECTORS];
   // Or, for matrix registers, one function. With `partial`, it leaves the sums there.
   void (*bands)(Tiles *, char *partial);
   // If it does depthwise convolution: a function for each shape, and the taps in a word.

@@ -84,22 +84,62 @@ def test_every_pair_of_bytes_adds_as_in_float32(cpu, dtype, scales):
     np.testing.assert_array_equal(cpu(b.output("z", y).build())(left, right), expected)
 
 
+def _convolves_exactly(cpu, image, weights, zero_points, groups=1, scale=7e-4):
+    """`zero_points` are those of the image, the weights and the result."""
+    (before, zero, after), b, scale = zero_points, xg.Builder(), np.float32(scale)
+    x = b.input("x", image.shape, image.dtype, quant=xg.Quant(1, before))
+    constant = b.constant(weights, quant=xg.Quant(scale, zero))
+    graph = b.output("y", x.conv2d(constant, groups=groups, quant=xg.Quant(1, after))).build()
+    windows = np.lib.stride_tricks.sliding_window_view(image, weights.shape[1:3], (1, 2))
+    terms = "nhwcyx,oyxc->nhwo" if groups == 1 else "nhwoyx,oyxc->nhwo"
+    sums = np.einsum(terms, windows - np.int64(before), weights - np.int64(zero))
+    limits = np.iinfo(image.dtype)
+    expected = (np.rint(sums.astype(np.float32) * scale) + after).clip(limits.min, limits.max)
+    np.testing.assert_array_equal(cpu(graph)(image), expected)
+
+
 @pytest.mark.parametrize("zero_point", [0, 128, 255])
 @pytest.mark.parametrize("scale", [1e-3, 1e6])
 @pytest.mark.parametrize(("channels", "kernel"), [(8, 3), (30, 5), (70, 3), (100, 2)])
 def test_depthwise_bytes_at_their_extremes(cpu, zero_point, scale, channels, kernel):
-    rng, b = np.random.default_rng(channels), xg.Builder()
+    rng = np.random.default_rng(channels)
     image, weights = (
         rng.choice([0, 1, 128, 255], shape).astype(np.uint8)
         for shape in ((2, 6, 9, channels), (channels, kernel, kernel, 1))
     )
-    x = b.input("x", image.shape, np.uint8, quant=xg.Quant(1, 200))
-    constant = b.constant(weights, quant=xg.Quant(scale, zero_point))
-    graph = b.output("y", x.conv2d(constant, groups=channels, quant=xg.Quant(1, 100))).build()
-    windows = np.lib.stride_tricks.sliding_window_view(image - np.int64(200), (kernel,) * 2, (1, 2))
-    sums = (windows * (weights[..., 0] - np.int64(zero_point))).sum((-2, -1))
-    expected = (np.rint(sums.astype(np.float32) * np.float32(scale)) + 100).clip(0, 255)
-    np.testing.assert_array_equal(cpu(graph)(image), expected)
+    _convolves_exactly(cpu, image, weights, (200, zero_point, 100), channels, scale)
+
+
+@pytest.mark.parametrize("kernel", [2, 3, 5])
+def test_depthwise_weights_of_which_few_exceed_a_byte(cpu, kernel):
+    """Each panel has one in another row, and the last has none."""
+    rng, channels = np.random.default_rng(kernel), 64 * kernel + 20
+    weights = rng.integers(0, 220, (channels, kernel, kernel, 1), np.uint8)
+    for row in range(kernel):
+        weights[64 * row + rng.integers(64), row, rng.integers(kernel)] = 255
+    image = rng.integers(0, 256, (1, 7, 9, channels), np.uint8)
+    _convolves_exactly(cpu, image, weights, (0, 100, 0), groups=channels)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero_points"),
+    [
+        (np.uint8, (0, 128, 0)),
+        (np.uint8, (9, 120, 0)),
+        (np.int8, (-128, 0, -128)),
+        (np.int8, (5, -3, 7)),
+    ],
+)
+@pytest.mark.parametrize(
+    "shape", [(16, 1, 1, 12), (96, 3, 3, 3), (112, 1, 1, 70), (64, 1, 1, 2100)]
+)
+def test_whole_vectors_of_bytes_saturate(cpu, dtype, zero_points, shape):
+    rng = np.random.default_rng(shape)
+    for width in 3, 7, 8:
+        image, weights = (
+            rng.integers(0, 256, size).astype(dtype) for size in ((1, 7, width, shape[3]), shape)
+        )
+        _convolves_exactly(cpu, image, weights, zero_points)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
@@ -115,9 +155,10 @@ def test_a_table_gives_what_the_program_gives(cpu, dtype, channels):
     np.testing.assert_array_equal(session(data), by_program)
 
 
+@pytest.mark.parametrize("groups", [2, 3])
 @pytest.mark.parametrize("channels", [1, 7, 32, 58, 131])
-def test_a_channel_shuffle_of_bytes(cpu, channels):
-    data = np.random.default_rng(0).integers(0, 256, (5, 2, channels), np.uint8)
+def test_a_channel_shuffle_of_bytes(cpu, groups, channels):
+    data = np.random.default_rng(0).integers(0, 256, (5, groups, channels), np.uint8)
     b = xg.Builder()
     session = cpu(b.output("y", b.input("x", data.shape, np.uint8).swapaxes(1, 2)).build())
     expected = data.swapaxes(1, 2).copy()

@@ -11,10 +11,11 @@
 enum { TAPS = 4, WIDEST = 7 };
 
 // The compile-time constants of a loop. In a `lean` one the filter has four rows or fewer, so its
-// weights stay in registers, and the results are bytes that need no clamp.
+// weights stay in registers, and the results are bytes that need no clamp. Unless it `shifts`, no
+// bytes are flipped and the results have no zero point, as with unsigned bytes after a ReLU.
 typedef struct Variant {
   int width, stride, parts;
-  bool lean, flips;
+  bool lean, shifts;
 } Variant;
 
 // What stays in registers as the filter slides along a row.
@@ -40,7 +41,7 @@ INLINE void add_columns(const Strip *s, Slider *slider, int64_t offset, const in
     if (tap < first * is.stride) continue;
     Ints x[TAPS];
     UNROLLED(t, TAPS) x[t] = load_parts(slider->taps[t] + offset, slider->part_stride, is.parts);
-    if (is.flips)
+    if (is.shifts)
       UNROLLED(t, TAPS) x[t] ^= s->flip;
     zip_bytes(x);
     UNROLLED(v, 4) {
@@ -89,7 +90,9 @@ INLINE void store_pixel(const Strip *s, const Floats sums[4], char *out, int64_t
   if (!is.lean) clamp_registers(&s->epilogue, x, 1, 4);
   Ints whole[4];
   UNROLLED(v, 4) whole[v] = round_to_ints(x[0][v]);
-  const Ints bytes = saturate_zipped(whole, splat_int(s->epilogue.zero_points)) ^ s->epilogue.flip;
+  const Ints bytes =
+      is.shifts ? saturate_zipped(whole, splat_int(s->epilogue.zero_points)) ^ s->epilogue.flip
+                : saturate_zipped(whole, splat_int(0));
   const int quarters = 4 / is.parts;
   UNROLLED(part, is.parts)
     store_quarters(out + part * part_stride, bytes, quarters * part, quarters,
@@ -121,7 +124,7 @@ INLINE void convolve_in_parts(const Strip *s, int64_t count, const int width, co
                               const int parts) {
   if (width != 3 || s->taps + TAPS < s->taps_end || !s->epilogue.scale || s->epilogue.clamps)
     convolve(s, count, (Variant){width, stride, parts, false, true});
-  else if (s->flip)
+  else if (s->flip || s->epilogue.flip || s->epilogue.zero_points)
     convolve(s, count, (Variant){width, stride, parts, true, true});
   else
     convolve(s, count, (Variant){width, stride, parts, true, false});

@@ -171,25 +171,43 @@ static void gather_rows(const Call *call, Chunk *chunk, int64_t base) {
 
 INLINE Floats plus_words(Floats a, Floats b) { return (Floats)((Words)a + (Words)b); }
 
+// Lanes that add up to the sum of the bytes.
+INLINE Floats sum_bytes(Words bytes) {
+#if defined(USE_AVX512)
+  return (Floats)_mm512_sad_epu8((__m512i)bytes, _mm512_setzero_si512());
+#elif defined(USE_AVX2)
+  return (Floats)_mm256_sad_epu8((__m256i)bytes, _mm256_setzero_si256());
+#else
+  const Words pairs = (bytes & 0xFF00FF) + (bytes >> 8 & 0xFF00FF);
+  return (Floats)((pairs & 0xFFFF) + (pairs >> 16));
+#endif
+}
+
+// Adds `count` bytes of each row, which are a vector or fewer, to the row's total.
+INLINE void add_bytes(Floats totals[LANES], const char *const *rows, int64_t offset, int64_t count,
+                      uint32_t flip) {
+  const Words kept = (Words)((AllBytes)(lane_numbers() * 0x04040404 + 0x03020100) < (uint8_t)count);
+  UNROLLED(i, LANES) {
+    const Words bytes = (Words)load_part(rows[i] + offset, (count + 3) / 4);
+    totals[i] = plus_words(totals[i], sum_bytes((bytes ^ flip) & kept));
+  }
+}
+
 // Weights that have a zero point need the sum of each row's input, as the dot sees it.
 static void sum_rows(const Call *call, const Dot *dot, Chunk *chunk, int64_t base) {
   const Gemm *gemm = call->parameters;
   const uint32_t bias = dot->signed_input ? 128 : 0,
                  flip = (uint32_t)gemm->flip ^ bias * 0x01010101;
   const int64_t run = gemm->run_bytes, taps = taps_in(chunk->region);
+  for (int64_t i = chunk->count; i % LANES; i++) chunk->input[i] = chunk->input[0];
   for (int64_t first = 0; first < chunk->count; first += LANES) {
-    Floats totals[LANES] = {0};
+    Floats totals[LANES];
+    UNROLLED(i, LANES) totals[i] = splat(0);
     EACH_TAP(y, x, chunk->region)
       for (int64_t k = 0, offset = base + tap_offset(call, y, x); k < run; k += VECTOR_BYTES) {
-        const int64_t left = least(run - k, VECTOR_BYTES);
-        const Words kept =
-            (Words)((AllBytes)(lane_numbers() * 0x04040404 + 0x03020100) < (uint8_t)left);
-        UNROLLED(i, LANES) {
-          const char *from = chunk->input[least(first + i, chunk->count - 1)] + offset + k;
-          const Words bytes = ((Words)load_up_to(from, (left + 3) / 4) ^ flip) & kept;
-          const Words pairs = (bytes & 0xFF00FF) + (bytes >> 8 & 0xFF00FF);
-          totals[i] = (Floats)((Words)totals[i] + (pairs & 0xFFFF) + (pairs >> 16));
-        }
+        const char *const *rows = chunk->input + first;
+        OPAQUE(rows);
+        add_bytes(totals, rows, offset + k, least(run - k, VECTOR_BYTES), flip);
       }
     store(chunk->row_sums + first,
           (Floats)((Words)across_each(plus_words, totals) - bias * (uint32_t)(run * taps)));

@@ -112,6 +112,22 @@ INLINE void interleave_bytes(char *to, const char *from, int64_t plane, int64_t 
   }
 }
 
+// Drops the last byte of each lane: first inside each 16 bytes, and then the lanes that are empty.
+#define KEPT_BYTE(i) ((i) / 16 * 16 + (i) % 16 % 12 * 4 / 3)
+#define KEPT_BYTES(i, unused)                                                                      \
+  KEPT_BYTE(4 * i), KEPT_BYTE(4 * i + 1), KEPT_BYTE(4 * i + 2), KEPT_BYTE(4 * i + 3)
+#define KEPT_LANE(i, unused) (i * 4 / 3 % LANES)
+
+INLINE void interleave_colours(char *to, const char *from, int64_t plane, int64_t pixels) {
+  for (int64_t done = 0; done < pixels; done += LANES) {
+    const int64_t first = least(done, pixels - LANES);
+    Ints colours = {0};
+    UNROLLED(i, 3) colours |= load_bytes(from + i * plane + first, LANES) << 8 * i;
+    colours = (Ints)SHUFFLE_AS(AllBytes, (AllBytes)colours, (AllBytes)colours, KEPT_BYTES, 0);
+    store_part(to + 3 * first, (Floats)SHUFFLE(colours, colours, KEPT_LANE, 0), 3 * LANES / 4);
+  }
+}
+
 void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows, int64_t columns,
                  int64_t size) {
   if (t.column == size && f.column == size && columns > 1) {
@@ -138,6 +154,10 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
     }
   if (size == 1 && columns == 2 && t.row == 2 && t.column == 1 && f.row == 1) {
     interleave_bytes(to, from, f.column, rows);
+    return;
+  }
+  if (size == 1 && columns == 3 && t.row == 3 && t.column == 1 && f.row == 1 && rows >= LANES) {
+    interleave_colours(to, from, f.column, rows);
     return;
   }
   if (columns < 8 && rows > columns) {

@@ -9,7 +9,9 @@ _Static_assert(TAPS_OFFSET + MAX_DEPTHWISE_TAPS * sizeof(int64_t) <= KERNEL_SCRA
                "the taps must fit in scratch");
 
 // Lists the offsets of the taps that a strip does not reach by itself. Those that only fill up a
-// word repeat the last, and have weights of zero.
+// word repeat the last, and have weights of zero. The second layer starts with the middle row,
+// which tends to have the largest weights, so that it takes any spare tap of the first layer's last
+// word.
 static int64_t *list_taps(const Call *call, const Dot *dot, int64_t *taps) {
   const Depthwise *p = call->parameters;
   const Operand *input = &call->operands[INPUT];
@@ -17,9 +19,21 @@ static int64_t *list_taps(const Call *call, const Dot *dot, int64_t *taps) {
   for (int64_t layer = 0; layer < p->layers; layer++)
     for (int64_t y = 0; y < p->kernel_y; y++)
       for (int64_t x = 0; x < (p->shape ? 1 : p->kernel_x); x++)
-        taps[count++] = y * p->dilation_y * input->row + x * p->dilation_x * input->pixel;
+        taps[count++] = (y + layer * (p->kernel_y / 2)) % p->kernel_y * p->dilation_y * input->row +
+                        x * p->dilation_x * input->pixel;
   for (; count % dot->taps; count++) taps[count] = taps[count - 1];
   return taps + count;
+}
+
+// Few weights need more than one layer, so most panels end in words of zeros.
+static int64_t words_in_use(const char *weights, int64_t words, int64_t word_bytes) {
+  for (; words > 1; words--) {
+    Ints bits = {0};
+    for (int64_t i = (words - 1) * word_bytes; i < words * word_bytes; i += VECTOR_BYTES)
+      bits |= (Ints)load(weights + i);
+    if (any(bits != 0)) break;
+  }
+  return words;
 }
 
 static void apply_strip_epilogue(const Call *call, const Strip *strip, int64_t top, int64_t left,
@@ -59,6 +73,8 @@ static void convolve_window(const Call *call) {
                  .flip = (int32_t)p->flip,
                  .epilogue.size = 4};
   int64_t width = call->task->width, panel = weights->channels;
+  const int64_t words = (strip.taps_end - taps) / dot->taps,
+                word_bytes = (p->shape ? p->kernel_x : 1) * 4 * panel;
   for (int64_t column = call->c0, columns; column < call->c1; column += columns) {
     columns = least(panel - column % panel, call->c1 - column);
     strip.start = p->integer ? call->data[START] + 4 * column : start;
@@ -66,6 +82,8 @@ static void convolve_window(const Call *call) {
     if (direct) strip.epilogue = unscaled_epilogue(call);
     if (direct && p->integer) strip.epilogue.scale = call->data[ZIPPED_SCALE] + 4 * column;
     strip.weights = at(call, WEIGHTS, column / panel, 0, column % panel);
+    if (p->integer && p->layers > 1)
+      strip.taps_end = taps + dot->taps * words_in_use(strip.weights, words, word_bytes);
     strip.columns = direct ? columns : (columns + LANES - 1) / LANES * LANES;
     strip.out_pixel =
         direct ? call->operands[OUT].pixel * step : 4 * (p->integer ? panel : strip.columns);

@@ -10,6 +10,9 @@
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 #define DOT_VECTORS (REGISTERS / 8)
 #define DOT_ROWS(vectors) (vectors < DOT_VECTORS ? 8 : 6)
+#ifdef USE_AVX512
+#define DOT_HAS_LEAN_TILES
+#endif
 
 typedef Floats Input, Weights;
 #define as_input

@@ -143,6 +143,23 @@ static bool set_register_epilogue(Panel *panel, char vectors[3][SUM_BYTES]) {
   return true;
 }
 
+static TileFunction *lean_tiles_for(const Call *call, const Dot *dot, int64_t columns) {
+  const Gemm *gemm = call->parameters;
+  if (!gemm->rounds || call->data[RESIDUAL] || clamps(call->parameters) || columns % LANES)
+    return NULL;
+  // Those that add a zero point also flip every input, which a long sum would pay for.
+  if (!gemm->flip && (gemm->zero_point || gemm->output_flip)) return NULL;
+  return dot->lean_tiles[gemm->flip != 0][columns / LANES - 1];
+}
+
+// Plain tiles take the remainder, with more rows if they would be very low.
+INLINE void multiply_lean_rows(const Dot *dot, TileFunction *lean, Tiles *tiles, int rows) {
+  int count = rows / tiles->height, rest = rows % tiles->height;
+  if (count && rest && rest < 3) count--, rest += tiles->height;
+  lean(tiles, 0, count);
+  if (rest) multiply_rows(dot, tiles, rows - rest, rest);
+}
+
 // Carries the sums of the passes so far into the totals, or brings those back for the last pass.
 static void carry_partial(Floats *totals, Floats *partial, int64_t vectors, int64_t passes,
                           bool ends) {
@@ -187,7 +204,9 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   const int64_t computed = in_blocks ? gemm->panel : (columns + LANES - 1) / LANES * LANES;
   const int vectors = (int)(dot->form == FORM_pairs ? 2 * gemm->panel : computed) / LANES;
   const Runs runs = runs_of(gemm, chunk->region, total);
-  const int height = in_blocks ? dot->rows[vectors - 1] : tile_height(dot, vectors, runs.length);
+  TileFunction *const lean = lean_tiles_for(call, dot, columns);
+  const int height =
+      in_blocks || lean ? dot->rows[vectors - 1] : tile_height(dot, vectors, runs.length);
   const int passes = ((int)chunk->count + height - 1) / height;
   Panel panel = {
       .call = call,
@@ -254,6 +273,8 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
   if (dot->bands) {
     tiles->late_epilogue = in_registers ? NULL : apply_panel_epilogue;
     dot->bands(tiles, NULL);
+  } else if (lean && in_registers && !tiles->start_stride) {
+    multiply_lean_rows(dot, lean, tiles, (int)chunk->count);
   } else {
     in_registers ? multiply_rows(dot, tiles, 0, chunk->count)
                  : multiply_and_apply_epilogue(&panel, dot, chunk);

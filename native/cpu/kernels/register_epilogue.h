@@ -160,13 +160,17 @@ INLINE void add_quantized(const Addition *a, Registers sums, const char *const *
   EACH_REGISTER(rows, vectors) sums[i][v] = divided(sums[i][v], a->divisor, a->reciprocal);
 }
 
+INLINE void scale_registers(const char *scale, Registers sums, const int rows, const int vectors) {
+  EACH_REGISTER(rows, vectors)
+    sums[i][v] = to_floats((Ints)sums[i][v]) * load(scale + v * VECTOR_BYTES);
+}
+
 INLINE void requantize_tile(const Tiles *t, int64_t row, Registers sums, int64_t last,
                             const int rows, const int vectors) {
   const RegisterEpilogue epilogue = t->epilogue;
   char *const *out = t->out + row;
   const int64_t offset = t->out_offset;
-  EACH_REGISTER(rows, vectors)
-    sums[i][v] = to_floats((Ints)sums[i][v]) * load(epilogue.scale + v * VECTOR_BYTES);
+  scale_registers(epilogue.scale, sums, rows, vectors);
   if (ADDS_IN_TILES && t->residual)
     last >= LANES
         ? add_quantized(&t->addition, sums, t->residual + row, offset, LANES, rows, vectors)
@@ -184,16 +188,21 @@ INLINE void add_residual(const Tiles *t, int64_t row, Registers sums, const int 
         load_as(size, residual[i] + offset + size * v * LANES, v < vectors - 1 ? LANES : last);
 }
 
+INLINE void subtract_weight_zeros(const Tiles *t, int64_t row, Registers sums, const int rows,
+                                  const int vectors) {
+  if (!t->weight_zeros) return;
+  EACH_REGISTER(rows, vectors)
+    sums[i][v] = (Floats)((Words)sums[i][v] - (Words)load(t->weight_zeros + v * VECTOR_BYTES) *
+                                                  (uint32_t)t->row_sums[row + i]);
+}
+
 // Stores a tile of the matrix kernel, whose sums are floats if they are `real`.
 INLINE void store_tile(const Tiles *t, int64_t row, Registers sums, const bool real, const int rows,
                        const int vectors) {
   const int64_t last = t->columns - (vectors - 1) * LANES;
   const RegisterEpilogue epilogue = t->epilogue;
   if (!real) {
-    if (t->weight_zeros)
-      EACH_REGISTER(rows, vectors)
-        sums[i][v] = (Floats)((Words)sums[i][v] - (Words)load(t->weight_zeros + v * VECTOR_BYTES) *
-                                                      (uint32_t)t->row_sums[row + i]);
+    subtract_weight_zeros(t, row, sums, rows, vectors);
     if (!epilogue.bias) {
       epilogue.scale ? requantize_tile(t, row, sums, last, rows, vectors)
                      : store_registers(4, sums, t->out + row, 0, LANES, rows, vectors);

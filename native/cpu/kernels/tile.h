@@ -7,6 +7,7 @@
 //   DOT_FLIPS                         whether input bytes may need their sign bits flipped
 //   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
 //   DOT_MULTIPLIES_TILES              if it has a `multiply_tile` of its own
+//   DOT_HAS_LEAN_TILES                if it is so fast that lean tiles are worth their code
 #include "kernels.h"
 
 // In the `pairs` form, a vector holds two words each of half as many columns. That fills the lanes
@@ -42,8 +43,8 @@ INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int r
 }
 
 #ifndef DOT_MULTIPLIES_TILES
-INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,
-                          const int rows, const int vectors) {
+INLINE void add_products(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,
+                         const int rows, const int vectors, const bool reloads) {
   const char *input[MAX_TILE_ROWS], *weights = t->weights, *upcoming = t->upcoming;
   UNROLLED(i, rows) input[i] = t->input[row + i];
   const Ints flip = flips ? (Ints)in_register((Floats)splat_int((int32_t)t->flip)) : splat_int(0);
@@ -58,12 +59,14 @@ INLINE void multiply_tile(Tiles *t, int64_t row, Registers sums, const bool pair
         Input x = load_input(input[i] + offset, pairs, flips, flip);
         UNROLLED(v, vectors) sums[i][v] = accumulate(sums[i][v], x, w[v]);
       }
-      if (rows > 6) OPAQUE(t);
+      if (reloads) OPAQUE(t);
       weights += pairs ? vectors * VECTOR_BYTES : t->weight_stride, upcoming += t->upcoming_stride;
     } while ((offset += pairs ? 8 : 4) < segment->end);
   } while (++segment < t->segments_end);
   t->upcoming = upcoming;
 }
+#define multiply_tile(t, row, sums, pairs, flips, rows, vectors)                                   \
+  add_products(t, row, sums, pairs, flips, rows, vectors, rows > 6)
 #endif
 
 #define EVERY_OTHER(i, first) (2 * i + first)
@@ -112,6 +115,37 @@ INLINE void run_either(Tiles *t, int64_t row, int64_t count, const bool pairs, c
   }
 EACH_TILE(TILE_FUNCTION, tiles)
 
+#ifdef DOT_HAS_LEAN_TILES
+// See `Dot.lean_tiles`. A copy of `tiles` keeps the inner loop's fields in registers.
+INLINE void run_lean(Tiles *tiles, int64_t row, int64_t count, const bool shifts, const int rows,
+                     const int vectors) {
+  Tiles t = *tiles;
+  const RegisterEpilogue epilogue = shifts ? t.epilogue : (RegisterEpilogue){0};
+  for (const int64_t end = row + count * rows; row < end; row += rows) {
+    Registers sums;
+    OPAQUE(tiles);
+    fetch_results(tiles, row, rows, vectors);
+    EACH_REGISTER(rows, vectors) sums[i][v] = load(t.start + v * VECTOR_BYTES);
+    add_products(&t, row, sums, false, shifts, rows, vectors, false);
+    OPAQUE(tiles);
+    subtract_weight_zeros(tiles, row, sums, rows, vectors);
+    scale_registers(t.epilogue.scale, sums, rows, vectors);
+    store_quantized(&epilogue, sums, t.out + row, t.out_offset, LANES, rows, vectors);
+  }
+  tiles->upcoming = t.upcoming;
+}
+
+#define EACH_LEAN(X) X(0, 1) X(0, 2) X(0, 3) X(0, 4) X(1, 1) X(1, 2) X(1, 3) X(1, 4)
+#define LEAN_FUNCTION(shifts, vectors)                                                             \
+  static void lean_##shifts##_##vectors(Tiles *t, int64_t row, int64_t count) {                    \
+    run_lean(t, row, count, shifts, DOT_ROWS(vectors), vectors);                                   \
+  }
+EACH_LEAN(LEAN_FUNCTION)
+#else
+#define EACH_LEAN(X)
+#endif
+#define LEAN_ENTRY(shifts, vectors) .lean_tiles[shifts][vectors - 1] = lean_##shifts##_##vectors,
+
 static double spin(void) {
   enum { ROUNDS = 100000, CHAINS = DOT_ROWS(DOT_VECTORS) * DOT_VECTORS };
   static volatile Floats memory[CHAINS];
@@ -135,7 +169,7 @@ static double spin(void) {
 #ifndef DOT_STRIPS
 #define DOT_STRIPS
 #endif
-const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain, DOT_STRIPS};
+const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain, EACH_LEAN(LEAN_ENTRY) DOT_STRIPS};
 
 #if LANES == 16 && DOT_VECTORS == 4
 EACH_TILE(TILE_FUNCTION, pairs)

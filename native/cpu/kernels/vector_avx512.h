@@ -33,6 +33,7 @@ INLINE Ints load_parts(const char *from, int64_t stride, const int parts) {
 INLINE Ints saturate_zipped(const Ints x[4], Ints addends) {
   __m512i low = _mm512_packs_epi32((__m512i)x[0], (__m512i)x[1]),
           high = _mm512_packs_epi32((__m512i)x[2], (__m512i)x[3]);
+  if (__builtin_constant_p(addends[0]) && !addends[0]) return (Ints)_mm512_packus_epi16(low, high);
   return (Ints)_mm512_packus_epi16(_mm512_adds_epi16(low, (__m512i)addends),
                                    _mm512_adds_epi16(high, (__m512i)addends));
 }

@@ -60,7 +60,8 @@ def _as_words(weights: Array, taps: int, width: int) -> tuple[View, int]:
     layers: list[Array] = []
     while not layers or weights.any():
         layers.append(weights.clip(-128, 127))
-        weights = weights - layers[-1]
+        # The kernel starts each layer half a filter further down than the one before.
+        weights = np.roll(weights - layers[-1], -(weights.shape[1] // 2), 1)
     rows = np.concatenate(layers, 1).astype(INT8).reshape(len(weights), -1, width)
     rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % taps), (0, 0)))
     words = rows.reshape(len(rows), -1, taps, width).swapaxes(2, 3)

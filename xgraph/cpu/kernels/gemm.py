@@ -177,6 +177,8 @@ def _integer_terms(
     zeros = quant.zero_point + packing.signed_offset(conv.weights.dtype)
     spread = packing.per_column(zeros, conv.output.shape[-1], INT32) if zeros.any() else None
     scale = packing.per_column(integer.scale, conv.output.shape[-1], FLOAT32)
+    if integer.zero_point + shift == 0 and integer.row_parameters is None:
+        column_sums = None
     return (
         {"integer": 1, "flip": 0x80808080 * bool(shift), "input_zero": integer.zero_point + shift},
         [scale, conv.bias, column_sums, spread, integer.row_parameters],
