@@ -102,6 +102,7 @@ _VISION_TRANSFORMERS = [
     _timm("levit_128s", _square(224), _square(224, 4)),
     _timm("maxvit_pico_rw_256", _square(256), _square(256, 2)),
     _timm("edgenext_xx_small", _square(256), _square(320), dynamic=False),
+    _timm("efficientformer_l1", _square(224), _square(224, 2)),
     _timm("pvt_v2_b0", _square(224), _square(320)),
     _timm("efficientvit_b1", _square(224), _square(288)),
     _timm("xcit_nano_12_p16_224", _square(224), _square(320)),
