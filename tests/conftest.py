@@ -65,6 +65,12 @@ def older_objects_are_not_collected():
     gc.freeze()
 
 
+@pytest.fixture
+def random():
+    """A generator that gives each test the same numbers, whichever tests ran before it."""
+    return np.random.default_rng(0)
+
+
 @pytest.fixture(params=DEVICES, ids=str)
 def device(request):
     """`device(graph, **options)` opens a Session on each device in turn; `-k avx2` selects one."""

@@ -9,11 +9,6 @@ import xgraph as xg
 pytestmark = pytest.mark.usefixtures("each_isa")
 
 
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
-
-
 def normal(random, *shape):
     return random.standard_normal(shape, np.float32)
 

@@ -49,7 +49,7 @@ def test_a_gpu_that_lacks_a_feature_is_not_replaced_by_software(install):
 
 def test_nvidia_has_registers_for_everything_that_was_tuned_on_it(install):
     (info,) = install(NVIDIA)
-    for (template, kind), (_, shapes) in tile_costs._TUNED.items():
+    for (template, kind), (_, shapes) in tile_costs._FITTED.items():
         tuned = [template(kind, *shape) for shape in shapes]
         assert [tile.within_registers(info) for tile in tuned] == tuned
     for depth, width in itertools.product(range(16, 129, 16), repeat=2):

@@ -1,4 +1,4 @@
-"""What a session runs on its graph. The user's own graph, and any file of it, stay as they are."""
+"""The rewrites that a session applies to its own copy of a graph, before it compiles that."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from xgraph.compiler.rewrite.assignments import into_slice
 from xgraph.compiler.rewrite.constant_rows import by_constant_rows
 from xgraph.compiler.rewrite.engine import Uses, rewrite
 from xgraph.compiler.rewrite.fold import fold_constant, fold_node
-from xgraph.compiler.rewrite.layers import before_layer
+from xgraph.compiler.rewrite.layer_views import view_before_layer
 from xgraph.compiler.rewrite.unread_rows import drop_unread_rows
 from xgraph.graph import Graph
 from xgraph.ops.matrix import ATTENTION, MATMUL
@@ -18,7 +18,7 @@ from xgraph.ops.shape import BROADCAST, CONCATENATE
 from xgraph.value import Value
 
 #: Constants of up to this many elements are computed ahead, and up to this many in all.
-_TABLE, _TABLES = 1 << 20, 1 << 25
+_MOST_AHEAD, _MOST_AHEAD_IN_ALL = 1 << 20, 1 << 25
 #: How many elementwise nodes in a row may lead to such a constant.
 _DEEPEST = 6
 #: Constants of up to this many elements are checked for holding only one number.
@@ -27,7 +27,7 @@ _RULES = resampling.RULES | {MATMUL: by_constant_rows, SCATTER: into_slice}
 
 
 def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
-    room = _TABLES
+    room = _MOST_AHEAD_IN_ALL
     joins: dict[tuple[int, ...], Value] = {}
 
     def rule(node: Value, uses: Uses) -> Value | None:
@@ -36,16 +36,16 @@ def optimized(graph: Graph, origins: dict[Value, Value] | None = None) -> Graph:
         if cheapen and (moved := cheapen(node, uses)) is not None:
             return moved
         folded = fold_node(node, uses)
-        if (earlier := before_layer(node if folded is None else folded, uses)) is not None:
+        if (earlier := view_before_layer(node if folded is None else folded, uses)) is not None:
             return earlier
         if folded is not None:
             return folded
-        is_table = node.owner is None and not _costs_little(node)
-        if is_table and (table := _table(node, min(room, _TABLE))) is not None:
-            room -= int(table.element_count)
-            return table
+        is_costly = node.owner is None and not _costs_little(node)
+        if is_costly and (constant := _computed_ahead(node, min(room, _MOST_AHEAD))) is not None:
+            room -= int(constant.element_count)
+            return constant
         if node.op is CONCATENATE:
-            return _extended(node, joins)
+            return _sharing_earlier(node, joins)
         if node.op.elementwise and (smaller := _before_repeating(node)) is not None:
             return smaller
         if (node.op.elementwise or node.op is ATTENTION) and any(map(_is_strided, node.inputs)):
@@ -60,7 +60,7 @@ def _costs_little(node: Value) -> bool:
     return node.op.elementwise or node.op is BROADCAST
 
 
-def _table(node: Value, most: int, depth: int = _DEEPEST) -> Value | None:
+def _computed_ahead(node: Value, most: int, depth: int = _DEEPEST) -> Value | None:
     """A constant that would swell a file, such as the biases of relative positions."""
     if node.data is not None:
         return node
@@ -70,7 +70,7 @@ def _table(node: Value, most: int, depth: int = _DEEPEST) -> Value | None:
     for x in node.inputs:
         if x.data is None and not _costs_little(x):
             return None
-        if (operand := _table(x, most, depth - 1)) is None:
+        if (operand := _computed_ahead(x, most, depth - 1)) is None:
             return None
         operands.append(operand)
     return fold_constant(node.with_inputs(*operands), most)
@@ -96,8 +96,8 @@ def _unrepeated(x: Value) -> Value:
 
 
 def _is_strided(x: Value) -> bool:
-    """Folding leaves a transposed table as a view."""
-    if x.data is None or not 1 < x.data.size <= _TABLE or x.quant:
+    """Folding leaves a transposed constant as a view."""
+    if x.data is None or not 1 < x.data.size <= _MOST_AHEAD or x.quant:
         return False
     return x.data.shape[-1] > 1 and x.data.strides[-1] not in (0, x.data.itemsize)
 
@@ -106,7 +106,7 @@ def _with_dense_rows(x: Value) -> Value:
     return Value.new_constant(np.ascontiguousarray(x.data)) if _is_strided(x) else x
 
 
-def _extended(node: Value, joins: dict[tuple[int, ...], Value]) -> Value:
+def _sharing_earlier(node: Value, joins: dict[tuple[int, ...], Value]) -> Value:
     """A concatenation that adds one operand to an earlier one shares that one's memory."""
     if any(x.quant or x.dtype != node.dtype for x in (node, *node.inputs)):
         return node

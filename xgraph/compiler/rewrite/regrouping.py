@@ -44,7 +44,7 @@ def regrouped_shape(operand: Shape, old: Shape, new: Shape) -> Shape | None:
 def as_one_transpose(node: Value, uses: Uses) -> Value | None:
     """A chain of transposes and reshapes that leaves rows whole in the end, as one copy of rows.
 
-    Models that are written channels-first cut images into patches so.
+    Models that are written channels-first use such a chain to cut images into patches.
     """
     chain = [node]
     while (x := chain[-1].inputs[0]).op in (RESHAPE, TRANSPOSE) and uses(x) == 1:

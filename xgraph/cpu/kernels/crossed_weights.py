@@ -10,8 +10,9 @@ much smaller.
 - A term's *gain* follows the mean square of its weights. A row whose squares lie mostly where the
   gains are low would have small results throughout.
 
-The sums also carry the excess of the row and of the column. Two large neighbours can make that far
-larger than any result, so each is limited.
+The sums also carry the *excess* of the row and of the column, which are the sums of their pairs'
+`x0 * x1` and `w0 * w1`. Two large neighbours can make one far larger than any result, so each is
+limited.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ _MOST_FILL = 0.5
 #: For a column, over the root of its count of terms. Trained weights reach 6.
 _MOST_EXCESS = 8
 _SMALLEST = np.finfo(FLOAT32).smallest_normal
-#: These many weights are measured at a time, which keeps them in cache.
+#: This many weights are measured at a time, which keeps them in cache.
 _BLOCK = 1 << 16
 
 

@@ -48,15 +48,17 @@ def is_skipped(target: Target, conv: Conv, pays: Callable[[Conv], bool]) -> bool
 def fills_tiles(conv: Conv, fewest_pixels: int) -> bool:
     """Whether there is padding worth skipping, and each region keeps the matrix kernel busy."""
     # Each question about a dynamic size is a guard, so those that are seldom true come first.
-    is_dilated = _corner(conv) >= fewest_pixels
-    if not ((is_dilated or _can_stack(conv)) and _adds(conv, costs.LEAST_SKIPPED_PERCENT)):
+    is_dilated = _smallest_region(conv) >= fewest_pixels
+    can_fill = is_dilated or _can_stack(conv)
+    if not (can_fill and _padding_reaches(conv, costs.LEAST_SKIPPED_PERCENT)):
         return False
-    return is_dilated or rounded(conv.output.shape[0]) * _corner(conv) >= fewest_pixels
+    return is_dilated or rounded(conv.output.shape[0]) * _smallest_region(conv) >= fewest_pixels
 
 
 def dwarfs_image(conv: Conv) -> bool:
     """Whether it is so large that even a kernel with few terms gains by skipping it."""
-    return _corner(conv) >= costs.FEWEST_PIXELS_ALONE and _adds(conv, costs.DWARFING_PERCENT)
+    has_large_regions = _smallest_region(conv) >= costs.FEWEST_PIXELS_ALONE
+    return has_large_regions and _padding_reaches(conv, costs.DWARFING_PERCENT)
 
 
 def is_batch_of_tiny_images(conv: Conv) -> bool:
@@ -66,13 +68,13 @@ def is_batch_of_tiny_images(conv: Conv) -> bool:
     return is_tiny and not dims.is_below(batch, costs.FEWEST_STACKED_IMAGES) and _can_stack(conv)
 
 
-def _corner(conv: Conv) -> int:
+def _smallest_region(conv: Conv) -> int:
     """The pixels in the smallest region of an image, if that is wider than the filter."""
     axes = zip(conv.weights.shape[1:3], conv.dilation, conv.stride, strict=True)
     return math.prod(dims.ceil_divide(gap, stride) for taps, gap, stride in axes if taps != 1)
 
 
-def _adds(conv: Conv, percent: int) -> bool:
+def _padding_reaches(conv: Conv, percent: int) -> bool:
     """Whether the padding has at least this share of the image's pixels."""
     read, image = (math.prod(map(rounded, size)) for size in (_read_size(conv), conv.x.shape[1:3]))
     return 100 * (read - image) >= percent * image
@@ -103,7 +105,7 @@ def _can_stack(conv: Conv) -> bool:
 def stacked_images(conv: Conv) -> Dim:
     """How many images the matrix kernel takes together, so that small regions fill its tiles."""
     batch = conv.output.shape[0]
-    stacks = _corner(conv) < costs.FEWEST_PIXELS_ALONE and _can_stack(conv)
+    stacks = _smallest_region(conv) < costs.FEWEST_PIXELS_ALONE and _can_stack(conv)
     return batch if stacks and rounded(batch) >= costs.FEWEST_STACKED_IMAGES else 1
 
 

@@ -55,7 +55,7 @@ class _Costs(NamedTuple):
 
 #: The costs, and tiles as (m, n, k, worker_m, worker_n, teams).
 # fmt: off
-_TUNED = {
+_FITTED = {
     Form(Tiling, "float32"): (
         _Costs(0.4, 0.28, 0.46, 15, 4.7, 2.8, 0.056, 0.026, 1.4, 3.2, 0.38),
         [(128, 128, 32, 8, 8, 1), (128, 64, 32, 8, 4, 1), (64, 64, 32, 8, 4, 1),
@@ -111,9 +111,10 @@ _ACCURATE_SHARE = 256
 def tiles(info: DeviceInfo, form: Form, every: bool = False) -> list[Tiling]:
     """Those that suit the device, or `every` one that it can run."""
     template, kind = form
-    shared_out = (template(kind, *shape).within_registers(info) for shape in _TUNED[form][1])
+    shared_out = (template(kind, *shape).within_registers(info) for shape in _FITTED[form][1])
     listed = [tile for tile in dict.fromkeys(shared_out) if tile]
     side = info.matrix_shape[0]
+    smallest: Tiling
     if template is RegisterTiling:
         smallest = template(kind, side, 32, 32 if kind == "split" else 16, side, 32, 1)
     else:
@@ -131,7 +132,7 @@ def choose(problem: Problem) -> Tiling:
 
 
 def least_time(problem: Problem) -> float:
-    return microseconds(problem, choose(problem), _TUNED[problem.form][0])
+    return microseconds(problem, choose(problem), _FITTED[problem.form][0])
 
 
 def microseconds(problem: Problem, tile: Tiling, costs: _Costs) -> float:
@@ -154,7 +155,7 @@ def microseconds(problem: Problem, tile: Tiling, costs: _Costs) -> float:
 def ranked(problem: Problem, every: bool = False) -> list[Tiling]:
     """Each of the `tiles` with each number of parts, from the fastest by the model."""
     shapes, rows, columns = tiles(problem.info, problem.form, every), problem.rows, problem.columns
-    steps, costs = ceil_divide(problem.terms, shapes[0].step_terms), _TUNED[problem.form][0]
+    steps, costs = ceil_divide(problem.terms, shapes[0].step_terms), _FITTED[problem.form][0]
     fewest = ceil_divide(steps, _LONGEST_SHARE)
     if fewest > 1 and problem.form.kind != "int8":
         # Parts as short as can be, while their results take no more room than the operands.

@@ -11,11 +11,11 @@ from xgraph.compiler.lower.view import View, coalesce
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
 from xgraph.ir.dtypes import FLOAT32, FLOATS
-from xgraph.vulkan.passes.flow import Flow, is_whole_temporary
+from xgraph.vulkan.passes.dataflow import Dataflow, is_whole_temporary
 
 
 def forward_copies(steps: Sequence[Primitive]) -> list[Primitive]:
-    flow = Flow(steps)
+    flow = Dataflow(steps)
     for copy in steps:
         if not isinstance(copy, Map) or not copy.formula.is_load:
             continue

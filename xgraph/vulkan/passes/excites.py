@@ -8,11 +8,11 @@ from xgraph.compiler.lower.primitives import Conv, Map, Primitive, Product, Redu
 from xgraph.ir import dims
 from xgraph.ir.dtypes import FLOAT32, FLOATS
 from xgraph.vulkan.kernels.excite import MOST_HIDDEN, Excite
-from xgraph.vulkan.passes.flow import Flow, is_whole_temporary
+from xgraph.vulkan.passes.dataflow import Dataflow, is_whole_temporary
 
 
 def fuse_excites(steps: Sequence[Primitive]) -> list[Primitive]:
-    flow = Flow(steps)
+    flow = Dataflow(steps)
     for mean in steps:
         if not isinstance(mean, Reduce) or (mean.kind, mean.x.dtype) != ("sum", FLOAT32):
             continue
@@ -26,7 +26,7 @@ def fuse_excites(steps: Sequence[Primitive]) -> list[Primitive]:
     return flow.steps()
 
 
-def _only_reader(flow: Flow, step: Primitive) -> Primitive | None:
+def _only_reader(flow: Dataflow, step: Primitive) -> Primitive | None:
     readers = flow.readers[step.output.buffer]
     return readers[0] if len(readers) == 1 and flow.maker(step.output) is step else None
 

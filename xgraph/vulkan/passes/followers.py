@@ -10,7 +10,7 @@ from xgraph.ir.dtypes import FLOAT16, FLOAT32, INT8, UINT8
 from xgraph.vulkan.dispatch import Target
 from xgraph.vulkan.kernels.elementwise import Followed
 from xgraph.vulkan.kernels.rows import ranged_buffers
-from xgraph.vulkan.passes.flow import Flow, is_whole_temporary
+from xgraph.vulkan.passes.dataflow import Dataflow, is_whole_temporary
 
 #: Each needs room for its address.
 _MOST_OPERANDS = 4
@@ -18,7 +18,7 @@ _MOST_OPERANDS = 4
 
 def attach_followers(steps: Sequence[Primitive], target: Target) -> list[Primitive]:
     # A kernel reports the extremes of one buffer only.
-    flow, ranged = Flow(steps), set(ranged_buffers(steps))
+    flow, ranged = Dataflow(steps), set(ranged_buffers(steps))
     for step in steps:
         if not isinstance(step, Map) or len(step.formula.operands) > _MOST_OPERANDS:
             continue
@@ -45,7 +45,7 @@ def attach_followers(steps: Sequence[Primitive], target: Target) -> list[Primiti
     return flow.steps()
 
 
-def _is_residual(flow: Flow, follower: Map, source: View) -> bool:
+def _is_residual(flow: Dataflow, follower: Map, source: View) -> bool:
     """Whether it only goes to products: quantized by the follower, and as it is to epilogues."""
     readers = flow.readers[follower.output.buffer] + flow.readers[source.buffer]
     quantizes = source.dtype == FLOAT32 and follower.output.dtype in (INT8, UINT8)

@@ -20,7 +20,7 @@ from xgraph.vulkan.discovery import DeviceInfo
 from xgraph.vulkan.dispatch import PUSH_WORDS, Target
 from xgraph.vulkan.kernels.matvec import MOST_ROWS, MOST_TERMS, Columns, Job, MatVec, Rows, span_of
 from xgraph.vulkan.kernels.weights import zero_packing
-from xgraph.vulkan.passes.flow import Flow
+from xgraph.vulkan.passes.dataflow import Dataflow
 
 #: One pointer is left for the table of sizes.
 _MOST_POINTERS = PUSH_WORDS // 2 - 1
@@ -43,7 +43,7 @@ class _Source(NamedTuple):
 
 
 def fuse_matvecs(steps: Sequence[Primitive], target: Target) -> list[Primitive]:
-    flow = Flow(steps)
+    flow = Dataflow(steps)
     by_source: dict[_Source, list[MatMul]] = collections.defaultdict(list)
     for step in steps:
         if isinstance(step, MatMul) and _has_narrow_weights(step):
@@ -93,7 +93,7 @@ def _rows_of(product: MatMul) -> Rows:
     return Rows(coalesce([x], keep_last=1)[0], picks)
 
 
-def _source(flow: Flow, rows: Rows, product: MatMul, info: DeviceInfo) -> _Source:
+def _source(flow: Dataflow, rows: Rows, product: MatMul, info: DeviceInfo) -> _Source:
     """Goes back through a rounding and a norm, as far as a workgroup has room for those."""
     source, terms = _Source(rows), rows.x.shape[-1]
 
@@ -118,7 +118,7 @@ def _source(flow: Flow, rows: Rows, product: MatMul, info: DeviceInfo) -> _Sourc
     return before(norm, source.rows._replace(norm=norm)) if suits else source
 
 
-def _jobs(flow: Flow, products: list[MatMul], source: _Source) -> list[_Found]:
+def _jobs(flow: Dataflow, products: list[MatMul], source: _Source) -> list[_Found]:
     """Each product is in one, with the maps that read it if that can be."""
     found: list[_Found] = []
     for product in products:
@@ -129,7 +129,7 @@ def _jobs(flow: Flow, products: list[MatMul], source: _Source) -> list[_Found]:
     return found
 
 
-def _with_readers(flow: Flow, first: MatMul, siblings: list[MatMul]) -> _Found | None:
+def _with_readers(flow: Dataflow, first: MatMul, siblings: list[MatMul]) -> _Found | None:
     """The product, all that read its bare sums, and the siblings whose bare sums those read."""
     bare = {
         p.output.buffer: p
@@ -220,7 +220,7 @@ def _storage(product: MatMul) -> tuple[object, ...]:
     return *form, quant.block, quant.has_half_scales, zeros if isinstance(zeros, int) else None
 
 
-def _fit_together(flow: Flow, batch: list[_Found], source: _Source) -> bool:
+def _fit_together(flow: Dataflow, batch: list[_Found], source: _Source) -> bool:
     products = {columns.product for found in batch for columns in found.job.columns}
     quants = [product.weight_quant for product in products if product.weight_quant]
     tables = sum(1 + bool(quant.stored_parameters[1].ndim) for quant in quants)
@@ -236,7 +236,7 @@ def _fit_together(flow: Flow, batch: list[_Found], source: _Source) -> bool:
     )
 
 
-def _replace(flow: Flow, batch: list[_Found], source: _Source) -> None:
+def _replace(flow: Dataflow, batch: list[_Found], source: _Source) -> None:
     members = flow.in_order(step for found in batch for step in found.members)
     nodes = tuple(node for step in (*source.before, *members) for node in step.nodes)
     jobs = tuple(found.job for found in batch)

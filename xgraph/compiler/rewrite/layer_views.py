@@ -1,4 +1,4 @@
-"""Takes the views after a fully connected layer to its input, so that it can have an epilogue.
+"""Moves the views after a fully connected layer to its input, so that it can have an epilogue.
 
 PyTorch's multi-head attention puts the tokens before the batch for its last layer, and then
 turns them back.
@@ -15,7 +15,7 @@ from xgraph.ops.shape import RESHAPE, TRANSPOSE
 from xgraph.value import Value
 
 
-def before_layer(node: Value, uses: Uses) -> Value | None:
+def view_before_layer(node: Value, uses: Uses) -> Value | None:
     """For a reshape that only adds axes of size 1, or a transpose of any reshape of the rows."""
     rows = node.inputs[0] if node.op is TRANSPOSE else node
     if rows.op is not RESHAPE or (rows is not node and uses(rows) > 1):

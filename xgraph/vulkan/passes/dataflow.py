@@ -1,4 +1,4 @@
-"""`Flow`: which primitives read and write each buffer, for passes that merge primitives."""
+"""`Dataflow`: which primitives read and write each buffer, for passes that merge primitives."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from xgraph.compiler.lower.primitives import Primitive
 from xgraph.compiler.lower.view import Buffer, View
 
 
-class Flow:
+class Dataflow:
     def __init__(self, steps: Sequence[Primitive]) -> None:
         self.readers: dict[Buffer, list[Primitive]] = collections.defaultdict(list)
         self.writers: dict[Buffer, list[Primitive]] = collections.defaultdict(list)
