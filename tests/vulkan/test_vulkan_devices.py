@@ -53,9 +53,9 @@ def test_nvidia_has_registers_for_everything_that_was_tuned_on_it(install):
         tuned = [template(kind, *shape) for shape in shapes]
         assert [tile.within_registers(info) for tile in tuned] == tuned
     for depth, width in itertools.product(range(16, 129, 16), repeat=2):
-        assert attention._Layout(4, 1, 64, depth, width).registers(info, masked=True) <= 256
+        assert attention._Layout(4, 1, 1, 64, depth, width).registers(info, mask_rows=64) <= 256
         if depth + width <= 128:
-            assert attention._Layout(4, 2, 64, depth, width).registers(info, masked=False) <= 256
+            assert attention._Layout(4, 1, 2, 64, depth, width).registers(info, mask_rows=0) <= 256
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -65,4 +65,4 @@ def test_tiles_fit_the_registers_of_other_gpus(install, name):
     tiles, plain = (tile_costs.tiles(info, (Tiling, kind)) for kind in ("float16", "float32"))
     assert max(tile.worker_m * tile.worker_n for tile in tiles) == most_sums * info.subgroup_size
     assert max(tile.worker_m * tile.worker_n for tile in plain) <= 32
-    assert not attention._Layout(4, 2, 64, 64, 64).fits(info, masked=False)
+    assert not attention._Layout(4, 1, 2, 64, 64, 64).fits(info, mask_rows=0)
