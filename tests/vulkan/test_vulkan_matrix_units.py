@@ -8,7 +8,6 @@ from sketch import Sketch, graph_of
 from xgraph.vulkan import fragments
 from xgraph.vulkan.kernels import tile_costs
 from xgraph.vulkan.kernels.tiling import RegisterTiling
-from xgraph.vulkan.passes import prefetch
 from xgraph.vulkan.runtime.device import open_device
 
 ON_UNITS = {"force": {"dot": "matrix"}}
@@ -121,14 +120,3 @@ def test_split_products_keep_float32s_accuracy_range_and_special_values(gpu, inf
     np.testing.assert_allclose(result[20:22, 32:64], expected[20:22, 32:64], rtol=1e-5)
     exact = x[:16].astype(int) @ whole.astype(int).T
     np.testing.assert_array_equal(result[:16, hard_columns:-32], exact)
-
-
-def test_prefetching_weights_changes_no_result(gpu, info, monkeypatch):
-    t = Sketch(0)
-    graph = t.build(t.dense(t.dense(t.dense(t.activations((9, 40), "f32"), 72).relu(), 40), 24))
-    expected, fetched, make = gpu(graph, precision="float16")(*t.arrays), [], prefetch._prefetch
-    monkeypatch.setattr(prefetch, "_LEAST_BYTES", 1000)
-    monkeypatch.setattr(prefetch, "_CACHED_BYTES", 0)
-    monkeypatch.setattr(prefetch, "_prefetch", lambda *x: fetched.append(x) or make(*x))
-    np.testing.assert_array_equal(gpu(graph, precision="float16")(*t.arrays), expected)
-    assert len(fetched) == 2

@@ -31,7 +31,6 @@ from xgraph.vulkan.passes.inputs import round_inputs
 from xgraph.vulkan.passes.levels import sort_into_levels
 from xgraph.vulkan.passes.matvecs import fuse_matvecs
 from xgraph.vulkan.passes.narrowing import narrow_temporaries
-from xgraph.vulkan.passes.prefetch import add_prefetches
 from xgraph.vulkan.passes.select import select_dispatches
 from xgraph.vulkan.runtime.pipelines import Pipelines
 from xgraph.vulkan.steps import describe
@@ -50,9 +49,6 @@ def compile_graph(
         for step, (primitive, dispatches) in enumerate(steps)
         for dispatch in dispatches
     }
-    levels = sort_into_levels(timings)
-    for prefetch, product in add_prefetches(target, steps, levels) if options.optimize else ():
-        timings[prefetch] = Timing(timings[product].step, costs.nanoseconds(info, prefetch))
     transfers = [transfer_shader(info, x) for x in (None, *target.rounded_inputs.values())]
     with pipelines.compiling([*transfers, *(d.shader for d in (*timings, *constants.dispatches))]):
         constants.upload(buffer for dispatch in timings for buffer in dispatch.buffers)
@@ -62,6 +58,7 @@ def compile_graph(
     textures = {x: Texture(pipelines.device, x.shape, x.dtype) for x in images if x}
     places: dict[Any, Any] = {**constants.places, **textures}
 
+    levels = sort_into_levels(timings)
     code, used = encode(signature, levels, timings, places, pipelines, target.rounded_inputs)
     return Compiled(code, used, lambda: [describe(target, *step) for step in steps])
 
