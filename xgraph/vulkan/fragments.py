@@ -68,7 +68,8 @@ def _measured(device: Device, dtype: str, side: int, depth: int) -> Array:
     @kernel.hook
     def report(*arguments: Operand) -> None:
         *place, index = arguments
-        kernel.write(view, Place([(x, 1) for x in place]), [index])
+        has_room = kernel.below(place[-1], _MOST_IN_LANE)
+        kernel.write(view, Place([(x, 1) for x in place], 1, has_room), [index])
 
     dispatch = kernel.dispatch("layout", 2, dtype, matrices=True)
     standalone(Pipelines(device), [dispatch], {view.buffer: memory.whole()})()

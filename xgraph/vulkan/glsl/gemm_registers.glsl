@@ -1,6 +1,7 @@
 // A tile of A x B on matrix units whose layout is known; see fragments.py. The sums go straight from
 // registers into the epilogue. The units compute the transposed product, since then a lane's sums
 // are runs of four columns. Each worker has 32 columns. A header for each KIND does the rounds.
+// The layout "columns" is only there so that lavapipe can test this, and its speed does not matter.
 #version 450
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -90,9 +91,9 @@ $if not INT8:
                         : staged_place(first_row(i) + e, first_slice + slice) + d];
   }
 
-  #define GATHER_A(a, d, chunk)                          \
-    EACH(e, 8) {                                         \
-      int term = QUADS ? 4 * d + e % 4 : lane;           \
+  #define GATHER_A(a, d, chunk)                           \
+    EACH(e, 8) {                                          \
+      int term = QUADS ? 4 * d + e % 4 : lane;            \
       a[e] = half_of(chunk[quotient(term, 2)], term & 1); \
     }
 
@@ -148,7 +149,7 @@ void work() {
   int rounds = round_count(tile.w);
   begin_rounds();
   // The next round's loads are in flight while this one multiplies. Staging them at the end of the
-  // loop lets that overlap the products, for which split has too few registers.
+  // loop's body, and not at its start, is faster except with split, which lacks the registers.
   const bool STAGES_EARLY = ${"false" if SPLIT else "true"};
   if (STAGES_EARLY) stage_round();
   if (!ONE_ROUND) [[dont_unroll]] for (int round = 1; round < rounds; round++) {

@@ -27,10 +27,10 @@ void begin_rounds() {
 }
 
 // The fragment whose rows start at these chunks, from the term `first` on.
-#define LOAD(fragment, place, stride, Layout)                                                   \
-  if (QUADS)                                                                                    \
+#define LOAD(fragment, place, stride, Layout)                                                      \
+  if (QUADS)                                                                                       \
     coopMatLoad(fragment, staged, place + first / 16, stride, gl_CooperativeMatrixLayout##Layout); \
-  else                                                                                          \
+  else                                                                                             \
     EACH(e, 8) fragment[e] = unpack8(staged[place + e * stride + first / 16][(first % 16 + lane) / 4])[lane % 4];
 
 void multiply_round(Int next, Bool is_last) {

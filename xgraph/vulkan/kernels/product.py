@@ -35,7 +35,7 @@ _MOST_DIRECT_ROWS, _SPLITS_APART = 64, 4
 _MANY_ROWS, _MANY_COLUMNS, _MANY_PRODUCTS = 1024, 1024, 1 << 32
 _PLAIN, _SPLIT = Form(Tiling, "float32"), Form(RegisterTiling, "split")
 #: A shorter sum is more exact in float32. The gain must also outweigh the cost model's error.
-_FEWEST_SPLIT_TERMS, _MOST_SPLIT_TIME = 96, 0.85
+_FEWEST_SPLIT_TERMS, _MOST_SPLIT_TIME = 96, 0.88
 _MANY_PIXEL_PRODUCTS = 1 << 27
 #: So many of the weights are looked at to judge them all.
 _SAMPLES = 256
