@@ -108,7 +108,9 @@ float limit(Float top, int count, Int terms) {
 // The columns of run n in this row. In the layout "quads", four lanes share the terms.
 vec4 plain_sum(Int row, Int n, Int terms) {
   vec4 total = vec4(0);
-  [[dont_unroll]] for (int k = tile.w; k < tile.w + terms; k += TILE_K) {
+  int k = tile.w;
+  // With the test at the top, lavapipe starts one more turn, and its loads leave the buffer.
+  [[dont_unroll]] do {
     vec4 part = vec4(0);
     EACH(c, QUADS ? 2 : 8) {
       int own = QUADS ? leftover(lane, 4) : c / 2, at = QUADS ? lane : 4 * leftover(n, 8) + own;
@@ -116,7 +118,7 @@ vec4 plain_sum(Int row, Int n, Int terms) {
       EACH(e, 4) part = fma(vec4(a[e]), intBitsToFloat(chunk_of_b(k, c % 2 * 4 + e, at)), part);
     }
     total += part;
-  }
+  } while ((k += TILE_K) < tile.w + terms);
   return QUADS ? IN_ROW(total, ADD) : total;
 }
 
@@ -138,12 +140,13 @@ void end_rounds(Int rounds) {
     precise vec4 total = totals[n] * intBitsToFloat(column & ~1);
     totals[n] = total;
   }
-  for (uvec4 askers; (askers = subgroupBallot(doubts != 0)) != uvec4(0);) {
+  uvec4 askers = subgroupBallot(doubts != 0);
+  if (askers != uvec4(0)) do {
     int asker = int(subgroupBallotFindLSB(askers)), run = findLSB(subgroupShuffle(doubts, asker));
     int row = subgroupShuffle(run_row(run), asker);
     vec4 sum = plain_sum(row, run, rounds * TILE_K);
     bool is_own = row == run_row(run);
     if (is_own) doubts &= ~(1u << run);
     EACH(n, totals.length()) totals[n] = is_own && n == run ? sum : totals[n];
-  }
+  } while ((askers = subgroupBallot(doubts != 0)) != uvec4(0));
 }
