@@ -1,5 +1,6 @@
 """Small ONNX models from text, and ONNX Runtime as their oracle."""
 
+import copy
 import functools
 import warnings
 from collections import Counter
@@ -13,6 +14,13 @@ import xgraph as xg
 
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(4)
+
+ZERO_POINT_OF_WEIGHTS = {
+    "MatMulInteger": 3,
+    "DynamicQuantizeMatMul": 3,
+    "MatMulIntegerToFloat": 5,
+    "QAttention": 7,
+}
 
 
 def normal(*shape, seed=0):
@@ -41,13 +49,30 @@ def load(proto):
     return xg.load(proto.SerializeToString())
 
 
+def with_unsigned_weights(proto):
+    """ONNX Runtime's products of uint8 and int8 saturate on processors that lack VNNI."""
+    proto = copy.deepcopy(proto)
+    constants = {tensor.name: tensor for tensor in proto.graph.initializer}
+    for number, node in enumerate(proto.graph.node):
+        zero_point = ZERO_POINT_OF_WEIGHTS.get(node.op_type)
+        stored = zero_point and constants.get(node.input[1])
+        if not stored or stored.data_type != onnx.TensorProto.INT8:
+            continue
+        node.input.extend([""] * (zero_point + 1 - len(node.input)))
+        for i in 1, zero_point:
+            signed = onnx.numpy_helper.to_array(constants[node.input[i]]) if node.input[i] else 0
+            node.input[i] = f"unsigned_{number}_{i}"
+            unsigned = np.asarray(np.int16(signed) + 128, np.uint8)
+            proto.graph.initializer.append(onnx.numpy_helper.from_array(unsigned, node.input[i]))
+    return proto
+
+
 def oracle(proto, *arrays):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
-    # Without this, its 8-bit products saturate on processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    model = with_unsigned_weights(proto).SerializeToString()
+    session = onnxruntime.InferenceSession(model, options)
     names = [declared.name for declared in session.get_inputs()]
     return session.run(None, dict(zip(names, arrays, strict=True)))
 
