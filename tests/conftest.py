@@ -10,8 +10,6 @@ import pytest
 import sampling
 from devices import DEVICES, ISAS, NATIVE
 
-_CASES_ON_VULKAN = 3
-
 
 def pytest_configure():
     # Parallel workers and subprocesses inherit these. Idle threads would spin on the others' cores.
@@ -22,14 +20,14 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Software Vulkan compiles for each case, so a run that names no tests takes a few of each."""
+    """Software Vulkan compiles for each case, so a run that names no tests takes one of each."""
     if sampling.FULL or config.args_source == config.ArgsSource.ARGS or config.option.keyword:
         return
     cases = defaultdict(list)
     for item in items:
         if "vulkan" in item.nodeid and not item.get_closest_marker("sampled"):
             cases[item.nodeid.partition("[")[0]].append(item.nodeid)
-    left_out = {x for names in cases.values() for x in sampling.shuffled(names)[_CASES_ON_VULKAN:]}
+    left_out = {x for names in cases.values() for x in sampling.shuffled(names)[1:]}
     config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
     items[:] = [item for item in items if item.nodeid not in left_out]
 

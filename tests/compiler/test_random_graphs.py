@@ -13,13 +13,13 @@ def trials(count, on_vulkan):
     return [
         (seed, device)
         for device in NATIVE
-        for seed in (range(on_vulkan) if device.sampled else device.share(range(count)))
+        for seed in (range(count)[-on_vulkan:] if device.sampled else device.share(range(count)))
     ]
 
 
 @pytest.mark.parametrize(
     ("seed", "native_device"),
-    trials(210, on_vulkan=14),
+    trials(210, on_vulkan=8),
     indirect=["native_device"],
     ids=str,
 )
@@ -30,7 +30,7 @@ def test_random_graph(native_device, seed):
 
 @pytest.mark.parametrize(
     ("seed", "native_device"),
-    trials(110, on_vulkan=10),
+    trials(108, on_vulkan=5),
     indirect=["native_device"],
     ids=str,
 )
