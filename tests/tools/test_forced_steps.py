@@ -43,7 +43,7 @@ def offers(session, inputs):
     return {k: v for step in session.plan(inputs).steps for k, v in step.alternatives.items()}
 
 
-def check_alternatives(graph, batch, most=None, **options):
+def check_alternatives(graph, batch, most=None, skipped=(), **options):
     """Returns the algorithms that there are."""
     inputs = xg.random_inputs(graph, dict.fromkeys(graph.dynamic_dims, batch))
     expected = xg.Session(graph, device="reference").run(inputs)["y"]
@@ -52,6 +52,8 @@ def check_alternatives(graph, batch, most=None, **options):
     kernels, algorithms = [step.kernel for step in usual.plan(inputs).steps], set()
     for key, names in offers(usual, inputs).items():
         algorithms |= set(names if key.startswith("algorithm@") else ())
+        if key.startswith(skipped):
+            continue
         for name in names[1:][-(most or len(names)) :]:
             session = xg.Session(graph, force={key: name}, **options)
             actual = session.run(inputs)["y"]
@@ -81,7 +83,9 @@ def test_alternatives_on_the_cpu(each_isa, make, algorithms):
 
 @pytest.mark.parametrize("native_device", [x for x in NATIVE if x.kind == "vulkan"], indirect=True)
 def test_alternatives_on_vulkan(native_device):
-    assert check_alternatives(layer(), 9, most=1, device="vulkan") == {"gemm", "direct"}
+    # test_vulkan_matrix_units.py forces the other dot, which is slow to compile.
+    algorithms = check_alternatives(layer(), 9, most=1, skipped="dot@", device="vulkan")
+    assert algorithms == {"gemm", "direct"}
     depthwise = convolution(16, 16, size=64, groups=16)
     batch = -(-Target(device_info("vulkan")).cores // 4)  # Too few threads would not slide.
     assert check_alternatives(depthwise, batch, device="vulkan") == {"sliding", "direct"}
