@@ -107,16 +107,27 @@ def _form(target: Target, operands: Operands, plain: Problem, large: bool) -> Fo
     is_shared = target.decodes and isinstance(operands.rows, Symbolic)
     # A software device takes seconds to compile gemm_registers.glsl, and gains nothing by it.
     is_gpu = info.kind != "cpu"
+
+    def takes_matrix_units(usual: bool, is_possible: Callable[[], bool]) -> bool:
+        dot = choose(
+            "dot",
+            primitive.nodes,
+            _DOTS[usual],
+            lambda: _DOTS[: 1 + is_possible()],
+            worth_timing=lambda _: is_gpu,
+        )
+        return dot == "matrix"
+
     if operands.integer:
         is_possible = operands.has_centered_b and target.has_fragments("int8")
         usual = is_possible and is_gpu and not is_shared
-        on_units = _takes_matrix_units(primitive, usual, lambda: is_possible)
+        on_units = takes_matrix_units(usual, lambda: is_possible)
         return Form(RegisterTiling if on_units else Tiling, "int8")
     halves = target.stored(operands.a).dtype == operands.packing.source.dtype == FLOAT16
     if info.tier == "plain" or not (target.half or halves):
         gains = info.splits_float32 and not is_shared and _gains_by_splitting(plain)
         usual = gains and _splits(target, operands)
-        if _takes_matrix_units(primitive, usual, lambda: _splits(target, operands)):
+        if takes_matrix_units(usual, lambda: _splits(target, operands)):
             return _SPLIT
         return _PLAIN
     if info.rounds_float16 and operands.has_plain_nibbles:
@@ -127,11 +138,6 @@ def _form(target: Target, operands: Operands, plain: Problem, large: bool) -> Fo
     suits = is_gpu and operands.depth == 1 and (repaid or not operands.b_in_place)
     suits &= not is_shared or primitive.weights.dtype == FLOAT32
     return Form(RegisterTiling if suits and target.has_fragments("float16") else Tiling, "float16")
-
-
-def _takes_matrix_units(primitive: Product, usual: bool, is_possible: Callable[[], bool]) -> bool:
-    dot = choose("dot", primitive.nodes, _DOTS[usual], lambda: _DOTS[: 1 + is_possible()])
-    return dot == "matrix"
 
 
 def _gains_by_splitting(plain: Problem) -> bool:
