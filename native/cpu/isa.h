@@ -68,6 +68,12 @@ typedef struct Bands {
   Band list[MAX_BANDS];
 } Bands;
 
+// Where one word of a sum is in each row of the input, and its weights.
+typedef struct Word {
+  int64_t offset;
+  const char *weights;
+} Word;
+
 // out = epilogue(start + input * weights + residual), for one panel of columns.
 typedef struct Tiles {
   const char *const *input;
@@ -98,6 +104,8 @@ typedef struct Tiles {
   const Gemm *gemm;
   // Whether the input has a scale for each row, so that those of its blocks are all 1.
   bool is_scaled_by_row;
+  // NULL, or the words of the pass as `Dot.sort_words` lists them.
+  const Word *words, *large_words, *words_end;
   // For matrix registers. If `late_epilogue` is set, it takes the sums, and `epilogue` is unused.
   const Bands *bands;
   int pass_words;
@@ -142,6 +150,8 @@ typedef struct Dot {
   // of sums and saturates them. After a short sum, the tests for all else would take as long as
   // that. The first index says whether there are bytes to flip or a zero point to add.
   TileFunction *lean_tiles[2][MAX_TILE_VECTORS];
+  // NULL, or what makes the tiles of a pass faster, if it runs first. It needs room for each word.
+  void (*sort_words)(Tiles *, Word *room);
   // Or, for matrix registers, one function. With `partial`, it leaves the sums there.
   void (*bands)(Tiles *, char *partial);
   // If it does depthwise convolution: a function for each shape, and the taps in a word.

@@ -110,6 +110,24 @@ def test_depthwise_bytes_at_their_extremes(cpu, zero_point, scale, channels, ker
     _convolves_exactly(cpu, image, weights, (200, zero_point, 100), channels, scale)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("shape", [(24, 1, 1, 2300), (40, 3, 3, 44), (7, 3, 3, 3)])
+def test_pairs_of_weights_on_both_sides_of_what_16_bits_hold(cpu, dtype, shape):
+    """255 times two neighbouring weights fits only if they add up to at most 128 in size."""
+    rng, limits = np.random.default_rng(shape), np.iinfo(dtype)
+    weights = rng.choice([-64, 0, 64], shape, p=[0.45, 0.1, 0.45])
+    for rare in 65, -65, 127, -128:
+        weights[rng.random(shape) < 0.002] = rare
+    image = np.where(rng.random((1, 9, 9, shape[3])) < 0.9, limits.max, limits.min).astype(dtype)
+    b, padding = xg.Builder(), shape[1] // 2
+    x = b.input("x", image.shape, dtype, quant=xg.Quant(1))
+    y = x.conv2d(b.constant(weights.astype(np.int8), quant=xg.Quant(1)), padding=padding)
+    padded = np.pad(image[0].astype(int), [(padding, padding)] * 2 + [(0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, shape[1:])[:, :, 0]
+    expected = np.einsum("yxijc,oijc->yxo", windows, weights)
+    np.testing.assert_array_equal(cpu(b.output("y", y).build())(image)[0], expected)
+
+
 @pytest.mark.parametrize("kernel", [2, 3, 5])
 def test_depthwise_weights_of_which_few_exceed_a_byte(cpu, kernel):
     """Each panel has one in another row, and the last has none."""

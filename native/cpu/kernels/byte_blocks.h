@@ -10,12 +10,6 @@ enum { USUAL_BLOCK = 32 };
 // Storing them after each block takes a third more time.
 enum { HOLDS_SUMS = VECTORS == 4 };
 
-#if defined(USE_AVX512) && !defined(__AVX512VNNI__)
-#define multiply_byte_pairs(a, b) (Shorts) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
-#elif defined(USE_AVX2) && !defined(__AVXVNNI__)
-#define multiply_byte_pairs(a, b) (Shorts) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
-#endif
-
 INLINE Floats unpack(const int format, const char *octet, const int word, int v) {
   if (format == FORMAT_int4)
     return (Floats)((Words)load(octet + v * VECTOR_BYTES) >> 4 * word & 0x0F0F0F0F);

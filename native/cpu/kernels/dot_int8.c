@@ -71,6 +71,17 @@ INLINE Words multiply_pairs(Shorts a, Shorts b) {
 INLINE Floats accumulate(Floats sum, Input x, Weights w) {
   return (Floats)((Words)sum + multiply_pairs(x.even, w.even) + multiply_pairs(x.odd, w.odd));
 }
+
+#if defined(USE_AVX512)
+#define multiply_byte_pairs(a, b) (Shorts) _mm512_maddubs_epi16((__m512i)(a), (__m512i)(b))
+#elif defined(USE_AVX2)
+#define multiply_byte_pairs(a, b) (Shorts) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
+#include "byte_pairs.h"
+#endif
+#ifdef multiply_byte_pairs
+// As byte_blocks.h does with 4-bit weights.
+#define accumulate_fastest(sum, x, w) in_register((Floats)((Shorts)sum + multiply_byte_pairs(x, w)))
+#endif
 #endif
 
 #include "byte_strip.h"

@@ -12,6 +12,8 @@ enum {
   PLAIN_PASSES = 32,
   // With this many rows, narrow weights are turned into floats once and not in every tile.
   ROWS_WORTH_EXPANDING = 24,
+  // See byte_pairs.h.
+  ROWS_WORTH_SORTING = 16,
   // Small images whose regions are multiplied together.
   IMAGES_IN_CACHE = 96,
 };
@@ -258,6 +260,8 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
       tiles->weights = weights + word * weight_stride;
       tiles->upcoming = weights + next * weight_stride;
     }
+    if (dot->sort_words && chunk->count >= ROWS_WORTH_SORTING)
+      dot->sort_words(tiles, (Word *)(call->scratch + GATHER_OFFSET));
     if (done >= PLAIN_PASSES && !gemm->integer && !dot->bands && (ends || done % PLAIN_PASSES == 0))
       carry_partial((Floats *)(call->scratch + TOTALS_OFFSET), (Floats *)partial,
                     chunk->count * tiles->columns / LANES, done, ends);

@@ -7,6 +7,7 @@
 //   DOT_FLIPS                         whether input bytes may need their sign bits flipped
 //   Input, Weights, as_input(Floats), as_weights(Floats), accumulate(sum, input, weights)
 //   DOT_MULTIPLIES_TILES              if it has a `multiply_tile` of its own
+//   DOT_SORTS_WORDS                   the Dot's field, if it has `sort_words` and `add_words`
 //   DOT_HAS_LEAN_TILES                if it is so fast that lean tiles are worth their code
 #include "kernels.h"
 
@@ -45,6 +46,13 @@ INLINE void add_earlier(const Tiles *t, int64_t row, Registers sums, const int r
 #ifndef DOT_MULTIPLIES_TILES
 INLINE void add_products(Tiles *t, int64_t row, Registers sums, const bool pairs, const bool flips,
                          const int rows, const int vectors, const bool reloads) {
+#ifdef DOT_SORTS_WORDS
+  if (t->words) {
+    add_words(t, row, sums, true, flips, rows, vectors);
+    add_words(t, row, sums, false, flips, rows, vectors);
+    return;
+  }
+#endif
   const char *input[MAX_TILE_ROWS], *weights = t->weights, *upcoming = t->upcoming;
   UNROLLED(i, rows) input[i] = t->input[row + i];
   const Ints flip = flips ? (Ints)in_register((Floats)splat_int((int32_t)t->flip)) : splat_int(0);
@@ -146,16 +154,20 @@ EACH_LEAN(LEAN_FUNCTION)
 #endif
 #define LEAN_ENTRY(shifts, vectors) .lean_tiles[shifts][vectors - 1] = lean_##shifts##_##vectors,
 
+#ifndef accumulate_fastest
+#define accumulate_fastest(sum, x, w) accumulate(sum, as_input(x), as_weights(w))
+#endif
 static double spin(void) {
   enum { ROUNDS = 100000, CHAINS = DOT_ROWS(DOT_VECTORS) * DOT_VECTORS };
   static volatile Floats memory[CHAINS];
-  Floats sums[CHAINS], zeros = memory[0];
+  Floats sums[CHAINS], zeros = memory[0], weights = memory[1];
   UNROLLED(i, CHAINS) sums[i] = memory[i];
-  for (int round = 0; round < ROUNDS; round++) {
-    Input x = as_input(zeros);
-    Weights w = as_weights(zeros);
-    UNROLLED(i, CHAINS) sums[i] = accumulate(sums[i], x, w);
-  }
+  for (int round = 0; round < ROUNDS; round++)
+    UNROLLED(i, CHAINS) {
+      // A dot of several instructions could otherwise multiply once for all the sums.
+      weights = in_register(weights);
+      sums[i] = accumulate_fastest(sums[i], zeros, weights);
+    }
   UNROLL for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];
   return (double)ROUNDS * CHAINS * LANES * DOT_DEPTH + (sums[0][0] == 0.5f);
 }
@@ -169,7 +181,11 @@ static double spin(void) {
 #ifndef DOT_STRIPS
 #define DOT_STRIPS
 #endif
-const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain, EACH_LEAN(LEAN_ENTRY) DOT_STRIPS};
+#ifndef DOT_SORTS_WORDS
+#define DOT_SORTS_WORDS
+#endif
+const Dot DOT_NAME = {DOT_FIELDS(tiles), .form = FORM_plain,
+                      DOT_SORTS_WORDS EACH_LEAN(LEAN_ENTRY) DOT_STRIPS};
 
 #if LANES == 16 && DOT_VECTORS == 4
 EACH_TILE(TILE_FUNCTION, pairs)
