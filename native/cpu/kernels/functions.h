@@ -50,7 +50,13 @@ INLINE Floats quick_power_plus(Floats x, const float addend) {
 }
 #else
 INLINE Floats quick_power_plus(Floats x, const float addend) {
-  return addend ? power_of_two(x) + addend : power_of_two(x);
+  // Adding this rounds to a whole number, and leaves its biased exponent in the low bits.
+  const Floats rounder = splat(0x1.8p23f + 127);
+  x = clamp(x, splat(-127), splat(128));
+  const Floats whole = x + rounder, coarse = (Floats)((Words)whole << 23);
+  const Floats fine = POLYNOMIAL(x - (whole - rounder), 1, 0.693147004f, 0.240222424f,
+                                 0.0555073358f, 0.00967151299f, 0.00132647273f);
+  return addend ? multiply_add(coarse, fine, splat(addend)) : coarse * fine;
 }
 #endif
 
@@ -205,8 +211,9 @@ INLINE Floats normal_tail(Floats x) {
 }
 #else
 INLINE Floats normal_tail(Floats x) {
-  return power_of_two(POLYNOMIAL(x, -1, -1.151196f, -0.458625376f, -0.053770259f, 0.00840072893f,
-                                 -8.99965002e-4f, 5.7380701e-5f, -1.612201e-6f));
+  const Floats exponent = POLYNOMIAL(x, -1, -1.151196f, -0.458625376f, -0.053770259f,
+                                     0.00840072893f, -8.99965002e-4f, 5.7380701e-5f, -1.612201e-6f);
+  return quick_power_plus(exponent, 0);
 }
 #endif
 INLINE Floats gelu(Floats x) {
