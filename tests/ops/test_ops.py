@@ -25,8 +25,8 @@ def prepared(name, fewer_outputs):
 
 
 def _family(name):
-    """A case of tails has 65 shapes to compile, so they all count as one family. A sampled
-    device compiles only some of the shapes.
+    """The cases of tails count as one family. Each has 65 shapes, of which a sampled device
+    compiles only some.
     """
     family = name.split("-")[0]
     return "tails" if family.endswith("tails") else family

@@ -36,7 +36,7 @@ class Device(NamedTuple):
     def share(self, names, family=lambda name: None):
         """The cases of a long list that this device runs at this commit."""
         if self.sampled:
-            return sampling.sample(names, 40, family)
+            return sampling.sample(names, 50)
         # The instruction sets share their source, and few processors use the generic one.
         if self in CPUS[:-1] and not sampling.FULL:
             return sampling.sample(names, 5 if self.name == "generic" else 2, family)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sampling
 from promises import ONE_OP, check
 from sketch import Sketch, graph_of
 
@@ -41,6 +42,8 @@ def test_each_tile_with_groups_a_residual_and_ragged_edges(gpu, info, pretend, m
         tiles = [tile._replace(splits=splits) for tile in listed for splits in (1, 2)]
     elif not tiles:
         pytest.skip("the last test runs the only tile of a software device")
+    elif not sampling.FULL:
+        tiles = sampling.shuffled(tiles)[:1]
     pretend(kind="discrete")
     t, scheme = Sketch(0), "s8" if kind == "int8" else "f32"
     x, skip = t.activations((2, 5, 7, 48), scheme), t.activations((2, 5, 7, 76), "f32")
