@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -38,6 +39,8 @@ def test_snippets_run(page, tmp_path):
         needed = ("torch", "xgraph-sdk")
         if not all(any(importlib.metadata.distributions(name=name)) for name in needed):
             pytest.skip("needs PyTorch, and xgraph installed")
+    if page.name == "shader-generator.md" and not any(map(shutil.which, ("glslang", "glslc"))):
+        pytest.skip("needs a shader compiler")
     script, folder = tmp_path / f"page_{page.stem}.py", tmp_path / "empty"
     script.write_text(program_of(page.read_text("utf-8")), "utf-8")
     folder.mkdir()
