@@ -17,6 +17,9 @@ def pytest_configure():
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Software Vulkan spends far longer optimizing the tests' shaders than running them.
     os.environ.setdefault("GALLIVM_PERF", "nopt")
+    # Mesa's cache thread reads the environment at any time, and crashes if a new variable moves it.
+    # A new value for one that exists is safe.
+    os.environ.setdefault("XGRAPH_ISA", "")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -3,7 +3,6 @@
 import functools
 import os
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import sampling
@@ -22,7 +21,10 @@ class Device(NamedTuple):
     kind: str
 
     def __call__(self, graph, **options):
-        with mock.patch.dict(os.environ, {"XGRAPH_ISA": self.name} if self.kind == "cpu" else {}):
+        # Not mock.patch.dict, which builds the whole environment anew; see conftest.py.
+        with pytest.MonkeyPatch.context() as patch:
+            if self.kind == "cpu":
+                patch.setenv("XGRAPH_ISA", self.name)
             return xg.Session(graph, device=self.kind, **options)
 
     def __str__(self):
