@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from sketch import evaluate
 
+import xgraph as xg
 from xgraph.vulkan.shaders.linker import Linker
 from xgraph.vulkan.shaders.modules import Module, Op, instruction
 
@@ -141,6 +142,19 @@ def test_division_over_the_whole_range(run):
         (np.signbit(x / y) | np.isnan(x / y))[x == 0],
     )
     close(angle, np.arctan2(x.astype("f8"), y), 1e-6, 2 * LEAST)
+
+
+@pytest.mark.parametrize("zero", [-128, 3, 127])
+def test_quantization_within_an_ulp_of_each_tie(run, zero):
+    random = np.random.default_rng(0)
+    scales = np.float32([1 + 2**-23, 1 - 2**-24, 1.5, *10 ** random.uniform(-9, 9, 9)])
+    ties = (np.arange(-258, 258) + 0.5).astype("f4") * scales[:, None]
+    near = (ties.view("i4")[..., None] + np.int32(range(-2, 3))).view("f4").reshape(len(scales), -1)
+    x = np.hstack([near, np.tile(np.float32([NAN, INF, -INF, GREATEST]), (len(scales), 1))])
+    found = run(lambda x: [x[i].quantize(xg.Quant(s, zero)) for i, s in enumerate(scales)], x)
+    with np.errstate(over="ignore"):
+        steps = np.rint(np.nan_to_num(x / scales[:, None]))
+    equal(found, np.clip(steps + zero, -128, 127))
 
 
 def test_powers(run):

@@ -26,10 +26,8 @@ layout(constant_id = 8) const int SHARED_CHUNKS = 1;
 layout(constant_id = 9) const int MASK_ROWS = 0;
 // Teams of subgroups take the same queries, and each its own KEYS of a round.
 layout(constant_id = 10) const int TEAMS = 1;
-// Whether the next round's loads are in flight while this one multiplies. That takes registers.
-layout(constant_id = 11) const bool PREFETCHES = true;
-// Whether the compiler can tell which of a lane's components lie in one row.
-layout(constant_id = 12) const bool FOLDS_ROWS = false;
+// Whether fragments have the layout "quads" of fragments.py, in which a lane has two rows.
+layout(constant_id = 11) const bool QUADS = false;
 layout(local_size_x_id = 0) in;
 
 const int QUERIES = SUBGROUPS / TEAMS * DOWN * M, SPAN = TEAMS * KEYS;
@@ -70,13 +68,8 @@ Sums rows, columns;
 const int ONE = 0x3f800000;
 #define ROW(c) (floatBitsToInt(rows[c]) - ONE)
 #define COLUMN(c) (floatBitsToInt(columns[c]) - ONE)
-#define SAME_ROW(c, d) (FOLDS_ROWS ? ROW(c) == ROW(d) : c == d)
-
-// Gives all of a lane's components in one row the value of the last. A compiler then holds that in
-// one register, and computes once what follows from it.
-void unify_rows(inout Sums x) {
-  EACH_COMPONENT EACH(d, rows.length()) if (d > c && SAME_ROW(c, d)) x[c] = x[d];
-}
+// The component that stands for all of a lane's in one row.
+#define LEADER(c) (QUADS ? c & 4 : c)
 
 float greater(Float a, Float b) { return max(a, b); }
 float added(Float a, Float b) { return a + b; }
@@ -216,28 +209,31 @@ void attend(const ivec4 tile, Int first, Int row, Int key) {
   [[branch]] if (!sees_block(tile.y + row, first + key))
     EACH(i, DOWN) EACH(j, KEYS / N) EACH_COMPONENT scores[i][j][c] = mix(-INFINITY, scores[i][j][c], sees(POSITION));
 
+  Sums kept[DOWN];
+  Left weights[DOWN][KEYS / N];
   EACH(i, DOWN) {
-    unify_rows(top[i]);
-    Sums kept = top[i], highest = scores[i][0];
+    Sums highest = scores[i][0];
+    kept[i] = top[i];
     EACH(j, KEYS / N - 1) EACH_COMPONENT highest[c] = max(highest[c], scores[i][j + 1][c]);
-    EACH_COMPONENT EACH(d, rows.length()) if (SAME_ROW(c, d)) top[i][c] = max(top[i][c], highest[d]);
-    unify_rows(top[i]);
+    EACH_COMPONENT top[i][LEADER(c)] = max(top[i][LEADER(c)], highest[c]);
+    EACH_COMPONENT top[i][c] = top[i][LEADER(c)];
     row_maxima(top[i]);
-    EACH_COMPONENT kept[c] = decay(kept[c] * late_scale(), top[i][c] * late_scale());
-    EACH_COMPONENT totals[i][c] *= kept[c];
-    EACH(w, WIDTH / N) EACH_COMPONENT sums[i][w][c] *= kept[c];
+    EACH_COMPONENT if (c == LEADER(c)) {
+      kept[i][c] = decay(kept[i][c] * late_scale(), top[i][c] * late_scale());
+      totals[i][c] *= kept[i][c];
+    }
+    EACH(j, KEYS / N) {
+      EACH_COMPONENT scores[i][j][c] = scaled_weight(scores[i][j][c], top[i][LEADER(c)]);
+      EACH_COMPONENT totals[i][LEADER(c)] += scores[i][j][c];
+      to_left(scores[i][j], weights[i][j]);
+    }
   }
 
-  EACH(j, KEYS / N) {
-    Left weights[DOWN];
-    EACH(i, DOWN) {
-      EACH_COMPONENT scores[i][j][c] = scaled_weight(scores[i][j][c], top[i][c]);
-      totals[i] = totals[i] + scores[i][j];
-      to_left(scores[i][j], weights[i]);
-    }
-    EACH(w, WIDTH / N) {
+  EACH(w, WIDTH / N) {
+    EACH(i, DOWN) EACH_COMPONENT sums[i][w][c] *= kept[i][LEADER(c)];
+    EACH(j, KEYS / N) {
       coopMatLoad(right, staged, FIRST_VALUE + (key + j * N) * VALUE_STRIDE + w * (N / 8), VALUE_STRIDE, BY_ROWS);
-      EACH(i, DOWN) sums[i][w] = coopMatMulAdd(weights[i], right, sums[i][w]);
+      EACH(i, DOWN) sums[i][w] = coopMatMulAdd(weights[i][j], right, sums[i][w]);
     }
   }
 }
@@ -278,18 +274,17 @@ void work() {
     barrier();
     stage_round();
     barrier();
-    if (PREFETCHES) fetch_round(tile, next);
     // Mesa's subgroup barriers wait for the whole workgroup, so no subgroup may skip those.
     if (has_row(tile.y + row) || ${str(not ROW_OPS).lower()}) attend(tile, first, row, team * KEYS);
-    if (!PREFETCHES) fetch_round(tile, next);
+    // Loading any sooner would hold registers, and gains nothing.
+    fetch_round(tile, next);
   }
 
   barrier();
   EACH(i, DOWN) {
     int place = (team * QUERIES + row + i * M) * SUM_STRIDE;
-    unify_rows(top[i]);
     row_sums(totals[i]);
-    EACH_COMPONENT if (COLUMN(c) == 0)
+    EACH_COMPONENT if (c == LEADER(c) && COLUMN(c) == 0)
       staged[place + ROW(c) * SUM_STRIDE + SUM_CHUNKS].xy = floatBitsToInt(vec2(top[i][c] * late_scale(), totals[i][c]));
     EACH(w, WIDTH / N) coopMatStore(sums[i][w], staged, place + w * (N / 4), SUM_STRIDE, BY_ROWS);
   }

@@ -160,9 +160,10 @@ def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layou
     if not blocks and rows > _FEW_QUERIES and keys > 64:
         # Too few queries to fill the device, so two teams share the keys out.
         shapes.insert(0, (4, 2, 1, 64))
-    elif is_long and blocks >= 4 and rows >= 8 * m and primitive.diagonal is None:
-        # Two fragments of queries halve the reads of shared memory.
-        shapes.insert(0, (4, 1, 2, 64))
+    elif blocks >= 4 and rows >= 8 * m and primitive.diagonal is None:
+        # Two fragments of queries halve the reads of shared memory, and double the registers.
+        if is_long or primitive.mask is None or depth + width <= 64:
+            shapes.insert(0, (4, 1, 2, 64 if is_long else 32))
     layouts = (_Layout(*shape, depth, width) for shape in shapes)
     return next((x for x in layouts if x.fits(info, _mask_rows(primitive, stacked))), None)
 
@@ -180,8 +181,7 @@ def _by_matrices(
         M=info.matrix_shape[0],
         N=info.matrix_shape[1],
         MASK_ROWS=mask_rows,
-        PREFETCHES=layout.down > 1,
-        FOLDS_ROWS=has_row_ops and info.kind != "cpu",
+        QUADS=info.subgroup_size == 32 and target.has_fragments("float16"),
         SHARED_CHUNKS=layout.staged_chunks(info, mask_rows),
         **{name.upper(): value for name, value in layout._asdict().items()},
     )
@@ -415,14 +415,17 @@ def define_scores(
         head: Operand, row: Operand, key: Operand, product: Operand, mask: Operand
     ) -> Operand:
         head, row = sharing.query(head, row)
-        value = product
-        if not scales_late:
-            value = kernel.call("multiply_float", product, primitive.scale or kernel.number(0.0))
+        value, scale = product, primitive.scale or kernel.number(0.0)
+        fuses = primitive.mask is not None and primitive.keep is None and primitive.scale != 0
+        if fuses:
+            value = kernel.call("multiply_add_float", product, scale, mask)
+        elif not scales_late:
+            value = kernel.call("multiply_float", product, scale)
         visible = kernel.has("sees") or _sees(kernel, primitive, row, key, span)
         if primitive.keep is not None:
             kept = kernel.call("holds", read(primitive.keep, head, row, key))
             value = kernel.select(kept, value, 0.0)
-        if primitive.mask is not None:
+        if primitive.mask is not None and not fuses:
             value = value + mask
         if primitive.mask is not None and primitive.hides_keys:
             # Adding -inf would not hide a product that is infinite or NaN.

@@ -69,14 +69,14 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
             return kernel.call(
                 "multiply_float", kernel.call("cast_int_float", x - value[1]), value[0]
             )
-        case "quantize" if value.scale != 1 and 2**-40 < value.scale < 2**40:
-            return kernel.call("quantize_scaled", x, *value)
         case "quantize":
             return quantized(kernel, x, value)
     return kernel.call(f"{op}_{source}", *args)
 
 
 def quantized(kernel: Kernel, x: Operand, rounding: Rounding) -> Operand:
+    if rounding.scale != 1 and 2**-40 < rounding.scale < 2**40:
+        return kernel.call("quantize_scaled", x, 1 / rounding.scale, *rounding)
     scaled = x if rounding.scale == 1 else kernel.call("divide_float", x, rounding.scale)
     return kernel.call("quantize", scaled, *rounding[1:])
 

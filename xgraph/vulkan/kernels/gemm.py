@@ -140,11 +140,14 @@ class Gemm:
         operands, count = self.operands, self.chunk * self.step
         may_overhang = operands.is_plain and not operands.integer  # Absent lanes read as 0.
         lanes = count if may_overhang else dims.common_divisor(count, operands.run)
-        places = []
+        has_row, places = self._has_row(kernel, row), []
+        if has_row is not True and operands.is_plain:
+            # The sums of such rows are dropped, and a load with no condition can start sooner.
+            has_row, row = True, kernel.call("minimum_int", row, kernel.size(operands.rows - 1))
         for start in range(0, count, lanes):
             term = k * self.step + start
             inside = kernel.below(term, operands.terms, self.tile.k * self.step)
-            valid = kernel.all(self._has_row(kernel, row), inside)
+            valid = kernel.all(has_row, inside)
             places.append(operands.a_place(kernel, batch, row, term, lanes, valid))
         return places
 
