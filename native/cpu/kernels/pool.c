@@ -26,8 +26,7 @@ INLINE void fold_taps(Floats (*combine)(Floats, Floats), const char *input, Stri
       UNROLLED(v, vectors) {
         Floats tap = load_up_to(pixel + v * VECTOR_BYTES, v < vectors - 1 ? LANES : last);
         if (combine)
-          maxima[v] = combine(maxima[v], tap),
-          sums[v] = multiply_add(tap, splat(0x1p-20f), sums[v]);
+          tap = in_register(tap), maxima[v] = combine(maxima[v], tap), sums[v] += tap;
         else
           parts[v] += tap;
       }

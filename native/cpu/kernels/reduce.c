@@ -160,6 +160,8 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
                            int64_t y, int64_t first, int64_t columns) {
   // Longer sums are added up as doubles, which keeps them accurate.
   enum { FLOAT_ROWS = 256 };
+  // The cache lines that two strips share then stay in L1.
+  const int64_t together = columns > STRIP * LANES ? 16 : FLOAT_ROWS;
   const int64_t length = length_of(call, y), stride = call->operands[INPUT].pixel;
   const int64_t vectors = (columns + LANES - 1) / LANES;
   const bool in_blocks = combine == plus && length > FLOAT_ROWS;
@@ -174,7 +176,7 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
   }
   for (int64_t done = 0; done < length;) {
     const char *input = at(call, INPUT, y, done, first);
-    const int64_t rows = least(FLOAT_ROWS, length - done);
+    const int64_t rows = least(together, length - done);
     for (int64_t c = 0; c < columns; c += STRIP * LANES) {
       const int64_t count = least(vectors - c / LANES, STRIP);
       UNROLL for (int known = 1; known <= STRIP; known++) if (count == known)
@@ -182,7 +184,7 @@ INLINE void reduce_columns(Binary *combine, Binary *map, float identity, const C
                        input + 4 * c, stride, rows, columns - c - (known - 1) * LANES, known);
     }
     done += rows;
-    if (in_blocks)
+    if (in_blocks && (done % FLOAT_ROWS == 0 || done == length))
       for (int64_t v = 0; v < vectors; v++)
         totals[v] += __builtin_convertvector(parts[v], Doubles), parts[v] = splat(0);
   }

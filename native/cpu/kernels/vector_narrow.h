@@ -166,7 +166,20 @@ INLINE Floats times_power_of_two(Floats x, Floats n) {
   Floats limited = lower(higher(n, splat(-127)), splat(128));
   return x * (Floats)((Words)(truncate_to_ints(round_down(limited)) + 127) << 23);
 }
-INLINE Floats reciprocal_root(Floats x) { return 1 / square_root(x); }
+INLINE Floats reciprocal_root(Floats x) {
+#if defined(USE_AVX2)
+  const Floats guess = _mm256_rsqrt_ps(x), root = x * guess;
+  const Floats error = multiply_add(-root, guess, splat(1));
+  const Floats better =
+      multiply_add(guess * error, multiply_add(error, splat(0.375f), splat(0.5f)), guess);
+  // The guess is useless for subnormals, 0 and infinity.
+  const Ints is_good = absolute(error) < 1;
+  if (__builtin_expect(any(~is_good), false)) return choose(is_good, better, 1 / square_root(x));
+  return better;
+#else
+  return 1 / square_root(x);
+#endif
+}
 INLINE Floats split_exponent(Floats x, Floats *exponent) {
   Ints whole = (Ints)((Words)x - (Words)splat(0.75f)) >> 23;
   Floats special = choose(x == 0, splat(-INFINITY), (Floats)((Ints)x | (x < 0)));
