@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import itertools
 import math
 import os
 import sys
@@ -49,12 +50,12 @@ def _is_installed(engine: type[Engine]) -> bool:
 def _compare(
     workloads: Sequence[Workload], precision: str, arguments: argparse.Namespace
 ) -> list[Comparison]:
+    rows = []
     with closing(Bench(arguments.engines, arguments.rounds, turn_seconds=0.08)) as bench:
-        return [
-            bench.compare(workload, Settings(threads, precision))
-            for threads in arguments.threads
-            for workload in workloads
-        ]
+        for threads, workload in itertools.product(arguments.threads, workloads):
+            rows.append(bench.load(workload, Settings(threads, precision)))
+            bench.time(rows[-1], gpu_pytorch.wake_gpu)
+    return rows
 
 
 def _workload(model: Model, engines: Engines) -> Workload:

@@ -28,6 +28,11 @@ _TURN_SECONDS = 0.03
 _TOLERANCES = {"float32": 1e-4, "float16": 0.2}
 
 
+def wake_gpu() -> None:
+    """An idle GPU lowers its clock."""
+    roofline.wake(open_device())
+
+
 def _export(name: str, folder: Path) -> None:
     folder.mkdir()
     int8 = ["int8"] if UNTRAINED[name].has_int8 else []
@@ -68,9 +73,8 @@ def _compare(precision: str, arguments: argparse.Namespace) -> list[Comparison]:
         with ThreadPoolExecutor(len(rows)) as pool:
             loaded = list(pool.map(load, benches, rows))
         log.info("Timing in %s", precision)
-        wake = partial(roofline.wake, open_device())
         for bench, row in zip(benches, loaded, strict=True):
-            bench.time(row, wake)
+            bench.time(row, wake_gpu)
     return loaded
 
 
