@@ -352,6 +352,21 @@ def test_low_limits_give_the_same_results(gpu, pretend, family):
     check(gpu, *case.build(), case.tolerance)
 
 
+def test_quantized_layers_that_differ_only_in_their_scales_share_a_shader(gpu):
+    def shader_count(layers):
+        t = Sketch(0)
+        x = t.activations((40, 32), "s8")
+        for i in range(layers):
+            y = x.fully_connected(t.weights((32, 32), "s8"), quant=xg.Quant(0.3 + i / 7, 5 + i))
+            x = y.add(x, quant=xg.Quant(0.55 + i / 9, -9 - i))
+        graph = t.build(x)
+        session = gpu(graph)
+        check(lambda _: session, graph, t.arrays)
+        return len(session.backend.pipelines)
+
+    assert shader_count(6) == shader_count(2)
+
+
 def test_many_similar_steps_share_their_shaders(gpu, monkeypatch):
     monkeypatch.setattr("xgraph.vulkan.passes.select._MANY_SHADERS", 4)
 

@@ -133,23 +133,17 @@ int nearest_integer(Float x) {
   return floatBitsToInt(sum) - floatBitsToInt(ROUNDER);
 }
 
-// NaN gives 0. Often the lower bound is 0 too, as after a ReLU, and one comparison then does both.
-float saturated(Float x, Float low, Float high) {
-  return min(low == 0 ? mix(0., x, x > 0) : max(mix(0., x, x == x), low), high);
-}
+// In both, NaN gives 0.
+float saturated(Float x, Float low, Float high) { return clamp(mix(0., x, x == x), low, high); }
+float rectified(Float x, Float high) { return min(mix(0., x, x > 0), high); }
 
-int quantize(Float x, Int zero_point, Int low, Int high) {
-  return nearest_integer(saturated(x, low - zero_point, high - zero_point)) + zero_point;
-}
-
-// Of x / scale, for a byte and a scale far from the ends of the range. The quotient must be exact
-// only near a tie, so it is corrected from the nearest half, whose products with 12 bits are exact.
-int quantize_scaled(Float x, Float inverse, Float scale, Int zero_point, Int low, Int high) {
-  float bounded = saturated(x, (low - zero_point) * scale, (high - zero_point) * scale);
-  precise float near = fma(bounded, inverse, ROUNDER / 2) - ROUNDER / 2;
-  precise float rest = fma(near, top_bits(scale) - scale, fma(near, -top_bits(scale), bounded));
+// x / scale, up to 256, for a scale far from the ends of the range. It is exact only near a tie:
+// it is corrected from the nearest half, whose products with 12 bits of the scale are exact.
+float byte_quotient(Float x, Float scale, Float inverse) {
+  precise float near = fma(x, inverse, ROUNDER / 2) - ROUNDER / 2;
+  precise float rest = fma(near, top_bits(scale) - scale, fma(near, -top_bits(scale), x));
   precise float exact = fma(rest, inverse, near);
-  return nearest_integer(exact) + zero_point;
+  return exact;
 }
 
 // log((1 + s) / (1 - s)), for |s| up to 1/3.

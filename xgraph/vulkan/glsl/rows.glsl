@@ -68,6 +68,10 @@ vec2 take_sums() {
   return all;
 }
 
+int quantize(Float x, Int zero_point) {
+  return nearest_integer(saturated(x, -128 - zero_point, 127 - zero_point)) + zero_point;
+}
+
 bvec4 lanes_below(Int first, Int step, Int limit) { return lessThan(first + step * ivec4(0, 1, 2, 3), ivec4(limit)); }
 
 #define EACH_OF(source, count, lane_step, statement)                                 \
@@ -157,9 +161,9 @@ void work() {
     }
     float scale = divide_float(add_float(total.x, total.y), 255);
     if (scale < 1.17549435e-38) scale = 1;
-    int zero_point = quantize(divide_float(total.y, scale), -128, -128, 127);
+    int zero_point = quantize(divide_float(total.y, scale), -128);
     if (mine != row) return;
     if (sharer == 0) store_parameters(row, scale, zero_point);
-    EACH_CHUNK(EACH(j, 4) x[j] = quantize(divide_float(x[j], scale), zero_point, -128, 127);
+    EACH_CHUNK(EACH(j, 4) x[j] = quantize(divide_float(x[j], scale), zero_point);
                store(row, column, x))
 }

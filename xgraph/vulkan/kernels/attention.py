@@ -155,15 +155,15 @@ def _matrix_layout(target: Target, primitive: Attention, stacked: int) -> _Layou
     rows, keys = typical(primitive.x.shape[2]) * stacked, typical(primitive.key.shape[2])
     blocks = typical(math.prod(primitive.x.shape[:3])) // (4 * m * target.cores)
     is_long, shapes = keys > _FEWEST_KEYS, [(4, 1, 1, 32), (2, 1, 1, 16)]
+    is_light = primitive.mask is None or depth + width <= 64
     if is_long:
         shapes.insert(0, (4, 1, 1, 64))
     if not blocks and rows > _FEW_QUERIES and keys > 64:
         # Too few queries to fill the device, so two teams share the keys out.
         shapes.insert(0, (4, 2, 1, 64))
-    elif blocks >= 4 and rows >= 8 * m and primitive.diagonal is None:
+    elif blocks >= 4 and rows >= 8 * m and primitive.diagonal is None and (is_long or is_light):
         # Two fragments of queries halve the reads of shared memory, and double the registers.
-        if is_long or primitive.mask is None or depth + width <= 64:
-            shapes.insert(0, (4, 1, 2, 64 if is_long else 32))
+        shapes.insert(0, (4, 1, 2, 64 if is_long else 32))
     layouts = (_Layout(*shape, depth, width) for shape in shapes)
     return next((x for x in layouts if x.fits(info, _mask_rows(primitive, stacked))), None)
 

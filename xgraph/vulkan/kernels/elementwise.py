@@ -66,8 +66,9 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
         case "where":
             return kernel.call(f"select_{source}", kernel.call("holds", x), *args[1:])
         case "dequantize":
+            scale, zero_point = map(kernel.parameter, value)
             return kernel.call(
-                "multiply_float", kernel.call("cast_int_float", x - value[1]), value[0]
+                "multiply_float", kernel.call("cast_int_float", x - zero_point), scale
             )
         case "quantize":
             return quantized(kernel, x, value)
@@ -75,10 +76,17 @@ def _apply(kernel: Kernel, instruction: Instruction, source: str, *args: Operand
 
 
 def quantized(kernel: Kernel, x: Operand, rounding: Rounding) -> Operand:
-    if rounding.scale != 1 and 2**-40 < rounding.scale < 2**40:
-        return kernel.call("quantize_scaled", x, 1 / rounding.scale, *rounding)
-    scaled = x if rounding.scale == 1 else kernel.call("divide_float", x, rounding.scale)
-    return kernel.call("quantize", scaled, *rounding[1:])
+    scale, zero_point, *ends = rounding
+    if not 2**-40 < scale < 2**40:
+        x, scale = kernel.call("divide_float", x, scale), 1.0
+    low, high = (float((end - zero_point) * scale) for end in ends)
+    if low == 0:
+        x = kernel.call("rectified", x, kernel.parameter(high))
+    else:
+        x = kernel.call("saturated", x, kernel.parameter(low), kernel.parameter(high))
+    if scale != 1:
+        x = kernel.call("byte_quotient", x, kernel.parameter(scale), kernel.parameter(1 / scale))
+    return kernel.call("nearest_integer", x) + kernel.parameter(zero_point)
 
 
 @attrs.define(eq=False)

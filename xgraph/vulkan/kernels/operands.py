@@ -201,7 +201,7 @@ class Operands:
     def a_zero(self, kernel: Kernel, batch: Operand, row: Operand, valid: Operand) -> Operand:
         assert self.integer is not None
         if self.integer.row_parameters is None:
-            return self.integer.zero_point
+            return kernel.parameter(self.integer.zero_point)
         (zero,) = kernel.read(self.integer.row_parameters, self.place(batch, row, 1, 1, valid))
         return kernel.call("cast_float_int", zero)
 
@@ -318,7 +318,9 @@ class Operands:
             else:
                 totals = [lane + addend for lane, addend in zip(lanes, bias, strict=True)]
                 lanes = kernel.lanewise("cast_int_float", totals)
-            scales = _lanes(kernel, self._by_column(integer.scale), columns)
+            scale = self._by_column(integer.scale)
+            scale = scale if isinstance(scale, View) else kernel.parameter(scale)
+            scales = _lanes(kernel, scale, columns)
             if integer.row_parameters is not None:
                 at = Place([*place.coordinates[:2], (0, 1)], 1, place.valid)
                 row_scale = kernel.read(integer.row_parameters, at) * place.lanes

@@ -96,13 +96,21 @@ class Kernel(Linker):
         """A float32 constant."""
         if value == 0:
             return self.call("unforeseen", value)
-        if not self.target.shares_shaders:
-            return value
-        return self.call("decode_float32", self._number(int(np.float32(value).view(np.int32))))
+        return self.parameter(float(value)) if self.target.shares_shaders else value
+
+    def parameter(self, value: float) -> Operand:
+        """A scale or a zero point. It is pushed, so that layers otherwise alike share a shader."""
+        if isinstance(value, int):
+            return self._pushed(value)
+        return self.call("decode_float32", self._pushed(int(np.float32(value).view(np.int32))))
 
     def _number(self, value: Dim) -> Operand:
+        is_literal = not isinstance(value, Symbolic) and not self.target.shares_shaders
+        return value if is_literal else self._pushed(value)
+
+    def _pushed(self, value: Dim) -> Operand:
         is_fixed = not isinstance(value, Symbolic)
-        if is_fixed and (value in (0, 1) or not self.target.shares_shaders):
+        if is_fixed and value in (0, 1):
             return value
         has_room = self._pushed_count < self.target.most_pushed and self._used_words < PUSH_WORDS
         if has_room and value not in self._words:
