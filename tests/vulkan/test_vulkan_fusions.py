@@ -89,6 +89,12 @@ def test_patches_of_outputs(gpu, monkeypatch, patch, scheme):
     assert "depthwise sliding" in checked_kernels(gpu, t.build([grouped, *pooled]), t.arrays)
 
 
+def test_attention_writes_float16_results_where_they_belong(gpu):
+    arrays = [normal(2, 3, 19 + i // 2, 8).astype(np.float16) for i in range(1, 4)]
+    graph = graph_of(lambda q, k, v: q.attention(k, v).transpose(0, 2, 1, 3), *arrays)
+    assert checked_kernels(gpu, graph, arrays, 2e-3) == ["attention"]
+
+
 def test_a_quantized_norm_is_a_float16_residual(gpu):
     b = xg.Builder()
     y = b.input("x", (6, 16)).layer_norm()

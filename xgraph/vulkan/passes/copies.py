@@ -1,4 +1,4 @@
-"""Lets maps write where a copy would take their results, such as into a float16 cache."""
+"""Lets maps and attention write where a copy would take their results, such as into a float16 cache."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from xgraph.compiler.lower.primitives import Map, Primitive
+from xgraph.compiler.lower.primitives import Attention, Map, Primitive
 from xgraph.compiler.lower.view import View, coalesce
 from xgraph.ir import dims
 from xgraph.ir.dims import Dim
@@ -34,10 +34,11 @@ def forward_copies(steps: Sequence[Primitive]) -> list[Primitive]:
     return flow.steps()
 
 
-def _redirected(writer: Primitive, source: View, target: View) -> Map | None:
-    """The same map, if strides can say where in the target each of its results belongs."""
+def _redirected(writer: Primitive, source: View, target: View) -> Primitive | None:
+    """The same primitive, if strides can say where in the target each of its results belongs."""
     part = writer.output
-    if not isinstance(writer, Map) or writer.formula.is_load:
+    is_formula = isinstance(writer, Map) and not writer.formula.is_load
+    if not (is_formula or isinstance(writer, Attention)):
         return None
     if not dims.is_static((part.offset, *part.shape, *part.strides, *source.shape)):
         return None
