@@ -85,6 +85,13 @@ def test_one_row_is_shared_by_a_prime_number_of_threads(cpu, threads):
     steps_after_checking(cpu, t, t.dense(t.input((1, 30_000)), 250), threads)
 
 
+@pytest.mark.parametrize(("terms", "outputs"), [(513, 32), (1300, 77), (16_384, 32)])
+def test_one_row_that_takes_several_passes(cpu, terms, outputs):
+    t = Sketch(0)
+    y = t.dense(t.input((1, terms)), outputs) + t.input((1, outputs))
+    steps_after_checking(cpu, t, y.relu(), threads=1)
+
+
 @pytest.mark.parametrize("queries", [1, 3])
 def test_attention_over_values_of_one_channel(cpu, queries):
     t = Sketch(0)

@@ -13,7 +13,17 @@ enum {
   // Rows whose sums wait in L1 for the epilogue.
   BATCH = 24,
   SUM_BYTES = 4 * MAX_PANEL,
+  // Words in one pass, so that their weights and the next ones stay in L2.
+  BLOCK_WORDS = 512,
+  // Passes whose float sums are simply added up. More are carried into totals.
+  PLAIN_PASSES = 32,
 };
+
+// A long sum is cut into even passes, each a multiple of `unit`.
+INLINE int64_t words_in_pass(int64_t words, int64_t unit) {
+  if (words <= BLOCK_WORDS) return words;
+  return divide_up(words, divide_up(words, BLOCK_WORDS) * unit) * unit;
+}
 
 typedef struct Chunk {
   const char *input[LISTED], *residual[LISTED];

@@ -6,10 +6,6 @@
 #include "one_row.h"
 
 enum {
-  // Words in one pass, so that their weights and the next ones stay in L2.
-  BLOCK_WORDS = 512,
-  // Passes whose float sums are simply added up. More are carried into totals.
-  PLAIN_PASSES = 32,
   // With this many rows, narrow weights are turned into floats once and not in every tile.
   ROWS_WORTH_EXPANDING = 24,
   // See byte_pairs.h.
@@ -236,10 +232,9 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     return;
   }
   if (in_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;
-  const int64_t blocks = (runs.length + BLOCK_WORDS - 1) / BLOCK_WORDS,
-                unit = dot->bands ? chunk->bands.depth : 8;
-  const int64_t block =
-      blocks > 1 ? (runs.length + blocks * unit - 1) / (blocks * unit) * unit : total;
+  const int64_t block = runs.length > BLOCK_WORDS
+                            ? words_in_pass(runs.length, dot->bands ? chunk->bands.depth : 8)
+                            : total;
   char *partial = call->scratch + PARTIAL_OFFSET;
   for (int64_t word = runs.first, run_end = word + runs.length, done = 0;; done++) {
     int64_t end = least(word + block, run_end);

@@ -1,16 +1,18 @@
-// One short row of floats times packed weights, as in a recurrent cell. Listing a chunk and
-// preparing its tiles would take longer than the product. The sums are those that tiles give.
+// One row of floats times packed weights, with the sums that tiles give. If the row is short, as in
+// a recurrent cell, preparing tiles would take longer than the product. If a panel is two vectors
+// wide, a tile would have too few sums to hide their latency.
 #pragma once
 
-#include "kernels.h"
+#include "chunk.h"
 #include "rows.h"
 
-enum { MOST_ONE_ROW_WORDS = 128, ONE_ROW_VECTORS = 8 };
+enum { SHORT_ROW_WORDS = 128, ONE_ROW_VECTORS = 8 };
 
 INLINE bool is_one_row(const Call *call) {
   const Gemm *gemm = call->parameters;
   if ((call->y1 - call->y0) * call->task->width != 1) return false;
-  return gemm->words <= MOST_ONE_ROW_WORDS && call->operands[INPUT].size == 4 && !gemm->block &&
+  const int64_t longest = gemm->panel == 2 * LANES ? PLAIN_PASSES * BLOCK_WORDS : SHORT_ROW_WORDS;
+  return gemm->words <= longest && call->operands[INPUT].size == 4 && !gemm->block &&
          gemm->tap_rows * gemm->tap_columns * gemm->groups == 1;
 }
 
@@ -21,15 +23,18 @@ INLINE void add_row(const Call *call, Floats *sums, const char *const *weights, 
   const Gemm *gemm = call->parameters;
   const char *input = at(call, INPUT, call->y0 * gemm->stride_y, 0, 0);
   const int64_t stride = pairs ? 4 * gemm->panel : call->operands[WEIGHTS].pixel;
-  Floats held[ONE_ROW_VECTORS];
-  UNROLLED(v, vectors) held[v] = sums[v];
-  for (int64_t k = 0; k < gemm->words; k += 1 + pairs) {
-    int64_t both = 0;
-    if (pairs) memcpy(&both, input + 4 * k, 8);
-    const Floats x = pairs ? (Floats)(both + (Longs){0}) : splat(load_float(input + 4 * k));
-    UNROLLED(v, vectors) held[v] = multiply_add(x, load(weights[v] + k * stride), held[v]);
+  const int64_t pass = words_in_pass(gemm->words, 8);
+  for (int64_t first = 0; first < gemm->words; first += pass) {
+    Floats held[ONE_ROW_VECTORS];
+    UNROLLED(v, vectors) held[v] = first ? splat(0) : sums[v];
+    for (int64_t k = first; k < least(first + pass, gemm->words); k += 1 + pairs) {
+      int64_t both = 0;
+      if (pairs) memcpy(&both, input + 4 * k, 8);
+      const Floats x = pairs ? (Floats)(both + (Longs){0}) : splat(load_float(input + 4 * k));
+      UNROLLED(v, vectors) held[v] = multiply_add(x, load(weights[v] + k * stride), held[v]);
+    }
+    UNROLLED(v, vectors) sums[v] = first ? held[v] + sums[v] : held[v];
   }
-  UNROLLED(v, vectors) sums[v] = held[v];
 }
 
 INLINE void add_paired_row(const Call *call, Floats *sums) {
