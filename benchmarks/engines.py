@@ -117,11 +117,16 @@ class XGraph(Engine):
         return [outputs] if self.has_one_output else outputs
 
     def bound(self, inputs: Arrays) -> Bound:
+        import xgraph as xg
+
         named = dict(zip(self.input_names, inputs.values(), strict=True))
         outputs = {
             name: aligned(np.zeros_like(array)) for name, array in self.session.run(named).items()
         }
-        return self.session.bind(named, outputs), lambda: next(iter(outputs.values()))
+        try:
+            return self.session.bind(named, outputs), lambda: next(iter(outputs.values()))
+        except xg.Error:  # An output whose size only a run finds cannot be bound.
+            return super().bound(inputs)
 
 
 class NumPy(Engine):
