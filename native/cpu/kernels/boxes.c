@@ -3,6 +3,7 @@
 #include "indices.h"
 #include "kernels.h"
 #include "lanes.h"
+#include "rows.h"
 
 // The boxes that may yet be kept, as one array for each field. One that is out scores -infinity.
 enum { LOW_0, LOW_1, HIGH_0, HIGH_1, SCORE, NUMBER };
@@ -69,39 +70,76 @@ static float suppress_near(Candidates *list, int64_t kept, const float settings[
   return across(higher, top)[0];
 }
 
+enum { SETTINGS = 2, WORK, BOXES };
+
+// Chooses among the boxes that score above `settings[1]`. Returns whether they filled the row.
+static bool choose_boxes(const Call *call, int64_t y, const float settings[3]) {
+  const int64_t length = call->operands[INPUT].channels;
+  Candidates boxes = {.fields = call->data[WORK] ? at(call, WORK, y, 0, 0) : call->scratch,
+                      .room = length + CANDIDATE_SLACK};
+  float top = -INFINITY;
+  int64_t count = 0;
+  for (int64_t i = 0; i < length; i += LANES) {
+    const Floats scores = load_padded(at(call, INPUT, y, 0, i), length - i, splat(-INFINITY));
+    EACH_LANE_OF(scores > settings[1], lane) {
+      const int32_t number = (int32_t)(i + lane);
+      const float score = scores[lane];
+      UNROLLED(c, 4) memcpy(field(&boxes, c, count), at(call, BOXES, y, number, c), 4);
+      memcpy(field(&boxes, SCORE, count), &score, 4);
+      memcpy(field(&boxes, NUMBER, count++), &number, 4);
+      top = score > top ? score : top;
+    }
+  }
+  end_list(&boxes, count);
+  int32_t number = 0;
+  for (int64_t turn = 0; turn < call->task->channels; turn++) {
+    number = -1;
+    if (boxes.alive) {
+      if (4 * boxes.alive < 3 * boxes.count) drop_those_out(&boxes);
+      const int64_t best = best_of(&boxes, top);
+      number = load_int(field(&boxes, NUMBER, best));
+      top = suppress_near(&boxes, best, settings);
+    }
+    memcpy(at(call, OUT, y, 0, turn), &number, 4);
+  }
+  return number >= 0;
+}
+
+INLINE Floats is_above(Floats x, Floats level) { return choose(x > level, splat(1), splat(0)); }
+
+static int64_t count_above(const char *scores, int64_t length, float level) {
+  return (int64_t)across(plus, sum_lanes(is_above, splat(level), scores, length))[0];
+}
+
+// Raises the threshold until about `wanted` scores exceed it, if far more do now.
+static float raised(float threshold, const char *scores, int64_t length, int64_t wanted) {
+  if (length <= 4 * wanted || count_above(scores, length, threshold) <= 4 * wanted)
+    return threshold;
+  const Floats none = {0};
+  float low = across(lower, fold_lanes(lower, unchanged, none, INFINITY, scores, length))[0],
+        high = across(higher, fold_lanes(higher, unchanged, none, -INFINITY, scores, length))[0];
+  low = fmaxf(low, threshold);
+  for (int64_t turn = 0, count = 0; turn < 12 && (count < wanted || count > 2 * wanted); turn++) {
+    const float middle = low / 2 + high / 2;
+    *((count = count_above(scores, length, middle)) < wanted ? &high : &low) = middle;
+  }
+  return fmaxf(low, threshold);
+}
+
+// Each box that is kept takes a pass over the candidates, so only the best are tried at first. The
+// others cannot matter unless these run out.
 KERNEL(suppress) {
-  enum { SETTINGS = 2, WORK, BOXES };
   const int64_t length = call->operands[INPUT].channels;
   float settings[3];
   memcpy(settings, call->data[SETTINGS], sizeof settings);
-  for (int64_t y = call->y0; y < call->y1; y++) {
-    Candidates boxes = {.fields = call->data[WORK] ? at(call, WORK, y, 0, 0) : call->scratch,
-                        .room = length + CANDIDATE_SLACK};
-    float top = -INFINITY;
-    int64_t count = 0;
-    for (int64_t i = 0; i < length; i += LANES) {
-      const Floats scores = load_padded(at(call, INPUT, y, 0, i), length - i, splat(-INFINITY));
-      EACH_LANE_OF(scores > settings[1], lane) {
-        const int32_t number = (int32_t)(i + lane);
-        const float score = scores[lane];
-        UNROLLED(c, 4) memcpy(field(&boxes, c, count), at(call, BOXES, y, number, c), 4);
-        memcpy(field(&boxes, SCORE, count), &score, 4);
-        memcpy(field(&boxes, NUMBER, count++), &number, 4);
-        top = score > top ? score : top;
-      }
+  const float threshold = settings[1];
+  for (int64_t y = call->y0; y < call->y1; y++)
+    for (int64_t wanted = 2 * call->task->channels + 64;; wanted *= 4) {
+      settings[1] = raised(threshold, at(call, INPUT, y, 0, 0), length, wanted);
+      // Decay makes a negative score rise.
+      if (settings[2] > 0 && settings[1] < 0) settings[1] = threshold;
+      if (choose_boxes(call, y, settings) || !(settings[1] > threshold)) break;
     }
-    end_list(&boxes, count);
-    for (int64_t turn = 0; turn < call->task->channels; turn++) {
-      int32_t number = -1;
-      if (boxes.alive) {
-        if (4 * boxes.alive < 3 * boxes.count) drop_those_out(&boxes);
-        const int64_t best = best_of(&boxes, top);
-        number = load_int(field(&boxes, NUMBER, best));
-        top = suppress_near(&boxes, best, settings);
-      }
-      memcpy(at(call, OUT, y, 0, turn), &number, 4);
-    }
-  }
 }
 
 // A bin's samples along one axis.

@@ -132,8 +132,12 @@ void copy_matrix(char *to, Strides t, const char *from, Strides f, int64_t rows,
                  int64_t size) {
   if (t.column == size && f.column == size && columns > 1) {
     if (t.row == columns * size && f.row == t.row) columns *= rows, rows = 1;
+    const int64_t bytes = columns * size;
+    // Each row, such as a point of a box, moves as one element.
+    if (rows > 1 && (bytes == 2 || bytes == 4 || bytes == 8))
+      return copy_matrix(to, (Strides){0, t.row}, from, (Strides){0, f.row}, 1, rows, bytes);
     for (int64_t row = 0; row < rows; row++)
-      copy_bytes(to + row * t.row, from + row * f.row, columns * size);
+      copy_bytes(to + row * t.row, from + row * f.row, bytes);
     return;
   }
   if (size == 4 && t.column == 4 && f.row == 4 && f.column) {

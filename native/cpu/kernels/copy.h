@@ -4,6 +4,9 @@
 #include "vector.h"
 
 INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
+#ifndef USE_AVX512
+  if (bytes < VECTOR_BYTES) return copy_few(to, from, bytes);
+#endif
   if (bytes < VECTOR_BYTES && bytes % 4 == 0) {
     store_part(to, load_part(from, bytes / 4), bytes / 4);
   } else if (bytes < VECTOR_BYTES || bytes >= 8192) {

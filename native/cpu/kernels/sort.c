@@ -127,6 +127,11 @@ KERNEL(nonzero) {
     store(out + found, (Floats)_mm512_mask_compress_epi64(places, holds, places));
     found += __builtin_popcount(holds);
   }
+#else
+  // A branch for each element would often be mispredicted.
+  for (const char *x = call->data[INPUT]; i + LANES <= length && found + LANES <= count; i += LANES)
+    if (any(load_bytes(x + i, LANES) != 0))
+      UNROLLED(lane, LANES) out[found] = i + lane, found += x[i + lane] != 0;
 #endif
   for (; i < length && found < count; i += LANES)
     EACH_LANE_OF(load_bytes(call->data[INPUT] + i, least(length - i, LANES)) != 0, lane)

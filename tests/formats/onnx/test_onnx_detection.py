@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from devices import CPUS, REFERENCE
 from onnx_models import check, load, model, normal
 
 import xgraph as xg
@@ -27,6 +28,31 @@ def test_non_max_suppression(device, centered):
         for numbers in [(np.int64([most]), np.array(iou, np.float32), np.float32([least]))]
     ]
     check(proto, *runs, device=device)
+
+
+@pytest.mark.parametrize("device", CPUS, ids=str)
+def test_few_of_many_boxes_are_kept(device):
+    """The CPU tries the best scores first. With an `iou` of 0, those run out."""
+    proto = model(
+        "(float[1, n, 4] boxes, float[1, 2, n] scores, float iou) => (int64 y)",
+        "y = NonMaxSuppression(boxes, scores, most, iou)",
+        most=[30],
+    )
+    boxes, scores = boxes_of(1, 3000), normal(1, 2, 3000)
+    boxes[..., 2:] = boxes[..., :2] + abs(boxes[..., 2:]) + 1
+    kinds = scores, np.rint(scores), np.exp(9 * scores), np.where(scores > 0, np.inf, scores)
+    runs = [[boxes, x, np.array(iou, np.float32)] for x in kinds for iou in (0, 0.5)]
+    check(proto, *runs, device=device)
+
+
+@pytest.mark.parametrize("device", CPUS, ids=str)
+@pytest.mark.parametrize("middle", [3, -5])
+def test_soft_suppression_of_many_boxes(device, middle):
+    b, arrays = xg.Builder(), (boxes_of(2000), normal(2000) + middle)
+    boxes, scores = b.input("boxes", (2000, 4)), b.input("scores", (2000,))
+    kept = boxes.non_max_suppression(scores, 1, max_boxes=20, soft_sigma=0.1)
+    graph = b.output("kept", kept).build()
+    np.testing.assert_array_equal(device(graph)(*arrays), REFERENCE(graph)(*arrays))
 
 
 def test_without_a_threshold_every_score_counts(device):
