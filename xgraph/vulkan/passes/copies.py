@@ -1,4 +1,4 @@
-"""Lets maps and attention write where a copy would take their results, such as into a float16 cache."""
+"""Lets maps and attention write where a copy would take their results, such as a float16 cache."""
 
 from __future__ import annotations
 
