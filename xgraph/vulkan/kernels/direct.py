@@ -41,11 +41,11 @@ def sliding(target: Target, operands: Operands) -> Dispatch | None:
     _, *size, depth = conv.weights.shape
     if not isinstance(depth, int) or not (patch := choose_patch(target, conv, tuple(size), depth)):
         return None
-    zero = operands.integer.zero_point if operands.integer else 0
     name = "multiply_add_int" if operands.integer else "multiply_add_float"
 
     def add(kernel: Kernel, total: Lanes, place: Place, tap: int) -> Lanes:
         *pixel, (column, _) = place.coordinates
+        zero = operands.a_zero(kernel, 0, 0, True) if operands.integer else 0
         for k in range(depth):
             at = place._replace(coordinates=[(0, 1), *pixel, (k, 1), (column, 2)])
             a = [x - zero for x in kernel.read(operands.a, at, fill=zero)]

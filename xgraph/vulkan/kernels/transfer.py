@@ -21,6 +21,7 @@ _COUNT_WORD = 4
 @functools.lru_cache(64)
 def transfer_shader(info: DeviceInfo, narrow: Narrow | None = None) -> Shader:
     """It takes the arguments that native/vulkan/records.h lists, and may round what it copies."""
+    # The push words are fixed, so a rounding's numbers must be compiled in.
     kernel = Kernel(Target(info, most_pushed=0), "map", _vulkan.TRANSFER_THREADS)
     source, target = (View.temporary(INT32, (4,)) for _ in range(2))
     size = 4 * narrow.dtype.itemsize if narrow else 16
