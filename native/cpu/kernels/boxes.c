@@ -121,7 +121,11 @@ static float raised(float threshold, const char *scores, int64_t length, int64_t
   low = fmaxf(low, threshold);
   for (int64_t turn = 0, count = 0; turn < 12 && (count < wanted || count > 2 * wanted); turn++) {
     const float middle = low / 2 + high / 2;
-    *((count = count_above(scores, length, middle)) < wanted ? &high : &low) = middle;
+    count = count_above(scores, length, middle);
+    if (count < wanted)
+      high = middle;
+    else
+      low = middle;
   }
   return fmaxf(low, threshold);
 }

@@ -4,12 +4,13 @@
 #include "vector.h"
 
 INLINE void copy_bytes(char *to, const char *from, int64_t bytes) {
-#ifndef USE_AVX512
+#ifdef USE_AVX512
+  if (bytes < VECTOR_BYTES && bytes % 4 == 0)
+    return store_part(to, load_part(from, bytes / 4), bytes / 4);
+#else
   if (bytes < VECTOR_BYTES) return copy_few(to, from, bytes);
 #endif
-  if (bytes < VECTOR_BYTES && bytes % 4 == 0) {
-    store_part(to, load_part(from, bytes / 4), bytes / 4);
-  } else if (bytes < VECTOR_BYTES || bytes >= 8192) {
+  if (bytes < VECTOR_BYTES || bytes >= 8192) {
     memcpy(to, from, (size_t)bytes);
   } else {
     // The first and last vectors overlap the others, whose stores do not straddle cache lines.

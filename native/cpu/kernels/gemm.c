@@ -232,9 +232,7 @@ static void multiply_panel(const Call *call, const Dot *dot, Chunk *chunk, const
     return;
   }
   if (in_blocks) tiles->upcoming_stride = passes > 1 ? weight_stride / passes : 0;
-  const int64_t block = runs.length > BLOCK_WORDS
-                            ? words_in_pass(runs.length, dot->bands ? chunk->bands.depth : 8)
-                            : total;
+  const int64_t block = words_in_pass(runs.length, dot->bands ? chunk->bands.depth : 8);
   char *partial = call->scratch + PARTIAL_OFFSET;
   for (int64_t word = runs.first, run_end = word + runs.length, done = 0;; done++) {
     int64_t end = least(word + block, run_end);
